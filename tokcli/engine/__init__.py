@@ -1,0 +1,1 @@
+"""Jobs over many documents: threads, order and progress."""

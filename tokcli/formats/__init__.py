@@ -1,0 +1,1 @@
+"""Tokenizer files in and out."""

@@ -1,0 +1,66 @@
+"""Reading the files that tokenizers come in, however they were saved."""
+
+import codecs
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from tokcli.errors import TokenizerError
+
+_LFS_POINTER = b"version https://git-lfs"
+_HTML_STARTS = (b"<!doctype html", b"<html")
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Put the file's name before any tokenizer error."""
+    try:
+        yield
+    except TokenizerError as error:
+        raise TokenizerError(f"{path}: {error}") from None
+
+
+def read_utf8(path: str) -> bytes:
+    try:
+        with open(path, "rb") as stream:
+            data = stream.read()
+    except OSError as error:
+        raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        is_wide = data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE))
+        data = _decode(data, "utf-32" if is_wide else "utf-16").encode()
+    if data.startswith(_LFS_POINTER):
+        raise TokenizerError("this is a Git LFS pointer, not the file itself; run git lfs pull")
+    if data[:200].lstrip().lower().startswith(_HTML_STARTS):
+        raise TokenizerError("this is an HTML page, not a tokenizer; download the raw file instead")
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise TokenizerError(
+            f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+            "mend the file or download it again"
+        ) from None
+
+
+def split_lines(data: bytes) -> list[str]:
+    """Only LF, CRLF and CR end a line: tokens may hold U+2028 and the like."""
+    ending = "\n" if b"\n" in data else "\r"
+    lines = [line.removesuffix("\r") for line in _decode(data, "utf-8").split(ending)]
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines
+
+
+def _decode(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise TokenizerError(
+            f"not {encoding.upper()} text at byte {error.start}; name a tokenizer.json or a model directory"
+        ) from None

@@ -1,0 +1,1 @@
+"""Ids to and from text and binary files."""

@@ -1,0 +1,87 @@
+"""Many documents in one buffer, which is how kernels take them."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from tokcli.errors import InputError, UsageError, quote
+from tokcli.kernels.backend import is_native, native
+
+MAX_DOCUMENT_BYTES = 1 << 30
+
+
+def pack(numbers: Iterable[int]) -> bytes:
+    """Numbers as kernels take them: 32 bits each, in the machine's byte order."""
+    return array("I", numbers).tobytes()
+
+
+def unpack(data: bytes) -> "memoryview[int]":
+    return memoryview(data).cast("I")
+
+
+class Documents(NamedTuple):
+    data: bytes
+    ends: bytes
+    terminator_size: int = 0  # bytes before each end that are not part of the document
+    # A long document comes in parts, each alone in its buffer.
+    resumes: bool = False
+    continues: bool = False
+
+    @classmethod
+    def of(cls, texts: Sequence[bytes]) -> "Documents":
+        return cls(b"".join(texts), pack(accumulate(map(len, texts))))
+
+    @classmethod
+    def batches(cls, texts: Iterable[bytes], block_size: int) -> Iterator["Documents"]:
+        batch: list[bytes] = []
+        size = 0
+        for text in texts:
+            batch.append(text)
+            size += len(text) + 1
+            if size >= block_size:
+                yield cls.of(batch)
+                batch, size = [], 0
+        if batch:
+            yield cls.of(batch)
+
+    @property
+    def size(self) -> int:
+        return len(self.ends) // 4
+
+    def texts(self) -> Iterator[bytes]:
+        for start, end in pairwise((0, *unpack(self.ends))):
+            yield self.data[start : end - self.terminator_size]
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"character {error.start} is the lone surrogate {quote(text[error.start])}, which is not text; "
+            "replace or remove it"
+        ) from None
+    except AttributeError:
+        raise UsageError(f"expected a string, found {quote(text)}") from None
+
+
+def is_utf8(data: bytes) -> bool:
+    if is_native():
+        return native.is_utf8(data)
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def count_lines(data: bytes) -> int:
+    return native.count_lines(data) if is_native() else data.count(b"\n")
+
+
+def line_ends(data: bytes) -> bytes:
+    """The offset after each LF."""
+    if is_native():
+        return native.line_ends(data)
+    return pack(accumulate(len(line) + 1 for line in data.split(b"\n")[:-1]))

@@ -1,0 +1,156 @@
+"""Documents to ids, with no template around them."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.kernels.backend import native
+from tokcli.kernels.blocks import Documents
+from tokcli.kernels.lowering import lower_model, lower_steps
+from tokcli.kernels.rows import Rows
+from tokcli.models.bpe import Bpe
+from tokcli.models.dropout import Dropout
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.stages import divide
+from tokcli.text.byte_alphabet import to_bytes, to_text
+
+_MAX_CACHED_WORDS = 200_000
+
+
+class Encoded(NamedTuple):
+    rows: Rows
+    special_tokens: int  # spelled out in the text
+    dropped: int  # characters that the model had no token for
+
+
+class UnencodableError(InputError):
+    """A word needs an unknown token that the model lacks."""
+
+    def __init__(self, message: str, document: int = 0) -> None:
+        super().__init__(message)
+        self.document = document
+
+
+def warn_of_dropped(count: int) -> None:
+    warn(
+        f"{plural(count, 'character')} dropped, as in HF: the vocabulary has no token for them and no unknown "
+        "token; use a tokenizer that covers this text"
+    )
+
+
+def dropout_for(pipeline: Pipeline, probability: float | None, seed: int) -> Dropout | None:
+    """None for the probability means the one that the tokenizer saved."""
+    if probability is None:
+        probability = pipeline.model.dropout if isinstance(pipeline.model, Bpe) else 0.0
+    if not 0 <= probability <= 1:
+        raise UsageError(f"dropout cannot be {probability}; give a probability from 0 to 1")
+    if probability and not isinstance(pipeline.model, Bpe):
+        raise UsageError("dropout needs a BPE model from tokenizer.json; leave it out for this tokenizer")
+    dropout = Dropout(probability, seed)
+    return dropout if dropout.threshold else None
+
+
+class EncoderPlan:
+    """The tables that threads share. Each thread then needs an encoder of its own."""
+
+    def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
+        self.pipeline = pipeline
+        self.stages = divide(pipeline.steps, None if for_dropout else pipeline.model)
+        self.front = lower_steps(self.stages.front)
+        self.back = lower_steps(self.stages.back)
+        self.model = lower_model(pipeline.model)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.front is not None and self.back is not None and self.model is not None
+
+    def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
+        if self.front is None or self.back is None or self.model is None:
+            return PythonEncoder(self, dropout)
+        return NativeEncoder(self, native.Encoder(self.front, self.back, self.model), dropout)
+
+
+class Encoder(ABC):
+    @abstractmethod
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        """`first_number` counts the documents before these, which dropout is seeded by."""
+
+    def encode_text(self, data: bytes) -> tuple[list[int], int]:
+        """The ids of one document, and the number of dropped characters."""
+        encoded = self.encode(Documents.of([data]))
+        return encoded.rows.lists()[0], encoded.dropped
+
+
+class PythonEncoder(Encoder):
+    """The definition. It still hands words to a compiled model where there is one."""
+
+    def __init__(self, plan: EncoderPlan, dropout: Dropout | None) -> None:
+        self._pipeline = plan.pipeline
+        self._stages = plan.stages
+        self._dropout = dropout and dropout.copy()
+        self._cache: dict[str, tuple[list[int], int]] = {}
+        self._word_encoder = native.Encoder([], [], plan.model) if plan.model and not dropout else None
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        rows: list[list[int]] = []
+        special_tokens = dropped = 0
+        for data in documents.texts():
+            if self._dropout and not documents.resumes:
+                self._dropout.begin_document(first_number + len(rows))
+            row: list[int] = []
+            for word in self._stages.words(to_text(data), resumes=documents.resumes):
+                if word.token_id is not None:
+                    row.append(word.token_id)
+                    special_tokens += word.token_id in self._pipeline.special_ids
+                    continue
+                try:
+                    ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
+                except InputError as error:
+                    raise UnencodableError(str(error), len(rows)) from None
+                row += ids
+                dropped += lost
+            rows.append(row)
+        return Encoded(Rows.of(rows), special_tokens, dropped)
+
+    def _encode_word(self, word: str) -> tuple[list[int], int]:
+        results = [self._run_model(piece) for piece in self._stages.refine(word)]
+        result = [id_ for ids, _ in results for id_ in ids], sum(dropped for _, dropped in results)
+        if len(self._cache) >= _MAX_CACHED_WORDS:
+            self._cache.clear()
+        if not self._dropout and len(word) < 100:
+            self._cache[word] = result
+        return result
+
+    def _run_model(self, word: str) -> tuple[list[int], int]:
+        model = self._pipeline.model
+        if self._word_encoder:
+            try:
+                return self._word_encoder.encode_text(to_bytes(word))
+            except native.UnencodableError:
+                pass  # the Python model says what is wrong
+        tokens = model.tokenize(word, self._dropout) if isinstance(model, Bpe) else model.tokenize(word)
+        return [token[0] for token in tokens], model.count_dropped(word)
+
+
+class NativeEncoder(Encoder):
+    def __init__(self, plan: EncoderPlan, encoder: "native.Encoder", dropout: Dropout | None) -> None:
+        self._plan = plan
+        self._encoder = encoder
+        self._dropout = dropout
+        if dropout:
+            encoder.set_dropout(dropout.threshold, dropout.seed)
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        try:
+            ids, ends, special_tokens, dropped = self._encoder.encode(*documents[:4], first_number)
+        except native.UnencodableError:
+            return PythonEncoder(self._plan, self._dropout).encode(documents)  # it says which word, and where
+        except OverflowError as error:
+            raise UnencodableError(f"cannot encode {error}; split it into smaller documents") from None
+        return Encoded(Rows(ids, ends), special_tokens, dropped)
+
+    def encode_text(self, data: bytes) -> tuple[list[int], int]:
+        try:
+            return self._encoder.encode_text(data)
+        except (native.UnencodableError, OverflowError):
+            return super().encode_text(data)

@@ -1,0 +1,102 @@
+"""Steps and models as the tables that the compiled kernels run."""
+
+from itertools import product
+
+from tokcli.kernels.backend import is_native, native
+from tokcli.kernels.scan_tables import scanner
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
+from tokcli.models.unigram import Unigram
+from tokcli.models.word_level import WordLevel
+from tokcli.models.wordpiece import WordPiece
+from tokcli.pipeline.added_tokens import FindTokens
+from tokcli.pipeline.rewrites import NormalForm, Rewrite
+from tokcli.pipeline.steps import GAP, MATCH, Cut, Prefix, SpellBytes, Step, Substitute, Trim
+from tokcli.text import unicode
+from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text
+
+_NO_ID = 0xFFFFFFFF
+
+
+def lower_steps(steps: list[Step]) -> "list[native.Stage] | None":
+    """None where a step has to run in Python."""
+    if not is_native():
+        return None
+    stages = []
+    start_has_moved = False
+    for step in steps:
+        # The kernel knows a document's start only as the start of its first piece.
+        if isinstance(step, Prefix) and step.only_first and start_has_moved:
+            return None
+        start_has_moved |= not isinstance(step, FindTokens | Prefix | NormalForm)
+        if (stage := _lower_step(step)) is None:
+            return None
+        stages.append(stage)
+    return stages
+
+
+def _lower_step(step: Step) -> "native.Stage | None":
+    spaces = unicode.chars("white_space").edges
+    if isinstance(step, FindTokens):
+        tokens = [(id_, t.single_word, t.lstrip, t.rstrip, t.special) for id_, t in step.tokens.values()]
+        places = {spelling: place for place, spelling in enumerate(step.tokens)}
+        return native.FindTokens(places, tokens, step.literal_special, spaces, unicode.chars("word").edges)
+    if isinstance(step, Rewrite):
+        sets = step.changes.edges, step.joiners.edges, step.leaders.edges
+        ascii_results = [step.rewrite(chr(point)) for point in range(128)]
+        return native.Rewrite(*sets, ascii_results, lambda cluster: to_bytes(step.rewrite(to_text(cluster))))
+    if isinstance(step, Prefix):
+        return native.Prefix(step.text, step.unless_before, step.only_first)
+    if isinstance(step, Trim):
+        return native.Trim(spaces, step.left, step.right)
+    if isinstance(step, SpellBytes):
+        return native.SpellBytes(list(ALPHABET))
+    if isinstance(step, Substitute) and step.pattern.automaton:
+        return native.Substitute(scanner(step.pattern.automaton), step.content)
+    if isinstance(step, Cut) and step.pattern.automaton:
+        kinds = (MATCH, GAP)
+        joined = [pair in step.joined for pair in product(kinds, kinds)]
+        return native.Cut(scanner(step.pattern.automaton), [kind in step.kept for kind in kinds], joined)
+    return None
+
+
+def lower_model(model: Model) -> "native.Model | None":
+    if not is_native():
+        return None
+    if isinstance(model, Bpe):
+        return native.Bpe(
+            _symbols(model),
+            model.merge_ids.tobytes(),
+            set(model.hidden_ids),
+            model.pieces if model.ignore_merges else {},
+            model.unk_id,
+            _byte_ids(model),
+            model.prefix,
+            model.suffix,
+            model.unk_token is not None,
+            model.fuse_unk,
+        )
+    if isinstance(model, WordPiece):
+        return native.WordPiece(model.pieces, model.unk_id, model.prefix, min(model.max_word_length, _NO_ID))
+    if isinstance(model, Unigram):
+        return native.Unigram(model.pieces, model.scores, model.unk_score, model.unk_id, _byte_ids(model))
+    if isinstance(model, WordLevel):
+        return native.WordLevel(model.pieces, model.unk_id)
+    return None
+
+
+def _byte_ids(model: Bpe | Unigram) -> list[int]:
+    return [_NO_ID if id_ is None else id_ for id_ in model.byte_ids()] if model.byte_fallback else []
+
+
+def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
+    """Each character's id for each place in a word: 1 is added past the start, and 2 at the end."""
+    longest = len(model.prefix) + 1 + len(model.suffix)
+    short = [token for token in model.pieces if len(token) <= longest]
+    affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]
+    return [
+        (ord(token[len(prefix)]), place, model.pieces[token])
+        for place, (prefix, suffix) in enumerate(affixes)
+        for token in short
+        if len(token) == len(prefix) + 1 + len(suffix) and token.startswith(prefix) and token.endswith(suffix)
+    ]

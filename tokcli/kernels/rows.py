@@ -1,0 +1,127 @@
+"""Rows of ids, one for each document, and the loops over them."""
+
+import re
+import sys
+from array import array
+from collections.abc import Collection, Iterable
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+from tokcli.kernels.backend import is_native, native
+from tokcli.kernels.blocks import pack, unpack
+
+_ID_LINE = re.compile(rb"[\[\] ,\t\r]*+(?:[0-9]{1,10}+(?![0-9])[\] ,\t\r]*+)*+")
+_DIGITS = re.compile(rb"[0-9]+")
+
+
+class Rows(NamedTuple):
+    ids: bytes
+    ends: bytes
+
+    @classmethod
+    def of(cls, rows: Collection[Collection[int]]) -> "Rows":
+        return cls(pack(chain.from_iterable(rows)), pack(accumulate(map(len, rows))))
+
+    @classmethod
+    def single(cls, ids: bytes) -> "Rows":
+        return cls(ids, pack([len(ids) // 4]))
+
+    @property
+    def total(self) -> int:
+        return len(self.ids) // 4
+
+    def lists(self) -> list[list[int]]:
+        ids = unpack(self.ids).tolist()
+        return [ids[start:end] for start, end in pairwise((0, *unpack(self.ends)))]
+
+
+class Frame(NamedTuple):
+    """What goes around each row: bos, before, the row, after, eos, and padding up to `max_length`."""
+
+    before: list[int]
+    after: list[int]
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+    max_length: int | None = None
+
+    @property
+    def head(self) -> list[int]:
+        return self.before if self.bos is None else [self.bos, *self.before]
+
+    @property
+    def tail(self) -> list[int]:
+        return self.after if self.eos is None else [*self.after, self.eos]
+
+    def for_part(self, *, opens: bool, closes: bool) -> "Frame":
+        frame = self if opens else self._replace(before=[], bos=None)
+        return frame if closes else frame._replace(after=[], eos=None)
+
+    def kept(self, row: list[int]) -> tuple[range, int]:
+        """Where the row's own ids are, less a BOS or EOS that the frame supplies; and how many are cut off."""
+        start = int(not self.before and row[:1] == [self.bos])
+        end = len(row) - (not self.after and len(row) > start and row[-1] == self.eos)
+        room = end if self.max_length is None else self.max_length - len(self.head) - len(self.tail)
+        return range(start, min(end, start + room)), max(0, end - start - room)
+
+    def padding(self, length: int) -> list[int]:
+        return [] if self.pad is None or self.max_length is None else [self.pad] * (self.max_length - length)
+
+
+def frame_rows(rows: Rows, frame: Frame) -> tuple[Rows, int]:
+    """The framed rows, and the number of ids that were cut off."""
+    if not frame.head and not frame.tail and frame.max_length is None:
+        return rows, 0
+    if is_native():
+        ids, ends, removed = native.frame_rows(*rows, *frame)
+        return Rows(ids, ends), removed
+    framed, removed = [], 0
+    for row in rows.lists():
+        kept, cut_off = frame.kept(row)
+        row = frame.head + row[kept.start : kept.stop] + frame.tail
+        framed.append(row + frame.padding(len(row)))
+        removed += cut_off
+    return Rows.of(framed), removed
+
+
+def drop_ids(rows: Rows, ids: frozenset[int]) -> Rows:
+    if is_native():
+        return Rows(*native.drop_ids(*rows, sorted(ids)))
+    return Rows.of([[id_ for id_ in row if id_ not in ids] for row in rows.lists()])
+
+
+def parse_ids(data: bytes) -> Rows | None:
+    """Lines such as `1 2 3` or `[1, 2, 3]`, each ended by LF; None if any is something else."""
+    if is_native():
+        parsed = native.parse_ids(data)
+        return parsed and Rows(*parsed)
+    *lines, rest = data.split(b"\n")
+    if rest or not all(map(_ID_LINE.fullmatch, lines)):
+        return None
+    try:
+        return Rows.of([list(map(int, _DIGITS.findall(line))) for line in lines])
+    except OverflowError:
+        return None
+
+
+def to_binary(ids: bytes, width: int) -> bytes:
+    """Little-endian ids of two or four bytes. The caller knows that they fit."""
+    if is_native():
+        return native.narrow(ids) if width == 2 else ids
+    return _little_endian(_numbers(width, unpack(ids))).tobytes()
+
+
+def from_binary(data: bytes, width: int) -> bytes:
+    if is_native():
+        return native.widen(data) if width == 2 else data
+    return pack(_little_endian(_numbers(width, data)))
+
+
+def _numbers(width: int, content: Iterable[int]) -> "array[int]":
+    return array("H" if width == 2 else "I", content)
+
+
+def _little_endian(numbers: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers

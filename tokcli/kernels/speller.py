@@ -1,0 +1,58 @@
+"""Rows of ids to bytes, where each id has a text: as decimals, as tokens, or decoded."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+from tokcli.kernels.backend import is_native, native
+from tokcli.kernels.rows import Rows
+
+# An id's text, given whether it is the first of its row and whether it is the last; None if it has none.
+TextOf = Callable[[int, bool, bool], bytes | None]
+
+_WORTH_A_TABLE = 4096  # ids; for fewer, asking about each is quicker than asking about the whole vocabulary
+
+
+class UnknownIdError(Exception):
+    """The caller knows where the rows came from, and words the error."""
+
+
+class Speller:
+    def __init__(
+        self, text_of: TextOf, id_limit: int, separator: str = "", *, minds_first: bool = False, minds_last: bool = False
+    ) -> None:
+        self._text_of = text_of
+        self._remembered = cache(text_of)
+        self._id_limit = id_limit
+        self._separator = separator
+        self._tables = 4 if minds_last else 2 if minds_first else 1
+        self._native: native.Speller | None = None
+        self._building = threading.Lock()
+
+    def spell(
+        self, rows: Rows, opening: bytes = b"", closing: bytes = b"", *, has_first: bool = True, has_last: bool = True
+    ) -> bytes:
+        """`has_first` and `has_last` are false for a part from inside a row."""
+        if is_native() and (self._native or rows.total >= _WORTH_A_TABLE):
+            try:
+                return self._compiled().spell(*rows, opening, closing, has_first, has_last)
+            except native.UnknownIdError:
+                raise UnknownIdError from None
+        parts = []
+        for row in rows.lists():
+            first, last = 0 if has_first else -1, len(row) - 1 if has_last else -1
+            texts = [self._remembered(id_, at == first, at == last) for at, id_ in enumerate(row)]
+            if None in texts:
+                raise UnknownIdError
+            parts += (opening, self._separator.encode().join(text or b"" for text in texts), closing)
+        return b"".join(parts)
+
+    def _compiled(self) -> "native.Speller":
+        with self._building:
+            if not self._native:
+                speller = native.Speller(self._separator)
+                for table in range(self._tables):
+                    first, last = bool(table & 1), bool(table & 2)
+                    speller.add_table([self._text_of(id_, first, last) for id_ in range(self._id_limit)])
+                self._native = speller
+            return self._native

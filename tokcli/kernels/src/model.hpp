@@ -1,0 +1,81 @@
+// What the models share: one word in, ids out.
+#pragma once
+
+#include <string>
+
+#include "pair_map.hpp"
+
+namespace tokcli {
+
+// The word needs an unknown token, and there is none. The Python model words the error.
+struct Unencodable : std::runtime_error {
+  Unencodable() : std::runtime_error("no unknown token") {}
+};
+
+// Equal to models.dropout.Dropout.
+class Dropout {
+ public:
+  void configure(u64 threshold, u64 seed) {
+    threshold_ = threshold;
+    seed_ = seed;
+  }
+  bool is_on() const { return threshold_ > 0; }
+  void begin_document(u64 number) { state_ = mix(mix(seed_) + number); }
+  bool skips() { return mix(state_ += 0x9E3779B97F4A7C15) >> 32 < threshold_; }
+
+ private:
+  static u64 mix(u64 value) {
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
+    value = (value ^ value >> 27) * 0x94D049BB133111EB;
+    return value ^ value >> 31;
+  }
+
+  u64 threshold_ = 0, seed_ = 0, state_ = 0;
+};
+
+// One thread's room to work in.
+struct ModelSpace {
+  struct Link {
+    u32 before, after;
+  };
+  struct PathEnd {
+    double total;
+    u32 id, start;
+  };
+
+  Poll poll;
+  Dropout dropout;
+  u64 dropped = 0;
+  std::vector<Link> links;
+  std::vector<u64> queue, skipped;
+  std::vector<PathEnd> best;
+};
+
+class Model {
+ public:
+  // `byte_ids` is empty where there is no byte fallback.
+  Model(u32 unk_id, std::vector<u32> byte_ids) : unk_id_(unk_id), byte_ids_(std::move(byte_ids)) {
+    byte_ids_.resize(256, kNone);
+  }
+  virtual ~Model() = default;
+
+  // Appends the ids of a word that is not empty.
+  virtual void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const = 0;
+
+ protected:
+  u32 require_unk_id() const { return unk_id_ == kNone ? throw Unencodable() : unk_id_; }
+
+  // All of the bytes, or none.
+  bool fall_back(std::string_view text, Buffer<u32>& ids) const {
+    if (std::ranges::any_of(text, [&](u8 byte) { return byte_ids_[byte] == kNone; })) return false;
+    for (u8 byte : text) ids.push_back(byte_ids_[byte]);
+    return true;
+  }
+
+  u32 unk_id_;
+
+ private:
+  std::vector<u32> byte_ids_;
+};
+
+}  // namespace tokcli

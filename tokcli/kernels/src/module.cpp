@@ -1,0 +1,237 @@
+// The Python face of the kernels. kernels/_native.pyi gives the types.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_set.h>
+#include <nanobind/stl/vector.h>
+
+#include "bpe.hpp"
+#include "encoder.hpp"
+#include "merge_learner.hpp"
+#include "python_values.hpp"
+#include "rewrite.hpp"
+#include "rows.hpp"
+#include "trie_models.hpp"
+
+namespace tokcli {
+namespace {
+
+// Raise it with every change to this file's signatures, and kernels/backend.py's too.
+constexpr int kInterfaceVersion = 1;
+
+using std::string;
+using std::vector;
+using OptionalId = std::optional<u32>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+Rewrite::Ask asking(nb::callable rewrite) {
+  return [rewrite = std::move(rewrite)](const vector<string>& clusters) {
+    nb::gil_scoped_acquire locked;
+    vector<string> answers;
+    for (const string& cluster : clusters) {
+      answers.emplace_back(view_of(nb::cast<nb::bytes>(rewrite(nb::bytes(cluster.data(), cluster.size())))));
+    }
+    return answers;
+  };
+}
+
+void bind_stages(nb::module_& m) {
+  using ScannerPointer = std::shared_ptr<const Scanner>;
+  nb::class_<Scanner>(m, "Scanner").def(nb::init<vector<u32>, vector<u8>, vector<u16>, vector<u32>>());
+  nb::class_<Stage>(m, "Stage");
+  nb::class_<Cut, Stage>(m, "Cut").def(nb::init<ScannerPointer, std::array<bool, 2>, std::array<bool, 4>>());
+  nb::class_<Substitute, Stage>(m, "Substitute").def(nb::init<ScannerPointer, string>());
+  nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
+  nb::class_<Trim, Stage>(m, "Trim").def(nb::init<vector<u32>, bool, bool>());
+  nb::class_<SpellBytes, Stage>(m, "SpellBytes").def(nb::init<vector<string>>());
+  nb::class_<Rewrite, Stage>(m, "Rewrite")
+      .def("__init__", [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners,
+                          const vector<u32>& leaders, const vector<string>& ascii, nb::callable rewrite) {
+        new (self) Rewrite(changes, joiners, leaders, ascii, asking(std::move(rewrite)));
+      });
+  nb::class_<FindTokens, Stage>(m, "FindTokens")
+      .def("__init__", [](FindTokens* self, const nb::dict& spellings,
+                          const vector<std::tuple<u32, bool, bool, bool, bool>>& fields, bool literal_special,
+                          const vector<u32>& spaces, const vector<u32>& word_chars) {
+        vector<AddedToken> tokens;
+        for (auto [id, word, lstrip, rstrip, special] : fields) tokens.push_back({id, word, lstrip, rstrip, special});
+        new (self) FindTokens(entries_of(spellings), tokens, literal_special, spaces, word_chars);
+      });
+}
+
+void bind_models(nb::module_& m) {
+  nb::exception<Unencodable>(m, "UnencodableError");
+  nb::class_<Model>(m, "Model");
+  nb::class_<Bpe, Model>(m, "Bpe").def(
+      "__init__", [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges,
+                     const std::unordered_set<u32>& hidden, const nb::dict& whole_words, OptionalId unk_id,
+                     const vector<u32>& byte_ids, const string& prefix, const string& suffix, bool has_unk_token,
+                     bool fuse_unk) {
+        new (self) Bpe(symbols, span_of<u32>(merges), hidden, entries_of(whole_words), unk_id.value_or(kNone),
+                       byte_ids, {prefix, suffix, has_unk_token, fuse_unk});
+      });
+  nb::class_<WordLevel, Model>(m, "WordLevel")
+      .def("__init__", [](WordLevel* self, const nb::dict& pieces, OptionalId unk_id) {
+        new (self) WordLevel(entries_of(pieces), unk_id.value_or(kNone));
+      });
+  nb::class_<WordPiece, Model>(m, "WordPiece")
+      .def("__init__", [](WordPiece* self, const nb::dict& pieces, OptionalId unk_id, const string& prefix,
+                          u64 max_word_length) {
+        new (self) WordPiece(entries_of(pieces), unk_id.value_or(kNone), prefix, max_word_length);
+      });
+  nb::class_<Unigram, Model>(m, "Unigram")
+      .def("__init__", [](Unigram* self, const nb::dict& pieces, const vector<double>& scores, double unk_score,
+                          OptionalId unk_id, const vector<u32>& byte_ids) {
+        new (self) Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids);
+      });
+  m.def("resolve_merges", &resolve_merges);
+}
+
+void bind_encoder(nb::module_& m) {
+  nb::class_<Encoder>(m, "Encoder")
+      .def("__init__",
+           [](Encoder* self, const Stages& front, const Stages& back, std::shared_ptr<const Model> model) {
+             new (self) Encoder(front, back, std::move(model), raise_if_interrupted);
+           })
+      .def("set_dropout", &Encoder::set_dropout)
+      .def("encode",
+           [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
+              u64 first_number) {
+             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
+             unlocked_if_large(data.size(), [&] { self.encode(documents, first_number); });
+             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped());
+           })
+      .def("encode_text", [](Encoder& self, const nb::bytes& data) {
+        u32 end = static_cast<u32>(data.size());
+        Documents document{view_of(data), {&end, 1}, 0, false};
+        unlocked_if_large(data.size(), [&] { self.encode(document, 0); });
+        nb::list ids;
+        for (u32 id : self.ids) ids.append(id);
+        return nb::make_tuple(ids, self.dropped());
+      });
+}
+
+void bind_training(nb::module_& m) {
+  nb::class_<Counter>(m, "Counter")
+      .def(nb::init<Stages>())
+      .def("count",
+           [](Counter& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes) {
+             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
+             unlocked_if_large(data.size(), [&] { self.count(documents); });
+           })
+      .def("add", [](Counter& self, const nb::bytes& word, u64 count) { self.add(view_of(word), count); })
+      .def("absorb", [](Counter& self, const Counter& other) { self.absorb(other, raise_if_interrupted); }, Unlocked())
+      .def("__len__", [](const Counter& self) { return self.words.size(); })
+      .def("items", [](const Counter& self) {
+        nb::list items;
+        self.words.for_each([&](std::string_view word, u64 count) {
+          items.append(nb::make_tuple(nb::bytes(word.data(), word.size()), count));
+        });
+        return items;
+      });
+  nb::class_<MergeLearner>(m, "MergeLearner")
+      .def(
+          "__init__",
+          [](MergeLearner* self, const Counter& counter, const Stages& back, const Model& model,
+             const vector<u64>& lengths, u64 max_length) {
+            nb::gil_scoped_release unlocked;
+            new (self) MergeLearner(counter, back, model, lengths, max_length, raise_if_interrupted);
+          })
+      .def("best",
+           [](MergeLearner& self) {
+             auto [left, right, count] = self.best();
+             return std::tuple{left, right, count};
+           })
+      .def("merge", &MergeLearner::merge)
+      .def_prop_ro("tokens", &MergeLearner::tokens);
+}
+
+void bind_blocks(nb::module_& m) {
+  m.def("is_utf8", [](const nb::bytes& data) {
+    auto bytes = span_of<u8>(data);
+    return unlocked_if_large(bytes.size(), [&] { return is_utf8(bytes.data(), bytes.data() + bytes.size()); });
+  });
+  m.def("line_ends", [](const nb::bytes& data) {
+    std::string_view text = view_of(data);
+    require(text.size() < kNone, "a block of 4 GiB or more");
+    Buffer<u32> ends;
+    unlocked_if_large(text.size(), [&] {
+      for (size_t at = 0; (at = text.find('\n', at)) != text.npos;) ends.push_back(static_cast<u32>(++at));
+    });
+    return to_bytes(ends);
+  });
+  m.def("count_lines", [](const nb::bytes& data) {
+    auto bytes = span_of<u8>(data);
+    return unlocked_if_large(bytes.size(), [&] { return count_lines(bytes); });
+  });
+}
+
+void bind_rows(nb::module_& m) {
+  m.def("frame_rows", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before,
+                         const vector<u32>& after, OptionalId bos, OptionalId eos, OptionalId pad,
+                         std::optional<u64> max_length) {
+    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+    NewRows out;
+    u64 removed = unlocked_if_large(ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
+    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
+  });
+  m.def("drop_ids", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& sorted_ids) {
+    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+    NewRows out;
+    unlocked_if_large(ids.size(), [&] { drop_ids(rows, sorted_ids, out); });
+    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
+  });
+  m.def("parse_ids", [](const nb::bytes& data) -> nb::object {
+    std::string_view text = view_of(data);
+    NewRows out;
+    if (!unlocked_if_large(text.size(), [&] { return parse_ids(text, out); })) return nb::none();
+    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
+  });
+  m.def("narrow", [](const nb::bytes& data) {
+    auto ids = span_of<u32>(data);
+    return filled_bytes<u16>(ids.size(), [&](u16* out) { std::ranges::copy(ids, out); });
+  });
+  m.def("widen", [](const nb::bytes& data) {
+    auto ids = span_of<u16>(data);
+    return filled_bytes<u32>(ids.size(), [&](u32* out) { std::ranges::copy(ids, out); });
+  });
+
+  nb::exception<UnknownId>(m, "UnknownIdError");
+  nb::class_<Speller>(m, "Speller")
+      .def(nb::init<string>())
+      .def("add_table",
+           [](Speller& self, const nb::list& texts) {
+             vector<std::optional<std::string_view>> views;
+             for (nb::handle text : texts) {
+               views.push_back(text.is_none() ? std::nullopt : std::optional(view_of(nb::cast<nb::bytes>(text))));
+             }
+             self.add_table(views);
+           })
+      .def("spell", [](const Speller& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
+                       const nb::bytes& closing, bool has_first, bool has_last) {
+        Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+        std::string_view before = view_of(opening), after = view_of(closing);
+        Buffer<u8> out;
+        out.room(ids.size() * 2);
+        unlocked_if_large(ids.size(), [&] { self.spell(rows, before, after, has_first, has_last, out); });
+        return to_bytes(out);
+      });
+}
+
+}  // namespace
+}  // namespace tokcli
+
+NB_MODULE(_native, m) {
+  nanobind::set_leak_warnings(false);  // a tokenizer may live until the interpreter exits
+  m.attr("INTERFACE_VERSION") = tokcli::kInterfaceVersion;
+  tokcli::bind_stages(m);
+  tokcli::bind_models(m);
+  tokcli::bind_encoder(m);
+  tokcli::bind_training(m);
+  tokcli::bind_blocks(m);
+  tokcli::bind_rows(m);
+}

@@ -1,0 +1,96 @@
+// Python objects to and from the kernels' types. Only this file and module.cpp know of Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "pair_map.hpp"
+
+namespace tokcli {
+
+namespace nb = nanobind;
+
+inline std::string_view view_of(const nb::bytes& data) { return {data.c_str(), data.size()}; }
+
+template <class T>
+std::span<const T> span_of(const nb::bytes& data) {
+  return {static_cast<const T*>(data.data()), data.size() / sizeof(T)};
+}
+
+// The view lasts as long as the string.
+inline std::string_view utf8_of(nb::handle text) {
+  Py_ssize_t size;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (!data) throw nb::python_error();
+  return {data, static_cast<size_t>(size)};
+}
+
+inline Entries entries_of(const nb::dict& pieces) {
+  Entries entries;
+  entries.reserve(pieces.size());
+  for (auto [text, id] : pieces) entries.emplace_back(utf8_of(text), nb::cast<u32>(id));
+  return entries;
+}
+
+// Small jobs keep the interpreter lock: winning it back from another thread can take milliseconds.
+template <class Work>
+auto unlocked_if_large(size_t bytes, Work work) {
+  if (bytes < 4096) return work();
+  nb::gil_scoped_release unlocked;
+  return work();
+}
+
+// New bytes, filled by `fill(T*)`.
+template <class T, class Fill>
+nb::bytes filled_bytes(size_t count, Fill fill) {
+  PyObject* object = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(count * sizeof(T)));
+  if (!object) throw nb::python_error();
+  auto result = nb::steal<nb::bytes>(object);
+  T* data = reinterpret_cast<T*>(PyBytes_AsString(object));
+  unlocked_if_large(count * sizeof(T) / 64, [&] { fill(data); });
+  return result;
+}
+
+template <class T>
+nb::bytes to_bytes(const Buffer<T>& buffer) {
+  return filled_bytes<T>(buffer.size(), [&](T* data) { std::ranges::copy(buffer, data); });
+}
+
+inline void raise_if_interrupted() {
+  nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+// Equal to kernels.merge_ids.resolve_merges.
+inline nb::bytes resolve_merges(const nb::dict& vocab, const nb::list& merges, size_t prefix_size) {
+  Buffer<u32> ids;
+  auto add = [&](const nb::object& token) {
+    if (!token.is_valid()) throw nb::python_error();
+    PyObject* id = PyDict_GetItemWithError(vocab.ptr(), token.ptr());
+    if (id) ids.push_back(nb::cast<u32>(nb::handle(id)));
+    return id != nullptr;
+  };
+  for (nb::handle merge : merges) {
+    nb::object left, right;
+    if (PyUnicode_Check(merge.ptr())) {
+      Py_ssize_t size = PyUnicode_GetLength(merge.ptr());
+      Py_ssize_t space = PyUnicode_FindChar(merge.ptr(), ' ', 0, size, 1);
+      if (space < 0 || PyUnicode_FindChar(merge.ptr(), ' ', space + 1, size, 1) >= 0) break;
+      left = nb::steal(PyUnicode_Substring(merge.ptr(), 0, space));
+      right = nb::steal(PyUnicode_Substring(merge.ptr(), space + 1, size));
+    } else if (PyList_Check(merge.ptr()) && PyList_Size(merge.ptr()) == 2) {
+      left = nb::borrow(PyList_GetItem(merge.ptr(), 0));
+      right = nb::borrow(PyList_GetItem(merge.ptr(), 1));
+      if (!PyUnicode_Check(left.ptr()) || !PyUnicode_Check(right.ptr())) break;
+    } else {
+      break;
+    }
+    if (!add(left) || !add(right)) break;
+    nb::object tail = nb::steal(PyUnicode_Substring(right.ptr(), prefix_size, PyUnicode_GetLength(right.ptr())));
+    if (!tail.is_valid()) throw nb::python_error();
+    if (!add(nb::steal(PyUnicode_Concat(left.ptr(), tail.ptr())))) break;
+  }
+  ids.resize(ids.size() / 3 * 3);
+  return to_bytes(ids);
+}
+
+}  // namespace tokcli

@@ -1,0 +1,72 @@
+"""What every model has: a vocabulary, and a way to turn one word into tokens."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+from tokcli.errors import InputError, quote
+
+# An id, and the characters of the word that it starts and ends at.
+Token = tuple[int, int, int]
+
+
+def byte_token(byte: int) -> str:
+    return f"<0x{byte:02X}>"
+
+
+class Model(ABC):
+    def __init__(self, vocab: dict[str, int], unk_token: str | None) -> None:
+        self.vocab = vocab
+        self.unk_token = unk_token
+        self.hidden: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def tokenize(self, word: str) -> list[Token]: ...
+
+    def count_dropped(self, word: str) -> int:
+        """How many of the word's characters `tokenize` leaves out."""
+        return 0
+
+    @property
+    def size(self) -> int:
+        """The number of entries, from which the ids of added tokens count up."""
+        return len(self.vocab)
+
+    @property
+    def unk_id(self) -> int | None:
+        return None if self.unk_token is None else self.vocab.get(self.unk_token)
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        return dict(zip(self.vocab.values(), self.vocab, strict=True))
+
+    @cached_property
+    def pieces(self) -> dict[str, int]:
+        """The part of the vocabulary that text can be spelled with."""
+        if not self.hidden:
+            return self.vocab
+        return {token: id_ for token, id_ in self.vocab.items() if token not in self.hidden}
+
+    def hiding(self, tokens: Collection[str]) -> Self:
+        """A copy that never finds these tokens in text."""
+        model = copy.copy(self)
+        model.hidden = frozenset(token for token in tokens if token in self.vocab)
+        return model if model.hidden else self
+
+    def byte_ids(self) -> list[int | None]:
+        return [self.vocab.get(byte_token(byte)) for byte in range(256)]
+
+    def require_unk_id(self, text: str) -> int:
+        return self._refuse(text) if self.unk_id is None else self.unk_id
+
+    def _refuse(self, text: str) -> NoReturn:
+        raise InputError(
+            f"cannot encode {quote(text)}: the vocabulary has neither it nor an unknown token; "
+            "use a tokenizer that covers this text"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]
+        return {name: value for name, value in vars(self).items() if name not in derived}

@@ -1,0 +1,125 @@
+"""Byte-pair encoding: start from characters and apply the merge of lowest rank, leftmost first.
+
+With the merges (a, a) and (aa, b), "aaab" goes from a a a b to aa a b, and stops there.
+"""
+
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from heapq import heapify, heappop, heappush
+
+from tokcli.models.base import Model, Token
+from tokcli.models.dropout import Dropout
+from tokcli.text.byte_alphabet import to_bytes
+
+_MERGED_AWAY = -1
+
+
+class Bpe(Model):
+    def __init__(
+        self,
+        vocab: dict[str, int],
+        merge_ids: "array[int]",
+        *,
+        unk_token: str | None = None,
+        prefix: str = "",
+        suffix: str = "",
+        fuse_unk: bool = False,
+        byte_fallback: bool = False,
+        ignore_merges: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        """`merge_ids` holds three ids for each merge, in order of rank: left, right and result."""
+        super().__init__(vocab, unk_token)
+        self.merge_ids = merge_ids
+        self.prefix = prefix
+        self.suffix = suffix
+        self.fuse_unk = fuse_unk
+        self.byte_fallback = byte_fallback
+        self.ignore_merges = ignore_merges
+        self.dropout = dropout
+
+    @property
+    def merges(self) -> list[tuple[str, str]]:
+        return [(self.tokens[left], self.tokens[right]) for left, right, _ in self._triples()]
+
+    @property
+    def hidden_ids(self) -> list[int]:
+        return [self.vocab[token] for token in self.hidden]
+
+    def tokenize(self, word: str, dropout: Dropout | None = None) -> list[Token]:
+        if self.ignore_merges and dropout is None and word in self.pieces:
+            return [(self.pieces[word], 0, len(word))]
+        return self._merge(self._symbols(word), dropout)
+
+    def count_dropped(self, word: str) -> int:
+        if self.unk_token is not None or (self.ignore_merges and word in self.pieces):
+            return 0
+        return sum(not self._ids_of(symbol) for symbol in self._spellings(word))
+
+    def _triples(self) -> Iterator[tuple[int, int, int]]:
+        return zip(self.merge_ids[::3], self.merge_ids[1::3], self.merge_ids[2::3], strict=True)
+
+    @cached_property
+    def _ranks(self) -> dict[tuple[int, int], int]:
+        hidden = set(self.hidden_ids)
+        triples = enumerate(self._triples())
+        return {(left, right): rank for rank, (left, right, result) in triples if result not in hidden}
+
+    @cached_property
+    def _byte_ids(self) -> list[int | None]:
+        return self.byte_ids()
+
+    def _spellings(self, word: str) -> list[str]:
+        symbols = [word[0], *(self.prefix + char for char in word[1:])]
+        symbols[-1] += self.suffix
+        return symbols
+
+    def _ids_of(self, symbol: str) -> list[int]:
+        if symbol in self.pieces:
+            return [self.pieces[symbol]]
+        # As in HF, the fallback spells out the prefix and the suffix too.
+        ids = [self._byte_ids[byte] for byte in to_bytes(symbol)] if self.byte_fallback else [None]
+        return [] if None in ids else [id_ for id_ in ids if id_ is not None]
+
+    def _symbols(self, word: str) -> list[Token]:
+        symbols: list[Token] = []
+        unknown: list[Token] = []  # held back until a known character; in HF, fallback bytes overtake it
+        for index, symbol in enumerate(self._spellings(word)):
+            if symbol in self.pieces:
+                symbols += (*unknown, (self.pieces[symbol], index, index + 1))
+                unknown = []
+            elif ids := self._ids_of(symbol):
+                symbols += [(id_, index, index + 1) for id_ in ids]
+            elif unknown and self.fuse_unk:
+                unknown = [(unknown[0][0], unknown[0][1], index + 1)]
+            elif self.unk_token is not None:
+                symbols += unknown
+                unknown = [(self.require_unk_id(word[index]), index, index + 1)]
+        return symbols + unknown
+
+    def _merge(self, symbols: list[Token], dropout: Dropout | None) -> list[Token]:
+        ranks, count = self._ranks, len(symbols)
+        ids = [symbol[0] for symbol in symbols] + [_MERGED_AWAY]  # the extra entry stands beyond both ends
+        after = list(range(1, count + 2))
+        before = list(range(-1, count))
+        queue = [(ranks[pair], at) for at in range(count) if (pair := (ids[at], ids[at + 1])) in ranks]
+        heapify(queue)
+        skipped = []
+        while queue:
+            rank, at = heappop(queue)
+            if ranks.get((ids[at], ids[after[at]])) != rank:
+                continue
+            if dropout and dropout.skips():
+                skipped.append((rank, at))
+                continue
+            while skipped:
+                heappush(queue, skipped.pop())
+            ids[at], ids[after[at]] = self.merge_ids[3 * rank + 2], _MERGED_AWAY
+            after[at] = after[after[at]]
+            before[after[at]] = at
+            for left, right in ((before[at], at), (at, after[at])):
+                if (pair := (ids[left], ids[right])) in ranks:
+                    heappush(queue, (ranks[pair], left))
+        kept = (at for at in range(count) if ids[at] != _MERGED_AWAY)
+        return [(ids[at], symbols[at][1], max(symbols[at][2], symbols[after[at] - 1][2])) for at in kept]

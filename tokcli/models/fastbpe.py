@@ -1,0 +1,45 @@
+"""BPE as fastBPE and XLM apply it: merges act on strings, and the vocabulary is consulted last."""
+
+from functools import cached_property
+from heapq import heapify, heappop, heappush
+
+from tokcli.models.base import Model, Token
+
+WORD_END = "</w>"
+
+
+class FastBpe(Model):
+    """Unlike `Bpe`, it may merge through, or into, strings that have no id; those become unknown."""
+
+    def __init__(self, vocab: dict[str, int], merges: list[tuple[str, str]], unk_token: str) -> None:
+        super().__init__(vocab, unk_token)
+        self.merges = merges
+
+    @cached_property
+    def _ranks(self) -> dict[tuple[str, str], int]:
+        return {pair: rank for rank, pair in enumerate(self.merges)}
+
+    def tokenize(self, word: str) -> list[Token]:
+        ranks, count = self._ranks, len(word)
+        symbols = [*word[:-1], word[-1] + WORD_END, ""]  # "" stands beyond both ends, and for what is merged
+        after = list(range(1, count + 2))
+        before = list(range(-1, count))
+        queue = [(ranks[pair], at) for at in range(count) if (pair := (symbols[at], symbols[at + 1])) in ranks]
+        heapify(queue)
+        while queue:
+            # A round merges every occurrence of one pair before any new pair competes.
+            rank, merged = queue[0][0], []
+            while queue and queue[0][0] == rank:
+                at = heappop(queue)[1]
+                if (symbols[at], symbols[after[at]]) == self.merges[rank]:
+                    symbols[at], symbols[after[at]] = "".join(self.merges[rank]), ""
+                    after[at] = after[after[at]]
+                    before[after[at]] = at
+                    merged += (before[at], at)
+            for at in merged:
+                if (pair := (symbols[at], symbols[after[at]])) in ranks:
+                    heappush(queue, (ranks[pair], at))
+        return [(self._id_of(symbols[at]), at, after[at]) for at in range(count) if symbols[at]]
+
+    def _id_of(self, symbol: str) -> int:
+        return self.pieces[symbol] if symbol in self.pieces else self.require_unk_id(symbol)

@@ -1,0 +1,99 @@
+"""Unigram: the split whose pieces have the highest total score, found by Viterbi's algorithm."""
+
+from functools import cached_property
+
+from tokcli.models.base import Model, Token
+from tokcli.text.byte_alphabet import to_bytes
+
+UNKNOWN_PENALTY = 10.0
+_POWERS_OF_TEN = [float(10**exponent) for exponent in range(309)]
+
+
+def parse_score(decimal: str) -> float:
+    """A JSON number as HF reads it: the digits as one integer, scaled by a power of ten.
+
+    That rounds twice, so a quarter of T5's scores are off by one bit, and those bits decide ties.
+    """
+    mantissa, _, power = decimal.lower().partition("e")
+    whole, _, fraction = mantissa.partition(".")
+    digits, exponent = abs(int(whole + fraction)), int(power or 0) - len(fraction)
+    while digits >> 64:
+        digits, exponent = digits // 10, exponent + 1
+    value = float(digits)
+    while exponent < -308 and value:
+        value, exponent = value / 1e308, exponent + 308
+    if value:
+        value = value / _POWERS_OF_TEN[-exponent] if exponent < 0 else value * _POWERS_OF_TEN[exponent]
+    return -value if decimal[0] == "-" else value
+
+
+class Unigram(Model):
+    def __init__(
+        self, entries: list[str], decimals: list[str], *, unk_id: int | None, byte_fallback: bool
+    ) -> None:
+        """Scores are kept as they were written, since writing a parsed one again could change it."""
+        vocab = dict(zip(entries, range(len(entries)), strict=True))  # of equal entries, the last counts
+        super().__init__(vocab, None if unk_id is None else entries[unk_id])
+        self.entries = entries
+        self.decimals = decimals
+        self.scores = list(map(parse_score, decimals))
+        self.unk_score = min(self.scores, default=0.0) - UNKNOWN_PENALTY
+        self.byte_fallback = byte_fallback
+        self._unk_id = unk_id
+
+    @property
+    def size(self) -> int:
+        return len(self.entries)
+
+    @property
+    def unk_id(self) -> int | None:
+        return self._unk_id
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        return dict(enumerate(self.entries))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.pieces), default=0)
+
+    @cached_property
+    def _byte_ids(self) -> list[int | None]:
+        return self.byte_ids() if self.byte_fallback else [None] * 256
+
+    def tokenize(self, word: str) -> list[Token]:
+        tokens: list[Token] = []
+        for id_, start, end in self._best_path(word):
+            ids = self._ids_of_unknown(word[start:end]) if id_ == self.unk_id else [id_]
+            tokens += [(id_, start, end) for id_ in ids]
+        return tokens
+
+    def _best_path(self, word: str) -> list[Token]:
+        """Neighbouring unknowns come back as one."""
+        pieces, scores = self.pieces, self.scores
+        totals = [0.0] * (len(word) + 1)
+        last: list[tuple[int, int] | None] = [None] * (len(word) + 1)  # the id and start of the best last piece
+        for start in range(len(word)):
+            for end in range(start + 1, min(len(word), start + max(self._longest, 1)) + 1):
+                id_ = pieces.get(word[start:end])
+                if id_ is None and end > start + 1:
+                    continue
+                total = totals[start] + (self.unk_score if id_ is None else scores[id_])
+                if last[end] is None or total > totals[end]:  # so a tie keeps the longest last piece
+                    totals[end] = total
+                    last[end] = (self.require_unk_id(word[start]) if id_ is None else id_, start)
+        path: list[Token] = []
+        end = len(word)
+        while step := last[end]:
+            id_, start = step
+            if id_ == self.unk_id and path and path[-1][0] == id_:
+                end = path.pop()[2]
+            path.append((id_, start, end))
+            end = start
+        return path[::-1]
+
+    def _ids_of_unknown(self, run: str) -> list[int]:
+        if run in self.pieces:
+            return [self.pieces[run]]
+        ids = [self._byte_ids[byte] for byte in to_bytes(run)]
+        return [self.require_unk_id(run)] if None in ids else [id_ for id_ in ids if id_ is not None]

@@ -1,0 +1,8 @@
+"""One token for each whole word."""
+
+from tokcli.models.base import Model, Token
+
+
+class WordLevel(Model):
+    def tokenize(self, word: str) -> list[Token]:
+        return [(self.pieces[word] if word in self.pieces else self.require_unk_id(word), 0, len(word))]

@@ -1,0 +1,1 @@
+"""What happens to text before the model, and to tokens after it."""

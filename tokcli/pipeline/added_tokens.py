@@ -1,0 +1,65 @@
+"""Tokens that are found in the text before the model sees it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from tokcli.models.base import Model
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.steps import Step, white_space
+from tokcli.text import unicode
+
+
+class AddedToken(NamedTuple):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = True
+
+
+def assign_ids(tokens: Iterable[AddedToken], model: Model) -> dict[int, AddedToken]:
+    """As in HF, a token has its id in the model, or else the next one past the model's entries."""
+    new_ids: dict[str, int] = {}
+    assigned = {}
+    for token in tokens:
+        if token.content in model.vocab:
+            assigned[model.vocab[token.content]] = token
+        elif token.content:
+            assigned[new_ids.setdefault(token.content, model.size + len(new_ids))] = token
+    return assigned
+
+
+class FindTokens(Step):
+    """Cut out the leftmost, longest spellings. With `literal_special`, special ones stay text."""
+
+    def __init__(self, tokens: dict[str, tuple[int, AddedToken]], *, literal_special: bool) -> None:
+        self.tokens = tokens
+        self.literal_special = literal_special
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.tokens, key=len, reverse=True))))
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        text, done = piece.text, 0
+        for match in self._regex.finditer(text):
+            id_, token = self.tokens[match[0]]
+            start, end = match.span()
+            if token.special and self.literal_special:
+                continue
+            neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
+            if token.single_word and any(char in unicode.chars("word") for char in neighbours):
+                continue
+            if token.lstrip:
+                start = done + len(text[done:start].rstrip(white_space()))
+            while token.rstrip and end < len(text) and text[end] in white_space():
+                end += 1
+            yield piece.slice(done, start)
+            found = piece.slice(start, end)
+            found.token_id = id_
+            yield found
+            done = end
+        yield piece.slice(done, len(text))

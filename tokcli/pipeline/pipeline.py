@@ -1,0 +1,117 @@
+"""A definition, checked and turned into steps."""
+
+from functools import cached_property
+
+from tokcli.errors import InputError
+from tokcli.models.bpe import Bpe
+from tokcli.models.unigram import Unigram
+from tokcli.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
+from tokcli.pipeline.decoders import Decoder, Verbatim
+from tokcli.pipeline.definition import COMPONENTS, Definition
+from tokcli.pipeline.normalizers import normalizer_steps
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.post_processors import Template
+from tokcli.pipeline.pre_tokenizers import pre_tokenizer_steps
+from tokcli.pipeline.spec import Spec
+from tokcli.pipeline.steps import SpellBytes, Step, run_steps
+from tokcli.text.byte_alphabet import ALPHABET
+
+_CONVENTIONAL_NAMES = {
+    "bos": ("<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "[CLS]", "[BOS]", "<|endoftext|>"),
+    "eos": ("<|end_of_text|>", "<eos>", "</s>", "[SEP]", "[EOS]", "<|endoftext|>"),
+    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+    "unk": ("<unk>", "[UNK]", "<|unk|>"),
+    "mask": ("<mask>", "[MASK]"),
+}
+ROLES = tuple(_CONVENTIONAL_NAMES)
+
+
+class Pipeline:
+    def __init__(self, definition: Definition, *, literal_special: bool = False) -> None:
+        """With `literal_special`, text that spells a special token is encoded as ordinary text."""
+        self.definition = definition
+        self.added = assign_ids(definition.added_tokens, definition.model)
+        self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
+        specials = [self.added[id_].content for id_ in self.special_ids]
+        self.model = definition.model.hiding(specials) if literal_special else definition.model
+
+        components = definition.components
+        specs = {name: Spec(components[name], name) for name in COMPONENTS if components.get(name) is not None}
+        self._normalizer = normalizer_steps(specs["normalizer"]) if "normalizer" in specs else []
+        self.steps: list[Step] = [
+            *self._finder(normalized=False, literal_special=literal_special),
+            *self._normalizer,
+            *self._finder(normalized=True, literal_special=literal_special),
+            *(pre_tokenizer_steps(specs["pre_tokenizer"]) if "pre_tokenizer" in specs else []),
+            *([definition.segmenter] if definition.segmenter else []),
+        ]
+        self.template = Template.read(specs["post_processor"]) if "post_processor" in specs else Template()
+        self.decoder = Decoder(specs.get("decoder"))
+        # Every field spelled out, and in today's spelling.
+        self.components = {name: specs[name].written if name in specs else None for name in COMPONENTS}
+
+    @cached_property
+    def id_limit(self) -> int:
+        """One more than the largest id."""
+        before, after = self.template.around(add_special=True)
+        return max(max(self.model.vocab.values(), default=-1), *self.added, *before, *after, -1) + 1
+
+    @cached_property
+    def tokens(self) -> dict[int, str]:
+        return self.model.tokens | {id_: token.content for id_, token in self.added.items()}
+
+    @cached_property
+    def decoder_inputs(self) -> dict[int, str]:
+        return self.model.tokens | {id_: self._decoder_input(id_, token) for id_, token in self.added.items()}
+
+    @property
+    def carries_bytes(self) -> bool:
+        """Whether bytes that are not UTF-8 can be encoded."""
+        if any(isinstance(step, SpellBytes) for step in self.steps):
+            return all(char in self.model.vocab for char in ALPHABET)
+        model = self.model
+        return isinstance(model, Bpe | Unigram) and model.byte_fallback and None not in model.byte_ids()
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._added_ids.get(token, self.model.vocab.get(token))
+
+    def role_id(self, role: str) -> int | None:
+        if role in self.definition.roles:
+            token = self.definition.roles[role]
+            return None if token is None else self.token_to_id(token)
+        if role == "unk" and self.model.unk_id is not None:
+            return self.model.unk_id
+        names = _CONVENTIONAL_NAMES.get(role, ())
+        # A model token may be named <s> by chance, so it counts only where no token is added at all.
+        known = self._added_ids or self.model.vocab
+        return next((known[name] for name in names if name in known), None)
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self.added.items()}
+
+    def _spelling(self, token: AddedToken) -> str:
+        if not token.normalized:
+            return token.content
+        return "".join(piece.text for piece in run_steps(self._normalizer, Piece(token.content)))
+
+    def _finder(self, *, normalized: bool, literal_special: bool) -> list[Step]:
+        chosen = ((id_, token) for id_, token in self.added.items() if token.normalized == normalized)
+        tokens = {spelling: (id_, token) for id_, token in chosen if (spelling := self._spelling(token))}
+        return [FindTokens(tokens, literal_special=literal_special)] if tokens else []
+
+    def _decoder_input(self, id_: int, token: AddedToken) -> str:
+        spelling = self._spelling(token)
+        if spelling != token.content and spelling.endswith(token.content):
+            return spelling  # it takes in the space before it, as "▁<y>" does, and must give it back
+        if not token.special and self._model_can_produce(id_, token.content):
+            return token.content  # the id may as well stand for the text that the model spells so
+        return Verbatim(token.content)
+
+    def _model_can_produce(self, id_: int, token: str) -> bool:
+        if token not in self.model.vocab:
+            return False
+        try:
+            return not isinstance(self.model, Bpe) or self.model.tokenize(token)[:1] == [(id_, 0, len(token))]
+        except InputError:
+            return False

@@ -1,0 +1,158 @@
+"""Named recipes: the components and special tokens of well-known families of tokenizers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokcli.errors import TokenizerError
+from tokcli.pipeline.spec import Json
+
+# tiktoken writes \p{N}{1,3}+, which Oniguruma would read as any number of such groups.
+GPT4_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+GPT4O_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+CLIP_PATTERN = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
+
+_END_OF_TEXT = "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Preset:
+    model: str
+    components: Json
+    specials: tuple[str, ...]
+    roles: dict[str, str | None]
+    wrap: str | None = None  # a key of _WRAPS
+    model_options: Json = field(default_factory=dict)
+
+
+def sequence(key: str, items: list[Json]) -> Json | None:
+    return {"type": "Sequence", key: items} if len(items) > 1 else items[0] if items else None
+
+
+def byte_level(*, use_regex: bool = True, add_prefix_space: bool = False) -> Json:
+    return {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": use_regex}
+
+
+def split(pattern: str, behavior: str = "Isolated", *, invert: bool = False) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
+
+
+def _replace(kind: str, pattern: str, content: str) -> Json:
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+def _bytes_split_by(pattern: str | None, normalizer: Json | None = None) -> Json:
+    splits = [byte_level()] if pattern is None else [split(pattern), byte_level(use_regex=False)]
+    return {"normalizer": normalizer, "pre_tokenizer": sequence("pretokenizers", splits), "decoder": byte_level()}
+
+
+def _bert(*, lowercase: bool) -> Preset:
+    components = {
+        "normalizer": {"type": "BertNormalizer", "lowercase": lowercase},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece"},
+    }
+    roles: dict[str, str | None] = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+    specials = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+    return Preset("wordpiece", components, specials, roles, "bert")
+
+
+_ANGLE_ROLES: dict[str, str | None] = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
+_GPT_ROLES: dict[str, str | None] = {"bos": _END_OF_TEXT, "eos": _END_OF_TEXT}
+
+DEFAULT = Preset("bpe", _bytes_split_by(GPT4O_PATTERN), ("<unk>", "<s>", "</s>", "<pad>", "<mask>"), _ANGLE_ROLES)
+
+PRESETS = {
+    "gpt2": Preset("bpe", _bytes_split_by(None), (_END_OF_TEXT,), _GPT_ROLES),
+    "gpt4": Preset("bpe", _bytes_split_by(GPT4_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
+    "gpt4o": Preset("bpe", _bytes_split_by(GPT4O_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
+    "qwen2": Preset(
+        "bpe",
+        _bytes_split_by(QWEN2_PATTERN, {"type": "NFC"}),
+        (_END_OF_TEXT, "<|im_start|>", "<|im_end|>"),
+        {"bos": None, "eos": _END_OF_TEXT, "pad": _END_OF_TEXT},
+    ),
+    "roberta": Preset(
+        "bpe",
+        _bytes_split_by(None),
+        ("<s>", "<pad>", "</s>", "<unk>", "<mask>"),
+        _ANGLE_ROLES,
+        "roberta",
+    ),
+    "clip": Preset(
+        "bpe",
+        {
+            "normalizer": sequence(
+                "normalizers", [{"type": "NFC"}, _replace("Regex", r"\s+", " "), {"type": "Lowercase"}]
+            ),
+            "pre_tokenizer": sequence("pretokenizers", [split(CLIP_PATTERN, "Removed", invert=True), byte_level()]),
+            "decoder": sequence(
+                "decoders", [byte_level(), _replace("String", "</w>", " "), _replace("Regex", r" \z", "")]
+            ),
+        },
+        ("<|startoftext|>", _END_OF_TEXT),
+        {"bos": "<|startoftext|>", "eos": _END_OF_TEXT, "pad": _END_OF_TEXT, "unk": _END_OF_TEXT},
+        "clip",
+        {"unk_token": _END_OF_TEXT, "suffix": "</w>"},
+    ),
+    "bert": _bert(lowercase=True),
+    "bert-cased": _bert(lowercase=False),
+    "xlm": Preset(
+        "fastbpe",
+        {"decoder": {"type": "BPEDecoder", "suffix": "</w>"}},
+        ("<s>", "</s>", "<pad>", "<unk>", *(f"<special{number}>" for number in range(10))),
+        _ANGLE_ROLES | {"mask": "<special1>"},
+        "xlm",
+    ),
+}
+
+# The template for one text, and what a second text adds to it. Lower-case words are roles.
+_WRAPS = {
+    "bert": ("cls A sep", "B sep"),
+    "bos": ("bos A", "bos B"),
+    "clip": ("bos A eos", "eos B eos"),
+    "roberta": ("bos A eos", "eos B eos"),
+    "xlm": ("bos A eos", "B eos"),
+}
+
+
+def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str], int | None]) -> Json | None:
+    """The post-processor that puts the preset's tokens around a text."""
+    if preset.wrap is None:
+        return None
+    single, second = (template.split() for template in _WRAPS[preset.wrap])
+    markers = {}
+    for role in filter(str.islower, single):
+        token = roles.get(role)
+        if token is None or id_of(token) is None:
+            raise TokenizerError(f"the vocabulary has no {token or role.upper()} token; choose another --preset")
+        markers[role] = [token, id_of(token)]
+    if preset.wrap in ("roberta", "clip"):
+        prefix_space = bool(preset.components["pre_tokenizer"].get("add_prefix_space"))
+        options = {"trim_offsets": preset.wrap == "roberta", "add_prefix_space": prefix_space}
+        return {"type": "RobertaProcessing", "sep": markers["eos"], "cls": markers["bos"], **options}
+
+    def items(names: list[str], type_id: int) -> list[Json]:
+        return [
+            {"SpecialToken": {"id": markers[name][0], "type_id": type_id}}
+            if name in markers
+            else {"Sequence": {"id": name, "type_id": type_id}}
+            for name in names
+        ]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": items(single, 0),
+        "pair": items(single, 0) + items(second, 1),
+        "special_tokens": {token: {"id": token, "ids": [id_], "tokens": [token]} for token, id_ in markers.values()},
+    }

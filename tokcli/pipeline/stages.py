@@ -1,0 +1,71 @@
+"""Where the word cache goes: the steps before it run on all the text, those after it on new words."""
+
+from typing import NamedTuple
+
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
+from tokcli.pipeline.added_tokens import FindTokens
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.steps import Cut, Prefix, Step, run_steps
+from tokcli.text.charset import EVERYTHING, CharSet
+from tokcli.text.pattern import Pattern
+from tokcli.text.pattern_tree import Chars, Concat, Either, Repeat
+
+_PROBE = "one two six"
+
+
+class Stages(NamedTuple):
+    front: list[Step]
+    back: list[Step]
+
+    @property
+    def minds_document_start(self) -> bool:
+        return any(map(_minds_document_start, self.front))
+
+    def words(self, text: str, *, resumes: bool = False) -> list[Piece]:
+        lead = int(self.minds_document_start and not resumes)
+        return run_steps(self.front, Piece(text, lead=lead, resumes=resumes))
+
+    def refine(self, word: str) -> list[str]:
+        return [piece.text for piece in run_steps(self.back, Piece(word))]
+
+
+def divide(steps: list[Step], model: Model | None) -> Stages:
+    """Divide after the first cut that parts words at spaces.
+
+    Where none does, `model` may allow one more. Any division gives the same ids; this one is quick.
+    """
+    fixed = [at for at, step in enumerate(steps) if isinstance(step, FindTokens) or _minds_document_start(step)]
+    pieces = [Piece(_PROBE, lead=1)]
+    for at, step in enumerate(steps):
+        if not isinstance(step, FindTokens):
+            pieces = [result for piece in pieces for result in run_steps([step], piece)]
+        if isinstance(step, Cut) and len(pieces) >= 3 and at > max(fixed, default=-1):
+            return Stages(steps[: at + 1], steps[at + 1 :])
+    marker = "".join(piece.text for piece in pieces).partition("two")[2][:1]
+    cut = _cut_between_tokens(model, marker) if isinstance(model, Bpe) else None
+    return Stages([*steps, cut] if cut else steps, [])
+
+
+def _minds_document_start(step: Step) -> bool:
+    return isinstance(step, Prefix) and step.only_first
+
+
+def _cut_between_tokens(model: Bpe, marker: str) -> Cut | None:
+    """Cut before the space marker wherever no token could span the place, and so no merge either.
+
+    SentencePiece-style BPE has no pre-tokenizer, and would otherwise see each document as one word.
+    """
+    if marker not in model.pieces or model.prefix or model.suffix or model.ignore_merges:
+        return None
+    spanning = [token for token in model.vocab if token.find(marker, 1) > 0]
+    binding = {marker} | {token[at - 1] for token in spanning for at in range(1, len(token)) if token[at] == marker}
+    # An unknown character stands for something else, or for nothing, so the vocabulary cannot speak for it.
+    stand_ins = [model.unk_token or "", ">" * model.byte_fallback]
+    binds = CharSet.of(binding)
+    if model.unk_token is None or any(token[-1:] in binding for token in stand_ins):
+        binds |= ~CharSet.of(token for token in model.pieces if len(token) == 1)
+    markers = Repeat(Chars(CharSet.of(marker)), 0, None)
+    first = Either((Concat((Chars(binds), markers)), Chars(EVERYTHING)))
+    rest = Either((Concat((Chars(binds - CharSet.of(marker)), markers)), Chars(~CharSet.of(marker))))
+    return Cut(Pattern(Concat((first, Repeat(rest, 0, None)))))

@@ -1,0 +1,119 @@
+"""The few operations that every normalizer and pre-tokenizer comes down to.
+
+Each is the definition of a kernel stage in kernels/src/stages.hpp. The rewrites are in rewrites.py,
+and the search for added tokens in added_tokens.py.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tokcli.pipeline.piece import Piece
+from tokcli.text import byte_alphabet, unicode
+from tokcli.text.pattern import Pattern
+
+GAP, MATCH = False, True
+
+# For each behaviour of a split, the neighbours that stay together, as (left, right) is a delimiter.
+BEHAVIORS: dict[str, list[tuple[bool, bool]]] = {
+    "Removed": [],
+    "Isolated": [],
+    "MergedWithPrevious": [(False, True)],
+    "MergedWithNext": [(True, False)],
+    "Contiguous": [(False, False), (True, True)],
+}
+
+
+class Step(ABC):
+    @abstractmethod
+    def apply(self, piece: Piece) -> Iterable[Piece]: ...
+
+
+def run_steps(steps: Sequence[Step], piece: Piece) -> list[Piece]:
+    """Added tokens pass through untouched, and empty pieces are dropped."""
+    pieces = [piece] if piece.text else []
+    for step in steps:
+        outputs = ((piece,) if piece.token_id is not None else step.apply(piece) for piece in pieces)
+        pieces = [piece for output in outputs for piece in output if piece.text]
+    return pieces
+
+
+@cache
+def white_space() -> str:
+    return "".join(unicode.chars("white_space"))
+
+
+class Cut(Step):
+    """Cut text into matches and the gaps between them; then join or drop some, by their kind."""
+
+    def __init__(self, pattern: Pattern, behavior: str = "Isolated", *, invert: bool = False) -> None:
+        self.pattern = pattern
+        self.kept = {invert} if behavior == "Removed" else {GAP, MATCH}
+        self.joined = {(left != invert, right != invert) for left, right in BEHAVIORS[behavior]}
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        start = done = 0
+        kind = None
+        for end, next_kind in self._parts(piece.text):
+            if kind is not None and (kind, next_kind) not in self.joined:
+                if kind in self.kept:
+                    yield piece.slice(start, done)
+                start = done
+            done, kind = end, next_kind
+        if kind in self.kept:
+            yield piece.slice(start, done)
+
+    def _parts(self, text: str) -> Iterator[tuple[int, bool]]:
+        done = 0
+        for start, end in self.pattern.spans(text):
+            if start > done:
+                yield start, GAP
+            yield end, MATCH
+            done = end
+        if done < len(text):
+            yield len(text), GAP
+
+
+@dataclass(frozen=True)
+class Substitute(Step):
+    pattern: Pattern
+    content: str
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        edits = ((start, end, self.content) for start, end in self.pattern.spans(piece.text))
+        yield piece.edited(edits, anchor_at_end=True)
+
+
+@dataclass(frozen=True)
+class Prefix(Step):
+    text: str
+    unless_before: tuple[str, ...] = ()
+    only_first: bool = False
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        if piece.resumes or piece.text.startswith(self.unless_before) or (self.only_first and not piece.lead):
+            yield piece
+        elif piece.is_tracked:
+            yield piece.edited([(0, 1, self.text + piece.text[0])])
+        else:
+            yield piece.with_text(self.text + piece.text)
+
+
+@dataclass(frozen=True)
+class Trim(Step):
+    left: bool
+    right: bool
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        text = piece.text
+        start = len(text) - len(text.lstrip(white_space())) if self.left and not piece.resumes else 0
+        yield piece.slice(start, len(text.rstrip(white_space())) if self.right else len(text))
+
+
+class SpellBytes(Step):
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        if piece.is_tracked:
+            yield piece.edited((at, at + 1, byte_alphabet.spell(char)) for at, char in enumerate(piece.text))
+        else:
+            yield piece.with_text(byte_alphabet.spell(piece.text))

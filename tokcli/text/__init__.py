@@ -1,0 +1,1 @@
+"""Unicode tables, the byte alphabet and patterns."""

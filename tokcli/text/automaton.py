@@ -1,0 +1,161 @@
+"""A pattern as a deterministic automaton over character classes.
+
+A state is a list of pattern positions in order of priority, so the first alternative wins as it does
+in a backtracking engine. One character of lookahead is settled by the class that comes next.
+"""
+
+from typing import NamedTuple
+
+from tokcli.text.charset import Partition
+from tokcli.text.pattern_tree import Atomic, Chars, Concat, Either, Look, Repeat, Tree, can_be_empty
+
+DEAD, START = 0, 1
+MAX_CLASSES = 255
+MAX_STATES = 1000
+MAX_POSITIONS = 5000
+
+
+class Move(NamedTuple):
+    state: int
+    accepts: bool  # a match ends just before the character that makes this move
+
+
+class Automaton(NamedTuple):
+    partition: Partition
+    moves: list[list[Move]]  # by state, then by class; the last column is the end of the text
+
+    def move(self, state: int, char: str) -> Move:
+        return self.moves[state][self.partition[ord(char)]]
+
+    def states_after(self, char: str) -> set[int]:
+        """Where an attempt that has just taken `char` can be, whatever came before."""
+        return {self.move(state, char).state for state in range(len(self.moves))} - {DEAD}
+
+
+class _NeedsBacktrackingError(Exception):
+    pass
+
+
+class _Position(NamedTuple):
+    classes: int  # a bit for each class that may come next
+    consumes: bool
+    following: list[int]  # in order of priority; empty where the pattern has matched
+
+
+def compile_automaton(tree: Tree, partition: Partition) -> Automaton | None:
+    """None where the pattern looks behind or far ahead, may match nothing, or is very large."""
+    if partition.size > MAX_CLASSES or can_be_empty(tree):
+        return None
+    try:
+        return Automaton(partition, _Builder(partition).determinize(tree))
+    except _NeedsBacktrackingError:
+        return None
+
+
+class _Builder:
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._anything = (2 << partition.size) - 1
+        self._positions = [_Position(self._anything, False, [])]
+
+    def determinize(self, tree: Tree) -> list[list[Move]]:
+        states: list[tuple[int, ...]] = [(), (self._add(tree, 0),)]
+        numbers = {state: number for number, state in enumerate(states)}
+        moves = []
+        for state in states:
+            choices = self._choices(state)
+            row = []
+            for column in range(self._partition.size + 1):
+                targets, accepts = _targets(choices, column)
+                if targets not in numbers:
+                    numbers[targets] = len(states)
+                    states.append(targets)
+                row.append(Move(numbers[targets], accepts))
+            moves.append(row)
+            if len(states) > MAX_STATES:
+                raise _NeedsBacktrackingError
+        return moves
+
+    def _choices(self, state: tuple[int, ...]) -> list[tuple[int, int | None]]:
+        """In order of priority: the classes that allow a move, and its target (None for a match)."""
+        choices: list[tuple[int, int | None]] = []
+        seen: dict[int, int] = {}
+        stack = [(index, self._anything) for index in reversed(state)]
+        while stack:
+            index, classes = stack.pop()
+            position = self._positions[index]
+            classes &= position.classes & ~seen.get(index, 0)
+            if not classes:
+                continue
+            seen[index] = seen.get(index, 0) | classes
+            if position.consumes or not position.following:
+                choices.append((classes, position.following[0] if position.consumes else None))
+            else:
+                stack += [(following, classes) for following in reversed(position.following)]
+        return choices
+
+    def _new(self, following: list[int], classes: int | None = None, *, consumes: bool = False) -> int:
+        if len(self._positions) > MAX_POSITIONS:
+            raise _NeedsBacktrackingError
+        self._positions.append(_Position(self._anything if classes is None else classes, consumes, following))
+        return len(self._positions) - 1
+
+    def _add(self, tree: Tree, following: int) -> int:
+        if isinstance(tree, Chars):
+            return self._new([following], self._next_classes(tree), consumes=True)
+        if isinstance(tree, Look):
+            return self._new([following], self._next_classes(tree))
+        if isinstance(tree, Either):
+            return self._new([self._add(item, following) for item in tree.items])
+        if isinstance(tree, Concat):
+            for item in reversed(tree.items):
+                following = self._add(item, following)
+            return following
+        if isinstance(tree, Repeat):
+            return self._add_repeat(tree, following, following)
+        return self._add_possessive(tree, following)
+
+    def _add_possessive(self, tree: Atomic, following: int) -> int:
+        """A possessive repeat of one class stops early only before a character outside the class."""
+        repeat = tree.item
+        if not (isinstance(repeat, Repeat) and isinstance(repeat.item, Chars)) or repeat.lazy:
+            raise _NeedsBacktrackingError
+        return self._add_repeat(repeat, following, self._add(Look(repeat.item, negated=True), following))
+
+    def _add_repeat(self, repeat: Repeat, following: int, early_exit: int) -> int:
+        def choice(again: int) -> list[int]:
+            return [early_exit, again] if repeat.lazy else [again, early_exit]
+
+        if repeat.most is None:
+            following = self._new([])
+            self._positions[following].following.extend(choice(self._add(repeat.item, following)))
+        else:
+            for _ in range(repeat.most - repeat.least):
+                following = self._new(choice(self._add(repeat.item, following)))
+        for _ in range(repeat.least):
+            following = self._add(repeat.item, following)
+        return following
+
+    def _next_classes(self, tree: Tree) -> int:
+        """The classes before which `tree` matches, where one character decides that."""
+        if isinstance(tree, Chars):
+            return sum(1 << number for number in self._partition.members[tree.chars])
+        if isinstance(tree, Look) and not tree.behind:
+            classes = self._next_classes(tree.item)
+            return self._anything & ~classes if tree.negated else classes
+        if isinstance(tree, Either):
+            classes = 0
+            for item in tree.items:
+                classes |= self._next_classes(item)
+            return classes
+        raise _NeedsBacktrackingError
+
+
+def _targets(choices: list[tuple[int, int | None]], column: int) -> tuple[tuple[int, ...], bool]:
+    targets: dict[int, None] = {}
+    for classes, target in choices:
+        if classes >> column & 1:
+            if target is None:
+                return tuple(targets), True  # a match rules out every choice of lower priority
+            targets[target] = None
+    return tuple(targets), False

@@ -1,0 +1,291 @@
+"""The object that users hold."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+from tokcli.errors import UsageError, plural, quote, require_choice
+from tokcli.files import StrPath
+from tokcli.formats.loading import load_pipeline
+from tokcli.kernels.blocks import Documents, utf8
+from tokcli.kernels.decoder import tokens_of
+from tokcli.kernels.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
+from tokcli.kernels.rows import Frame, frame_rows
+from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import FastBpe
+from tokcli.pipeline.decode_stream import DecodeStream
+from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.encoding import SIDES, Encoding, Entry, Truncation, arrange, arrange_ids, entries, pad, to_encoding
+from tokcli.pipeline.pipeline import Pipeline
+
+Side = Literal["right", "left"]
+Strategy = Literal["longest_first", "only_first", "only_second"]
+_BATCH_BYTES = 1 << 24
+
+
+def load(
+    name: StrPath, *, preset: str | None = None, vocab: StrPath | None = None, lang: str | None = None
+) -> "Tokenizer":
+    """Load a tokenizer file, a model directory or a Hub model (`[owner/]name[@revision]`). A local path wins.
+
+    `preset` names the split rule of bare files such as merges.txt, and `vocab` the vocabulary that goes
+    with bare merges. `lang` is the language of the text, for XLM tokenizers.
+    """
+    vocab_path = None if vocab is None else os.fspath(vocab)
+    return Tokenizer(load_pipeline(os.fspath(name), preset=preset, vocab=vocab_path, lang=lang))
+
+
+class Tokenizer:
+    """Made by `load` or `Trainer.train`. It is immutable, so threads can share it, and it can be pickled.
+
+    Options that several methods take:
+        add_special_tokens: put the tokenizer's own template, such as [CLS] and [SEP], around the text.
+        literal_special: encode text that spells a special token as ordinary text.
+        max_length: cut the result to this many tokens, the template's included.
+        dropout, seed: skip each BPE merge with this probability; the same seed gives the same ids.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._around = {flag: pipeline.template.around(flag) for flag in (True, False)}
+        self._has_dropout = isinstance(pipeline.model, Bpe) and pipeline.model.dropout > 0
+        self._plans: dict[tuple[bool, bool], EncoderPlan] = {}
+        self._idle: dict[bool, list[Encoder]] = {False: [], True: []}  # each with its cache of words
+
+    def encode(
+        self,
+        text: str,
+        pair: str | None = None,
+        *,
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+        max_length: int | None = None,
+        dropout: float | None = None,
+        seed: int = 0,
+    ) -> list[int]:
+        """The ids of a text, or of a pair of texts."""
+        if pair is not None or max_length is not None or dropout or self._has_dropout:
+            return self.encode_batch(
+                [text if pair is None else (text, pair)],
+                add_special_tokens=add_special_tokens,
+                literal_special=literal_special,
+                max_length=max_length,
+                dropout=dropout,
+                seed=seed,
+            )[0]
+        data = utf8(text)
+        encoder = self._take_encoder(literal_special)
+        ids, dropped = encoder.encode_text(data)
+        self._idle[literal_special].append(encoder)
+        if dropped:
+            warn_of_dropped(dropped)
+        before, after = self._around[add_special_tokens]
+        return before + ids + after if before or after else ids
+
+    def encode_batch(
+        self,
+        texts: Iterable[str | tuple[str, str]],
+        *,
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+        max_length: int | None = None,
+        dropout: float | None = None,
+        seed: int = 0,
+    ) -> list[list[int]]:
+        """The ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
+        groups = _as_groups(texts)
+        truncation = None if max_length is None else Truncation(max_length)
+        data = [utf8(text) for group in groups for text in group]
+        if len(data) == len(groups):
+            frame = Frame(*self._around[add_special_tokens], max_length=max_length)
+            if truncation:
+                truncation.room(len(frame.before) + len(frame.after))
+            return self._rows(data, frame, literal_special, dropout, seed)
+        rows = iter(self._rows(data, Frame([], []), literal_special, dropout, seed))
+        layouts = {size: self._pipeline.template.items(size, add_special_tokens) for size in (1, 2)}
+        return [arrange_ids([next(rows) for _ in group], layouts[len(group)], truncation) for group in groups]
+
+    def encode_detailed(self, text: str, pair: str | None = None, **options: Any) -> Encoding:
+        """Tokens with their offsets, word ids, type ids and masks. It takes `encode_batch_detailed`'s options."""
+        return self.encode_batch_detailed([text if pair is None else (text, pair)], **options)[0]
+
+    def encode_batch_detailed(
+        self,
+        texts: Iterable[str | tuple[str, str]],
+        *,
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+        max_length: int | None = None,
+        stride: int = 0,
+        truncation: Strategy = "longest_first",
+        truncation_side: Side = "right",
+        padding: bool | int = False,
+        pad_to_multiple_of: int = 1,
+        padding_side: Side = "right",
+        pad_id: int | None = None,
+        dropout: float | None = None,
+        seed: int = 0,
+    ) -> list[Encoding]:
+        """An `Encoding` for each text or pair.
+
+        What `max_length` cuts off comes back in `overflowing`, in windows that overlap by `stride`.
+        `padding` is True for the longest in the batch, or a length; `pad_id` defaults to the tokenizer's.
+        """
+        require_choice("padding side", padding_side, SIDES)
+        if max_length is None and stride:
+            raise UsageError("a stride needs max_length; give both")
+        pipeline = self._literal_pipeline if literal_special else self._pipeline
+        cut = None if max_length is None else Truncation(max_length, stride, truncation, truncation_side)
+        skipping = dropout_for(pipeline, dropout, seed)
+        results = []
+        number = dropped = 0
+        for group in _as_groups(texts):
+            parts = []
+            for text in group:
+                utf8(text)
+                if skipping:
+                    skipping.begin_document(number)
+                found, lost = entries(pipeline, text, skipping)
+                parts.append(found)
+                number, dropped = number + 1, dropped + lost
+            results.append(arrange(pipeline, parts, pipeline.template.items(len(parts), add_special_tokens), cut))
+        if dropped:
+            warn_of_dropped(dropped)
+        if padding:
+            length = max((len(windows[0]) for windows in results), default=0) if padding is True else padding
+            results = pad(results, length, pad_to_multiple_of, padding_side, self._pad_entry(pad_id))
+        return list(map(to_encoding, results))
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of the ids. Bytes that are not UTF-8 become U+FFFD; an unknown id is an error."""
+        return self._pipeline.decoder.decode(self._decoder_inputs(ids, skip_special_tokens))
+
+    def decode_bytes(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> bytes:
+        """Like `decode`, but every byte is kept."""
+        return self._pipeline.decoder.decode_bytes(self._decoder_inputs(ids, skip_special_tokens))
+
+    def decode_batch(self, rows: Iterable[Iterable[int]], *, skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in rows]
+
+    def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
+        """A decoder for one id at a time, which never splits a character."""
+        return DecodeStream(self.decode_bytes, self._pipeline.special_ids if skip_special_tokens else frozenset())
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._pipeline.token_to_id(token)
+
+    def id_to_token(self, id_: int) -> str | None:
+        return self._pipeline.tokens.get(id_)
+
+    @cached_property
+    def vocab(self) -> Mapping[str, int]:
+        """Every token's id, added tokens included."""
+        added = {token.content: id_ for id_, token in self._pipeline.added.items()}
+        return MappingProxyType(self._pipeline.model.vocab | added)
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id: the number of rows that an embedding needs."""
+        return self._pipeline.id_limit
+
+    @property
+    def merges(self) -> list[tuple[str, str]]:
+        """BPE's merges in order of rank; empty for other models."""
+        model = self._pipeline.model
+        return list(model.merges) if isinstance(model, Bpe | FastBpe) else []
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._pipeline.role_id("bos")
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._pipeline.role_id("eos")
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._pipeline.role_id("pad")
+
+    @property
+    def unk_id(self) -> int | None:
+        return self._pipeline.role_id("unk")
+
+    @property
+    def mask_id(self) -> int | None:
+        return self._pipeline.role_id("mask")
+
+    def save(self, path: StrPath) -> None:
+        """Write a tokenizer.json; or, to a directory or a path that ends in "/", what AutoTokenizer loads."""
+        from tokcli.formats.saving import save
+
+        save(self._pipeline, os.fspath(path))
+
+    def __repr__(self) -> str:
+        return f"<tokcli.Tokenizer {type(self._pipeline.model).__name__}, {plural(self.vocab_size, 'token')}>"
+
+    def __reduce__(self) -> tuple[Any, tuple[Definition]]:
+        return _unpickle, (self._pipeline.definition,)
+
+    @cached_property
+    def _literal_pipeline(self) -> Pipeline:
+        return Pipeline(self._pipeline.definition, literal_special=True)
+
+    def _plan(self, literal_special: bool, for_dropout: bool) -> EncoderPlan:
+        key = literal_special, for_dropout
+        if key not in self._plans:
+            pipeline = self._literal_pipeline if literal_special else self._pipeline
+            self._plans[key] = EncoderPlan(pipeline, for_dropout=for_dropout)
+        return self._plans[key]
+
+    def _take_encoder(self, literal_special: bool) -> Encoder:
+        try:
+            return self._idle[literal_special].pop()
+        except IndexError:
+            return self._plan(literal_special, False).new_encoder()
+
+    def _rows(
+        self, texts: list[bytes], frame: Frame, literal_special: bool, dropout: float | None, seed: int
+    ) -> list[list[int]]:
+        skipping = dropout_for(self._pipeline, dropout, seed)
+        encoder = self._plan(literal_special, True).new_encoder(skipping) if skipping else self._take_encoder(literal_special)
+        rows: list[list[int]] = []
+        dropped = 0
+        for documents in Documents.batches(texts, _BATCH_BYTES):
+            encoded = encoder.encode(documents, len(rows))
+            rows += frame_rows(encoded.rows, frame)[0].lists()
+            dropped += encoded.dropped
+        if not skipping:
+            self._idle[literal_special].append(encoder)
+        if dropped:
+            warn_of_dropped(dropped)
+        return rows
+
+    def _pad_entry(self, pad_id: int | None) -> Entry:
+        id_ = self.pad_id if pad_id is None else pad_id
+        if id_ is None or id_ not in self._pipeline.tokens:
+            raise UsageError("this tokenizer has no such padding token; give pad_id, such as its eos_id")
+        return Entry(id_, self._pipeline.tokens[id_], attention=0)
+
+    def _decoder_inputs(self, ids: Iterable[int], skip_special_tokens: bool) -> list[str]:
+        if isinstance(ids, str | bytes):
+            raise UsageError(f"expected ids, found {quote(ids)}; give a list of numbers")
+        if hasattr(ids, "tolist"):  # the elements of a tensor do not hash as numbers
+            ids = ids.tolist()
+        if skip_special_tokens:
+            ids = [id_ for id_ in ids if id_ not in self._pipeline.special_ids]
+        return tokens_of(self._pipeline, ids)
+
+
+def _unpickle(definition: Definition) -> Tokenizer:
+    return Tokenizer(Pipeline(definition))
+
+
+def _as_groups(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, ...]]:
+    if isinstance(texts, str):
+        raise UsageError("a batch is a list of texts, not one text; put it in a list")
+    groups = [tuple(text) if isinstance(text, tuple | list) else (text,) for text in texts]
+    if any(len(group) not in (1, 2) for group in groups):
+        raise UsageError("each item of a batch is a text or a pair of texts")
+    return groups

@@ -1,0 +1,1 @@
+"""Word counts in, a model out."""

@@ -1,0 +1,111 @@
+"""Learning BPE merges: join the most frequent pair of neighbours, again and again.
+
+From "aaab" and "ab": (a, a) and (a, b) each occur twice, the smaller ids win, and "aaab" becomes aa a b.
+These are the rules of HF's BpeTrainer, with counts that cannot overflow.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from heapq import heappop, heappush
+
+from tokcli.errors import InputError
+from tokcli.kernels.backend import native
+from tokcli.kernels.counter import PythonTable, WordCounter
+from tokcli.kernels.lowering import lower_model
+from tokcli.models.bpe import Bpe
+
+NO_LIMIT = 1 << 62
+_NONE = -1
+_Pair = tuple[int, int]
+
+
+class MergeLearner:
+    """The definition of the compiled learner. Each merge visits only the places where its pair has stood."""
+
+    def __init__(self, words: Iterable[tuple[list[int], int]], lengths: list[int], max_length: int) -> None:
+        self._lengths = list(lengths)
+        self._max_length = max_length
+        self._ids, self._weights = [_NONE], [0]
+        self.tokens = 0
+        for ids, count in words:
+            self._ids += (*ids, _NONE)
+            self._weights += [count] * (len(ids) + 1)
+            self.tokens += len(ids) * count
+        self._after = list(range(1, len(self._ids) + 1))
+        self._before = list(range(-1, len(self._ids)))
+        self._counts: defaultdict[_Pair, int] = defaultdict(int)
+        self._places: defaultdict[_Pair, list[int]] = defaultdict(list)
+        self._queue: list[tuple[int, _Pair]] = []  # counts may be stale, but never too low
+        for at in range(len(self._ids) - 1):
+            self._note(at, +1)
+        for pair in self._counts:
+            self._offer(pair)
+
+    def best(self) -> tuple[int, int, int]:
+        """The next pair and its count, which is zero if none is left."""
+        while self._queue:
+            negated_count, pair = self._queue[0]
+            if -negated_count == self._counts[pair]:
+                return *pair, -negated_count
+            heappop(self._queue)
+            self._offer(pair)
+        return 0, 0, 0
+
+    def merge(self, left: int, right: int, result: int) -> None:
+        if result == len(self._lengths):
+            self._lengths.append(self._lengths[left] + self._lengths[right])
+        ids, after, before = self._ids, self._after, self._before
+        gained = set()
+        for at in sorted(self._places.pop((left, right))):
+            second = after[at]
+            if ids[at] != left or ids[second] != right:
+                continue
+            for place in (before[at], at, second):
+                self._note(place, -1)
+            ids[at], ids[second] = result, _NONE
+            after[at] = after[second]
+            before[after[at]] = at
+            gained |= {self._note(before[at], +1), self._note(at, +1)}
+            self.tokens -= self._weights[at]
+        for pair in gained:
+            self._offer(pair)
+
+    def _note(self, at: int, sign: int) -> _Pair:
+        pair = self._ids[at], self._ids[self._after[at]]
+        if _NONE not in pair:
+            self._counts[pair] += sign * self._weights[at]
+            if sign > 0:
+                self._places[pair].append(at)
+        return pair
+
+    def _offer(self, pair: _Pair) -> None:
+        count = self._counts.get(pair)
+        if count and self._lengths[pair[0]] + self._lengths[pair[1]] <= self._max_length:
+            heappush(self._queue, (-count, pair))
+
+
+def new_learner(
+    counter: WordCounter, speller: Bpe, lengths: list[int], max_length: int = NO_LIMIT
+) -> "MergeLearner | native.MergeLearner":
+    """`speller` turns each word into the tokens that learning starts from; `lengths` has one for each id."""
+    model, back = lower_model(speller), counter.plan.back
+    if model is None or back is None or isinstance(counter.table, PythonTable):
+        words = (([token[0] for token in speller.tokenize(word)], count) for word, count in counter.words())
+        return MergeLearner(words, lengths, max_length)
+    try:
+        return native.MergeLearner(counter.table, back, model, lengths, max_length)
+    except OverflowError as error:
+        raise InputError(f"cannot train on {error}; use a sample of the corpus") from None
+
+
+def learn(
+    learner: "MergeLearner | native.MergeLearner", id_of: Callable[[int, int], int], min_frequency: int
+) -> Iterator[tuple[int, int, int]]:
+    """Make merges for as long as they are asked for. `id_of` gives a pair's result."""
+    while True:
+        left, right, count = learner.best()
+        if count < max(min_frequency, 1):
+            return
+        result = id_of(left, right)
+        learner.merge(left, right, result)
+        yield left, right, result
