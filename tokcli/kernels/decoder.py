@@ -36,6 +36,7 @@ class RowDecoder:
         self._speller = Speller(
             self._text_of, pipeline.id_limit, minds_first=decoder.minds_first, minds_last=decoder.minds_last
         )
+        self._blanks = Speller(lambda id_, first, last: b"" if id_ in self._inputs else None, pipeline.id_limit)
 
     def decode(self, rows: Rows, closing: bytes, *, has_first: bool = True, has_last: bool = True) -> bytes:
         """Part of a row is allowed only with `takes_parts`."""
@@ -46,6 +47,10 @@ class RowDecoder:
         except KeyError:
             raise UnknownIdError from None
         return b"".join(self._pipeline.decoder.decode_bytes(tokens) + closing for tokens in token_rows)
+
+    def check(self, rows: Rows) -> None:
+        """Raise UnknownIdError if `decode` would."""
+        self._blanks.spell(rows)
 
     def _text_of(self, id_: int, first: bool, last: bool) -> bytes | None:
         token = self._inputs.get(id_)

@@ -117,8 +117,7 @@ def arrange(
         lengths = truncation.lengths(list(map(len, texts)), sum(isinstance(item, Inserted) for item in items))
         pairs = zip(texts, lengths, strict=True)
         windows = [[text[part] for part in truncation.windows(len(text), length)] for text, length in pairs]
-    for spare_prefix in pipeline.template.trims:
-        windows = [[list(_trimmed(window, spare_prefix)) for window in text] for text in windows]
+    windows = [[trimmed(pipeline, window) for window in text] for text in windows]
     first, second = windows[0], windows[1] if len(windows) == 2 else [[]]
     choices = [(first[0], second[0])]
     choices += [(left, right) for left in first[1:] for right in second]
@@ -154,7 +153,14 @@ def _fill(item: Item, texts: tuple[list[Entry], list[Entry]]) -> list[Entry]:
     return [Entry(*entry[:4], item.sequence, item.type_id) for entry in texts[item.sequence]]
 
 
-def _trimmed(window: list[Entry], spare_prefix: bool) -> Iterable[Entry]:
+def trimmed(pipeline: Pipeline, window: list[Entry]) -> list[Entry]:
+    """With offsets that leave out each token's outer spaces, if the post-processor asks for that."""
+    for spare_prefix in pipeline.template.trims:
+        window = list(_trim_once(window, spare_prefix))
+    return window
+
+
+def _trim_once(window: list[Entry], spare_prefix: bool) -> Iterable[Entry]:
     spaces = "Ġ" + white_space()
     for index, entry in enumerate(window):
         (start, end), token = entry.offsets, entry.token

@@ -30,6 +30,7 @@ class Pipeline:
     def __init__(self, definition: Definition, *, literal_special: bool = False) -> None:
         """With `literal_special`, text that spells a special token is encoded as ordinary text."""
         self.definition = definition
+        self.literal_special = literal_special
         self.added = assign_ids(definition.added_tokens, definition.model)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         specials = [self.added[id_].content for id_ in self.special_ids]

@@ -25,12 +25,13 @@ _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _CANDIDATES = [re.compile(kind) for kind in (r"(?<=\s)(?=\S)", r"\b|(?<=\d)(?=\D)", "")]
 
 
-def find_seam(front: list[Step], data: bytes, *, among_raw_bytes: bool) -> int:
+def find_seam(front: list[Step], data: bytes, *, errors: str) -> int:
     """A byte offset near the end of `data`, or 0 where none is known to be safe."""
     text = byte_alphabet.to_text(data[-_SEARCHED_BYTES:])
     for at in _candidates(text):
         left, right = text[max(at - _CONTEXT, 3) : at], text[at : min(at + _CONTEXT, len(text) - 3)]
-        if (among_raw_bytes or not _RAW_BYTE.search(left + right)) and is_seam(front, left, right):
+        will_change = errors in ("replace", "skip") and _RAW_BYTE.search(left + right)
+        if not will_change and is_seam(front, left, right):
             return len(data) - len(byte_alphabet.to_bytes(text[at:]))
     return 0
 

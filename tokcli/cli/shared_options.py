@@ -1,0 +1,77 @@
+"""The options that several commands have."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tokcli.cli.options import Command, option
+from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
+from tokcli.errors import TokenizerError, UsageError, quote
+from tokcli.formats.loading import load_pipeline
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.presets import PRESETS
+
+DEFAULT_TOKENIZER = "tokenizer.json"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ReadsText(Command):
+    inputs: Sequence[str] = option(repeatable=True, metavar="[FILE]...", help="Files to read; - or none for stdin.")
+    input_format: str | None = option(
+        "--input-format", choices=INPUT_FORMATS, group="Input", help="Default: by suffix. raw detects nothing."
+    )
+    unit: str | None = option("--unit", choices=UNITS, group="Input", help="What a document is, in plain text.")
+    field: str | None = option(
+        "--field", metavar="NAME", group="Input", help="The field of each record, or a dotted path. Default: text."
+    )
+    encoding: str | None = option(
+        "--encoding", metavar="CHARSET", group="Input", help="Default: UTF-8, or what a BOM says."
+    )
+    errors: str = option(
+        "--errors", choices=ERROR_POLICIES, default="strict", group="Input", help="For bad bytes and bad records."
+    )
+
+    def read_options(self, default_unit: str) -> ReadOptions:
+        return ReadOptions(self.input_format, self.unit or default_unit, self.field, self.encoding, self.errors)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class UsesTokenizer(Command):
+    tokenizer: str | None = option(
+        "-t",
+        "--tokenizer",
+        metavar="NAME",
+        group="Tokenizer",
+        help="A file, a model directory or a Hub name. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
+    )
+    preset: str | None = option(
+        "--preset", choices=tuple(PRESETS), group="Tokenizer", help="The split rule for bare merges or vocab.txt."
+    )
+    vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
+    lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
+
+    def load(self, *, literal_special: bool = False) -> Pipeline:
+        name = self.tokenizer or os.environ.get("TOKCLI_TOKENIZER")
+        if not name and not os.path.exists(DEFAULT_TOKENIZER):
+            raise TokenizerError("there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train")
+        return load_pipeline(
+            name or DEFAULT_TOKENIZER, preset=self.preset, vocab=self.vocab, lang=self.lang, literal_special=literal_special
+        )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SetsRoles(Command):
+    bos_token: str | None = option("--bos-token", metavar="TOKEN", group="Special tokens", help="The BOS token.")
+    eos_token: str | None = option("--eos-token", metavar="TOKEN", group="Special tokens", help="The EOS token.")
+    pad_token: str | None = option("--pad-token", metavar="TOKEN", group="Special tokens", help="The PAD token.")
+
+    def with_roles(self, pipeline: Pipeline) -> Pipeline:
+        chosen = {"bos": self.bos_token, "eos": self.eos_token, "pad": self.pad_token}
+        roles = {role: token for role, token in chosen.items() if token is not None}
+        for role, token in roles.items():
+            if pipeline.token_to_id(token) is None:
+                raise UsageError(f"--{role}-token {quote(token)} is not in the vocabulary; name one of its tokens")
+        if not roles:
+            return pipeline
+        definition = replace(pipeline.definition, roles=pipeline.definition.roles | roles)
+        return Pipeline(definition, literal_special=pipeline.literal_special)

@@ -1,0 +1,73 @@
+"""The commands as a typer application, which gives help, completion and usage errors."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import typer
+
+import tokcli
+from tokcli.cli.options import Command, Option
+from tokcli.kernels.backend import backend_name
+
+
+def version_line() -> str:
+    return f"tokcli {tokcli.__version__} ({backend_name()})"
+
+
+def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command | int:
+    """The command to run; or an exit status, once typer has dealt with the arguments itself."""
+    chosen: list[Command] = []
+    app = typer.Typer(
+        help="Train and apply tokenizers: exact, lossless and fast.",
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_top_level)
+    for name, command in commands.items():
+        examples = "\n\n".join(("Examples:", *command.examples))
+        app.command(name, help=command.__doc__, epilog=examples)(_function_for(command, chosen.append))
+    try:
+        app(arguments, prog_name="tokcli")
+    except SystemExit as exit_:
+        return chosen[0] if chosen else int(exit_.code or 0)
+    return 0
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version_line())
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and the backend.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _function_for(command: type[Command], choose: Callable[[Command], None]) -> Callable[..., None]:
+    def function(**values: Any) -> None:
+        choose(command(**{name: value for name, value in values.items() if value is not None}))
+
+    parameters = [
+        inspect.Parameter(
+            entry.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None if spec.is_repeatable else entry.default,
+            annotation=_annotation(spec),
+        )
+        for entry, spec in command.declared()
+    ]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return function
+
+
+def _annotation(spec: Option) -> Any:
+    kind: Any = Literal[tuple(spec.choices)] if spec.choices else spec.kind
+    shared: dict[str, Any] = {"help": spec.help, "metavar": spec.metavar}
+    info = typer.Option(*spec.flags, rich_help_panel=spec.group, **shared) if spec.flags else typer.Argument(**shared)
+    return Annotated[(list[kind] if spec.is_repeatable else kind) | None, info]

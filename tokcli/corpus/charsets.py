@@ -1,0 +1,75 @@
+"""Bytes in any encoding to UTF-8, and what becomes of bytes that are not text."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+
+from tokcli.errors import InputError
+from tokcli.text.byte_alphabet import to_bytes
+
+# UTF-32's come first, since one of them starts with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+# What cannot be decoded becomes a byte that is not UTF-8 either, so that one policy deals with both.
+_MARK = "tokcli-mark"
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+def peek(chunks: Iterator[bytes], starts: list[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Enough of the beginning to tell which of `starts` it has, and all the chunks again."""
+    head = b""
+    for chunk in chunks:
+        head += chunk
+        if not any(len(head) < len(start) and start.startswith(head) for start in starts):
+            break
+    return head, chain([head], chunks)
+
+
+def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict: bool) -> Iterator[bytes]:
+    """A BOM decides the encoding unless one is named. It is passed on, as UTF-8's."""
+    if encoding is None:
+        head, chunks = peek(chunks, list(_BOMS))
+        encoding = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), "utf-8")
+    if codecs.lookup(encoding).name == "utf-8":
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)("strict" if strict else _MARK)
+    line, offset = 1, 0
+    for chunk in chain(filter(None, chunks), [b""]):
+        offset += len(chunk)
+        state = decoder.getstate()
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            unread = len(error.object) - error.start
+            decoder.setstate(state)
+            line += decoder.decode(chunk[: max(len(chunk) - unread, 0)]).count("\n")
+            raise bad_byte(name, line, offset - unread, error.object[error.start], encoding) from None
+        except UnicodeError as error:
+            raise InputError(f"{name}: {error}; name the byte order too, as in --encoding utf-16-le") from None
+        line += text.count("\n")
+        yield to_bytes(text)
+
+
+def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:
+    return InputError(
+        f"{name}: line {line}, byte {offset}: 0x{byte:02X} is not valid {encoding}; "
+        "name the charset with --encoding (such as cp1252), or use --errors replace, skip or bytes"
+    )
+
+
+def first_bad_byte(data: bytes) -> int | None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def count_bad_bytes(data: bytes) -> int:
+    return len(data) - len(data.decode(errors="ignore").encode())

@@ -1,0 +1,124 @@
+"""Decoding files of ids."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tokcli.corpus.id_blocks import binary_blocks, text_blocks
+from tokcli.corpus.framing import Block
+from tokcli.corpus.options import BLOCK_SIZE
+from tokcli.corpus.sources import Source
+from tokcli.engine.progress import Progress, no_progress, total_size
+from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
+from tokcli.errors import InputError
+from tokcli.files import Write
+from tokcli.idfiles.formats import format_for
+from tokcli.idfiles.parsers import BadLineError, new_parser
+from tokcli.kernels.backend import is_native
+from tokcli.kernels.decoder import RowDecoder, unknown_id_message
+from tokcli.kernels.rows import Rows, drop_ids, from_binary
+from tokcli.kernels.speller import UnknownIdError
+from tokcli.pipeline.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    format: str | None  # None leaves it to each file's suffix
+    width: int
+    ends_lines: bool
+    skip_special: bool
+    block_size: int = BLOCK_SIZE
+
+
+class DecodeTotals(NamedTuple):
+    tokens: int
+    text_bytes: int
+
+
+class _Output(NamedTuple):
+    block: Block
+    tokens: int
+    text: bytes | None  # None for a part of a row whose text depends on the other parts
+    ids: bytes
+    closing: bytes
+
+
+class DecodeJob:
+    def __init__(self, pipeline: Pipeline, options: DecodeOptions) -> None:
+        self._pipeline = pipeline
+        self._options = options
+        self._decoder = RowDecoder(pipeline)
+
+    def run(
+        self, sources: Sequence[Source], write: Write, *, jobs: int | None = None, progress: Progress = no_progress
+    ) -> DecodeTotals:
+        formats = [format_for(source.name, self._options.format) for source in sources]
+        tasks = (task for source, kind in zip(sources, formats, strict=True) for task in self._tasks(source, kind))
+        threads = thread_count(jobs, is_compiled=is_native() and self._decoder.takes_parts)
+        tokens = text_bytes = bytes_read = 0
+        slow, total = SlowBackendWarning(), total_size(sources)
+        with closing(ordered_map(lambda: lambda task: task(), tasks, threads)) as outputs:
+            for output, text in self._joined(outputs):
+                write(text)
+                tokens, text_bytes = tokens + output.tokens, text_bytes + len(text)
+                bytes_read += len(output.block.data)
+                slow.note(total or bytes_read)
+                progress("decoding", bytes_read, total)
+        return DecodeTotals(tokens, text_bytes)
+
+    def _tasks(self, source: Source, format_: str) -> Iterator[Callable[[], _Output]]:
+        options = self._options
+        if format_ == "bin":
+            for block in binary_blocks(source, options.width, options.block_size):
+                yield partial(self._decode_binary, block)
+            return
+        parse = new_parser(format_, self._pipeline)
+        for block in text_blocks(source, options.block_size, may_part=format_ != "jsonl"):
+            yield partial(self._decode_lines, block, parse)
+
+    def _decode_binary(self, block: Block) -> _Output:
+        width = self._options.width
+        rows = Rows.single(from_binary(block.data, width))
+        return self._decode(block, rows, b"", lambda row, index: f"byte {block.offset + index * width}")
+
+    def _decode_lines(self, block: Block, parse: Callable[[bytes], Rows]) -> _Output:
+        try:
+            rows = parse(block.data if block.data.endswith(b"\n") else block.data + b"\n")
+        except BadLineError as error:
+            raise InputError(f"{block.name}: line {block.line + error.index}: {error}") from None
+        closing = b"\n" * (self._options.ends_lines and not block.continues)
+        return self._decode(block, rows, closing, lambda row, index: f"line {block.line + row}")
+
+    def _decode(self, block: Block, rows: Rows, closing: bytes, place: Callable[[int, int], str]) -> _Output:
+        kept = drop_ids(rows, self._pipeline.special_ids) if self._options.skip_special else rows
+        decoder = self._decoder
+        try:
+            if (block.resumes or block.continues) and (decoder.minds_place or not decoder.takes_parts):
+                decoder.check(kept)
+                return _Output(block, rows.total, None, kept.ids, closing)
+            return _Output(block, rows.total, decoder.decode(kept, closing), b"", closing)
+        except UnknownIdError:
+            known = self._pipeline.decoder_inputs
+            row, index, id_ = next(
+                (row, index, id_) for row, ids in enumerate(rows.lists()) for index, id_ in enumerate(ids) if id_ not in known
+            )
+            raise InputError(f"{block.name}: {place(row, index)}: {unknown_id_message(self._pipeline, id_)}") from None
+
+    def _joined(self, outputs: Iterable[_Output]) -> Iterator[tuple[_Output, bytes]]:
+        """Decode, in order, the parts that depend on their place in a row."""
+        held, is_first = bytearray(), True
+        for output in outputs:
+            if output.text is not None:
+                yield output, output.text
+                continue
+            held += output.ids
+            is_last = not output.block.continues
+            # The latest id is held back, since it may turn out to be the last.
+            ready = len(held) if is_last else max(len(held) - 4, 0) * self._decoder.takes_parts
+            rows = Rows.single(bytes(held[:ready]))
+            del held[:ready]
+            is_due = is_last or ready > 0
+            yield output, self._decoder.decode(rows, output.closing, has_first=is_first, has_last=is_last) if is_due else b""
+            is_first = is_last or (is_first and not ready)
