@@ -26,7 +26,7 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
             yield writer(stream, name)
         return
     target = os.path.realpath(name)  # through a symbolic link, replace the file and keep the link
-    temporary = os.path.join(os.path.dirname(target), f".tokcli-{os.urandom(6).hex()}.partial")
+    temporary = _temporary_name(os.path.dirname(target))
     try:
         with _open(temporary, "xb", name) as stream:
             yield writer(stream, name)
@@ -37,6 +37,21 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
+
+
+def check_writable(path: str, *, makes_directories: bool = False) -> None:
+    if _is_stream(path) and not makes_directories:
+        return
+    directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
+    while makes_directories and not os.path.exists(directory):
+        directory = os.path.dirname(directory)
+    trial = _temporary_name(directory)
+    _open(trial, "xb", path).close()
+    os.unlink(trial)
+
+
+def _temporary_name(directory: str) -> str:
+    return os.path.join(directory, f".tokcli-{os.urandom(6).hex()}.partial")
 
 
 def writer(stream: io.FileIO, name: str) -> Write:

@@ -17,7 +17,17 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.decode_stream import DecodeStream
 from tokcli.pipeline.definition import Definition
-from tokcli.pipeline.encoding import SIDES, Encoding, Entry, Truncation, arrange, arrange_ids, entries, pad, to_encoding
+from tokcli.pipeline.encoding import (
+    SIDES,
+    Encoding,
+    Entry,
+    Truncation,
+    arrange,
+    arrange_ids,
+    entries,
+    pad,
+    to_encoding,
+)
 from tokcli.pipeline.pipeline import Pipeline
 
 Side = Literal["right", "left"]
@@ -35,6 +45,12 @@ def load(
     """
     vocab_path = None if vocab is None else os.fspath(vocab)
     return Tokenizer(load_pipeline(os.fspath(name), preset=preset, vocab=vocab_path, lang=lang))
+
+
+def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None) -> Pipeline:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer._pipeline
+    return load_pipeline(os.fspath(tokenizer), lang=lang)
 
 
 class Tokenizer:
@@ -249,7 +265,9 @@ class Tokenizer:
         self, texts: list[bytes], frame: Frame, literal_special: bool, dropout: float | None, seed: int
     ) -> list[list[int]]:
         skipping = dropout_for(self._pipeline, dropout, seed)
-        encoder = self._plan(literal_special, True).new_encoder(skipping) if skipping else self._take_encoder(literal_special)
+        encoder = (
+            self._plan(literal_special, True).new_encoder(skipping) if skipping else self._take_encoder(literal_special)
+        )
         rows: list[list[int]] = []
         dropped = 0
         for documents in Documents.batches(texts, _BATCH_BYTES):

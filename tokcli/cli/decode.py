@@ -25,7 +25,9 @@ class Decode(UsesTokenizer):
     )
 
     inputs: Sequence[str] = option(repeatable=True, metavar="[FILE]...", help="Files of ids; - or none for stdin.")
-    text: Sequence[str] = option("--text", repeatable=True, metavar="IDS", group="Input", help="Decode this, not files.")
+    text: Sequence[str] = option(
+        "--text", repeatable=True, metavar="IDS", group="Input", help="Decode this, not files."
+    )
     format: str | None = option(
         "--format", "--input-format", choices=FORMATS, group="Input", help="Default: by suffix, else ids."
     )
@@ -34,7 +36,11 @@ class Decode(UsesTokenizer):
     )
     output: str | None = option("-o", "--output", metavar="FILE", group="Output", help="Default: stdout.")
     unit: str = option(
-        "--unit", choices=UNITS, default="line", group="Output", help="line ends each document with LF; file does not."
+        "--unit",
+        choices=UNITS,
+        default="line",
+        group="Output",
+        help="line ends each document with LF; file does not.",
     )
     skip_special: bool = option("--skip-special", kind=bool, group="Output", help="Leave out special tokens.")
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import ReadsText, SetsRoles, UsesTokenizer
-from tokcli.corpus.reader import Task, read, read_texts
-from tokcli.corpus.sources import open_paths
+from tokcli.corpus.reader import Task, check_formats, read, read_texts
+from tokcli.corpus.sources import open_paths, total_size
 from tokcli.engine.encode import EncodeJob, Totals, collect, make_frame, required_role
-from tokcli.engine.progress import total_size
 from tokcli.errors import UsageError, plural, warn
 from tokcli.idfiles.formats import FORMATS, WIDTHS, format_for, width_for
 from tokcli.idfiles.writers import NoWriter, new_writer
@@ -32,7 +31,9 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
         "tokcli encode book.txt --count",
     )
 
-    text: Sequence[str] = option("--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files.")
+    text: Sequence[str] = option(
+        "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."
+    )
     output: str | None = option("-o", "--output", metavar="FILE", group=_OUTPUT, help="Default: stdout.")
     format: str | None = option("--format", choices=FORMATS, group=_OUTPUT, help="Default: by suffix, else ids.")
     dtype: str | None = option(
@@ -61,6 +62,7 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
         format_ = self._checked_format()
         options = self.read_options("file" if self.count or format_ == "bin" else "line")
         sources = [] if self.text else open_paths(self.inputs)
+        check_formats(sources, options)
         pipeline = self.with_roles(self.load(literal_special=self.literal_special))
         if self.errors == "bytes" and not pipeline.carries_bytes:
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
@@ -71,14 +73,22 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
 
         total = total_size(sources)
         shows_bars = not self.quiet and not (console.is_stdout(self.output) and os.isatty(1) and not self.count)
-        with console.output(self.output) as write, console.progress_bars(wanted=shows_bars and total != 0) as progress:
+        with (
+            console.output(self.output) as write,
+            console.progress_bars(wanted=shows_bars and total != 0) as progress,
+        ):
             if self.offsets:
                 from tokcli.engine.offsets import records
 
                 tasks = self._texts() if self.text else read(sources, options, find_seam=lambda data: 0)
                 totals = collect(records(pipeline, tasks, frame, dropout), write, progress, total)
             else:
-                job = EncodeJob(pipeline, frame, NoWriter() if self.count else new_writer(format_, pipeline, width), dropout)
+                job = EncodeJob(
+                    pipeline,
+                    frame,
+                    NoWriter() if self.count else new_writer(format_, pipeline, width),
+                    dropout,
+                )
                 tasks = self._texts() if self.text else job.read(sources, options)
                 has_parts = options.unit == "file"
                 totals = job.run(tasks, write, jobs=self.jobs, has_parts=has_parts, progress=progress, total=total)
@@ -93,15 +103,21 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
         format_ = format_for(self.output, self.format or ("jsonl" if self.offsets and not self.output else None))
         conflicts = [
             (self.text and self.inputs, "give --text or files, not both"),
-            (self.text and (self.field or self.input_format or self.encoding), "--text is taken as it is; "
-             "leave out --field, --input-format and --encoding"),
-            (self.count and (self.format or self.offsets or format_ != "ids"), "--count writes no ids; "
-             "leave out --format and --offsets"),
+            (
+                self.text and (self.field or self.input_format or self.encoding),
+                "--text is taken as it is; leave out --field, --input-format and --encoding",
+            ),
+            (
+                self.count and (self.format or self.offsets or format_ != "ids"),
+                "--count writes no ids; leave out --format and --offsets",
+            ),
             (self.offsets and format_ != "jsonl", "--offsets needs jsonl; add --format jsonl"),
             (self.offsets and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
             (self.pad and self.max_length is None, "--pad needs a length; add --max-length N"),
-            (format_ == "bin" and console.is_stdout(self.output) and os.isatty(1), "binary ids would garble "
-             "the terminal; add -o FILE or a pipe"),
+            (
+                format_ == "bin" and console.is_stdout(self.output) and os.isatty(1),
+                "binary ids would garble the terminal; add -o FILE or a pipe",
+            ),
         ]
         for is_present, message in conflicts:
             if is_present:

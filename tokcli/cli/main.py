@@ -41,7 +41,7 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     from tokcli.cli.console import say
 
-    def show_warning(message: Any, category: type[Warning], *place: Any) -> None:
+    def show_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
         if issubclass(category, TokcliWarning):
             say(f"tokcli: warning: {message}")
 

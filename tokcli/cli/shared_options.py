@@ -9,7 +9,7 @@ from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOpti
 from tokcli.errors import TokenizerError, UsageError, quote
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import PRESETS
+from tokcli.pipeline.presets import READABLE
 
 DEFAULT_TOKENIZER = "tokenizer.json"
 
@@ -18,17 +18,27 @@ DEFAULT_TOKENIZER = "tokenizer.json"
 class ReadsText(Command):
     inputs: Sequence[str] = option(repeatable=True, metavar="[FILE]...", help="Files to read; - or none for stdin.")
     input_format: str | None = option(
-        "--input-format", choices=INPUT_FORMATS, group="Input", help="Default: by suffix. raw detects nothing."
+        "--input-format",
+        choices=INPUT_FORMATS,
+        group="Input",
+        help="Default: by suffix. raw detects nothing.",
     )
     unit: str | None = option("--unit", choices=UNITS, group="Input", help="What a document is, in plain text.")
     field: str | None = option(
-        "--field", metavar="NAME", group="Input", help="The field of each record, or a dotted path. Default: text."
+        "--field",
+        metavar="NAME",
+        group="Input",
+        help="The field of each record, or a dotted path. Default: text.",
     )
     encoding: str | None = option(
         "--encoding", metavar="CHARSET", group="Input", help="Default: UTF-8, or what a BOM says."
     )
     errors: str = option(
-        "--errors", choices=ERROR_POLICIES, default="strict", group="Input", help="For bad bytes and bad records."
+        "--errors",
+        choices=ERROR_POLICIES,
+        default="strict",
+        group="Input",
+        help="For bad bytes and bad records.",
     )
 
     def read_options(self, default_unit: str) -> ReadOptions:
@@ -45,7 +55,7 @@ class UsesTokenizer(Command):
         help="A file, a model directory or a Hub name. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
     )
     preset: str | None = option(
-        "--preset", choices=tuple(PRESETS), group="Tokenizer", help="The split rule for bare merges or vocab.txt."
+        "--preset", choices=READABLE, group="Tokenizer", help="The split rule for bare merges or vocab.txt."
     )
     vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
     lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
@@ -53,9 +63,15 @@ class UsesTokenizer(Command):
     def load(self, *, literal_special: bool = False) -> Pipeline:
         name = self.tokenizer or os.environ.get("TOKCLI_TOKENIZER")
         if not name and not os.path.exists(DEFAULT_TOKENIZER):
-            raise TokenizerError("there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train")
+            raise TokenizerError(
+                "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
+            )
         return load_pipeline(
-            name or DEFAULT_TOKENIZER, preset=self.preset, vocab=self.vocab, lang=self.lang, literal_special=literal_special
+            name or DEFAULT_TOKENIZER,
+            preset=self.preset,
+            vocab=self.vocab,
+            lang=self.lang,
+            literal_special=literal_special,
         )
 
 

@@ -42,7 +42,8 @@ def _show_version(wanted: bool) -> None:
 
 def _top_level(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and the backend.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and the backend."),
     ] = False,
 ) -> None:
     pass

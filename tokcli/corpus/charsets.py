@@ -17,7 +17,7 @@ _BOMS = {
 
 # What cannot be decoded becomes a byte that is not UTF-8 either, so that one policy deals with both.
 _MARK = "tokcli-mark"
-codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 def peek(chunks: Iterator[bytes], starts: list[bytes]) -> tuple[bytes, Iterator[bytes]]:

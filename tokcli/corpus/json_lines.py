@@ -27,7 +27,13 @@ def parse_records(block: Block, field: str, errors: str) -> Batch:
         texts = [orjson.loads(line)[field].encode() for line in lines]
     except (ValueError, LookupError, TypeError, AttributeError):
         return _parse_with_care(block, lines, field, errors)
-    return Batch(Documents.of(texts), block.name, range(block.line, block.line + len(lines)), len(block.data), Counter())
+    return Batch(
+        Documents.of(texts),
+        block.name,
+        range(block.line, block.line + len(lines)),
+        len(block.data),
+        Counter(),
+    )
 
 
 def _parse_with_care(block: Block, lines: list[bytes], field: str, errors: str) -> Batch:

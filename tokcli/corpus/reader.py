@@ -35,15 +35,17 @@ def format_of(source: Source, options: ReadOptions) -> str:
     return _FORMAT_OF_SUFFIX.get(source.suffix, "text")
 
 
+def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
+    formats = {format_of(source, options) for source in sources}
+    if options.field is not None and "jsonl" not in formats:
+        raise UsageError("--field needs records, and the input is read as plain text; add --input-format jsonl")
+
+
 def read(
     sources: Sequence[Source], options: ReadOptions, find_seam: FindSeam, *, for_training: bool = False
 ) -> Iterator[Task]:
-    """The options are checked against the sources now; the reading is lazy."""
-    formats = [format_of(source, options) for source in sources]
-    if options.field is not None and "jsonl" not in formats:
-        raise UsageError("--field needs records, and the input is read as plain text; add --input-format jsonl")
-    pairs = zip(sources, formats, strict=True)
-    return (task for source, kind in pairs for task in _tasks(source, kind, options, find_seam, for_training))
+    for source in sources:
+        yield from _tasks(source, format_of(source, options), options, find_seam, for_training)
 
 
 def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]:

@@ -30,6 +30,26 @@ def open_paths(paths: Sequence[str]) -> list[Source]:
     return [_standard_input() if path == STDIN else _file(path) for path in paths or [STDIN]]
 
 
+def total_size(sources: Sequence[Source]) -> int | None:
+    sizes = [source.size for source in sources if source.size is not None]
+    return sum(sizes) if len(sizes) == len(sources) else None
+
+
+def in_even_chunks(source: Source) -> Source:
+    """Blocks then fall at the same offsets however a pipe happens to deliver the bytes."""
+
+    def chunks(size: int) -> Iterator[bytes]:
+        held = bytearray()
+        for chunk in source.chunks(size):
+            held += chunk
+            while len(held) >= size:
+                yield bytes(held[:size])
+                del held[:size]
+        yield bytes(held)
+
+    return source._replace(chunks=chunks)
+
+
 def open_stream(stream: IO[Any]) -> Source:
     """A binary or text stream, which is read in pieces and left open."""
 

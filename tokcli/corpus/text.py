@@ -45,4 +45,10 @@ def parse_lines(block: Block, errors: str, *, keep_cr: bool, keep_lf: bool) -> B
     if data and not data.endswith(b"\n"):
         data += b"\n"
     documents = Documents(data, line_ends(data), 0 if keep_lf else 1)
-    return Batch(documents, block.name, numbers or range(block.line, block.line + documents.size), len(block.data), repairs)
+    return Batch(
+        documents,
+        block.name,
+        numbers or range(block.line, block.line + documents.size),
+        len(block.data),
+        repairs,
+    )

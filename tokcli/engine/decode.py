@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from tokcli.corpus.id_blocks import binary_blocks, text_blocks
 from tokcli.corpus.framing import Block
+from tokcli.corpus.id_blocks import binary_blocks, text_blocks
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import Source
-from tokcli.engine.progress import Progress, no_progress, total_size
+from tokcli.corpus.sources import Source, total_size
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.errors import InputError
 from tokcli.files import Write
@@ -21,6 +20,7 @@ from tokcli.kernels.decoder import RowDecoder, unknown_id_message
 from tokcli.kernels.rows import Rows, drop_ids, from_binary
 from tokcli.kernels.speller import UnknownIdError
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.progress import Progress, no_progress
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,12 @@ class DecodeJob:
         self._decoder = RowDecoder(pipeline)
 
     def run(
-        self, sources: Sequence[Source], write: Write, *, jobs: int | None = None, progress: Progress = no_progress
+        self,
+        sources: Sequence[Source],
+        write: Write,
+        *,
+        jobs: int | None = None,
+        progress: Progress = no_progress,
     ) -> DecodeTotals:
         formats = [format_for(source.name, self._options.format) for source in sources]
         tasks = (task for source, kind in zip(sources, formats, strict=True) for task in self._tasks(source, kind))
@@ -102,7 +107,10 @@ class DecodeJob:
         except UnknownIdError:
             known = self._pipeline.decoder_inputs
             row, index, id_ = next(
-                (row, index, id_) for row, ids in enumerate(rows.lists()) for index, id_ in enumerate(ids) if id_ not in known
+                (row, index, id_)
+                for row, ids in enumerate(rows.lists())
+                for index, id_ in enumerate(ids)
+                if id_ not in known
             )
             raise InputError(f"{block.name}: {place(row, index)}: {unknown_id_message(self._pipeline, id_)}") from None
 
@@ -120,5 +128,8 @@ class DecodeJob:
             rows = Rows.single(bytes(held[:ready]))
             del held[:ready]
             is_due = is_last or ready > 0
-            yield output, self._decoder.decode(rows, output.closing, has_first=is_first, has_last=is_last) if is_due else b""
+            yield (
+                output,
+                self._decoder.decode(rows, output.closing, has_first=is_first, has_last=is_last) if is_due else b"",
+            )
             is_first = is_last or (is_first and not ready)

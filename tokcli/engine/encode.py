@@ -11,7 +11,6 @@ from tokcli.corpus.batch import Batch
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Task, read, warn_of_repairs
 from tokcli.corpus.sources import Source
-from tokcli.engine.progress import Progress, no_progress
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.errors import InputError, UsageError
 from tokcli.files import Write
@@ -21,6 +20,7 @@ from tokcli.kernels.rows import Frame, Rows, frame_rows
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.seams import find_seam
+from tokcli.progress import Progress, no_progress
 
 
 @dataclass
@@ -38,7 +38,13 @@ class Totals:
     def of(cls, batch: Batch, **counts: int) -> "Totals":
         documents = batch.documents
         text_bytes = len(documents.data) - documents.size * documents.terminator_size
-        return cls(documents.size - documents.continues, batch.bytes_read, text_bytes, **counts, repairs=batch.repairs)
+        return cls(
+            documents.size - documents.continues,
+            batch.bytes_read,
+            text_bytes,
+            **counts,
+            repairs=batch.repairs,
+        )
 
     def add(self, other: "Totals") -> None:
         for name, value in vars(other).items():
@@ -98,7 +104,13 @@ class EncodeJob:
                 return Output(totals, b"", encoded.rows, opens, closes)
             rows, totals.cut_off = frame_rows(encoded.rows, self._frame.for_part(opens=opens, closes=closes))
             totals.tokens = rows.total
-            return Output(totals, (self._writer.whole if opens and closes else self._writer.part)(rows), None, opens, closes)
+            return Output(
+                totals,
+                (self._writer.whole if opens and closes else self._writer.part)(rows),
+                None,
+                opens,
+                closes,
+            )
 
         return work
 
@@ -159,7 +171,14 @@ def make_frame(
     eos_id = required_role(pipeline, "eos", "--eos") if eos else None
     before = before[before[:1] == [bos_id] :]
     after = after[: len(after) - (after[-1:] == [eos_id])]
-    frame = Frame(before, after, None if bos_id in before else bos_id, None if eos_id in after else eos_id, pad_id, max_length)
+    frame = Frame(
+        before,
+        after,
+        None if bos_id in before else bos_id,
+        None if eos_id in after else eos_id,
+        pad_id,
+        max_length,
+    )
     inserted = len(frame.head) + len(frame.tail)
     if max_length is not None and max_length < max(inserted, 1):
         raise UsageError(f"--max-length {max_length} leaves no room for text; give {inserted + 1} or more")

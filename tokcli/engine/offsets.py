@@ -48,7 +48,9 @@ def _record(pipeline: Pipeline, found: list[Entry], frame: Frame, totals: Totals
     row += inserted(frame.padding(len(row)))
     totals.tokens += len(row)
     totals.cut_off += cut_off
-    totals.special_tokens += sum(entry.id in pipeline.special_ids and entry.id != pipeline.model.unk_id for entry in found)
+    totals.special_tokens += sum(
+        entry.id in pipeline.special_ids and entry.id != pipeline.model.unk_id for entry in found
+    )
     record = {
         "input_ids": [entry.id for entry in row],
         "tokens": [entry.token for entry in row],

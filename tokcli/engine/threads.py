@@ -62,9 +62,7 @@ class _Pool(Generic[Item, Result]):
     They are daemons, unlike those of concurrent.futures, so that one waiting for input cannot delay an exit.
     """
 
-    def __init__(
-        self, new_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item], threads: int
-    ) -> None:
+    def __init__(self, new_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item], threads: int) -> None:
         self.outcomes: SimpleQueue[SimpleQueue[Result | BaseException] | None] = SimpleQueue()
         self.room = threading.Semaphore(2 * threads + 2)  # bounds memory when results are taken slowly
         self._new_worker = new_worker

@@ -15,7 +15,7 @@ from tokcli.models.fastbpe import FastBpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import PRESETS, Preset, wrapping
+from tokcli.pipeline.presets import PRESETS, READABLE, Preset, wrapping
 from tokcli.pipeline.spec import Json, Spec
 
 # By transformers' class or model type, in lower case and without "Tokenizer" or "Fast".
@@ -59,7 +59,8 @@ def _model(preset: Preset, vocab: dict[str, int], merges: Merges | None, roles: 
         return WordPiece(vocab, unk_token=roles["unk"] or "[UNK]", prefix="##", max_word_length=100)
     if preset.model == "fastbpe":
         return FastBpe(vocab, merges.pairs(), roles["unk"] or "<unk>")
-    return Bpe(vocab, checked_merge_ids(vocab, merges.lines, "", merges.place), **preset.model_options)
+    lines = [" ".join(pair) for pair in merges.pairs()] if merges.have_counts else merges.lines
+    return Bpe(vocab, checked_merge_ids(vocab, lines, "", merges.place), **preset.model_options)
 
 
 def _family(directory: str, config: Config, vocab: dict[str, int], merges: Merges | None) -> str:
@@ -74,7 +75,7 @@ def _family(directory: str, config: Config, vocab: dict[str, int], merges: Merge
         if known or merges.have_counts or ("<special0>" in vocab and "a</w>" in vocab):
             return "roberta" if known == "gpt2" and vocab.get("<s>") == 0 else known or "xlm"
     problem = f"the tokenizer class {quote(declared)} is unknown" if declared else "nothing says how to split text"
-    raise TokenizerError(f"{directory or '.'}: {problem}; name the rule with --preset {'|'.join(PRESETS)}")
+    raise TokenizerError(f"{directory or '.'}: {problem}; name the rule with --preset {'|'.join(READABLE)}")
 
 
 def _has_capitals(vocab: dict[str, int]) -> bool:
@@ -96,7 +97,9 @@ def _configured(family: str, config: Config) -> Preset:
     if preset.model == "wordpiece":
         switches = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
         chosen = {key: settings[name] for key, name in switches.items() if name in settings}
-        changes["normalizer"] = preset.components["normalizer"] | chosen | {"strip_accents": settings.get("strip_accents")}
+        changes["normalizer"] = (
+            preset.components["normalizer"] | chosen | {"strip_accents": settings.get("strip_accents")}
+        )
     elif settings.get("add_prefix_space") and family in ("gpt2", "roberta"):
         changes["pre_tokenizer"] = preset.components["pre_tokenizer"] | {"add_prefix_space": True}
     elif settings.get("add_prefix_space") and family == "qwen2":

@@ -10,7 +10,12 @@ from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.spec import Json, Spec, refuse
 
-CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+CONFIG_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _EXTRA_SPECIALS = ("additional_special_tokens", "extra_special_tokens")
 

@@ -17,7 +17,8 @@ def is_hub_name(name: str) -> bool:
 
 def fetch(name: str) -> str:
     """The directory in the cache that holds the files."""
-    from huggingface_hub import constants, errors, hf_hub_download, utils
+    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     repository, _, revision = name.partition("@")
 
@@ -32,14 +33,16 @@ def fetch(name: str) -> str:
             return None
 
     unreachable: list[Exception] = []
-    showed_progress = not utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
+    showed_progress = not are_progress_bars_disabled()
+    disable_progress_bars()
     try:
         mains = ("tokenizer.json", "vocab.json", "vocab.txt")
         main = next(filter(None, (download(file, revision or None) for file in mains)), None)
         if main:
             directory = os.path.dirname(main)
-            companions = CONFIG_FILES if main.endswith("tokenizer.json") else (*CONFIG_FILES, "merges.txt", "config.json")
+            companions = (
+                CONFIG_FILES if main.endswith("tokenizer.json") else (*CONFIG_FILES, "merges.txt", "config.json")
+            )
             for file in companions:
                 download(file, revision or None)
             return directory
@@ -51,16 +54,18 @@ def fetch(name: str) -> str:
         raise TokenizerError(f"{repository} has no revision {revision}; check the name after the @") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise TokenizerError(
-            f"{name} is neither a file here nor a model on the Hub; check the spelling, or set HF_TOKEN if it is private"
+            f"{name} is neither a file here nor a model on the Hub; check the spelling, or set HF_TOKEN"
         ) from None
     except (errors.HfHubHTTPError, OSError) as error:
         unreachable.append(error)
     finally:
         if showed_progress:
-            utils.enable_progress_bars()
+            enable_progress_bars()
     if not unreachable:
         raise TokenizerError(f"{name} has no tokenizer.json, vocab.json or vocab.txt; name a model that has one")
-    raise TokenizerError(f"{name} is not a file here and is not cached, and {_why(unreachable[0], constants.HF_HUB_OFFLINE)}")
+    raise TokenizerError(
+        f"{name} is not a file here and is not cached, and {_why(unreachable[0], constants.HF_HUB_OFFLINE)}"
+    )
 
 
 def _why(error: BaseException, is_offline: bool) -> str:

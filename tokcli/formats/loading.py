@@ -90,7 +90,7 @@ def _read_file(path: str, preset: str | None, vocab: str | None) -> Definition:
     directory, base = os.path.split(path)
     data = _read_bytes(path)
     is_json = base.lower().endswith(".json") or re.match(rb'\s*\{\s*"', data)
-    if is_json and not re.fullmatch(r".*vocab.*\.json|encoder\.json", base) or re.search(rb'"model"\s*:\s*\{', data):
+    if (is_json and not re.fullmatch(r".*vocab.*\.json|encoder\.json", base)) or re.search(rb'"model"\s*:\s*\{', data):
         definition = _read_whole(path, data, preset, vocab)
         if base != "tokenizer.json":
             return definition
@@ -119,15 +119,20 @@ def _read_whole(path: str, data: bytes, preset: str | None, vocab: str | None) -
 
 def _vocab_beside(merges: str) -> str | None:
     directory, base = os.path.split(merges)
-    names = (base.replace("codes", "vocab"), base.replace("merges.txt", "vocab.json"), "vocab.json", "encoder.json")
+    names = (
+        base.replace("codes", "vocab"),
+        base.replace("merges.txt", "vocab.json"),
+        "vocab.json",
+        "encoder.json",
+    )
     paths = (os.path.join(directory, name) for name in names if name != base)
     return next(filter(os.path.isfile, paths), None)
 
 
 def _assemble(vocab: str, merges: str | None, preset: str | None) -> Definition:
     from tokcli.formats.assemble import assemble
-    from tokcli.pipeline.presets import PRESETS
+    from tokcli.pipeline.presets import READABLE
 
     if preset:
-        require_choice("preset", preset, PRESETS)
+        require_choice("preset", preset, READABLE)
     return assemble(vocab, merges, preset)

@@ -136,5 +136,10 @@ def model_json(model: Model) -> Json:
         }
     if isinstance(model, Unigram):
         pairs = list(zip(model.entries, map(orjson.Fragment, model.decimals), strict=True))
-        return {"type": "Unigram", "unk_id": model.unk_id, "vocab": pairs, "byte_fallback": model.byte_fallback}
+        return {
+            "type": "Unigram",
+            "unk_id": model.unk_id,
+            "vocab": pairs,
+            "byte_fallback": model.byte_fallback,
+        }
     return {"type": "WordLevel", "vocab": by_id(model.vocab), "unk_token": model.unk_token}

@@ -5,8 +5,8 @@ import os
 
 import orjson
 
-from tokcli.errors import OutputError
-from tokcli.files import atomic_output, reporting_failure
+from tokcli.errors import OutputError, UsageError
+from tokcli.files import atomic_output, check_writable, reporting_failure
 from tokcli.formats.bare_files import merges_txt, vocab_json
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
@@ -14,30 +14,41 @@ from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
 
-_CARRIED_SETTINGS = ("chat_template", "model_max_length", "padding_side", "truncation_side", "lang2id", "id2lang")
+_CARRIED_SETTINGS = (
+    "chat_template",
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "lang2id",
+    "id2lang",
+)
 
 
 def is_directory(path: str) -> bool:
     return path.endswith(("/", os.sep)) or os.path.isdir(path)
 
 
-def save(pipeline: Pipeline, path: str) -> None:
-    if not is_directory(path):
-        if isinstance(pipeline.model, FastBpe):
-            raise OutputError(f"cannot write {path}: tokenizer.json cannot hold XLM's Moses rules; name a directory/")
-        write_files({path: tokenizer_json(pipeline)})
-        return
-    files = _directory_files(pipeline)
-    with reporting_failure(path):
-        os.makedirs(path, exist_ok=True)
-    write_files({os.path.join(path, name): content for name, content in files.items()})
+def check_target(pipeline: Pipeline, path: str) -> None:
+    """Find out before the work whether its result can be saved."""
+    if pipeline.definition.segmenter and not is_directory(path):
+        raise UsageError(f"{path} cannot hold XLM's Moses rules; name a directory, with a final /")
+    if pipeline.definition.segmenter and os.path.exists(os.path.join(path, "tokenizer.json")):
+        raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
+    check_writable(path, makes_directories=is_directory(path))
 
 
-def write_files(files: dict[str, bytes]) -> None:
-    """None takes its name until all have been written."""
+def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None) -> None:
+    """No file takes its name until all have been written, `companions` included."""
+    check_target(pipeline, path)
+    if is_directory(path):
+        files = {os.path.join(path, name): content for name, content in _directory_files(pipeline).items()}
+        with reporting_failure(path):
+            os.makedirs(path, exist_ok=True)
+    else:
+        files = {path: tokenizer_json(pipeline)}
     with contextlib.ExitStack() as outputs:
-        for path, content in files.items():
-            outputs.enter_context(atomic_output(path))(content)
+        for name, content in (files | (companions or {})).items():
+            outputs.enter_context(atomic_output(name))(content)
 
 
 def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
@@ -53,7 +64,10 @@ def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         config["tokenizer_class"] = "XLMTokenizer"
         config["do_lowercase_and_remove_accent"] = definition.segmenter.lowercase
         config["added_tokens_decoder"] = {str(id_): token._asdict() for id_, token in pipeline.added.items()}
-        files = {"vocab.json": vocab_json(definition.model.vocab), "merges.txt": merges_txt(definition.model.merges)}
+        files = {
+            "vocab.json": vocab_json(definition.model.vocab),
+            "merges.txt": merges_txt(definition.model.merges),
+        }
     else:
         files = {"tokenizer.json": tokenizer_json(pipeline)}
     return files | {"tokenizer_config.json": orjson.dumps(config, option=orjson.OPT_INDENT_2) + b"\n"}

@@ -58,10 +58,19 @@ def _after_piece_normalizer(spec: Spec, stages: list[Json]) -> list[Json]:
     if spec.kind(("Metaspace", "PrefixSpace"), {}) == "PrefixSpace":
         if stages[:1] in ([byte_level()], [byte_level(use_regex=False)]):
             return [stages[0] | {"add_prefix_space": True}, *stages[1:]]
-        return [{"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}, *stages]
-    marker, scheme = spec.char("replacement", "▁"), spec.choice("prepend", ("always", "first", "never"), "always")
+        return [
+            {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False},
+            *stages,
+        ]
+    marker, scheme = (
+        spec.char("replacement", "▁"),
+        spec.choice("prepend", ("always", "first", "never"), "always"),
+    )
     splits = bool(stages) and _is_split(stages[0], {"String": marker}, "MergedWithNext")
-    stages = [{"type": "Metaspace", "replacement": marker, "prepend_scheme": scheme, "split": splits}, *stages[splits:]]
+    stages = [
+        {"type": "Metaspace", "replacement": marker, "prepend_scheme": scheme, "split": splits},
+        *stages[splits:],
+    ]
     if spec.choice("whitespace_match", ("only_space", "any_unicode"), "only_space") == "only_space":
         return stages
     if scheme != "always" or not splits:
@@ -92,5 +101,9 @@ def _template(spec: Spec, names: dict[int, str]) -> Json:
                 if type(id_) is not int or id_ not in names:
                     refuse(item.path_of("ids"), f"no token has the id {id_!r}")
                 template[layout].append({"SpecialToken": {"id": names[id_], "type_id": type_id}})
-                template["special_tokens"][names[id_]] = {"id": names[id_], "ids": [id_], "tokens": [names[id_]]}
+                template["special_tokens"][names[id_]] = {
+                    "id": names[id_],
+                    "ids": [id_],
+                    "tokens": [names[id_]],
+                }
     return template

@@ -14,13 +14,23 @@ class PythonTable:
     """The definition of the compiled table."""
 
     def __init__(self) -> None:
-        self._counts: collections.Counter[bytes] = collections.Counter()
+        self._counts: dict[bytes, int] = {}
 
     def add(self, word: bytes, count: int) -> None:
-        self._counts[word] += count
+        self._counts[word] = self._counts.get(word, 0) + count
 
     def absorb(self, other: "PythonTable") -> None:
-        self._counts.update(other._counts)
+        for word, count in other.items():
+            self.add(word, count)
+
+    def multiply(self, factor: int) -> None:
+        self._counts = {word: count * factor for word, count in self.items()}
+
+    def keep_most_frequent(self, limit: int) -> int:
+        """Of equals, those first in byte order stay. Returns the total count of those dropped."""
+        ranked = sorted(self.items(), key=lambda entry: (-entry[1], entry[0]))
+        self._counts = dict(ranked[:limit])
+        return sum(count for _, count in ranked[limit:])
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -33,12 +43,8 @@ class CounterPlan:
     """The tables that threads share. Each thread then needs a counter of its own."""
 
     def __init__(self, stages: Stages) -> None:
-        self.front, self.back = lower_steps(stages.front), lower_steps(stages.back)
-        # Words that are counted in Python are refined there too, so that the learners need not.
-        self.is_compiled = self.front is not None and self.back is not None
         self.stages = stages
-        if is_native() and not self.is_compiled:
-            self.front, self.back = [], []
+        self.front, self.back = lower_steps(stages.front), lower_steps(stages.back)
 
 
 class WordCounter:
@@ -46,20 +52,18 @@ class WordCounter:
 
     def __init__(self, plan: CounterPlan) -> None:
         self.plan = plan
-        self.table = PythonTable() if plan.front is None else native.Counter(plan.front)
+        self.table = native.Counter(plan.front or []) if is_native() else PythonTable()
 
-    def count(self, documents: Documents) -> None:
-        if self.plan.is_compiled and not isinstance(self.table, PythonTable):
-            self.table.count(*documents[:4])
+    def count(self, documents: Documents, weight: int = 1) -> None:
+        if self.plan.front is not None and not isinstance(self.table, PythonTable):
+            self.table.count(*documents[:4], weight)
             return
-        stages = self.plan.stages
         counts: collections.Counter[str] = collections.Counter()
         for data in documents.texts():
-            words = stages.words(to_text(data), resumes=documents.resumes)
+            words = self.plan.stages.words(to_text(data), resumes=documents.resumes)
             counts.update(word.text for word in words if word.token_id is None)
         for word, count in counts.items():
-            for piece in stages.refine(word):
-                self.table.add(to_bytes(piece), count)
+            self.table.add(to_bytes(word), count * weight)
 
     def absorb(self, other: "WordCounter") -> None:
         """Add another counter's counts. That counter must not be used again."""
@@ -68,8 +72,18 @@ class WordCounter:
         self.table.absorb(other.table)  # type: ignore[arg-type]
 
     def words(self) -> Iterator[tuple[str, int]]:
-        """Words as the model sees them, in no order. One may come more than once."""
-        for data, count in self.table.items():
-            word = to_text(data)
-            for piece in self.plan.stages.refine(word) if self.plan.is_compiled else (word,):
-                yield piece, count
+        """Words as the model sees them, in a fixed order. One may come more than once."""
+        for data, count in sorted(self.table.items()):
+            for word in self.plan.stages.refine(to_text(data)):
+                yield word, count
+
+    def compiled(self) -> "tuple[native.Counter, list[native.Stage]] | None":
+        """What a kernel needs in order to see the same words."""
+        if isinstance(self.table, PythonTable):
+            return None
+        if self.plan.back is not None:
+            return self.table, self.plan.back
+        refined = native.Counter([])
+        for word, count in self.words():
+            refined.add(to_bytes(word), count)
+        return refined, []

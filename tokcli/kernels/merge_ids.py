@@ -19,7 +19,7 @@ def resolve_merges(vocab: dict[str, int], merges: list[object], prefix: str) -> 
     ids = array("I")
     for merge in merges:
         try:
-            left, right = split_merge(merge) or ()
+            left, right = split_merge(merge) or []
             ids.extend((vocab[left], vocab[right], vocab[left + right[len(prefix) :]]))
         except (KeyError, ValueError):
             break

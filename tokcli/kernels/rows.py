@@ -73,7 +73,7 @@ def frame_rows(rows: Rows, frame: Frame) -> tuple[Rows, int]:
     if not frame.head and not frame.tail and frame.max_length is None:
         return rows, 0
     if is_native():
-        ids, ends, removed = native.frame_rows(*rows, *frame)
+        ids, ends, removed = native.frame_rows(rows.ids, rows.ends, *frame)
         return Rows(ids, ends), removed
     framed, removed = [], 0
     for row in rows.lists():

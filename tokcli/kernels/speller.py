@@ -19,7 +19,13 @@ class UnknownIdError(Exception):
 
 class Speller:
     def __init__(
-        self, text_of: TextOf, id_limit: int, separator: str = "", *, minds_first: bool = False, minds_last: bool = False
+        self,
+        text_of: TextOf,
+        id_limit: int,
+        separator: str = "",
+        *,
+        minds_first: bool = False,
+        minds_last: bool = False,
     ) -> None:
         self._text_of = text_of
         self._remembered = cache(text_of)
@@ -30,7 +36,13 @@ class Speller:
         self._building = threading.Lock()
 
     def spell(
-        self, rows: Rows, opening: bytes = b"", closing: bytes = b"", *, has_first: bool = True, has_last: bool = True
+        self,
+        rows: Rows,
+        opening: bytes = b"",
+        closing: bytes = b"",
+        *,
+        has_first: bool = True,
+        has_last: bool = True,
     ) -> bytes:
         """`has_first` and `has_last` are false for a part from inside a row."""
         if is_native() and (self._native or rows.total >= _WORTH_A_TABLE):
@@ -38,7 +50,7 @@ class Speller:
                 return self._compiled().spell(*rows, opening, closing, has_first, has_last)
             except native.UnknownIdError:
                 raise UnknownIdError from None
-        parts = []
+        parts: list[bytes] = []
         for row in rows.lists():
             first, last = 0 if has_first else -1, len(row) - 1 if has_last else -1
             texts = [self._remembered(id_, at == first, at == last) for at, id_ in enumerate(row)]

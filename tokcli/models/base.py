@@ -29,6 +29,14 @@ class Model(ABC):
         """How many of the word's characters `tokenize` leaves out."""
         return 0
 
+    def ids_for(self, token: str) -> list[int]:
+        """The ids that spell the text of a token from another vocabulary of the same kind."""
+        return [id_ for id_, _, _ in self.tokenize(token)]
+
+    def saving(self, token: str) -> int:
+        """How many more tokens this one's text would take without it."""
+        return 1
+
     @property
     def size(self) -> int:
         """The number of entries, from which the ids of added tokens count up."""
@@ -54,6 +62,12 @@ class Model(ABC):
         model = copy.copy(self)
         model.hidden = frozenset(token for token in tokens if token in self.vocab)
         return model if model.hidden else self
+
+    def with_vocab(self, vocab: dict[str, int]) -> Self:
+        """A copy with the same settings."""
+        model = copy.copy(self)
+        model.vocab = vocab
+        return model
 
     def byte_ids(self) -> list[int | None]:
         return [self.vocab.get(byte_token(byte)) for byte in range(256)]

@@ -41,11 +41,16 @@ class Bpe(Model):
 
     @property
     def merges(self) -> list[tuple[str, str]]:
-        return [(self.tokens[left], self.tokens[right]) for left, right, _ in self._triples()]
+        return [(self.tokens[left], self.tokens[right]) for left, right, _ in self.triples()]
 
     @property
     def hidden_ids(self) -> list[int]:
         return [self.vocab[token] for token in self.hidden]
+
+    def with_merges(self, vocab: dict[str, int], merge_ids: "array[int]") -> "Bpe":
+        model = self.with_vocab(vocab)
+        model.merge_ids = merge_ids
+        return model
 
     def tokenize(self, word: str, dropout: Dropout | None = None) -> list[Token]:
         if self.ignore_merges and dropout is None and word in self.pieces:
@@ -57,13 +62,28 @@ class Bpe(Model):
             return 0
         return sum(not self._ids_of(symbol) for symbol in self._spellings(word))
 
-    def _triples(self) -> Iterator[tuple[int, int, int]]:
+    def ids_for(self, token: str) -> list[int]:
+        return super().ids_for(token.removeprefix(self.prefix).removesuffix(self.suffix))
+
+    def last_merge(self, token: str) -> tuple[int, int] | None:
+        """The two tokens that this one is made from when its own text is encoded, if it is made at all."""
+        continues, ends = token.startswith(self.prefix), token.endswith(self.suffix)
+        text = token.removeprefix(self.prefix).removesuffix(self.suffix)
+        spellings = [self.prefix * (continues or at > 0) + char for at, char in enumerate(text)]
+        spellings[-1:] = [spelling + self.suffix * ends for spelling in spellings[-1:]]
+        if not all(spelling in self.vocab for spelling in spellings):
+            return None
+        symbols = [(self.vocab[spelling], at, at + 1) for at, spelling in enumerate(spellings)]
+        parts = tuple(part[0] for part in self._merge(symbols, None, stop_before=self.vocab[token]))
+        return (parts[0], parts[1]) if parts in self._ranks else None
+
+    def triples(self) -> Iterator[tuple[int, int, int]]:
         return zip(self.merge_ids[::3], self.merge_ids[1::3], self.merge_ids[2::3], strict=True)
 
     @cached_property
     def _ranks(self) -> dict[tuple[int, int], int]:
         hidden = set(self.hidden_ids)
-        triples = enumerate(self._triples())
+        triples = enumerate(self.triples())
         return {(left, right): rank for rank, (left, right, result) in triples if result not in hidden}
 
     @cached_property
@@ -98,7 +118,7 @@ class Bpe(Model):
                 unknown = [(self.require_unk_id(word[index]), index, index + 1)]
         return symbols + unknown
 
-    def _merge(self, symbols: list[Token], dropout: Dropout | None) -> list[Token]:
+    def _merge(self, symbols: list[Token], dropout: Dropout | None, stop_before: int | None = None) -> list[Token]:
         ranks, count = self._ranks, len(symbols)
         ids = [symbol[0] for symbol in symbols] + [_MERGED_AWAY]  # the extra entry stands beyond both ends
         after = list(range(1, count + 2))
@@ -110,6 +130,8 @@ class Bpe(Model):
             rank, at = heappop(queue)
             if ranks.get((ids[at], ids[after[at]])) != rank:
                 continue
+            if self.merge_ids[3 * rank + 2] == stop_before:
+                break
             if dropout and dropout.skips():
                 skipped.append((rank, at))
                 continue

@@ -28,7 +28,8 @@ class FastBpe(Model):
         heapify(queue)
         while queue:
             # A round merges every occurrence of one pair before any new pair competes.
-            rank, merged = queue[0][0], []
+            rank = queue[0][0]
+            merged: list[int] = []
             while queue and queue[0][0] == rank:
                 at = heappop(queue)[1]
                 if (symbols[at], symbols[after[at]]) == self.merges[rank]:

@@ -28,9 +28,7 @@ def parse_score(decimal: str) -> float:
 
 
 class Unigram(Model):
-    def __init__(
-        self, entries: list[str], decimals: list[str], *, unk_id: int | None, byte_fallback: bool
-    ) -> None:
+    def __init__(self, entries: list[str], decimals: list[str], *, unk_id: int | None, byte_fallback: bool) -> None:
         """Scores are kept as they were written, since writing a parsed one again could change it."""
         vocab = dict(zip(entries, range(len(entries)), strict=True))  # of equal entries, the last counts
         super().__init__(vocab, None if unk_id is None else entries[unk_id])
@@ -63,18 +61,21 @@ class Unigram(Model):
 
     def tokenize(self, word: str) -> list[Token]:
         tokens: list[Token] = []
-        for id_, start, end in self._best_path(word):
+        for id_, start, end in self._best_path(word, self._longest):
             ids = self._ids_of_unknown(word[start:end]) if id_ == self.unk_id else [id_]
             tokens += [(id_, start, end) for id_ in ids]
         return tokens
 
-    def _best_path(self, word: str) -> list[Token]:
+    def saving(self, token: str) -> int:
+        return len(self._best_path(token, longest=len(token) - 1)) - 1
+
+    def _best_path(self, word: str, longest: int) -> list[Token]:
         """Neighbouring unknowns come back as one."""
         pieces, scores = self.pieces, self.scores
         totals = [0.0] * (len(word) + 1)
         last: list[tuple[int, int] | None] = [None] * (len(word) + 1)  # the id and start of the best last piece
         for start in range(len(word)):
-            for end in range(start + 1, min(len(word), start + max(self._longest, 1)) + 1):
+            for end in range(start + 1, min(len(word), start + max(longest, 1)) + 1):
                 id_ = pieces.get(word[start:end])
                 if id_ is None and end > start + 1:
                     continue

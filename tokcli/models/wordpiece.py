@@ -19,14 +19,22 @@ class WordPiece(Model):
         tokens = self._match(word) if len(word) <= self.max_word_length else None
         return tokens or [(self.require_unk_id(word), 0, len(word))]
 
-    def _match(self, word: str) -> list[Token] | None:
+    def saving(self, token: str) -> int:
+        return len(self._split_token(token) or token) - 1
+
+    def ids_for(self, token: str) -> list[int]:
+        return [id_ for id_, _, _ in self._split_token(token) or ()] or [self.require_unk_id(token)]
+
+    def _split_token(self, token: str) -> list[Token] | None:
+        return self._match(token, len(self.prefix) * token.startswith(self.prefix), without=token)
+
+    def _match(self, word: str, start: int = 0, without: str = "") -> list[Token] | None:
         tokens = []
-        start = 0
         while start < len(word):
             prefix = self.prefix if start else ""
             for end in range(min(len(word), start + self._longest), start, -1):
-                if (id_ := self.pieces.get(prefix + word[start:end])) is not None:
-                    tokens.append((id_, start, end))
+                if (piece := prefix + word[start:end]) in self.pieces and piece != without:
+                    tokens.append((self.pieces[piece], start, end))
                     start = end
                     break
             else:

@@ -17,9 +17,7 @@ class Piece:
 
     __slots__ = ("lead", "resumes", "spans", "text", "token_id")
 
-    def __init__(
-        self, text: str, spans: list[Span] | None = None, lead: int = 0, *, resumes: bool = False
-    ) -> None:
+    def __init__(self, text: str, spans: list[Span] | None = None, lead: int = 0, *, resumes: bool = False) -> None:
         self.text = text
         self.spans = spans
         self.lead = lead

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokcli.pipeline.spec import Spec, checked_id, refuse
 from tokcli.pipeline.pre_tokenizers import byte_level_settings
+from tokcli.pipeline.spec import Spec, checked_id, refuse
 
 
 class Slot(NamedTuple):
@@ -128,7 +128,10 @@ def _template_piece(spec: Spec, specials: dict[str, list[Inserted]]) -> Slot | l
 def _template(spec: Spec) -> list[_Processor]:
     single, pair = spec.children("single"), spec.children("pair")
     specials = _special_tokens(spec)
-    layouts = {1: [_template_piece(s, specials) for s in single], 2: [_template_piece(s, specials) for s in pair]}
+    layouts = {
+        1: [_template_piece(s, specials) for s in single],
+        2: [_template_piece(s, specials) for s in pair],
+    }
 
     def arrange(parts: _Parts, add_special: bool) -> _Parts:
         layout = layouts.get(len(parts))

@@ -30,7 +30,10 @@ def metaspace_settings(spec: Spec) -> tuple[str, str, bool]:
 
 def byte_level_settings(spec: Spec) -> tuple[bool, bool, bool]:
     """The post-processor and the decoder have the same fields."""
-    prefix_space, trim_offsets = spec.get("add_prefix_space", bool, True), spec.get("trim_offsets", bool, True)
+    prefix_space, trim_offsets = (
+        spec.get("add_prefix_space", bool, True),
+        spec.get("trim_offsets", bool, True),
+    )
     return prefix_space, trim_offsets, spec.get("use_regex", bool, True)
 
 

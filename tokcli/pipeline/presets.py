@@ -40,7 +40,12 @@ def sequence(key: str, items: list[Json]) -> Json | None:
 
 
 def byte_level(*, use_regex: bool = True, add_prefix_space: bool = False) -> Json:
-    return {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": use_regex}
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
 
 
 def split(pattern: str, behavior: str = "Isolated", *, invert: bool = False) -> Json:
@@ -53,7 +58,11 @@ def _replace(kind: str, pattern: str, content: str) -> Json:
 
 def _bytes_split_by(pattern: str | None, normalizer: Json | None = None) -> Json:
     splits = [byte_level()] if pattern is None else [split(pattern), byte_level(use_regex=False)]
-    return {"normalizer": normalizer, "pre_tokenizer": sequence("pretokenizers", splits), "decoder": byte_level()}
+    return {
+        "normalizer": normalizer,
+        "pre_tokenizer": sequence("pretokenizers", splits),
+        "decoder": byte_level(),
+    }
 
 
 def _bert(*, lowercase: bool) -> Preset:
@@ -62,15 +71,40 @@ def _bert(*, lowercase: bool) -> Preset:
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece"},
     }
-    roles: dict[str, str | None] = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+    roles: dict[str, str | None] = {
+        "pad": "[PAD]",
+        "unk": "[UNK]",
+        "cls": "[CLS]",
+        "sep": "[SEP]",
+        "mask": "[MASK]",
+    }
     specials = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
     return Preset("wordpiece", components, specials, roles, "bert")
 
 
-_ANGLE_ROLES: dict[str, str | None] = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>", "mask": "<mask>"}
+_ANGLE_ROLES: dict[str, str | None] = {
+    "unk": "<unk>",
+    "bos": "<s>",
+    "eos": "</s>",
+    "pad": "<pad>",
+    "mask": "<mask>",
+}
 _GPT_ROLES: dict[str, str | None] = {"bos": _END_OF_TEXT, "eos": _END_OF_TEXT}
 
-DEFAULT = Preset("bpe", _bytes_split_by(GPT4O_PATTERN), ("<unk>", "<s>", "</s>", "<pad>", "<mask>"), _ANGLE_ROLES)
+_ANGLE_SPECIALS = ("<unk>", "<s>", "</s>", "<pad>", "<mask>")
+_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+# Unlike Metaspace, this tells a text that starts with a space from one that does not.
+_MARKED_SPACES = {
+    "normalizer": sequence("normalizers", [{"type": "Prepend", "prepend": "▁"}, _replace("String", " ", "▁")]),
+    "decoder": sequence(
+        "decoders",
+        [
+            _replace("String", "▁", " "),
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+        ],
+    ),
+}
 
 PRESETS = {
     "gpt2": Preset("bpe", _bytes_split_by(None), (_END_OF_TEXT,), _GPT_ROLES),
@@ -107,6 +141,32 @@ PRESETS = {
     ),
     "bert": _bert(lowercase=True),
     "bert-cased": _bert(lowercase=False),
+    "llama": Preset(
+        "bpe",
+        _MARKED_SPACES,
+        ("<unk>", "<s>", "</s>", "<pad>"),
+        {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>"},
+        "bos",
+        {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True},
+    ),
+    "t5": Preset(
+        "unigram",
+        {
+            "normalizer": sequence("normalizers", [{"type": "Nmt"}, {"type": "NFKC"}]),
+            "pre_tokenizer": sequence("pretokenizers", [{"type": "WhitespaceSplit"}, _METASPACE]),
+            "decoder": _METASPACE,
+        },
+        ("<pad>", "</s>", "<unk>"),
+        {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"},
+        "eos",
+    ),
+    "fastbpe": Preset(
+        "bpe",
+        {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": {"type": "BPEDecoder", "suffix": "</w>"}},
+        _ANGLE_SPECIALS,
+        _ANGLE_ROLES,
+        model_options={"unk_token": "<unk>", "suffix": "</w>"},
+    ),
     "xlm": Preset(
         "fastbpe",
         {"decoder": {"type": "BPEDecoder", "suffix": "</w>"}},
@@ -116,14 +176,36 @@ PRESETS = {
     ),
 }
 
+# What each --model gives when no preset is named.
+DEFAULTS = {
+    "bpe": Preset("bpe", _bytes_split_by(GPT4O_PATTERN), _ANGLE_SPECIALS, _ANGLE_ROLES),
+    "wordpiece": PRESETS["bert-cased"],
+    "unigram": Preset(
+        "unigram",
+        _MARKED_SPACES | {"pre_tokenizer": split(r"▁?[^▁\n]+|▁+(?![^▁\n])|▁+|\n+")},
+        _ANGLE_SPECIALS,
+        _ANGLE_ROLES,
+        model_options={"byte_fallback": True},
+    ),
+    "char": Preset("char", {"decoder": {"type": "Fuse"}}, _ANGLE_SPECIALS, _ANGLE_ROLES),
+    "word": Preset("word", {"pre_tokenizer": {"type": "Whitespace"}}, _ANGLE_SPECIALS, _ANGLE_ROLES),
+}
+
 # The template for one text, and what a second text adds to it. Lower-case words are roles.
 _WRAPS = {
     "bert": ("cls A sep", "B sep"),
     "bos": ("bos A", "bos B"),
     "clip": ("bos A eos", "eos B eos"),
+    "eos": ("A eos", "B eos"),
     "roberta": ("bos A eos", "eos B eos"),
     "xlm": ("bos A eos", "B eos"),
 }
+# The presets that can say how to read bare files.
+READABLE = tuple(name for name in PRESETS if name not in ("llama", "t5"))
+
+
+def wrap_roles(preset: Preset) -> list[str]:
+    return list(filter(str.islower, _WRAPS[preset.wrap][0].split())) if preset.wrap else []
 
 
 def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str], int | None]) -> Json | None:
@@ -132,7 +214,7 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
         return None
     single, second = (template.split() for template in _WRAPS[preset.wrap])
     markers = {}
-    for role in filter(str.islower, single):
+    for role in wrap_roles(preset):
         token = roles.get(role)
         if token is None or id_of(token) is None:
             raise TokenizerError(f"the vocabulary has no {token or role.upper()} token; choose another --preset")

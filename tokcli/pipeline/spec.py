@@ -59,7 +59,8 @@ class Spec:
         value: Any = self.value.get(key)
         if kind is float and type(value) is int:
             value = float(value)
-        if value is not None and (type(value) is not kind or (kind is int and value < 0)):
+        is_negative = kind is int and isinstance(value, int) and value < 0
+        if value is not None and (type(value) is not kind or is_negative):
             refuse(self.path_of(key), f"expected {_KINDS[kind]}, found {quote(value)}")
         self.written[key] = value
         result: T | None = value

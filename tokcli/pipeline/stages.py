@@ -42,9 +42,14 @@ def divide(steps: list[Step], model: Model | None) -> Stages:
             pieces = [result for piece in pieces for result in run_steps([step], piece)]
         if isinstance(step, Cut) and len(pieces) >= 3 and at > max(fixed, default=-1):
             return Stages(steps[: at + 1], steps[at + 1 :])
-    marker = "".join(piece.text for piece in pieces).partition("two")[2][:1]
-    cut = _cut_between_tokens(model, marker) if isinstance(model, Bpe) else None
+    cut = _cut_between_tokens(model, unsplit_marker(steps)) if isinstance(model, Bpe) else None
     return Stages([*steps, cut] if cut else steps, [])
+
+
+def unsplit_marker(steps: list[Step]) -> str:
+    """What stands for a space in a pipeline that does not part words at spaces; else nothing."""
+    pieces = run_steps([step for step in steps if not isinstance(step, FindTokens)], Piece(_PROBE, lead=1))
+    return pieces[0].text.partition("two")[2][:1] if len(pieces) == 1 else ""
 
 
 def _minds_document_start(step: Step) -> bool:
@@ -56,7 +61,7 @@ def _cut_between_tokens(model: Bpe, marker: str) -> Cut | None:
 
     SentencePiece-style BPE has no pre-tokenizer, and would otherwise see each document as one word.
     """
-    if marker not in model.pieces or model.prefix or model.suffix or model.ignore_merges:
+    if not marker or marker not in model.pieces or model.prefix or model.suffix or model.ignore_merges:
         return None
     spanning = [token for token in model.vocab if token.find(marker, 1) > 0]
     binding = {marker} | {token[at - 1] for token in spanning for at in range(1, len(token)) if token[at] == marker}

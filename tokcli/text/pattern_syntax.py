@@ -97,8 +97,7 @@ class Parser:
 
     def _refuse_long_folds(self, items: list[Tree]) -> None:
         literals = "".join(
-            chr(item.chars.edges[0]).casefold() if isinstance(item, Chars) and item.chars else " "
-            for item in items
+            chr(item.chars.edges[0]).casefold() if isinstance(item, Chars) and item.chars else " " for item in items
         )
         for char, letters in unicode.long_case_folds().items():
             if letters in literals:
@@ -234,9 +233,7 @@ class Parser:
 
     def _escape(self, *, bracketed: bool) -> str | CharSet:
         start = self._at - 1
-        if self._source.startswith(("p{", "P{"), self._at) and (
-            found := self._take_match(r"([pP])\{(\^?)([\w -]+)\}")
-        ):
+        if self._source.startswith(("p{", "P{"), self._at) and (found := self._take_match(r"([pP])\{(\^?)([\w -]+)\}")):
             return self._named(found[3], negated=(found[1] == "P") != bool(found[2]))
         if self._source.startswith(("x", "u"), self._at):
             return self._code_point()

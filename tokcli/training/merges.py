@@ -5,16 +5,14 @@ These are the rules of HF's BpeTrainer, with counts that cannot overflow.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from heapq import heappop, heappush
 
-from tokcli.errors import InputError
 from tokcli.kernels.backend import native
-from tokcli.kernels.counter import PythonTable, WordCounter
+from tokcli.kernels.counter import WordCounter
 from tokcli.kernels.lowering import lower_model
-from tokcli.models.bpe import Bpe
+from tokcli.models.base import Model
 
-NO_LIMIT = 1 << 62
 _NONE = -1
 _Pair = tuple[int, int]
 
@@ -22,9 +20,12 @@ _Pair = tuple[int, int]
 class MergeLearner:
     """The definition of the compiled learner. Each merge visits only the places where its pair has stood."""
 
-    def __init__(self, words: Iterable[tuple[list[int], int]], lengths: list[int], max_length: int) -> None:
+    def __init__(
+        self, words: Iterable[tuple[list[int], int]], lengths: list[int], max_length: int, min_count: int
+    ) -> None:
         self._lengths = list(lengths)
         self._max_length = max_length
+        self._min_count = max(min_count, 1)
         self._ids, self._weights = [_NONE], [0]
         self.tokens = 0
         for ids, count in words:
@@ -41,22 +42,22 @@ class MergeLearner:
         for pair in self._counts:
             self._offer(pair)
 
-    def best(self) -> tuple[int, int, int]:
-        """The next pair and its count, which is zero if none is left."""
+    def take_best(self) -> tuple[int, int, int]:
+        """The next pair and its count, which is zero if none is left. It does not come again."""
         while self._queue:
-            negated_count, pair = self._queue[0]
+            negated_count, pair = heappop(self._queue)
             if -negated_count == self._counts[pair]:
                 return *pair, -negated_count
-            heappop(self._queue)
             self._offer(pair)
         return 0, 0, 0
 
-    def merge(self, left: int, right: int, result: int) -> None:
-        if result == len(self._lengths):
-            self._lengths.append(self._lengths[left] + self._lengths[right])
+    def merge(self, left: int, right: int) -> None:
+        """The result gets the next id."""
+        result = len(self._lengths)
+        self._lengths.append(self._lengths[left] + self._lengths[right])
         ids, after, before = self._ids, self._after, self._before
         gained = set()
-        for at in sorted(self._places.pop((left, right))):
+        for at in self._places.pop((left, right)):
             second = after[at]
             if ids[at] != left or ids[second] != right:
                 continue
@@ -79,33 +80,16 @@ class MergeLearner:
         return pair
 
     def _offer(self, pair: _Pair) -> None:
-        count = self._counts.get(pair)
-        if count and self._lengths[pair[0]] + self._lengths[pair[1]] <= self._max_length:
+        count = self._counts.get(pair, 0)
+        if count >= self._min_count and self._lengths[pair[0]] + self._lengths[pair[1]] <= self._max_length:
             heappush(self._queue, (-count, pair))
 
 
 def new_learner(
-    counter: WordCounter, speller: Bpe, lengths: list[int], max_length: int = NO_LIMIT
+    counter: WordCounter, speller: Model, lengths: list[int], max_length: int, min_count: int
 ) -> "MergeLearner | native.MergeLearner":
     """`speller` turns each word into the tokens that learning starts from; `lengths` has one for each id."""
-    model, back = lower_model(speller), counter.plan.back
-    if model is None or back is None or isinstance(counter.table, PythonTable):
-        words = (([token[0] for token in speller.tokenize(word)], count) for word, count in counter.words())
-        return MergeLearner(words, lengths, max_length)
-    try:
-        return native.MergeLearner(counter.table, back, model, lengths, max_length)
-    except OverflowError as error:
-        raise InputError(f"cannot train on {error}; use a sample of the corpus") from None
-
-
-def learn(
-    learner: "MergeLearner | native.MergeLearner", id_of: Callable[[int, int], int], min_frequency: int
-) -> Iterator[tuple[int, int, int]]:
-    """Make merges for as long as they are asked for. `id_of` gives a pair's result."""
-    while True:
-        left, right, count = learner.best()
-        if count < max(min_frequency, 1):
-            return
-        result = id_of(left, right)
-        learner.merge(left, right, result)
-        yield left, right, result
+    if (model := lower_model(speller)) and (compiled := counter.compiled()):
+        return native.MergeLearner(*compiled, model, lengths, max_length, min_count)
+    words = (([token[0] for token in speller.tokenize(word)], count) for word, count in counter.words())
+    return MergeLearner(words, lengths, max_length, min_count)

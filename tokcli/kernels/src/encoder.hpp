@@ -75,9 +75,8 @@ class Encoder {
 
   void encode_word(Piece piece) {
     if ((++encoded_words_ & (kPollMask >> 2)) == 0) space_.poll();
-    refine(back_, block_.view(piece), word_block_, [&](std::string_view word) {
-      model_->encode(bytes_of(word), bytes_of(word) + word.size(), ids, space_);
-    });
+    refine(back_, block_.view(piece), word_block_,
+           [&](std::string_view word) { model_->encode(bytes_of(word), bytes_of(word) + word.size(), ids, space_); });
   }
 
   void encode_and_remember(Piece piece, WordKey key, Cache::Slot* slot) {

@@ -21,45 +21,45 @@ class MergeLearner {
   };
 
   // Words go through `back` and `model` to become their first symbols, which are ids below `lengths.size()`.
-  // No merge makes a token whose length is over `max_length`.
-  MergeLearner(const Counter& counter, const Stages& back, const Model& model, std::vector<u64> lengths,
-               u64 max_length, const Poll& poll)
-      : lengths_(std::move(lengths)), max_length_(max_length) {
+  // No merge makes a token whose length is over `max_length`, or joins a pair rarer than `min_count`.
+  MergeLearner(const Counter& counter, const Stages& back, const Model& model, std::vector<u64> lengths, u64 max_length,
+               u64 min_count, const Poll& poll)
+      : lengths_(std::move(lengths)), max_length_(max_length), min_count_(std::max<u64>(min_count, 1)) {
     lay_out_words(counter, back, model, poll);
     index_pairs(poll);
   }
 
-  // The most frequent pair, and of equals the one with the smallest ids. Its count is zero if none is left.
-  Pair best() {
+  // Takes the most frequent pair, and of equals the one with the smallest ids. Its count is zero if none is
+  // left. A pair that is taken and not merged does not come again.
+  Pair take_best() {
     while (!queue_.empty()) {
       Pair top = queue_.top();
+      queue_.pop();
       u64 count = pairs_.find(top.left, top.right)->count;
       if (count == top.count) return top;
-      queue_.pop();
-      offer(top.left, top.right, count);
+      if (count >= min_count_) queue_.push({top.left, top.right, count});
     }
     return {0, 0, 0};
   }
 
-  // `result` is the next new id, or an old one where the merged text is already a token.
-  void merge(u32 left, u32 right, u32 result) {
-    Record* record = pairs_.find(left, right);
-    require(record && result <= lengths_.size(), "not a possible merge");
-    if (result == lengths_.size()) lengths_.push_back(lengths_[left] + lengths_[right]);
+  // The result gets the next id.
+  void merge(u32 left, u32 right) {
+    const Record* record = pairs_.find(left, right);
+    require(record, "not a possible merge");
+    const u32 result = static_cast<u32>(lengths_.size());
+    lengths_.push_back(lengths_[left] + lengths_[right]);
     before_.begin(lengths_.size());
     after_.begin(lengths_.size());
-    u64 merged = rewrite_cells(*record, left, right, result);
-    record->count -= merged;
-    record->size = 0;
-    tokens_ -= merged;
+    tokens_ -= rewrite_cells(*record, left, right, result);
 
-    // Gains come first: in "abab", the pair (ab, a) is gained and then lost again.
+    for (u32 id : before_.ids) pairs_.prefetch_pair(id, left);
+    for (u32 id : after_.ids) pairs_.prefetch_pair(right, id);
+    for (u32 id : after_.ids) lose(right, id, after_.totals[id].count);
+    // In "abab", the pair (ab, a) is gained by the first merge and lost again by the second.
+    after_.totals[left].count -= before_.totals[result].count;
+    for (u32 id : before_.ids) lose(id, left, before_.totals[id].count);
     add_gains(before_, [&](u32 id) { return std::pair{id, result}; });
     add_gains(after_, [&](u32 id) { return std::pair{result, id}; });
-    for (u32 id : before_.ids) pairs_.find(id, left)->count -= before_.totals[id].count;
-    for (u32 id : after_.ids) pairs_.find(right, id)->count -= after_.totals[id].count;
-    for (u32 id : before_.ids) offer(id, result, pairs_.find(id, result)->count);
-    for (u32 id : after_.ids) offer(result, id, pairs_.find(result, id)->count);
   }
 
   // How many tokens the counted text now takes.
@@ -163,13 +163,18 @@ class MergeLearner {
     pairs_.for_each([&](u32 left, u32 right, Record& record) {
       record.offset = positions_.size();
       positions_.resize(record.offset + std::exchange(record.size, 0));
-      offer(left, right, record.count);
+      if (is_eligible(left, right, record.count)) queue_.push({left, right, record.count});
     });
     for_each_position([&](u32 at, Record& record) { positions_[record.offset + record.size++] = at; });
   }
 
-  void offer(u32 left, u32 right, u64 count) {
-    if (count && lengths_[left] + lengths_[right] <= max_length_) queue_.push({left, right, count});
+  // A pair's count only falls after the merge that makes it, so one that is not eligible never will be.
+  bool is_eligible(u32 left, u32 right, u64 count) const {
+    return count >= min_count_ && lengths_[left] + lengths_[right] <= max_length_;
+  }
+
+  void lose(u32 left, u32 right, u64 count) {
+    if (Record* record = pairs_.find(left, right)) record->count -= count;
   }
 
   static u32 length_in(u32 cell) { return cell & kInterior ? cell & ~kInterior : 1; }
@@ -198,29 +203,29 @@ class MergeLearner {
 
   template <class PairWith>
   void add_gains(Neighbours& side, PairWith pair_with) {
+    constexpr u64 kDiscarded = ~u64{0};
     for (u32 id : side.ids) {
-      pairs_.prefetch_pair(pair_with(id).first, pair_with(id).second);
-      side.totals[id].offset = positions_.size();
-      positions_.resize(positions_.size() + std::exchange(side.totals[id].size, 0));
+      auto [left, right] = pair_with(id);
+      Record& total = side.totals[id];
+      total.offset = is_eligible(left, right, total.count) ? positions_.size() : kDiscarded;
+      if (total.offset == kDiscarded) continue;
+      pairs_.prefetch_pair(left, right);
+      positions_.resize(positions_.size() + std::exchange(total.size, 0));
     }
-    for (auto [id, position] : side.places) positions_[side.totals[id].offset + side.totals[id].size++] = position;
+    for (auto [id, position] : side.places) {
+      Record& total = side.totals[id];
+      if (total.offset != kDiscarded) positions_[total.offset + total.size++] = position;
+    }
     for (u32 id : side.ids) {
-      Record& record = pairs_.at(pair_with(id).first, pair_with(id).second);
-      record = record.size ? joined(record, side.totals[id]) : side.totals[id];
+      if (side.totals[id].offset == kDiscarded) continue;
+      auto [left, right] = pair_with(id);
+      pairs_.at(left, right) = side.totals[id];
+      queue_.push({left, right, side.totals[id].count});
     }
-  }
-
-  // Only where a merge's result was already a token can a gained pair have been seen before.
-  Record joined(Record first, Record second) {
-    Record both{first.count + second.count, positions_.size(), first.size + second.size};
-    positions_.resize(both.offset + both.size);
-    const u32 *one = &positions_[first.offset], *other = &positions_[second.offset];
-    std::merge(one, one + first.size, other, other + second.size, &positions_[both.offset]);
-    return both;
   }
 
   std::vector<u64> lengths_;
-  u64 max_length_;
+  u64 max_length_, min_count_;
   u64 tokens_ = 0;
   Buffer<u32> cells_, positions_;
   std::vector<Run> runs_;

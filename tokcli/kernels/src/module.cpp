@@ -1,32 +1,23 @@
-// The Python face of the kernels. kernels/_native.pyi gives the types.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/unordered_set.h>
-#include <nanobind/stl/vector.h>
-
+// The Python face of the encoding and decoding kernels. kernels/_native.pyi gives the types.
 #include "bpe.hpp"
 #include "encoder.hpp"
-#include "merge_learner.hpp"
 #include "python_values.hpp"
 #include "rewrite.hpp"
 #include "rows.hpp"
 #include "trie_models.hpp"
 
 namespace tokcli {
+
+void bind_training(nb::module_& m);
+
 namespace {
 
-// Raise it with every change to this file's signatures, and kernels/backend.py's too.
+// Raise it with every change to the module's signatures, and kernels/backend.py's too.
 constexpr int kInterfaceVersion = 1;
 
 using std::string;
 using std::vector;
 using OptionalId = std::optional<u32>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 Rewrite::Ask asking(nb::callable rewrite) {
   return [rewrite = std::move(rewrite)](const vector<string>& clusters) {
@@ -67,22 +58,22 @@ void bind_models(nb::module_& m) {
   nb::exception<Unencodable>(m, "UnencodableError");
   nb::class_<Model>(m, "Model");
   nb::class_<Bpe, Model>(m, "Bpe").def(
-      "__init__", [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges,
-                     const std::unordered_set<u32>& hidden, const nb::dict& whole_words, OptionalId unk_id,
-                     const vector<u32>& byte_ids, const string& prefix, const string& suffix, bool has_unk_token,
-                     bool fuse_unk) {
-        new (self) Bpe(symbols, span_of<u32>(merges), hidden, entries_of(whole_words), unk_id.value_or(kNone),
-                       byte_ids, {prefix, suffix, has_unk_token, fuse_unk});
+      "__init__",
+      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges,
+         const std::unordered_set<u32>& hidden, const nb::dict& whole_words, OptionalId unk_id,
+         const vector<u32>& byte_ids, const string& prefix, const string& suffix, bool has_unk_token, bool fuse_unk) {
+        new (self) Bpe(symbols, span_of<u32>(merges), hidden, entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
+                       {prefix, suffix, has_unk_token, fuse_unk});
       });
   nb::class_<WordLevel, Model>(m, "WordLevel")
       .def("__init__", [](WordLevel* self, const nb::dict& pieces, OptionalId unk_id) {
         new (self) WordLevel(entries_of(pieces), unk_id.value_or(kNone));
       });
   nb::class_<WordPiece, Model>(m, "WordPiece")
-      .def("__init__", [](WordPiece* self, const nb::dict& pieces, OptionalId unk_id, const string& prefix,
-                          u64 max_word_length) {
-        new (self) WordPiece(entries_of(pieces), unk_id.value_or(kNone), prefix, max_word_length);
-      });
+      .def("__init__",
+           [](WordPiece* self, const nb::dict& pieces, OptionalId unk_id, const string& prefix, u64 max_word_length) {
+             new (self) WordPiece(entries_of(pieces), unk_id.value_or(kNone), prefix, max_word_length);
+           });
   nb::class_<Unigram, Model>(m, "Unigram")
       .def("__init__", [](Unigram* self, const nb::dict& pieces, const vector<double>& scores, double unk_score,
                           OptionalId unk_id, const vector<u32>& byte_ids) {
@@ -115,41 +106,6 @@ void bind_encoder(nb::module_& m) {
       });
 }
 
-void bind_training(nb::module_& m) {
-  nb::class_<Counter>(m, "Counter")
-      .def(nb::init<Stages>())
-      .def("count",
-           [](Counter& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes) {
-             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
-             unlocked_if_large(data.size(), [&] { self.count(documents); });
-           })
-      .def("add", [](Counter& self, const nb::bytes& word, u64 count) { self.add(view_of(word), count); })
-      .def("absorb", [](Counter& self, const Counter& other) { self.absorb(other, raise_if_interrupted); }, Unlocked())
-      .def("__len__", [](const Counter& self) { return self.words.size(); })
-      .def("items", [](const Counter& self) {
-        nb::list items;
-        self.words.for_each([&](std::string_view word, u64 count) {
-          items.append(nb::make_tuple(nb::bytes(word.data(), word.size()), count));
-        });
-        return items;
-      });
-  nb::class_<MergeLearner>(m, "MergeLearner")
-      .def(
-          "__init__",
-          [](MergeLearner* self, const Counter& counter, const Stages& back, const Model& model,
-             const vector<u64>& lengths, u64 max_length) {
-            nb::gil_scoped_release unlocked;
-            new (self) MergeLearner(counter, back, model, lengths, max_length, raise_if_interrupted);
-          })
-      .def("best",
-           [](MergeLearner& self) {
-             auto [left, right, count] = self.best();
-             return std::tuple{left, right, count};
-           })
-      .def("merge", &MergeLearner::merge)
-      .def_prop_ro("tokens", &MergeLearner::tokens);
-}
-
 void bind_blocks(nb::module_& m) {
   m.def("is_utf8", [](const nb::bytes& data) {
     auto bytes = span_of<u8>(data);
@@ -171,14 +127,15 @@ void bind_blocks(nb::module_& m) {
 }
 
 void bind_rows(nb::module_& m) {
-  m.def("frame_rows", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before,
-                         const vector<u32>& after, OptionalId bos, OptionalId eos, OptionalId pad,
-                         std::optional<u64> max_length) {
-    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
-    NewRows out;
-    u64 removed = unlocked_if_large(ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
-    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
-  });
+  m.def("frame_rows",
+        [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before, const vector<u32>& after,
+           OptionalId bos, OptionalId eos, OptionalId pad, std::optional<u64> max_length) {
+          Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+          NewRows out;
+          u64 removed = unlocked_if_large(
+              ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
+          return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
+        });
   m.def("drop_ids", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& sorted_ids) {
     Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
     NewRows out;

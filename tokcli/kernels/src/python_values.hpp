@@ -1,7 +1,16 @@
-// Python objects to and from the kernels' types. Only this file and module.cpp know of Python.
+// Python objects to and from the kernels' types. Only this file and the .cpp files know of Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_set.h>
+#include <nanobind/stl/vector.h>
 
 #include "pair_map.hpp"
 

@@ -149,8 +149,8 @@ struct AddedToken {
 class FindTokens : public Stage {
  public:
   // The value of each of `spellings` is its place in `tokens`.
-  FindTokens(const Entries& spellings, std::vector<AddedToken> tokens, bool literal_special,
-             std::vector<u32> spaces, std::vector<u32> word_chars)
+  FindTokens(const Entries& spellings, std::vector<AddedToken> tokens, bool literal_special, std::vector<u32> spaces,
+             std::vector<u32> word_chars)
       : trie_(spellings),
         tokens_(std::move(tokens)),
         literal_special_(literal_special),

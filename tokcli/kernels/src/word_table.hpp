@@ -91,6 +91,12 @@ class WordTable {
     }
   }
 
+  void swap(WordTable& other) {
+    slots_.swap(other.slots_);
+    long_words_.swap(other.long_words_);
+    std::swap(count_, other.count_);
+  }
+
   void clear() {
     std::ranges::fill(slots_, Slot{});
     long_words_.clear();

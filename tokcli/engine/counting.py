@@ -1,0 +1,128 @@
+"""Counting the words of a corpus, source by source."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from itertools import chain, islice
+
+from tokcli.corpus.batch import Batch
+from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
+from tokcli.corpus.reader import Task, read, warn_of_repairs
+from tokcli.corpus.sources import Source, in_even_chunks
+from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
+from tokcli.errors import UsageError, quote
+from tokcli.kernels.blocks import Documents
+from tokcli.kernels.counter import CounterPlan, WordCounter
+from tokcli.pipeline.seams import find_seam
+from tokcli.pipeline.stages import Stages
+from tokcli.progress import Progress
+
+BLOCKS_BETWEEN_DROPS = 32
+_MAX_WEIGHT = 1000
+
+
+class Counts:
+    """Word counts that grow with each call. A fractional weight scales all of them, so none is rounded."""
+
+    def __init__(self, stages: Stages, max_words: int | None, jobs: int | None, progress: Progress) -> None:
+        self._plan = CounterPlan(stages)
+        self._max_words = max_words
+        self._threads = thread_count(jobs, is_compiled=self._plan.front is not None)
+        self._progress = progress
+        self._slow = SlowBackendWarning()
+        self._bytes_since_drop = 0
+        self.counter = WordCounter(self._plan)
+        self.scale = 1  # what one occurrence at weight 1 counts as
+        self.bytes_read = 0
+        self.expected_bytes: int | None = None
+        self.weighted_bytes = 0
+        self.dropped_words = 0
+        self.dropped_count = 0
+
+    def add_text(self, text: bytes, weight: float) -> None:
+        whole_weight = self._whole_weight(weight)
+        self.counter.count(Documents.of([text]), whole_weight)
+        self._note(len(text), len(text) * whole_weight)
+        if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * BLOCK_SIZE:
+            self.drop_rarest()
+
+    def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
+        """The texts are drawn on this thread, since a database cursor or the like may belong to it."""
+        batches = (Batch(docs, "", (), len(docs.data), Counter()) for docs in Documents.batches(texts, BLOCK_SIZE))
+        while group := [partial(Batch._make, batch) for batch in islice(batches, BLOCKS_BETWEEN_DROPS)]:
+            self._add(group, weight)
+
+    def add_sources(self, sources: Sequence[Source], options: ReadOptions, weight: float) -> None:
+        if self._max_words:
+            sources, options = list(map(in_even_chunks, sources)), replace(options, block_size=BLOCK_SIZE)
+        seam = partial(find_seam, self._plan.stages.front, errors=options.errors)
+        self._add(read(sources, options, seam, for_training=True), weight)
+
+    def drop_rarest(self) -> None:
+        self._bytes_since_drop = 0
+        if self._max_words and len(self.counter.table) > self._max_words:
+            self.dropped_words += len(self.counter.table) - self._max_words
+            self.dropped_count += self.counter.table.keep_most_frequent(self._max_words)
+
+    def _add(self, tasks: Iterable[Task], weight: float) -> None:
+        whole_weight = self._whole_weight(weight)
+        repairs: Counter[tuple[str, str]] = Counter()
+        remaining = iter(tasks)
+        for first in remaining:
+            group = chain([first], islice(remaining, BLOCKS_BETWEEN_DROPS - 1 if self._max_words else None))
+            repairs += self._count(group, whole_weight)
+            self.drop_rarest()
+        warn_of_repairs(repairs)
+
+    def _count(self, tasks: Iterator[Task], weight: int) -> Counter[tuple[str, str]]:
+        """Each thread counts apart, and the counts are kept only if all of the tasks succeed."""
+        counters: list[WordCounter] = []
+
+        def new_worker() -> Callable[[Task], Batch]:
+            counter = WordCounter(self._plan)
+            counters.append(counter)
+
+            def work(task: Task) -> Batch:
+                batch = task()
+                counter.count(batch.documents, weight)
+                return batch
+
+            return work
+
+        repairs: Counter[tuple[str, str]] = Counter()
+        with closing(ordered_map(new_worker, tasks, self._threads)) as batches:
+            for batch in batches:
+                repairs += batch.repairs
+                self._note(batch.bytes_read, len(batch.documents.data) * weight)
+        while counters:
+            self.counter.absorb(counters.pop())
+        return repairs
+
+    def _note(self, bytes_read: int, weighted_bytes: int) -> None:
+        self.bytes_read += bytes_read
+        self.weighted_bytes += weighted_bytes
+        self._bytes_since_drop += bytes_read
+        self._slow.note(self.expected_bytes or self.bytes_read)
+        self._progress("counting", self.bytes_read, self.expected_bytes)
+
+    def _whole_weight(self, weight: float) -> int:
+        if weight == 1:
+            return self.scale
+        check_weight(weight)
+        exact = Fraction(round(weight * _MAX_WEIGHT), _MAX_WEIGHT)
+        factor = math.lcm(self.scale, exact.denominator) // self.scale
+        if factor > 1:
+            self.counter.table.multiply(factor)
+            self.scale *= factor
+            self.weighted_bytes *= factor
+            self.dropped_count *= factor
+        return int(exact * self.scale)
+
+
+def check_weight(weight: float) -> None:
+    if not 1 / _MAX_WEIGHT <= weight <= _MAX_WEIGHT:
+        raise UsageError(f"a weight cannot be {quote(weight)}; give one from {1 / _MAX_WEIGHT} to {_MAX_WEIGHT}")

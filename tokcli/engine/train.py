@@ -1,0 +1,137 @@
+"""Training a tokenizer: a new one, a larger one or a smaller one."""
+
+from dataclasses import fields
+from typing import NamedTuple
+
+from tokcli.engine.counting import Counts
+from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.models.bpe import Bpe
+from tokcli.models.unigram import Unigram
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.stages import divide
+from tokcli.progress import Progress, no_progress
+from tokcli.training import extend, fresh, prune
+from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions, require_range
+from tokcli.training.recipe import is_byte_level, make_recipe
+from tokcli.training.statistics import count_tokens
+from tokcli.training.task import Task
+from tokcli.training.word_rules import training_stages
+
+_FOR_EXTENDING = ("min_frequency", "max_token_length", "character_coverage")
+# With byte fallback nothing is lost by leaving out the very rarest characters.
+_COVERAGE_WITH_FALLBACK = 0.99995
+
+
+class Result(NamedTuple):
+    pipeline: Pipeline
+    tokens: int | None  # what the counted text takes, if training has found that out
+    new_to_old: dict[int, list[int]]  # after extending
+    old_to_new: dict[int, int]  # after pruning
+
+
+class TrainJob:
+    def __init__(
+        self,
+        options: TrainingOptions,
+        *,
+        like: Pipeline | None = None,
+        extending: Pipeline | None = None,
+        pruning: Pipeline | None = None,
+        max_words: int | None = None,
+        jobs: int | None = None,
+        progress: Progress = no_progress,
+    ) -> None:
+        if sum(base is not None for base in (like, extending, pruning)) > 1:
+            raise UsageError("--like, --extend and --prune do different things; choose one")
+        require_range("--max-words", max_words, 1, 1 << 32)
+        self._options, self._progress = options, progress
+        self._extending, self._pruning = extending, pruning
+        self.base = extending or pruning
+        if self.base:
+            fixed = [entry.name for entry in fields(options) if pruning or entry.name not in _FOR_EXTENDING]
+            options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
+            self._recipe, self.pipeline = None, self.base
+        else:
+            self._recipe = make_recipe(options, like)
+            self.pipeline = self._recipe.skeleton
+        if extending:
+            extend.check_extensible(extending)
+        if extending and is_byte_level(extending):
+            options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
+        if pruning:
+            stages = divide(pruning.steps, pruning.model)
+        else:
+            stages = training_stages(self.pipeline, has_own_pattern=options.pattern is not None)
+        self.counts = Counts(stages, max_words, jobs, progress)
+
+    def check_errors_policy(self, errors: str) -> None:
+        if errors == "bytes" and not (is_byte_level(self.pipeline) or self._falls_back):
+            raise UsageError("--errors bytes needs a byte-level or byte-fallback model; use replace or skip")
+
+    def target_size(self, vocab_size: int | None, add: int | None) -> int:
+        """The size that is asked for, checked as far as it can be before any text is read."""
+        require_range("--vocab-size", vocab_size, 1)
+        require_range("--add", add, 1)
+        if self._extending and (add is None) == (vocab_size is None):
+            raise UsageError("--extend needs to know how many tokens to add; give either --add or --vocab-size")
+        if add is not None and not self._extending:
+            raise UsageError("--add goes with --extend; for a new vocabulary, give --vocab-size")
+        size = self.pipeline.id_limit + add if add else vocab_size or DEFAULT_VOCAB_SIZE
+        require_range("--vocab-size", size, self.pipeline.id_limit + 1 if self._extending else 1)
+        if self._recipe:
+            fresh.check_size(self._recipe, self._task(size))
+        if self._pruning:
+            prune.essential_ids(self._pruning, self._task(size))
+        return size
+
+    def train(self, size: int) -> Result:
+        self.counts.drop_rarest()
+        if not len(self.counts.counter.table):
+            raise InputError("there is no text to train on; give a corpus that is not empty")
+        self._warn_of_dropped_words()
+        try:
+            result = self._train(self._task(size))
+        except OverflowError as error:
+            raise InputError(f"cannot train on {error}; bound them with --max-words") from None
+        reached = result.pipeline.id_limit
+        if reached < size and not (self._recipe and self._recipe.algorithm == "char" and size == DEFAULT_VOCAB_SIZE):
+            remedy = "add text" + (
+                " or lower --min-frequency" if self._task(size).min_count > self.counts.scale else ""
+            )
+            warn(f"the corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
+        return result
+
+    def tokens_with(self, pipeline: Pipeline) -> int:
+        """What the counted text takes, at the scale of the counts."""
+        return sum(count_tokens(self.counts.counter, pipeline.model))
+
+    @property
+    def _falls_back(self) -> bool:
+        return isinstance(self.pipeline.model, Bpe | Unigram) and self.pipeline.model.byte_fallback
+
+    def _task(self, size: int) -> Task:
+        options = self._options
+        min_frequency = options.min_frequency
+        if min_frequency is None:
+            min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
+        coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self._falls_back else 1.0)
+        min_count = min_frequency * self.counts.scale
+        return Task(self.counts.counter, size, min_count, options.max_token_length, coverage, self._progress)
+
+    def _train(self, task: Task) -> Result:
+        if self._recipe:
+            definition, trained = fresh.train_fresh(self._recipe, task)
+            return Result(Pipeline(definition), trained.tokens, {}, {})
+        if self._extending:
+            definition, trained = extend.extend(self._extending, task)
+            return Result(Pipeline(definition), trained.tokens, extend.replaced_ids(self._extending, trained.model), {})
+        definition, new_ids = prune.prune(self.pipeline, task)
+        return Result(Pipeline(definition), None, {}, new_ids)
+
+    def _warn_of_dropped_words(self) -> None:
+        counts = self.counts
+        if counts.dropped_words:
+            warn(
+                f"--max-words dropped {plural(counts.dropped_words, 'rare word')}, "
+                f"with {plural(counts.dropped_count // counts.scale, 'occurrence')} in all"
+            )

@@ -1,0 +1,20 @@
+"""How a corpus is cut into words for training, which may be finer than the tokenizer itself cuts."""
+
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.stages import Stages, divide, unsplit_marker
+from tokcli.pipeline.steps import Cut
+from tokcli.text.pattern import Pattern
+from tokcli.training.recipe import is_byte_level
+
+# With _ for the space marker. SentencePiece's rules, roughly: letters, each digit and symbols stay apart.
+_WORDS = r"_?[\p{L}\p{M}]+|\p{N}|_?[^_\s\p{L}\p{M}\p{N}]+|_+(?![^_])|_+|\s"
+_SPELLED_WORDS = r"_?[^_]+|_+(?![^_])|_+"
+
+
+def training_stages(pipeline: Pipeline, *, has_own_pattern: bool) -> Stages:
+    """Where the pipeline leaves whole lines to the model, tokens are still learned within words."""
+    marker = "" if has_own_pattern else unsplit_marker(pipeline.steps)
+    if not marker:
+        return divide(pipeline.steps, None)
+    source = (_SPELLED_WORDS if is_byte_level(pipeline) else _WORDS).replace("_", rf"\x{{{ord(marker):x}}}")
+    return divide([*pipeline.steps, Cut(Pattern.parse(source))], None)
