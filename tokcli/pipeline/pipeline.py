@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from tokcli.errors import InputError
+from tokcli.errors import InputError, quote
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
@@ -12,7 +12,7 @@ from tokcli.pipeline.normalizers import normalizer_steps
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.post_processors import Template
 from tokcli.pipeline.pre_tokenizers import pre_tokenizer_steps
-from tokcli.pipeline.spec import Spec
+from tokcli.pipeline.spec import Spec, refuse
 from tokcli.pipeline.steps import SpellBytes, Step, run_steps
 from tokcli.text.byte_alphabet import ALPHABET
 
@@ -97,8 +97,10 @@ class Pipeline:
         return "".join(piece.text for piece in run_steps(self._normalizer, Piece(token.content)))
 
     def _finder(self, *, normalized: bool, literal_special: bool) -> list[Step]:
-        chosen = ((id_, token) for id_, token in self.added.items() if token.normalized == normalized)
-        tokens = {spelling: (id_, token) for id_, token in chosen if (spelling := self._spelling(token))}
+        tokens = {self._spelling(t): (id_, t) for id_, t in self.added.items() if t.normalized == normalized}
+        if "" in tokens:  # HF would find it between all characters, or crash
+            content = quote(tokens[""][1].content)
+            refuse("added_tokens", f"the normalizer leaves nothing of {content}", 'set its "normalized" to false')
         return [FindTokens(tokens, literal_special=literal_special)] if tokens else []
 
     def _decoder_input(self, id_: int, token: AddedToken) -> str:

@@ -25,13 +25,16 @@ class Bpe : public Model {
       : Model(unk_id, std::move(byte_ids)),
         symbols_(symbols.size() * 2),
         merges_(merges.size() / 3),
+        filter_(merges.size() / 3),
         whole_words_(whole_words),
         options_(std::move(options)),
         ranks_fit_keys_(merges.size() / 3 < (1 << 23) - 1) {
     for (auto [point, place, id] : symbols) symbols_.at(point, place) = id;
     for (u32 rank = 0; rank < merges.size() / 3; ++rank) {
       const u32* merge = &merges[size_t{rank} * 3];
-      if (!hidden.contains(merge[2])) merges_.at(merge[0], merge[1]) = {rank, merge[2]};
+      if (hidden.contains(merge[2])) continue;
+      merges_.at(merge[0], merge[1]) = {rank, merge[2]};
+      filter_.add(merge[0], merge[1]);
     }
   }
 
@@ -55,6 +58,10 @@ class Bpe : public Model {
   struct Merge {
     u32 rank, result;
   };
+
+  const Merge* find(u32 left, u32 right) const {
+    return filter_.may_hold(left, right) ? merges_.find(left, right) : nullptr;
+  }
 
   void spell(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
     bool unknown_is_due = false;
@@ -88,10 +95,11 @@ class Bpe : public Model {
     u32 results[kMaxRescanned];
     u8 before[kMaxRescanned + 1], after[kMaxRescanned];
     auto look_up = [&](u32 at) {
-      const Merge* merge = after[at] < count ? merges_.find(ids[at], ids[after[at]]) : nullptr;
+      const Merge* merge = after[at] < count ? find(ids[at], ids[after[at]]) : nullptr;
       keys[at] = merge ? static_cast<int>(merge->rank << 8 | at) : kNoMerge;
       if (merge) results[at] = merge->result;
     };
+    for (u32 at = 0; at + 1 < count; ++at) merges_.prefetch_pair(ids[at], ids[at + 1]);
     for (u32 at = 0; at < count; ++at) {
       before[at] = static_cast<u8>(at - 1);
       after[at] = static_cast<u8>(at + 1);
@@ -107,6 +115,7 @@ class Bpe : public Model {
       keys[gone] = kNoMerge;
       after[at] = after[gone];
       before[after[at]] = static_cast<u8>(at);
+      if (after[at] < count) merges_.prefetch_pair(ids[at], ids[after[at]]);
       if (at > 0) look_up(before[at]);
       look_up(at);
     }
@@ -119,7 +128,7 @@ class Bpe : public Model {
     skipped.clear();
     links.resize(size_t{count} + 1);
     auto merge_at = [&](u32 at) {
-      return ids[at] != kNone && links[at].after < count ? merges_.find(ids[at], ids[links[at].after]) : nullptr;
+      return ids[at] != kNone && links[at].after < count ? find(ids[at], ids[links[at].after]) : nullptr;
     };
     auto push = [&](u64 key) {
       queue.push_back(key);
@@ -158,6 +167,7 @@ class Bpe : public Model {
 
   PairMap<u32> symbols_;
   PairMap<Merge> merges_;
+  PairFilter filter_;
   Trie whole_words_;
   BpeOptions options_;
   bool ranks_fit_keys_;

@@ -1,4 +1,4 @@
-// A hash map from two 32-bit numbers to a value, and a byte trie built on it.
+// A hash map from two 32-bit numbers to a value, a filter to go before it, and a byte trie built on it.
 #pragma once
 
 #include "utf8.hpp"
@@ -65,6 +65,24 @@ class PairMap {
 
   Slots<Slot> slots_;
   size_t count_ = 0;
+};
+
+// Two bits for each pair. It fits in cache where the map does not, and rules out most absent pairs.
+class PairFilter {
+ public:
+  explicit PairFilter(size_t pairs) : words_(pairs / 8) {}
+
+  void add(u32 first, u32 second) { *words_.home(hash(first, second)) |= bits(hash(first, second)); }
+  bool may_hold(u32 first, u32 second) const {
+    u64 hashed = hash(first, second);
+    return (*words_.home(hashed) & bits(hashed)) == bits(hashed);
+  }
+
+ private:
+  static u64 hash(u32 first, u32 second) { return first * 0x9E3779B97F4A7C15 + second * 0xC2B2AE3D27D4EB4F; }
+  static u64 bits(u64 hash) { return u64{1} << (hash >> 58) | u64{1} << (hash >> 52 & 63); }
+
+  Slots<u64> words_;
 };
 
 using Entries = std::vector<std::pair<std::string_view, u32>>;

@@ -1,0 +1,27 @@
+"""The engine's jobs on bytes in memory, with any block size."""
+
+import io
+
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import open_stream
+from tokcli.engine.decode import DecodeJob, DecodeOptions
+from tokcli.engine.encode import EncodeJob, make_frame
+from tokcli.idfiles.writers import new_writer
+from tokcli.kernels.encoder import dropout_for
+
+
+def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **read_options):
+    settings = {"add_special": True, "bos": False, "eos": False, "max_length": None, "pad_id": None} | (frame or {})
+    writer = new_writer(format, pipeline, 4)
+    job = EncodeJob(pipeline, make_frame(pipeline, **settings), writer, dropout_for(pipeline, dropout, 7))
+    parts = []
+    tasks = job.read([open_stream(io.BytesIO(data))], ReadOptions(**read_options))
+    job.run(tasks, parts.append, jobs=jobs, has_parts=read_options.get("unit") == "file")
+    return parts
+
+
+def decode(pipeline, data, *, format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):
+    parts = []
+    job = DecodeJob(pipeline, DecodeOptions(format, 4, ends_lines, skip_special, block_size))
+    job.run([open_stream(io.BytesIO(data))], parts.append, jobs=jobs)
+    return b"".join(parts)

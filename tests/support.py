@@ -1,0 +1,130 @@
+"""Where test data and oracles are found, and how the command is run."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tokcli.kernels import backend
+
+ROOT = Path(__file__).resolve().parent.parent
+CORPORA = ROOT / "corpora"
+PROSE, CODE = CORPORA / "prose.txt", CORPORA / "code.txt"
+TOKCLI = [sys.executable, "-m", "tokcli"]
+GPT2 = "openai-community/gpt2"
+# tokenizers 1.x has the same import name as 0.23, so `make setup` puts it in a directory of its own.
+TOKENIZERS_1 = Path(sys.prefix) / "tokenizers-1"
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def shared(name):
+    path = Path(os.environ.get("TOKCLI_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    if not path.exists():
+        unavailable(f"the test data {name} is absent; set TOKCLI_TEST_DATA")
+    return path
+
+
+@cache
+def hub_file(repository, name="tokenizer.json"):
+    import huggingface_hub
+
+    cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    try:
+        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
+    except OSError as error:
+        unavailable(f"{repository} cannot be downloaded: {error}")
+
+
+def run(*arguments, stdin=b"", status=0, env=None, cwd=None):
+    """Run tokcli. The result has `stdout` as bytes, and `out` and `err` as text."""
+    result = subprocess.run(
+        [*TOKCLI, *map(str, arguments)],
+        input=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_output=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=120,
+    )
+    result.out, result.err = result.stdout.decode(errors="replace"), result.stderr.decode()
+    assert result.returncode == status, result.err
+    assert "Traceback" not in result.err
+    return result
+
+
+def refusal(*arguments, status=1, **options):
+    """The one line with which tokcli refuses."""
+    lines = run(*arguments, status=status, **options).err.splitlines()
+    assert len(lines) == 1, lines
+    assert lines[0].startswith("tokcli: error: ")
+    return lines[0]
+
+
+def id_rows(text):
+    return [[int(word) for word in line.split()] for line in text.splitlines()]
+
+
+@contextlib.contextmanager
+def using_backend(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKCLI_BACKEND", name)
+        backend.is_native.cache_clear()
+        try:
+            yield
+        finally:
+            backend.is_native.cache_clear()
+
+
+def hf(path):
+    """tokenizers 0.23.3, with nothing cut or padded."""
+    import tokenizers
+
+    oracle = tokenizers.Tokenizer.from_file(str(path))
+    oracle.no_truncation()
+    oracle.no_padding()
+    return oracle
+
+
+_VERSION_1_SCRIPT = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+import tokenizers
+assert tokenizers.__version__.startswith("1.")
+path, texts, resaved = json.load(sys.stdin)
+tokenizer = tokenizers.Tokenizer.from_file(path)
+if resaved:
+    tokenizer.save(resaved)
+compiled = tokenizer.compile()
+json.dump([compiled.encode(text).ids for text in texts], sys.stdout)
+"""
+
+
+def hf1_ids(path, texts, resave_to=None):
+    """The ids that tokenizers 1.x gives. It can also save the file again, as version 2.0."""
+    if not TOKENIZERS_1.exists():
+        unavailable("tokenizers 1.x is absent; run make setup")
+    request = json.dumps([str(path), texts, resave_to and str(resave_to)])
+    command = [sys.executable, "-c", _VERSION_1_SCRIPT, TOKENIZERS_1]
+    return json.loads(subprocess.run(command, input=request, text=True, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def write_json(path, document):
+    path.write_text(json.dumps(document), encoding="utf-8")
+    return path
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def lines_of(path):
+    return path.read_text(encoding="utf-8").split("\n")[:-1]
