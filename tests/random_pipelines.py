@@ -7,7 +7,19 @@ import tokenizers
 from hard_text import FRAGMENTS, hard_string
 
 BEHAVIORS = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
-PATTERNS = [r"\s+", r" {2,}", r"\p{L}+|\d", r"a*", r"ab|a", r"\s+$", r"^.", r"\b", r"[^\w\s]+", r"(?i:'s|e)", r"(?<=a)b"]
+PATTERNS = [
+    r"\s+",
+    r" {2,}",
+    r"\p{L}+|\d",
+    r"a*",
+    r"ab|a",
+    r"\s+$",
+    r"^.",
+    r"\b",
+    r"[^\w\s]+",
+    r"(?i:'s|e)",
+    r"(?<=a)b",
+]
 PATTERNS += [r"\s+(?!\S)|\s+| ?\p{L}+", r"\p{N}{1,3}+", r"a+?b", r"[0-9][0-9][0-9]", r".{1,3}"]
 
 
@@ -120,7 +132,9 @@ def model(rng, words):
 
 def bpe(rng, words, chars, byte_tokens):
     prefix, suffix = rng.choice([("", ""), ("", ""), ("", ""), ("##", ""), ("", "</w>"), ("##", "</w>")])
-    tokens = dict.fromkeys(["<unk>", *byte_tokens, *(p + c + s for c in chars for p in ("", prefix) for s in ("", suffix))])
+    tokens = dict.fromkeys(
+        ["<unk>", *byte_tokens, *(p + c + s for c in chars for p in ("", prefix) for s in ("", suffix))]
+    )
     merges = []
     for word in filter(None, words[:60]):
         symbols = [word[0], *(prefix + char for char in word[1:])]
@@ -163,12 +177,20 @@ def random_tokenizer(seed, charsmap):
         "decoder": several(rng, decoder, "decoders"),
         "model": {"type": "WordLevel", "vocab": {"<unk>": 0}, "unk_token": "<unk>"},
     }
+    for stage in (document["normalizer"] or {}).get("normalizers", [])[:-1]:
+        # Text inserted before the first character makes HF's next normalizer crash or repeat it.
+        if stage.get("pattern") in ({"Regex": "a*"}, {"Regex": r"\b"}):
+            stage["content"] = ""
     splitter = tokenizers.Tokenizer.from_str(json.dumps(document))
     words = []
     for _ in range(25):
         text = normalized(splitter, hard_string(rng, fragments)) or ""
         try:
-            words += [word for word, _ in splitter.pre_tokenizer.pre_tokenize_str(text)] if splitter.pre_tokenizer else [text]
+            words += (
+                [word for word, _ in splitter.pre_tokenizer.pre_tokenize_str(text)]
+                if splitter.pre_tokenizer
+                else [text]
+            )
         except BaseException as error:
             if not is_oracle_crash(error):
                 raise

@@ -31,7 +31,17 @@ USUAL += [
     r"(?m).{2}|a{,2}b|a{2}?c",
     r"(?i)[a-f]+|k|\x{3c3}",
 ]
-UNUSUAL = [r"^\s*", r"\b\w", r"\B.", r"a*", r".\Z", r"\A.|.\z", r"(?<=a|bc)\p{L}", r"(?>a|ab)c", r"\d{1,3}(?=(?:\d{3})*\b)"]
+UNUSUAL = [
+    r"^\s*",
+    r"\b\w",
+    r"\B.",
+    r"a*",
+    r".\Z",
+    r"\A.|.\z",
+    r"(?<=a|bc)\p{L}",
+    r"(?>a|ab)c",
+    r"\d{1,3}(?=(?:\d{3})*\b)",
+]
 
 
 def hf_words(source, text, behavior="isolated"):

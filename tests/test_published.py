@@ -71,26 +71,27 @@ def test_tokens_offsets_and_word_ids(published):
 
 
 def has_listed_difference(ours, oracle, text):
-    """HF's offsets miss part of a token's source only where characters are merged, reordered or dropped."""
+    """HF's offsets miss part of a token's source only where characters are merged, reordered or deleted."""
     if oracle.normalizer is None:
         return ours.decode(ours.encode(text)) != text
     whole = oracle.normalizer.normalize_str(text)
     # Between two letters, so that a rule for the start of a text does not count.
     alone = [oracle.normalizer.normalize_str(f"|{char}|").partition("|")[2][:-1] for char in text]
-    return "".join(alone) != whole or ("Precompiled" in str(oracle.normalizer) and not alone[0])
+    return "".join(alone) != whole or ("Precompiled" in str(oracle.normalizer) and "" in alone)
 
 
 def test_decoded_text(published):
-    source, ours, path, oracle = published
-    if source.name == "clip":
-        oracle = transformers.AutoTokenizer.from_pretrained(source).backend_tokenizer  # it turns </w> into spaces
+    source, ours, _, oracle = published
     for ids in ours.encode_batch(documents() + short_texts()):
         for skip in (False, True):
-            assert ours.decode(ids, skip_special_tokens=skip) == oracle.decode(ids, skip_special_tokens=skip)
+            expected = oracle.decode(ids, skip_special_tokens=skip)
+            if source.name == "clip":  # CLIPTokenizer does this outside its tokenizer.json
+                expected = expected.replace("</w>", " ").removesuffix(" ")
+            assert ours.decode(ids, skip_special_tokens=skip) == expected
 
 
 def test_a_whole_file_streams_in_the_kernels(published):
-    source, ours, _, oracle = published
+    _, ours, _, oracle = published
     assert ours._plan(False, False).is_compiled
     text = "".join(documents())
     parts = jobs.encode(ours._pipeline, text.encode(), unit="file", block_size=20_000, jobs=2)
@@ -123,7 +124,9 @@ def test_the_file_that_version_1_saves(published, tmp_path):
     [("gpt-2", GPT2), ("bert-bge", ON_THE_HUB[2]), ("roberta-bpe", ON_THE_HUB[1]), ("qwen2", "qwen2.5/tokenizer.json")],
 )
 def test_llama_cpp_vectors(vectors, name, backend):
-    texts = shared(f"llamacpp/ggml-vocab-{vectors}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = (
+        shared(f"llamacpp/ggml-vocab-{vectors}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    )
     expected = id_rows(shared(f"llamacpp/ggml-vocab-{vectors}.gguf.out").read_text())
     tokenizer = tokcli.load(hub_file(name) if name in ON_THE_HUB else shared(name))
     assert len(texts) == 46
@@ -148,7 +151,10 @@ def test_saved_truncation_and_padding_are_not_applied():
 
 
 def test_literal_special_tokens_stay_text(gpt2, backend):
-    assert run("encode", "-t", gpt2, "--literal-special", "--text", "a<|endoftext|>b").out == "64 27 91 437 1659 5239 91 29 65\n"
+    assert (
+        run("encode", "-t", gpt2, "--literal-special", "--text", "a<|endoftext|>b").out
+        == "64 27 91 437 1659 5239 91 29 65\n"
+    )
     t5 = tokcli.load(hub_file("google-t5/t5-small"))
     ids = t5.encode("a</s>b", literal_special=True)
     assert ids.index(1) == len(ids) - 1

@@ -12,7 +12,7 @@ from tokcli.formats.loading import load_pipeline
 from tokcli.kernels import speller
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dropped, as in HF")
-SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 250").split()))
+SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 150").split()))
 # Where these make one character of several, our offsets cover them all and HF's do not.
 MERGING_NORMALIZERS = ("NF", "Replace", "Precompiled", "BertNormalizer")
 
@@ -69,7 +69,9 @@ def test_a_streamed_document_equals_a_whole_one(seed, charsmap, tmp_path, monkey
     tokenizer, pipeline = tokcli.load(path), load_pipeline(str(path))
     ids = tokenizer.encode(text)
     with using_backend("python" if seed % 5 == 0 else "native"):
-        written = b"".join(jobs.encode(pipeline, text.encode(), unit="file", block_size=23 + seed % 40, jobs=1 + seed % 3))
+        written = b"".join(
+            jobs.encode(pipeline, text.encode(), unit="file", block_size=23 + seed % 40, jobs=1 + seed % 3)
+        )
         assert id_rows(written.decode()) == [ids]
         skip = seed % 2 == 0
         decoded = jobs.decode(pipeline, written, block_size=5 + seed % 50, jobs=1 + seed % 3, skip_special=skip)

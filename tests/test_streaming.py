@@ -21,7 +21,12 @@ ways = st.fixed_dictionaries({"block_size": st.integers(1, 200), "jobs": st.inte
 formats = st.sampled_from(["ids", "tokens", "jsonl", "bin"])
 backends = st.sampled_from(["native", "python"])
 frames = st.fixed_dictionaries(
-    {"bos": st.booleans(), "eos": st.booleans(), "max_length": st.none() | st.integers(2, 90), "pad_id": st.sampled_from([None, 3])}
+    {
+        "bos": st.booleans(),
+        "eos": st.booleans(),
+        "max_length": st.none() | st.integers(2, 90),
+        "pad_id": st.sampled_from([None, 3]),
+    }
 )
 
 
@@ -42,16 +47,31 @@ def test_any_text_survives(pipeline, text, format, way, backend):
 @given(mostly_text, formats, ways, backends)
 def test_any_bytes_survive(pipeline, data, format, way, backend):
     with using_backend(backend):
-        ids = b"".join(jobs.encode(pipeline, data, format=format, unit="file", input_format="raw", errors="bytes", **way))
+        ids = b"".join(
+            jobs.encode(pipeline, data, format=format, unit="file", input_format="raw", errors="bytes", **way)
+        )
         assert jobs.decode(pipeline, ids, format=format, **way) == data
 
 
 @given(
-    mostly_text, formats, st.sampled_from(["line", "file"]), st.sampled_from(["replace", "skip", "bytes"]),
-    frames, st.sampled_from([None, 0.2]), ways, ways,
+    mostly_text,
+    formats,
+    st.sampled_from(["line", "file"]),
+    st.sampled_from(["replace", "skip", "bytes"]),
+    frames,
+    st.sampled_from([None, 0.2]),
+    ways,
+    ways,
 )
 def test_backends_agree(pipeline, data, format, unit, errors, frame, dropout, one_way, another):
-    options = {"format": format, "unit": unit, "errors": errors, "frame": frame, "dropout": dropout, "encoding": "utf-8"}
+    options = {
+        "format": format,
+        "unit": unit,
+        "errors": errors,
+        "frame": frame,
+        "dropout": dropout,
+        "encoding": "utf-8",
+    }
     with using_backend("python"):
         expected = b"".join(jobs.encode(pipeline, data, **options, **one_way))
     assert b"".join(jobs.encode(pipeline, data, **options, **another)) == expected

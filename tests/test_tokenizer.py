@@ -25,7 +25,9 @@ def fields(encoding, names=FIELDS):
 def test_truncation_with_stride_equals_hf(name, strategy):
     ours, oracle = tokcli.load(hub_file(name)), hf(hub_file(name))
     words = lines_of(PROSE)[0].split()
-    for first, second, max_length, stride, side in itertools.product((2, 5, 8), (3, 5, 8), (15, 16), (0, 1), ("right", "left")):
+    for first, second, max_length, stride, side in itertools.product(
+        (2, 5, 8), (3, 5, 8), (15, 16), (0, 1), ("right", "left")
+    ):
         pair = " ".join(words[:first]), " ".join(words[-second:])
         oracle.enable_truncation(max_length, stride=stride, strategy=strategy, direction=side)
         options = {"max_length": max_length, "stride": stride, "truncation": strategy, "truncation_side": side}
@@ -36,7 +38,9 @@ def test_truncation_with_stride_equals_hf(name, strategy):
                 ours.encode_detailed(*pair, **options)
             continue
         found = ours.encode_detailed(*pair, **options)
-        assert fields(found, [*FIELDS, "type_ids", "sequence_ids"]) == fields(expected, [*FIELDS, "type_ids", "sequence_ids"])
+        assert fields(found, [*FIELDS, "type_ids", "sequence_ids"]) == fields(
+            expected, [*FIELDS, "type_ids", "sequence_ids"]
+        )
         assert list(map(fields, found.overflowing)) == list(map(fields, expected.overflowing))
         if strategy == "longest_first" and side == "right":
             assert ours.encode(*pair, max_length=max_length) == expected.ids
@@ -49,7 +53,11 @@ def test_padding_equals_hf(padding, multiple, side):
     texts = ["The ferry left.", ("Late?", "Ten minutes late."), ""]
     found = ours.encode_batch_detailed(texts, padding=padding, pad_to_multiple_of=multiple, padding_side=side)
     assert list(map(fields, found)) == list(map(fields, oracle.encode_batch(texts)))
-    assert ours.encode_batch(texts, max_length=5) == [[101, 1996, 7115, 2187, 102], [101, 2397, 102, 2702, 102], [101, 102]]
+    assert ours.encode_batch(texts, max_length=5) == [
+        [101, 1996, 7115, 2187, 102],
+        [101, 2397, 102, 2702, 102],
+        [101, 102],
+    ]
 
 
 def test_padding_needs_a_token(gpt2):
@@ -68,7 +76,11 @@ def test_offsets_cover_the_whole_source():
 
 def test_vocabulary(gpt2):
     tokenizer = tokcli.load(gpt2)
-    assert (tokenizer.vocab_size, tokenizer.token_to_id("Hello"), tokenizer.id_to_token(995)) == (50257, 15496, "Ġworld")
+    assert (tokenizer.vocab_size, tokenizer.token_to_id("Hello"), tokenizer.id_to_token(995)) == (
+        50257,
+        15496,
+        "Ġworld",
+    )
     assert tokenizer.token_to_id("no such token") is None
     assert tokenizer.id_to_token(50257) is None
     assert tokenizer.vocab == hf(gpt2).get_vocab()
@@ -117,7 +129,9 @@ def test_dropout_is_seeded_lossless_and_the_same_on_both_backends(trained):
     tokenizer, text = tokcli.load(trained), PROSE.read_text(encoding="utf-8")
     ids = tokenizer.encode(text, dropout=0.3, seed=5)
     assert len(tokenizer.encode(text)) < len(ids) < len(text.encode()) == len(tokenizer.encode(text, dropout=1))
-    assert ids == tokenizer.encode_detailed(text, dropout=0.3, seed=5).ids != tokenizer.encode(text, dropout=0.3, seed=6)
+    assert (
+        ids == tokenizer.encode_detailed(text, dropout=0.3, seed=5).ids != tokenizer.encode(text, dropout=0.3, seed=6)
+    )
     assert tokenizer.decode(ids) == text
     with using_backend("python"):
         assert tokcli.load(trained).encode(text, dropout=0.3, seed=5) == ids

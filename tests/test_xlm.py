@@ -51,10 +51,10 @@ def test_codes_and_counts_give_the_same_ids_as_json(directory):
 
 
 def test_offsets_point_into_the_text(directory):
-    text = "I  don’t speak «Français»…"
+    text = "I  don’t speak «Français» now…"
     encoding = tokcli.load(directory).encode_detailed(text, add_special_tokens=False)
     sources = [text[start:end] for start, end in encoding.offsets]
-    assert sources == ["I", "don", "’t", "speak", "«", "Franç", "ais", "»", "…"]
+    assert sources == ["I", "don", "’t", "speak", "«", "Franç", "ais", "»", "now", "…"]
 
 
 def test_saving_needs_a_directory(directory, tmp_path):

@@ -24,7 +24,7 @@ class Decode(UsesTokenizer):
         'tokcli decode --text "[15496, 995]" -t openai-community/gpt2',
     )
 
-    inputs: Sequence[str] = option(repeatable=True, metavar="[FILE]...", help="Files of ids; - or none for stdin.")
+    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files of ids; - or none for stdin.")
     text: Sequence[str] = option(
         "--text", repeatable=True, metavar="IDS", group="Input", help="Decode this, not files."
     )

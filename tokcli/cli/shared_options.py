@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tokcli.cli.options import Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
-from tokcli.errors import TokenizerError, UsageError, quote
+from tokcli.errors import TokenizerError
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
@@ -16,7 +16,7 @@ DEFAULT_TOKENIZER = "tokenizer.json"
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ReadsText(Command):
-    inputs: Sequence[str] = option(repeatable=True, metavar="[FILE]...", help="Files to read; - or none for stdin.")
+    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files to read; - or none for stdin.")
     input_format: str | None = option(
         "--input-format",
         choices=INPUT_FORMATS,
@@ -83,11 +83,4 @@ class SetsRoles(Command):
 
     def with_roles(self, pipeline: Pipeline) -> Pipeline:
         chosen = {"bos": self.bos_token, "eos": self.eos_token, "pad": self.pad_token}
-        roles = {role: token for role, token in chosen.items() if token is not None}
-        for role, token in roles.items():
-            if pipeline.token_to_id(token) is None:
-                raise UsageError(f"--{role}-token {quote(token)} is not in the vocabulary; name one of its tokens")
-        if not roles:
-            return pipeline
-        definition = replace(pipeline.definition, roles=pipeline.definition.roles | roles)
-        return Pipeline(definition, literal_special=pipeline.literal_special)
+        return pipeline.with_roles({role: token for role, token in chosen.items() if token is not None})

@@ -17,7 +17,8 @@ from tokcli.training.statistics import count_tokens
 from tokcli.training.task import Task
 from tokcli.training.word_rules import training_stages
 
-_FOR_EXTENDING = ("min_frequency", "max_token_length", "character_coverage")
+_FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
+_FOR_EXTENDING = (*_FOR_PRUNING, "min_frequency", "max_token_length", "character_coverage")
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
 
@@ -45,10 +46,12 @@ class TrainJob:
             raise UsageError("--like, --extend and --prune do different things; choose one")
         require_range("--max-words", max_words, 1, 1 << 32)
         self._options, self._progress = options, progress
-        self._extending, self._pruning = extending, pruning
-        self.base = extending or pruning
+        self._extending = extending and extending.with_roles(options.roles)
+        self._pruning = pruning and pruning.with_roles(options.roles)
+        self.base = self._extending or self._pruning
         if self.base:
-            fixed = [entry.name for entry in fields(options) if pruning or entry.name not in _FOR_EXTENDING]
+            allowed = _FOR_PRUNING if pruning else _FOR_EXTENDING
+            fixed = [entry.name for entry in fields(options) if entry.name not in allowed]
             options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
             self._recipe, self.pipeline = None, self.base
         else:

@@ -1,79 +1,98 @@
 """A model's tokenizer files from the Hugging Face Hub, through huggingface_hub and its cache."""
 
+import contextlib
 import os
-import re
+from collections.abc import Iterator
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import logging
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from tokcli.errors import TokenizerError
 from tokcli.formats.config import CONFIG_FILES
 
-_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@(\S+))?", re.ASCII)
-_FILE_SUFFIXES = (".json", ".txt", ".model", ".tiktoken", ".gguf")
-
-
-def is_hub_name(name: str) -> bool:
-    """False for what is more likely a mistyped path, which then gets its own message and no request."""
-    return bool(_NAME.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
+_MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_PATIENCE = 10  # seconds for the Hub's first answer
 
 
 def fetch(name: str) -> str:
     """The directory in the cache that holds the files."""
-    from huggingface_hub import constants, errors, hf_hub_download
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
     repository, _, revision = name.partition("@")
+    obstacle: BaseException | None = None
+    try:
+        with _quietly():
+            obstacle = _obstacle(repository, revision or None)
+            if directory := _download(repository, revision or None, is_offline=obstacle is not None):
+                return directory
+    except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+        obstacle = error.__cause__ or error
+    raise TokenizerError(_explain(obstacle, name))
 
+
+def _obstacle(repository: str, revision: str | None) -> Exception | None:
+    """One request with no retries: with no network, each download would keep trying for half a minute."""
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _MAIN_FILES[0], revision=revision), timeout=_PATIENCE)
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        return None if _status(error) in (429, 500, 502, 503, 504) else error  # those are worth retrying
+    return None
+
+
+def _download(repository: str, revision: str | None, *, is_offline: bool) -> str | None:
     def download(file: str, revision: str | None) -> str | None:
-        try:
-            return hf_hub_download(repository, file, revision=revision)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.LocalEntryNotFoundError as error:
-            # With no network, the cache may still hold a whole tokenizer that lacks this file.
-            unreachable.append(error)
-            return None
+        missing = errors.LocalEntryNotFoundError if is_offline else errors.RemoteEntryNotFoundError
+        with contextlib.suppress(missing):
+            return hub.hf_hub_download(repository, file, revision=revision, local_files_only=is_offline)
+        return None
 
-    unreachable: list[Exception] = []
-    showed_progress = not are_progress_bars_disabled()
+    main = next(filter(None, (download(file, revision) for file in _MAIN_FILES)), None)
+    if main is None:
+        return None
+    directory = os.path.dirname(main)
+    commit = os.path.basename(directory)
+    for file in CONFIG_FILES if main.endswith(_MAIN_FILES[0]) else (*CONFIG_FILES, "merges.txt", "config.json"):
+        # The cache also knows which files a commit lacks.
+        if hub.try_to_load_from_cache(repository, file, revision=commit) is None:
+            download(file, commit)
+    return directory
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _explain(obstacle: BaseException | None, name: str) -> str:
+    repository, _, revision = name.partition("@")
+    if obstacle is None:
+        return f"{name} has no tokenizer.json, vocab.json or vocab.txt; name a model that has one"
+    if isinstance(obstacle, errors.GatedRepoError):
+        return f"{name} is a gated model; accept its terms at https://huggingface.co/{repository}, then set HF_TOKEN"
+    if isinstance(obstacle, errors.RevisionNotFoundError):
+        return f"{repository} has no revision {revision}; check the name after the @"
+    if isinstance(obstacle, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{name} is neither a file here nor a model on the Hub; check the spelling, or set HF_TOKEN"
+    if constants.HF_HUB_OFFLINE:
+        reason = "HF_HUB_OFFLINE forbids a download; unset it, or give a local path"
+    elif status := _status(obstacle):
+        reason = f"the Hub refused it with HTTP {status}; check the spelling and HF_TOKEN, or give a local path"
+    elif isinstance(obstacle, OSError) and obstacle.filename:
+        reason = f"the download failed ({obstacle.strerror}); check the cache directory, which HF_HOME sets"
+    else:
+        reason = "the Hub cannot be reached; check the network, or give a local path"
+    return f"{name} is not a file here and is not cached, and {reason}"
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity, showed_bars = logging.get_verbosity(), not are_progress_bars_disabled()
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     disable_progress_bars()
     try:
-        mains = ("tokenizer.json", "vocab.json", "vocab.txt")
-        main = next(filter(None, (download(file, revision or None) for file in mains)), None)
-        if main:
-            directory = os.path.dirname(main)
-            companions = (
-                CONFIG_FILES if main.endswith("tokenizer.json") else (*CONFIG_FILES, "merges.txt", "config.json")
-            )
-            for file in companions:
-                download(file, revision or None)
-            return directory
-    except errors.GatedRepoError:
-        raise TokenizerError(
-            f"{name} is a gated model; accept its terms at https://huggingface.co/{repository}, then set HF_TOKEN"
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise TokenizerError(f"{repository} has no revision {revision}; check the name after the @") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise TokenizerError(
-            f"{name} is neither a file here nor a model on the Hub; check the spelling, or set HF_TOKEN"
-        ) from None
-    except (errors.HfHubHTTPError, OSError) as error:
-        unreachable.append(error)
+        yield
     finally:
-        if showed_progress:
+        logging.set_verbosity(verbosity)
+        if showed_bars:
             enable_progress_bars()
-    if not unreachable:
-        raise TokenizerError(f"{name} has no tokenizer.json, vocab.json or vocab.txt; name a model that has one")
-    raise TokenizerError(
-        f"{name} is not a file here and is not cached, and {_why(unreachable[0], constants.HF_HUB_OFFLINE)}"
-    )
-
-
-def _why(error: BaseException, is_offline: bool) -> str:
-    if is_offline:
-        return "HF_HUB_OFFLINE forbids a download; unset it, or give a local path"
-    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-    if status:
-        return f"the Hub refused it with HTTP {status}; check the spelling and HF_TOKEN, or give a local path"
-    if isinstance(error, OSError) and error.strerror:
-        return f"the download failed ({error.strerror}); check the cache directory, which HF_HOME sets"
-    return "the Hub cannot be reached; check the network, or give a local path"

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from tokcli.errors import TokenizerError, UsageError, require_choice
 from tokcli.formats.config import read_config
-from tokcli.formats.hub import fetch, is_hub_name
 from tokcli.formats.text_files import naming, read_utf8
 from tokcli.formats.tokenizer_json import parse_document, read_definition
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 
 _BINARY_SUFFIXES = (".model", ".gguf", ".tiktoken")
+_HUB_NAME = r"(?a)(\w[\w.-]*/)?\w[\w.-]*(@\S+)?"
 
 
 def load_pipeline(
@@ -41,7 +41,10 @@ def load_pipeline(
 def _fetch(name: str) -> str:
     is_beside_local_files = os.path.isdir(os.path.dirname(name))
     try:
-        if is_hub_name(name):
+        # A name with a file's suffix is a mistyped path, which gets its own message and no request.
+        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_BINARY_SUFFIXES)):
+            from tokcli.formats.hub import fetch
+
             return fetch(name)
     except TokenizerError:
         if not is_beside_local_files:

@@ -128,15 +128,15 @@ class Bpe(Model):
         skipped = []
         while queue:
             rank, at = heappop(queue)
-            if ranks.get((ids[at], ids[after[at]])) != rank:
-                continue
-            if self.merge_ids[3 * rank + 2] == stop_before:
-                break
-            if dropout and dropout.skips():
+            if dropout and dropout.skips():  # as in HF, even an entry that has gone stale draws a number
                 skipped.append((rank, at))
                 continue
             while skipped:
                 heappush(queue, skipped.pop())
+            if ranks.get((ids[at], ids[after[at]])) != rank:
+                continue
+            if self.merge_ids[3 * rank + 2] == stop_before:
+                break
             ids[at], ids[after[at]] = self.merge_ids[3 * rank + 2], _MERGED_AWAY
             after[at] = after[after[at]]
             before[after[at]] = at

@@ -38,7 +38,7 @@ class FastBpe(Model):
                     before[after[at]] = at
                     merged += (before[at], at)
             for at in merged:
-                if (pair := (symbols[at], symbols[after[at]])) in ranks:
+                if at >= 0 and (pair := (symbols[at], symbols[after[at]])) in ranks:
                     heappush(queue, (ranks[pair], at))
         return [(self._id_of(symbols[at]), at, after[at]) for at in range(count) if symbols[at]]
 

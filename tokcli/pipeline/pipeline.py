@@ -1,8 +1,9 @@
 """A definition, checked and turned into steps."""
 
+from dataclasses import replace
 from functools import cached_property
 
-from tokcli.errors import InputError, quote
+from tokcli.errors import InputError, UsageError, quote
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
@@ -75,6 +76,13 @@ class Pipeline:
 
     def token_to_id(self, token: str) -> int | None:
         return self._added_ids.get(token, self.model.vocab.get(token))
+
+    def with_roles(self, roles: dict[str, str]) -> "Pipeline":
+        for role, token in roles.items():
+            if self.token_to_id(token) is None:
+                raise UsageError(f"--{role}-token {quote(token)} is not in the vocabulary; name one of its tokens")
+        definition = replace(self.definition, roles=self.definition.roles | roles)
+        return Pipeline(definition, literal_special=self.literal_special) if roles else self
 
     def role_id(self, role: str) -> int | None:
         if role in self.definition.roles:

@@ -134,6 +134,8 @@ def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:
         options.refuse(["normalize", "pattern", "split_digits", "byte_fallback"], reason)
     else:
         options.refuse(["lang"], "here, only to --preset xlm; leave it out")
+    if not definition.roles.get("pad"):  # so that a batch can be padded; the attention mask tells the two apart
+        definition = replace(definition, roles=definition.roles | {"pad": definition.roles.get("eos")})
     byte_fallback = isinstance(definition.model, Bpe | Unigram) and definition.model.byte_fallback
     if not definition.segmenter:
         definition = replace(

@@ -147,14 +147,14 @@ class Bpe : public Model {
       std::ranges::pop_heap(queue, std::greater{});
       u64 key = queue.back();
       queue.pop_back();
-      u32 at = static_cast<u32>(key);
-      const Merge* merge = merge_at(at);
-      if (!merge || merge->rank != key >> 32) continue;
       if (space.dropout.is_on() && space.dropout.skips()) {
         skipped.push_back(key);
         continue;
       }
       for (; !skipped.empty(); skipped.pop_back()) push(skipped.back());
+      u32 at = static_cast<u32>(key);
+      const Merge* merge = merge_at(at);
+      if (!merge || merge->rank != key >> 32) continue;
       u32 gone = links[at].after;
       ids[at] = merge->result;
       ids[gone] = kNone;

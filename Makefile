@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+KERNELS := $(wildcard tokcli/kernels/src/*)
+
+.PHONY: setup demo test lint check-install check-unicode format clean
+
+# The package, installed in place. It is built again whenever a kernel changes.
+$(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -P -m tokcli --version
+	touch $@
+
+# tokenizers 1.x has the same import name as 0.23, so it gets a directory of its own.
+$(VENV)/tools.stamp: pyproject.toml | $(VENV)/package.stamp
+	$(BIN)/python -m pip install --quiet --group dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/tokenizers-1 "tokenizers>=1,<2"
+	touch $@
+
+setup: $(VENV)/package.stamp $(VENV)/tools.stamp
+
+demo: $(VENV)/package.stamp
+	PATH="$(BIN):$$PATH" sh scripts/demo.sh
+
+test: setup
+	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+# A real install outside the checkout, with a compiler and without.
+check-install:
+	PYTHON="$(PYTHON)" sh scripts/check_install.sh
+
+check-unicode: setup
+	$(BIN)/python scripts/generate_unicode_tables.py --check
+
+format: setup
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(KERNELS)
+
+clean:
+	rm -rf $(VENV) build dist

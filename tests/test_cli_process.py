@@ -1,0 +1,150 @@
+"""tokcli as a process: pipes, signals, terminals and usage."""
+
+import os
+import pty
+import random
+import select
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+from support import PROSE, TOKCLI, refusal, run
+
+import tokcli
+from tokcli.cli import typer_app
+from tokcli.cli.decode import Decode
+from tokcli.cli.encode import Encode
+from tokcli.cli.train import Train
+
+PATIENCE = 60
+
+
+def start(*arguments, **options):
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    return subprocess.Popen([*TOKCLI, *map(str, arguments)], **streams | options)
+
+
+def answer(process, line):
+    process.stdin.write(line)
+    assert select.select([process.stdout], [], [], PATIENCE)[0], "no answer while the input is still open"
+    return process.stdout.readline()
+
+
+def on_a_terminal(*arguments, stream):
+    controller, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with start(*arguments, **{stream: terminal}) as process:
+        os.close(terminal)
+        shown = b""
+        try:
+            while chunk := os.read(controller, 4096):
+                shown += chunk
+        except OSError:
+            pass  # Linux's way to say that the other end is closed
+    os.close(controller)
+    return process.returncode, shown.decode()
+
+
+def test_the_kernels_are_built():
+    assert run("--version").out == f"tokcli {tokcli.__version__} (native)\n"
+    assert run("--version", env={"TOKCLI_BACKEND": "python"}).out.endswith("(python)\n")
+    assert "TOKCLI_BACKEND" in refusal("--version", env={"TOKCLI_BACKEND": "gpu"}, status=2)
+
+
+def test_without_kernels_large_input_gets_one_warning(trained):
+    script = "import sys; sys.modules['tokcli.kernels._native'] = None; from tokcli.cli.main import main; main()"
+
+    def without_kernels(data, **env):
+        command = [sys.executable, "-c", script, "encode", "-t", trained, "--count", "-q"]
+        return subprocess.run(command, input=data, capture_output=True, text=True, env=os.environ | env)
+
+    assert without_kernels("small").stderr == ""
+    assert without_kernels(("x" * 63 + " ") * 100_000).stderr.count("install a C++ compiler") == 1
+    assert "kernels are not built" in without_kernels("small", TOKCLI_BACKEND="native").stderr
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_line_is_answered_at_once(trained, jobs):
+    with start("encode", "-t", trained, "-j", jobs) as encoder, start("decode", "-t", trained, "-j", jobs) as decoder:
+        for line in (b"a\n", b"\n", b"the ferry\n"):
+            assert answer(decoder, answer(encoder, line)) == line
+
+
+def test_a_closed_pipe_ends_quietly(trained, tmp_path):
+    (tmp_path / "big.txt").write_bytes(PROSE.read_bytes() * 2000)
+    with start("encode", tmp_path / "big.txt", "-t", trained) as process:
+        assert process.stdout.readline()
+        process.stdout.close()
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, b"")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_signal_leaves_the_old_output(number, jobs, trained, tmp_path):
+    (tmp_path / "out.txt").write_text("old")
+    with start("encode", "-t", trained, "-o", tmp_path / "out.txt", "-j", jobs) as process:
+        process.stdin.write(PROSE.read_bytes() * 500)  # it returns only once tokcli is reading
+        process.send_signal(number)
+        assert (process.wait(PATIENCE), process.stderr.read()) == (-number, b"")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.txt", "old")]
+
+
+def test_a_kernel_notices_signals_as_it_runs(trained):
+    """A signal that waited for the kernel to return would be handled once, however often it was sent."""
+    tokenizer, handled = tokcli.load(trained), []
+    word = "".join(random.Random(0).choices("the", k=3_000_000))
+    tokenizer.encode("warm")
+    previous = signal.signal(signal.SIGVTALRM, lambda number, frame: handled.append(frame.f_code.co_name))
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        tokenizer.encode(word)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert handled.count("encode_text") >= 5
+
+
+def test_progress_bars_show_on_a_terminal_only(tmp_path):
+    def train(**options):
+        os.mkfifo(pipe := tmp_path / f"pipe{len(options)}")
+        feeder = subprocess.Popen(["sh", "-c", '{ sleep 0.5; cat "$0"; } > "$1"', PROSE, pipe])  # bars wait 0.3 s
+        arguments = "train", pipe, "--vocab-size", 400, "-o", tmp_path / "t.json"
+        shown = on_a_terminal(*arguments, **options)[1] if options else run(*arguments).err
+        feeder.wait()
+        return shown
+
+    assert all(
+        word in train_output for train_output in [train(stream="stderr")] for word in ("counting", "merging", "Trained")
+    )
+    assert train().count("\n") == 1
+
+
+def test_text_cannot_drive_the_terminal(trained):
+    ids = run("encode", "-t", trained, "--text", "\x1b[2Jgone").out
+    assert on_a_terminal("decode", "-t", trained, "--text", ids.strip(), stream="stdout") == (0, "\\x1b[2Jgone\r\n")
+    assert on_a_terminal("encode", "-t", trained, "--text", "a", "--format", "bin", stream="stdout") == (2, "")
+
+
+def test_help_and_usage_errors():
+    for command in ("train", "encode", "decode"):
+        assert command in run("--help").out
+        assert f"tokcli {command}" in run(command, "--help").out.partition("Examples:")[2]
+    assert "--nonsense" in run("encode", "--nonsense", status=2, env={"NO_COLOR": "1"}).err
+    assert "--vocab-size" in run("train", "--vocab-size", "many", status=2, env={"NO_COLOR": "1"}).err
+
+
+@pytest.mark.parametrize("command", [Train, Encode, Decode])
+def test_the_quick_parser_reads_every_option_as_typer_does(command):
+    arguments = ["a.txt", "-"]
+    for _, spec in command.declared():
+        value = spec.choices[-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
+        for flag in spec.flags:
+            arguments += [flag] if value is None else [flag, value, *([f"{flag}={value}"] * flag.startswith("--"))]
+
+    def settings(parsed):
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(parsed).items()}
+
+    for line in (arguments, []):
+        assert settings(command.parse(line)) == settings(typer_app.parse({"name": command}, ["name", *line]))
