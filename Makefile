@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 600
 BIN := $(abspath $(VENV))/bin
 KERNELS := $(wildcard tokcli/kernels/src/*)
 
-.PHONY: setup demo test lint check-install check-unicode format clean
+.PHONY: setup demo test lint test-sanitized fuzz check-install check-unicode format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -33,6 +34,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+test-sanitized: setup
+	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh test
+
+fuzz: setup
+	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)
 
 # A real install outside the checkout, with a compiler and without.
 check-install:

@@ -3,6 +3,7 @@
 import io
 
 from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import open_sources, read
 from tokcli.corpus.sources import open_stream
 from tokcli.engine.decode import DecodeJob, DecodeOptions
 from tokcli.engine.encode import EncodeJob, make_frame
@@ -18,6 +19,17 @@ def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **
     tasks = job.read([open_stream(io.BytesIO(data))], ReadOptions(**read_options))
     job.run(tasks, parts.append, jobs=jobs, has_parts=read_options.get("unit") == "file")
     return parts
+
+
+def documents(source, **read_options):
+    """The texts that the reader finds in bytes or at a path."""
+    options = ReadOptions(**read_options)
+    sources = (
+        [open_stream(io.BytesIO(source))] if isinstance(source, bytes) else open_sources([str(source)], [], options)
+    )
+    return [
+        text.decode(errors="surrogateescape") for task in read(sources, options) for text in task().documents.texts()
+    ]
 
 
 def decode(pipeline, data, *, format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):

@@ -107,6 +107,14 @@ def test_fancy_patterns_are_respelled_to_match_as_in_tiktoken(source):
         assert oracle.encode_ordinary(text) == [ranks[match] for match in matches]
 
 
+def test_a_costly_pattern_runs_as_a_table_or_is_refused():
+    """Backtracking would need 2 ** 100,000 steps."""
+    assert list(Pattern.parse("(a+)+b").spans("a" * 100_000 + " ab")) == [(100_001, 100_003)]
+    for source in (r"\b(a+)+b", r"(?<=x)(a|aa)+b", r"^a*a*a*a*b", "[" + "a" * 30_000 + "]"):
+        with pytest.raises(TokenizerError, match="over the limit"):
+            Pattern.parse(source)
+
+
 def test_a_failing_scan_over_a_long_run_is_not_repeated():
     """Rescanning from each of these spaces would take hours."""
     counter = WordCounter(CounterPlan(Stages([Cut(Pattern.parse(r"\s+$"))], [])))

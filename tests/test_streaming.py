@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import PROSE, id_rows, using_backend
 
 import tokcli
+from tokcli.corpus.options import UNITS
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels import blocks, rows, speller
 
@@ -56,7 +57,7 @@ def test_any_bytes_survive(pipeline, data, format, way, backend):
 @given(
     mostly_text,
     formats,
-    st.sampled_from(["line", "file"]),
+    st.sampled_from([{"unit": unit} for unit in UNITS] + [{"separator": "\n\n"}, {"separator": "aa"}]),
     st.sampled_from(["replace", "skip", "bytes"]),
     frames,
     st.sampled_from([None, 0.2]),
@@ -66,7 +67,7 @@ def test_any_bytes_survive(pipeline, data, format, way, backend):
 def test_backends_agree(pipeline, data, format, unit, errors, frame, dropout, one_way, another):
     options = {
         "format": format,
-        "unit": unit,
+        **unit,
         "errors": errors,
         "frame": frame,
         "dropout": dropout,

@@ -27,9 +27,12 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
         return
     target = os.path.realpath(name)  # through a symbolic link, replace the file and keep the link
     temporary = _temporary_name(os.path.dirname(target))
+    _require_replaceable(target, name)
     try:
         with _open(temporary, "xb", name) as stream:
             yield writer(stream, name)
+            with reporting_failure(name):
+                stream.close()  # a network file system may report a full disk only now
         with reporting_failure(name):
             if os.path.exists(target):
                 os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
@@ -45,9 +48,17 @@ def check_writable(path: str, *, makes_directories: bool = False) -> None:
     directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
     while makes_directories and not os.path.exists(directory):
         directory = os.path.dirname(directory)
+    if not makes_directories:
+        _require_replaceable(path, path)
     trial = _temporary_name(directory)
     _open(trial, "xb", path).close()
     os.unlink(trial)
+
+
+def _require_replaceable(path: str, name: str) -> None:
+    """A rename would get past the file's own permissions."""
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")
 
 
 def _temporary_name(directory: str) -> str:

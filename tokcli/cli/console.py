@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tokcli.corpus.sources import Source, identity
 from tokcli.errors import UsageError
 from tokcli.files import Write, atomic_output, reporting_failure, writer
 from tokcli.progress import Progress, no_progress
@@ -46,11 +47,18 @@ def is_stdout(path: str | None) -> bool:
     return path in (None, "-")
 
 
-def refuse_to_overwrite(output: str | None, inputs: Sequence[str]) -> None:
-    if output and os.path.isfile(output):
-        for path in inputs:
-            if os.path.exists(path) and os.path.samefile(path, output):
-                raise UsageError(f"{output} is an input too, and would be lost; write to another file")
+def refuse_to_overwrite(output: str | None, sources: Sequence[Source], other_inputs: Sequence[str] = ()) -> None:
+    inputs = {source.identity for source in sources} | {_identity(path) for path in other_inputs}
+    target = _identity(1 if output is None or is_stdout(output) else output)
+    if target and target in inputs:
+        raise UsageError(f"{output or 'stdout'} is an input too, and would be lost; write to another file")
+
+
+def _identity(file: str | int) -> tuple[int, int] | None:
+    try:
+        return identity(os.stat(file))
+    except OSError:
+        return None
 
 
 @contextlib.contextmanager

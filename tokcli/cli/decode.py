@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import UsesTokenizer
-from tokcli.corpus.options import UNITS
 from tokcli.corpus.sources import Source, open_paths
 from tokcli.engine.decode import DecodeJob, DecodeOptions
 from tokcli.errors import UsageError, plural
@@ -37,7 +36,7 @@ class Decode(UsesTokenizer):
     output: str | None = option("-o", "--output", metavar="FILE", group="Output", help="Default: stdout.")
     unit: str = option(
         "--unit",
-        choices=UNITS,
+        choices=("line", "file"),
         default="line",
         group="Output",
         help="line ends each document with LF; file does not.",
@@ -47,9 +46,9 @@ class Decode(UsesTokenizer):
     def run(self) -> None:
         if self.text and self.inputs:
             raise UsageError("give --text or files, not both")
-        console.refuse_to_overwrite(self.output, [*self.inputs, self.tokenizer or "tokenizer.json"])
-        sources = [_argument(text) for text in self.text] or open_paths(self.inputs)
-        if self.dtype and all(format_for(source.name, self.format) != "bin" for source in sources):
+        sources = [_argument(text) for text in self.text] or open_paths(self.inputs, takes_binary=True)
+        console.refuse_to_overwrite(self.output, sources, [self.tokenizer_name])
+        if self.dtype and all(format_for(source.inner_name, self.format) != "bin" for source in sources):
             raise UsageError("--dtype is for binary input; add --format bin")
         pipeline = self.load()
         width = WIDTHS[self.dtype] if self.dtype else width_for(None, pipeline.id_limit)

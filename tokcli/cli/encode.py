@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import ReadsText, SetsRoles, UsesTokenizer
-from tokcli.corpus.reader import Task, check_formats, read, read_texts
-from tokcli.corpus.sources import open_paths, total_size
+from tokcli.corpus.batch import Task
+from tokcli.corpus.reader import read, read_texts
+from tokcli.corpus.sources import total_size
 from tokcli.engine.encode import EncodeJob, Totals, collect, make_frame, required_role
 from tokcli.errors import UsageError, plural, warn
 from tokcli.idfiles.formats import FORMATS, WIDTHS, format_for, width_for
@@ -61,8 +62,8 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
     def run(self) -> None:
         format_ = self._checked_format()
         options = self.read_options("file" if self.count or format_ == "bin" else "line")
-        sources = [] if self.text else open_paths(self.inputs)
-        check_formats(sources, options)
+        sources = [] if self.text else self.sources(options)
+        console.refuse_to_overwrite(self.output, sources, [self.tokenizer_name])
         pipeline = self.with_roles(self.load(literal_special=self.literal_special))
         if self.errors == "bytes" and not pipeline.carries_bytes:
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
@@ -80,7 +81,7 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
             if self.offsets:
                 from tokcli.engine.offsets import records
 
-                tasks = self._texts() if self.text else read(sources, options, find_seam=lambda data: 0)
+                tasks = self._texts() if self.text else read(sources, options)
                 totals = collect(records(pipeline, tasks, frame, dropout), write, progress, total)
             else:
                 job = EncodeJob(
@@ -90,7 +91,7 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
                     dropout,
                 )
                 tasks = self._texts() if self.text else job.read(sources, options)
-                has_parts = options.unit == "file"
+                has_parts = options.reads_whole_files
                 totals = job.run(tasks, write, jobs=self.jobs, has_parts=has_parts, progress=progress, total=total)
             if self.count:
                 write(b"%d\n" % totals.tokens)
@@ -104,8 +105,8 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
         conflicts = [
             (self.text and self.inputs, "give --text or files, not both"),
             (
-                self.text and (self.field or self.input_format or self.encoding),
-                "--text is taken as it is; leave out --field, --input-format and --encoding",
+                self.text and (self.field or self.input_format or self.encoding or self.separator or self.glob),
+                "--text is taken as it is; leave out the options for reading files",
             ),
             (
                 self.count and (self.format or self.offsets or format_ != "ids"),
@@ -122,7 +123,6 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
         for is_present, message in conflicts:
             if is_present:
                 raise UsageError(message)
-        console.refuse_to_overwrite(self.output, [*self.inputs, self.tokenizer or "tokenizer.json"])
         return format_
 
     def _frame(self, pipeline: Pipeline) -> Frame:

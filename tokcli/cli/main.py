@@ -24,15 +24,17 @@ class _TerminatedError(BaseException):
 def main() -> NoReturn:
     # Loading a vocabulary makes 100,000s of objects and no cycles; looking for some would double its time.
     gc.set_threshold(1_000_000)
-    signal.signal(signal.SIGTERM, _terminate)
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), _terminate)
     try:
         status = _run(sys.argv[1:])
     except BrokenPipeError:
         status = 0
     except KeyboardInterrupt:
         _die_of(signal.SIGINT)
-    except _TerminatedError:
-        _die_of(signal.SIGTERM)
+    except _TerminatedError as error:
+        _die_of(error.args[0])
     with contextlib.suppress(OSError, AttributeError):
         sys.stdout.flush()
     os._exit(status)  # all output is out; a thread may still be waiting for input
@@ -72,7 +74,7 @@ def _command(name: str) -> "type[Command]":
 
 
 def _terminate(number: int, frame: object) -> None:
-    raise _TerminatedError
+    raise _TerminatedError(number)
 
 
 def _die_of(number: int) -> NoReturn:

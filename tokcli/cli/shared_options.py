@@ -1,22 +1,29 @@
 """The options that several commands have."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokcli.cli.options import Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
+from tokcli.corpus.reader import open_sources
+from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
 
 DEFAULT_TOKENIZER = "tokenizer.json"
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ReadsText(Command):
-    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files to read; - or none for stdin.")
+    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
+    glob: Sequence[str] = option(
+        "--glob", repeatable=True, metavar="PATTERN", group="Input", help="Read only these files of a directory."
+    )
     input_format: str | None = option(
         "--input-format",
         choices=INPUT_FORMATS,
@@ -24,11 +31,17 @@ class ReadsText(Command):
         help="Default: by suffix. raw detects nothing.",
     )
     unit: str | None = option("--unit", choices=UNITS, group="Input", help="What a document is, in plain text.")
+    separator: str | None = option(
+        "--separator", metavar="STR", group="Input", help=r"What stands between documents; \n is a line end."
+    )
     field: str | None = option(
         "--field",
         metavar="NAME",
         group="Input",
-        help="The field of each record, or a dotted path. Default: text.",
+        help="A name, a dotted path or a column number. Default: text.",
+    )
+    header: str | None = option(
+        "--header", choices=("yes", "no"), group="Input", help="Whether a table has one, with a column number."
     )
     encoding: str | None = option(
         "--encoding", metavar="CHARSET", group="Input", help="Default: UTF-8, or what a BOM says."
@@ -42,7 +55,19 @@ class ReadsText(Command):
     )
 
     def read_options(self, default_unit: str) -> ReadOptions:
-        return ReadOptions(self.input_format, self.unit or default_unit, self.field, self.encoding, self.errors)
+        return ReadOptions.chosen(
+            input_format=self.input_format,
+            unit=self.unit,
+            default_unit=default_unit,
+            separator=self.separator and re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], self.separator),
+            field=self.field,
+            header=None if self.header is None else self.header == "yes",
+            encoding=self.encoding,
+            errors=self.errors,
+        )
+
+    def sources(self, options: ReadOptions) -> list[Source]:
+        return open_sources(self.inputs, self.glob, options)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -60,14 +85,17 @@ class UsesTokenizer(Command):
     vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
     lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
 
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or os.environ.get("TOKCLI_TOKENIZER") or DEFAULT_TOKENIZER
+
     def load(self, *, literal_special: bool = False) -> Pipeline:
-        name = self.tokenizer or os.environ.get("TOKCLI_TOKENIZER")
-        if not name and not os.path.exists(DEFAULT_TOKENIZER):
+        if self.tokenizer_name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):
             raise TokenizerError(
                 "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
             )
         return load_pipeline(
-            name or DEFAULT_TOKENIZER,
+            self.tokenizer_name,
             preset=self.preset,
             vocab=self.vocab,
             lang=self.lang,

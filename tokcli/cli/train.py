@@ -8,8 +8,7 @@ from itertools import groupby
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import DEFAULT_TOKENIZER, ReadsText, SetsRoles
-from tokcli.corpus.reader import check_formats
-from tokcli.corpus.sources import open_paths, total_size
+from tokcli.corpus.sources import STDIN, Source, total_size
 from tokcli.engine.counting import check_weight
 from tokcli.engine.train import Result, TrainJob
 from tokcli.errors import InputError, OutputError, UsageError, plural, quote
@@ -96,10 +95,9 @@ class Train(SetsRoles, ReadsText):
     prune: str | None = option("--prune", metavar="NAME", group=_ADAPTING, help="Shrink this one to --vocab-size.")
 
     def run(self) -> None:
-        target, read_options = self._target(), self.read_options("line")
-        sources = open_paths(self.inputs)
-        check_formats(sources, read_options)
-        weights = self._weights()
+        read_options = self.read_options("line")
+        sources = self.sources(read_options)
+        target, weights = self._target(sources), self._weights(sources)
         if not self.inputs and os.isatty(0):
             raise UsageError("there is no corpus; name its files, or pipe it in")
         with console.progress_bars(wanted=not self.quiet) as progress:
@@ -129,30 +127,36 @@ class Train(SetsRoles, ReadsText):
         for line in summary[1:]:
             console.say(line)
 
-    def _target(self) -> str:
+    def _target(self, sources: list[Source]) -> str:
         if self.output is None and os.path.exists(DEFAULT_TOKENIZER) and any(map(os.path.exists, _MODEL_FILES)):
             raise OutputError("./tokenizer.json belongs to the model in this directory; name the output with -o")
         if self.output == "-" and (self.extend or self.prune):
             raise UsageError("--extend and --prune write an id map beside the tokenizer; give -o a file")
         target = "/dev/stdout" if self.output == "-" else self.output or DEFAULT_TOKENIZER
-        # The id map would describe a tokenizer that no longer exists.
+        # Only -o can ask for the tokenizer that this one is made from to be replaced.
         bases = [] if self.output else [name for name in (self.like, self.extend, self.prune) if name]
-        console.refuse_to_overwrite(target, [*self.inputs, *bases])
+        console.refuse_to_overwrite(target, sources, bases)
         return target
 
-    def _weights(self) -> list[float]:
-        paths = [os.path.realpath(path) for path in self.inputs or ["-"]]
-        weights = {}
+    def _weights(self, sources: list[Source]) -> list[float]:
+        """A file takes the weight of the nearest path that holds it."""
+        given = {}
         for item in self.weight:
             path, _, number = item.rpartition("=")
             try:
-                weights[os.path.realpath(path)] = float(number)
+                given[os.path.abspath(path)] = weight = float(number)
             except ValueError:
-                raise UsageError(f"--weight {quote(item)} is not PATH=W; give one such as fr.txt=2.5") from None
-            check_weight(float(number))
-            if os.path.realpath(path) not in paths:
-                raise UsageError(f"--weight names {quote(path)}, which is not an input; list it among the files too")
-        return [weights.get(path, 1.0) for path in paths]
+                path = ""
+            if not path:
+                raise UsageError(f"--weight {quote(item)} is not PATH=W; give one such as fr.txt=2.5")
+            check_weight(weight)
+        files = [os.path.abspath(source.path or STDIN) + os.sep for source in sources]
+        holders = [[path for path in given if file.startswith(os.path.join(path, ""))] for file in files]
+        for path in given.keys() - {path for paths in holders for path in paths}:
+            raise UsageError(
+                f"--weight names {os.path.relpath(path)}, which is not an input; list it among the files too"
+            )
+        return [given[max(paths, key=len)] if paths else 1.0 for paths in holders]
 
     def _job(self, progress: Progress) -> TrainJob:
         return TrainJob(

@@ -4,7 +4,8 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
-from tokcli.errors import InputError
+from tokcli.corpus.chunks import peek, tells_apart
+from tokcli.errors import InputError, warn
 from tokcli.text.byte_alphabet import to_bytes
 
 # UTF-32's come first, since one of them starts with UTF-16's.
@@ -20,21 +21,13 @@ _MARK = "tokcli-mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
-def peek(chunks: Iterator[bytes], starts: list[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    """Enough of the beginning to tell which of `starts` it has, and all the chunks again."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if not any(len(head) < len(start) and start.startswith(head) for start in starts):
-            break
-    return head, chain([head], chunks)
-
-
 def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict: bool) -> Iterator[bytes]:
     """A BOM decides the encoding unless one is named. It is passed on, as UTF-8's."""
     if encoding is None:
-        head, chunks = peek(chunks, list(_BOMS))
+        head, chunks = peek(chunks, tells_apart(_BOMS))
         encoding = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), "utf-8")
+        if encoding == "utf-8" and (order := _unmarked_utf16(head[:64])):
+            warn(f"{name} looks like UTF-16 with no BOM but is read as UTF-8; add --encoding utf-16-{order}, or utf-8")
     if codecs.lookup(encoding).name == "utf-8":
         yield from chunks
         return
@@ -54,6 +47,18 @@ def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict:
             raise InputError(f"{name}: {error}; name the byte order too, as in --encoding utf-16-le") from None
         line += text.count("\n")
         yield to_bytes(text)
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    """The byte order, where every second byte is mostly NUL and the others never are."""
+    for order, low, high in (("le", head[::2], head[1::2]), ("be", head[1::2], head[::2])):
+        if len(head) >= 8 and 0 not in low and high.count(0) > len(high) * 3 // 4:
+            return order
+    return None
+
+
+def starts_with_bom(head: bytes) -> bool:
+    return head.startswith(tuple(_BOMS))
 
 
 def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:

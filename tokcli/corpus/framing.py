@@ -1,22 +1,26 @@
-"""Chunks of bytes to blocks that end where a line ends, or where a long document may be parted."""
+"""Chunks of bytes to blocks that end where a document ends, or where a long one may be parted."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from tokcli.corpus.charsets import peek
+from tokcli.corpus.chunks import peek, tells_apart
 from tokcli.errors import InputError
-from tokcli.kernels.blocks import MAX_DOCUMENT_BYTES, count_lines
+from tokcli.kernels.blocks import count_lines
 
 # Where near its end this much of a document may be parted, or 0 for nowhere.
 FindSeam = Callable[[bytes], int]
 
+MAX_RECORD_BYTES = 256 << 20
 _LINE_END_SAMPLE = 1 << 16
 _SEAM_CONTEXT = 1 << 14
 
 
 class Block(NamedTuple):
+    """Whole documents; or, alone in its block, one part of a long one."""
+
     name: str
     line: int
     offset: int
@@ -25,89 +29,116 @@ class Block(NamedTuple):
     continues: bool = False
 
 
+class Delimiter(NamedTuple):
+    """What ends a document. With no pattern, nothing does."""
+
+    pattern: re.Pattern[bytes] | None
+    reach: int = 0  # how far before a chunk a match may begin
+
+    def ends(self, data: bytes) -> tuple[int, int]:
+        """Where the first match and the last end, or zeros."""
+        if self is LINE_END:
+            return data.find(b"\n") + 1, data.rfind(b"\n") + 1
+        ends = [match.end() for match in self.pattern.finditer(data)] if self.pattern else []
+        return (ends[0], ends[-1]) if ends else (0, 0)
+
+
+LINE_END = Delimiter(re.compile(b"\n"))
+BLANK_LINE = Delimiter(re.compile(rb"\n[ \t\r]{0,1000}\n"), 1001)
+NO_DELIMITER = Delimiter(None)
+
+
+def no_seam(data: bytes) -> int:
+    return 0
+
+
+def too_large(name: str, line: int, offset: int) -> InputError:
+    return InputError(
+        f"{name}: line {line}, byte {offset}: a record or an unbroken stretch of text is over the limit of "
+        f"{MAX_RECORD_BYTES >> 20} MiB; split it, and check --input-format"
+    )
+
+
 def drop_bom(chunks: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
     """The size of a leading BOM, and what follows it."""
-    head, chunks = peek(chunks, [codecs.BOM_UTF8])
+    head, chunks = peek(chunks, tells_apart([codecs.BOM_UTF8]))
     rest = next(chunks).removeprefix(codecs.BOM_UTF8)
     return len(head) - len(rest), chain([rest], chunks)
 
 
 def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Where the first 64 KiB hold no LF, a lone CR ends a line too; it becomes an LF."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if b"\n" in chunk or len(head) >= _LINE_END_SAMPLE:
-            break
+    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) >= _LINE_END_SAMPLE)
     if b"\n" in head[:_LINE_END_SAMPLE]:
-        yield from chain([head], chunks)
+        yield from chunks
         return
     after_cr = False
-    for chunk in filter(None, chain([head], chunks)):
+    for chunk in filter(None, chunks):
         yield chunk[after_cr and chunk[0] == ord("\n") :].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         after_cr = chunk.endswith(b"\r")
 
 
-def line_blocks(chunks: Iterator[bytes], name: str, offset: int = 0) -> Iterator[Block]:
-    """Whole lines, as soon as they have come. Only the last block may lack its final LF."""
-    held = Held(name, offset)
-    for chunk in chunks:
-        if end := chunk.rfind(b"\n") + 1:
-            yield held.release(chunk, end)
-        else:
-            held.add(chunk, "a line")
-    if held.size:
-        yield held.release(b"", 0)
-
-
-def document_blocks(chunks: Iterator[bytes], name: str, find_seam: FindSeam, size: int) -> Iterator[Block]:
-    """One document, in parts of about `size` where it can be parted."""
-    held = Held(name, 0)
+def blocks(
+    chunks: Iterator[bytes], name: str, offset: int, delimiter: Delimiter, find_seam: FindSeam, size: int
+) -> Iterator[Block]:
+    """Documents go on as soon as they have come. Only the last may lack its delimiter."""
+    held = _Held(name, offset)
     next_try = size
     for chunk in chunks:
+        overlap = held.tail(delimiter.reach)
+        first, last = (end and end - len(overlap) for end in delimiter.ends(overlap + chunk))
+        if last and held.resumes:
+            yield held.release(chunk[:first], first)
+            chunk, last = chunk[first:], last - first
+        if last:
+            yield held.release(chunk, last)
+            next_try = size
+            continue
         if held.size + len(chunk) >= next_try:
             context = chunk if len(chunk) >= _SEAM_CONTEXT else held.tail(_SEAM_CONTEXT) + chunk
-            if seam := find_seam(context):
-                resumes = held.offset > 0
-                yield held.release(chunk, seam - len(context) + len(chunk))._replace(resumes=resumes, continues=True)
+            # The last bytes may yet turn out to be the start of a delimiter.
+            if seam := find_seam(context[: max(len(context) - delimiter.reach, 0)]):
+                yield held.release(chunk, seam - len(context) + len(chunk), continues=True)
                 next_try = size
                 continue
             next_try = held.size + len(chunk) + size
-        held.add(chunk, "a document with no safe place to part it")
-    resumes = held.offset > 0
-    yield held.release(b"", 0)._replace(resumes=resumes)
+        held.add(chunk)
+    if held.size or held.resumes or delimiter is NO_DELIMITER:
+        yield held.release(b"", 0)
 
 
-class Held:
+class _Held:
     """The bytes that have been read and not yet handed on."""
 
     def __init__(self, name: str, offset: int) -> None:
         self._name = name
         self._line = 1
+        self._offset = offset
         self._bytes = bytearray()
-        self.offset = offset
+        self.resumes = False
 
     @property
     def size(self) -> int:
         return len(self._bytes)
 
     def tail(self, size: int) -> bytes:
-        return bytes(self._bytes[-size:])
+        return bytes(self._bytes[max(self.size - size, 0) :])
 
-    def add(self, chunk: bytes, what: str) -> None:
+    def add(self, chunk: bytes) -> None:
         self._bytes += chunk
-        if self.size > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{self._name}: line {self._line}: {what} is over the limit of 1 GiB; split it")
+        if self.size > MAX_RECORD_BYTES:
+            raise too_large(self._name, self._line, self._offset)
 
-    def release(self, chunk: bytes, end: int) -> Block:
+    def release(self, chunk: bytes, end: int, *, continues: bool = False) -> Block:
         """All that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
         if end < 0:
             chunk = self.tail(-end) + chunk
             del self._bytes[end:]
             end = 0
         data = b"".join((self._bytes, memoryview(chunk)[:end]))
-        block = Block(self._name, self._line, self.offset, data)
+        block = Block(self._name, self._line, self._offset, data, self.resumes, continues)
         self._line += count_lines(data)
-        self.offset += len(data)
+        self._offset += len(data)
         self._bytes = bytearray(memoryview(chunk)[end:])
+        self.resumes = continues
         return block

@@ -3,17 +3,21 @@
 from collections.abc import Iterator
 
 from tokcli.corpus.charsets import as_utf8
-from tokcli.corpus.framing import Block, Held, drop_bom, with_line_feeds
+from tokcli.corpus.compression import decompressed
+from tokcli.corpus.framing import LINE_END, Block, blocks, drop_bom, no_seam, with_line_feeds
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError
 
 
 def binary_blocks(source: Source, width: int, size: int) -> Iterator[Block]:
     """The whole file is one row."""
-    if source.size is not None and source.size % width:
+    chunks = source.chunks(size)
+    if source.has_archive_suffix:  # ids can spell any magic number, so here only the name counts
+        chunks = decompressed(chunks, source.name, size)
+    elif source.size is not None and source.size % width:
         raise _ragged(source, source.size, width)
     offset, rest = 0, b""
-    for chunk in source.chunks(size):
+    for chunk in chunks:
         data = rest + chunk
         end = len(data) - len(data) % width
         yield Block(source.name, 1, offset, data[:end], resumes=True, continues=True)
@@ -31,19 +35,11 @@ def _ragged(source: Source, size: int, width: int) -> InputError:
 
 
 def text_blocks(source: Source, size: int, *, may_part: bool) -> Iterator[Block]:
-    offset, chunks = drop_bom(as_utf8(source.chunks(size), source.name, None, strict=True))
-    held = Held(source.name, offset)
-    resumes = False
-    for chunk in with_line_feeds(chunks):
-        if resumes and (end := chunk.find(b"\n") + 1):
-            yield held.release(chunk[:end], end)._replace(resumes=True)
-            chunk, resumes = chunk[end:], False
-        if end := chunk.rfind(b"\n") + 1:
-            yield held.release(chunk, end)
-        elif may_part and held.size + len(chunk) >= size and (end := max(map(chunk.rfind, b" ,")) + 1):
-            yield held.release(chunk, end)._replace(resumes=resumes, continues=True)
-            resumes = True
-        else:
-            held.add(chunk, "a line")
-    if held.size or resumes:
-        yield held.release(b"", 0)._replace(resumes=resumes)
+    chunks = as_utf8(decompressed(source.chunks(size), source.name, size), source.name, None, strict=True)
+    offset, chunks = drop_bom(chunks)
+    return blocks(with_line_feeds(chunks), source.name, offset, LINE_END, _after_space if may_part else no_seam, size)
+
+
+def _after_space(data: bytes) -> int:
+    # Tokens may hold commas, but never spaces.
+    return data.rfind(b" ") + 1

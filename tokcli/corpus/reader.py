@@ -1,51 +1,81 @@
 """The one reader that training and encoding share.
 
-Reading and framing are serial and cheap. Each block comes as a task that checks and parses it, which
-any thread may run.
+Reading and framing are serial, and threads take turns at them. Each block comes as a task that checks
+and parses it, which any thread may run.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from tokcli.corpus.batch import Batch
+from tokcli.corpus.batch import Task
 from tokcli.corpus.charsets import as_utf8
-from tokcli.corpus.framing import Block, FindSeam, document_blocks, drop_bom, line_blocks, with_line_feeds
-from tokcli.corpus.json_lines import parse_records
-from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source
-from tokcli.corpus.text import parse_document, parse_lines
-from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.corpus.chunks import peek
+from tokcli.corpus.compression import decompressed
+from tokcli.corpus.framing import (
+    BLANK_LINE,
+    LINE_END,
+    NO_DELIMITER,
+    Block,
+    FindSeam,
+    blocks,
+    drop_bom,
+    no_seam,
+    with_line_feeds,
+)
+from tokcli.corpus.json_records import json_tasks, looks_like_json_lines
+from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
+from tokcli.corpus.sources import Source, open_paths
+from tokcli.corpus.text import parse_delimited, parse_document, parse_lines, separator_delimiter
+from tokcli.errors import UsageError, warn
 
-Task = Callable[[], Batch]
-
-_FORMAT_OF_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl"}
-# Read as plain text, these would give ids of their syntax, and nobody would be told.
-_UNREAD_SUFFIXES = (".json", ".csv", ".tsv", ".parquet", ".gz", ".bz2", ".xz", ".zst")
+_FORMAT_OF_SUFFIX = {f".{name}": name for name in RECORD_FORMATS} | {
+    ".ndjson": "jsonl",
+    ".tab": "tsv",
+    ".pq": "parquet",
+}
 
 
 def format_of(source: Source, options: ReadOptions) -> str:
-    if options.input_format:
-        return options.input_format
-    if source.suffix in _UNREAD_SUFFIXES:
-        raise InputError(
-            f"{source.name}: tokcli does not read {source.suffix} files; "
-            "convert it to text or JSON Lines, or name its format with --input-format"
-        )
-    return _FORMAT_OF_SUFFIX.get(source.suffix, "text")
+    return options.input_format or _FORMAT_OF_SUFFIX.get(source.suffix, "text")
+
+
+def open_sources(paths: Sequence[str], globs: Sequence[str], options: ReadOptions) -> list[Source]:
+    is_wide = bool(options.encoding) and b"\0" in "a".encode(options.encoding or "")
+    sources = open_paths(paths, globs, takes_binary=is_wide or options.input_format in ("raw", "parquet"))
+    check_formats(sources, options)
+    return sources
 
 
 def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
-    formats = {format_of(source, options) for source in sources}
-    if options.field is not None and "jsonl" not in formats:
-        raise UsageError("--field needs records, and the input is read as plain text; add --input-format jsonl")
+    """What can be found wrong before anything is read."""
+    formats = {format_of(source, options): source for source in sources}
+    if options.field is not None and not formats.keys() & set(RECORD_FORMATS):
+        raise UsageError(
+            "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
+        )
+    if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
+        raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
+    if options.header is not None and not formats.keys() & {"csv", "tsv"}:
+        raise UsageError("--header is for CSV and TSV; leave it out, or add --input-format csv")
+    if "parquet" in formats:
+        from tokcli.corpus.parquet import require_pyarrow
+
+        require_pyarrow(formats["parquet"].name)
 
 
 def read(
-    sources: Sequence[Source], options: ReadOptions, find_seam: FindSeam, *, for_training: bool = False
+    sources: Sequence[Source], options: ReadOptions, find_seam: FindSeam = no_seam, *, for_training: bool = False
 ) -> Iterator[Task]:
     for source in sources:
-        yield from _tasks(source, format_of(source, options), options, find_seam, for_training)
+        kind = format_of(source, options)
+        if kind == "parquet":
+            from tokcli.corpus.parquet import parquet_batches
+
+            yield from (batch.as_task() for batch in parquet_batches(source, options))
+        elif kind in RECORD_FORMATS:
+            yield from _record_tasks(source, kind, options)
+        else:
+            yield from _text_tasks(source, options, find_seam, is_raw=kind == "raw", keep_lf=for_training)
 
 
 def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]:
@@ -53,27 +83,49 @@ def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]
         yield partial(parse_document, Block(name, 1, 0, text), errors)
 
 
-def _tasks(source: Source, kind: str, options: ReadOptions, find_seam: FindSeam, for_training: bool) -> Iterator[Task]:
+def _utf8_chunks(source: Source, options: ReadOptions, *, is_raw: bool = False) -> Iterator[bytes]:
     chunks = source.chunks(options.block_size)
-    detects = kind != "raw" and not source.is_decoded
-    encoding = "utf-8" if source.is_decoded else options.encoding or (None if detects else "utf-8")
-    chunks = as_utf8(chunks, source.name, encoding, strict=options.errors == "strict")
-    if kind != "jsonl" and options.unit == "file":
-        for block in document_blocks(chunks, source.name, find_seam, options.block_size):
-            yield partial(parse_document, block, options.errors)
+    if source.is_decoded:
+        return chunks
+    if not is_raw:
+        chunks = decompressed(chunks, source.name, options.block_size)
+    encoding = options.encoding or ("utf-8" if is_raw else None)
+    return as_utf8(chunks, source.name, encoding, strict=options.errors == "strict")
+
+
+def _record_tasks(source: Source, kind: str, options: ReadOptions) -> Iterator[Task]:
+    offset, chunks = drop_bom(_utf8_chunks(source, options))
+    chunks = with_line_feeds(chunks)
+    if kind in ("json", "jsonl"):
+        return json_tasks(chunks, source.name, offset, options)
+    from tokcli.corpus.tables import table_batches
+
+    return (batch.as_task() for batch in table_batches(chunks, source.name, offset, options, is_tsv=kind == "tsv"))
+
+
+def _text_tasks(
+    source: Source, options: ReadOptions, find_seam: FindSeam, *, is_raw: bool, keep_lf: bool
+) -> Iterator[Task]:
+    name, size, errors = source.name, options.block_size, options.errors
+    chunks = _utf8_chunks(source, options, is_raw=is_raw)
+    if not options.input_format and source.suffix != ".txt":
+        head, chunks = peek(chunks, lambda head: True)
+        if looks_like_json_lines(head):
+            warn(f"{name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
+    if options.reads_whole_files:
+        for block in blocks(chunks, name, 0, NO_DELIMITER, find_seam, size):
+            yield partial(parse_document, block, errors)
         return
     offset = 0
-    if kind != "raw":
+    if not is_raw:
         offset, chunks = drop_bom(chunks)
         chunks = with_line_feeds(chunks)
-    for block in line_blocks(chunks, source.name, offset):
-        if kind == "jsonl":
-            yield partial(parse_records, block, options.field or "text", options.errors)
-        else:
-            yield partial(parse_lines, block, options.errors, keep_cr=kind == "raw", keep_lf=for_training)
-
-
-def warn_of_repairs(repairs: Counter[tuple[str, str]]) -> None:
-    for (verb, noun), count in sorted(repairs.items()):
-        if count:
-            warn(f"{verb} {plural(count, noun)}")
+    if errors == "skip":
+        find_seam = no_seam  # a document has to be seen whole before any of it is written
+    if options.separator is None and options.unit == "line":
+        for block in blocks(chunks, name, offset, LINE_END, find_seam, size):
+            yield partial(parse_lines, block, errors, keep_cr=is_raw, keep_lf=keep_lf)
+        return
+    delimiter = separator_delimiter(options.separator, keep_cr=is_raw) if options.separator else BLANK_LINE
+    for block in blocks(chunks, name, offset, delimiter, find_seam, size):
+        yield partial(parse_delimited, block, errors, delimiter, keep_cr=is_raw, is_first=block.offset == offset)

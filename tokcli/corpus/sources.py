@@ -8,10 +8,16 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from tokcli.errors import InputError
+from tokcli.corpus.charsets import starts_with_bom
+from tokcli.corpus.compression import SUFFIXES as ARCHIVE_SUFFIXES
+from tokcli.corpus.compression import decompressed
+from tokcli.corpus.directories import files_under
+from tokcli.errors import InputError, UsageError, plural, warn
 
 STDIN = "-"
 _PIPE_SIZE = 1 << 20
+_BINARY_SAMPLE = 8192
+_NAMES_SHOWN = 20
 
 
 class Source(NamedTuple):
@@ -19,19 +25,62 @@ class Source(NamedTuple):
     chunks: Callable[[int], Iterator[bytes]]  # given a size to aim for
     size: int | None = None
     is_decoded: bool = False  # it was text already, so its bytes are UTF-8 whatever the options say
+    path: str | None = None
+    identity: tuple[int, int] | None = None  # the device and inode of a regular file
+
+    @property
+    def has_archive_suffix(self) -> bool:
+        return self.name.lower().endswith(ARCHIVE_SUFFIXES)
+
+    @property
+    def inner_name(self) -> str:
+        """Without the suffix of its compression."""
+        return os.path.splitext(self.name)[0] if self.has_archive_suffix else self.name
 
     @property
     def suffix(self) -> str:
-        return os.path.splitext(self.name)[1].lower()
+        return os.path.splitext(self.inner_name)[1].lower()
 
 
-def open_paths(paths: Sequence[str]) -> list[Source]:
+def open_paths(paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False) -> list[Source]:
     """Every path is checked now, so that a missing one stops the job before it starts."""
-    return [_standard_input() if path == STDIN else _file(path) for path in paths or [STDIN]]
+    if globs and not any(map(os.path.isdir, paths)):
+        raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
+    sources = []
+    for path in paths or [STDIN]:
+        if path != STDIN and os.path.isdir(path):
+            sources += _directory(path, globs, takes_binary)
+        else:
+            sources.append(_standard_input() if path == STDIN else _file(path))
+    return sources
+
+
+def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list[Source]:
+    with _reporting(directory):
+        sources = list(map(_file, files_under(directory, globs)))
+    skipped = [source.name for source in sources if source.size is None or (not takes_binary and _is_binary(source))]
+    if skipped:
+        more = f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)
+        warn(f"skipped {plural(len(skipped), 'binary file')}: {', '.join(skipped[:_NAMES_SHOWN])}{more}")
+    if len(skipped) == len(sources):
+        raise InputError(
+            f"{directory} holds no text files" + (" that match; check --glob" if globs else "; check the path")
+        )
+    names = set(skipped)
+    return [source for source in sources if source.name not in names]
+
+
+def _is_binary(source: Source) -> bool:
+    if source.suffix in (".parquet", ".pq"):
+        return False
+    head = next(decompressed(source.chunks(_BINARY_SAMPLE), source.name, _BINARY_SAMPLE), b"")
+    return head.startswith(b"%PDF-") or (b"\0" in head and not starts_with_bom(head))
 
 
 def total_size(sources: Sequence[Source]) -> int | None:
-    sizes = [source.size for source in sources if source.size is not None]
+    """The size of the text, where the files' own sizes tell it."""
+    plain = (source for source in sources if not source.has_archive_suffix and source.suffix != ".parquet")
+    sizes = [source.size for source in plain if source.size is not None]
     return sum(sizes) if len(sizes) == len(sources) else None
 
 
@@ -67,7 +116,8 @@ def _standard_input() -> Source:
             yield from _read(0, size)
 
     with _reporting("<stdin>"):
-        return Source("<stdin>", chunks, _size(os.fstat(0)))
+        status = os.fstat(0)
+    return Source("<stdin>", chunks, _size(status), identity=identity(status))
 
 
 def _file(path: str) -> Source:
@@ -77,11 +127,13 @@ def _file(path: str) -> Source:
 
     with _reporting(path):
         status = os.stat(path)
-        if stat.S_ISDIR(status.st_mode):
-            raise InputError(f"{path} is a directory; name the files in it, as in {os.path.join(path, '*.txt')}")
         if not os.access(path, os.R_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    return Source(path, chunks, _size(status))
+    return Source(path, chunks, _size(status), path=path, identity=identity(status))
+
+
+def identity(status: os.stat_result) -> tuple[int, int] | None:
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 def _size(status: os.stat_result) -> int | None:
@@ -95,7 +147,9 @@ def _reporting(name: str) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{name}: no such file; check the path") from None
     except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}; check the path and its permissions") from None
+        raise InputError(
+            f"cannot read {error.filename or name}: {error.strerror}; check the path and its permissions"
+        ) from None
 
 
 def _read(descriptor: int, size: int) -> Iterator[bytes]:

@@ -9,9 +9,9 @@ from fractions import Fraction
 from functools import partial
 from itertools import chain, islice
 
-from tokcli.corpus.batch import Batch
+from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
-from tokcli.corpus.reader import Task, read, warn_of_repairs
+from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source, in_even_chunks
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.errors import UsageError, quote
@@ -53,7 +53,7 @@ class Counts:
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
         """The texts are drawn on this thread, since a database cursor or the like may belong to it."""
         batches = (Batch(docs, "", (), len(docs.data), Counter()) for docs in Documents.batches(texts, BLOCK_SIZE))
-        while group := [partial(Batch._make, batch) for batch in islice(batches, BLOCKS_BETWEEN_DROPS)]:
+        while group := [batch.as_task() for batch in islice(batches, BLOCKS_BETWEEN_DROPS)]:
             self._add(group, weight)
 
     def add_sources(self, sources: Sequence[Source], options: ReadOptions, weight: float) -> None:
@@ -70,7 +70,7 @@ class Counts:
 
     def _add(self, tasks: Iterable[Task], weight: float) -> None:
         whole_weight = self._whole_weight(weight)
-        repairs: Counter[tuple[str, str]] = Counter()
+        repairs: Repairs = Counter()
         remaining = iter(tasks)
         for first in remaining:
             group = chain([first], islice(remaining, BLOCKS_BETWEEN_DROPS - 1 if self._max_words else None))
@@ -78,7 +78,7 @@ class Counts:
             self.drop_rarest()
         warn_of_repairs(repairs)
 
-    def _count(self, tasks: Iterator[Task], weight: int) -> Counter[tuple[str, str]]:
+    def _count(self, tasks: Iterator[Task], weight: int) -> Repairs:
         """Each thread counts apart, and the counts are kept only if all of the tasks succeed."""
         counters: list[WordCounter] = []
 
@@ -93,7 +93,7 @@ class Counts:
 
             return work
 
-        repairs: Counter[tuple[str, str]] = Counter()
+        repairs: Repairs = Counter()
         with closing(ordered_map(new_worker, tasks, self._threads)) as batches:
             for batch in batches:
                 repairs += batch.repairs

@@ -59,7 +59,7 @@ class DecodeJob:
         jobs: int | None = None,
         progress: Progress = no_progress,
     ) -> DecodeTotals:
-        formats = [format_for(source.name, self._options.format) for source in sources]
+        formats = [format_for(source.inner_name, self._options.format) for source in sources]
         tasks = (task for source, kind in zip(sources, formats, strict=True) for task in self._tasks(source, kind))
         threads = thread_count(jobs, is_compiled=is_native() and self._decoder.takes_parts)
         tokens = text_bytes = bytes_read = 0

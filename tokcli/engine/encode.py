@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from tokcli.corpus.batch import Batch
+from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import Task, read, warn_of_repairs
+from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.errors import InputError, UsageError
@@ -32,7 +32,7 @@ class Totals:
     special_tokens: int = 0  # spelled out in the text
     dropped: int = 0
     cut_off: int = 0
-    repairs: Counter[tuple[str, str]] = field(default_factory=Counter)
+    repairs: Repairs = field(default_factory=Counter)
 
     @classmethod
     def of(cls, batch: Batch, **counts: int) -> "Totals":
@@ -70,6 +70,8 @@ class EncodeJob:
         self._plan = EncoderPlan(pipeline, for_dropout=dropout is not None)
 
     def read(self, sources: Sequence[Source], options: ReadOptions) -> Iterator[Task]:
+        if self._dropout and not options.reads_whole_files:
+            return read(sources, options)  # with no parts, threads can share the work
         return read(sources, options, partial(find_seam, self._plan.stages.front, errors=options.errors))
 
     def run(
@@ -158,7 +160,7 @@ def _numbered(tasks: Iterable[Task]) -> Iterator[tuple[int, Task]]:
     number = 0
     for task in tasks:
         batch = task()
-        yield number, partial(Batch._make, batch)
+        yield number, batch.as_task()
         number += batch.documents.size - batch.documents.continues
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import orjson
 
-from tokcli.corpus.reader import Task
+from tokcli.corpus.batch import Task
 from tokcli.engine.encode import Totals
 from tokcli.errors import InputError
 from tokcli.kernels.rows import Frame

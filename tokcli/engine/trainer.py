@@ -2,17 +2,36 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypedDict, Unpack
 
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import check_formats
-from tokcli.corpus.sources import Source, open_paths, open_stream
+from tokcli.corpus.reader import check_formats, open_sources
+from tokcli.corpus.sources import Source, open_stream
 from tokcli.engine.train import TrainJob
 from tokcli.errors import UsageError
 from tokcli.files import StrPath
 from tokcli.kernels.blocks import utf8
 from tokcli.tokenizer import Tokenizer, pipeline_of
 from tokcli.training.options import TrainingOptions
+
+
+class ReadingOptions(TypedDict, total=False):
+    """The command line's input flags."""
+
+    input_format: str
+    unit: str
+    separator: str
+    field: str
+    header: bool
+    encoding: str
+    errors: str
+
+
+def _read_options(options: ReadingOptions) -> ReadOptions:
+    for name in options.keys() - ReadingOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    settings: dict[str, Any] = {"unit": None, **options}
+    return ReadOptions.chosen(**settings)
 
 
 class Trainer:
@@ -94,35 +113,19 @@ class Trainer:
         self._job.counts.add_texts(map(utf8, texts), weight)
 
     def add_file(
-        self,
-        path: StrPath,
-        *,
-        weight: float = 1,
-        input_format: str | None = None,
-        unit: str = "line",
-        field: str | None = None,
-        encoding: str | None = None,
-        errors: str = "strict",
+        self, path: StrPath, *, weight: float = 1, glob: str | None = None, **options: Unpack[ReadingOptions]
     ) -> None:
-        """A file of text or JSON Lines, read as `tokcli train` reads it."""
-        self._add(open_paths([os.fspath(path)]), ReadOptions(input_format, unit, field, encoding, errors), weight)
+        """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it."""
+        reading = _read_options(options)
+        self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading), reading, weight)
 
-    def add_stream(
-        self,
-        stream: IO[Any],
-        *,
-        weight: float = 1,
-        input_format: str | None = None,
-        unit: str = "line",
-        field: str | None = None,
-        encoding: str | None = None,
-        errors: str = "strict",
-    ) -> None:
+    def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
         """A binary or text stream, read to its end in pieces and left open."""
-        source = open_stream(stream)
-        if source.is_decoded and encoding:
+        source, reading = open_stream(stream), _read_options(options)
+        if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
-        self._add([source], ReadOptions(input_format, unit, field, encoding, errors), weight)
+        check_formats([source], reading)
+        self._add([source], reading, weight)
 
     def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
         """A tokenizer for all that has been added. A size given here holds for this call only."""
@@ -132,6 +135,5 @@ class Trainer:
         return Tokenizer(result.pipeline)
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float) -> None:
-        check_formats(sources, options)
         self._job.check_errors_policy(options.errors)
         self._job.counts.add_sources(sources, options, weight)

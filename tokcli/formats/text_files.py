@@ -3,12 +3,15 @@
 import codecs
 import contextlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from tokcli.errors import TokenizerError
 
+MAX_FILE_BYTES = 256 << 20
+_CHUNK = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _HTML_STARTS = (b"<!doctype html", b"<html")
 
@@ -25,9 +28,11 @@ def naming(path: str) -> Iterator[None]:
 def read_utf8(path: str) -> bytes:
     try:
         with open(path, "rb") as stream:
-            data = stream.read()
+            data = b"".join(islice(iter(lambda: stream.read(_CHUNK), b""), MAX_FILE_BYTES // _CHUNK + 1))
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise TokenizerError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB; name the tokenizer, not the weights")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         is_wide = data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE))
         data = _decode(data, "utf-32" if is_wide else "utf-16").encode()

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.kernels.backend import is_native, native
 
-MAX_DOCUMENT_BYTES = 1 << 30
-
 
 def pack(numbers: Iterable[int]) -> bytes:
     """Numbers as kernels take them: 32 bits each, in the machine's byte order."""

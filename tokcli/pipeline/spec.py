@@ -5,6 +5,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.text.pattern import Pattern
+from tokcli.text.pattern_syntax import MAX_LENGTH
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -94,6 +95,8 @@ class Spec:
         pattern = self.child("pattern")
         if "String" in pattern.value:
             literal = pattern.get("String", str)
+            if len(literal) > MAX_LENGTH:
+                refuse(pattern.path, f"the pattern is over the limit of {MAX_LENGTH:,} characters")
             return Pattern.literal(literal), literal
         source = pattern.get("Regex", str)
         try:

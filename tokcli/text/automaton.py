@@ -4,6 +4,7 @@ A state is a list of pattern positions in order of priority, so the first altern
 in a backtracking engine. One character of lookahead is settled by the class that comes next.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokcli.text.charset import Partition
@@ -13,6 +14,7 @@ DEAD, START = 0, 1
 MAX_CLASSES = 255
 MAX_STATES = 1000
 MAX_POSITIONS = 5000
+MAX_WORK = 3_000_000  # choices weighed, which is about a second
 
 
 class Move(NamedTuple):
@@ -26,6 +28,21 @@ class Automaton(NamedTuple):
 
     def move(self, state: int, char: str) -> Move:
         return self.moves[state][self.partition[ord(char)]]
+
+    def spans(self, classes: str) -> Iterator[tuple[int, int]]:
+        """The matches in a string of classes. An attempt that meets the trail of an earlier one fails as that did."""
+        columns = [*map(ord, classes), self.partition.size]
+        trail = [DEAD] * (len(columns) + 1)
+        start = 0
+        while start < len(classes):
+            state, at, end = START, start, start
+            while state != DEAD:
+                state, accepts = self.moves[state][columns[at]]
+                end, at = at if accepts else end, at + 1
+                state, trail[at] = DEAD if trail[at] == state else state, state or trail[at]
+            if end > start:
+                yield start, end
+            start = max(end, start + 1)
 
     def states_after(self, char: str) -> set[int]:
         """Where an attempt that has just taken `char` can be, whatever came before."""
@@ -61,9 +78,10 @@ class _Builder:
     def determinize(self, tree: Tree) -> list[list[Move]]:
         states: list[tuple[int, ...]] = [(), (self._add(tree, 0),)]
         numbers = {state: number for number, state in enumerate(states)}
-        moves = []
+        moves, work = [], 0
         for state in states:
             choices = self._choices(state)
+            work += len(choices) * self._partition.size + len(self._positions)
             row = []
             for column in range(self._partition.size + 1):
                 targets, accepts = _targets(choices, column)
@@ -72,7 +90,7 @@ class _Builder:
                     states.append(targets)
                 row.append(Move(numbers[targets], accepts))
             moves.append(row)
-            if len(states) > MAX_STATES:
+            if len(states) > MAX_STATES or work > MAX_WORK:
                 raise _NeedsBacktrackingError
         return moves
 

@@ -12,7 +12,19 @@ from tokcli.errors import TokenizerError, quote
 from tokcli.text.automaton import Automaton, compile_automaton
 from tokcli.text.charset import CharSet, Partition
 from tokcli.text.pattern_syntax import Parser
-from tokcli.text.pattern_tree import Atomic, Chars, Concat, Either, Repeat, Tree, can_be_empty, char_sets
+from tokcli.text.pattern_tree import (
+    Atomic,
+    Chars,
+    Concat,
+    Either,
+    Repeat,
+    Tree,
+    backtracking_degree,
+    can_be_empty,
+    char_sets,
+)
+
+MAX_BACKTRACKING_DEGREE = 3
 
 
 class Pattern:
@@ -20,11 +32,19 @@ class Pattern:
         self._tree = tree
         self._partition = Partition(list(dict.fromkeys(char_sets(tree))))
         self._can_be_empty = can_be_empty(tree)
+        self._may_backtrack = True
 
     @staticmethod
     @lru_cache(maxsize=64)
     def parse(source: str) -> "Pattern":
-        pattern = Pattern(Parser(source).parse())
+        tree = Parser(source).parse()
+        pattern = Pattern(tree)
+        pattern._may_backtrack = backtracking_degree(tree) <= MAX_BACKTRACKING_DEGREE
+        if not pattern._may_backtrack and not pattern.automaton:
+            raise TokenizerError(
+                f"the pattern {quote(source)} is over the limit on a pattern's cost: it nests or chains repeats, and "
+                "cannot be compiled to a table; simplify it"
+            )
         try:
             if "(?<" in source:
                 pattern.spans("")  # `re` is the one to know whether a lookbehind has a fixed width
@@ -46,6 +66,8 @@ class Pattern:
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each match starts and ends."""
         classes = text.translate(self._partition)
+        if not self._may_backtrack and self.automaton:
+            return self.automaton.spans(classes)
         if self._can_be_empty:
             return _spans_with_empty_matches(self._regex, classes)
         return map(re.Match.span, self._regex.finditer(classes))

@@ -12,6 +12,7 @@ from tokcli.text import unicode
 from tokcli.text.charset import CODE_POINTS, EVERYTHING, NOTHING, CharSet
 from tokcli.text.pattern_tree import Atomic, Chars, Concat, Either, Look, Repeat, Tree, can_be_empty
 
+MAX_LENGTH = 20_000
 MAX_NESTING = 50
 MAX_REPEAT = 100_000
 
@@ -36,6 +37,8 @@ class Parser:
         self._respellings: list[tuple[int, int, str]] = []
 
     def parse(self) -> Tree:
+        if len(self._source) > MAX_LENGTH:
+            self._refuse(f"a length over the limit of {MAX_LENGTH:,}")
         tree = self._alternatives()
         if self._at < len(self._source):
             self._refuse("a ) that closes nothing")
@@ -199,15 +202,17 @@ class Parser:
         self._descend()
         negated = self._take("^")
         start = self._at
-        chars, limit = NOTHING, EVERYTHING
+        ranges: list[tuple[int, int]] = []
+        limit = EVERYTHING
         while self._at == start or not self._take("]"):
             if self._take("&&"):
-                chars, limit = NOTHING, limit & chars
+                ranges, limit = [], limit & CharSet.of_ranges(ranges)
             elif self._fancy and self._take_match("--|~~|\\[:"):
                 self._refuse("a set operation or a POSIX class")
             else:
-                chars |= self._bracket_item()
+                ranges += self._bracket_item().ranges()
         self._depth -= 1
+        chars = CharSet.of_ranges(ranges)
         if limit is not EVERYTHING:
             chars &= limit
         if outermost:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tokcli.text.charset import CharSet
 
+_FEW = 8
+
 
 class Chars(NamedTuple):
     chars: CharSet
@@ -46,6 +48,30 @@ def char_sets(tree: Tree) -> Iterator[CharSet]:
             yield from char_sets(item)
     else:
         yield from char_sets(tree.item)
+
+
+def backtracking_degree(tree: Tree) -> int:
+    """A bound on the power of a text's length that one failing attempt may cost a backtracking engine."""
+    if isinstance(tree, Chars):
+        return 0
+    if isinstance(tree, Concat):
+        choices = sum(map(_has_choices, tree.items))
+        return sum(map(backtracking_degree, tree.items)) + choices // _FEW
+    if isinstance(tree, Either):
+        return max(map(backtracking_degree, tree.items), default=0)
+    if not isinstance(tree, Repeat) or tree.most in (0, 1):
+        return backtracking_degree(tree.item)
+    if _has_choices(tree.item):
+        return _FEW if tree.most is None else tree.most * backtracking_degree(tree.item) + tree.most // 2
+    return backtracking_degree(tree.item) + (tree.most is None or tree.most - tree.least > _FEW)
+
+
+def _has_choices(tree: Tree) -> bool:
+    if isinstance(tree, Concat):
+        return any(map(_has_choices, tree.items))
+    if isinstance(tree, Repeat):
+        return tree.least != tree.most or _has_choices(tree.item)
+    return isinstance(tree, Either) and not all(isinstance(item, Look) for item in tree.items)
 
 
 def can_be_empty(tree: Tree) -> bool:

@@ -1,0 +1,34 @@
+#!/bin/sh
+# usage: sanitized.sh test | fuzz SECONDS
+# Builds the kernels with the address and undefined-behaviour sanitizers, apart from the usual build.
+set -eu
+cd "$(dirname "$0")/.."
+
+flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+if [ "$1" = fuzz ]; then
+    command -v clang++ > /dev/null || { echo "fuzzing needs clang++ and its sanitizer runtime" >&2; exit 1; }
+    python -m pip install --quiet --group fuzz
+    export CC=clang CXX=clang++
+    flags="$flags -fsanitize=fuzzer-no-link -fno-sanitize=vptr,function"
+    runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+else
+    runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
+fi
+
+target=build/$1
+rm -rf "$target"
+python -m pip install --quiet --no-deps --target "$target" . \
+    -Ccmake.build-type=Debug -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
+kernels=$(ls "$target"/tokcli/kernels/_native*.so)
+
+# The interpreter leaks by design, and its own allocator would hide overruns of Python objects.
+export LD_PRELOAD="$runtime" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc
+if [ "$1" = fuzz ]; then
+    mkdir -p build/fuzz-corpus
+    exec python scripts/with_kernels.py "$kernels" fuzz build/fuzz-corpus \
+        -max_total_time="$2" -timeout=20 -max_len=2000 -rss_limit_mb=4000 -artifact_prefix=build/
+fi
+export TOKCLI_TEST_SEEDS="0 40"
+exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
+    tests/test_kernel_tables.py tests/test_streaming.py tests/test_patterns.py tests/test_trainer.py \
+    tests/test_random_pipelines.py tests/test_adapting.py::test_a_tight_budget_gives_the_same_result_on_both_backends

@@ -1,0 +1,44 @@
+"""The kernels check the tables that they are given."""
+
+import pytest
+
+from tokcli.kernels.backend import native
+from tokcli.kernels.blocks import pack
+
+MOVES, FUSED = [0, 0, 2, 0], [0] * 6
+
+
+def encoder():
+    return native.Encoder([], [], native.WordLevel({"a": 0}, 0))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: native.Scanner([0], [0], [0, 0, 99, 0], FUSED),
+        lambda: native.Scanner([0], [0], MOVES, [0, 0, 99, 0, 0, 0]),
+        lambda: native.Scanner([0], [7], MOVES, FUSED),
+        lambda: native.Scanner([0, 0x200000], [0, 0], MOVES, FUSED),
+        lambda: native.Scanner([5, 0], [0, 0], MOVES, FUSED),
+        lambda: native.SpellBytes(["a"]),
+        lambda: native.Rewrite([0, 0x200000], [], [], [""] * 128, bytes),
+        lambda: native.FindTokens({"a": 3}, [], False, [], []),
+        lambda: native.Unigram({"a": 3}, [0.0], 0.0, None, []),
+        lambda: encoder().encode(b"ab", pack([9]), 0, False, 0),
+        lambda: encoder().encode(b"ab", pack([2, 1]), 0, False, 0),
+        lambda: encoder().encode(b"ab", pack([2]), 3, False, 0),
+        lambda: native.drop_ids(pack([1]), pack([5]), []),
+        lambda: native.frame_rows(pack([1]), pack([1]), [1, 2], [], None, None, None, 1),
+        lambda: native.Speller("").spell(pack([1]), pack([1]), b"", b"", True, True),
+        lambda: native.Lattice(native.Words(["ab"]), native.Words(["a"])),
+        lambda: native.Lattice(native.Words(["a"]), native.Words(["a"])).expected_counts([]),
+    ],
+)
+def test_a_bad_table_is_refused(call):
+    with pytest.raises(ValueError, match=r"\w"):
+        call()
+
+
+def test_a_scanner_that_never_matches_still_covers_the_text():
+    cut = native.Cut(native.Scanner([0], [0], MOVES, FUSED), [True, True], [False] * 4)
+    assert native.Encoder([cut], [], native.WordLevel({"ab": 5}, 0)).encode_text(b"ab") == ([5], 0)

@@ -1,0 +1,108 @@
+"""JSON records: one on each line, in an array, or one after another. The content says which."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import orjson
+
+from tokcli.corpus.batch import Batch, Task
+from tokcli.corpus.chunks import peek
+from tokcli.corpus.framing import LINE_END, Block, blocks, no_seam
+from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
+from tokcli.corpus.records import BadRecordError, BatchBuilder, select
+from tokcli.corpus.text import mend
+from tokcli.kernels.blocks import Documents
+from tokcli.text.byte_alphabet import to_text
+
+MAX_NESTING = 1024  # orjson's limit
+TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"
+_SAMPLE = 1 << 20
+_FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
+
+
+def json_tasks(chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions) -> Iterator[Task]:
+    head, chunks = peek(chunks, lambda head: _is_by_line(head) is not None or len(head) >= _SAMPLE)
+    is_by_line = _is_by_line(head)
+    if is_by_line or (is_by_line is None and not head.lstrip().startswith(b"[")):
+        for block in blocks(chunks, name, offset, LINE_END, no_seam, options.block_size):
+            yield partial(parse_lines, block, options.field, options.errors)
+    else:
+        from tokcli.corpus.json_values import json_batches
+
+        yield from (batch.as_task() for batch in json_batches(chunks, name, offset, options))
+
+
+def _is_by_line(head: bytes) -> bool | None:
+    """None while more has to be seen."""
+    match = _FIRST_LINES.match(head)
+    assert match
+    first, is_whole, following = match.groups()
+    if not is_whole:
+        return None
+    is_record = _is_json(first)
+    if is_record and not first.startswith(b"["):
+        return True
+    if not following:
+        return None
+    # Else the first line is the start of a longer value, or a broken record before whole ones.
+    return is_record or not first.startswith((b"[", b"{")) or first[:1] == following == b"{"
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        _load(line)
+    except BadRecordError:
+        return False
+    return True
+
+
+def looks_like_json_lines(head: bytes) -> bool:
+    first = head.partition(b"\n")[0].strip()
+    return first.startswith(b'{"') and first.endswith(b"}") and _is_json(first)
+
+
+def parse_lines(block: Block, field: str | None, errors: str) -> Batch:
+    lines = io.BytesIO(block.data).readlines()  # seven times as quick as split, on long lines
+    key = field or DEFAULT_FIELD
+    try:
+        texts = [orjson.loads(line)[key].encode() for line in lines]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return _parse_with_care(block, lines, field, errors)
+    numbers = range(block.line, block.line + len(lines))
+    return Batch(Documents.of(texts), block.name, numbers, len(block.data), Counter())
+
+
+def _parse_with_care(block: Block, lines: list[bytes], field: str | None, errors: str) -> Batch:
+    builder = BatchBuilder(block.name, errors)
+    offset = block.offset
+    for number, line in enumerate(lines, block.line):
+        data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
+        if errors != "skip":
+            data, repairs = mend(Block(block.name, number, offset + len(line) - len(data), data), errors)
+            builder.repairs += repairs
+        try:
+            if data.strip():
+                builder.add(select(_load(data), field), number)
+        except BadRecordError as error:
+            builder.reject(error, number, offset)
+        offset += len(line)
+    return builder.finish(len(block.data))
+
+
+def _load(line: bytes) -> Any:
+    try:
+        return orjson.loads(line.rstrip())
+    except orjson.JSONDecodeError as error:
+        problem = f"not valid JSON at column {error.colno} ({error.msg})"
+    import json
+
+    try:
+        return json.loads(to_text(line))  # it takes what Python writes and orjson refuses: NaN, lone surrogates
+    except RecursionError:
+        raise BadRecordError(TOO_DEEP) from None
+    except ValueError:
+        raise BadRecordError(problem) from None
