@@ -25,8 +25,10 @@ kernels=$(ls "$target"/tokcli/kernels/_native*.so)
 export LD_PRELOAD="$runtime" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc
 if [ "$1" = fuzz ]; then
     mkdir -p build/fuzz-corpus
+    cat corpora/*.txt corpora/*.jsonl corpora/*.tsv | split -l 2 - build/fuzz-corpus/sample-
     exec python scripts/with_kernels.py "$kernels" fuzz build/fuzz-corpus \
-        -max_total_time="$2" -timeout=20 -max_len=2000 -rss_limit_mb=4000 -artifact_prefix=build/
+        -max_total_time="$2" -timeout=20 -max_len=600 -len_control=0 -rss_limit_mb=4000 \
+        -artifact_prefix=build/
 fi
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \

@@ -48,10 +48,13 @@ def test_extend(name, tmp_path):
     old, new, oracle = tokcli.load(source_of(name)), tokcli.load(tmp_path), hf(path)
     assert new.vocab_size == oracle.get_vocab_size() == old.vocab_size + 400
     assert all(oracle.token_to_id(token) == id_ for token, id_ in old.vocab.items())
-    assert (new.bos_id, new.eos_id, new.pad_id, new.unk_id) == (old.bos_id, old.eos_id, old.pad_id, old.unk_id)
+    pad_id = old.eos_id if old.pad_id is None else old.pad_id
+    assert (new.bos_id, new.eos_id, new.pad_id, new.unk_id) == (old.bos_id, old.eos_id, pad_id, old.unk_id)
     lines = [line for file in corpus for line in lines_of(file)]
     assert new.encode_batch(TEXTS + lines) == ids_of(oracle, TEXTS + lines)
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS)["input_ids"] == new.encode_batch(TEXTS)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS, padding=True)["input_ids"] == [
+        encoding.ids for encoding in new.encode_batch_detailed(TEXTS, padding=True)
+    ]
     assert hf1_ids(path, lines) == new.encode_batch(lines)
     assert "tokens before and takes" in result.err
 
@@ -81,6 +84,46 @@ def test_extending_halves_the_tokens_of_held_out_russian(gpt2):
     assert len(extended.encode(held_out)) < len(tokcli.load(gpt2).encode(held_out)) / 2
     assert extended.decode(extended.encode(held_out)) == held_out
     assert len(trainer.new_to_old) == 300
+
+
+def test_new_tokens_arise_in_indented_text():
+    lines = ["      " + line.strip() for line in lines_of(shared("udhr/cmn_hans.txt")) * 2]
+    trainer = tokcli.Trainer(extend=shared("mistral"), add=300)
+    trainer.add_texts(lines)
+    extended = trainer.train()
+    used = {extended.id_to_token(id_) for ids in extended.encode_batch(lines) for id_ in ids}
+    parents = {token for merge in extended.merges for token in merge}
+    assert set(map(extended.id_to_token, trainer.new_to_old)) <= used | parents
+
+
+@pytest.mark.parametrize("name", [GPT2, "google-t5/t5-small"])
+def test_extending_can_add_special_tokens(name, tmp_path):
+    run(
+        "train",
+        PROSE,
+        "--extend",
+        source_of(name),
+        "--add",
+        10,
+        "--special",
+        "<a>",
+        "--pad-token",
+        "<b>",
+        "-o",
+        tmp_path,
+    )
+    size, auto = tokcli.load(source_of(name)).vocab_size, transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (auto.encode("<a>")[0], auto.pad_token_id, len(auto)) == (size, size + 1, size + 10)
+    assert len(read_json(tmp_path / "id_map.json")["new_to_old"]) == 10
+
+
+@pytest.mark.parametrize("flags", [["--like"], ["--add", 5, "--extend"], ["--vocab-size", 400, "--prune"]])
+def test_a_base_with_unsound_ids_is_refused(flags, trained, tmp_path):
+    document = read_json(trained)
+    inserting = document | {"post_processor": {"type": "BertProcessing", "sep": ["x", 9999], "cls": ["<s>", 1]}}
+    assert "id 9999" in refusal("train", PROSE, *flags, write_json(tmp_path / "a.json", inserting), cwd=tmp_path)
+    document["model"]["vocab"]["zzzz"] = 300
+    assert "id 300 to both" in refusal("train", PROSE, *flags, write_json(tmp_path / "a.json", document), cwd=tmp_path)
 
 
 def test_added_tokens_after_the_vocabulary_keep_their_ids(trained, tmp_path):
@@ -139,6 +182,9 @@ def test_a_tight_budget_gives_the_same_result_on_both_backends(recipe):
         ("--prune BASE --vocab-size 700", "only 600"),
         ("--prune BASE --vocab-size 400 --min-frequency 0", "--min-frequency"),
         ("--prune BASE --like BASE", "choose one"),
+        ("--extend BASE --add 5 --pad-token !", "ordinary token"),
+        ("--prune BASE --vocab-size 400 --pad-token <new>", "not in the vocabulary"),
+        ("--extend= --vocab-size 700", "empty"),
         ("--like BASE --preset gpt2", "--preset"),
     ],
 )

@@ -177,6 +177,7 @@ def test_max_length_and_pad(gpt2):
     assert id_rows(result.out) == [[101, 1037, 1038, 102], [101, 1037, 102, 0]]
     assert "cut off 2 tokens" in result.err
     assert "--pad-token" in refusal("encode", "-t", gpt2, "--max-length", 4, "--pad", status=2)
+    assert "--max-length" in refusal("encode", "-t", gpt2, "--max-length", 10**23, status=2)
     assert "no room" in refusal("encode", "-t", hub_file(BERT), "--max-length", 1, status=2)
 
 

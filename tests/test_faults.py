@@ -68,6 +68,11 @@ def test_an_input_cannot_be_the_output_by_any_route(old, trained):
     assert old.read_text() == "old"
 
 
+def test_the_tokenizer_cannot_be_the_output(trained):
+    assert "an input too" in refusal("encode", "-t", trained.parent, "--text", "a", "-o", trained, status=2)
+    assert "an input too" in refusal("decode", "-o", trained, env={"TOKCLI_TOKENIZER": str(trained)}, status=2)
+
+
 def test_devices_links_and_permissions_are_respected(old, trained):
     expected = run("encode", PROSE, "-t", trained).out
     assert run("encode", PROSE, "-t", trained, "-o", "/dev/stdout").out == expected

@@ -113,6 +113,7 @@ def test_what_is_broken_or_unknown_is_refused_by_path(change, expected, trained,
     [
         (b'{"model": {"vocab": ', "line 1, column"),
         (b"", "empty"),
+        (b'{"added_tokens": [{"content": "\\ud800"}], "model": {"vocab": []}}', "not valid JSON"),
         (b"[1, 2]", "expected an object"),
         (b'{"a": 1}', 'no "model"'),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

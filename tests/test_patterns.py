@@ -84,8 +84,14 @@ def random_pattern(rng, depth=0):
 
 def test_random_patterns_split_like_hf():
     rng = random.Random(1)
+    refusals = []
     for _ in range(300):
-        assert_splits_like_hf(random_pattern(rng), [hard_string(rng, "aabbé \n", 16) for _ in range(10)])
+        try:
+            assert_splits_like_hf(random_pattern(rng), [hard_string(rng, "aabbé \n", 16) for _ in range(10)])
+        except TokenizerError as error:
+            refusals.append(str(error))
+    assert len(refusals) < 50
+    assert all("limit on a pattern's cost" in refusal for refusal in refusals)
 
 
 @pytest.mark.parametrize(

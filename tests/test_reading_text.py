@@ -55,10 +55,10 @@ def test_raw_input_detects_nothing():
 
 @pytest.mark.parametrize("options", [{}, {"unit": "paragraph"}, {"separator": "\n\n"}], ids=str)
 def test_a_long_document_streams_in_any_unit(options, trained):
-    line = " ".join(lines_of(PROSE))
+    line = " ".join(lines_of(PROSE) * 5)
     data = f"short\r\n\r\n{line}\r\n\r\n{line}".encode()
     parts = jobs.encode(load_pipeline(str(trained)), data, block_size=1500, jobs=2, frame={"eos": True}, **options)
-    assert max(map(len, parts)) < len(b"".join(parts)) / 3
+    assert max(map(len, parts)) < len(b"".join(parts)) / 10
     expected = tokcli.load(trained).encode_batch(documents(data, **options))
     assert id_rows(b"".join(parts).decode()) == [[*ids, 2] for ids in expected]
 
@@ -93,7 +93,7 @@ def test_a_damaged_archive_is_never_a_shorter_corpus(suffix, errors, tmp_path):
     cuts = [(member * 2)[:end] for end in range(2 * len(member)) if end != len(member)]
     for data in (*cuts, member + b"x" + member[1:], member + b"trailing text\n" * 9):
         path.write_bytes(data)
-        with pytest.raises(tokcli.InputError, match="cut short|damaged"):
+        with pytest.raises(tokcli.InputError, match=r"cut short|damaged"):
             documents(path, errors=errors)
 
 

@@ -151,6 +151,12 @@ def test_bad_arguments(trained):
         tokenizer.encode("a\ud83d")
     for call in (
         lambda: tokenizer.encode(b"bytes"),
+        lambda: tokenizer.encode(["a", "b"], max_length=5),
+        lambda: tokenizer.encode("a", max_length=2.5),
+        lambda: tokenizer.encode_detailed("a", padding="max_length"),
+        lambda: tokenizer.encode_detailed("a", pad_to_multiple_of=8),
+        lambda: tokenizer.encode_detailed("a", truncation="only_first"),
+        lambda: tokenizer.decode(5),
         lambda: tokenizer.encode_batch("one text"),
         lambda: tokenizer.encode("a", max_length=0),
         lambda: tokenizer.encode("a", dropout=2),

@@ -162,13 +162,34 @@ def test_like(name, tmp_path):
     assert type(new.model) is type(old.model)
 
     def specials(path):
-        return {token["content"] for token in read_json(path)["added_tokens"] if token["special"]}
+        return {token["content"] for token in read_json(path)["added_tokens"]}
 
     assert specials(tmp_path / "t.json") == specials(source)
     assert list(map(new.id_to_token, new.encode("", "").ids)) == old.encode("", "").tokens
     assert tokcli.load(tmp_path / "t.json").encode_batch(TEXTS) == [
         encoding.ids for encoding in new.encode_batch(TEXTS)
     ]
+
+
+def test_a_used_directory_does_not_leak_into_the_new_tokenizer(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"<old>": 300}')
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<old>"}')
+    (tmp_path / "chat_template.jinja").write_text("old")
+    assert "chat_template.jinja" in run("train", PROSE, "--vocab-size", 300, "-q", "-o", tmp_path).err
+    ours, auto = tokcli.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (ours.vocab_size, ours.eos_id) == (len(auto), auto.eos_token_id) == (300, 2)
+
+
+def test_what_a_file_cannot_hold_and_unknown_tokens_are_reported(tmp_path):
+    assert "-o DIR/" in run("train", PROSE, "--vocab-size", 300, "--eos-token", "<eot>", cwd=tmp_path).err
+    assert "Unknown tokens make up 100" in run("train", "--model", "wordpiece", stdin="ab" * 99, cwd=tmp_path).err
+
+
+def test_xlm_remembers_its_language(tmp_path):
+    train(preset="xlm", lang="fr", vocab_size=700, min_frequency=1).save(tmp_path)
+    french, english = tokcli.load(tmp_path), tokcli.load(tmp_path, lang="en")
+    assert french.decode(french.encode("l'île", add_special_tokens=False)) == "l' ile"
+    assert english.decode(english.encode("l'île", add_special_tokens=False)) == "l 'ile"
 
 
 def test_special_tokens_and_roles(tmp_path):

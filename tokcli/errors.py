@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class TokcliError(Exception):
@@ -40,6 +41,12 @@ def quote(value: object, limit: int = 60) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def require_range(name: str, value: object, least: int, most: int) -> None:
+    """None passes, as an option that was not given."""
+    if value is not None and not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise UsageError(f"{name} cannot be {quote(value)}; give a whole number from {least} to {most:,}")
 
 
 def require_choice(name: str, value: object, choices: Iterable[str]) -> None:

@@ -6,13 +6,13 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal
 
-from tokcli.errors import UsageError, plural, quote, require_choice
+from tokcli.errors import UsageError, plural, quote, require_choice, require_range
 from tokcli.files import StrPath
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels.blocks import Documents, utf8
 from tokcli.kernels.decoder import tokens_of
 from tokcli.kernels.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
-from tokcli.kernels.rows import Frame, frame_rows
+from tokcli.kernels.rows import MAX_LENGTH, Frame, frame_rows
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.decode_stream import DecodeStream
@@ -47,10 +47,10 @@ def load(
     return Tokenizer(load_pipeline(os.fspath(name), preset=preset, vocab=vocab_path, lang=lang))
 
 
-def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None) -> Pipeline:
+def pipeline_of(tokenizer: "Tokenizer | StrPath") -> Pipeline:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer._pipeline
-    return load_pipeline(os.fspath(tokenizer), lang=lang)
+    return load_pipeline(os.fspath(tokenizer))
 
 
 class Tokenizer:
@@ -84,7 +84,7 @@ class Tokenizer:
         """The ids of a text, or of a pair of texts."""
         if pair is not None or max_length is not None or dropout or self._has_dropout:
             return self.encode_batch(
-                [text if pair is None else (text, pair)],
+                [_item(text, pair)],
                 add_special_tokens=add_special_tokens,
                 literal_special=literal_special,
                 max_length=max_length,
@@ -94,10 +94,10 @@ class Tokenizer:
         data = utf8(text)
         encoder = self._take_encoder(literal_special)
         ids, dropped = encoder.encode_text(data)
-        self._idle[literal_special].append(encoder)
+        self._idle[bool(literal_special)].append(encoder)
         if dropped:
             warn_of_dropped(dropped)
-        before, after = self._around[add_special_tokens]
+        before, after = self._around[bool(add_special_tokens)]
         return before + ids + after if before or after else ids
 
     def encode_batch(
@@ -112,10 +112,11 @@ class Tokenizer:
     ) -> list[list[int]]:
         """The ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
         groups = _as_groups(texts)
+        require_range("max_length", max_length, 1, MAX_LENGTH)
         truncation = None if max_length is None else Truncation(max_length)
         data = [utf8(text) for group in groups for text in group]
         if len(data) == len(groups):
-            frame = Frame(*self._around[add_special_tokens], max_length=max_length)
+            frame = Frame(*self._around[bool(add_special_tokens)], max_length=max_length)
             if truncation:
                 truncation.room(len(frame.before) + len(frame.after))
             return self._rows(data, frame, literal_special, dropout, seed)
@@ -125,7 +126,7 @@ class Tokenizer:
 
     def encode_detailed(self, text: str, pair: str | None = None, **options: Any) -> Encoding:
         """Tokens with their offsets, word ids, type ids and masks. It takes `encode_batch_detailed`'s options."""
-        return self.encode_batch_detailed([text if pair is None else (text, pair)], **options)[0]
+        return self.encode_batch_detailed([_item(text, pair)], **options)[0]
 
     def encode_batch_detailed(
         self,
@@ -150,8 +151,12 @@ class Tokenizer:
         `padding` is True for the longest in the batch, or a length; `pad_id` defaults to the tokenizer's.
         """
         require_choice("padding side", padding_side, SIDES)
-        if max_length is None and stride:
-            raise UsageError("a stride needs max_length; give both")
+        require_range("max_length", max_length, 1, MAX_LENGTH)
+        require_range("padding", padding, 0, MAX_LENGTH)
+        if max_length is None and (stride, truncation, truncation_side) != (0, "longest_first", "right"):
+            raise UsageError("stride, truncation and truncation_side need max_length; give that too")
+        if pad_to_multiple_of != 1 and not padding:
+            raise UsageError("pad_to_multiple_of needs padding; add padding=True")
         pipeline = self._literal_pipeline if literal_special else self._pipeline
         cut = None if max_length is None else Truncation(max_length, stride, truncation, truncation_side)
         skipping = dropout_for(pipeline, dropout, seed)
@@ -257,7 +262,7 @@ class Tokenizer:
 
     def _take_encoder(self, literal_special: bool) -> Encoder:
         try:
-            return self._idle[literal_special].pop()
+            return self._idle[bool(literal_special)].pop()
         except IndexError:
             return self._plan(literal_special, False).new_encoder()
 
@@ -275,7 +280,7 @@ class Tokenizer:
             rows += frame_rows(encoded.rows, frame)[0].lists()
             dropped += encoded.dropped
         if not skipping:
-            self._idle[literal_special].append(encoder)
+            self._idle[bool(literal_special)].append(encoder)
         if dropped:
             warn_of_dropped(dropped)
         return rows
@@ -287,7 +292,7 @@ class Tokenizer:
         return Entry(id_, self._pipeline.tokens[id_], attention=0)
 
     def _decoder_inputs(self, ids: Iterable[int], skip_special_tokens: bool) -> list[str]:
-        if isinstance(ids, str | bytes):
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise UsageError(f"expected ids, found {quote(ids)}; give a list of numbers")
         if hasattr(ids, "tolist"):  # the elements of a tensor do not hash as numbers
             ids = ids.tolist()
@@ -298,6 +303,12 @@ class Tokenizer:
 
 def _unpickle(definition: Definition) -> Tokenizer:
     return Tokenizer(Pipeline(definition))
+
+
+def _item(text: str, pair: str | None) -> str | tuple[str, str]:
+    if not isinstance(text, str):
+        raise UsageError(f"expected a string, found {quote(text)}; encode_batch takes several")
+    return text if pair is None else (text, pair)
 
 
 def _as_groups(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, ...]]:

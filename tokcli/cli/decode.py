@@ -47,7 +47,7 @@ class Decode(UsesTokenizer):
         if self.text and self.inputs:
             raise UsageError("give --text or files, not both")
         sources = [_argument(text) for text in self.text] or open_paths(self.inputs, takes_binary=True)
-        console.refuse_to_overwrite(self.output, sources, [self.tokenizer_name])
+        console.refuse_to_overwrite(self.output, sources, self.tokenizer_files)
         if self.dtype and all(format_for(source.inner_name, self.format) != "bin" for source in sources):
             raise UsageError("--dtype is for binary input; add --format bin")
         pipeline = self.load()

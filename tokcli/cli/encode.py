@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokcli.cli import console
 from tokcli.cli.options import option
@@ -19,6 +19,7 @@ from tokcli.kernels.rows import Frame
 from tokcli.pipeline.pipeline import Pipeline
 
 _OUTPUT, _SPECIAL, _LENGTH = "Output", "Special tokens", "Length and dropout"
+_PADDED_IDS = 1 << 24
 _WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
 
 
@@ -62,13 +63,17 @@ class Encode(SetsRoles, UsesTokenizer, ReadsText):
     def run(self) -> None:
         format_ = self._checked_format()
         options = self.read_options("file" if self.count or format_ == "bin" else "line")
+        if self.pad and self.max_length:  # a block of blank lines must not pad to more ids than memory holds
+            options = replace(options, block_size=max(min(_PADDED_IDS // self.max_length, options.block_size), 1))
         sources = [] if self.text else self.sources(options)
-        console.refuse_to_overwrite(self.output, sources, [self.tokenizer_name])
+        console.refuse_to_overwrite(self.output, sources, self.tokenizer_files)
         pipeline = self.with_roles(self.load(literal_special=self.literal_special))
         if self.errors == "bytes" and not pipeline.carries_bytes:
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
         frame, dropout = self._frame(pipeline), dropout_for(pipeline, self.dropout, self.seed)
         width = width_for(self.dtype, pipeline.id_limit) if format_ == "bin" or self.dtype else 0
+        if self.seed and not dropout and self.dropout is None:
+            raise UsageError("--seed is for --dropout; give both")
         if self.dtype and format_ != "bin":
             raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
 

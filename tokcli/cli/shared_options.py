@@ -10,6 +10,7 @@ from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOpti
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError
+from tokcli.formats.config import CONFIG_FILES
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
@@ -87,7 +88,14 @@ class UsesTokenizer(Command):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer or os.environ.get("TOKCLI_TOKENIZER") or DEFAULT_TOKENIZER
+        return os.environ.get("TOKCLI_TOKENIZER") or DEFAULT_TOKENIZER if self.tokenizer is None else self.tokenizer
+
+    @property
+    def tokenizer_files(self) -> list[str]:
+        name = self.tokenizer_name
+        directory = name if os.path.isdir(name) else os.path.dirname(name)
+        companions = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", *CONFIG_FILES)
+        return [name, self.vocab or name, *(os.path.join(directory, file) for file in companions)]
 
     def load(self, *, literal_special: bool = False) -> Pipeline:
         if self.tokenizer_name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):

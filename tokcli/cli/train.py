@@ -11,10 +11,10 @@ from tokcli.cli.shared_options import DEFAULT_TOKENIZER, ReadsText, SetsRoles
 from tokcli.corpus.sources import STDIN, Source, total_size
 from tokcli.engine.counting import check_weight
 from tokcli.engine.train import Result, TrainJob
-from tokcli.errors import InputError, OutputError, UsageError, plural, quote
+from tokcli.errors import InputError, OutputError, UsageError, plural, quote, warn
 from tokcli.formats.id_map import id_map_json, id_map_path
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.saving import check_target, save
+from tokcli.formats.saving import check_target, is_directory, save
 from tokcli.pipeline.presets import PRESETS
 from tokcli.progress import Progress
 from tokcli.training.options import MODELS, NORMAL_FORMS, TrainingOptions
@@ -122,6 +122,8 @@ class Train(SetsRoles, ReadsText):
             )
             maps[id_map_path(target)] = content
         save(result.pipeline, target, maps)
+        if (self.bos_token or self.eos_token or self.pad_token) and not is_directory(target):
+            warn(f"{target} has no place for the BOS, EOS and PAD roles; -o DIR/ keeps them")
         if summary:
             console.say(f"{summary[0]}, in {console.seconds()}; wrote {' and '.join((target, *maps))}")
         for line in summary[1:]:
@@ -161,9 +163,9 @@ class Train(SetsRoles, ReadsText):
     def _job(self, progress: Progress) -> TrainJob:
         return TrainJob(
             TrainingOptions(**{entry.name: getattr(self, entry.name) for entry in fields(TrainingOptions)}),
-            like=load_pipeline(self.like, lang=self.lang) if self.like else None,
-            extending=load_pipeline(self.extend) if self.extend else None,
-            pruning=load_pipeline(self.prune) if self.prune else None,
+            like=load_pipeline(self.like) if self.like is not None else None,
+            extending=load_pipeline(self.extend) if self.extend is not None else None,
+            pruning=load_pipeline(self.prune) if self.prune is not None else None,
             max_words=self.max_words,
             jobs=self.jobs,
             progress=progress,
@@ -171,13 +173,16 @@ class Train(SetsRoles, ReadsText):
 
     def _summary(self, job: TrainJob, result: Result) -> list[str]:
         counts = job.counts
-        tokens = result.tokens or job.tokens_with(result.pipeline)
+        is_known = result.tokens and result.pipeline.model.unk_id is None
+        tokens, unknown = (result.tokens or 0, 0) if is_known else job.tokens_with(result.pipeline)
         lines = [f"Trained {plural(result.pipeline.id_limit, 'token')} on {console.size(counts.bytes_read)}"]
         if tokens and not counts.dropped_words:
             lines[0] += f", {counts.weighted_bytes / tokens:.2f} bytes per token"
-        if job.base and (before := job.tokens_with(job.base)):
+        if job.base and (before := job.tokens_with(job.base)[0]):
             lines.append(
                 f"The corpus took {before // counts.scale:,} tokens before "
                 f"and takes {tokens // counts.scale:,} after ({tokens / before - 1:+.1%})"
             )
+        if unknown:
+            lines.append(f"Unknown tokens make up {unknown / tokens:.3%} of the corpus")
         return lines

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     title_lines: int = 0
     has_header: bool = False
     pads_cells: bool = False  # a space follows each delimiter
-    quotes_all: bool = False
+    trusts_quotes: bool = False  # a TSV has shown that it quotes cells as CSV does
 
 
 class _Row(NamedTuple):
@@ -45,9 +45,11 @@ def find_layout(lines: list[str], options: ReadOptions, *, is_tsv: bool) -> Layo
     else:
         layout = _by_name(tables, options.field or DEFAULT_FIELD)
     top = lines[max(layout.first_line - 1, 0)].rstrip("\n").split(layout.delimiter)
+    data = [line for line in lines[layout.first_line :] if layout.delimiter in line][:1]
+    is_padded = len(top) > 1 and all(cell.startswith(" ") for cell in top[1:])
     return layout._replace(
-        pads_cells=layout.has_header and len(top) > 1 and all(cell.startswith(" ") for cell in top[1:]),
-        quotes_all=all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in top)
+        pads_cells=layout.has_header and is_padded and all(layout.delimiter + " " in line for line in data),
+        trusts_quotes=all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in top)
         and (layout.has_header or len(top) > 1),
     )
 

@@ -119,16 +119,20 @@ def _csv_rows(lines: Iterator[_Line], layout: Layout, name: str) -> Iterator[_Ro
 
 
 def _tsv_rows(lines: Iterator[_Line], layout: Layout) -> Iterator[_Row]:
-    """Some programs quote cells as in CSV; others leave quotes as text. Quotes count where they were needed."""
+    """Some programs quote cells as in CSV; others leave quotes as text. Quotes count once one was needed."""
     ahead: deque[_Line] = deque()
     while line := ahead.popleft() if ahead else next(lines, None):
         cells, end = line.text.removesuffix("\n").split(layout.delimiter), line.end
         if any(cell.startswith('"') for cell in cells) and (quoted := _quoted_row(line, ahead, lines, layout)):
             unquoted, used = quoted
-            if used or layout.quotes_all or len(cells) != layout.width:
-                cells = unquoted
-            else:
-                cells = [new if '"' in new else old for old, new in zip(cells, unquoted, strict=True)]
+            if (
+                used
+                or layout.trusts_quotes
+                or len(cells) != layout.width
+                or ('"' in "".join(unquoted)
+                and '""' in line.text)
+            ):
+                cells, layout = unquoted, layout._replace(trusts_quotes=True)
             for _ in range(used):
                 end = ahead.popleft().end
         yield line, end, cells
@@ -140,13 +144,13 @@ def _quoted_row(
     """The row as CSV would read it and how many more lines that takes, unless plain rows fit as well."""
 
     def is_plain_row(line: _Line) -> bool:
-        return layout.width > 1 and line.text.count(layout.delimiter) == layout.width - 1 and not layout.quotes_all
+        return layout.width > 1 and line.text.count(layout.delimiter) == layout.width - 1 and not layout.trusts_quotes
 
     def feed() -> Iterator[str]:
         yield first.text.replace("\r", _CR)
         for index in range(_MAX_QUOTED_TSV_LINES):
             ahead.extend(islice(lines, index >= len(ahead)))
-            if index >= len(ahead) or (is_plain_row(first) and is_plain_row(ahead[index])):
+            if index >= len(ahead) or (index == 0 and is_plain_row(first) and is_plain_row(ahead[0])):
                 return
             yield ahead[index].text.replace("\r", _CR)
 

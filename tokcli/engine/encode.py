@@ -12,11 +12,11 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
-from tokcli.errors import InputError, UsageError
+from tokcli.errors import InputError, UsageError, require_range
 from tokcli.files import Write
 from tokcli.idfiles.writers import Writer
 from tokcli.kernels.encoder import EncoderPlan, UnencodableError, warn_of_dropped
-from tokcli.kernels.rows import Frame, Rows, frame_rows
+from tokcli.kernels.rows import MAX_LENGTH, Frame, Rows, frame_rows
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.seams import find_seam
@@ -168,6 +168,7 @@ def make_frame(
     pipeline: Pipeline, *, add_special: bool, bos: bool, eos: bool, max_length: int | None, pad_id: int | None
 ) -> Frame:
     """With `bos` or `eos`, each document has one: the template's, the text's own, or a new one."""
+    require_range("--max-length", max_length, 1, MAX_LENGTH)
     before, after = pipeline.template.around(add_special)
     bos_id = required_role(pipeline, "bos", "--bos") if bos else None
     eos_id = required_role(pipeline, "eos", "--eos") if eos else None

@@ -4,21 +4,23 @@ from dataclasses import fields
 from typing import NamedTuple
 
 from tokcli.engine.counting import Counts
-from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.spec import MAX_ID
 from tokcli.pipeline.stages import divide
 from tokcli.progress import Progress, no_progress
 from tokcli.training import extend, fresh, prune
-from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions, require_range
+from tokcli.training.base import check_ids, with_specials
+from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
 from tokcli.training.recipe import is_byte_level, make_recipe
 from tokcli.training.statistics import count_tokens
 from tokcli.training.task import Task
 from tokcli.training.word_rules import training_stages
 
 _FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
-_FOR_EXTENDING = (*_FOR_PRUNING, "min_frequency", "max_token_length", "character_coverage")
+_FOR_EXTENDING = (*_FOR_PRUNING, "special_tokens", "min_frequency", "max_token_length", "character_coverage")
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
 
@@ -46,14 +48,16 @@ class TrainJob:
             raise UsageError("--like, --extend and --prune do different things; choose one")
         require_range("--max-words", max_words, 1, 1 << 32)
         self._options, self._progress = options, progress
-        self._extending = extending and extending.with_roles(options.roles)
-        self._pruning = pruning and pruning.with_roles(options.roles)
-        self.base = self._extending or self._pruning
+        for pipeline in filter(None, (like, extending, pruning)):
+            check_ids(pipeline)
+        self.base = extending or pruning
+        self._extending = extending and with_specials(extending, options, may_add=True)
+        self._pruning = pruning and with_specials(pruning, options, may_add=False)
         if self.base:
             allowed = _FOR_PRUNING if pruning else _FOR_EXTENDING
             fixed = [entry.name for entry in fields(options) if entry.name not in allowed]
             options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
-            self._recipe, self.pipeline = None, self.base
+            self._recipe, self.pipeline = None, self._extending or self._pruning or self.base
         else:
             self._recipe = make_recipe(options, like)
             self.pipeline = self._recipe.skeleton
@@ -64,7 +68,9 @@ class TrainJob:
         if pruning:
             stages = divide(pruning.steps, pruning.model)
         else:
-            stages = training_stages(self.pipeline, has_own_pattern=options.pattern is not None)
+            stages = training_stages(
+                self.pipeline, has_own_pattern=options.pattern is not None, is_extending=bool(extending)
+            )
         self.counts = Counts(stages, max_words, jobs, progress)
 
     def check_errors_policy(self, errors: str) -> None:
@@ -73,14 +79,15 @@ class TrainJob:
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
         """The size that is asked for, checked as far as it can be before any text is read."""
-        require_range("--vocab-size", vocab_size, 1)
-        require_range("--add", add, 1)
+        require_range("--vocab-size", vocab_size, 1, MAX_ID)
+        require_range("--add", add, 1, MAX_ID)
         if self._extending and (add is None) == (vocab_size is None):
             raise UsageError("--extend needs to know how many tokens to add; give either --add or --vocab-size")
         if add is not None and not self._extending:
             raise UsageError("--add goes with --extend; for a new vocabulary, give --vocab-size")
-        size = self.pipeline.id_limit + add if add else vocab_size or DEFAULT_VOCAB_SIZE
-        require_range("--vocab-size", size, self.pipeline.id_limit + 1 if self._extending else 1)
+        size = (self.base or self.pipeline).id_limit + add if add else vocab_size or DEFAULT_VOCAB_SIZE
+        least = max(self.base.id_limit + 1, self.pipeline.id_limit) if self.base and self._extending else 1
+        require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._task(size))
         if self._pruning:
@@ -101,12 +108,14 @@ class TrainJob:
             remedy = "add text" + (
                 " or lower --min-frequency" if self._task(size).min_count > self.counts.scale else ""
             )
+            remedy += " or raise --max-token-length" * bool(self._options.max_token_length)
             warn(f"the corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
-    def tokens_with(self, pipeline: Pipeline) -> int:
-        """What the counted text takes, at the scale of the counts."""
-        return sum(count_tokens(self.counts.counter, pipeline.model))
+    def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
+        """How many tokens the counted text takes and how many of them are unknown, at the scale of the counts."""
+        uses, unk_id = count_tokens(self.counts.counter, pipeline.model), pipeline.model.unk_id
+        return sum(uses), 0 if unk_id is None else uses[unk_id]
 
     @property
     def _falls_back(self) -> bool:
@@ -125,9 +134,9 @@ class TrainJob:
         if self._recipe:
             definition, trained = fresh.train_fresh(self._recipe, task)
             return Result(Pipeline(definition), trained.tokens, {}, {})
-        if self._extending:
+        if self._extending and self.base:
             definition, trained = extend.extend(self._extending, task)
-            return Result(Pipeline(definition), trained.tokens, extend.replaced_ids(self._extending, trained.model), {})
+            return Result(Pipeline(definition), trained.tokens, extend.replaced_ids(self.base, trained.model), {})
         definition, new_ids = prune.prune(self.pipeline, task)
         return Result(Pipeline(definition), None, {}, new_ids)
 

@@ -1,7 +1,7 @@
 """Training from Python."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import IO, Any, TypedDict, Unpack
 
 from tokcli.corpus.options import ReadOptions
@@ -56,7 +56,7 @@ class Trainer:
         add: int | None = None,
         prune: Tokenizer | StrPath | None = None,
         min_frequency: int | None = None,
-        special_tokens: Sequence[str] = (),
+        special_tokens: Iterable[str] = (),
         default_specials: bool = True,
         bos_token: str | None = None,
         eos_token: str | None = None,
@@ -76,7 +76,7 @@ class Trainer:
             model=model,
             preset=preset,
             min_frequency=min_frequency,
-            special_tokens=special_tokens,
+            special_tokens=special_tokens if isinstance(special_tokens, str) else tuple(special_tokens or ()),
             no_default_specials=not default_specials,
             bos_token=bos_token,
             eos_token=eos_token,
@@ -92,7 +92,7 @@ class Trainer:
         )
         self._job = TrainJob(
             options,
-            like=None if like is None else pipeline_of(like, lang),
+            like=None if like is None else pipeline_of(like),
             extending=None if extend is None else pipeline_of(extend),
             pruning=None if prune is None else pipeline_of(prune),
             max_words=max_words,

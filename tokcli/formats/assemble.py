@@ -47,7 +47,7 @@ def assemble(vocab_path: str, merges_path: str | None, preset_name: str | None) 
         from tokcli.pipeline.moses import Moses
 
         lowercase = config.settings.get("do_lowercase_and_remove_accent", True)
-        definition = replace(definition, segmenter=Moses(lowercase=bool(lowercase)))
+        definition = replace(definition, segmenter=Moses(str(config.settings.get("moses_lang", "en")), bool(lowercase)))
     definition = config.apply(definition, preset.specials)
     with naming(vocab_path):
         post_processor = wrapping(preset, roles, Pipeline(definition).token_to_id)

@@ -23,6 +23,8 @@ def load_pipeline(
     lang: str | None = None,
     literal_special: bool = False,
 ) -> Pipeline:
+    if not name:
+        raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
     path = name if os.path.exists(name) else _fetch(name)
     definition = _read_directory(path, preset, vocab) if os.path.isdir(path) else _read_file(path, preset, vocab)
     if definition.segmenter:
@@ -109,7 +111,7 @@ def _read_file(path: str, preset: str | None, vocab: str | None) -> Definition:
         return _assemble(path, None, preset)
     vocab = vocab or _vocab_beside(path)
     if not vocab:
-        raise TokenizerError(f"{path} looks like merges, which hold no ids; name their vocabulary with --vocab")
+        raise TokenizerError(f"{path} is half of a tokenizer; give the merges as -t and the vocabulary as --vocab")
     return _assemble(vocab, path, preset)
 
 

@@ -5,7 +5,7 @@ import os
 
 import orjson
 
-from tokcli.errors import OutputError, UsageError
+from tokcli.errors import OutputError, UsageError, warn
 from tokcli.files import atomic_output, check_writable, reporting_failure
 from tokcli.formats.bare_files import merges_txt, vocab_json
 from tokcli.formats.tokenizer_json import tokenizer_json
@@ -42,6 +42,7 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
     check_target(pipeline, path)
     if is_directory(path):
         files = {os.path.join(path, name): content for name, content in _directory_files(pipeline).items()}
+        _warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
         with reporting_failure(path):
             os.makedirs(path, exist_ok=True)
     else:
@@ -49,6 +50,14 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
     with contextlib.ExitStack() as outputs:
         for name, content in (files | (companions or {})).items():
             outputs.enter_context(atomic_output(name))(content)
+
+
+def _warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
+    names = ["config.json", "chat_template.jinja", "id_map.json"]
+    names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
+    paths = (os.path.join(directory, name) for name in names)
+    if leftovers := [path for path in paths if path not in written and os.path.exists(path)]:
+        warn(f"kept {', '.join(leftovers)}, which may be read along with the new tokenizer; remove what is outdated")
 
 
 def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
@@ -60,10 +69,12 @@ def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         id_ = pipeline.role_id(role)
         # transformers makes a special token of whatever has a role, which could change ids.
         config[f"{role}_token"] = pipeline.added[id_].content if id_ in pipeline.added else None
+    # This also makes readers ignore an older added_tokens.json or special_tokens_map.json.
+    config["added_tokens_decoder"] = {str(id_): token._asdict() for id_, token in pipeline.added.items()}
     if isinstance(definition.model, FastBpe) and isinstance(definition.segmenter, Moses):
         config["tokenizer_class"] = "XLMTokenizer"
         config["do_lowercase_and_remove_accent"] = definition.segmenter.lowercase
-        config["added_tokens_decoder"] = {str(id_): token._asdict() for id_, token in pipeline.added.items()}
+        config["moses_lang"] = definition.segmenter.lang  # ours; transformers always applies English rules
         files = {
             "vocab.json": vocab_json(definition.model.vocab),
             "merges.txt": merges_txt(definition.model.merges),

@@ -15,6 +15,7 @@ from tokcli.pipeline.spec import Spec, refuse
 
 _KEPT = ("truncation", "padding")  # never applied, but saved again
 _KEYS = {"version", "added_tokens", "model", *_KEPT, *COMPONENTS}
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
 
 
@@ -22,6 +23,8 @@ def parse_document(data: bytes) -> Any:
     if _LIST_VOCAB.search(data):  # Unigram's scores have to be seen as they were written
         import json
 
+        if _ESCAPED_SURROGATE.search(data):
+            parse_json(data)  # it refuses a lone one, which `json` lets through
         try:
             return json.loads(data.decode(), parse_float=Decimal)
         except (ValueError, RecursionError):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.kernels.backend import native
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.lowering import lower_model, lower_steps
@@ -42,11 +42,12 @@ def dropout_for(pipeline: Pipeline, probability: float | None, seed: int) -> Dro
     """None for the probability means the one that the tokenizer saved."""
     if probability is None:
         probability = pipeline.model.dropout if isinstance(pipeline.model, Bpe) else 0.0
+    require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
     if not 0 <= probability <= 1:
         raise UsageError(f"dropout cannot be {probability}; give a probability from 0 to 1")
     if probability and not isinstance(pipeline.model, Bpe):
         raise UsageError("dropout needs a BPE model from tokenizer.json; leave it out for this tokenizer")
-    dropout = Dropout(probability, seed)
+    dropout = Dropout(probability, int(seed or 0))
     return dropout if dropout.threshold else None
 
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack, unpack
 
+MAX_LENGTH = 1 << 26  # that a row can be cut or padded to
+
 _ID_LINE = re.compile(rb"[\[\] ,\t\r]*+(?:[0-9]{1,10}+(?![0-9])[\] ,\t\r]*+)*+")
 _DIGITS = re.compile(rb"[0-9]+")
 

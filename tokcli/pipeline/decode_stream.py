@@ -8,7 +8,7 @@ _CONTEXT = 8  # ids that are decoded again, since a token's text may depend on t
 
 
 class DecodeStream:
-    """Made by `Tokenizer.decode_stream`. Together, the strings that it returns are the decoded text."""
+    """Made by `Tokenizer.decode_stream`. Its strings add up to `decode_bytes`, read as UTF-8."""
 
     def __init__(self, decode_bytes: Callable[[list[int]], bytes], skipped: frozenset[int]) -> None:
         self._decode_bytes = decode_bytes

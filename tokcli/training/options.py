@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokcli.errors import UsageError, quote, require_choice
+from tokcli.errors import UsageError, quote, require_choice, require_range
 from tokcli.pipeline.presets import DEFAULTS, PRESETS
-from tokcli.pipeline.spec import MAX_ID
 
 MODELS = tuple(DEFAULTS)
 NORMAL_FORMS = ("none", "nfc", "nfd", "nfkc", "nfkd")
@@ -60,8 +59,3 @@ class TrainingOptions:
             if value is not None and value is not False and value not in ((), []):
                 flag = "--special" if name == "special_tokens" else "--" + name.replace("_", "-")
                 raise UsageError(f"{flag} does not apply {reason}")
-
-
-def require_range(flag: str, value: int | None, least: int, most: int = MAX_ID) -> None:
-    if value is not None and not (isinstance(value, int) and least <= value <= most):
-        raise UsageError(f"{flag} cannot be {quote(value)}; give a whole number from {least} to {most:,}")

@@ -95,7 +95,7 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
     old = like.definition.model
     roles = {role: like.tokens.get(id_) if (id_ := like.role_id(role)) is not None else None for role in ROLES}
     roles = like.definition.roles | roles | options.roles
-    used = {*like.special_ids, *template_ids(like.components), *([] if old.unk_id is None else [old.unk_id])}
+    used = {*like.added, *template_ids(like.components), *([] if old.unk_id is None else [old.unk_id])}
     tokens = {like.tokens[id_]: like.added.get(id_, AddedToken(like.tokens[id_])) for id_ in sorted(used)}
     for token in (*options.special_tokens, *filter(None, roles.values())):
         tokens.setdefault(token, AddedToken(token))
@@ -125,7 +125,10 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
         like.definition, model=model, components=components, added_tokens=tuple(tokens.values()), roles=roles
     )
     algorithms = {Bpe: "bpe", Unigram: "unigram", WordPiece: "wordpiece", WordLevel: "word"}
-    return Recipe(algorithms[type(model)], _skeleton(definition, options))
+    is_char = isinstance(old, Bpe) and not old.merge_ids and not is_byte_level(like) and len(old.vocab) > len(vocab)
+    if isinstance(definition.segmenter, Moses) and options.lang:
+        definition = replace(definition, segmenter=replace(definition.segmenter, lang=options.lang))
+    return Recipe("char" if is_char else algorithms[type(model)], _skeleton(definition, options))
 
 
 def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:

@@ -11,10 +11,13 @@ _WORDS = r"_?[\p{L}\p{M}]+|\p{N}|_?[^_\s\p{L}\p{M}\p{N}]+|_+(?![^_])|_+|\s"
 _SPELLED_WORDS = r"_?[^_]+|_+(?![^_])|_+"
 
 
-def training_stages(pipeline: Pipeline, *, has_own_pattern: bool) -> Stages:
+def training_stages(pipeline: Pipeline, *, has_own_pattern: bool, is_extending: bool) -> Stages:
     """Where the pipeline leaves whole lines to the model, tokens are still learned within words."""
     marker = "" if has_own_pattern else unsplit_marker(pipeline.steps)
     if not marker:
         return divide(pipeline.steps, None)
-    source = (_SPELLED_WORDS if is_byte_level(pipeline) else _WORDS).replace("_", rf"\x{{{ord(marker):x}}}")
+    source = _SPELLED_WORDS if is_byte_level(pipeline) else _WORDS
+    if is_extending:  # the old merges may take a run's last space, and then a new token cannot have it
+        source = source.replace("_?", "_*+")
+    source = source.replace("_", rf"\x{{{ord(marker):x}}}")
     return divide([*pipeline.steps, Cut(Pattern.parse(source))], None)
