@@ -8,6 +8,8 @@ flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX
 if [ "$1" = fuzz ]; then
     command -v clang++ > /dev/null || { echo "fuzzing needs clang++ and its sanitizer runtime" >&2; exit 1; }
     python -m pip install --quiet --group fuzz
+    mkdir -p build/fuzz-corpus
+    cat corpora/*.txt corpora/*.jsonl corpora/*.tsv | split -l 2 - build/fuzz-corpus/sample-
     export CC=clang CXX=clang++
     flags="$flags -fsanitize=fuzzer-no-link -fno-sanitize=vptr,function"
     runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
@@ -24,8 +26,6 @@ kernels=$(ls "$target"/tokcli/kernels/_native*.so)
 # The interpreter leaks by design, and its own allocator would hide overruns of Python objects.
 export LD_PRELOAD="$runtime" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc
 if [ "$1" = fuzz ]; then
-    mkdir -p build/fuzz-corpus
-    cat corpora/*.txt corpora/*.jsonl corpora/*.tsv | split -l 2 - build/fuzz-corpus/sample-
     exec python scripts/with_kernels.py "$kernels" fuzz build/fuzz-corpus \
         -max_total_time="$2" -timeout=20 -max_len=600 -len_control=0 -rss_limit_mb=4000 \
         -artifact_prefix=build/

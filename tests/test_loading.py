@@ -59,7 +59,7 @@ def test_well_known_merges_need_no_config(named, gpt2, tmp_path):
 
 def test_an_unknown_split_rule_is_asked_for(tmp_path):
     write_json(tmp_path / "vocab.json", {"#": 0, "##": 1})
-    (tmp_path / "merges.txt").write_text("#version: 0.2\n# #\n")
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n# #\n  \n")
     assert "--preset" in refusal("encode", "-t", tmp_path)
     assert run("encode", "-t", tmp_path, "--preset", "gpt2", "--text", "###").out == "1 0\n"
     (tmp_path / "merges.txt").write_text("#version: 0.2\n# #\n# x\n")

@@ -119,6 +119,10 @@ def test_hard_strings_in_a_table(input_format, delimiter):
     assert read(table([["text", "id"], *((text, 1) for text in texts)], delimiter=delimiter), input_format) == texts
 
 
+def test_a_tsv_that_is_really_csv():
+    assert read("id;text\n1;a, b\n", "tsv") == ["a, b"]
+
+
 def test_a_title_above_the_header():
     with pytest.warns(tokcli.TokcliWarning, match="left out 2 rows above the header"):
         assert read("Ferry log;\nMay 2024\n;\n" + table(ROWS, delimiter=";"), "csv") == TEXTS

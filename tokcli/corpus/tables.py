@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, count, islice
@@ -42,6 +43,8 @@ def table_batches(
     sample = list(islice(lines, _SAMPLE_LINES))
     if not any(line.text.strip() for line in sample):
         return
+    if not column_number(options.field) and re.fullmatch(r"[^\t]*[,;][^\t]*", sample[0].text):
+        is_tsv = is_tsv and any("\t" in line.text for line in sample)  # a spreadsheet saved it as CSV
     layout = _layout([line.text for line in sample], name, options, is_tsv)
     data = chain(sample[layout.first_line :], lines)
     done = end = offset
@@ -129,8 +132,7 @@ def _tsv_rows(lines: Iterator[_Line], layout: Layout) -> Iterator[_Row]:
                 used
                 or layout.trusts_quotes
                 or len(cells) != layout.width
-                or ('"' in "".join(unquoted)
-                and '""' in line.text)
+                or ('"' in "".join(unquoted) and '""' in line.text)
             ):
                 cells, layout = unquoted, layout._replace(trusts_quotes=True)
             for _ in range(used):

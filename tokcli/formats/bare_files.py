@@ -39,6 +39,8 @@ class Merges(NamedTuple):
 def read_merges(path: str) -> Merges:
     with naming(path):
         lines = split_lines(read_utf8(path))
+    while lines and not lines[-1].strip():
+        lines.pop()
     has_header = bool(lines) and lines[0].startswith("#version")  # any other line with a # is a merge
     return Merges(path, lines[has_header:], 1 + has_header)
 

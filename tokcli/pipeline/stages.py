@@ -70,7 +70,17 @@ def _cut_between_tokens(model: Bpe, marker: str) -> Cut | None:
     binds = CharSet.of(binding)
     if model.unk_token is None or any(token[-1:] in binding for token in stand_ins):
         binds |= ~CharSet.of(token for token in model.pieces if len(token) == 1)
-    markers = Repeat(Chars(CharSet.of(marker)), 0, None)
+    loners, markers = _loners(model) - CharSet.of(marker), Repeat(Chars(CharSet.of(marker)), 0, None)
+    inner = ~(loners | CharSet.of(marker))
     first = Either((Concat((Chars(binds), markers)), Chars(EVERYTHING)))
-    rest = Either((Concat((Chars(binds - CharSet.of(marker)), markers)), Chars(~CharSet.of(marker))))
-    return Cut(Pattern(Concat((first, Repeat(rest, 0, None)))))
+    rest = Either((Concat((Chars(binds & inner), markers)), Chars(inner)))
+    return Cut(Pattern(Either((Chars(loners), Concat((first, Repeat(rest, 0, None)))))))
+
+
+def _loners(model: Bpe) -> CharSet:
+    """ASCII characters that take part in no merge, as line ends and digits often do. Each can be a word."""
+    byte_ids = model.byte_ids()
+    falls_back = model.byte_fallback and None not in byte_ids  # so no unknown token is ever held back
+    ids = {chr(byte): model.pieces.get(chr(byte), byte_ids[byte] if falls_back else None) for byte in range(128)}
+    merging = {None, *model.merge_ids}
+    return CharSet.of(char for char, id_ in ids.items() if id_ not in merging)

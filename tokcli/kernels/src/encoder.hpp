@@ -23,6 +23,8 @@ class Encoder {
     block_.load(documents);
     run(front_, block_);
     if (space_.dropout.is_on()) return encode_with_dropout(first_number);
+    // A large input takes the whole table early: growing it later would cost time, and both sizes at once.
+    if ((bytes_seen_ += documents.data.size()) > kLargeInput) cache_.reserve(kMaxWords);
     u32* out = ids.end();
     auto make_room = [&] {
       ids.set_end(out);
@@ -58,8 +60,10 @@ class Encoder {
 
  private:
   static constexpr u32 kInline = 3;
-  // These keep a thread's cache under 80 MB.
-  static constexpr size_t kMaxWords = (1 << 19) - 1, kMaxLongBytes = 16 << 20, kMaxWordSize = 4096;
+  // These keep a thread's cache under 48 MB.
+  static constexpr size_t kMaxWords = (1 << 19) - 1, kMaxLongBytes = 8 << 20, kMaxWordSize = 4096;
+
+  static constexpr u64 kLargeInput = 16 << 20;
 
   struct Value {
     u32 ids[kInline];  // or first the offset in `long_values_`
@@ -114,6 +118,7 @@ class Encoder {
   Cache cache_;
   Buffer<u32> long_values_;
   size_t encoded_words_ = 0;
+  u64 bytes_seen_ = 0;
 };
 
 }  // namespace tokcli

@@ -22,6 +22,7 @@ class Rewrite : public Stage {
       keeps_ascii_ &= !flags_[byte];
       needs_cluster_[byte] = flags_[byte] & kLeader || ascii[byte].size() > ascii_[byte].bytes.size();
       if (!needs_cluster_[byte]) ascii_[byte] = ShortText(ascii[byte]);
+      one_for_one_[byte] = ascii_[byte].size == 1 && !needs_cluster_[byte] ? ascii_[byte].bytes[0] : kOther;
       ascii_growth_ = std::max<size_t>(ascii_growth_, ascii_[byte].size);
     }
   }
@@ -51,6 +52,7 @@ class Rewrite : public Stage {
  private:
   using Memo = std::unordered_map<std::string, std::string>;
   static constexpr u8 kChanges = 1, kJoiner = 2, kLeader = 4;
+  static constexpr u64 kOther = 0x80;
   static constexpr size_t kMaxRemembered = 1 << 17;
 
   void mark(const std::vector<u32>& edges, u8 flag) {
@@ -92,9 +94,26 @@ class Rewrite : public Stage {
 
   const u8* translate_ascii(const u8* at, const u8* end, Buffer<u8>& text) const {
     u8* out = text.room((end - at) * ascii_growth_);
-    for (; at < end && !needs_cluster_[*at]; ++at) out = ascii_[*at].write(out);
+    while (at < end && !needs_cluster_[*at]) {
+      // Where sizes do not change, eight characters go at once and none waits for the one before.
+      if (u64 eight = end - at >= 8 ? translate_eight(at) : kOther; !(eight & kOther * 0x0101010101010101)) {
+        std::memcpy(out, &eight, 8);
+        at += 8;
+        out += 8;
+        continue;
+      }
+      for (const u8* stop = at + std::min<size_t>(end - at, 8); at < stop && !needs_cluster_[*at]; ++at) {
+        out = ascii_[*at].write(out);
+      }
+    }
     text.set_end(out);
     return at;
+  }
+
+  u64 translate_eight(const u8* at) const {
+    u64 result = 0;
+    for (int i = 0; i < 8; ++i) result |= u64{one_for_one_[at[i]]} << 8 * i;
+    return result;
   }
 
   // Moves `at` past one cluster, and says whether that may change.
@@ -116,6 +135,7 @@ class Rewrite : public Stage {
   std::vector<u8> flags_;
   std::array<ShortText, 128> ascii_;
   std::array<bool, 128> needs_cluster_;
+  std::array<u8, 128> one_for_one_;  // or kOther
   size_t ascii_growth_ = 1;
   bool keeps_ascii_ = true;
   Ask ask_;
