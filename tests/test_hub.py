@@ -19,13 +19,14 @@ def hub(trained, tmp_path):
         def do_GET(self):
             _, owner, model, *rest = self.path.split("/")
             has_token = self.headers.get("Authorization") == "Bearer secret"
-            if owner != "someone" or model not in ("open", "gated"):
+            if owner != "someone" or model not in ("open", "gated", "mirrored"):
                 return self.answer(404, b"", "RepoNotFound")
             if model == "gated" and not has_token:
                 return self.answer(401, b"", "GatedRepo")
             if rest[1] not in ("main", "v1", COMMIT):
                 return self.answer(404, b"", "RevisionNotFound")
-            return self.answer(200, files[rest[2]]) if rest[2] in files else self.answer(404, b"", "EntryNotFound")
+            missing = None if model == "mirrored" else "EntryNotFound"
+            return self.answer(200, files[rest[2]]) if rest[2] in files else self.answer(404, b"", missing)
 
         do_HEAD = do_GET
 
@@ -67,6 +68,10 @@ def test_a_model_is_fetched_with_its_config_and_then_works_offline(hub, no_netwo
     assert eos_ids("someone/open", hub) == eos_ids("someone/open@v1", hub) == "4\n"
     assert eos_ids("someone/open", hub | {"HF_HUB_OFFLINE": "1"}) == "4\n"
     assert eos_ids("someone/open", no_network) == "4\n"
+
+
+def test_a_mirror_may_answer_with_a_bare_404(hub):
+    assert eos_ids("someone/mirrored", hub) == "4\n"
 
 
 def test_a_gated_model_needs_a_token(hub):

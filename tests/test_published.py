@@ -133,6 +133,12 @@ def test_llama_cpp_vectors(vectors, name, backend):
     assert tokenizer.encode_batch(texts, add_special_tokens=False) == expected
 
 
+@pytest.mark.parametrize("name", ON_THE_HUB)
+def test_by_name_from_the_hub(name):
+    oracle, texts = hf(hub_file(name)), hard_strings(200)
+    assert tokcli.load(name).encode_batch(texts) == [encoding.ids for encoding in oracle.encode_batch(texts)]
+
+
 def test_scores_are_rounded_as_hf_rounds_them():
     tokens = tokcli.load(hub_file("google-t5/t5-small")).encode_detailed("-------", add_special_tokens=False).tokens
     assert tokens == ["▁", "---", "---", "-"]

@@ -13,6 +13,7 @@ from tokcli.errors import TokenizerError
 from tokcli.formats.config import CONFIG_FILES
 
 _MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_WORTH_RETRYING = (429, 500, 502, 503, 504)
 _PATIENCE = 10  # seconds for the Hub's first answer
 
 
@@ -34,19 +35,19 @@ def _obstacle(repository: str, revision: str | None) -> Exception | None:
     """One request with no retries: with no network, each download would keep trying for half a minute."""
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, _MAIN_FILES[0], revision=revision), timeout=_PATIENCE)
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:
-        return None if _status(error) in (429, 500, 502, 503, 504) else error  # those are worth retrying
+        return None if _is_missing_file(error) or _status(error) in _WORTH_RETRYING else error
     return None
 
 
 def _download(repository: str, revision: str | None, *, is_offline: bool) -> str | None:
     def download(file: str, revision: str | None) -> str | None:
-        missing = errors.LocalEntryNotFoundError if is_offline else errors.RemoteEntryNotFoundError
-        with contextlib.suppress(missing):
+        try:
             return hub.hf_hub_download(repository, file, revision=revision, local_files_only=is_offline)
-        return None
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            if is_offline or _is_missing_file(error):
+                return None
+            raise
 
     main = next(filter(None, (download(file, revision) for file in _MAIN_FILES)), None)
     if main is None:
@@ -60,14 +61,20 @@ def _download(repository: str, revision: str | None, *, is_offline: bool) -> str
     return directory
 
 
-def _status(error: BaseException) -> int | None:
+def _is_missing_file(error: BaseException) -> bool:
+    """A mirror may answer with a bare 404, which huggingface_hub passes on as the cause of another error."""
+    is_more = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    return not is_more and 404 in (_status(error), _status(error.__cause__))
+
+
+def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _explain(obstacle: BaseException | None, name: str) -> str:
     repository, _, revision = name.partition("@")
     if obstacle is None:
-        return f"{name} has no tokenizer.json, vocab.json or vocab.txt; name a model that has one"
+        return f"{name} has no tokenizer.json, vocab.json or vocab.txt on the Hub; check the spelling"
     if isinstance(obstacle, errors.GatedRepoError):
         return f"{name} is a gated model; accept its terms at https://huggingface.co/{repository}, then set HF_TOKEN"
     if isinstance(obstacle, errors.RevisionNotFoundError):
