@@ -81,7 +81,7 @@ def learn_pieces(
 
 def _probabilities(expected: list[float], fixed: list[float]) -> list[float]:
     """The M-step."""
-    total = sum(expected) or 1.0
+    total = math.fsum(expected) or 1.0  # `sum` rounds differently from Python 3.12 on
     return fixed + [max(count / total, MIN_PROBABILITY) for count in expected[len(fixed) :]]
 
 
