@@ -75,7 +75,7 @@ def _read_directory(directory: str, preset: str | None, vocab: str | None) -> De
     vocab = vocab or (_vocab_beside(merges) if merges else find(r"vocab\.txt"))
     if not vocab:
         raise TokenizerError(
-            f"{directory} holds no tokenizer.json, no vocab.json with merges.txt, and no vocab.txt; "
+            f"{directory} has neither tokenizer.json, nor both vocab.json and merges.txt, nor vocab.txt; "
             "name a model directory or a tokenizer file"
         )
     return _assemble(vocab, merges, preset)
