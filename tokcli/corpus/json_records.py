@@ -14,7 +14,6 @@ from tokcli.corpus.chunks import peek
 from tokcli.corpus.framing import LINE_END, Block, blocks, no_seam
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, select
-from tokcli.corpus.text import mend
 from tokcli.kernels.blocks import Documents
 from tokcli.text.byte_alphabet import to_text
 
@@ -81,9 +80,7 @@ def _parse_with_care(block: Block, lines: list[bytes], field: str | None, errors
     offset = block.offset
     for number, line in enumerate(lines, block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
-        if errors != "skip":
-            data, repairs = mend(Block(block.name, number, offset + len(line) - len(data), data), errors)
-            builder.repairs += repairs
+        data = builder.mend(Block(block.name, number, offset + len(line) - len(data), data))
         try:
             if data.strip():
                 builder.add(select(_load(data), field), number)

@@ -11,7 +11,6 @@ from tokcli.corpus.framing import NO_DELIMITER, blocks, too_large
 from tokcli.corpus.json_records import TOO_DEEP
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, select
-from tokcli.corpus.text import mend
 from tokcli.errors import InputError
 from tokcli.text.byte_alphabet import to_bytes, to_text
 
@@ -24,9 +23,7 @@ def json_batches(chunks: Iterator[bytes], name: str, offset: int, options: ReadO
 
     def texts() -> Iterator[str]:
         for block in blocks(chunks, name, offset, NO_DELIMITER, _between_characters, options.block_size):
-            data, repairs = (block.data, None) if options.errors == "skip" else mend(block, options.errors)
-            builder.repairs.update(repairs)
-            yield to_text(data)
+            yield to_text(builder.mend(block))
 
     reader = _Reader(texts(), name, offset)
     done = offset

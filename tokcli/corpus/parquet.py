@@ -11,7 +11,6 @@ from tokcli.corpus.framing import Block
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, column_number, find_name, missing_field, select
 from tokcli.corpus.sources import Source
-from tokcli.corpus.text import mend
 from tokcli.errors import InputError
 from tokcli.text.byte_alphabet import to_text
 
@@ -43,7 +42,7 @@ def parquet_batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
                     # As bytes, since nothing stops a writer from putting any in a column of strings.
                     is_text = values.type in (pyarrow.string(), pyarrow.large_string())
                     for value in (values.cast(pyarrow.large_binary()) if is_text else values).to_pylist():
-                        _add(builder, value, column, field, row := row + 1, source.name, options.errors)
+                        _add(builder, value, column, field, row := row + 1, source.name)
                     yield builder.finish(values.nbytes)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         problem = str(error).partition("\n")[0].rstrip(".")
@@ -52,14 +51,12 @@ def parquet_batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
         ) from None
 
 
-def _add(builder: BatchBuilder, value: Any, column: str, field: str, row: int, name: str, errors: str) -> None:
+def _add(builder: BatchBuilder, value: Any, column: str, field: str, row: int, name: str) -> None:
     if isinstance(value, bytes):
         try:
-            data, repairs = (value, None) if errors == "skip" else mend(Block(name, row, 0, value), errors)
+            value = to_text(builder.mend(Block(name, row, 0, value)))
         except InputError:
             raise InputError(f"{name}: row {row}: the text is not UTF-8; use --errors replace, skip or bytes") from None
-        builder.repairs.update(repairs)
-        value = to_text(data)
     try:
         builder.add(value if isinstance(value, str) and field == column else select({column: value}, field), row)
     except BadRecordError as error:

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokcli.corpus.batch import Batch, Repairs
+from tokcli.corpus.framing import Block
 from tokcli.corpus.options import DEFAULT_FIELD
+from tokcli.corpus.text import mend
 from tokcli.errors import InputError, quote
 from tokcli.kernels.blocks import Documents
 
@@ -31,8 +33,8 @@ def column_number(field: str | None) -> int | None:
     return int(field) if field and re.fullmatch("[1-9][0-9]{0,8}", field) else None
 
 
-def missing_field(field: str, names: Iterable[str]) -> BadRecordError:
-    return BadRecordError(f"there is no field {quote(field)}, only {quote(list(names), 200)}", "name one with --field")
+def missing_field(field: str, names: Iterable[str], remedy: str = "name one with --field") -> BadRecordError:
+    return BadRecordError(f"there is no field {quote(field)}, only {quote(list(names), 200)}", remedy)
 
 
 def select(record: Any, field: str | None) -> str:
@@ -66,6 +68,14 @@ class BatchBuilder:
         self._texts: list[bytes] = []
         self._lines: list[int] = []
         self.repairs: Repairs = Counter()
+
+    def mend(self, block: Block) -> bytes:
+        """The block under the error policy. `skip` leaves bad bytes in, for `add` to refuse their record."""
+        if self._errors == "skip":
+            return block.data
+        data, repairs = mend(block, self._errors)
+        self.repairs.update(repairs)
+        return data
 
     def add(self, text: str, line: int) -> None:
         try:

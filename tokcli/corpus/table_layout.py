@@ -94,8 +94,7 @@ def _by_name(tables: dict[str, list[_Row]], field: str) -> Layout:
         return max(found, key=lambda item: item[0])[1]
     rows = max(tables.values(), key=_regularity)
     header = next((row for row in rows[:_MAX_TITLE_ROWS] if row.filled > 1), rows[0] if rows else _Row([], 0, 0))
-    problem = str(missing_field(field, header.cells)).partition("; name one")[0]
-    raise BadRecordError(problem, "give --field a name, or a column number from 1 if there is no header")
+    raise missing_field(field, header.cells, "give --field a name, or a column number from 1 if there is no header")
 
 
 def _by_number(rows: list[_Row], delimiter: str, number: int, has_header: bool | None) -> Layout:

@@ -14,7 +14,6 @@ from tokcli.corpus.framing import LINE_END, blocks, no_seam, too_large
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, column_number
 from tokcli.corpus.table_layout import Layout, find_layout
-from tokcli.corpus.text import mend
 from tokcli.errors import InputError, plural, warn
 from tokcli.text.byte_alphabet import to_text
 
@@ -78,8 +77,7 @@ def _lines(
     chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions, builder: BatchBuilder
 ) -> Iterator[_Line]:
     for block in blocks(chunks, name, offset, LINE_END, no_seam, options.block_size):
-        data, repairs = (block.data, None) if options.errors == "skip" else mend(block, options.errors)
-        builder.repairs.update(repairs)
+        data = builder.mend(block)
         start = block.offset
         for number, line, source in zip(count(block.line), io.BytesIO(data), io.BytesIO(block.data)):
             text = to_text(line)

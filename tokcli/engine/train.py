@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from tokcli.engine.counting import Counts
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
-from tokcli.models.bpe import Bpe
-from tokcli.models.unigram import Unigram
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.pipeline.stages import divide
@@ -14,7 +12,7 @@ from tokcli.progress import Progress, no_progress
 from tokcli.training import extend, fresh, prune
 from tokcli.training.base import check_ids, with_specials
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
-from tokcli.training.recipe import is_byte_level, make_recipe
+from tokcli.training.recipe import make_recipe
 from tokcli.training.statistics import count_tokens
 from tokcli.training.task import Task
 from tokcli.training.word_rules import training_stages
@@ -63,7 +61,7 @@ class TrainJob:
             self.pipeline = self._recipe.skeleton
         if extending:
             extend.check_extensible(extending)
-        if extending and is_byte_level(extending):
+        if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
         if pruning:
             stages = divide(pruning.steps, pruning.model)
@@ -74,7 +72,7 @@ class TrainJob:
         self.counts = Counts(stages, max_words, jobs, progress)
 
     def check_errors_policy(self, errors: str) -> None:
-        if errors == "bytes" and not (is_byte_level(self.pipeline) or self._falls_back):
+        if errors == "bytes" and not (self.pipeline.is_byte_level or self.pipeline.model.byte_fallback):
             raise UsageError("--errors bytes needs a byte-level or byte-fallback model; use replace or skip")
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
@@ -117,16 +115,12 @@ class TrainJob:
         uses, unk_id = count_tokens(self.counts.counter, pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 
-    @property
-    def _falls_back(self) -> bool:
-        return isinstance(self.pipeline.model, Bpe | Unigram) and self.pipeline.model.byte_fallback
-
     def _task(self, size: int) -> Task:
         options = self._options
         min_frequency = options.min_frequency
         if min_frequency is None:
             min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
-        coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self._falls_back else 1.0)
+        coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self.pipeline.model.byte_fallback else 1.0)
         min_count = min_frequency * self.counts.scale
         return Task(self.counts.counter, size, min_count, options.max_token_length, coverage, self._progress)
 

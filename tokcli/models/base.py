@@ -17,6 +17,8 @@ def byte_token(byte: int) -> str:
 
 
 class Model(ABC):
+    byte_fallback = False
+
     def __init__(self, vocab: dict[str, int], unk_token: str | None) -> None:
         self.vocab = vocab
         self.unk_token = unk_token

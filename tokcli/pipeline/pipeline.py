@@ -5,7 +5,6 @@ from functools import cached_property
 
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.models.bpe import Bpe
-from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
 from tokcli.pipeline.decoders import Decoder, Verbatim
 from tokcli.pipeline.definition import COMPONENTS, Definition
@@ -67,12 +66,15 @@ class Pipeline:
         return self.model.tokens | {id_: self._decoder_input(id_, token) for id_, token in self.added.items()}
 
     @property
+    def is_byte_level(self) -> bool:
+        return any(isinstance(step, SpellBytes) for step in self.steps)
+
+    @property
     def carries_bytes(self) -> bool:
         """Whether bytes that are not UTF-8 can be encoded."""
-        if any(isinstance(step, SpellBytes) for step in self.steps):
+        if self.is_byte_level:
             return all(char in self.model.vocab for char in ALPHABET)
-        model = self.model
-        return isinstance(model, Bpe | Unigram) and model.byte_fallback and None not in model.byte_ids()
+        return self.model.byte_fallback and None not in self.model.byte_ids()
 
     def token_to_id(self, token: str) -> int | None:
         return self._added_ids.get(token, self.model.vocab.get(token))

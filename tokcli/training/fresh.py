@@ -21,7 +21,7 @@ from tokcli.training.wordpiece import grow_wordpiece
 
 def train_fresh(recipe: Recipe, task: Task) -> tuple[Definition, Trained]:
     empty = recipe.skeleton.definition.model
-    reserved = reserved_tokens(empty.vocab, byte_fallback=isinstance(empty, Bpe | Unigram) and empty.byte_fallback)
+    reserved = reserved_tokens(empty.vocab, byte_fallback=empty.byte_fallback)
     if recipe.algorithm in ("char", "word"):
         trained = _most_frequent(recipe, task, reserved)
     elif isinstance(empty, Unigram):
@@ -35,7 +35,7 @@ def train_fresh(recipe: Recipe, task: Task) -> tuple[Definition, Trained]:
 def check_size(recipe: Recipe, task: Task) -> None:
     """What can be known of the least size before any text is read."""
     empty = recipe.skeleton.model
-    reserved = reserved_tokens(empty.vocab, byte_fallback=isinstance(empty, Bpe | Unigram) and empty.byte_fallback)
+    reserved = reserved_tokens(empty.vocab, byte_fallback=empty.byte_fallback)
     if recipe.is_byte_level and isinstance(empty, Bpe):
         forms = symbols(alphabet_of(task, is_byte_level=True), empty.prefix, empty.suffix)
         require_room(task, reserved, forms, is_byte_level=True)

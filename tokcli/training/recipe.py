@@ -16,7 +16,6 @@ from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import DEFAULTS, PRESETS, Preset, wrap_roles, wrapping
 from tokcli.pipeline.spec import Json
-from tokcli.pipeline.steps import SpellBytes
 from tokcli.text.byte_alphabet import ALPHABET, to_text, unspell
 from tokcli.training.options import TrainingOptions
 from tokcli.training.overrides import overridden
@@ -31,11 +30,7 @@ class Recipe:
 
     @property
     def is_byte_level(self) -> bool:
-        return is_byte_level(self.skeleton)
-
-
-def is_byte_level(pipeline: Pipeline) -> bool:
-    return any(isinstance(step, SpellBytes) for step in pipeline.steps)
+        return self.skeleton.is_byte_level
 
 
 def make_recipe(options: TrainingOptions, like: Pipeline | None) -> Recipe:
@@ -125,7 +120,7 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
         like.definition, model=model, components=components, added_tokens=tuple(tokens.values()), roles=roles
     )
     algorithms = {Bpe: "bpe", Unigram: "unigram", WordPiece: "wordpiece", WordLevel: "word"}
-    is_char = isinstance(old, Bpe) and not old.merge_ids and not is_byte_level(like) and len(old.vocab) > len(vocab)
+    is_char = isinstance(old, Bpe) and not old.merge_ids and not like.is_byte_level and len(old.vocab) > len(vocab)
     if isinstance(definition.segmenter, Moses) and options.lang:
         definition = replace(definition, segmenter=replace(definition.segmenter, lang=options.lang))
     return Recipe("char" if is_char else algorithms[type(model)], _skeleton(definition, options))
@@ -139,10 +134,10 @@ def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:
         options.refuse(["lang"], "here, only to --preset xlm; leave it out")
     if not definition.roles.get("pad"):  # so that a batch can be padded; the attention mask tells the two apart
         definition = replace(definition, roles=definition.roles | {"pad": definition.roles.get("eos")})
-    byte_fallback = isinstance(definition.model, Bpe | Unigram) and definition.model.byte_fallback
     if not definition.segmenter:
         definition = replace(
-            definition, components=overridden(definition.components, options, byte_fallback=byte_fallback)
+            definition,
+            components=overridden(definition.components, options, byte_fallback=definition.model.byte_fallback),
         )
     return Pipeline(definition)
 

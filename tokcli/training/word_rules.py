@@ -4,7 +4,6 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import Stages, divide, unsplit_marker
 from tokcli.pipeline.steps import Cut
 from tokcli.text.pattern import Pattern
-from tokcli.training.recipe import is_byte_level
 
 # With _ for the space marker. SentencePiece's rules, roughly: letters, each digit and symbols stay apart.
 _WORDS = r"_?[\p{L}\p{M}]+|\p{N}|_?[^_\s\p{L}\p{M}\p{N}]+|_+(?![^_])|_+|\s"
@@ -16,7 +15,7 @@ def training_stages(pipeline: Pipeline, *, has_own_pattern: bool, is_extending: 
     marker = "" if has_own_pattern else unsplit_marker(pipeline.steps)
     if not marker:
         return divide(pipeline.steps, None)
-    source = _SPELLED_WORDS if is_byte_level(pipeline) else _WORDS
+    source = _SPELLED_WORDS if pipeline.is_byte_level else _WORDS
     if is_extending:  # the old merges may take a run's last space, and then a new token cannot have it
         source = source.replace("_?", "_*+")
     source = source.replace("_", rf"\x{{{ord(marker):x}}}")
