@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 600
 BIN := $(abspath $(VENV))/bin
 KERNELS := $(wildcard tokcli/kernels/src/*)
 
-.PHONY: setup demo test lint test-sanitized fuzz check-install check-unicode format clean
+.PHONY: setup setup-all demo test lint test-sanitized fuzz check-install check-unicode format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -21,6 +21,10 @@ $(VENV)/tools.stamp: pyproject.toml | $(VENV)/package.stamp
 	touch $@
 
 setup: $(VENV)/package.stamp $(VENV)/tools.stamp
+
+# Also PyTorch, without which the DataLoader tests skip.
+setup-all: setup
+	$(BIN)/python -m pip install --quiet --group torch
 
 demo: $(VENV)/package.stamp
 	PATH="$(BIN):$$PATH" sh scripts/demo.sh

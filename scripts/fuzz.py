@@ -22,11 +22,12 @@ with atheris.instrument_imports(include=["tokcli"]):
     import tokcli.corpus.tables
     import tokcli.formats.tokenizer_json_v2
     import tokcli.pipeline.charsmap
+    from tokcli.corpus.id_files import IdFile
     from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
     from tokcli.corpus.reader import read
     from tokcli.corpus.sources import open_stream
     from tokcli.engine.decode import DecodeJob, DecodeOptions
-    from tokcli.engine.encode import EncodeJob
+    from tokcli.engine.encode import EncodeJob, collect
     from tokcli.engine.trainer import Trainer
     from tokcli.formats.tokenizer_json import parse_document, read_definition, tokenizer_json
     from tokcli.idfiles.formats import FORMATS
@@ -77,7 +78,8 @@ def rest(choices: Choices) -> bytes:
 
 def encoded(pipeline: Pipeline, data: bytes, options: ReadOptions) -> bytes:
     job, parts = EncodeJob(pipeline, Frame([], []), BinaryWriter(4), None), list[bytes]()
-    job.run(job.read([open_stream(io.BytesIO(data))], options), parts.append, jobs=1)
+    tasks = job.read([open_stream(io.BytesIO(data))], options)
+    collect(job.chunks(tasks, options, 1), lambda chunk: parts.append(chunk.data))
     return b"".join(parts)
 
 
@@ -91,12 +93,12 @@ def fuzz_encoding(choices: Choices) -> None:
 
 def fuzz_decoding(choices: Choices) -> None:
     pipeline, format_ = choices.PickValueInList(PIPELINES), choices.PickValueInList(list(FORMATS))
-    options = DecodeOptions(format_, 2, True, choices.ConsumeBool(), choices.ConsumeIntInRange(1, 99))
+    options = DecodeOptions(2, True, choices.ConsumeBool(), choices.ConsumeIntInRange(1, 99))
     data = rest(choices)
 
     def decoded() -> bytes:
         parts: list[bytes] = []
-        DecodeJob(pipeline, options).run([open_stream(io.BytesIO(data))], parts.append, jobs=1)
+        DecodeJob(pipeline, options).run([IdFile(open_stream(io.BytesIO(data)), format_)], parts.append, jobs=1)
         return b"".join(parts)
 
     on_both_backends(decoded)

@@ -2,11 +2,12 @@
 
 import io
 
+from tokcli.corpus.id_files import IdFile
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import open_sources, read
 from tokcli.corpus.sources import open_stream
 from tokcli.engine.decode import DecodeJob, DecodeOptions
-from tokcli.engine.encode import EncodeJob, make_frame
+from tokcli.engine.encode import EncodeJob, collect, make_frame
 from tokcli.idfiles.writers import new_writer
 from tokcli.kernels.encoder import dropout_for
 
@@ -16,8 +17,9 @@ def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **
     writer = new_writer(format, pipeline, 4)
     job = EncodeJob(pipeline, make_frame(pipeline, **settings), writer, dropout_for(pipeline, dropout, 7))
     parts = []
-    tasks = job.read([open_stream(io.BytesIO(data))], ReadOptions(**read_options))
-    job.run(tasks, parts.append, jobs=jobs, has_parts=read_options.get("unit") == "file")
+    options = ReadOptions(**read_options)
+    tasks = job.read([open_stream(io.BytesIO(data))], options)
+    collect(job.chunks(tasks, options, jobs), lambda chunk: parts.append(chunk.data))
     return parts
 
 
@@ -34,6 +36,6 @@ def documents(source, **read_options):
 
 def decode(pipeline, data, *, format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):
     parts = []
-    job = DecodeJob(pipeline, DecodeOptions(format, 4, ends_lines, skip_special, block_size))
-    job.run([open_stream(io.BytesIO(data))], parts.append, jobs=jobs)
+    job = DecodeJob(pipeline, DecodeOptions(4, ends_lines, skip_special, block_size))
+    job.run([IdFile(open_stream(io.BytesIO(data)), format)], parts.append, jobs=jobs)
     return b"".join(parts)

@@ -1,12 +1,17 @@
 """Where test data and oracles are found, and how the command is run."""
 
 import contextlib
+import importlib
+import io
 import json
 import os
 import subprocess
 import sys
+import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +30,13 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def optional_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        unavailable(f"{name} is not installed; run make setup-all")
 
 
 def shared(name):
@@ -59,6 +71,24 @@ def run(*arguments, stdin=b"", status=0, env=None, cwd=None):
     assert result.returncode == status, result.err
     assert "Traceback" not in result.err
     return result
+
+
+def call(*arguments, status=0):
+    """Like `run` with no stdin, but in this process, which saves the start-up."""
+    from tokcli.cli.main import _run
+
+    errors, saved = io.StringIO(), os.dup(1)
+    with tempfile.TemporaryFile() as output, warnings.catch_warnings(), contextlib.redirect_stderr(errors):
+        os.dup2(output.fileno(), 1)
+        try:
+            returned = _run(list(map(str, arguments)))
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+        output.seek(0)
+        data = output.read()
+    assert returned == status, errors.getvalue()
+    return SimpleNamespace(stdout=data, out=data.decode(errors="replace"), err=errors.getvalue())
 
 
 def refusal(*arguments, status=1, **options):
@@ -120,6 +150,15 @@ def hf1_ids(path, texts, resave_to=None):
 def write_json(path, document):
     path.write_text(json.dumps(document), encoding="utf-8")
     return path
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def jsonl_records(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 def read_json(path):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, hub_file
+from support import ROOT, hub_file, optional_module, shared
 
 import tokcli
 
@@ -15,10 +15,22 @@ def examples(page):
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=page.name) for page in PAGES for code in examples(page)])
-def test_examples(code, monkeypatch):
+def test_examples(code, monkeypatch, tmp_path):
     load = tokcli.load
-    monkeypatch.setattr(tokcli, "load", lambda name: load(hub_file(name)), raising=False)
-    monkeypatch.chdir(ROOT)
+
+    def load_from_cache(name):
+        if (tmp_path / name).exists():
+            return load(name)
+        hub_file(name, "tokenizer_config.json")
+        return load(hub_file(name))
+
+    monkeypatch.setattr(tokcli, "load", load_from_cache, raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpora").symlink_to(ROOT / "corpora")
+    if "fra.txt" in code:
+        (tmp_path / "fra.txt").symlink_to(shared("en-fr/fra.txt"))
+    if "import torch" in code:
+        optional_module("torch")
     exec(code, {})
 
 

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 from tokcli.errors import InputError, OutputError, TokcliError, TokcliWarning, TokenizerError, UsageError
 
 if TYPE_CHECKING:
+    from tokcli.chat.encoder import ChatEncoding
+    from tokcli.engine.batches.api import causal_batches, padded_batches, pair_batches
+    from tokcli.engine.batches.stream import Batches
     from tokcli.engine.trainer import Trainer
     from tokcli.pipeline.decode_stream import DecodeStream
     from tokcli.pipeline.encoding import Encoding
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batches",
+    "ChatEncoding",
     "DecodeStream",
     "Encoding",
     "InputError",
@@ -23,16 +28,24 @@ __all__ = [
     "TokenizerError",
     "Trainer",
     "UsageError",
+    "causal_batches",
     "load",
+    "padded_batches",
+    "pair_batches",
 ]
 
 # Imported on first use, so that a command loads only what it runs.
 _HOMES = {
+    "Batches": "tokcli.engine.batches.stream",
+    "ChatEncoding": "tokcli.chat.encoder",
     "DecodeStream": "tokcli.pipeline.decode_stream",
     "Encoding": "tokcli.pipeline.encoding",
     "Tokenizer": "tokcli.tokenizer",
     "Trainer": "tokcli.engine.trainer",
+    "causal_batches": "tokcli.engine.batches.api",
     "load": "tokcli.tokenizer",
+    "padded_batches": "tokcli.engine.batches.api",
+    "pair_batches": "tokcli.engine.batches.api",
 }
 
 if not TYPE_CHECKING:

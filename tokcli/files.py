@@ -12,6 +12,37 @@ StrPath = str | os.PathLike[str]
 Write = Callable[[bytes], None]
 
 
+class PendingFile:
+    """A file under a hidden name, until `publish`. The `tag` lets a later run find what a killed one left."""
+
+    def __init__(self, name: str, tag: str = "") -> None:
+        require_file_name(name)
+        self.name = name
+        self._target = os.path.realpath(name)  # through a symbolic link, replace the file and keep the link
+        _require_replaceable(self._target, name)
+        self._temporary = _temporary_name(os.path.dirname(self._target), tag)
+        self.stream = _open(self._temporary, "xb+", name)
+        self.write = writer(self.stream, name)
+
+    def close(self) -> None:
+        with reporting_failure(self.name):
+            self.stream.close()  # a network file system may report a full disk only now
+
+    def publish(self) -> None:
+        self.close()
+        with reporting_failure(self.name):
+            if os.path.exists(self._target):
+                os.chmod(self._temporary, stat.S_IMODE(os.stat(self._target).st_mode))
+            os.replace(self._temporary, self._target)
+
+    def discard(self) -> None:
+        """It does nothing once the file is published."""
+        with contextlib.suppress(OSError):
+            self.stream.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._temporary)
+
+
 @contextlib.contextmanager
 def atomic_output(path: StrPath) -> Iterator[Write]:
     """Yield a write function; the file takes its name only if the block ends without an error.
@@ -19,31 +50,42 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     Devices and pipes cannot be renamed over, so they are written in place.
     """
     name = os.fspath(path)
-    if os.path.isdir(name) or name.endswith(("/", os.sep)):
-        raise OutputError(f"cannot write {name}: it is a directory; name a file")
-    if _is_stream(name):
+    require_file_name(name)
+    if is_stream(name):
         with _open(name, "ab", name) as stream:
             yield writer(stream, name)
         return
-    target = os.path.realpath(name)  # through a symbolic link, replace the file and keep the link
-    temporary = _temporary_name(os.path.dirname(target))
-    _require_replaceable(target, name)
+    file = PendingFile(name)
     try:
-        with _open(temporary, "xb", name) as stream:
-            yield writer(stream, name)
-            with reporting_failure(name):
-                stream.close()  # a network file system may report a full disk only now
-        with reporting_failure(name):
-            if os.path.exists(target):
-                os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
-            os.replace(temporary, target)
+        yield file.write
+        file.publish()
     finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+        file.discard()
+
+
+def remove_partial_files(directory: str, tag: str) -> None:
+    for name in os.listdir(directory or "."):
+        if name.startswith(f".tokcli-{tag}") and name.endswith(".partial"):
+            remove(os.path.join(directory, name))
+
+
+def remove(path: str) -> None:
+    with reporting_failure(path), contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def is_directory(path: str) -> bool:
+    return path.endswith(("/", os.sep)) or os.path.isdir(path)
+
+
+def is_stream(name: str) -> bool:
+    if name in ("/dev/stdout", "/dev/stderr") or name.startswith("/dev/fd/"):
+        return True  # even where the shell has pointed them at a regular file
+    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
 
 
 def check_writable(path: str, *, makes_directories: bool = False) -> None:
-    if _is_stream(path) and not makes_directories:
+    if is_stream(path) and not makes_directories:
         return
     directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
     while makes_directories and not os.path.exists(directory):
@@ -61,8 +103,13 @@ def _require_replaceable(path: str, name: str) -> None:
         raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")
 
 
-def _temporary_name(directory: str) -> str:
-    return os.path.join(directory, f".tokcli-{os.urandom(6).hex()}.partial")
+def require_file_name(name: str) -> None:
+    if is_directory(name):
+        raise OutputError(f"cannot write {name}: it is a directory; name a file")
+
+
+def _temporary_name(directory: str, tag: str = "") -> str:
+    return os.path.join(directory, f".tokcli-{tag}{os.urandom(6).hex()}.partial")
 
 
 def writer(stream: io.FileIO, name: str) -> Write:
@@ -92,12 +139,6 @@ def reporting_failure(name: str) -> Iterator[None]:
         raise OutputError(f"cannot write {name}: its directory does not exist; create it first") from None
     except OSError as error:
         raise OutputError(f"cannot write {name}: {error.strerror}; choose another place") from None
-
-
-def _is_stream(name: str) -> bool:
-    if name in ("/dev/stdout", "/dev/stderr") or name.startswith("/dev/fd/"):
-        return True  # even where the shell has pointed them at a regular file
-    return os.path.exists(name) and not os.path.isfile(name)
 
 
 def _open(path: str, mode: str, name: str) -> io.FileIO:

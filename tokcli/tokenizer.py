@@ -1,14 +1,14 @@
 """The object that users hold."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokcli.errors import UsageError, plural, quote, require_choice, require_range
 from tokcli.files import StrPath
-from tokcli.formats.loading import load_pipeline
+from tokcli.formats.loading import load_pipeline, with_language
 from tokcli.kernels.blocks import Documents, utf8
 from tokcli.kernels.decoder import tokens_of
 from tokcli.kernels.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
@@ -30,6 +30,9 @@ from tokcli.pipeline.encoding import (
 )
 from tokcli.pipeline.pipeline import Pipeline
 
+if TYPE_CHECKING:
+    from tokcli.chat.encoder import ChatEncoder, ChatEncoding
+
 Side = Literal["right", "left"]
 Strategy = Literal["longest_first", "only_first", "only_second"]
 _BATCH_BYTES = 1 << 24
@@ -47,10 +50,10 @@ def load(
     return Tokenizer(load_pipeline(os.fspath(name), preset=preset, vocab=vocab_path, lang=lang))
 
 
-def pipeline_of(tokenizer: "Tokenizer | StrPath") -> Pipeline:
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer._pipeline
-    return load_pipeline(os.fspath(tokenizer))
+def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None) -> Pipeline:
+    if not isinstance(tokenizer, Tokenizer):
+        return load_pipeline(os.fspath(tokenizer), lang=lang)
+    return Pipeline(with_language(tokenizer._pipeline.definition, lang, "this")) if lang else tokenizer._pipeline
 
 
 class Tokenizer:
@@ -66,9 +69,10 @@ class Tokenizer:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._around = {flag: pipeline.template.around(flag) for flag in (True, False)}
-        self._has_dropout = isinstance(pipeline.model, Bpe) and pipeline.model.dropout > 0
+        self._has_dropout = dropout_for(pipeline, None, 0) is not None
         self._plans: dict[tuple[bool, bool], EncoderPlan] = {}
         self._idle: dict[bool, list[Encoder]] = {False: [], True: []}  # each with its cache of words
+        self._chat: tuple[str | None, ChatEncoder] | None = None  # for the latest template
 
     def encode(
         self,
@@ -179,16 +183,65 @@ class Tokenizer:
             results = pad(results, length, pad_to_multiple_of, padding_side, self._pad_entry(pad_id))
         return list(map(to_encoding, results))
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        """The text of the ids. Bytes that are not UTF-8 become U+FFFD; an unknown id is an error."""
-        return self._pipeline.decoder.decode(self._decoder_inputs(ids, skip_special_tokens))
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = False,
+        chat_template: str | None = None,
+        with_labels: bool = True,
+        **variables: Any,
+    ) -> "ChatEncoding":
+        """A conversation's text, ids and labels, under the model's own template or the one given as text.
+
+        `messages` is a list of them, or a record that holds one. `variables`, such as `enable_thinking`, go to the
+        template. Special tokens that a message spells stay text. With labels and no generation prompt, a
+        conversation with nothing to learn from is an `InputError`.
+        """
+        from tokcli.chat.conversation import read_conversation
+        from tokcli.chat.encoder import ChatEncoder
+
+        chat = self._chat
+        if chat is None or chat[0] != chat_template:
+            chat = self._chat = chat_template, ChatEncoder(self._pipeline, chat_template)
+        conversation, encoder = read_conversation(messages, {"tools": tools, **variables}), self._take_encoder(False)
+        encoded = chat[1].encode(
+            conversation, encoder, add_generation_prompt=add_generation_prompt, with_labels=with_labels
+        )
+        self._idle[False].append(encoder)
+        return encoded
+
+    def with_dictionary(self, dictionary: "Tokenizer | StrPath") -> "Tokenizer":
+        """A tokenizer that finds the same tokens, and gives them the dictionary's ids.
+
+        The dictionary is what `Trainer(dictionary_for=...)` makes, a flat token-to-id JSON file, or fairseq's dict.txt.
+        """
+        from tokcli.formats.dictionary import with_dictionary
+
+        named = dictionary._pipeline if isinstance(dictionary, Tokenizer) else os.fspath(dictionary)
+        return Tokenizer(with_dictionary(self._pipeline, named))
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False, cleanup: bool = False) -> str:
+        """The text of the ids. Bytes that are not UTF-8 become U+FFFD; an unknown id is an error.
+
+        `cleanup` closes the gaps that word tokenizers leave before punctuation and clitics.
+        """
+        text = self._pipeline.decoder.decode(self._decoder_inputs(ids, skip_special_tokens))
+        if not cleanup:
+            return text
+        from tokcli.text.cleanup import clean_up
+
+        return clean_up(text.encode()).decode()
 
     def decode_bytes(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> bytes:
         """Like `decode`, but every byte is kept."""
         return self._pipeline.decoder.decode_bytes(self._decoder_inputs(ids, skip_special_tokens))
 
-    def decode_batch(self, rows: Iterable[Iterable[int]], *, skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in rows]
+    def decode_batch(
+        self, rows: Iterable[Iterable[int]], *, skip_special_tokens: bool = False, cleanup: bool = False
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens=skip_special_tokens, cleanup=cleanup) for ids in rows]
 
     def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
         """A decoder for one id at a time, which never splits a character."""

@@ -1,160 +1,219 @@
 """tokcli encode"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tokcli.cli import console
-from tokcli.cli.options import option
-from tokcli.cli.shared_options import ReadsText, SetsRoles, UsesTokenizer
-from tokcli.corpus.batch import Task
-from tokcli.corpus.reader import read, read_texts
-from tokcli.corpus.sources import total_size
-from tokcli.engine.encode import EncodeJob, Totals, collect, make_frame, required_role
+from tokcli.cli.encode_options import EncodeOptions
+from tokcli.cli.shared_options import tokenizer_files
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import open_sources
+from tokcli.corpus.sources import Source, total_size
+from tokcli.engine.encode import Totals, collect, make_frame, required_role
+from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
 from tokcli.errors import UsageError, plural, warn
-from tokcli.idfiles.formats import FORMATS, WIDTHS, format_for, width_for
+from tokcli.files import is_directory, require_file_name
+from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name, width_for
+from tokcli.idfiles.shard_file import streaming
 from tokcli.idfiles.writers import NoWriter, new_writer
 from tokcli.kernels.encoder import dropout_for
 from tokcli.kernels.rows import Frame
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.progress import Progress
 
-_OUTPUT, _SPECIAL, _LENGTH = "Output", "Special tokens", "Length and dropout"
+if TYPE_CHECKING:
+    from tokcli.engine.dataset.splits import Dealer
+    from tokcli.engine.dataset.writing import Written
+
 _PADDED_IDS = 1 << 24
 _WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
+_LLMC_USUAL_BATCH = 64 * 1024
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Encode(SetsRoles, UsesTokenizer, ReadsText):
+class Encode(EncodeOptions):
     """Turn text into token ids."""
 
     examples = (
         'echo "Hello world" | tokcli encode',
         "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
+        "tokcli encode web/ --format llmc --bos --shard-tokens 100000000 --val-fraction 0.001 --resume -o shards/",
+        "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
         "tokcli encode book.txt --count",
     )
 
-    text: Sequence[str] = option(
-        "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."
-    )
-    output: str | None = option("-o", "--output", metavar="FILE", group=_OUTPUT, help="Default: stdout.")
-    format: str | None = option("--format", choices=FORMATS, group=_OUTPUT, help="Default: by suffix, else ids.")
-    dtype: str | None = option(
-        "--dtype", choices=tuple(WIDTHS), group=_OUTPUT, help="For bin. Default: uint16 if every id fits."
-    )
-    count: bool = option("--count", kind=bool, group=_OUTPUT, help="Print only the number of tokens.")
-    offsets: bool = option("--offsets", kind=bool, group=_OUTPUT, help="Write jsonl with tokens and offsets.")
-    bos: bool = option("--bos", kind=bool, group=_SPECIAL, help="Start each document with one BOS.")
-    eos: bool = option("--eos", kind=bool, group=_SPECIAL, help="End each document with one EOS.")
-    no_add_special: bool = option(
-        "--no-add-special", kind=bool, group=_SPECIAL, help="Leave out the tokenizer's own template."
-    )
-    literal_special: bool = option(
-        "--literal-special", kind=bool, group=_SPECIAL, help="Treat special tokens in the text as plain text."
-    )
-    max_length: int | None = option(
-        "--max-length", kind=int, metavar="N", group=_LENGTH, help="Cut each document to N tokens."
-    )
-    pad: bool = option("--pad", kind=bool, group=_LENGTH, help="Pad each document to --max-length.")
-    dropout: float | None = option(
-        "--dropout", kind=float, metavar="P", group=_LENGTH, help="Skip each BPE merge with probability P."
-    )
-    seed: int = option("--seed", kind=int, default=0, metavar="N", group=_LENGTH, help="The seed for --dropout.")
-
     def run(self) -> None:
-        format_ = self._checked_format()
-        options = self.read_options("file" if self.count or format_ == "bin" else "line")
+        format_ = self.checked_format()
+        options = self._read_options(format_)
+        sources = self._sources(options)
+        others = [self.chat_template, self.tools, self.target_dictionary, *tokenizer_files(self.target_tokenizer or "")]
+        protected = [*self.tokenizer_files, *filter(None, others if self.is_chat or self.has_pairs else ())]
+        console.refuse_to_overwrite(self.output, sources, protected)
+        pipeline = self._checked(self.load(literal_special=self.literal_special and not self.is_chat))
+        width = width_for(self.dtype, pipeline.id_limit, format_) if format_ in BINARY_FORMATS or self.dtype else 0
+        if self.seed and self.dropout is None and not (self.val_fraction or dropout_for(pipeline, None, 0)):
+            raise UsageError("--seed is for --dropout or --val-fraction; give one of them")
+        if self.dtype and format_ not in BINARY_FORMATS:
+            raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
+        producer = self._producer(pipeline, options, format_, width)
+
+        total, written = total_size(sources), None
+        shows_bars = not self.quiet and not (console.is_stdout(self.output) and os.isatty(1) and not self.count)
+        with console.progress_bars(wanted=shows_bars and total != 0) as progress:
+            if not self.writes_to_stream and (width or self.is_divided or self.resume):
+                totals, written = self._write_dataset(producer, sources, format_, width, progress)
+            else:
+                with console.output(self.output) as write, streaming(write, format_, width) as put:
+                    totals = collect(producer.chunks(sources), put, progress, total)
+                    if self.count:
+                        write(b"%d\n" % totals.tokens)
+        if written and written.was_up_to_date:
+            if not self.quiet:
+                console.say(f"{self.output} is up to date")
+            return
+        self._check_conventions(format_, producer.frame, totals, written)
+        if not self.quiet:
+            self._summarize(totals, written, format_, width)
+
+    def _read_options(self, format_: str) -> ReadOptions:
+        is_by_file = (self.count or format_ in FLAT_FORMATS) and not (self.has_pairs or self.is_chat)
+        options = self.read_options("file" if is_by_file else "line")
         if self.pad and self.max_length:  # a block of blank lines must not pad to more ids than memory holds
             options = replace(options, block_size=max(min(_PADDED_IDS // self.max_length, options.block_size), 1))
-        sources = [] if self.text else self.sources(options)
-        console.refuse_to_overwrite(self.output, sources, self.tokenizer_files)
-        pipeline = self.with_roles(self.load(literal_special=self.literal_special))
+        return replace(options, target_field=self.target_field, whole_records=self.is_chat)
+
+    def _sources(self, options: ReadOptions) -> list[Source]:
+        """With target files, those are the second half."""
+        if not self.target:
+            return [] if self.text else self.sources(options)
+        from tokcli.corpus.pairs import check_sides, side_options
+
+        source_options, target_options = side_options(options)
+        sources, targets = self.sources(source_options), open_sources(self.target, self.glob, target_options)
+        check_sides(sources, targets)
+        return sources + targets
+
+    def _checked(self, pipeline: Pipeline) -> Pipeline:
         if self.errors == "bytes" and not pipeline.carries_bytes:
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
-        frame, dropout = self._frame(pipeline), dropout_for(pipeline, self.dropout, self.seed)
-        width = width_for(self.dtype, pipeline.id_limit) if format_ == "bin" or self.dtype else 0
-        if self.seed and not dropout and self.dropout is None:
-            raise UsageError("--seed is for --dropout; give both")
-        if self.dtype and format_ != "bin":
-            raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
-
-        total = total_size(sources)
-        shows_bars = not self.quiet and not (console.is_stdout(self.output) and os.isatty(1) and not self.count)
-        with (
-            console.output(self.output) as write,
-            console.progress_bars(wanted=shows_bars and total != 0) as progress,
-        ):
-            if self.offsets:
-                from tokcli.engine.offsets import records
-
-                tasks = self._texts() if self.text else read(sources, options)
-                totals = collect(records(pipeline, tasks, frame, dropout), write, progress, total)
-            else:
-                job = EncodeJob(
-                    pipeline,
-                    frame,
-                    NoWriter() if self.count else new_writer(format_, pipeline, width),
-                    dropout,
-                )
-                tasks = self._texts() if self.text else job.read(sources, options)
-                has_parts = options.reads_whole_files
-                totals = job.run(tasks, write, jobs=self.jobs, has_parts=has_parts, progress=progress, total=total)
-            if self.count:
-                write(b"%d\n" % totals.tokens)
-        if format_ == "bin" and totals.documents > 1 and not (frame.head or frame.tail or self.pad):
-            warn(f"{totals.documents:,} documents are joined with nothing between them; --eos separates them")
-        if not self.quiet:
-            self._summarize(totals, width)
-
-    def _checked_format(self) -> str:
-        format_ = format_for(self.output, self.format or ("jsonl" if self.offsets and not self.output else None))
-        conflicts = [
-            (self.text and self.inputs, "give --text or files, not both"),
-            (
-                self.text and (self.field or self.input_format or self.encoding or self.separator or self.glob),
-                "--text is taken as it is; leave out the options for reading files",
-            ),
-            (
-                self.count and (self.format or self.offsets or format_ != "ids"),
-                "--count writes no ids; leave out --format and --offsets",
-            ),
-            (self.offsets and format_ != "jsonl", "--offsets needs jsonl; add --format jsonl"),
-            (self.offsets and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
-            (self.pad and self.max_length is None, "--pad needs a length; add --max-length N"),
-            (
-                format_ == "bin" and console.is_stdout(self.output) and os.isatty(1),
-                "binary ids would garble the terminal; add -o FILE or a pipe",
-            ),
-        ]
-        for is_present, message in conflicts:
-            if is_present:
-                raise UsageError(message)
-        return format_
+        return self.with_roles(pipeline)
 
     def _frame(self, pipeline: Pipeline) -> Frame:
         return make_frame(
             pipeline,
-            add_special=not self.no_add_special,
+            add_special=not (self.no_add_special or self.is_chat),
             bos=self.bos,
             eos=self.eos,
             max_length=self.max_length,
             pad_id=required_role(pipeline, "pad", "--pad") if self.pad else None,
         )
 
-    def _texts(self) -> Iterator[Task]:
-        return read_texts((text.encode(errors="surrogateescape") for text in self.text), "--text", self.errors)
+    def _producer(self, pipeline: Pipeline, options: ReadOptions, format_: str, width: int) -> Producer:
+        shared = Producer.Shared(
+            pipeline,
+            self._frame(pipeline),
+            NoWriter() if self.count else new_writer(format_, pipeline, width),
+            dropout_for(pipeline, self.dropout, self.seed),
+            options,
+            [text.encode(errors="surrogateescape") for text in self.text],
+            self.jobs,
+        )
+        if self.is_chat:
+            return ChatProducer(shared, self.chat_template, self.tools, self.add_generation_prompt, format_ == "jsonl")
+        if not self.has_pairs:
+            return TextProducer(shared, offsets=self.offsets, keeps_empty=format_ == "megatron")
+        target = pipeline
+        if self.target_tokenizer or self.target_lang or self.target_dictionary:
+            name, lang = self.target_tokenizer or self.tokenizer_name, self.target_lang or self.lang
+            dictionary = self.target_dictionary or (None if self.target_tokenizer else self.dictionary)
+            target = self._checked(self.load_with(name, lang, dictionary, self.literal_special))
+        return PairProducer(shared, target, self._frame(target), self.min_length or 0, has_two_files=bool(self.target))
 
-    def _summarize(self, totals: Totals, width: int) -> None:
+    def _write_dataset(
+        self, producer: Producer, sources: list[Source], format_: str, width: int, progress: Progress
+    ) -> "tuple[Totals, Written]":
+        from tokcli.engine.dataset.writing import DatasetWriter
+        from tokcli.formats.fingerprint import fingerprint
+        from tokcli.idfiles.target import Target
+
+        assert self.output
+        if not self.is_divided:
+            require_file_name(self.output)
+        target = Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed)
+        totals = Totals()
+
+        def produce(checksummed: Sequence[Source], dealer: "Dealer") -> None:
+            totals.add(collect(producer.chunks(checksummed, dealer), dealer.put, progress, total_size(sources)))
+
+        writer = DatasetWriter(target, sources, fingerprint(producer.pipeline), producer.settings())
+        written = writer.write(produce, resume=self.resume)
+        totals.tokens = written.manifest.tokens()
+        return totals, written
+
+    def _check_conventions(self, format_: str, frame: Frame, totals: Totals, written: "Written | None") -> None:
+        count, flag = f"{totals.documents:,} documents", "--bos" if format_ == "llmc" else "--eos"
+        if format_ in BINARY_FORMATS and totals.documents > 1 and not (self.pad or self.is_chat):
+            if not (frame.head or frame.tail):
+                warn(f"{count} are joined with nothing between them; {flag} separates them")
+            elif format_ == "llmc" and not frame.head:
+                warn("llm.c's data has its separator before each document, and this has it after; use --bos")
+            elif format_ == "megatron" and not frame.tail:
+                warn("Megatron looks for a separator after each document, and this has it before; add --eos")
+        if written and self.val_fraction and not all(written.manifest.documents.values()):
+            empty = min(written.manifest.documents, key=written.manifest.documents.__getitem__)
+            remedy = "a text file is one document unless you add --unit line, --unit paragraph or --separator"
+            remedy = remedy if format_ in FLAT_FORMATS and not (self.unit or self.separator) else "add more text"
+            warn(f"{empty} is empty, with only {plural(totals.documents, 'document')} to divide; {remedy}")
+
+    def _summarize(self, totals: Totals, written: "Written | None", format_: str, width: int) -> None:
+        noun = "conversation" if self.is_chat else "pair" if self.has_pairs else "document"
+        is_measured = noun == "document" and not (written and written.kept_shards)
         if self.inputs or not console.is_stdout(self.output) or totals.bytes_read >= _WORTH_A_SUMMARY:
-            line = f"Encoded {plural(totals.documents, 'document')} ({console.size(totals.text_bytes)}) "
-            line += f"to {plural(totals.tokens, 'token')}"
-            if totals.tokens and self.max_length is None:
+            line = f"Encoded {plural(totals.documents, noun)} "
+            line += f"({console.size(totals.text_bytes)}) " * is_measured + f"to {plural(totals.tokens, 'token')}"
+            if totals.tokens and self.max_length is None and is_measured:
                 line += f", {totals.text_bytes / totals.tokens:.2f} bytes per token,"
             line += f" in {console.seconds()}"
             if not console.is_stdout(self.output):
-                line += f"; wrote {self.output}" + (f" (uint{8 * width})" if width else "")
+                line += f"; wrote {self._outputs(written)}" + (f" ({dtype_name(width, format_)})" if width else "")
             console.say(line)
+        for line in self._remarks(totals, written, format_, width):
+            console.say(line)
+
+    def _outputs(self, written: "Written | None") -> str:
+        if not written or not self.output:
+            return str(self.output)
+        directory = self.output if is_directory(self.output) else os.path.dirname(self.output)
+        names = [os.path.join(directory, file.name) for file in written.manifest.files]
+        return (
+            " and ".join(names)
+            if len(names) <= 2
+            else f"{plural(len(written.manifest.shards), 'shard')}, from {names[0]} on"
+        )
+
+    def _remarks(self, totals: Totals, written: "Written | None", format_: str, width: int) -> list[str]:
+        lines = []
+        if written and written.kept_shards:
+            lines.append(f"--resume kept {plural(written.kept_shards, 'finished shard')}")
+        if written and self.val_fraction:
+            documents, tokens = written.manifest.documents["val"], written.manifest.tokens("val")
+            lines.append(f"Held out {plural(documents, 'document')} with {plural(tokens, 'token')}")
+        if written and format_ == "llmc" and self.shard_tokens:
+            least = min(shard.tokens for shard in written.manifest.shards)
+            if least <= _LLMC_USUAL_BATCH < self.shard_tokens:
+                lines.append(f"One shard has only {plural(least, 'token')}; llm.c needs more than a batch in each")
+        if written and width == 4 and format_ in ("bin", "llmc") and not self.dtype:
+            reader = "nanoGPT" if format_ == "bin" else "llm.c's C trainer"
+            lines.append(f"The ids need 32 bits, and {reader} reads only 16")
+        if self.is_chat and format_ != "jsonl" and not (self.count or self.add_generation_prompt or self.text):
+            lines.append(f"{format_} has no place for labels; --format jsonl keeps them")
         if totals.cut_off:
-            console.say(f"--max-length cut off {plural(totals.cut_off, 'token')}")
+            lines.append(f"--max-length cut off {plural(totals.cut_off, 'token')}")
+        if totals.unknown and not self.text:
+            lines.append(f"The dictionary lacks {plural(totals.unknown, 'token')} of the text, which became UNK")
         if totals.special_tokens and not self.text:
             count = plural(totals.special_tokens, "special token")
-            console.say(f"The text spells out {count}; --literal-special would keep them as plain text")
+            lines.append(f"The text spells out {count}; --literal-special would keep them as plain text")
+        return lines

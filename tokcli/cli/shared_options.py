@@ -85,6 +85,9 @@ class UsesTokenizer(Command):
     )
     vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
     lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
+    dictionary: str | None = option(
+        "--dictionary", metavar="FILE", group="Tokenizer", help="Use this dictionary's ids for the tokens."
+    )
 
     @property
     def tokenizer_name(self) -> str:
@@ -92,23 +95,29 @@ class UsesTokenizer(Command):
 
     @property
     def tokenizer_files(self) -> list[str]:
-        name = self.tokenizer_name
-        directory = name if os.path.isdir(name) else os.path.dirname(name)
-        companions = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", *CONFIG_FILES)
-        return [name, self.vocab or name, *(os.path.join(directory, file) for file in companions)]
+        return [*tokenizer_files(self.tokenizer_name), *filter(None, (self.vocab, self.dictionary))]
 
     def load(self, *, literal_special: bool = False) -> Pipeline:
-        if self.tokenizer_name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):
+        return self.load_with(self.tokenizer_name, self.lang, self.dictionary, literal_special)
+
+    def load_with(self, name: str, lang: str | None, dictionary: str | None, literal_special: bool) -> Pipeline:
+        if name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):
             raise TokenizerError(
                 "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
             )
-        return load_pipeline(
-            self.tokenizer_name,
-            preset=self.preset,
-            vocab=self.vocab,
-            lang=self.lang,
-            literal_special=literal_special,
-        )
+        preset, vocab = (self.preset, self.vocab) if name == self.tokenizer_name else (None, None)
+        pipeline = load_pipeline(name, preset=preset, vocab=vocab, lang=lang, literal_special=literal_special)
+        if dictionary is None:
+            return pipeline
+        from tokcli.formats.dictionary import with_dictionary
+
+        return with_dictionary(pipeline, dictionary)
+
+
+def tokenizer_files(name: str) -> list[str]:
+    directory = name if os.path.isdir(name) else os.path.dirname(name)
+    companions = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", *CONFIG_FILES)
+    return [name, *(os.path.join(directory, file) for file in companions)]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

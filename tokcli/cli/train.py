@@ -4,20 +4,26 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from tokcli.cli import console
 from tokcli.cli.options import option
-from tokcli.cli.shared_options import DEFAULT_TOKENIZER, ReadsText, SetsRoles
+from tokcli.cli.shared_options import DEFAULT_TOKENIZER, ReadsText, SetsRoles, tokenizer_files
 from tokcli.corpus.sources import STDIN, Source, total_size
 from tokcli.engine.counting import check_weight
-from tokcli.engine.train import Result, TrainJob
+from tokcli.engine.train import TrainJob, new_job
 from tokcli.errors import InputError, OutputError, UsageError, plural, quote, warn
+from tokcli.files import is_directory
 from tokcli.formats.id_map import id_map_json, id_map_path
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.saving import check_target, is_directory, save
+from tokcli.formats.saving import check_target, save
 from tokcli.pipeline.presets import PRESETS
 from tokcli.progress import Progress
 from tokcli.training.options import MODELS, NORMAL_FORMS, TrainingOptions
+from tokcli.training.task import Result
+
+if TYPE_CHECKING:
+    from tokcli.engine.dictionary import DictionaryJob
 
 _RECIPE, _VOCABULARY, _TEXT, _ADAPTING = "Recipe", "Vocabulary", "Text rules", "Adapting a tokenizer"
 _MODEL_FILES = ("config.json", "tokenizer_config.json")
@@ -25,12 +31,13 @@ _MODEL_FILES = ("config.json", "tokenizer_config.json")
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Train(SetsRoles, ReadsText):
-    """Learn a tokenizer from text, or grow or shrink an existing one."""
+    """Learn a tokenizer from text, grow or shrink an existing one, or make a dictionary over one."""
 
     examples = (
         "tokcli train corpus.txt --vocab-size 32000",
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
         "tokcli train russian.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
+        "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
     )
 
     output: str | None = option(
@@ -56,7 +63,11 @@ class Train(SetsRoles, ReadsText):
         "--vocab-size", kind=int, metavar="N", group=_VOCABULARY, help="Every token included. Default: 32000."
     )
     min_frequency: int | None = option(
-        "--min-frequency", kind=int, metavar="N", group=_VOCABULARY, help="Learn nothing rarer. Default: 2."
+        "--min-frequency",
+        kind=int,
+        metavar="N",
+        group=_VOCABULARY,
+        help="Learn nothing rarer. Default: 2; 1 in a dictionary.",
     )
     max_token_length: int | None = option(
         "--max-token-length",
@@ -93,6 +104,9 @@ class Train(SetsRoles, ReadsText):
     extend: str | None = option("--extend", metavar="NAME", group=_ADAPTING, help="Add tokens to this tokenizer.")
     add: int | None = option("--add", kind=int, metavar="N", group=_ADAPTING, help="How many tokens to add.")
     prune: str | None = option("--prune", metavar="NAME", group=_ADAPTING, help="Shrink this one to --vocab-size.")
+    dictionary_for: str | None = option(
+        "--dictionary-for", metavar="NAME", group=_ADAPTING, help="Number this one's tokens by their counts."
+    )
 
     def run(self) -> None:
         read_options = self.read_options("line")
@@ -108,13 +122,13 @@ class Train(SetsRoles, ReadsText):
             job.counts.expected_bytes = total_size(sources)
             for weight, group in groupby(zip(weights, sources, strict=True), key=lambda pair: pair[0]):
                 job.counts.add_sources([source for _, source in group], read_options, weight)
-            if not len(job.counts.counter.table):
+            if job.counts.is_empty:
                 names = sources[0].name + (" and the other inputs" if len(sources) > 1 else "")
                 raise InputError(f"{names}: there is no text to train on; give a corpus that is not empty")
             result = job.train(size)
             summary = [] if self.quiet else self._summary(job, result)
         maps = {}
-        if job.base:
+        if self.extend or self.prune:
             content = (
                 id_map_json("new_to_old", result.new_to_old)
                 if self.extend
@@ -137,6 +151,7 @@ class Train(SetsRoles, ReadsText):
         target = "/dev/stdout" if self.output == "-" else self.output or DEFAULT_TOKENIZER
         # Only -o can ask for the tokenizer that this one is made from to be replaced.
         bases = [] if self.output else [name for name in (self.like, self.extend, self.prune) if name]
+        bases += tokenizer_files(self.dictionary_for) if self.dictionary_for else []  # it is no use without them
         console.refuse_to_overwrite(target, sources, bases)
         return target
 
@@ -160,9 +175,11 @@ class Train(SetsRoles, ReadsText):
             )
         return [given[max(paths, key=len)] if paths else 1.0 for paths in holders]
 
-    def _job(self, progress: Progress) -> TrainJob:
-        return TrainJob(
+    def _job(self, progress: Progress) -> "TrainJob | DictionaryJob":
+        base = self.dictionary_for
+        return new_job(
             TrainingOptions(**{entry.name: getattr(self, entry.name) for entry in fields(TrainingOptions)}),
+            dictionary_for=load_pipeline(base, lang=self.lang) if base is not None else None,
             like=load_pipeline(self.like) if self.like is not None else None,
             extending=load_pipeline(self.extend) if self.extend is not None else None,
             pruning=load_pipeline(self.prune) if self.prune is not None else None,
@@ -171,7 +188,11 @@ class Train(SetsRoles, ReadsText):
             progress=progress,
         )
 
-    def _summary(self, job: TrainJob, result: Result) -> list[str]:
+    def _summary(self, job: "TrainJob | DictionaryJob", result: Result) -> list[str]:
+        if not isinstance(job, TrainJob):
+            size, share = console.size(job.counts.bytes_read), job.unknown_share(result.pipeline)
+            lines = [f"Made a dictionary of {plural(result.pipeline.id_limit, 'token')} from {size}"]
+            return lines + [f"Unknown tokens make up {share:.3%} of the corpus"] * bool(share)
         counts = job.counts
         is_known = result.tokens and result.pipeline.model.unk_id is None
         tokens, unknown = (result.tokens or 0, 0) if is_known else job.tokens_with(result.pipeline)

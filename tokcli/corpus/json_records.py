@@ -13,13 +13,14 @@ from tokcli.corpus.batch import Batch, Task
 from tokcli.corpus.chunks import peek
 from tokcli.corpus.framing import LINE_END, Block, blocks, no_seam
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
-from tokcli.corpus.records import BadRecordError, BatchBuilder, select
+from tokcli.corpus.records import BadRecordError, BatchBuilder, documents_of
 from tokcli.kernels.blocks import Documents
 from tokcli.text.byte_alphabet import to_text
 
 MAX_NESTING = 1024  # orjson's limit
 TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"
 _SAMPLE = 1 << 20
+_LONG_NUMBER = re.compile(rb"[0-9]{19}")  # orjson rounds it to a float
 _FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
 
 
@@ -28,7 +29,7 @@ def json_tasks(chunks: Iterator[bytes], name: str, offset: int, options: ReadOpt
     is_by_line = _is_by_line(head)
     if is_by_line or (is_by_line is None and not head.lstrip().startswith(b"[")):
         for block in blocks(chunks, name, offset, LINE_END, no_seam, options.block_size):
-            yield partial(parse_lines, block, options.field, options.errors)
+            yield partial(parse_lines, block, options)
     else:
         from tokcli.corpus.json_values import json_batches
 
@@ -64,35 +65,40 @@ def looks_like_json_lines(head: bytes) -> bool:
     return first.startswith(b'{"') and first.endswith(b"}") and _is_json(first)
 
 
-def parse_lines(block: Block, field: str | None, errors: str) -> Batch:
+def parse_lines(block: Block, options: ReadOptions) -> Batch:
     lines = io.BytesIO(block.data).readlines()  # seven times as quick as split, on long lines
-    key = field or DEFAULT_FIELD
+    if options.whole_records or options.target_field:
+        return _parse_with_care(block, lines, options)
+    key = options.field or DEFAULT_FIELD
     try:
         texts = [orjson.loads(line)[key].encode() for line in lines]
     except (ValueError, LookupError, TypeError, AttributeError):
-        return _parse_with_care(block, lines, field, errors)
+        return _parse_with_care(block, lines, options)
     numbers = range(block.line, block.line + len(lines))
     return Batch(Documents.of(texts), block.name, numbers, len(block.data), Counter())
 
 
-def _parse_with_care(block: Block, lines: list[bytes], field: str | None, errors: str) -> Batch:
-    builder = BatchBuilder(block.name, errors)
+def _parse_with_care(block: Block, lines: list[bytes], options: ReadOptions) -> Batch:
+    builder = BatchBuilder(block.name, options.errors)
     offset = block.offset
     for number, line in enumerate(lines, block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
         data = builder.mend(Block(block.name, number, offset + len(line) - len(data), data))
         try:
             if data.strip():
-                builder.add(select(_load(data), field), number)
+                builder.add(documents_of(_load(data, keeps_numbers=options.whole_records), options), number)
         except BadRecordError as error:
             builder.reject(error, number, offset)
         offset += len(line)
     return builder.finish(len(block.data))
 
 
-def _load(line: bytes) -> Any:
+def _load(line: bytes, *, keeps_numbers: bool = False) -> Any:
+    problem = "a number of thousands of digits"
     try:
-        return orjson.loads(line.rstrip())
+        value = orjson.loads(line.rstrip())
+        if not (keeps_numbers and _LONG_NUMBER.search(line)):
+            return value
     except orjson.JSONDecodeError as error:
         problem = f"not valid JSON at column {error.colno} ({error.msg})"
     import json

@@ -10,7 +10,7 @@ from tokcli.corpus.batch import Batch
 from tokcli.corpus.framing import NO_DELIMITER, blocks, too_large
 from tokcli.corpus.json_records import TOO_DEEP
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.records import BadRecordError, BatchBuilder, select
+from tokcli.corpus.records import BadRecordError, BatchBuilder, documents_of
 from tokcli.errors import InputError
 from tokcli.text.byte_alphabet import to_bytes, to_text
 
@@ -29,7 +29,7 @@ def json_batches(chunks: Iterator[bytes], name: str, offset: int, options: ReadO
     done = offset
     for value, line, start in reader.records():
         try:
-            builder.add(select(value, options.field), line)
+            builder.add(documents_of(value, options), line)
         except BadRecordError as error:
             builder.reject(error, line, start)
         if reader.offset - done >= options.block_size:

@@ -2,7 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from tokcli.errors import UsageError, quote, require_choice
 
@@ -24,6 +24,8 @@ class ReadOptions:
     encoding: str | None = None  # None is UTF-8, or what a BOM says
     errors: str = "strict"
     block_size: int = BLOCK_SIZE
+    target_field: str | None = None  # each record then gives two documents: its field, and this one
+    whole_records: bool = False  # each record's document is its JSON, or that of its field if one is named
 
     @classmethod
     def chosen(cls, *, unit: str | None, default_unit: str = "line", **options: Any) -> "ReadOptions":
@@ -36,7 +38,7 @@ class ReadOptions:
             require_choice("input format", self.input_format, INPUT_FORMATS)
         require_choice("unit", self.unit, UNITS)
         require_choice("error policy", self.errors, ERROR_POLICIES)
-        if "" in (self.separator, self.field):
+        if "" in (self.separator, self.field, self.target_field):
             raise UsageError("--separator and --field cannot be empty; give some text")
         if self.encoding is None:
             return
@@ -48,5 +50,30 @@ class ReadOptions:
             raise UsageError("--errors bytes passes bytes through as they are; leave out --encoding")
 
     @property
+    def fields(self) -> tuple[str | None, ...]:
+        return (self.field,) if self.target_field is None else (self.field, self.target_field)
+
+    @property
     def reads_whole_files(self) -> bool:
         return self.unit == "file" and self.separator is None
+
+
+class ReadingOptions(TypedDict, total=False):
+    """The command line's input flags, as keyword arguments."""
+
+    input_format: str
+    unit: str
+    separator: str
+    field: str | int
+    header: bool
+    encoding: str
+    errors: str
+
+
+def read_options(options: ReadingOptions) -> ReadOptions:
+    for name in options.keys() - ReadingOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    settings: dict[str, Any] = {"unit": None, **options}
+    if isinstance(settings.get("field"), int):
+        settings["field"] = str(settings["field"])
+    return ReadOptions.chosen(**settings)

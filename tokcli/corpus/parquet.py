@@ -1,15 +1,17 @@
-"""Parquet, through pyarrow: one column, a part of a row group at a time."""
+"""Parquet, through pyarrow: only the columns that are needed, a part of a row group at a time."""
 
 import contextlib
 import tempfile
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 from tokcli.corpus.batch import Batch
 from tokcli.corpus.compression import decompressed
 from tokcli.corpus.framing import Block
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
-from tokcli.corpus.records import BadRecordError, BatchBuilder, column_number, find_name, missing_field, select
+from tokcli.corpus.records import BadRecordError, BatchBuilder, column_number, documents_of, find_name, missing_field
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError
 from tokcli.text.byte_alphabet import to_text
@@ -33,17 +35,14 @@ def parquet_batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
     try:
         with _seekable(source, options.block_size) as stream:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=options.block_size, pre_buffer=False)
-            column, field = _column(file.schema_arrow.names, options.field or DEFAULT_FIELD, source.name)
+            columns, options = _columns(file.schema_arrow.names, options, source.name)
             for group in range(file.num_row_groups):
                 stats = file.metadata.row_group(group)
                 rows = min(_MAX_ROWS, 1 + stats.num_rows * options.block_size // max(stats.total_byte_size, 1))
-                for part in file.iter_batches(rows, [group], [column], use_threads=False):
-                    values = part.column(0)
-                    # As bytes, since nothing stops a writer from putting any in a column of strings.
-                    is_text = values.type in (pyarrow.string(), pyarrow.large_string())
-                    for value in (values.cast(pyarrow.large_binary()) if is_text else values).to_pylist():
-                        _add(builder, value, column, field, row := row + 1, source.name)
-                    yield builder.finish(values.nbytes)
+                for part in file.iter_batches(rows, [group], columns, use_threads=False):
+                    for values in zip(*(_values(part.column(name)) for name in columns), strict=True):
+                        _add(builder, dict(zip(columns, values, strict=True)), options, row := row + 1, source.name)
+                    yield builder.finish(part.nbytes)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         problem = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
@@ -51,16 +50,34 @@ def parquet_batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
         ) from None
 
 
-def _add(builder: BatchBuilder, value: Any, column: str, field: str, row: int, name: str) -> None:
-    if isinstance(value, bytes):
-        try:
-            value = to_text(builder.mend(Block(name, row, 0, value)))
-        except InputError:
-            raise InputError(f"{name}: row {row}: the text is not UTF-8; use --errors replace, skip or bytes") from None
+def _values(column: Any) -> Any:
+    """Text comes as bytes, since nothing stops a writer from putting any in a column of strings."""
+    import pyarrow
+
+    is_text = column.type in (pyarrow.string(), pyarrow.large_string())
+    return (column.cast(pyarrow.large_binary()) if is_text else column).to_pylist()
+
+
+def _add(builder: BatchBuilder, record: dict[str, Any], options: ReadOptions, row: int, name: str) -> None:
     try:
-        builder.add(value if isinstance(value, str) and field == column else select({column: value}, field), row)
+        for column, value in record.items():
+            if isinstance(value, bytes):
+                record[column] = to_text(builder.mend(Block(name, row, 0, value)))
+    except InputError:
+        raise InputError(f"{name}: row {row}: the text is not UTF-8; use --errors replace, skip or bytes") from None
+    try:
+        builder.add(documents_of(record, options), row)
     except BadRecordError as error:
         builder.reject(error, row, None)
+
+
+def _columns(names: list[str], options: ReadOptions, source_name: str) -> tuple[list[str], ReadOptions]:
+    """Those to read, and the options with fields that start with their names."""
+    if options.whole_records:
+        return names, replace(options, field=options.field and _column(names, options.field, source_name)[1])
+    found = [_column(names, field or DEFAULT_FIELD, source_name) for field in options.fields]
+    target = found[1][1] if options.target_field else None
+    return list(dict(found)), replace(options, field=found[0][1], target_field=target)
 
 
 def _column(names: list[str], field: str, source_name: str) -> tuple[str, str]:
@@ -78,6 +95,8 @@ def _column(names: list[str], field: str, source_name: str) -> tuple[str, str]:
 def _seekable(source: Source, size: int) -> Iterator[IO[bytes]]:
     """Parquet's index is at its end, so a pipe or an archive goes through a temporary file."""
     if source.path and source.size is not None and not source.has_archive_suffix:
+        if source.is_checksummed:
+            deque(source.chunks(size), maxlen=0)
         with open(source.path, "rb") as stream:
             yield stream
         return

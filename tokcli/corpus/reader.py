@@ -36,7 +36,7 @@ _FORMAT_OF_SUFFIX = {f".{name}": name for name in RECORD_FORMATS} | {
 
 
 def format_of(source: Source, options: ReadOptions) -> str:
-    return options.input_format or _FORMAT_OF_SUFFIX.get(source.suffix, "text")
+    return options.input_format or _FORMAT_OF_SUFFIX.get(source.suffix, "jsonl" if options.whole_records else "text")
 
 
 def open_sources(paths: Sequence[str], globs: Sequence[str], options: ReadOptions) -> list[Source]:
@@ -53,6 +53,8 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
         raise UsageError(
             "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
         )
+    if options.target_field and (plain := formats.get("text") or formats.get("raw")):
+        raise UsageError(f"a pair of fields needs records, and {plain.name} is plain text; add --input-format tsv")
     if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
         raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
     if options.header is not None and not formats.keys() & {"csv", "tsv"}:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokcli.corpus.batch import Batch, Repairs
 from tokcli.corpus.framing import Block
-from tokcli.corpus.options import DEFAULT_FIELD
+from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.text import mend
 from tokcli.errors import InputError, quote
 from tokcli.kernels.blocks import Documents
@@ -37,11 +37,33 @@ def missing_field(field: str, names: Iterable[str], remedy: str = "name one with
     return BadRecordError(f"there is no field {quote(field)}, only {quote(list(names), 200)}", remedy)
 
 
+def documents_of(record: Any, options: ReadOptions) -> list[str]:
+    if not options.whole_records:
+        return [select(record, field) for field in options.fields]
+    import json
+
+    if options.field:  # what is beside the messages, such as the tools, stays
+        record = (record if isinstance(record, dict) else {}) | {"messages": _value(record, options.field)}
+    try:
+        return [json.dumps(record, ensure_ascii=False, default=str)]
+    except RecursionError:
+        raise BadRecordError("the record is nested too deeply") from None
+
+
 def select(record: Any, field: str | None) -> str:
-    """`field` is a name, a dotted path, or a number from 1 for a list. A bare string is its own text."""
+    """A bare string is its own text."""
     if field is None and isinstance(record, str):
         return record
-    field, value = field or DEFAULT_FIELD, record
+    value = _value(record, field or DEFAULT_FIELD)
+    if not isinstance(value, str):
+        problem = f"the field {quote(field or DEFAULT_FIELD)} holds {_kind(value)}, not text"
+        raise BadRecordError(problem, "check --field, or use --errors skip")
+    return value
+
+
+def _value(record: Any, field: str) -> Any:
+    """`field` is a name, a dotted path, or a number from 1 for a list."""
+    value = record
     for key in [field] if isinstance(record, dict) and find_name(record, field) else field.split("."):
         if isinstance(value, dict):
             if (name := find_name(value, key)) is None:
@@ -51,9 +73,6 @@ def select(record: Any, field: str | None) -> str:
             value = value[number - 1]
         else:
             raise BadRecordError(f"{_kind(value)} has no field {quote(key)}", "check --field, or use --errors skip")
-    if not isinstance(value, str):
-        problem = f"the field {quote(field)} holds {_kind(value)}, not text"
-        raise BadRecordError(problem, "check --field, or use --errors skip")
     return value
 
 
@@ -77,12 +96,13 @@ class BatchBuilder:
         self.repairs.update(repairs)
         return data
 
-    def add(self, text: str, line: int) -> None:
+    def add(self, texts: list[str], line: int) -> None:
+        """One record's documents: all of them, or none."""
         try:
-            self._texts.append(text.encode())
+            self._texts += [text.encode() for text in texts]
         except UnicodeEncodeError:
-            self._texts.append(self._mended(text))
-        self._lines.append(line)
+            self._texts += [self._mended(text) for text in texts]
+        self._lines += [line] * len(texts)
 
     def reject(self, error: BadRecordError, line: int, offset: int | None) -> None:
         if self._errors != "skip":

@@ -6,6 +6,7 @@ import os
 import select
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 from typing import IO, Any, NamedTuple
 
 from tokcli.corpus.charsets import starts_with_bom
@@ -13,6 +14,7 @@ from tokcli.corpus.compression import SUFFIXES as ARCHIVE_SUFFIXES
 from tokcli.corpus.compression import decompressed
 from tokcli.corpus.directories import files_under
 from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.idfiles.manifest import is_manifest
 
 STDIN = "-"
 _PIPE_SIZE = 1 << 20
@@ -27,6 +29,11 @@ class Source(NamedTuple):
     is_decoded: bool = False  # it was text already, so its bytes are UTF-8 whatever the options say
     path: str | None = None
     identity: tuple[int, int] | None = None  # the device and inode of a regular file
+    is_checksummed: bool = False  # so every byte has to pass through `chunks`
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.path is not None and self.size is not None
 
     @property
     def has_archive_suffix(self) -> bool:
@@ -57,7 +64,7 @@ def open_paths(paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary:
 
 def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list[Source]:
     with _reporting(directory):
-        sources = list(map(_file, files_under(directory, globs)))
+        sources = list(map(_file, filterfalse(is_manifest, files_under(directory, globs))))
     skipped = [source.name for source in sources if source.size is None or (not takes_binary and _is_binary(source))]
     if skipped:
         more = f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)

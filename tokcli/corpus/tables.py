@@ -1,10 +1,11 @@
-"""CSV and TSV: one column of each row is a document."""
+"""CSV and TSV: a column of each row is a document."""
 
 import csv
 import io
 import re
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, count, islice
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ def table_batches(
     chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions, *, is_tsv: bool
 ) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), framing.MAX_RECORD_BYTES))
+    if options.whole_records:  # a cell holds the JSON
+        options = replace(options, field=options.field or "messages")
     builder = BatchBuilder(name, options.errors)
     lines = _lines(chunks, name, offset, options, builder)
     sample = list(islice(lines, _SAMPLE_LINES))
@@ -45,6 +48,12 @@ def table_batches(
     if not column_number(options.field) and re.fullmatch(r"[^\t]*[,;][^\t]*", sample[0].text):
         is_tsv = is_tsv and any("\t" in line.text for line in sample)  # a spreadsheet saved it as CSV
     layout = _layout([line.text for line in sample], name, options, is_tsv)
+    columns = [layout.column]
+    if options.target_field:
+        other = _layout([line.text for line in sample], name, replace(options, field=options.target_field), is_tsv)
+        layout = max(layout, other, key=lambda found: found.first_line)  # a name shows that there is a header
+        columns.append(other.column)
+    _warn_of_left_out(layout, name, options)
     data = chain(sample[layout.first_line :], lines)
     done = end = offset
     for line, end, cells in _tsv_rows(data, layout) if is_tsv else _csv_rows(data, layout, name):
@@ -52,7 +61,7 @@ def table_batches(
             if isinstance(cells, BadRecordError):
                 raise cells
             if "".join(cells).strip() or (layout.width == 1 and line.text.strip()):
-                builder.add(_cell(cells, layout), line.number)
+                builder.add([_cell(cells, column, layout) for column in columns], line.number)
         except BadRecordError as error:
             builder.reject(error, line.number, line.offset)
         if end - done >= options.block_size:
@@ -63,14 +72,16 @@ def table_batches(
 
 def _layout(sample: list[str], name: str, options: ReadOptions, is_tsv: bool) -> Layout:
     try:
-        layout = find_layout(sample, options, is_tsv=is_tsv)
+        return find_layout(sample, options, is_tsv=is_tsv)
     except BadRecordError as error:
         raise InputError(f"{name}: line 1, byte 0: {error}") from None
+
+
+def _warn_of_left_out(layout: Layout, name: str, options: ReadOptions) -> None:
     if layout.title_lines:
         warn(f"{name}: left out {plural(layout.title_lines, 'row')} above the header")
-    if layout.has_header and options.header is None and column_number(options.field):
+    if layout.has_header and options.header is None and all(map(column_number, options.fields)):
         warn(f"{name}: took line {layout.first_line} for a header; --header no reads it as data")
-    return layout
 
 
 def _lines(
@@ -86,11 +97,11 @@ def _lines(
             )
 
 
-def _cell(cells: list[str], layout: Layout) -> str:
+def _cell(cells: list[str], column: int, layout: Layout) -> str:
     # With more cells than usual, a delimiter in the text has not been quoted, and part of the text would be lost.
-    if len(cells) <= layout.column or any(cells[layout.width :]):
+    if len(cells) <= column or any(cells[layout.width :]):
         raise BadRecordError(f"the row has {plural(len(cells), 'cell')}, and the table {layout.width}")
-    return cells[layout.column].replace(_CR, "\r")
+    return cells[column].replace(_CR, "\r")
 
 
 def _csv_rows(lines: Iterator[_Line], layout: Layout, name: str) -> Iterator[_Row]:

@@ -43,6 +43,10 @@ class Counts:
         self.dropped_words = 0
         self.dropped_count = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.counter.table)
+
     def add_text(self, text: bytes, weight: float) -> None:
         whole_weight = self._whole_weight(weight)
         self.counter.count(Documents.of([text]), whole_weight)

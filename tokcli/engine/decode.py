@@ -7,17 +7,19 @@ from functools import partial
 from typing import NamedTuple
 
 from tokcli.corpus.framing import Block
-from tokcli.corpus.id_blocks import binary_blocks, text_blocks
+from tokcli.corpus.id_blocks import BinaryBlock, binary_blocks, detected, text_blocks
+from tokcli.corpus.id_files import IdFile
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.sources import total_size
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
-from tokcli.errors import InputError
+from tokcli.errors import InputError, warn
 from tokcli.files import Write
-from tokcli.idfiles.formats import format_for
-from tokcli.idfiles.parsers import BadLineError, new_parser
+from tokcli.idfiles.formats import BINARY_FORMATS, width_for
+from tokcli.idfiles.parsers import BadLineError, NotAnIdError, new_parser, read_integers
 from tokcli.kernels.backend import is_native
+from tokcli.kernels.blocks import unpack
 from tokcli.kernels.decoder import RowDecoder, unknown_id_message
-from tokcli.kernels.rows import Rows, drop_ids, from_binary
+from tokcli.kernels.rows import Rows, drop_ids
 from tokcli.kernels.speller import UnknownIdError
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress, no_progress
@@ -25,11 +27,11 @@ from tokcli.progress import Progress, no_progress
 
 @dataclass(frozen=True)
 class DecodeOptions:
-    format: str | None  # None leaves it to each file's suffix
-    width: int
+    width: int | None  # of bin files; None leaves it to the manifest, or else to the vocabulary
     ends_lines: bool
     skip_special: bool
     block_size: int = BLOCK_SIZE
+    cleanup: bool = False
 
 
 class DecodeTotals(NamedTuple):
@@ -53,19 +55,25 @@ class DecodeJob:
 
     def run(
         self,
-        sources: Sequence[Source],
+        files: Sequence[IdFile],
         write: Write,
         *,
         jobs: int | None = None,
         progress: Progress = no_progress,
     ) -> DecodeTotals:
-        formats = [format_for(source.inner_name, self._options.format) for source in sources]
-        tasks = (task for source, kind in zip(sources, formats, strict=True) for task in self._tasks(source, kind))
+        self._check_tokenizer(files)
+        tasks = (task for file in files for task in self._tasks(file))
+        cleaner = None
+        if self._options.cleanup:
+            from tokcli.text.cleanup import Cleaner
+
+            cleaner = Cleaner()
         threads = thread_count(jobs, is_compiled=is_native() and self._decoder.takes_parts)
         tokens = text_bytes = bytes_read = 0
-        slow, total = SlowBackendWarning(), total_size(sources)
+        slow, total = SlowBackendWarning(), total_size([file.source for file in files])
         with closing(ordered_map(lambda: lambda task: task(), tasks, threads)) as outputs:
             for output, text in self._joined(outputs):
+                text = cleaner.feed(text, is_last=not output.block.continues) if cleaner else text
                 write(text)
                 tokens, text_bytes = tokens + output.tokens, text_bytes + len(text)
                 bytes_read += len(output.block.data)
@@ -73,20 +81,46 @@ class DecodeJob:
                 progress("decoding", bytes_read, total)
         return DecodeTotals(tokens, text_bytes)
 
-    def _tasks(self, source: Source, format_: str) -> Iterator[Callable[[], _Output]]:
-        options = self._options
-        if format_ == "bin":
-            for block in binary_blocks(source, options.width, options.block_size):
-                yield partial(self._decode_binary, block)
+    def _check_tokenizer(self, files: Sequence[IdFile]) -> None:
+        makers = {file.listing.path: file.listing.manifest.tokenizer for file in files if file.listing}
+        if not makers:
             return
-        parse = new_parser(format_, self._pipeline)
-        for block in text_blocks(source, options.block_size, may_part=format_ != "jsonl"):
+        from tokcli.formats.fingerprint import fingerprint
+
+        ours = fingerprint(self._pipeline)
+        for path, maker in makers.items():
+            if maker["sha256"] != ours["sha256"]:
+                warn(
+                    f"{path} says that another tokenizer made these ids (hash {maker['sha256'][:12]}, "
+                    f"{maker['vocab_size']:,} tokens), so the text may be wrong; name that one with -t"
+                )
+
+    def _tasks(self, file: IdFile) -> Iterator[Callable[[], _Output]]:
+        options = self._options
+        file = detected(file, options.block_size)
+        if file.format in BINARY_FORMATS:
+            width = options.width or file.width or width_for(None, self._pipeline.id_limit)
+            for binary in binary_blocks(file, width, options.block_size):
+                yield partial(self._decode_binary, binary)
+            return
+        parse = new_parser(file.format, self._pipeline)
+        for block in text_blocks(file.source, options.block_size, may_part=file.format != "jsonl"):
             yield partial(self._decode_lines, block, parse)
 
-    def _decode_binary(self, block: Block) -> _Output:
-        width = self._options.width
-        rows = Rows.single(from_binary(block.data, width))
-        return self._decode(block, rows, b"", lambda row, index: f"byte {block.offset + index * width}")
+    def _decode_binary(self, binary: BinaryBlock) -> _Output:
+        block, dtype, ends = binary
+
+        def place(row: int, index: int) -> str:
+            before = unpack(ends)[row - 1] if ends and row else 0
+            return f"byte {block.offset + (before + index) * int(dtype[2:])}"
+
+        try:
+            ids = read_integers(block.data, dtype)
+        except NotAnIdError as error:
+            problem = unknown_id_message(self._pipeline, error.value)
+            raise InputError(f"{block.name}: {place(0, error.index)}: {problem}") from None
+        closing = b"\n" * (ends is not None and self._options.ends_lines and not block.continues)
+        return self._decode(block, Rows.single(ids) if ends is None else Rows(ids, ends), closing, place)
 
     def _decode_lines(self, block: Block, parse: Callable[[bytes], Rows]) -> _Output:
         try:

@@ -1,12 +1,14 @@
 """Encoding a corpus to JSON Lines with tokens and offsets. This runs in Python, on whole documents."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 
 import orjson
 
 from tokcli.corpus.batch import Task
 from tokcli.engine.encode import Totals
 from tokcli.errors import InputError
+from tokcli.idfiles.shard_file import Chunk
+from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Frame
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.encoding import Entry, entries, trimmed
@@ -15,11 +17,11 @@ from tokcli.pipeline.pipeline import Pipeline
 
 def records(
     pipeline: Pipeline, tasks: Iterable[Task], frame: Frame, dropout: Dropout | None
-) -> Iterator[tuple[Totals, bytes]]:
+) -> Generator[tuple[Totals, Chunk], None, None]:
     number = 0
     for task in tasks:
         batch = task()
-        totals, lines = Totals.of(batch), []
+        totals, lines, ends = Totals.of(batch), [], []
         for index, text in enumerate(batch.documents.texts()):
             if dropout:
                 dropout.begin_document(number + index)
@@ -29,8 +31,9 @@ def records(
                 raise InputError(f"{batch.place(index)}: {error}") from None
             totals.dropped += dropped
             lines.append(_record(pipeline, found, frame, totals))
+            ends.append(totals.tokens)
         number += batch.documents.size
-        yield totals, b"".join(lines)
+        yield totals, Chunk(b"".join(lines), pack(ends))
 
 
 def _record(pipeline: Pipeline, found: list[Entry], frame: Frame, totals: Totals) -> bytes:

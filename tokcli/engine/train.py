@@ -1,7 +1,7 @@
 """Training a tokenizer: a new one, a larger one or a smaller one."""
 
 from dataclasses import fields
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tokcli.engine.counting import Counts
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
@@ -14,20 +14,16 @@ from tokcli.training.base import check_ids, with_specials
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
 from tokcli.training.recipe import make_recipe
 from tokcli.training.statistics import count_tokens
-from tokcli.training.task import Task
+from tokcli.training.task import Result, Task
 from tokcli.training.word_rules import training_stages
+
+if TYPE_CHECKING:
+    from tokcli.engine.dictionary import DictionaryJob
 
 _FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
 _FOR_EXTENDING = (*_FOR_PRUNING, "special_tokens", "min_frequency", "max_token_length", "character_coverage")
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
-
-
-class Result(NamedTuple):
-    pipeline: Pipeline
-    tokens: int | None  # what the counted text takes, if training has found that out
-    new_to_old: dict[int, list[int]]  # after extending
-    old_to_new: dict[int, int]  # after pruning
 
 
 class TrainJob:
@@ -94,7 +90,7 @@ class TrainJob:
 
     def train(self, size: int) -> Result:
         self.counts.drop_rarest()
-        if not len(self.counts.counter.table):
+        if self.counts.is_empty:
             raise InputError("there is no text to train on; give a corpus that is not empty")
         self._warn_of_dropped_words()
         try:
@@ -141,3 +137,21 @@ class TrainJob:
                 f"--max-words dropped {plural(counts.dropped_words, 'rare word')}, "
                 f"with {plural(counts.dropped_count // counts.scale, 'occurrence')} in all"
             )
+
+
+def new_job(
+    options: TrainingOptions,
+    *,
+    dictionary_for: Pipeline | None,
+    jobs: int | None,
+    progress: Progress = no_progress,
+    **others: Any,
+) -> "TrainJob | DictionaryJob":
+    """`others` are the rest of `TrainJob`'s arguments."""
+    if dictionary_for is None:
+        return TrainJob(options, jobs=jobs, progress=progress, **others)
+    from tokcli.engine.dictionary import DictionaryJob
+
+    if any(other is not None for other in others.values()):
+        raise UsageError("--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out")
+    return DictionaryJob(options, dictionary_for, jobs, progress)

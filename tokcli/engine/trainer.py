@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from typing import IO, Any, TypedDict, Unpack
+from typing import IO, Any, Unpack
 
-from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
 from tokcli.corpus.reader import check_formats, open_sources
 from tokcli.corpus.sources import Source, open_stream
-from tokcli.engine.train import TrainJob
+from tokcli.engine.train import new_job
 from tokcli.errors import UsageError
 from tokcli.files import StrPath
 from tokcli.kernels.blocks import utf8
@@ -15,29 +15,11 @@ from tokcli.tokenizer import Tokenizer, pipeline_of
 from tokcli.training.options import TrainingOptions
 
 
-class ReadingOptions(TypedDict, total=False):
-    """The command line's input flags."""
-
-    input_format: str
-    unit: str
-    separator: str
-    field: str
-    header: bool
-    encoding: str
-    errors: str
-
-
-def _read_options(options: ReadingOptions) -> ReadOptions:
-    for name in options.keys() - ReadingOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}")
-    settings: dict[str, Any] = {"unit": None, **options}
-    return ReadOptions.chosen(**settings)
-
-
 class Trainer:
     """Add text in any number of calls, then `train`; add more and train again without counting twice.
 
-    The options are those of `tokcli train`. `like`, `extend` and `prune` take a Tokenizer or what `load` takes.
+    The options are those of `tokcli train`. `like`, `extend`, `prune` and `dictionary_for` take a Tokenizer or
+    what `load` takes.
     A `weight` multiplies the counts of what one call adds. One thread at a time may use a Trainer.
 
     Attributes:
@@ -55,6 +37,7 @@ class Trainer:
         extend: Tokenizer | StrPath | None = None,
         add: int | None = None,
         prune: Tokenizer | StrPath | None = None,
+        dictionary_for: Tokenizer | StrPath | None = None,
         min_frequency: int | None = None,
         special_tokens: Iterable[str] = (),
         default_specials: bool = True,
@@ -90,8 +73,9 @@ class Trainer:
             character_coverage=character_coverage,
             lang=lang,
         )
-        self._job = TrainJob(
+        self._job = new_job(
             options,
+            dictionary_for=None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang),
             like=None if like is None else pipeline_of(like),
             extending=None if extend is None else pipeline_of(extend),
             pruning=None if prune is None else pipeline_of(prune),
@@ -116,12 +100,12 @@ class Trainer:
         self, path: StrPath, *, weight: float = 1, glob: str | None = None, **options: Unpack[ReadingOptions]
     ) -> None:
         """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it."""
-        reading = _read_options(options)
+        reading = read_options(options)
         self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading), reading, weight)
 
     def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
         """A binary or text stream, read to its end in pieces and left open."""
-        source, reading = open_stream(stream), _read_options(options)
+        source, reading = open_stream(stream), read_options(options)
         if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
         check_formats([source], reading)

@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, field, replace
 
-from tokcli.errors import quote
-from tokcli.formats.text_files import naming, parse_json, read_utf8
+from tokcli.errors import TokenizerError, quote
+from tokcli.formats.text_files import decode, naming, parse_json, read_utf8
 from tokcli.formats.tokenizer_json import read_added_token, warn_of_moved_ids
 from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import Definition
@@ -64,6 +64,17 @@ def read_config(directory: str) -> Config:
         with naming(template):
             config.settings["chat_template"] = read_utf8(template).decode(errors="replace")
     return config
+
+
+def read_chat_template(path: str) -> str:
+    """A Jinja file; or JSON that has one as "chat_template", as tokenizer_config.json does."""
+    with naming(path):
+        data = read_utf8(path)
+        if path.lower().endswith(".json"):
+            return Spec(parse_json(data), "").get("chat_template", str)
+        if not data.strip():
+            raise TokenizerError("the file is empty; name a Jinja chat template")
+        return decode(data, "utf-8")
 
 
 def _read_main(spec: Spec, config: Config) -> None:

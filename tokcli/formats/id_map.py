@@ -4,7 +4,7 @@ import os
 
 import orjson
 
-from tokcli.formats.saving import is_directory
+from tokcli.files import is_directory
 
 VERSION = 1
 

@@ -27,17 +27,22 @@ def load_pipeline(
         raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
     path = name if os.path.exists(name) else _fetch(name)
     definition = _read_directory(path, preset, vocab) if os.path.isdir(path) else _read_file(path, preset, vocab)
-    if definition.segmenter:
-        from tokcli.pipeline.moses import Moses
-
-        assert isinstance(definition.segmenter, Moses)
-        moses = replace(definition.segmenter, lang=lang or definition.segmenter.lang)
-        moses.check()
-        definition = replace(definition, segmenter=moses)
-    elif lang:
-        raise UsageError(f"--lang applies only to XLM tokenizers, and {name} is not one; leave it out")
+    definition = with_language(definition, lang, name)
     with naming(os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name):
         return Pipeline(definition, literal_special=literal_special)
+
+
+def with_language(definition: Definition, lang: str | None, name: str) -> Definition:
+    if not definition.segmenter:
+        if lang:
+            raise UsageError(f"--lang applies only to XLM tokenizers, and {name} is not one; leave it out")
+        return definition
+    from tokcli.pipeline.moses import Moses
+
+    assert isinstance(definition.segmenter, Moses)
+    moses = replace(definition.segmenter, lang=lang or definition.segmenter.lang)
+    moses.check()
+    return replace(definition, segmenter=moses)
 
 
 def _fetch(name: str) -> str:

@@ -6,7 +6,7 @@ import os
 import orjson
 
 from tokcli.errors import OutputError, UsageError, warn
-from tokcli.files import atomic_output, check_writable, reporting_failure
+from tokcli.files import atomic_output, check_writable, is_directory, reporting_failure
 from tokcli.formats.bare_files import merges_txt, vocab_json
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
@@ -24,12 +24,10 @@ _CARRIED_SETTINGS = (
 )
 
 
-def is_directory(path: str) -> bool:
-    return path.endswith(("/", os.sep)) or os.path.isdir(path)
-
-
 def check_target(pipeline: Pipeline, path: str) -> None:
     """Find out before the work whether its result can be saved."""
+    if pipeline.base:
+        raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
     if pipeline.definition.segmenter and not is_directory(path):
         raise UsageError(f"{path} cannot hold XLM's Moses rules; name a directory, with a final /")
     if pipeline.definition.segmenter and os.path.exists(os.path.join(path, "tokenizer.json")):

@@ -35,7 +35,7 @@ def read_utf8(path: str) -> bytes:
         raise TokenizerError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB; name the tokenizer, not the weights")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         is_wide = data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE))
-        data = _decode(data, "utf-32" if is_wide else "utf-16").encode()
+        data = decode(data, "utf-32" if is_wide else "utf-16").encode()
     if data.startswith(_LFS_POINTER):
         raise TokenizerError("this is a Git LFS pointer, not the file itself; run git lfs pull")
     if data[:200].lstrip().lower().startswith(_HTML_STARTS):
@@ -56,16 +56,16 @@ def parse_json(data: bytes) -> Any:
 def split_lines(data: bytes) -> list[str]:
     """Only LF, CRLF and CR end a line: tokens may hold U+2028 and the like."""
     ending = "\n" if b"\n" in data else "\r"
-    lines = [line.removesuffix("\r") for line in _decode(data, "utf-8").split(ending)]
+    lines = [line.removesuffix("\r") for line in decode(data, "utf-8").split(ending)]
     while lines and not lines[-1]:
         lines.pop()
     return lines
 
 
-def _decode(data: bytes, encoding: str) -> str:
+def decode(data: bytes, encoding: str) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         raise TokenizerError(
-            f"not {encoding.upper()} text at byte {error.start}; name a tokenizer.json or a model directory"
+            f"not {encoding.upper()} text at byte {error.start}; check the path, or save the file as UTF-8"
         ) from None

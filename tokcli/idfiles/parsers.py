@@ -1,4 +1,4 @@
-"""Lines of ids, of tokens or of JSON, to rows of ids."""
+"""Binary ids, and lines of ids, of tokens or of JSON, to rows of ids."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import orjson
 
 from tokcli.errors import InputError, quote
 from tokcli.idfiles.token_text import escape
-from tokcli.kernels.rows import Rows, parse_ids
+from tokcli.kernels.rows import Rows, from_binary, parse_ids
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.text.byte_alphabet import to_text
 
@@ -19,6 +19,24 @@ class BadLineError(InputError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
         self.index = index
+
+
+class NotAnIdError(Exception):
+    def __init__(self, index: int, value: int) -> None:
+        self.index, self.value = index, value
+
+
+def read_integers(data: bytes, dtype: str) -> bytes:
+    """Integers of any of NumPy's types, as ids."""
+    if dtype in ("<u2", "<u4"):
+        return from_binary(data, int(dtype[2]))
+    import numpy as np
+
+    values = np.frombuffer(data, dtype)
+    ids = values.astype(np.uint32)
+    for index in np.flatnonzero(ids != values)[:1].tolist():
+        raise NotAnIdError(index, int(values[index]))
+    return ids.tobytes()
 
 
 def new_parser(format_: str, pipeline: Pipeline) -> Parse:

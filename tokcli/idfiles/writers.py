@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from tokcli.errors import TokenizerError
+from tokcli.idfiles.formats import BINARY_FORMATS
 from tokcli.idfiles.token_text import escape
 from tokcli.kernels.rows import Rows, to_binary
 from tokcli.kernels.speller import Speller, TextOf, UnknownIdError
@@ -59,7 +60,7 @@ def new_writer(format_: str, pipeline: Pipeline, width: int) -> Writer:
     def token(id_: int, first: bool, last: bool) -> bytes | None:
         return escape(pipeline.tokens[id_]).encode() if id_ in pipeline.tokens else None
 
-    if format_ == "bin":
+    if format_ in BINARY_FORMATS:
         return BinaryWriter(width)
     if format_ == "jsonl":
         return TextWriter(decimal, pipeline.id_limit, b'{"input_ids":[', b",", b"]}\n")

@@ -1,11 +1,12 @@
 """Documents to ids, with no template around them."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from typing import NamedTuple
 
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.kernels.backend import native
-from tokcli.kernels.blocks import Documents
+from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.lowering import lower_model, lower_steps
 from tokcli.kernels.rows import Rows
 from tokcli.models.bpe import Bpe
@@ -21,6 +22,7 @@ class Encoded(NamedTuple):
     rows: Rows
     special_tokens: int  # spelled out in the text
     dropped: int  # characters that the model had no token for
+    unknown: int = 0  # tokens that a dictionary lacks
 
 
 class UnencodableError(InputError):
@@ -40,6 +42,7 @@ def warn_of_dropped(count: int) -> None:
 
 def dropout_for(pipeline: Pipeline, probability: float | None, seed: int) -> Dropout | None:
     """None for the probability means the one that the tokenizer saved."""
+    pipeline = pipeline.splitter
     if probability is None:
         probability = pipeline.model.dropout if isinstance(pipeline.model, Bpe) else 0.0
     require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
@@ -55,7 +58,8 @@ class EncoderPlan:
     """The tables that threads share. Each thread then needs an encoder of its own."""
 
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
-        self.pipeline = pipeline
+        self._dictionary = pipeline if pipeline.base else None
+        self.pipeline = pipeline = pipeline.splitter
         self.stages = divide(pipeline.steps, None if for_dropout else pipeline.model)
         self.front = lower_steps(self.stages.front)
         self.back = lower_steps(self.stages.back)
@@ -66,9 +70,12 @@ class EncoderPlan:
         return self.front is not None and self.back is not None and self.model is not None
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
+        encoder: Encoder
         if self.front is None or self.back is None or self.model is None:
-            return PythonEncoder(self, dropout)
-        return NativeEncoder(self, native.Encoder(self.front, self.back, self.model), dropout)
+            encoder = PythonEncoder(self, dropout)
+        else:
+            encoder = NativeEncoder(self, native.Encoder(self.front, self.back, self.model), dropout)
+        return DictionaryEncoder(encoder, self._dictionary) if self._dictionary else encoder
 
 
 class Encoder(ABC):
@@ -155,3 +162,30 @@ class NativeEncoder(Encoder):
             return self._encoder.encode_text(data)
         except (native.UnencodableError, OverflowError):
             return super().encode_text(data)
+
+
+class DictionaryEncoder(Encoder):
+    """It equals `Pipeline.renumbered` on each of the base's ids."""
+
+    def __init__(self, encoder: Encoder, dictionary: Pipeline) -> None:
+        import numpy as np
+
+        self._encoder, self._dictionary = encoder, dictionary
+        self._unknown = dictionary.id_limit if dictionary.model.unk_id is None else dictionary.model.unk_id
+        self._table = np.full(dictionary.splitter.id_limit, self._unknown, np.uint32)
+        renumbering = dictionary.definition.renumbering
+        self._table[list(renumbering)] = list(renumbering.values())
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        import numpy as np
+
+        encoded = self._encoder.encode(documents, first_number)
+        base_ids = np.frombuffer(encoded.rows.ids, np.uint32)
+        ids = self._table[base_ids]
+        unknown = (ids == self._unknown).nonzero()[0]
+        try:
+            if len(unknown):
+                self._dictionary.renumbered(int(base_ids[unknown[0]]))  # it refuses if there is no unknown token
+        except InputError as error:
+            raise UnencodableError(str(error), bisect_right(unpack(encoded.rows.ends), unknown[0])) from None
+        return encoded._replace(rows=Rows(ids.tobytes(), encoded.rows.ends), unknown=len(unknown))

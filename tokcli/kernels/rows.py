@@ -11,6 +11,7 @@ from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack, unpack
 
 MAX_LENGTH = 1 << 26  # that a row can be cut or padded to
+IGNORED = -100  # the label that loss functions leave out
 
 _ID_LINE = re.compile(rb"[\[\] ,\t\r]*+(?:[0-9]{1,10}+(?![0-9])[\] ,\t\r]*+)*+")
 _DIGITS = re.compile(rb"[0-9]+")
@@ -32,8 +33,19 @@ class Rows(NamedTuple):
     def total(self) -> int:
         return len(self.ids) // 4
 
-    def lists(self) -> list[list[int]]:
-        ids = unpack(self.ids).tolist()
+    def lengths(self) -> list[int]:
+        return [end - start for start, end in pairwise((0, *unpack(self.ends)))]
+
+    def select(self, indexes: list[int]) -> "Rows":
+        """These rows, which are in order."""
+        edges = [0, *unpack(self.ends)]
+        if len(indexes) == len(edges) - 1:
+            return self
+        ids = b"".join(self.ids[4 * edges[index] : 4 * edges[index + 1]] for index in indexes)
+        return Rows(ids, pack(accumulate(edges[index + 1] - edges[index] for index in indexes)))
+
+    def lists(self, *, signed: bool = False) -> list[list[int]]:
+        ids = (memoryview(self.ids).cast("i") if signed else unpack(self.ids)).tolist()
         return [ids[start:end] for start, end in pairwise((0, *unpack(self.ends)))]
 
 
@@ -84,6 +96,18 @@ def frame_rows(rows: Rows, frame: Frame) -> tuple[Rows, int]:
         framed.append(row + frame.padding(len(row)))
         removed += cut_off
     return Rows.of(framed), removed
+
+
+def keep_empty(framed: Rows, rows: Rows) -> Rows:
+    """The framed rows, but with nothing in those that were empty before."""
+    import numpy as np
+
+    is_empty = np.diff(unpack(rows.ends), prepend=0) == 0
+    if not is_empty.any():
+        return framed
+    lengths = np.diff(unpack(framed.ends), prepend=0)
+    ids = np.frombuffer(framed.ids, np.uint32)[~np.repeat(is_empty, lengths)]
+    return Rows(ids.tobytes(), np.cumsum(lengths * ~is_empty).astype(np.uint32).tobytes())
 
 
 def drop_ids(rows: Rows, ids: frozenset[int]) -> Rows:

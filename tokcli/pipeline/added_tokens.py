@@ -43,12 +43,15 @@ class FindTokens(Step):
     def _regex(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, sorted(self.tokens, key=len, reverse=True))))
 
+    def stays_text(self, token: AddedToken, piece: Piece, start: int, end: int) -> bool:
+        return self.literal_special
+
     def apply(self, piece: Piece) -> Iterator[Piece]:
         text, done = piece.text, 0
         for match in self._regex.finditer(text):
             id_, token = self.tokens[match[0]]
             start, end = match.span()
-            if token.special and self.literal_special:
+            if token.special and self.stays_text(token, piece, start, end):
                 continue
             neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
             if token.single_word and any(char in unicode.chars("word") for char in neighbours):

@@ -22,3 +22,6 @@ class Definition:
     settings: Json = field(default_factory=dict)
     # A last pre-tokenizer that tokenizer.json has no spelling for: XLM's Moses.
     segmenter: Step | None = None
+    # For a dictionary: the tokenizer that finds the tokens, to which `model` then gives other ids.
+    base: "Definition | None" = None
+    renumbering: dict[int, int] = field(default_factory=dict)  # from the base's ids; the rest are unknown

@@ -11,7 +11,7 @@ from tokcli.models.unigram import Unigram
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.post_processors import Inserted, Item
-from tokcli.pipeline.steps import run_steps, white_space
+from tokcli.pipeline.steps import Step, run_steps, white_space
 
 STRATEGIES = ("longest_first", "only_first", "only_second")
 SIDES = ("right", "left")
@@ -89,13 +89,20 @@ class Truncation:
         return [slice(max(total - start - length, 0), total - start) for start in starts]
 
 
-def entries(pipeline: Pipeline, text: str, dropout: Dropout | None) -> tuple[list[Entry], int]:
+def entries(
+    pipeline: Pipeline, text: str, dropout: Dropout | None, steps: list[Step] | None = None
+) -> tuple[list[Entry], int]:
     """The tokens of one text, and the number of characters that the model dropped."""
+    if pipeline.base:
+        found_entries, lost = entries(pipeline.base, text, dropout, steps)
+        ids = [pipeline.renumbered(entry.id) for entry in found_entries]
+        pairs = zip(ids, found_entries, strict=True)
+        return [entry._replace(id=id_, token=pipeline.tokens[id_]) for id_, entry in pairs], lost
     model, tokens = pipeline.model, pipeline.tokens
     result: list[Entry] = []
     dropped = 0
     spans = [(index, index + 1) for index in range(len(text))]
-    for word_id, word in enumerate(run_steps(pipeline.steps, Piece(text, spans, lead=1))):
+    for word_id, word in enumerate(run_steps(steps or pipeline.steps, Piece(text, spans, lead=1))):
         if word.token_id is not None:
             result.append(Entry(word.token_id, word.text, word.source(0, len(word.text)), word_id))
             continue

@@ -31,6 +31,7 @@ class Pipeline:
         """With `literal_special`, text that spells a special token is encoded as ordinary text."""
         self.definition = definition
         self.literal_special = literal_special
+        self.base = definition.base and Pipeline(definition.base, literal_special=literal_special)
         self.added = assign_ids(definition.added_tokens, definition.model)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         specials = [self.added[id_].content for id_ in self.special_ids]
@@ -72,9 +73,20 @@ class Pipeline:
     @property
     def carries_bytes(self) -> bool:
         """Whether bytes that are not UTF-8 can be encoded."""
+        if self.base:
+            return self.base.carries_bytes
         if self.is_byte_level:
             return all(char in self.model.vocab for char in ALPHABET)
         return self.model.byte_fallback and None not in self.model.byte_ids()
+
+    @property
+    def splitter(self) -> "Pipeline":
+        """The pipeline that turns text into tokens: this one, unless it is a dictionary."""
+        return self.base or self
+
+    def renumbered(self, base_id: int) -> int:
+        id_ = self.definition.renumbering.get(base_id)
+        return self.model.require_unk_id(self.splitter.tokens[base_id]) if id_ is None else id_
 
     def token_to_id(self, token: str) -> int | None:
         return self._added_ids.get(token, self.model.vocab.get(token))
@@ -114,6 +126,8 @@ class Pipeline:
         return [FindTokens(tokens, literal_special=literal_special)] if tokens else []
 
     def _decoder_input(self, id_: int, token: AddedToken) -> str:
+        if self.base and (base_id := self.base.token_to_id(token.content)) is not None:
+            return self.base.decoder_inputs[base_id]
         spelling = self._spelling(token)
         if spelling != token.content and spelling.endswith(token.content):
             return spelling  # it takes in the space before it, as "▁<y>" does, and must give it back

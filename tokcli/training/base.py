@@ -11,6 +11,8 @@ from tokcli.training.renumber import template_ids
 
 def check_ids(base: Pipeline) -> None:
     """Such a tokenizer can encode, but nothing sound can be derived from it."""
+    if base.base:
+        raise UsageError("a tokenizer with a dictionary cannot be trained further; give the one without it")
     for id_ in template_ids(base.components):
         if id_ not in base.tokens:
             raise TokenizerError(f"the tokenizer's post_processor inserts the id {id_}, which no token has; mend it")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tokcli.errors import UsageError
 from tokcli.kernels.counter import WordCounter
 from tokcli.models.base import Model
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress
 
 NO_LIMIT = 1 << 40
@@ -30,3 +31,10 @@ class Task:
 class Trained(NamedTuple):
     model: Model
     tokens: int | None = None  # what the counted text takes, if training has found that out
+
+
+class Result(NamedTuple):
+    pipeline: Pipeline
+    tokens: int | None  # what the counted text takes, if training has found that out
+    new_to_old: dict[int, list[int]]  # after extending
+    old_to_new: dict[int, int]  # after pruning

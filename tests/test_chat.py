@@ -1,0 +1,329 @@
+"""Chat templates against transformers, and labels against what each message says."""
+
+import json
+import re
+import shutil
+from datetime import UTC, datetime
+from functools import cache
+from itertools import groupby
+
+import pyarrow.parquet
+import pytest
+from hard_text import hard_strings
+from support import CORPORA, call, hub_file, id_rows, jsonl_records, read_json, run, shared, write_json, write_jsonl
+
+import tokcli
+from tokcli.chat.encoder import ChatEncoder
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = ("qwen2", "qwen2.5", "qwen3", "mistral", "smollm2")
+PROPERTIES = {"city": {"type": "string", "description": "Its <name> & 国"}}
+FUNCTION = {
+    "name": "weather",
+    "description": "The weather in a city",
+    "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]},
+}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+CALL = {"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + turns
+
+
+WITH_CALL = [
+    *chat("Ask1 rain?"),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "weather", "tool_call_id": "call12345", "content": "Result1 sunny"},
+    {"role": "assistant", "content": "Say1 no."},
+    *chat("Ask2 sure?", "Say2 yes."),
+]
+CONVERSATIONS = [
+    chat("Ask1 2+2?", "Say1 four."),
+    chat("Ask1 猫", "Say1 é🥰\n\n  x", "Ask2 Say1 é🥰", "Say2 <b>bold</b>", "Ask3", "Say3", system="Rule1 be brief."),
+    chat(" Ask1 \n", "\n\nSay1 \n", "Ask2", " Say2 "),
+    chat("Ask1", "<think>\nSay0 hm\n</think>\n\nSay1", "Ask2", "<think>\nSay3 hm\n</think>\n\nSay2"),
+    chat("Ask1", "Say1", "Ask2"),
+    WITH_CALL,
+]
+# What ends an answer in the middle of a conversation, and the last one; read from the templates' sources.
+ENDS = {
+    "Cohere.*plus": ("<|END_OF_TURN_TOKEN|>",) * 2,
+    "Cohere.*r7b": ("<|END_RESPONSE|><|END_OF_TURN_TOKEN|>",) * 2,
+    "GLM": ("<|user|>", ""),
+    "HuggingFace|Nous|Qwen|moonshot": ("<|im_end|>",) * 2,
+    "[Mm]istral": ("<eos>",) * 2,
+    "deepseek": ("<｜end▁of▁sentence｜>",) * 2,
+    "fireworks|meetkai|meta": ("<|eot_id|>",) * 2,
+    "google": ("<end_of_turn>",) * 2,
+    "ibm": ("<|end_of_text|>",) * 2,
+    "microsoft": ("<|end|>",) * 2,
+    "openai": ("<|end|>", "<|return|>"),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @cache
+    def build(name):
+        from transformers import PreTrainedTokenizerFast
+
+        directory = tmp_path_factory.mktemp(name)
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            source = "qwen2.5" if name.startswith("qwen") and file == "tokenizer.json" else name
+            shutil.copy(hub_file(SMOLLM2, file) if name == "smollm2" else shared(f"{source}/{file}"), directory)
+        if name == "qwen2":  # it has only the first three of Qwen2.5's added tokens
+            document = read_json(directory / "tokenizer.json")
+            write_json(directory / "tokenizer.json", document | {"added_tokens": document["added_tokens"][:3]})
+        return tokcli.load(directory), PreTrainedTokenizerFast.from_pretrained(directory), directory
+
+    return build
+
+
+def answers(tokenizer, encoded):
+    assert all(label in (-100, id_) for label, id_ in zip(encoded.labels, encoded.ids, strict=True))
+    runs = groupby(encoded.labels, lambda label: label != -100)
+    return [tokenizer.decode(run) for is_labelled, run in runs if is_labelled]
+
+
+def compare(ours, oracle, template=None, **variables):
+    """Each conversation that transformers can render, with what we made of it."""
+    for messages in CONVERSATIONS:
+        for tools, prompt in ((None, False), (None, True), (TOOLS, False)):
+            options = {"tools": tools, "add_generation_prompt": prompt, "chat_template": template, **variables}
+            try:
+                text = oracle.apply_chat_template(messages, tokenize=False, **options)
+            except Exception:
+                with pytest.raises(tokcli.InputError):
+                    ours.encode_chat(messages, **options)
+                continue
+            encoded = ours.encode_chat(messages, **options)
+            assert encoded.text == text
+            assert encoded.ids == oracle.apply_chat_template(messages, return_dict=False, **options)
+            yield messages, encoded
+
+
+def check_labels(ours, messages, encoded):
+    labelled = "\0".join(answers(ours, encoded))
+    assert not re.search("Ask|Rule|Result|a city", labelled), labelled
+    said = {
+        word
+        for message in messages
+        if message["role"] == "assistant"
+        for word in re.findall(r"Say\d", message["content"])
+    }
+    assert set(re.findall(r"Say\d", labelled)) == {word for word in said if word in encoded.text}
+    assert labelled.count("Zürich") == encoded.text.count("Zürich")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_published_models(model, name):
+    ours, oracle, _ = model(name)
+    results = list(compare(ours, oracle))
+    assert len(results) >= 12
+    for messages, encoded in results:
+        check_labels(ours, messages, encoded)
+    end = "</s>" if name == "mistral" else "<|im_end|>"
+    assert answers(ours, ours.encode_chat(chat("2+2?", "Four.", "3+3?", "Six."))) == [f"Four.{end}", f"Six.{end}"]
+
+
+@pytest.mark.parametrize("has_tokens", [True, False], ids=["with its tokens", "as plain text"])
+def test_every_template(trained, tmp_path, has_tokens):
+    from transformers import PreTrainedTokenizerFast
+
+    paths = sorted(shared("chat-templates").glob("*.jinja"))
+    assert len(paths) == 26
+    for path in paths:
+        source = path.read_text(encoding="utf-8")
+        markers = re.findall(r"<[|｜][^<>\s']+>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source) * has_tokens
+        oracle = PreTrainedTokenizerFast(tokenizer_file=str(trained), bos_token="<bos>", eos_token="<eos>")
+        oracle.add_tokens(sorted(set(markers)), special_tokens=True)
+        oracle.save_pretrained(tmp_path)
+        ours, variables = tokcli.load(tmp_path), {"functions": "[]", "datetime": "today"}
+        results = list(compare(ours, oracle, source, **variables))
+        assert len(results) >= 3, path.name
+        for messages, encoded in results:
+            check_labels(ours, messages, encoded)
+        if has_tokens:
+            middle, last = next(ends for pattern, ends in ENDS.items() if re.match(pattern, path.name))
+            encoded = ours.encode_chat(
+                chat("2+2?", "Four.", "3+3?", "Six."), tools=TOOLS, chat_template=source, **variables
+            )
+            assert answers(ours, encoded) == [f"Four.{middle}", f"Six.{last}"], path.name
+
+
+def test_reasoning_and_tool_calls_are_learned(model):
+    ours = model("qwen3")[0]
+    messages = [*chat("a", "b", "c"), {"role": "assistant", "content": "d", "reasoning_content": "why"}]
+    assert answers(ours, ours.encode_chat(messages)) == ["b<|im_end|>", "<think>\nwhy\n</think>\n\nd<|im_end|>"]
+    call_ = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call><|im_end|>'
+    assert answers(ours, ours.encode_chat(WITH_CALL, tools=TOOLS))[:2] == [call_, "Say1 no.<|im_end|>"]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2.5"])
+def test_an_answer_that_merges_with_its_header_is_labelled_whole(model, name):
+    ours = model(name)[0]
+    [answer] = answers(ours, ours.encode_chat(chat("2+2?", "\n\nFour.")))
+    assert answer in ("\n\nFour.<|im_end|>", "\n\n\nFour.<|im_end|>")
+
+
+@pytest.mark.parametrize(("name", "token"), [("smollm2", "<|im_end|>"), ("qwen2.5", "<|im_end|>"), ("mistral", "</s>")])
+def test_a_message_cannot_end_the_turn(model, name, token):
+    ours = model(name)[0]
+    clean = ours.encode_chat(chat("a", "b"), tools=TOOLS).ids.count(ours.token_to_id(token))
+    tools = [{"type": "function", "function": FUNCTION | {"description": token, token: 1}}]
+    encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
+    assert encoded.ids.count(ours.token_to_id(token)) == clean
+    assert f"x{token}y" in ours.decode(encoded.ids)
+    assert answers(ours, encoded) == [f"{token}z{token}{token}"]
+
+
+def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
+    trainer = tokcli.Trainer(vocab_size=300, normalize="nfkc", special_tokens=["<|end|>"])
+    trainer.add_file(CORPORA / "prose.txt")
+    trainer.train().save(tmp_path / "t.json")
+    document = read_json(tmp_path / "t.json")
+    document["added_tokens"][-1]["normalized"] = True
+    ours = tokcli.load(write_json(tmp_path / "t.json", document))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content | join }}<|end|>{% endfor %}"
+    for content in (["a<|en", "d|>b"], "a<｜end｜>b"):
+        encoded = ours.encode_chat(chat(content, "c"), chat_template=template)
+        assert encoded.ids.count(ours.token_to_id("<|end|>")) == 2
+
+
+def test_one_bos(model):
+    ours, _, directory = model("mistral")
+    assert ours.encode_chat(chat("a", "b")).ids.count(1) == 1
+    [row] = id_rows(
+        call("encode", "-t", directory, "--chat", "--bos", "--eos", "--text", json.dumps(chat("a", "b"))).out
+    )
+    assert row == ours.encode_chat(chat("a", "b")).ids
+
+
+@pytest.mark.parametrize("name", ["smollm2", "mistral"])
+@pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
+def test_the_quick_way_to_labels_equals_offsets(model, name, monkeypatch):
+    ours, texts = model(name)[0], hard_strings(400, seed=4)
+    conversations = [chat(*texts[at : at + 3], texts[at + 3] + "x") for at in range(0, 400, 4)]
+    quick = [ours.encode_chat(messages) for messages in conversations]
+    monkeypatch.setattr(ChatEncoder, "_by_bytes", lambda *arguments: None)
+    assert [ours.encode_chat(messages) for messages in conversations] == quick
+
+
+def test_chatml_is_the_fallback(model, gpt2, tmp_path):
+    shutil.copy(shared("qwen2.5/tokenizer.json"), tmp_path)
+    ours = tokcli.load(tmp_path)
+    encoded = ours.encode_chat(chat("a", "b", "c"), add_generation_prompt=True)
+    turns = "user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n<|im_start|>user\nc<|im_end|>\n"
+    assert (encoded.text, answers(ours, encoded)) == (f"<|im_start|>{turns}<|im_start|>assistant\n", ["b<|im_end|>"])
+    with pytest.raises(tokcli.InputError, match="no place for tools"):
+        ours.encode_chat(chat("a", "b"), tools=TOOLS)
+    assert "--chat-template" in call("encode", "-t", gpt2, "--chat", "--text", "hi", status=1).err
+
+
+def test_record_layouts(model, tmp_path):
+    ours, _, directory = model("smollm2")
+    messages = chat("a", "b", system="s")
+    turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
+    records = [
+        {"messages": messages},
+        messages,
+        {"conversations": turns, "system": "s"},
+        {"messages": json.dumps(messages)},
+    ]
+    write_jsonl(tmp_path / "a.jsonl", records)
+    (tmp_path / "b.json").write_text(
+        json.dumps([{"conversations": [{"from": "system", "value": "s"}, *turns]}], indent=1)
+    )
+    pyarrow.parquet.write_table(pyarrow.table({"id": [1], "messages": [messages]}), tmp_path / "c.parquet")
+    (tmp_path / "d.csv").write_text('id,messages\n1,"' + json.dumps(messages).replace('"', '""') + '"\n')
+    encoded = ours.encode_chat(messages)
+    expected = {"input_ids": encoded.ids, "labels": encoded.labels}
+    assert jsonl_records(call("encode", tmp_path, "-t", directory, "--chat", "--format", "jsonl").out) == [expected] * 7
+    stdin = json.dumps({"data": {"chat": messages}})
+    assert id_rows(run("encode", "-t", directory, "--chat", "--field", "data.chat", stdin=stdin).out) == [encoded.ids]
+
+
+def test_tools_from_records_and_from_a_file(model, tmp_path):
+    _, oracle, directory = model("qwen2.5")
+    own = [{"type": "function", "function": FUNCTION | {"limit": 10**20}}]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a")}, {"messages": chat("a"), "tools": own}])
+    flags = ["--chat", "--add-generation-prompt", "--tools", write_json(tmp_path / "tools.json", TOOLS)]
+    assert id_rows(call("encode", tmp_path / "a.jsonl", "-t", directory, *flags).out) == [
+        oracle.apply_chat_template(chat("a"), tools=tools, add_generation_prompt=True, return_dict=False)
+        for tools in (TOOLS, own)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "problem"),
+    [
+        (chat("only a question"), "nothing to learn"),
+        (chat("a", " "), "nothing to learn"),
+        ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0}], "nothing to learn"),
+        (chat("a " * 200, "b"), "nothing to learn from in its first 64 tokens"),
+        ([], "not a list of messages"),
+        ([{"content": "a"}], 'message 1 has no "role"'),
+        ([{"role": "user", "text": "a"}], 'message 1 has no "content"'),
+        ([{"from": "robot", "value": "a"}], "'robot'"),
+    ],
+)
+def test_an_unusable_conversation_is_reported(model, tmp_path, record, problem):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}, {"messages": record}])
+    command = [
+        "encode",
+        path,
+        "-t",
+        model("smollm2")[2],
+        "--chat",
+        "--max-length",
+        64,
+        "--pad",
+        "-o",
+        tmp_path / "o.jsonl",
+    ]
+    error = call(*command, status=1).err
+    assert "a.jsonl: line 2: " in error
+    assert problem in error
+    assert not (tmp_path / "o.jsonl").exists()
+    assert "skipped 1 unusable conversation" in call(*command, "--errors", "skip").err
+    [kept] = jsonl_records((tmp_path / "o.jsonl").read_text())
+    assert (len(kept["input_ids"]), len(kept["labels"]), kept["labels"][-1]) == (64, 64, -100)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.content | upper }}",
+        "{{ m.content | length }}{{ m.content }}",
+        "{{ m.content }}{{ m.content }}",
+        "{{ m.role }}",
+    ],
+)
+def test_a_template_with_no_mask_is_reported(trained, body):
+    template = "{% for m in messages %}" + body + "</s>{% endfor %}"
+    with pytest.raises(tokcli.InputError, match="cannot be found"):
+        tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template)
+    assert tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template, with_labels=False).ids
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages.append(1) }}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ cycler.__init__.__globals__.os }}",
+        "{{ 'a' * 10**10 }}",
+        "{% if %}",
+    ],
+)
+def test_the_sandbox(trained, template):
+    with pytest.raises(tokcli.TokenizerError, match=r"sandbox|line 1 of"):
+        tokcli.load(trained).encode_chat(chat("a"), chat_template=template, with_labels=False)
+
+
+def test_the_date_can_be_fixed(trained, monkeypatch):
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", str(int(datetime(2020, 2, 29, tzinfo=UTC).timestamp())))
+    template = "{{ strftime_now('%d %b %Y') }}"
+    assert tokcli.load(trained).encode_chat(chat("a"), chat_template=template, with_labels=False).text == "29 Feb 2020"

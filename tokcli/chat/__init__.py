@@ -1,0 +1,1 @@
+"""Conversations to text, ids and labels."""

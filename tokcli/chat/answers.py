@@ -1,0 +1,205 @@
+"""Where the assistant's answers are in a rendered conversation, found with no help from the template.
+
+Many templates render a turn differently once others follow it, so the rendering of a conversation's start
+is no guide. An answer's text is followed with marks instead, and what opens and closes a turn is learned from
+a made-up conversation.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from tokcli.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, is_learned
+from tokcli.chat.marks import Marks
+
+Span = tuple[int, int]
+# A conversation and whether to add the generation prompt, to text.
+Render = Callable[[Conversation, bool], str]
+
+# What looks like a template's marker, whether or not the tokenizer has a token for it.
+TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
+_PROBES = ("Qzx one", "Qzx two", "Qzx three", "Qzx four")
+
+
+class Turns(NamedTuple):
+    """How a template frames the assistant's text."""
+
+    openers: list[str]
+    closers: list[str]  # up to and with the end-of-turn token
+    may_end_bare: bool  # the last turn has no such token
+
+
+class AnswerFinder:
+    def __init__(self, source: str, special_tokens: list[str], eos: str | None) -> None:
+        self._source, self._eos = source, eos
+        unusual = [token for token in special_tokens if token.strip() and not re.fullmatch(TAG, token)]
+        self._marker = re.compile("|".join((*map(re.escape, sorted(unusual, key=len, reverse=True)), TAG)))
+        self._only_markers = re.compile(rf"(?:\s|{self._marker.pattern})*+")
+        self._turns: dict[str, Turns] = {}
+
+    def spans(self, conversation: Conversation, text: str, render: Render, has_prompt: bool) -> list[Span]:
+        """Each from the start of the assistant's own text to the end of its end-of-turn token."""
+        if not conversation.has_answer:
+            return []
+        turns = self._turns_for(conversation, render)
+        places = self._places(conversation, text, lambda marked: render(marked, has_prompt))
+        spans, done = [], 0
+        for index, message in enumerate(conversation.messages):
+            if message["role"] != "assistant":
+                continue
+            span = places.get(index)
+            if span and span[0] < done:
+                raise _no_mask("it changes the order of the answers")
+            span = span and (self._start(text, done, span[0], turns), span[1])
+            if calls := self._calls(conversation, index, render, turns):
+                limit = min((place[0] for later, place in places.items() if later > index), default=len(text))
+                if (at := text.find(calls, done, limit)) < 0:
+                    raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
+                span = min(at, span[0] if span else at), at + len(calls)
+            elif span:
+                following = [later["role"] for later in conversation.messages[index + 1 : index + 2]]
+                may_be_open = following == ["assistant"] or (turns.may_end_bare and following != ["user"])
+                span = span[0], self._end(text, span[1], turns, index, may_be_open)
+            if span:
+                done = span[1]
+                spans += [span] * is_learned(message)
+        return spans
+
+    def _turns_for(self, conversation: Conversation, render: Render) -> Turns:
+        switches = [item for item in conversation.variables.items() if not isinstance(item[1], list | dict | str)]
+        if (key := repr(switches)) not in self._turns:
+            self._turns[key] = self._probe(conversation, render)
+        return self._turns[key]
+
+    def _probe(self, conversation: Conversation, render: Render) -> Turns:
+        roles = ("user", "assistant") * 2
+        messages = [{"role": role, "content": text} for role, text in zip(roles, _PROBES, strict=True)]
+        try:
+            whole = render(conversation.with_messages(messages), False)
+            prompt = render(conversation.with_messages(messages[:1]), True)
+        except BadConversationError:
+            raise _no_mask("it refuses a plain exchange between user and assistant") from None
+        parts = re.split(f"({'|'.join(_PROBES)})", whole)
+        if parts[1::2] != list(_PROBES):
+            raise _no_mask("it does not print each message once, as it is")
+        first_header, between, last_header, ending = parts[2::2]
+        headers = (first_header, last_header, prompt.rpartition(_PROBES[0])[2])
+        ends_of_turn = {self._eos, *self._marker.findall(first_header)[:1]}
+        closers = [self._closer(gap, ends_of_turn) for gap in (between, ending)]
+        return Turns([*filter(None, map(self._opener, headers))], [*filter(None, closers)], not closers[1])
+
+    def _opener(self, header: str) -> str:
+        return header[max((match.start() for match in self._marker.finditer(header)), default=0) :]
+
+    def _closer(self, gap: str, ends_of_turn: set[str | None]) -> str:
+        """To the EOS or to what closes the user's turn too; else to the first marker."""
+        markers = list(self._marker.finditer(gap))
+        last = next((match for match in markers if match[0] in ends_of_turn), markers[0] if markers else None)
+        return gap[: last.end()].lstrip() if last else ""
+
+    def _places(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> dict[int, Span]:
+        """By message: from the first of its text that is printed to the last."""
+        marks = Marks(text)
+        for marks_blanks in (True, False):  # a template may test whether an answer is empty
+            tails: dict[int, tuple[int, str]] = {}
+            messages = [
+                self._marked(message, index, marks, tails, marks_blanks) if message["role"] == "assistant" else message
+                for index, message in enumerate(conversation.messages)
+            ]
+            found = marks.find(render(conversation.with_messages(messages)))
+            if found is not None:
+                break
+        if found is None or len({mark.number for mark in found}) < len(found):
+            raise _no_mask("it rewrites or repeats an answer")
+        places: dict[int, Span] = {}
+        for number, position in found:
+            index, tail = tails[number]
+            end = position + len(commonprefix((tail, text[position : position + len(tail)])).rstrip())
+            places[index] = places.get(index, (position,))[0], end
+        return places
+
+    def _marked(
+        self, message: Message, index: int, marks: Marks, tails: dict[int, tuple[int, str]], marks_blanks: bool
+    ) -> Message:
+        """`tails` gets, for each mark's number, its message and the tags that end the text right after it."""
+
+        def mark(tail: str = "") -> str:
+            tails[len(tails)] = index, tail
+            return marks.mark(len(tails) - 1)
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, list):
+                return [part | {"text": marked(part["text"])} if _has_text(part) else part for part in value]
+            if not isinstance(value, str) or not (value.strip() or (marks_blanks and not message.get("tool_calls"))):
+                return value
+            pieces, done = list[str](), 0
+            spans = list(self._pieces(value)) or [(len(value) - len(value.lstrip()), len(value.rstrip()) or len(value))]
+            for start, end in spans:
+                tail = value[end:] if end == spans[-1][1] else ""
+                pieces += (value[done:start], mark(), value[start:end], mark(tail))
+                done = end
+            return "".join(pieces) + value[done:]
+
+        keys = [key for key in ("content", *REASONING_KEYS, "tool_plan") if key in message]
+        return message | {key: marked(message[key]) for key in keys if message[key] or key == "content"}
+
+    def _pieces(self, value: str) -> Iterator[Span]:
+        """Marks stay inside white space, which a template may trim, and off tags that it may split at."""
+        tags = [match.span() for match in re.finditer(TAG, value) if match[0] in self._source]
+        starts, ends = (0, *(end for _, end in tags)), (*(start for start, _ in tags), len(value))
+        for start, end in zip(starts, ends, strict=True):
+            if core := value[start:end].strip():
+                at = value.index(core, start)
+                yield at, at + len(core)
+
+    def _start(self, text: str, done: int, first: int, turns: Turns) -> int:
+        """White space and tags such as <think>, between the turn's header and the first mark, are the answer's."""
+        found = [(text.rfind(opener, done, first), len(opener)) for opener in turns.openers]
+        start = max((at + size for at, size in found if at >= 0), default=first)
+        return start if self._only_markers.fullmatch(text, start, first) else first
+
+    def _end(self, text: str, last: int, turns: Turns, index: int, may_be_open: bool) -> int:
+        run = self._only_markers.match(text, last)
+        after_spaces = _SPACES.match(text, last)
+        assert run and after_spaces
+        for closer in turns.closers:
+            if text.startswith(closer, after_spaces.end()):
+                return after_spaces.end() + len(closer)
+        ends = [at + len(closer) for closer in turns.closers if (at := text.find(closer, last, run.end())) >= 0]
+        if not ends and turns.closers and not may_be_open:
+            raise _no_mask(f"nothing ends the turn of message {index + 1}")
+        return min(ends, default=last)
+
+    def _calls(self, conversation: Conversation, index: int, render: Render, turns: Turns) -> str:
+        """What the message's tool calls come to, from where they differ from an answer in words."""
+        message = conversation.messages[index]
+        if not message.get("tool_calls"):
+            return ""
+
+        def last_turn(**fields: Any) -> str:
+            messages = [*conversation.messages[:index], {"role": "assistant", **fields}]
+            return render(conversation.with_messages(messages), False)
+
+        silence = {"content": ""} if "content" in message else {}
+        with_calls, in_words = last_turn(**silence, tool_calls=message["tool_calls"]), last_turn(content=_PROBES[1])
+        if with_calls == in_words.replace(_PROBES[1], ""):
+            return ""  # the template has no place for them
+        start = len(commonprefix((with_calls, in_words)))
+        # The two may part inside a marker, as <|START_ACTION|> and <|START_RESPONSE|> do.
+        nearby = self._marker.finditer(with_calls, max(start - 64, 0), start + 64)
+        turn = with_calls[next((match.start() for match in nearby if match.start() < start < match.end()), start) :]
+        ending = in_words.rpartition(_PROBES[1])[2].lstrip()
+        closer = next((closer for closer in turns.closers if ending.startswith(closer)), "")
+        return turn.removesuffix(ending[len(closer) :]).strip("\n")  # less what is printed after any conversation
+
+
+_SPACES = re.compile(r"\s*+")
+
+
+def _has_text(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _no_mask(reason: str) -> BadConversationError:
+    return BadConversationError(f"the assistant's part cannot be found under this chat template: {reason}")

@@ -1,0 +1,1 @@
+"""Batches that are tokenized while a model trains."""

@@ -1,0 +1,130 @@
+"""One worker's share of the examples, in the order of one epoch, from any place in it."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tokcli.corpus.batch import Batch, Repairs, Task
+from tokcli.corpus.framing import FindSeam
+from tokcli.kernels.blocks import Documents
+
+# One file, or one pair of files.
+Reader = Callable[[FindSeam], Iterator[Task]]
+
+_GROUP_BYTES = 1 << 19
+
+
+class Place(NamedTuple):
+    """A *unit* is an example, or a part of a long one. A *window* is a run of units that is shuffled together."""
+
+    file: int = 0  # where the window starts: in the epoch's order of files,
+    unit: int = 0  # after so many units of that file,
+    number: int = 0  # and after so many examples in all, every worker's counted
+    taken: int = 0  # how many of the window's units have been used
+
+
+class Group(NamedTuple):
+    """Units that are encoded together."""
+
+    documents: Documents
+    origins: list[tuple[str, int]]  # each unit's file with its word for a line, and that line
+    start: Place
+    repairs: Repairs
+
+
+class Share(NamedTuple):
+    index: int  # type: ignore[assignment]
+    of: int
+
+
+class _Window:
+    def __init__(self, start: Place) -> None:
+        self.start = start
+        self.units: list[tuple[bytes, ...]] = []
+        self.origins: list[tuple[str, int]] = []
+
+
+class Feed:
+    def __init__(self, readers: Sequence[Reader], documents_each: int, shuffle: int, seed: str, share: Share) -> None:
+        self._readers = list(readers)
+        if shuffle:
+            random.Random(seed).shuffle(self._readers)
+        self._each, self._shuffle, self._seed, self._share = documents_each, shuffle, seed, share
+        self._repairs: Repairs = Counter()
+
+    def groups(self, start: Place, find_seam: FindSeam) -> Iterator[Group]:
+        """Going on from `start` reads that place's file up to there, and encodes none of it."""
+        taken = start.taken
+        for window, part in self._windows(start, find_seam):
+            order = list(range(len(window.units)))
+            if self._shuffle:
+                random.Random(f"{self._seed} {window.start.number}").shuffle(order)
+            for run in self._runs(window, order, taken):
+                documents = Documents.of([text for index in run for text in window.units[index]])
+                if part:
+                    documents = documents._replace(resumes=part.resumes, continues=part.continues)
+                origins = [window.origins[index] for index in run]
+                yield Group(documents, origins, window.start._replace(taken=taken), self._take_repairs())
+                taken += len(run)
+            taken = 0
+        if self._repairs:
+            yield Group(Documents.of([]), [], start, self._take_repairs())
+
+    def _take_repairs(self) -> Repairs:
+        repairs, self._repairs = self._repairs, Counter()
+        return repairs
+
+    def _runs(self, window: _Window, order: list[int], taken: int) -> Iterator[list[int]]:
+        run, size = [], 0
+        for index in islice(order, taken, None):
+            run.append(index)
+            if (size := size + len(window.units[index][0]) + 8) >= _GROUP_BYTES:
+                yield run
+                run, size = [], 0
+        if run:
+            yield run
+
+    def _windows(self, start: Place, find_seam: FindSeam) -> Iterator[tuple[_Window, Documents | None]]:
+        """Unshuffled, a window is one block. A part of a long document is always a window by itself."""
+        window = None
+        for place, batch, skipped in self._batches(start, find_seam):
+            documents, each = batch.documents, self._each
+            first = (self._share.index - place.number) % self._share.of
+            mine = range(skipped + first, documents.size // each, self._share.of)
+            if not mine:
+                continue
+            is_part = documents.resumes or documents.continues
+            if window and is_part:
+                yield window, None
+                window = None
+            texts, name = list(documents.texts()), f"{batch.name}: {batch.line_noun}"
+            while mine:
+                offset = mine[0] - skipped
+                window = window or _Window(Place(place.file, place.unit + offset, place.number + offset))
+                count = self._shuffle - len(window.units) if self._shuffle else len(mine)
+                window.units += [tuple(texts[at * each : (at + 1) * each]) for at in mine[:count]]
+                window.origins += [(name, batch.lines[at * each]) for at in mine[:count]]
+                mine = mine[count:]
+                if is_part or len(window.units) >= self._shuffle:
+                    yield window, documents if is_part else None
+                    window = None
+        if window:
+            yield window, None
+
+    def _batches(self, start: Place, find_seam: FindSeam) -> Iterator[tuple[Place, Batch, int]]:
+        """Each with the place of its first unit from `start` on, and how many of its units come before that."""
+        number = start.number
+        for file in range(start.file, len(self._readers)):
+            unit, wanted = 0, start.unit if file == start.file else 0
+            for task in self._readers[file](find_seam):
+                batch = task()
+                count = batch.documents.size // self._each
+                skipped = min(max(wanted - unit, 0), count)
+                if unit >= wanted and self._share.index == 0:  # every worker reads it all, and one reports
+                    self._repairs += batch.repairs
+                if skipped < count:
+                    yield Place(file, unit + skipped, number), batch, skipped
+                    number += count - skipped - batch.documents.continues
+                unit += count

@@ -1,0 +1,47 @@
+"""A tokenizer's hash, which manifests store. It is the same however the tokenizer's files are spelled."""
+
+import hashlib
+import sys
+from array import array
+from typing import Any
+
+import orjson
+
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import FastBpe
+from tokcli.models.unigram import Unigram
+from tokcli.models.wordpiece import WordPiece
+from tokcli.pipeline.pipeline import Pipeline
+
+
+def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
+    """Stored manifests depend on this recipe: a change to it is a new version of their format."""
+    model = pipeline.definition.model
+    tokens = sorted(model.vocab, key=model.vocab.__getitem__)
+    added = sorted((id_, *token) for id_, token in pipeline.added.items())
+    base = pipeline.base and fingerprint(pipeline.base)["sha256"]
+    described = [pipeline.components, added, base, model.unk_token, _settings(model), tokens]
+    digest = hashlib.sha256(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
+    for numbers in (array("I", sorted(model.vocab.values())), *_tables(model)):
+        if sys.byteorder == "big":
+            numbers = numbers[:]
+            numbers.byteswap()
+        digest.update(numbers)
+    return {"sha256": digest.hexdigest(), "vocab_size": pipeline.id_limit}
+
+
+def _settings(model: Model) -> list[Any]:
+    if isinstance(model, Bpe):
+        return ["BPE", model.prefix, model.suffix, model.fuse_unk, model.byte_fallback, model.ignore_merges]
+    if isinstance(model, WordPiece):
+        return ["WordPiece", model.prefix, model.max_word_length]
+    if isinstance(model, Unigram):
+        return ["Unigram", model.byte_fallback]
+    return ["fastBPE", model.merges] if isinstance(model, FastBpe) else ["WordLevel"]
+
+
+def _tables(model: Model) -> "list[array[Any]]":
+    if isinstance(model, Unigram):
+        return [array("d", model.scores)]
+    return [model.merge_ids] if isinstance(model, Bpe) else []

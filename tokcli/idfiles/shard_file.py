@@ -1,0 +1,117 @@
+"""One shard while it is being written: its header, its index and its checksums."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from tokcli.files import PendingFile, Write, reporting_failure
+from tokcli.idfiles.formats import FLAT_FORMATS
+from tokcli.idfiles.headers import check_capacity, header
+from tokcli.idfiles.manifest import Shard, StoredFile
+from tokcli.idfiles.target import Target, index_name
+from tokcli.kernels.blocks import unpack
+
+COPY_SIZE = 1 << 20
+
+
+class Chunk(NamedTuple):
+    """Whole documents as they are to be written, or one part of a long one."""
+
+    data: bytes
+    ends: bytes  # where each document ends, in tokens
+    opens: bool = True
+    closes: bool = True
+
+    @property
+    def size(self) -> int:
+        return len(self.ends) // 4
+
+    @property
+    def tokens(self) -> int:
+        return unpack(self.ends)[-1] if self.ends else 0
+
+
+Put = Callable[[Chunk], None]
+
+
+class ShardFile:
+    def __init__(self, target: Target, split: str, number: int, tag: str) -> None:
+        self._target, self._split = target, split
+        self.tokens = self._documents = 0
+        name = target.beside(target.shard_name(split, number))
+        self._files = [PendingFile(name, tag)]
+        self._index = None
+        self._digest = hashlib.sha256()
+        try:
+            self._header = header(target.format, 0, target.width)
+            self._files[0].write(self._header)
+            if target.format == "megatron":
+                from tokcli.idfiles.megatron import IndexWriter
+
+                self._files.append(PendingFile(index_name(name), tag))
+                self._index = IndexWriter(index_name(name), target.width)
+        except BaseException:
+            self.discard()
+            raise
+
+    def write(self, data: bytes, tokens: int) -> None:
+        self.tokens += tokens
+        check_capacity(self._target.format, self.tokens)
+        self._files[0].write(data)
+        if not self._header:
+            self._digest.update(data)
+
+    def note_documents(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:
+        self._documents += len(ends) * closes
+        if self._index:
+            self._index.add(ends, start, closes=closes)
+
+    def finish(self) -> Shard:
+        ids = self._files[0]
+        if self._header:
+            ids.stream.seek(0)
+            ids.write(header(self._target.format, self.tokens, self._target.width))
+        if self._index:
+            self._index.write(self._files[1].write)
+        files = tuple(self._stored(file, is_hashed=file is ids and not self._header) for file in self._files)
+        return Shard(self._split, self.tokens, None if self._target.format in FLAT_FORMATS else self._documents, files)
+
+    def publish(self) -> None:
+        for file in self._files:
+            file.publish()
+
+    def discard(self) -> None:
+        for file in self._files:
+            file.discard()
+        if self._index:
+            self._index.close()
+
+    def _stored(self, file: PendingFile, *, is_hashed: bool) -> StoredFile:
+        with reporting_failure(file.name):
+            size = file.stream.seek(0, os.SEEK_END)
+            file.stream.seek(0)
+            digest = self._digest if is_hashed else hashlib.file_digest(file.stream, "sha256")
+        file.close()
+        return StoredFile(os.path.basename(file.name), size, digest.hexdigest())
+
+
+@contextlib.contextmanager
+def streaming(write: Write, format_: str, width: int) -> Iterator[Put]:
+    """A pipe cannot be rewound, so ids whose header counts them wait in a temporary file."""
+    if not header(format_, 0, width):
+        yield lambda chunk: write(chunk.data)
+        return
+    with reporting_failure(tempfile.gettempdir()), tempfile.TemporaryFile() as held:
+
+        def put(chunk: Chunk) -> None:
+            held.write(chunk.data)
+
+        yield put
+        write(header(format_, held.tell() // width, width))
+        held.seek(0)
+        for data in iter(partial(held.read, COPY_SIZE), b""):
+            write(data)

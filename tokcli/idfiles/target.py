@@ -1,0 +1,80 @@
+"""Where an encoded corpus goes: the names of its shards and of its manifest."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokcli.files import is_directory
+from tokcli.idfiles.formats import SUFFIXES
+
+MANIFEST = "manifest.json"
+TRAIN, VAL = "train", "val"
+
+
+@dataclass(frozen=True)
+class Target:
+    """`-o web.bin` gives web_val_000000.bin and so on; `-o web/` and `-o web/train.bin` give web/val_000000.bin."""
+
+    path: str
+    format: str
+    width: int
+    shard_tokens: int | None = None
+    val_fraction: float | None = None
+    seed: int = 0
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return (TRAIN, VAL) if self.val_fraction else (TRAIN,)
+
+    @cached_property
+    def is_directory(self) -> bool:
+        return is_directory(self.path)
+
+    @property
+    def directory(self) -> str:
+        return self.path if self.is_directory else os.path.dirname(self.path)
+
+    @property
+    def manifest_path(self) -> str:
+        return self.beside(MANIFEST if self.is_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
+
+    def beside(self, name: str) -> str:
+        return os.path.join(self.directory, name)
+
+    def shard_name(self, split: str, number: int) -> str:
+        stem, suffix = self._stem_and_suffix
+        if self.val_fraction:
+            stem = split if stem == TRAIN else f"{stem}_{split}"
+        return f"{stem}_{number:06}{suffix}" if self.shard_tokens else stem + suffix
+
+    def may_name(self, name: str) -> bool:
+        """Whether a run with this -o could write such a file, in any format and however it is divided."""
+        stem, suffix = self._stem_and_suffix
+        stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
+        suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
+        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", name))
+
+    @cached_property
+    def _stem_and_suffix(self) -> tuple[str, str]:
+        name = os.path.basename(self.path)
+        if self.is_directory:
+            return TRAIN, SUFFIXES[self.format]
+        if self.format == "megatron":
+            return re.sub(r"\.(bin|idx)\Z", "", name), ".bin"
+        return os.path.splitext(name)
+
+
+def index_name(name: str) -> str:
+    """That of the .idx file beside Megatron's .bin."""
+    return name.removesuffix(".bin") + ".idx"
+
+
+def manifest_paths(shard_path: str) -> list[str]:
+    """Where the manifest that lists this file may be."""
+    directory, name = os.path.split(shard_path)
+    stem, suffix = os.path.splitext(name)
+    whole = re.sub(r"_[0-9]{6,}\Z", "", stem)
+    stems = (stem, whole, TRAIN if whole == VAL else re.sub(rf"_({TRAIN}|{VAL})\Z", "", whole))
+    names = (*(f"{stem}{suffix}.{MANIFEST}" for stem in dict.fromkeys(stems)), MANIFEST)
+    return [os.path.join(directory, name) for name in names]
