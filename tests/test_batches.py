@@ -68,7 +68,8 @@ def test_padded_as_hf_pads(trained, corpus, side):
     assert {array.dtype for batch in made for array in batch.values()} == {np.dtype(np.int64)}
 
 
-def test_packed(tokenizer):
+def test_packed(trained, backend):
+    tokenizer = tokcli.load(trained)
     x, y, z = (tokenizer.token_to_id(letter) for letter in "xyz")
     batches = tokcli.causal_batches(tokenizer, texts=["x", "yzyzy", "", "z"], batch_size=2, length=4)
     assert plain(batches) == [
@@ -93,7 +94,8 @@ def test_packed(tokenizer):
     )
 
 
-def test_long_documents_are_packed_in_parts(tokenizer, corpus, backend):
+def test_long_documents_are_packed_in_parts(trained, corpus, backend):
+    tokenizer = tokcli.load(trained)
     whole, parted = (tokcli.causal_batches(tokenizer, corpus[0], batch_size=3, length=50) for _ in range(2))
     assert plain(in_small_blocks(parted)) == plain(whole)
     assert documents_of(tokenizer, whole) == corpus[1]

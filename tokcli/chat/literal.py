@@ -16,6 +16,7 @@ class SpelledTokens:
     def __init__(self, special_tokens: list[str]) -> None:
         # The start of one, at the end of a text, could be completed by the text that is printed next.
         self._starts = {token[:size] for token in special_tokens for size in range(1, len(token))}
+        self._initials = {token[0] for token in special_tokens}
         self._longest = max(map(len, special_tokens), default=0)
         self._whole = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
 
@@ -43,6 +44,8 @@ class SpelledTokens:
         return {position for _, position in found if self._whole.match(text, position)}
 
     def _find(self, value: str) -> list[int]:
+        if not any(map(value.__contains__, self._initials)):
+            return []
         found, at = [], 0
         while match := self._whole.search(value, at):
             found.append(match.start())

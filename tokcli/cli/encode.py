@@ -15,8 +15,8 @@ from tokcli.engine.encode import Totals, collect, make_frame, required_role
 from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
 from tokcli.errors import UsageError, plural, warn
 from tokcli.files import is_directory, require_file_name
+from tokcli.idfiles.chunk import streaming
 from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name, width_for
-from tokcli.idfiles.shard_file import streaming
 from tokcli.idfiles.writers import NoWriter, new_writer
 from tokcli.kernels.encoder import dropout_for
 from tokcli.kernels.rows import Frame

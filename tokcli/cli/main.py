@@ -24,6 +24,7 @@ class _TerminatedError(BaseException):
 def main() -> NoReturn:
     # Loading a vocabulary makes 100,000s of objects and no cycles; looking for some would double its time.
     gc.set_threshold(1_000_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _terminate)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tokcli.corpus.sources import Source, open_paths
 from tokcli.errors import InputError, warn
 from tokcli.idfiles.formats import FLAT_FORMATS, format_for
-from tokcli.idfiles.manifest import Manifest, Shard, StoredFile, is_manifest, read_manifest
-from tokcli.idfiles.target import index_name, manifest_paths
+from tokcli.idfiles.manifest import Manifest, Shard, StoredFile, read_manifest
+from tokcli.idfiles.target import index_name, is_manifest, manifest_paths
 
 _INDEX_MAGIC = b"MMIDIDX"
 

@@ -14,7 +14,7 @@ from tokcli.corpus.compression import SUFFIXES as ARCHIVE_SUFFIXES
 from tokcli.corpus.compression import decompressed
 from tokcli.corpus.directories import files_under
 from tokcli.errors import InputError, UsageError, plural, warn
-from tokcli.idfiles.manifest import is_manifest
+from tokcli.idfiles.target import is_manifest
 
 STDIN = "-"
 _PIPE_SIZE = 1 << 20

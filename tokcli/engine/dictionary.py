@@ -12,7 +12,7 @@ from tokcli.corpus.sources import Source
 from tokcli.engine.counting import check_weight
 from tokcli.engine.encode import EncodeJob, collect
 from tokcli.errors import InputError, UsageError, require_range
-from tokcli.idfiles.shard_file import Chunk
+from tokcli.idfiles.chunk import Chunk
 from tokcli.idfiles.writers import BinaryWriter
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.encoder import warn_of_dropped

@@ -14,7 +14,7 @@ from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source
 from tokcli.engine.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
-from tokcli.idfiles.shard_file import Chunk, Put
+from tokcli.idfiles.chunk import Chunk, Put
 from tokcli.idfiles.writers import Writer
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.encoder import EncoderPlan, UnencodableError, warn_of_dropped

@@ -12,7 +12,7 @@ from tokcli.corpus.batch import Task
 from tokcli.engine.encode import Totals, numbered
 from tokcli.engine.threads import ordered_map, thread_count
 from tokcli.errors import InputError, TokenizerError
-from tokcli.idfiles.shard_file import Chunk
+from tokcli.idfiles.chunk import Chunk
 from tokcli.idfiles.writers import NoWriter, Writer
 from tokcli.kernels.blocks import Documents, pack
 from tokcli.kernels.encoder import Encoder, EncoderPlan, UnencodableError
@@ -21,7 +21,6 @@ from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 
 Place = Callable[[int], str]  # of a document, for an error
-_IGNORED_ID = IGNORED % (1 << 32)  # -100 among unsigned ids
 
 
 class Examples(NamedTuple):
@@ -135,9 +134,9 @@ class Chats(ExampleMaker):
                 except (InputError, TokenizerError) as error:
                     raise type(error)(f"{place(index)}: {error}") from None
                 rows.append(ids)
-                labels.append([_IGNORED_ID if label == IGNORED else label for label in wanted])
+                labels.append(wanted)
                 kept.append(index)
-            return Examples(Rows.of(rows), totals, Rows.of(labels) if self._with_labels else None, kept)
+            return Examples(Rows.of(rows), totals, Rows.of(labels, signed=True) if self._with_labels else None, kept)
 
         return work
 

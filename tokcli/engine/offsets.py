@@ -7,7 +7,7 @@ import orjson
 from tokcli.corpus.batch import Task
 from tokcli.engine.encode import Totals
 from tokcli.errors import InputError
-from tokcli.idfiles.shard_file import Chunk
+from tokcli.idfiles.chunk import Chunk
 from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Frame
 from tokcli.models.dropout import Dropout

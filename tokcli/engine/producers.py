@@ -15,7 +15,7 @@ from tokcli.engine.encode import EncodeJob, Resumption, Totals
 from tokcli.errors import TokenizerError
 from tokcli.formats.config import read_chat_template
 from tokcli.formats.text_files import naming, parse_json, read_utf8
-from tokcli.idfiles.shard_file import Chunk
+from tokcli.idfiles.chunk import Chunk
 from tokcli.idfiles.writers import Writer
 from tokcli.kernels.rows import Frame
 from tokcli.models.dropout import Dropout

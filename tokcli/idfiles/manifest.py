@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.idfiles.formats import FORMATS
-from tokcli.idfiles.target import MANIFEST
+from tokcli.idfiles.target import MANIFEST_FORMAT
 
-FORMAT, VERSION = "tokcli-manifest", 1
+VERSION = 1
 
 _DTYPES = (None, "uint16", "uint32", "int32")
 
@@ -62,7 +62,7 @@ class Manifest(NamedTuple):
     def to_bytes(self) -> bytes:
         splits = {name: {"documents": count, "tokens": self.tokens(name)} for name, count in self.documents.items()}
         document = {
-            "format": FORMAT,
+            "format": MANIFEST_FORMAT,
             "version": VERSION,
             "tokenizer": self.tokenizer,
             "settings": self.settings,
@@ -73,17 +73,6 @@ class Manifest(NamedTuple):
             "shards": [shard.to_json() for shard in self.shards],
         }
         return json.dumps(document, indent=2).encode() + b"\n"
-
-
-def is_manifest(path: str) -> bool:
-    """Other programs' files may have the same name."""
-    if not path.endswith(MANIFEST) or not os.path.isfile(path):
-        return False
-    try:
-        with open(path, "rb") as stream:
-            return f'"{FORMAT}"'.encode() in stream.read().replace(b"\0", b"")  # in UTF-16 too
-    except OSError:
-        return False
 
 
 def read_manifest(path: str) -> Manifest:

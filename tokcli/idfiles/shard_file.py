@@ -1,41 +1,13 @@
 """One shard while it is being written: its header, its index and its checksums."""
 
-import contextlib
 import hashlib
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple
 
-from tokcli.files import PendingFile, Write, reporting_failure
+from tokcli.files import PendingFile, reporting_failure
 from tokcli.idfiles.formats import FLAT_FORMATS
 from tokcli.idfiles.headers import check_capacity, header
 from tokcli.idfiles.manifest import Shard, StoredFile
 from tokcli.idfiles.target import Target, index_name
-from tokcli.kernels.blocks import unpack
-
-COPY_SIZE = 1 << 20
-
-
-class Chunk(NamedTuple):
-    """Whole documents as they are to be written, or one part of a long one."""
-
-    data: bytes
-    ends: bytes  # where each document ends, in tokens
-    opens: bool = True
-    closes: bool = True
-
-    @property
-    def size(self) -> int:
-        return len(self.ends) // 4
-
-    @property
-    def tokens(self) -> int:
-        return unpack(self.ends)[-1] if self.ends else 0
-
-
-Put = Callable[[Chunk], None]
 
 
 class ShardFile:
@@ -97,21 +69,3 @@ class ShardFile:
             digest = self._digest if is_hashed else hashlib.file_digest(file.stream, "sha256")
         file.close()
         return StoredFile(os.path.basename(file.name), size, digest.hexdigest())
-
-
-@contextlib.contextmanager
-def streaming(write: Write, format_: str, width: int) -> Iterator[Put]:
-    """A pipe cannot be rewound, so ids whose header counts them wait in a temporary file."""
-    if not header(format_, 0, width):
-        yield lambda chunk: write(chunk.data)
-        return
-    with reporting_failure(tempfile.gettempdir()), tempfile.TemporaryFile() as held:
-
-        def put(chunk: Chunk) -> None:
-            held.write(chunk.data)
-
-        yield put
-        write(header(format_, held.tell() // width, width))
-        held.seek(0)
-        for data in iter(partial(held.read, COPY_SIZE), b""):
-            write(data)

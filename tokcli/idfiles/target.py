@@ -8,7 +8,7 @@ from functools import cached_property
 from tokcli.files import is_directory
 from tokcli.idfiles.formats import SUFFIXES
 
-MANIFEST = "manifest.json"
+MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 TRAIN, VAL = "train", "val"
 
 
@@ -78,3 +78,14 @@ def manifest_paths(shard_path: str) -> list[str]:
     stems = (stem, whole, TRAIN if whole == VAL else re.sub(rf"_({TRAIN}|{VAL})\Z", "", whole))
     names = (*(f"{stem}{suffix}.{MANIFEST}" for stem in dict.fromkeys(stems)), MANIFEST)
     return [os.path.join(directory, name) for name in names]
+
+
+def is_manifest(path: str) -> bool:
+    """Other programs' files may have the same name."""
+    if not path.endswith(MANIFEST) or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as stream:
+            return f'"{MANIFEST_FORMAT}"'.encode() in stream.read().replace(b"\0", b"")  # in UTF-16 too
+    except OSError:
+        return False

@@ -4,7 +4,7 @@ import re
 import sys
 from array import array
 from collections.abc import Collection, Iterable
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tokcli.kernels.backend import is_native, native
@@ -22,8 +22,11 @@ class Rows(NamedTuple):
     ends: bytes
 
     @classmethod
-    def of(cls, rows: Collection[Collection[int]]) -> "Rows":
-        return cls(pack(chain.from_iterable(rows)), pack(accumulate(map(len, rows))))
+    def of(cls, rows: Collection[Collection[int]], *, signed: bool = False) -> "Rows":
+        ids = array("i" if signed else "I")
+        for row in rows:
+            ids += array(ids.typecode, row)
+        return cls(ids.tobytes(), pack(accumulate(map(len, rows))))
 
     @classmethod
     def single(cls, ids: bytes) -> "Rows":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokcli.kernels.packing import NAMES, pack_documents
 from tokcli.kernels.rows import IGNORED
 
 Ids = NDArray[np.int32]
@@ -52,27 +53,5 @@ def paired(
     }
 
 
-def packed(ids: Ids, is_first: NDArray[np.bool_], length: int, pad_id: int) -> Arrays:
-    """`is_first` marks each document's first token. Only the very last row can be short, and is padded."""
-    count, shape = len(ids), (-(-len(ids) // length), length)
-    inputs = np.full(shape[0] * length, pad_id, np.int64)
-    inputs[:count] = ids
-    starts = np.zeros(len(inputs), np.bool_)
-    starts[:count] = is_first
-    labels = np.where(starts, IGNORED, inputs)  # nothing before a document can predict its start
-    starts[::length] = True
-    edges = np.flatnonzero(starts)
-    sizes = np.diff(edges, append=len(inputs))
-    positions = np.arange(len(inputs)) - np.repeat(edges, sizes)
-    numbers = np.arange(len(edges))
-    documents = np.repeat(numbers + 1 - numbers[edges % length == 0][edges // length], sizes)
-    mask = np.ones(len(inputs), np.int64)
-    labels[count:], positions[count:], documents[count:], mask[count:] = IGNORED, 0, 0, 0
-    arrays = {
-        "input_ids": inputs,
-        "attention_mask": mask,
-        "labels": labels,
-        "position_ids": positions,
-        "document_ids": documents,
-    }
-    return {name: array.astype(np.int64, copy=False).reshape(shape) for name, array in arrays.items()}
+def packed(ids: bytes, is_first: bytes, length: int, pad_id: int) -> Arrays:
+    return dict(zip(NAMES, pack_documents(ids, is_first, length, pad_id), strict=True))

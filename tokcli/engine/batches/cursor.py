@@ -1,5 +1,6 @@
 """Taking examples, or tokens, from encoded groups, and knowing at any time where that leaves off."""
 
+from bisect import bisect_left
 from collections.abc import Generator
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Cursor:
         self._kept: list[int] | None = None
         self._ids, self._ends = start.rest, np.zeros(0, np.int64)
         self._labels, self._label_ends = NO_IDS, self._ends
-        self._starts, self._is_first = self._ends, np.zeros(len(start.rest), np.bool_)
+        self._starts, self._is_first = list[int](), np.zeros(len(start.rest), np.bool_)
         self._row = self._token = 0
 
     def close(self) -> None:
@@ -52,15 +53,16 @@ class Cursor:
             self._row, self._token = stop, int(self._ends[stop - 1])
         return rows, labels
 
-    def take_tokens(self, count: int) -> tuple[Ids, NDArray[np.bool_]]:
+    def take_tokens(self, count: int) -> tuple[bytes, bytes]:
         """So many, or all that are left, and which of them start a document."""
-        parts = [(NO_IDS, np.zeros(0, np.bool_))]
+        ids, flags = [], []
         while count and (self._token < len(self._ids) or self._advance()):
             stop = min(self._token + count, len(self._ids))
-            parts.append((self._ids[self._token : stop], self._is_first[self._token : stop]))
+            ids.append(self._ids[self._token : stop].data)
+            flags.append(self._is_first[self._token : stop].data)
             count, self._token = count - (stop - self._token), stop
-            self._row = int(self._starts.searchsorted(stop))
-        return np.concatenate([ids for ids, _ in parts]), np.concatenate([flags for _, flags in parts])
+            self._row = bisect_left(self._starts, stop, self._row)
+        return b"".join(ids), b"".join(flags)
 
     def _advance(self) -> bool:
         for group, examples in self._groups:
@@ -71,7 +73,7 @@ class Cursor:
             self._place, self._kept, self._row, self._token = group.start, examples.kept, 0, 0
             self._ids, self._ends = _arrays(examples.rows)
             self._labels, self._label_ends = _arrays(examples.labels or Rows(b"", b""))
-            self._starts = np.concatenate(([0], self._ends[:-1]))
+            self._starts = [0, *self._ends[:-1].tolist()]
             self._is_first = np.zeros(len(self._ids) + 1, np.bool_)
             self._is_first[self._starts] = not group.documents.resumes
             return True

@@ -203,6 +203,6 @@ class CausalRecipe(Recipe):
 
     def next_batch(self, cursor: Cursor, maker: ExampleMaker) -> Arrays | None:
         ids, is_first = cursor.take_tokens(self.batch_size * self.length)
-        if not self._is_kept(len(ids), self.batch_size * self.length):
+        if not self._is_kept(len(is_first), self.batch_size * self.length):
             return None
         return collate.packed(ids, is_first, self.length, self._pad_id(maker))

@@ -9,8 +9,9 @@ from typing import IO
 from tokcli.engine.dataset.holdout import Holdout
 from tokcli.engine.dataset.journal import Mark
 from tokcli.files import reporting_failure
+from tokcli.idfiles.chunk import Chunk
 from tokcli.idfiles.formats import FLAT_FORMATS
-from tokcli.idfiles.shard_file import Chunk, ShardFile
+from tokcli.idfiles.shard_file import ShardFile
 from tokcli.idfiles.target import TRAIN, VAL, Target
 from tokcli.kernels.blocks import line_ends, pack, unpack
 

@@ -17,9 +17,9 @@ from tokcli.engine.dataset.splits import Dealer, Split
 from tokcli.errors import InputError, OutputError, UsageError, plural, warn
 from tokcli.files import atomic_output, check_writable, remove, remove_partial_files, reporting_failure
 from tokcli.idfiles.formats import dtype_name
-from tokcli.idfiles.manifest import Manifest, Shard, is_manifest, read_manifest
+from tokcli.idfiles.manifest import Manifest, Shard, read_manifest
 from tokcli.idfiles.shard_file import ShardFile
-from tokcli.idfiles.target import Target, index_name
+from tokcli.idfiles.target import Target, index_name, is_manifest
 
 Produce = Callable[[Sequence[Source], Dealer], None]
 

@@ -13,7 +13,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 using std::string;
 using std::vector;
@@ -141,6 +141,15 @@ void bind_rows(nb::module_& m) {
     NewRows out;
     unlocked_if_large(ids.size(), [&] { drop_ids(rows, sorted_ids, out); });
     return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
+  });
+  m.def("pack_documents", [](const nb::bytes& ids, const nb::bytes& is_first, size_t length, u32 pad_id) {
+    require(length > 0 && ids.size() == 4 * is_first.size(), "a flag for each id");
+    const size_t size = (is_first.size() + length - 1) / length * length;
+    auto out = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(5 * size * sizeof(int64_t))));
+    if (!out.is_valid()) throw nb::python_error();
+    auto* arrays = reinterpret_cast<int64_t*>(PyByteArray_AsString(out.ptr()));
+    pack_documents(span_of<u32>(ids), span_of<u8>(is_first), length, pad_id, size, arrays);
+    return out;
   });
   m.def("parse_ids", [](const nb::bytes& data) -> nb::object {
     std::string_view text = view_of(data);

@@ -73,6 +73,25 @@ inline void drop_ids(Rows rows, const std::vector<u32>& sorted_ids, NewRows& out
   });
 }
 
+// Equal to kernels.packing.pack_documents. `out` has room for five arrays of `size`, a multiple of `length`.
+inline void pack_documents(std::span<const u32> ids, std::span<const u8> is_first, size_t length, u32 pad_id,
+                           size_t size, int64_t* out) {
+  constexpr int64_t kIgnored = -100;
+  int64_t *inputs = out, *mask = inputs + size, *labels = mask + size, *positions = labels + size;
+  int64_t* documents = positions + size;
+  for (size_t row = 0; row < ids.size(); row += length) {
+    int64_t position = 0, document = 1;
+    for (size_t at = row; at < std::min(row + length, ids.size()); ++at) {
+      if (is_first[at] && at > row) position = 0, ++document;
+      inputs[at] = ids[at], mask[at] = 1, labels[at] = is_first[at] ? kIgnored : ids[at];
+      positions[at] = position++, documents[at] = document;
+    }
+  }
+  for (size_t at = ids.size(); at < size; ++at) {
+    inputs[at] = pad_id, labels[at] = kIgnored, mask[at] = positions[at] = documents[at] = 0;
+  }
+}
+
 // False where the text is not lines of ids, each ended by LF.
 inline bool parse_ids(std::string_view text, NewRows& out) {
   if (!text.ends_with('\n')) return text.empty();
