@@ -74,7 +74,7 @@ def run(*arguments, stdin=b"", status=0, env=None, cwd=None):
 
 
 def call(*arguments, status=0):
-    """Like `run` with no stdin, but in this process, which saves the start-up."""
+    """Like `run` with no stdin, but in this process, which saves the start-up. A `status` of None takes any."""
     from tokcli.cli.main import _run
 
     errors, saved = io.StringIO(), os.dup(1)
@@ -87,8 +87,8 @@ def call(*arguments, status=0):
             os.close(saved)
         output.seek(0)
         data = output.read()
-    assert returned == status, errors.getvalue()
-    return SimpleNamespace(stdout=data, out=data.decode(errors="replace"), err=errors.getvalue())
+    assert status in (None, returned), errors.getvalue()
+    return SimpleNamespace(status=returned, stdout=data, out=data.decode(errors="replace"), err=errors.getvalue())
 
 
 def refusal(*arguments, status=1, **options):

@@ -39,15 +39,20 @@ _BATCH_BYTES = 1 << 24
 
 
 def load(
-    name: StrPath, *, preset: str | None = None, vocab: StrPath | None = None, lang: str | None = None
+    name: StrPath,
+    *,
+    preset: str | None = None,
+    pattern: str | None = None,
+    vocab: StrPath | None = None,
+    lang: str | None = None,
 ) -> "Tokenizer":
     """Load a tokenizer file, a model directory or a Hub model (`[owner/]name[@revision]`). A local path wins.
 
-    `preset` names the split rule of bare files such as merges.txt, and `vocab` the vocabulary that goes
-    with bare merges. `lang` is the language of the text, for XLM tokenizers.
+    `preset` or `pattern` gives the split rule of bare files such as merges.txt and tiktoken's ranks, and `vocab`
+    the vocabulary that goes with bare merges. `lang` is the language of the text, for XLM tokenizers.
     """
     vocab_path = None if vocab is None else os.fspath(vocab)
-    return Tokenizer(load_pipeline(os.fspath(name), preset=preset, vocab=vocab_path, lang=lang))
+    return Tokenizer(load_pipeline(os.fspath(name), preset=preset, pattern=pattern, vocab=vocab_path, lang=lang))
 
 
 def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None) -> Pipeline:

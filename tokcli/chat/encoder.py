@@ -35,6 +35,10 @@ class ChatEncoder:
     def __init__(self, pipeline: Pipeline, template: str | None = None) -> None:
         if pipeline.base:
             raise UsageError("a dictionary has no chat template; leave it out")
+        if (dialect := pipeline.definition.dialect) and not dialect.finds_special_tokens:
+            raise UsageError(
+                "SentencePiece finds no special tokens in a template's text; convert it to a directory first"
+            )
         self._pipeline = pipeline
         self.sources = template_sources(pipeline, template)
         specials = [pipeline.added[id_].content for id_ in pipeline.special_ids]

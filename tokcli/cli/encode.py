@@ -11,7 +11,7 @@ from tokcli.cli.shared_options import tokenizer_files
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source, total_size
-from tokcli.engine.encode import Totals, collect, make_frame, required_role
+from tokcli.engine.encode import Totals, collect, make_frame
 from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
 from tokcli.errors import UsageError, plural, warn
 from tokcli.files import is_directory, require_file_name
@@ -98,7 +98,7 @@ class Encode(EncodeOptions):
     def _checked(self, pipeline: Pipeline) -> Pipeline:
         if self.errors == "bytes" and not pipeline.carries_bytes:
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
-        return self.with_roles(pipeline)
+        return pipeline.with_roles(self.roles)
 
     def _frame(self, pipeline: Pipeline) -> Frame:
         return make_frame(
@@ -107,7 +107,7 @@ class Encode(EncodeOptions):
             bos=self.bos,
             eos=self.eos,
             max_length=self.max_length,
-            pad_id=required_role(pipeline, "pad", "--pad") if self.pad else None,
+            pad_id=pipeline.required_role("pad", "--pad") if self.pad else None,
         )
 
     def _producer(self, pipeline: Pipeline, options: ReadOptions, format_: str, width: int) -> Producer:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tokcli.cli.options import Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
@@ -20,8 +21,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class ReadsText(Command):
-    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
+class ChoosesDocuments(Command):
     glob: Sequence[str] = option(
         "--glob", repeatable=True, metavar="PATTERN", group="Input", help="Read only these files of a directory."
     )
@@ -67,12 +67,31 @@ class ReadsText(Command):
             errors=self.errors,
         )
 
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ReadsText(ChoosesDocuments):
+    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
+
     def sources(self, options: ReadOptions) -> list[Source]:
         return open_sources(self.inputs, self.glob, options)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class UsesTokenizer(Command):
+class ReadsBareFiles(Command):
+    preset: str | None = option(
+        "--preset", choices=READABLE, group="Tokenizer", help="The split rule for bare merges, ranks or vocab.txt."
+    )
+    pattern: str | None = option("--pattern", metavar="REGEX", group="Tokenizer", help="The same, as a pattern.")
+    vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
+    lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
+
+    def load_bare(self, name: str, *, lang: str | None = None, literal_special: bool = False) -> Pipeline:
+        hints: dict[str, Any] = {"preset": self.preset, "pattern": self.pattern, "vocab": self.vocab}
+        return load_pipeline(name, **hints, lang=lang or self.lang, literal_special=literal_special)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class UsesTokenizer(ReadsBareFiles):
     tokenizer: str | None = option(
         "-t",
         "--tokenizer",
@@ -80,11 +99,6 @@ class UsesTokenizer(Command):
         group="Tokenizer",
         help="A file, a model directory or a Hub name. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
     )
-    preset: str | None = option(
-        "--preset", choices=READABLE, group="Tokenizer", help="The split rule for bare merges or vocab.txt."
-    )
-    vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
-    lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
     dictionary: str | None = option(
         "--dictionary", metavar="FILE", group="Tokenizer", help="Use this dictionary's ids for the tokens."
     )
@@ -105,8 +119,8 @@ class UsesTokenizer(Command):
             raise TokenizerError(
                 "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
             )
-        preset, vocab = (self.preset, self.vocab) if name == self.tokenizer_name else (None, None)
-        pipeline = load_pipeline(name, preset=preset, vocab=vocab, lang=lang, literal_special=literal_special)
+        load = self.load_bare if name == self.tokenizer_name else load_pipeline
+        pipeline = load(name, lang=lang, literal_special=literal_special)
         if dictionary is None:
             return pipeline
         from tokcli.formats.dictionary import with_dictionary
@@ -126,6 +140,7 @@ class SetsRoles(Command):
     eos_token: str | None = option("--eos-token", metavar="TOKEN", group="Special tokens", help="The EOS token.")
     pad_token: str | None = option("--pad-token", metavar="TOKEN", group="Special tokens", help="The PAD token.")
 
-    def with_roles(self, pipeline: Pipeline) -> Pipeline:
+    @property
+    def roles(self) -> dict[str, str]:
         chosen = {"bos": self.bos_token, "eos": self.eos_token, "pad": self.pad_token}
-        return pipeline.with_roles({role: token for role, token in chosen.items() if token is not None})
+        return {role: token for role, token in chosen.items() if token is not None}

@@ -217,8 +217,8 @@ def make_frame(
     """With `bos` or `eos`, each document has one: the template's, the text's own, or a new one."""
     require_range("--max-length", max_length, 1, MAX_LENGTH)
     before, after = pipeline.template.around(add_special)
-    bos_id = required_role(pipeline, "bos", "--bos") if bos else None
-    eos_id = required_role(pipeline, "eos", "--eos") if eos else None
+    bos_id = pipeline.required_role("bos", "--bos") if bos else None
+    eos_id = pipeline.required_role("eos", "--eos") if eos else None
     before = before[before[:1] == [bos_id] :]
     after = after[: len(after) - (after[-1:] == [eos_id])]
     frame = Frame(
@@ -233,10 +233,3 @@ def make_frame(
     if max_length is not None and max_length < max(inserted, 1):
         raise UsageError(f"--max-length {max_length} leaves no room for text; give {inserted + 1} or more")
     return frame
-
-
-def required_role(pipeline: Pipeline, role: str, flag: str) -> int:
-    id_ = pipeline.role_id(role)
-    if id_ is None:
-        raise UsageError(f"this tokenizer has no {role.upper()} token for {flag}; name one with --{role}-token")
-    return id_

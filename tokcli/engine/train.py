@@ -42,6 +42,7 @@ class TrainJob:
             raise UsageError("--like, --extend and --prune do different things; choose one")
         require_range("--max-words", max_words, 1, 1 << 32)
         self._options, self._progress = options, progress
+        like, extending, pruning = (base and base.as_in_hf for base in (like, extending, pruning))
         for pipeline in filter(None, (like, extending, pruning)):
             check_ids(pipeline)
         self.base = extending or pruning

@@ -5,6 +5,7 @@ import re
 
 from tokcli.errors import TokenizerError, UsageError, quote, warn
 from tokcli.formats import fairseq
+from tokcli.formats.detection import is_json
 from tokcli.formats.loading import load_pipeline
 from tokcli.formats.model_json import checked_vocab
 from tokcli.formats.text_files import naming, parse_json, read_utf8
@@ -74,7 +75,7 @@ def _read(path: str, base: Pipeline) -> tuple[dict[str, int], dict[str, str | No
     if not os.path.isdir(path):
         with naming(path):
             data = read_utf8(path)
-            if not (path.lower().endswith(".json") or re.match(rb'\s*\{\s*"', data)):
+            if not is_json(path, data):
                 return _respelled(fairseq.read_fairseq(data), base), fairseq.ROLES, set()
             document = Spec(parse_json(data), "").value
             if not isinstance(document.get("model"), dict):

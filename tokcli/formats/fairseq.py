@@ -3,7 +3,15 @@
 import re
 
 from tokcli.errors import TokenizerError, quote
-from tokcli.formats.text_files import split_lines
+from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
+from tokcli.formats.export import Export, filler, kind_of, tokens_by_id
+from tokcli.formats.text_files import naming, split_lines
+from tokcli.models.fastbpe import WORD_END
+from tokcli.models.word_level import WordLevel
+from tokcli.pipeline.added_tokens import AddedToken
+from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.presets import template_around
 from tokcli.pipeline.spec import refuse
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
@@ -23,3 +31,35 @@ def read_fairseq(data: bytes) -> dict[str, int]:
             refuse(f"line {number}", f"{quote(match[1])} is listed twice", "remove it, or add #fairseq:overwrite")
         vocab[match[1]] = number + len(SPECIALS) - 1
     return vocab
+
+
+def fairseq_definition(path: str, data: bytes) -> Definition:
+    """As fairseq encodes a line that is tokenized already: split at white space, and append </s>."""
+    components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "post_processor": template_around({}, {"</s>": 2})}
+    with naming(path):
+        model = WordLevel(read_fairseq(data), "<unk>")
+    if companion := read_companion(path, data):
+        with naming(path + SUFFIX):
+            return with_companion(model, companion)
+    return Definition(model, components, tuple(map(AddedToken, SPECIALS)), ROLES)
+
+
+def write_fairseq(pipeline: Pipeline, name: str) -> Export:
+    """Counts fall with the ids, so that fairseq keeps the order if it sorts them."""
+    tokens = [filler(id_) if token is None else token for id_, token in enumerate(tokens_by_id(pipeline))]
+    losses = []
+    if not isinstance(pipeline.model, WordLevel):
+        losses.append(f"dict.txt holds only the tokens of this {kind_of(pipeline.model)} model, not how to find them")
+    if tuple(tokens[: len(SPECIALS)]) != SPECIALS:
+        losses.append(f"fairseq's ids 0 to 3 are {' '.join(SPECIALS)}, so ids would move")
+    symbols = [token for token in tokens if token not in SPECIALS]
+    if any(token.endswith(WORD_END) for token in symbols):
+        symbols = [token.removesuffix(WORD_END) if token.endswith(WORD_END) else f"{token}@@" for token in symbols]
+    unfit = [symbol for symbol in symbols if symbol.split() != [symbol]]
+    losses += [f"dict.txt cannot hold white space, as in {quote(symbol)}" for symbol in unfit[:1]]
+    symbols = [
+        symbol if symbol.split() == [symbol] else filler(id_) for id_, symbol in enumerate(symbols, len(SPECIALS))
+    ]
+    symbols = list(dict.fromkeys(symbols))
+    content = "".join(f"{symbol} {len(symbols) - at}\n" for at, symbol in enumerate(symbols)).encode()
+    return Export({name: content} | ({} if losses else companion_file(name, content, pipeline)), losses)

@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from tokcli.errors import TokenizerError
 from tokcli.formats.config import CONFIG_FILES
 
-_MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+_MAIN_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 _WORTH_RETRYING = (429, 500, 502, 503, 504)
 _PATIENCE = 10  # seconds for the Hub's first answer
 
@@ -74,7 +74,7 @@ def _status(error: BaseException | None) -> int | None:
 def _explain(obstacle: BaseException | None, name: str) -> str:
     repository, _, revision = name.partition("@")
     if obstacle is None:
-        return f"{name} has no tokenizer.json, vocab.json or vocab.txt on the Hub; check the spelling"
+        return f"{name} has no tokenizer.json or other tokenizer files on the Hub; check the spelling"
     if isinstance(obstacle, errors.GatedRepoError):
         return f"{name} is a gated model; accept its terms at https://huggingface.co/{repository}, then set HF_TOKEN"
     if isinstance(obstacle, errors.RevisionNotFoundError):

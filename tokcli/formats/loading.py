@@ -3,30 +3,45 @@
 import os
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
-from tokcli.errors import TokenizerError, UsageError, require_choice
+from tokcli.errors import TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.config import read_config
+from tokcli.formats.detection import format_of, is_gguf
 from tokcli.formats.text_files import naming, read_utf8
 from tokcli.formats.tokenizer_json import parse_document, read_definition
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.presets import READABLE
 
-_BINARY_SUFFIXES = (".model", ".gguf", ".tiktoken")
+_OTHER_SUFFIXES = (".model", ".gguf", ".tiktoken")
 _HUB_NAME = r"(?a)(\w[\w.-]*/)?\w[\w.-]*(@\S+)?"
+
+
+class _Hints(NamedTuple):
+    """What a user says about files that are not a whole tokenizer."""
+
+    preset: str | None
+    pattern: str | None
+    vocab: str | None
 
 
 def load_pipeline(
     name: str,
     *,
     preset: str | None = None,
+    pattern: str | None = None,
     vocab: str | None = None,
     lang: str | None = None,
     literal_special: bool = False,
 ) -> Pipeline:
     if not name:
         raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
+    if preset:
+        require_choice("preset", preset, READABLE)
+    hints = _Hints(preset, pattern, vocab)
     path = name if os.path.exists(name) else _fetch(name)
-    definition = _read_directory(path, preset, vocab) if os.path.isdir(path) else _read_file(path, preset, vocab)
+    definition = _read_directory(path, hints) if os.path.isdir(path) else _read_file(path, hints)
     definition = with_language(definition, lang, name)
     with naming(os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name):
         return Pipeline(definition, literal_special=literal_special)
@@ -49,7 +64,7 @@ def _fetch(name: str) -> str:
     is_beside_local_files = os.path.isdir(os.path.dirname(name))
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
-        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_BINARY_SUFFIXES)):
+        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_OTHER_SUFFIXES)):
             from tokcli.formats.hub import fetch
 
             return fetch(name)
@@ -65,66 +80,109 @@ def _fetch(name: str) -> str:
     raise TokenizerError(f"{name}: no such file or directory; {remedy}")
 
 
-def _read_directory(directory: str, preset: str | None, vocab: str | None) -> Definition:
+def _read_directory(directory: str, hints: _Hints) -> Definition:
     def find(*patterns: str) -> str | None:
         found = (name for pattern in patterns for name in names if re.fullmatch(pattern, name))
         return next((os.path.join(directory, name) for name in found), None)
 
     try:
-        names = sorted(os.listdir(directory))
+        names = sorted(name for name in os.listdir(directory) if not name.endswith(".tokcli.json"))
     except OSError as error:
         raise TokenizerError(f"{directory}: {error.strerror}; check its permissions") from None
     if whole := find(r"tokenizer\.json"):
-        return read_config(directory).apply(_read_whole(whole, _read_bytes(whole), preset, vocab))
+        return read_config(directory).apply(_read_whole(whole, _read_bytes(whole), hints))
     merges = find(r"merges\.txt", r"(?:.*\.)?codes.*")
-    vocab = vocab or (_vocab_beside(merges) if merges else find(r"vocab\.txt"))
-    if not vocab:
-        raise TokenizerError(
-            f"{directory} has neither tokenizer.json, nor both vocab.json and merges.txt, nor vocab.txt; "
-            "name a model directory or a tokenizer file"
+    if main := merges or (hints.vocab or find(r"vocab\.txt")):
+        return _read_bare(
+            main, _read_bytes(main), hints if merges else hints._replace(vocab=None), has_merges=bool(merges)
         )
-    return _assemble(vocab, merges, preset)
+    others = [name for name in names if name.endswith(_OTHER_SUFFIXES) or name == "dict.txt"]
+    if len(others) != 1:
+        problem = (
+            f"has several tokenizers, {quote(others, 100)}"
+            if others
+            else "has no tokenizer.json, nor other tokenizer files"
+        )
+        raise TokenizerError(f"{directory} {problem}; name a model directory or a tokenizer file")
+    from tokcli.formats.assemble import with_config
+
+    return with_config(_read_file(os.path.join(directory, others[0]), hints), directory, others[0])
 
 
 def _read_bytes(path: str) -> bytes:
     with naming(path):
-        if path.lower().endswith(_BINARY_SUFFIXES):
-            raise TokenizerError("tokcli does not read this format; name the model's tokenizer.json")
         data = read_utf8(path)
         if not data or data.isspace():
             raise TokenizerError("the file is empty; download or train it again")
         return data
 
 
-def _read_file(path: str, preset: str | None, vocab: str | None) -> Definition:
+def _read_file(path: str, hints: _Hints) -> Definition:
     directory, base = os.path.split(path)
+    if is_gguf(path):
+        from tokcli.formats.gguf import read_gguf
+
+        _refuse_hints(path, hints.vocab)
+        with naming(path):
+            return read_gguf(path, hints.preset, hints.pattern)
     data = _read_bytes(path)
-    is_json = base.lower().endswith(".json") or re.match(rb'\s*\{\s*"', data)
-    if (is_json and not re.fullmatch(r".*vocab.*\.json|encoder\.json", base)) or re.search(rb'"model"\s*:\s*\{', data):
-        definition = _read_whole(path, data, preset, vocab)
+    format_ = format_of(base, data)
+    if format_ == "whole":
+        definition = _read_whole(path, data, hints)
         if base != "tokenizer.json":
             return definition
         # The ids are those of the file alone, but it cannot say which token has which role.
         config = read_config(directory)
         return replace(definition, roles=definition.roles | config.roles, settings=config.settings)
-    if is_json:
-        merges = os.path.join(directory, "merges.txt")
-        if not os.path.isfile(merges):
-            raise TokenizerError(f"{path} has no merges.txt beside it; name the merges, and give this file as --vocab")
-        return _assemble(path, merges, preset)
-    if not re.match(rb"#version|\S+ \S+( [0-9]+)?\r?\n", data):
-        return _assemble(path, None, preset)
-    vocab = vocab or _vocab_beside(path)
-    if not vocab:
-        raise TokenizerError(f"{path} is half of a tokenizer; give the merges as -t and the vocabulary as --vocab")
-    return _assemble(vocab, path, preset)
+    if format_ == "sentencepiece":
+        from tokcli.formats.sentencepiece import read_sentencepiece
+
+        _refuse_hints(path, *hints)
+        with naming(path):
+            return read_sentencepiece(data)
+    if format_ == "tiktoken":
+        from tokcli.formats.tiktoken import read_tiktoken
+
+        _refuse_hints(path, hints.vocab)
+        return read_tiktoken(path, data, hints.preset, hints.pattern)
+    if format_ == "fairseq":
+        from tokcli.formats.fairseq import fairseq_definition
+
+        _refuse_hints(path, *hints)
+        return fairseq_definition(path, data)
+    if base.lower().endswith((".gguf", ".model")) and (format_ == "vocab-txt" or b"\0" in data):
+        raise TokenizerError(f"{path}: this is neither a GGUF file nor a SentencePiece model; download it again")
+    if format_ != "vocab-json":
+        return _read_bare(path, data, hints, has_merges=format_ == "merges")
+    merges = os.path.join(directory, "merges.txt")
+    if not os.path.isfile(merges):
+        raise TokenizerError(f"{path} has no merges.txt beside it; name the merges, and give this file as --vocab")
+    return _read_bare(merges, _read_bytes(merges), hints._replace(vocab=path), has_merges=True)
 
 
-def _read_whole(path: str, data: bytes, preset: str | None, vocab: str | None) -> Definition:
-    if preset or vocab:
-        raise UsageError(f"{path} is a whole tokenizer; --preset and --vocab are for bare merges and vocabularies")
+def _refuse_hints(path: str, *hints: str | None) -> None:
+    if any(hints):
+        raise UsageError(f"{path} is a whole tokenizer; --preset, --pattern and --vocab are for bare merges and ranks")
+
+
+def _read_whole(path: str, data: bytes, hints: _Hints) -> Definition:
+    _refuse_hints(path, *hints)
     with naming(path):
         return read_definition(parse_document(data))
+
+
+def _read_bare(path: str, data: bytes, hints: _Hints, *, has_merges: bool) -> Definition:
+    """Merges with their vocabulary, or a vocab.txt."""
+    from tokcli.formats.assemble import assemble
+    from tokcli.formats.bare_files import read_merges
+    from tokcli.formats.companion import SUFFIX, read_companion
+    from tokcli.formats.vocab_files import read_with_companion
+
+    merges = read_merges(path, data) if has_merges else None
+    if not (hints.preset or hints.pattern) and (companion := read_companion(path, data)):
+        with naming(path + SUFFIX):
+            return read_with_companion(path, merges, hints.vocab, companion)
+    return assemble(hints.vocab or _vocab_beside(path) if merges else path, merges, hints.preset, hints.pattern)
 
 
 def _vocab_beside(merges: str) -> str | None:
@@ -137,12 +195,3 @@ def _vocab_beside(merges: str) -> str | None:
     )
     paths = (os.path.join(directory, name) for name in names if name != base)
     return next(filter(os.path.isfile, paths), None)
-
-
-def _assemble(vocab: str, merges: str | None, preset: str | None) -> Definition:
-    from tokcli.formats.assemble import assemble
-    from tokcli.pipeline.presets import READABLE
-
-    if preset:
-        require_choice("preset", preset, READABLE)
-    return assemble(vocab, merges, preset)

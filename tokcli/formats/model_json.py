@@ -6,10 +6,11 @@ from typing import Any
 
 import orjson
 
-from tokcli.errors import quote
+from tokcli.errors import TokenizerError, quote
 from tokcli.kernels.merge_ids import resolve_merges, split_merge
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import WORD_END, FastBpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.word_level import WordLevel
 from tokcli.models.wordpiece import WordPiece
@@ -112,7 +113,19 @@ def by_id(vocab: dict[str, int]) -> dict[str, int]:
     return dict(sorted(vocab.items(), key=lambda entry: entry[1]))
 
 
+def _as_bpe(model: FastBpe) -> Bpe:
+    """HF merges only tokens that have ids, so the other merges are left out."""
+    if model.ends_apart:
+        raise TokenizerError("tokenizer.json cannot hold codes of subword-nmt's version 0.1; keep them as they are")
+    vocab = model.vocab
+    merges: list[object] = [
+        [left, right] for left, right in model.merges if {left, right, left + right} <= vocab.keys()
+    ]
+    return Bpe(vocab, resolve_merges(vocab, merges, ""), unk_token=model.unk_token, suffix=WORD_END)
+
+
 def model_json(model: Model) -> Json:
+    model = _as_bpe(model) if isinstance(model, FastBpe) else model
     if isinstance(model, Bpe):
         return {
             "type": "BPE",

@@ -8,6 +8,7 @@ import orjson
 from tokcli.errors import OutputError, UsageError, warn
 from tokcli.files import atomic_output, check_writable, is_directory, reporting_failure
 from tokcli.formats.bare_files import merges_txt, vocab_json
+from tokcli.formats.export import Export
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.moses import Moses
@@ -36,21 +37,37 @@ def check_target(pipeline: Pipeline, path: str) -> None:
 
 
 def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None) -> None:
-    """No file takes its name until all have been written, `companions` included."""
     check_target(pipeline, path)
+    if pipeline.definition.dialect:
+        warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
     if is_directory(path):
         files = {os.path.join(path, name): content for name, content in _directory_files(pipeline).items()}
-        _warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
-        with reporting_failure(path):
-            os.makedirs(path, exist_ok=True)
+        warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
     else:
         files = {path: tokenizer_json(pipeline)}
+    write_files(files | (companions or {}), path if is_directory(path) else "")
+
+
+def write_files(files: dict[str, bytes], new_directory: str) -> None:
+    """No file takes its name until all have been written."""
+    if new_directory:
+        with reporting_failure(new_directory):
+            os.makedirs(new_directory, exist_ok=True)
     with contextlib.ExitStack() as outputs:
-        for name, content in (files | (companions or {})).items():
+        for name, content in files.items():
             outputs.enter_context(atomic_output(name))(content)
 
 
-def _warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
+def write_json(pipeline: Pipeline, name: str) -> Export:
+    losses = ["tokenizer.json cannot hold XLM's Moses rules"] * bool(pipeline.definition.segmenter)
+    return Export({name: tokenizer_json(pipeline)}, losses)
+
+
+def write_directory(pipeline: Pipeline, name: str) -> Export:
+    return Export(_directory_files(pipeline))
+
+
+def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
     names = ["config.json", "chat_template.jinja", "id_map.json"]
     names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
     paths = (os.path.join(directory, name) for name in names)

@@ -26,6 +26,7 @@ def naming(path: str) -> Iterator[None]:
 
 
 def read_utf8(path: str) -> bytes:
+    """A binary file comes back as it is."""
     try:
         with open(path, "rb") as stream:
             data = b"".join(islice(iter(lambda: stream.read(_CHUNK), b""), MAX_FILE_BYTES // _CHUNK + 1))

@@ -11,7 +11,7 @@ from tokcli.formats.text_files import parse_json
 from tokcli.pipeline.added_tokens import AddedToken, assign_ids
 from tokcli.pipeline.definition import COMPONENTS, Definition
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.spec import Spec, refuse
+from tokcli.pipeline.spec import Json, Spec, refuse
 
 _KEPT = ("truncation", "padding")  # never applied, but saved again
 _KEYS = {"version", "added_tokens", "model", *_KEPT, *COMPONENTS}
@@ -76,15 +76,18 @@ def warn_of_moved_ids(definition: Definition, declared: list[tuple[int | None, A
 
 
 def tokenizer_json(pipeline: Pipeline) -> bytes:
+    return orjson.dumps(tokenizer_document(pipeline), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def tokenizer_document(pipeline: Pipeline) -> Json:
     definition = pipeline.definition
     # In the order given, which the ids depend on. A token whose id another has taken still uses up a number.
     ids = {token.content: id_ for id_, token in pipeline.added.items()}
     added = [{"id": ids.get(token.content, 0), **token._asdict()} for token in definition.added_tokens]
-    document = {
+    return {
         "version": "1.0",
         **{name: definition.components.get(name) for name in _KEPT},
         "added_tokens": added,
         **pipeline.components,
         "model": model_json(definition.model),
     }
-    return orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

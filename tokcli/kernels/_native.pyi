@@ -85,9 +85,11 @@ class Unigram(Model):
         unk_score: float,
         unk_id: int | None,
         byte_ids: Sequence[int],
+        is_single_precision: bool,
         /,
     ) -> None: ...
 
+def last_splits(tokens: list[str], ranks: bytes, /) -> bytes: ...
 def resolve_merges(vocab: dict[str, int], merges: list[object], prefix_size: int, /) -> bytes: ...
 
 class Encoder:

@@ -79,7 +79,9 @@ def lower_model(model: Model) -> "native.Model | None":
     if isinstance(model, WordPiece):
         return native.WordPiece(model.pieces, model.unk_id, model.prefix, min(model.max_word_length, _NO_ID))
     if isinstance(model, Unigram):
-        return native.Unigram(model.pieces, model.scores, model.unk_score, model.unk_id, _byte_ids(model))
+        return native.Unigram(
+            model.pieces, model.scores, model.unk_score, model.unk_id, _byte_ids(model), model.is_single_precision
+        )
     if isinstance(model, WordLevel):
         return native.WordLevel(model.pieces, model.unk_id)
     return None

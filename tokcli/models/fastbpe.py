@@ -1,4 +1,4 @@
-"""BPE as fastBPE and XLM apply it: merges act on strings, and the vocabulary is consulted last."""
+"""BPE as fastBPE, subword-nmt and XLM apply it: merges act on strings, and the vocabulary is consulted last."""
 
 from functools import cached_property
 from heapq import heapify, heappop, heappush
@@ -11,8 +11,14 @@ WORD_END = "</w>"
 class FastBpe(Model):
     """Unlike `Bpe`, it may merge through, or into, strings that have no id; those become unknown."""
 
-    def __init__(self, vocab: dict[str, int], merges: list[tuple[str, str]], unk_token: str) -> None:
+    ends_apart = False  # as in a tokenizer that was pickled without it
+
+    def __init__(
+        self, vocab: dict[str, int], merges: list[tuple[str, str]], unk_token: str | None, *, ends_apart: bool = False
+    ) -> None:
+        """With `ends_apart`, the end of a word starts as a symbol by itself."""
         super().__init__(vocab, unk_token)
+        self.ends_apart = ends_apart
         self.merges = merges
 
     @cached_property
@@ -20,8 +26,9 @@ class FastBpe(Model):
         return {pair: rank for rank, pair in enumerate(self.merges)}
 
     def tokenize(self, word: str) -> list[Token]:
-        ranks, count = self._ranks, len(word)
-        symbols = [*word[:-1], word[-1] + WORD_END, ""]  # "" stands beyond both ends, and for what is merged
+        symbols = [*word, WORD_END] if self.ends_apart else [*word[:-1], word[-1] + WORD_END]
+        ranks, count = self._ranks, len(symbols)
+        symbols.append("")  # "" stands beyond both ends, and for what is merged
         after = list(range(1, count + 2))
         before = list(range(-1, count))
         queue = [(ranks[pair], at) for at in range(count) if (pair := (symbols[at], symbols[at + 1])) in ranks]
@@ -40,7 +47,10 @@ class FastBpe(Model):
             for at in merged:
                 if at >= 0 and (pair := (symbols[at], symbols[after[at]])) in ranks:
                     heappush(queue, (ranks[pair], at))
-        return [(self._id_of(symbols[at]), at, after[at]) for at in range(count) if symbols[at]]
+        if self.ends_apart and symbols[count - 1]:
+            symbols[before[count - 1]] += symbols[count - 1]
+            symbols[count - 1] = ""
+        return [(self._id_of(symbols[at]), at, min(after[at], len(word))) for at in range(count) if symbols[at]]
 
     def _id_of(self, symbol: str) -> int:
         return self.pieces[symbol] if symbol in self.pieces else self.require_unk_id(symbol)

@@ -1,11 +1,14 @@
 """Unigram: the split whose pieces have the highest total score, found by Viterbi's algorithm."""
 
+import copy
+from array import array
 from functools import cached_property
 
 from tokcli.models.base import Model, Token
 from tokcli.text.byte_alphabet import to_bytes
 
 UNKNOWN_PENALTY = 10.0
+RESET_TOTAL = 100_000.0  # SentencePiece counts from 0 again past this, to keep some precision
 _POWERS_OF_TEN = [float(10**exponent) for exponent in range(309)]
 
 
@@ -14,6 +17,9 @@ def parse_score(decimal: str) -> float:
 
     That rounds twice, so a quarter of T5's scores are off by one bit, and those bits decide ties.
     """
+    whole, _, fraction = decimal.partition(".")
+    if len(decimal) <= 20 and fraction.isdigit() and (digits := int(whole + fraction)):  # the usual case
+        return digits / _POWERS_OF_TEN[len(fraction)]
     mantissa, _, power = decimal.lower().partition("e")
     whole, _, fraction = mantissa.partition(".")
     digits, exponent = abs(int(whole + fraction)), int(power or 0) - len(fraction)
@@ -27,7 +33,13 @@ def parse_score(decimal: str) -> float:
     return -value if decimal[0] == "-" else value
 
 
+def _to_single(value: float) -> float:
+    return array("f", [value])[0]
+
+
 class Unigram(Model):
+    is_single_precision = False
+
     def __init__(self, entries: list[str], decimals: list[str], *, unk_id: int | None, byte_fallback: bool) -> None:
         """Scores are kept as they were written, since writing a parsed one again could change it."""
         vocab = dict(zip(entries, range(len(entries)), strict=True))  # of equal entries, the last counts
@@ -38,6 +50,13 @@ class Unigram(Model):
         self.unk_score = min(self.scores, default=0.0) - UNKNOWN_PENALTY
         self.byte_fallback = byte_fallback
         self._unk_id = unk_id
+
+    def in_single_precision(self) -> "Unigram":
+        """A copy that rounds each sum to 32 bits, as SentencePiece does. That decides some ties."""
+        model = copy.copy(self)
+        model.is_single_precision = True
+        model.scores, model.unk_score = array("f", self.scores).tolist(), _to_single(self.unk_score)
+        return model
 
     @property
     def size(self) -> int:
@@ -75,11 +94,15 @@ class Unigram(Model):
         totals = [0.0] * (len(word) + 1)
         last: list[tuple[int, int] | None] = [None] * (len(word) + 1)  # the id and start of the best last piece
         for start in range(len(word)):
+            if self.is_single_precision and abs(offset := totals[start]) > RESET_TOTAL:
+                ahead = slice(start, start + longest + 1)
+                totals[ahead] = [_to_single(total - offset) for total in totals[ahead]]
             for end in range(start + 1, min(len(word), start + max(longest, 1)) + 1):
                 id_ = pieces.get(word[start:end])
                 if id_ is None and end > start + 1:
                     continue
                 total = totals[start] + (self.unk_score if id_ is None else scores[id_])
+                total = _to_single(total) if self.is_single_precision else total
                 if last[end] is None or total > totals[end]:  # so a tie keeps the longest last piece
                     totals[end] = total
                     last[end] = (self.require_unk_id(word[start]) if id_ is None else id_, start)

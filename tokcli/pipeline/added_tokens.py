@@ -32,6 +32,13 @@ def assign_ids(tokens: Iterable[AddedToken], model: Model) -> dict[int, AddedTok
     return assigned
 
 
+def with_ids(model: Model, added: dict[int, AddedToken]) -> Model:
+    """The model with which the tokens, listed by id, get these ids. Only its own entries can stand beyond a gap."""
+    if assign_ids((token for _, token in sorted(added.items())), model) == added:
+        return model
+    return model.with_vocab(model.vocab | {token.content: id_ for id_, token in sorted(added.items())})
+
+
 class FindTokens(Step):
     """Cut out the leftmost, longest spellings. With `literal_special`, special ones stay text."""
 

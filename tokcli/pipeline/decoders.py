@@ -120,6 +120,13 @@ class Decoder:
             token = spell(token, first, last)
         return to_bytes(token)
 
+    def spell_alone(self, token: str) -> bytes:
+        """In the middle of a text. Where tokens depend on one another, this is as near as one token can tell."""
+        if self.is_tokenwise:
+            return self.spell(token, False, False)
+        filler = Verbatim("\ue000")
+        return self.decode_bytes([filler, token, filler]).removeprefix(filler.encode()).removesuffix(filler.encode())
+
     def _run(self, tokens: list[str], *, keep_bytes: bool) -> str:
         for step in self._steps:
             tokens = step.apply(tokens, keep_bytes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tokcli.models.base import Model
 from tokcli.pipeline.added_tokens import AddedToken
+from tokcli.pipeline.dialect import Dialect
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import Step
 
@@ -22,6 +23,7 @@ class Definition:
     settings: Json = field(default_factory=dict)
     # A last pre-tokenizer that tokenizer.json has no spelling for: XLM's Moses.
     segmenter: Step | None = None
+    dialect: Dialect | None = None  # how another library runs it, if the file was that library's
     # For a dictionary: the tokenizer that finds the tokens, to which `model` then gives other ids.
     base: "Definition | None" = None
     renumbering: dict[int, int] = field(default_factory=dict)  # from the base's ids; the rest are unknown

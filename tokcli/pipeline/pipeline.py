@@ -1,5 +1,6 @@
 """A definition, checked and turned into steps."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -39,14 +40,21 @@ class Pipeline:
 
         components = definition.components
         specs = {name: Spec(components[name], name) for name in COMPONENTS if components.get(name) is not None}
-        self._normalizer = normalizer_steps(specs["normalizer"]) if "normalizer" in specs else []
+        self.normalizer = normalizer_steps(specs["normalizer"]) if "normalizer" in specs else []
+        splitter = pre_tokenizer_steps(specs["pre_tokenizer"]) if "pre_tokenizer" in specs else []
         self.steps: list[Step] = [
             *self._finder(normalized=False, literal_special=literal_special),
-            *self._normalizer,
+            *self.normalizer,
             *self._finder(normalized=True, literal_special=literal_special),
-            *(pre_tokenizer_steps(specs["pre_tokenizer"]) if "pre_tokenizer" in specs else []),
+            *splitter,
             *([definition.segmenter] if definition.segmenter else []),
         ]
+        if dialect := definition.dialect:
+            self.model, self.steps = dialect.model(definition.model, specials), dialect.normalizer(self.normalizer)
+            if dialect.finds_special_tokens:
+                self.steps[:0] = self._finder(normalized=False, literal_special=literal_special)
+            else:
+                self.steps += dialect.symbol_finder(self.added)
         self.template = Template.read(specs["post_processor"]) if "post_processor" in specs else Template()
         self.decoder = Decoder(specs.get("decoder"))
         # Every field spelled out, and in today's spelling.
@@ -88,6 +96,15 @@ class Pipeline:
         id_ = self.definition.renumbering.get(base_id)
         return self.model.require_unk_id(self.splitter.tokens[base_id]) if id_ is None else id_
 
+    @property
+    def as_in_hf(self) -> "Pipeline":
+        return Pipeline(replace(self.definition, dialect=None)) if self.definition.dialect else self
+
+    def token_bytes(self, ids: Iterable[int] | None = None) -> dict[int, bytes]:
+        """What each token stands for in the middle of a text."""
+        inputs, spell = self.decoder_inputs, self.decoder.spell_alone
+        return {id_: spell(inputs[id_]) for id_ in (inputs if ids is None else ids)}
+
     def token_to_id(self, token: str) -> int | None:
         return self._added_ids.get(token, self.model.vocab.get(token))
 
@@ -109,6 +126,12 @@ class Pipeline:
         known = self._added_ids or self.model.vocab
         return next((known[name] for name in names if name in known), None)
 
+    def required_role(self, role: str, flag: str) -> int:
+        id_ = self.role_id(role)
+        if id_ is None:
+            raise UsageError(f"this tokenizer has no {role.upper()} token for {flag}; name one with --{role}-token")
+        return id_
+
     @cached_property
     def _added_ids(self) -> dict[str, int]:
         return {token.content: id_ for id_, token in self.added.items()}
@@ -116,7 +139,7 @@ class Pipeline:
     def _spelling(self, token: AddedToken) -> str:
         if not token.normalized:
             return token.content
-        return "".join(piece.text for piece in run_steps(self._normalizer, Piece(token.content)))
+        return "".join(piece.text for piece in run_steps(self.normalizer, Piece(token.content)))
 
     def _finder(self, *, normalized: bool, literal_special: bool) -> list[Step]:
         tokens = {self._spelling(t): (id_, t) for id_, t in self.added.items() if t.normalized == normalized}

@@ -20,6 +20,7 @@ QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+LLAMA3_PATTERN = QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 CLIP_PATTERN = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -39,6 +40,12 @@ def sequence(key: str, items: list[Json]) -> Json | None:
     return {"type": "Sequence", key: items} if len(items) > 1 else items[0] if items else None
 
 
+def stages(component: Json | None, key: str) -> list[Json]:
+    if component is None or component["type"] != "Sequence":
+        return [] if component is None else [component]
+    return [stage for item in component[key] for stage in stages(item, key)]
+
+
 def byte_level(*, use_regex: bool = True, add_prefix_space: bool = False) -> Json:
     return {
         "type": "ByteLevel",
@@ -52,11 +59,11 @@ def split(pattern: str, behavior: str = "Isolated", *, invert: bool = False) -> 
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
 
 
-def _replace(kind: str, pattern: str, content: str) -> Json:
+def replacing(kind: str, pattern: str, content: str) -> Json:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _bytes_split_by(pattern: str | None, normalizer: Json | None = None) -> Json:
+def bytes_split_by(pattern: str | None, normalizer: Json | None = None) -> Json:
     splits = [byte_level()] if pattern is None else [split(pattern), byte_level(use_regex=False)]
     return {
         "normalizer": normalizer,
@@ -95,11 +102,11 @@ _ANGLE_SPECIALS = ("<unk>", "<s>", "</s>", "<pad>", "<mask>")
 _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 # Unlike Metaspace, this tells a text that starts with a space from one that does not.
 _MARKED_SPACES = {
-    "normalizer": sequence("normalizers", [{"type": "Prepend", "prepend": "▁"}, _replace("String", " ", "▁")]),
+    "normalizer": sequence("normalizers", [{"type": "Prepend", "prepend": "▁"}, replacing("String", " ", "▁")]),
     "decoder": sequence(
         "decoders",
         [
-            _replace("String", "▁", " "),
+            replacing("String", "▁", " "),
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ],
@@ -107,18 +114,18 @@ _MARKED_SPACES = {
 }
 
 PRESETS = {
-    "gpt2": Preset("bpe", _bytes_split_by(None), (_END_OF_TEXT,), _GPT_ROLES),
-    "gpt4": Preset("bpe", _bytes_split_by(GPT4_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
-    "gpt4o": Preset("bpe", _bytes_split_by(GPT4O_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
+    "gpt2": Preset("bpe", bytes_split_by(None), (_END_OF_TEXT,), _GPT_ROLES),
+    "gpt4": Preset("bpe", bytes_split_by(GPT4_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
+    "gpt4o": Preset("bpe", bytes_split_by(GPT4O_PATTERN), (_END_OF_TEXT,), _GPT_ROLES),
     "qwen2": Preset(
         "bpe",
-        _bytes_split_by(QWEN2_PATTERN, {"type": "NFC"}),
+        bytes_split_by(QWEN2_PATTERN, {"type": "NFC"}),
         (_END_OF_TEXT, "<|im_start|>", "<|im_end|>"),
         {"bos": None, "eos": _END_OF_TEXT, "pad": _END_OF_TEXT},
     ),
     "roberta": Preset(
         "bpe",
-        _bytes_split_by(None),
+        bytes_split_by(None),
         ("<s>", "<pad>", "</s>", "<unk>", "<mask>"),
         _ANGLE_ROLES,
         "roberta",
@@ -127,11 +134,11 @@ PRESETS = {
         "bpe",
         {
             "normalizer": sequence(
-                "normalizers", [{"type": "NFC"}, _replace("Regex", r"\s+", " "), {"type": "Lowercase"}]
+                "normalizers", [{"type": "NFC"}, replacing("Regex", r"\s+", " "), {"type": "Lowercase"}]
             ),
             "pre_tokenizer": sequence("pretokenizers", [split(CLIP_PATTERN, "Removed", invert=True), byte_level()]),
             "decoder": sequence(
-                "decoders", [byte_level(), _replace("String", "</w>", " "), _replace("Regex", r" \z", "")]
+                "decoders", [byte_level(), replacing("String", "</w>", " "), replacing("Regex", r" \z", "")]
             ),
         },
         ("<|startoftext|>", _END_OF_TEXT),
@@ -178,7 +185,7 @@ PRESETS = {
 
 # What each --model gives when no preset is named.
 DEFAULTS = {
-    "bpe": Preset("bpe", _bytes_split_by(GPT4O_PATTERN), _ANGLE_SPECIALS, _ANGLE_ROLES),
+    "bpe": Preset("bpe", bytes_split_by(GPT4O_PATTERN), _ANGLE_SPECIALS, _ANGLE_ROLES),
     "wordpiece": PRESETS["bert-cased"],
     "unigram": Preset(
         "unigram",
@@ -202,6 +209,18 @@ _WRAPS = {
 }
 # The presets that can say how to read bare files.
 READABLE = tuple(name for name in PRESETS if name not in ("llama", "t5"))
+
+
+def template_around(before: dict[str, int], after: dict[str, int]) -> Json | None:
+    """The post-processor that puts these tokens around each text."""
+
+    def layout(name: str, type_id: int) -> list[Json]:
+        tokens = [[{"SpecialToken": {"id": token, "type_id": type_id}} for token in side] for side in (before, after)]
+        return [*tokens[0], {"Sequence": {"id": name, "type_id": type_id}}, *tokens[1]]
+
+    specials = {token: {"id": token, "ids": [id_], "tokens": [token]} for token, id_ in (before | after).items()}
+    template = {"type": "TemplateProcessing", "single": layout("A", 0), "pair": layout("A", 0) + layout("B", 1)}
+    return template | {"special_tokens": specials} if specials else None
 
 
 def wrap_roles(preset: Preset) -> list[str]:

@@ -1,19 +1,13 @@
 """A recipe's components, as the flags change them."""
 
 from tokcli.errors import TokenizerError, UsageError
-from tokcli.pipeline.presets import sequence, split
+from tokcli.pipeline.presets import sequence, split, stages
 from tokcli.pipeline.spec import Json
 from tokcli.text.pattern import Pattern
 from tokcli.training.options import TrainingOptions
 
 _NORMAL_FORMS = ("NFC", "NFD", "NFKC", "NFKD", "Precompiled")
 _DROP_SPACES = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
-
-
-def stages(component: Json | None, key: str) -> list[Json]:
-    if component is None or component["type"] != "Sequence":
-        return [] if component is None else [component]
-    return [stage for item in component[key] for stage in stages(item, key)]
 
 
 def overridden(components: Json, options: TrainingOptions, *, byte_fallback: bool) -> Json:

@@ -1,6 +1,7 @@
 // The Python face of the encoding and decoding kernels. kernels/_native.pyi gives the types.
 #include "bpe.hpp"
 #include "encoder.hpp"
+#include "merge_recovery.hpp"
 #include "python_values.hpp"
 #include "rewrite.hpp"
 #include "rows.hpp"
@@ -13,7 +14,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 using std::string;
 using std::vector;
@@ -76,10 +77,18 @@ void bind_models(nb::module_& m) {
            });
   nb::class_<Unigram, Model>(m, "Unigram")
       .def("__init__", [](Unigram* self, const nb::dict& pieces, const vector<double>& scores, double unk_score,
-                          OptionalId unk_id, const vector<u32>& byte_ids) {
-        new (self) Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids);
+                          OptionalId unk_id, const vector<u32>& byte_ids, bool is_single_precision) {
+        new (self)
+            Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids, is_single_precision);
       });
   m.def("resolve_merges", &resolve_merges);
+  m.def("last_splits", [](const nb::list& tokens, const nb::bytes& ranks) {
+    vector<std::string_view> texts;
+    for (nb::handle token : tokens) texts.push_back(utf8_of(token));
+    Buffer<u32> splits;
+    last_splits(texts, span_of<u32>(ranks), splits);
+    return to_bytes(splits);
+  });
 }
 
 void bind_encoder(nb::module_& m) {

@@ -1,6 +1,8 @@
 // The models that look pieces up in a trie. Each equals `tokenize` of its namesake in models/.
 #pragma once
 
+#include <cmath>
+
 #include "model.hpp"
 
 namespace tokcli {
@@ -54,13 +56,18 @@ class WordPiece : public Model {
 
 class Unigram : public Model {
  public:
-  Unigram(const Entries& pieces, std::vector<double> scores, double unk_score, u32 unk_id, std::vector<u32> byte_ids)
-      : Model(unk_id, std::move(byte_ids)), trie_(pieces), scores_(std::move(scores)), unk_score_(unk_score) {
+  Unigram(const Entries& pieces, std::vector<double> scores, double unk_score, u32 unk_id, std::vector<u32> byte_ids,
+          bool is_single_precision)
+      : Model(unk_id, std::move(byte_ids)),
+        trie_(pieces),
+        scores_(std::move(scores)),
+        unk_score_(unk_score),
+        is_single_precision_(is_single_precision) {
     for (auto [piece, id] : pieces) require(id < scores_.size(), "a piece with no score");
   }
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    find_best_paths(word, end, space);
+    is_single_precision_ ? find_best_paths<float>(word, end, space) : find_best_paths<double>(word, end, space);
     const auto& best = space.best;
     size_t first = ids.size();
     // The path is followed from its end, so the ids are written backwards and then turned round.
@@ -83,16 +90,24 @@ class Unigram : public Model {
   }
 
  private:
+  static constexpr double kResetTotal = 100000;
+
+  template <class Total>
   void find_best_paths(const u8* word, const u8* end, ModelSpace& space) const {
     auto& best = space.best;
     best.assign(end - word + 1, {0.0, kNone, kNone});
     size_t step = 0;
+    const u8* reached = word;
     for (const u8* at = word; at < end;) {
       if ((++step & kPollMask) == 0) space.poll();
       const u32 start = static_cast<u32>(at - word);
+      if (const double offset = best[start].total; std::is_same_v<Total, float> && std::abs(offset) > kResetTotal) {
+        for (auto i = start; i <= reached - word; ++i) best[i].total = static_cast<float>(best[i].total - offset);
+      }
       auto offer = [&](u32 id, double score, const u8* stop) {
         auto& known = best[stop - word];
-        double total = best[start].total + score;
+        reached = std::max(reached, stop);
+        double total = static_cast<Total>(best[start].total + score);
         if (known.start == kNone || total > known.total) known = {total, id == kNone ? require_unk_id() : id, start};
       };
       const u8* next = at + decode(at, end).size;
@@ -109,6 +124,7 @@ class Unigram : public Model {
   Trie trie_;
   std::vector<double> scores_;
   double unk_score_;
+  bool is_single_precision_;
 };
 
 }  // namespace tokcli

@@ -1,0 +1,134 @@
+""".model files, with sentencepiece as the judge."""
+
+import io
+import shutil
+import unicodedata
+
+import pytest
+import sentencepiece
+from hard_text import hard_strings
+from support import CODE, PROSE, call, hf, hub_file, lines_of, shared, write_json
+
+import tokcli
+
+PLAIN = [*lines_of(PROSE), *lines_of(CODE), "  a  b ", "", " "]
+HARD = [*PLAIN, "1xxx", "a</s>b", "Ａ\u0301", "ｶﾞ", "a\n\nb[SEP]猫 ▁", *hard_strings(1500)]
+
+
+def published(name):
+    if name == "mistral":
+        return shared("mistral/tokenizer.model.v1")
+    return hub_file(
+        *{
+            "t5": ("google-t5/t5-small", "spiece.model"),
+            "xlmr": ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model"),
+        }[name]
+    )
+
+
+def judge(path):
+    return sentencepiece.SentencePieceProcessor(model_file=str(path))
+
+
+def trained_by_sentencepiece(path, **options):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PLAIN),
+        model_writer=model,
+        vocab_size=800,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **options,
+    )
+    path.write_bytes(model.getvalue())
+    return path
+
+
+@pytest.mark.parametrize("name", ["mistral", "t5", "xlmr"])
+def test_published_models(name):
+    oracle, ours = judge(published(name)), tokcli.load(published(name))
+    udhr = [path.read_text(encoding="utf-8") for path in sorted(shared("udhr").glob("*.txt"))]
+    texts = [*HARD, *udhr, " ".join(udhr[:8])]  # the last one's score passes SentencePiece's reset
+    assert len(udhr) == 29
+    assert ours.encode_batch(texts) == oracle.encode(texts)
+    assert (ours.vocab_size, ours.eos_id, ours.unk_id) == (len(oracle), oracle.eos_id(), oracle.unk_id())
+    rows = [row for row in oracle.encode(PLAIN) if oracle.unk_id() not in row]
+    assert ours.decode_batch(rows) == oracle.decode(rows)
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"user_defined_symbols": ["[SEP]", "\n\n", "ｶ", "猫"], "control_symbols": ["<mask>"]},
+        {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+        {"add_dummy_prefix": False, "normalization_rule_name": "nmt_nfkc_cf", "split_by_whitespace": False},
+        {"normalization_rule_name": "identity", "unk_id": 3, "pad_id": 0},
+    ],
+    ids=["symbols", "bytes", "no prefix", "identity"],
+)
+def test_each_option(model_type, options, tmp_path, backend):
+    path = trained_by_sentencepiece(tmp_path / "m", model_type=model_type, **options)
+    texts = [*HARD[:400], PROSE.read_text() * 9]
+    assert tokcli.load(path).encode_batch(texts) == judge(path).encode(texts)
+
+
+@pytest.mark.parametrize("options", [{"model_type": "char"}, {"treat_whitespace_as_suffix": True}])
+def test_what_cannot_be_run_is_named(options, tmp_path):
+    with pytest.raises(tokcli.TokenizerError, match="cannot run"):
+        tokcli.load(trained_by_sentencepiece(tmp_path / "m.model", **options))
+
+
+@pytest.mark.parametrize("size", [3, 5000, -20])
+def test_a_cut_file(size, tmp_path):
+    (tmp_path / "a.model").write_bytes(published("mistral").read_bytes()[:size])
+    assert "download it again" in call("encode", "-t", tmp_path / "a.model", "--text", "a", status=1).err
+
+
+@pytest.mark.parametrize("name", ["mistral", "t5"])
+def test_to_hf_and_back(name, tmp_path):
+    warnings = call("convert", published(name), tmp_path / "t.json", "--verify", PROSE, "-q").err
+    assert "special and added tokens in text" in warnings
+    assert ("combining characters" in warnings, "ties between splits" in warnings) == (name == "t5",) * 2
+    assert [row.ids for row in hf(tmp_path / "t.json").encode_batch(PLAIN)] == judge(published(name)).encode(PLAIN)
+    call("convert", tmp_path / "t.json", tmp_path / "back.model")
+    assert judge(tmp_path / "back.model").encode(HARD) == judge(published(name)).encode(HARD)
+
+
+@pytest.mark.parametrize("name", ["mistral", "t5"])
+def test_published_json_to_model(name, tmp_path):
+    source = shared("mistral/tokenizer.json") if name == "mistral" else hub_file("google-t5/t5-small")
+    assert "no place for the template" in call("convert", source, tmp_path / "a.model").err
+    assert judge(tmp_path / "a.model").encode(PLAIN) == judge(published(name)).encode(PLAIN)
+
+
+@pytest.mark.parametrize("flags", [["--preset", "llama"], ["--preset", "t5"], ["--preset", "llama", "--lowercase"]])
+def test_our_presets(flags, tmp_path):
+    call("train", PROSE, CODE, *flags, "--vocab-size", 1000, "-o", tmp_path / "t.json")
+    call("convert", tmp_path / "t.json", tmp_path / "t.model", "--verify", PROSE)
+    texts = [*PLAIN, *(unicodedata.normalize("NFD", text) for text in PLAIN[:12]), "Ａ\u0301 ﬁ\u3000ｶﾞ\x85x\x01"]
+    oracle, ours = judge(tmp_path / "t.model"), tokcli.load(tmp_path / "t.json")
+    assert oracle.encode(texts) == ours.encode_batch(texts, add_special_tokens=False)
+    assert oracle.encode(HARD) == tokcli.load(tmp_path / "t.model").encode_batch(HARD)
+    assert (oracle.eos_id(), oracle.pad_id()) == (ours.eos_id, ours.pad_id)
+
+
+def test_a_real_difference_is_not_taken_for_the_librarys(tmp_path):
+    pieces = [["<unk>", 0], ["▁", -1], ["1", -2], ["2", -2], ["12", -2.5]]
+    stages = [{"type": "Metaspace"}, {"type": "Digits", "individual_digits": True}]
+    document = {
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": pieces},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": stages},
+    }
+    assert "the text " in call("convert", write_json(tmp_path / "t.json", document), tmp_path / "t.model", status=1).err
+
+
+def test_a_model_directory_runs_as_in_transformers(tmp_path):
+    shutil.copy(published("mistral"), tmp_path / "tokenizer.model")
+    shutil.copy(shared("mistral/tokenizer_config.json"), tmp_path)
+    assert tokcli.load(tmp_path).encode_batch(HARD) == [
+        row.ids for row in hf(shared("mistral/tokenizer.json")).encode_batch(HARD)
+    ]
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "XLMRobertaTokenizer"})
+    with pytest.raises(tokcli.TokenizerError, match="other ids"):
+        tokcli.load(tmp_path)

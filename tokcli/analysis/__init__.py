@@ -1,0 +1,1 @@
+"""What is measured about tokenizers, as plain data."""

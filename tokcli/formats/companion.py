@@ -1,0 +1,79 @@
+"""The file beside a bare vocabulary, which holds what that has no place for: the split rule, special tokens, roles."""
+
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+import orjson
+
+from tokcli.errors import TokenizerError, warn
+from tokcli.formats.text_files import naming, parse_json, read_utf8, split_lines
+from tokcli.formats.tokenizer_json import read_added_token
+from tokcli.models.base import Model
+from tokcli.pipeline.added_tokens import with_ids
+from tokcli.pipeline.definition import COMPONENTS, Definition
+from tokcli.pipeline.pipeline import ROLES, Pipeline
+from tokcli.pipeline.spec import Json, Spec, checked_id
+
+FORMAT, VERSION = "tokcli-companion", 1
+SUFFIX = ".tokcli.json"
+
+
+def companion_file(name: str, content: bytes, pipeline: Pipeline, **more: object) -> dict[str, bytes]:
+    """For the file with this name and content. `more` adds keys, or replaces them."""
+    definition = pipeline.definition
+    roles = {role: pipeline.role_id(role) for role in (*ROLES, *definition.roles)}
+    segmenter = definition.segmenter
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "crc32": _checksum(content),
+        **pipeline.components,
+        "added_tokens": [{"id": id_, **token._asdict()} for id_, token in sorted(pipeline.added.items())],
+        "roles": {role: None if id_ is None else pipeline.tokens[id_] for role, id_ in roles.items()},
+        "chat_template": definition.settings.get("chat_template"),
+        "moses": segmenter and vars(segmenter),
+        **more,
+    }
+    return {name + SUFFIX: orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)}
+
+
+def read_companion(path: str, content: bytes) -> Spec | None:
+    if not os.path.isfile(path + SUFFIX):
+        return None
+    with naming(path + SUFFIX):
+        spec = Spec(parse_json(read_utf8(path + SUFFIX)), "")
+        spec.choice("format", [FORMAT])
+        if spec.get("version", int) > VERSION:
+            raise TokenizerError(f"it has version {spec.get('version', int)}; upgrade tokcli to read it")
+        is_for_it = spec.get("crc32", int) == _checksum(content)
+    if not is_for_it:
+        warn(f"{path} has changed since {path + SUFFIX} was written for it; remove that if it no longer applies")
+    return spec
+
+
+def with_companion(model: Model, spec: Spec, components: Iterable[str] = COMPONENTS) -> Definition:
+    added = {
+        checked_id(item.get("id", int), item.path): read_added_token(item) for item in spec.children("added_tokens")
+    }
+    roles = spec.child("roles")
+    settings: Json = {"chat_template": spec.value["chat_template"]} if spec.value.get("chat_template") else {}
+    definition = Definition(
+        with_ids(model, added),
+        {name: spec.value.get(name) for name in components},
+        tuple(token for _, token in sorted(added.items())),
+        {role: roles.optional(role, str) for role in roles.value},
+        settings,
+    )
+    if not spec.value.get("moses"):
+        return definition
+    from tokcli.pipeline.moses import Moses
+
+    moses = spec.child("moses")
+    return replace(definition, segmenter=Moses(moses.get("lang", str), moses.get("lowercase", bool)))
+
+
+def _checksum(content: bytes) -> int:
+    """Of the lines, so that it survives other line ends."""
+    return zlib.crc32("\n".join(split_lines(content)).rstrip().encode())
