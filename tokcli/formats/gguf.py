@@ -158,6 +158,7 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
             else sp.MARKER + token
             for token, kind in zip(tokens, types, strict=True)
         )
+        notes.append("llama.cpp strips accents in a way of its own: ids may differ for Hangul and combining marks")
         fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
     elif isinstance(model, Bpe) and pipeline.is_byte_level:
         if model.prefix or model.suffix:
@@ -167,7 +168,7 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
         losses += [f"llama.cpp has no such split rule; the nearest is {rule.names[0]}"] * (not is_alike)
         losses += ["llama.cpp has no normalizer for byte-level BPE"] * bool(pipeline.components["normalizer"])
         notes += [
-            "llama.cpp knows letter case only in ASCII, so it may split words such as DÉJA"
+            "llama.cpp only approximates this split rule: ids may differ at accented capitals and combining marks"
         ] * rule.is_approximated
         fields = {"model": "gpt2", "pre": rule.names[0], "tokens": tokens, "token_type": types, "merges": merges}
     else:

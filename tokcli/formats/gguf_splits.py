@@ -29,7 +29,7 @@ class SplitRule(NamedTuple):
     patterns: tuple[str, ...]  # each splits what the one before has left
     ignores_merges: bool = False
     adds_bos: bool = False
-    is_approximated: bool = False  # llama.cpp tells upper from lower case only in ASCII
+    is_approximated: bool = False  # llama.cpp runs a simpler pattern
 
     @property
     def pre_tokenizer(self) -> Json:
@@ -66,7 +66,7 @@ def rule_named(name: str | None) -> SplitRule:
 
 
 def _is_gpt4(pre_tokenizer: Json | None) -> bool:
-    first, *rest = stages(pre_tokenizer, "pretokenizers") or [None]
+    first, *rest = stages(pre_tokenizer, "pretokenizers") or [{}]
     return first == split(GPT4_PATTERN) and [(s.get("use_regex"), s.get("add_prefix_space")) for s in rest] == [
         (False, False)
     ]
