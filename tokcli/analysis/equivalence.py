@@ -85,15 +85,15 @@ class Comparison:
         if not self._different:
             return None
         shortest = sorted(self._different, key=len)[:5]
-        text = min((_shrunk(text, lambda text: self._kind(text) == "real") for text in shortest), key=len)
+        text = min((shrunk(text, lambda text: self._kind(text) == "real") for text in shortest), key=len)
         return Difference(text, self._rows(text))
 
     def library_differences(self) -> Iterator[tuple[str, str]]:
         for kind, text in self.library_examples.items():
-            yield kind, _shrunk(text, lambda text, kind=kind: self._kind(text) == kind)  # type: ignore[misc]
+            yield kind, shrunk(text, lambda text, kind=kind: self._kind(text) == kind)  # type: ignore[misc]
 
     def _rows(self, text: str) -> tuple[Row, Row]:
-        first, second = (_encode(encoder, text) for encoder in self._encoders)
+        first, second = (encode_or_none(encoder, text) for encoder in self._encoders)
         return first, second
 
     def _kind(self, text: str) -> str | None:
@@ -147,14 +147,14 @@ def _without_segmenter(pipeline: Pipeline) -> Pipeline:
     return Pipeline(replace(definition, segmenter=None, components=definition.components | {"pre_tokenizer": splitter}))
 
 
-def _encode(encoder: Encoder, text: str) -> Row:
+def encode_or_none(encoder: Encoder, text: str) -> Row:
     try:
         return encoder.encode_text(to_bytes(text))[0]
     except UnencodableError:
         return None
 
 
-def _shrunk(text: str, holds: Callable[[str], bool]) -> str:
+def shrunk(text: str, holds: Callable[[str], bool]) -> str:
     """Take out ever smaller stretches, as long as what is left still shows it."""
     size = len(text)
     while size := size // 2 if size > 1 else 0:

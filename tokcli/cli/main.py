@@ -14,7 +14,7 @@ from tokcli.errors import TokcliError, TokcliWarning, UsageError
 if TYPE_CHECKING:
     from tokcli.cli.options import Command
 
-COMMANDS = ("train", "encode", "decode", "convert")
+COMMANDS = ("train", "encode", "decode", "inspect", "convert")
 
 
 class _TerminatedError(BaseException):

@@ -86,6 +86,10 @@ class ReadsBareFiles(Command):
     lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
 
     def load_bare(self, name: str, *, lang: str | None = None, literal_special: bool = False) -> Pipeline:
+        if name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):
+            raise TokenizerError(
+                "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
+            )
         hints: dict[str, Any] = {"preset": self.preset, "pattern": self.pattern, "vocab": self.vocab}
         return load_pipeline(name, **hints, lang=lang or self.lang, literal_special=literal_special)
 
@@ -105,7 +109,7 @@ class UsesTokenizer(ReadsBareFiles):
 
     @property
     def tokenizer_name(self) -> str:
-        return os.environ.get("TOKCLI_TOKENIZER") or DEFAULT_TOKENIZER if self.tokenizer is None else self.tokenizer
+        return default_tokenizer() if self.tokenizer is None else self.tokenizer
 
     @property
     def tokenizer_files(self) -> list[str]:
@@ -115,10 +119,6 @@ class UsesTokenizer(ReadsBareFiles):
         return self.load_with(self.tokenizer_name, self.lang, self.dictionary, literal_special)
 
     def load_with(self, name: str, lang: str | None, dictionary: str | None, literal_special: bool) -> Pipeline:
-        if name == DEFAULT_TOKENIZER and not os.path.exists(DEFAULT_TOKENIZER):
-            raise TokenizerError(
-                "there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train"
-            )
         load = self.load_bare if name == self.tokenizer_name else load_pipeline
         pipeline = load(name, lang=lang, literal_special=literal_special)
         if dictionary is None:
@@ -126,6 +126,10 @@ class UsesTokenizer(ReadsBareFiles):
         from tokcli.formats.dictionary import with_dictionary
 
         return with_dictionary(pipeline, dictionary)
+
+
+def default_tokenizer() -> str:
+    return os.environ.get("TOKCLI_TOKENIZER") or DEFAULT_TOKENIZER
 
 
 def tokenizer_files(name: str) -> list[str]:

@@ -57,6 +57,14 @@ class Bpe(Model):
             return [(self.pieces[word], 0, len(word))]
         return self._merge(self._symbols(word), dropout)
 
+    def merges_applied(self, word: str) -> list[tuple[int, str, str, str]]:
+        """In the order in which `tokenize` makes them: the rank, the two parts and the result."""
+        ranks: list[int] = []
+        if not (self.ignore_merges and word in self.pieces):
+            self._merge(self._symbols(word), None, applied=ranks)
+        triples = (self.merge_ids[3 * rank : 3 * rank + 3] for rank in ranks)
+        return [(rank, *map(self.tokens.__getitem__, ids)) for rank, ids in zip(ranks, triples, strict=True)]  # type: ignore[misc]
+
     def count_dropped(self, word: str) -> int:
         if self.unk_token is not None or (self.ignore_merges and word in self.pieces):
             return 0
@@ -118,7 +126,13 @@ class Bpe(Model):
                 unknown = [(self.require_unk_id(word[index]), index, index + 1)]
         return symbols + unknown
 
-    def _merge(self, symbols: list[Token], dropout: Dropout | None, stop_before: int | None = None) -> list[Token]:
+    def _merge(
+        self,
+        symbols: list[Token],
+        dropout: Dropout | None,
+        stop_before: int | None = None,
+        applied: list[int] | None = None,
+    ) -> list[Token]:
         ranks, count = self._ranks, len(symbols)
         ids = [symbol[0] for symbol in symbols] + [_MERGED_AWAY]  # the extra entry stands beyond both ends
         after = list(range(1, count + 2))
@@ -137,6 +151,8 @@ class Bpe(Model):
                 continue
             if self.merge_ids[3 * rank + 2] == stop_before:
                 break
+            if applied is not None:
+                applied.append(rank)
             ids[at], ids[after[at]] = self.merge_ids[3 * rank + 2], _MERGED_AWAY
             after[at] = after[after[at]]
             before[after[at]] = at

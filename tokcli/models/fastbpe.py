@@ -25,7 +25,13 @@ class FastBpe(Model):
     def _ranks(self) -> dict[tuple[str, str], int]:
         return {pair: rank for rank, pair in enumerate(self.merges)}
 
-    def tokenize(self, word: str) -> list[Token]:
+    def merges_applied(self, word: str) -> list[tuple[int, str, str, str]]:
+        """In the order in which `tokenize` makes them: the rank, the two parts and the result."""
+        ranks: list[int] = []
+        self.tokenize(word, ranks)
+        return [(rank, *self.merges[rank], "".join(self.merges[rank])) for rank in ranks]
+
+    def tokenize(self, word: str, applied: list[int] | None = None) -> list[Token]:
         symbols = [*word, WORD_END] if self.ends_apart else [*word[:-1], word[-1] + WORD_END]
         ranks, count = self._ranks, len(symbols)
         symbols.append("")  # "" stands beyond both ends, and for what is merged
@@ -44,6 +50,8 @@ class FastBpe(Model):
                     after[at] = after[after[at]]
                     before[after[at]] = at
                     merged += (before[at], at)
+                    if applied is not None:
+                        applied.append(rank)
             for at in merged:
                 if at >= 0 and (pair := (symbols[at], symbols[after[at]])) in ranks:
                     heappush(queue, (ranks[pair], at))

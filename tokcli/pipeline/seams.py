@@ -27,11 +27,15 @@ _CANDIDATES = [re.compile(kind) for kind in (r"(?<=\s)(?=\S)", r"\b|(?<=\d)(?=\D
 
 def find_seam(front: list[Step], data: bytes, *, errors: str) -> int:
     """A byte offset near the end of `data`, or 0 where none is known to be safe."""
+    return find_common_seam([front], data, errors=errors)
+
+
+def find_common_seam(fronts: list[list[Step]], data: bytes, *, errors: str) -> int:
     text = byte_alphabet.to_text(data[-_SEARCHED_BYTES:])
     for at in _candidates(text):
         left, right = text[max(at - _CONTEXT, 3) : at], text[at : min(at + _CONTEXT, len(text) - 3)]
         will_change = errors in ("replace", "skip") and _RAW_BYTE.search(left + right)
-        if not will_change and is_seam(front, left, right):
+        if not will_change and all(is_seam(front, left, right) for front in fronts):
             return len(data) - len(byte_alphabet.to_bytes(text[at:]))
     return 0
 

@@ -5,6 +5,7 @@
 #include "python_values.hpp"
 #include "rewrite.hpp"
 #include "rows.hpp"
+#include "text_counts.hpp"
 #include "trie_models.hpp"
 
 namespace tokcli {
@@ -14,7 +15,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 using std::string;
 using std::vector;
@@ -129,6 +130,16 @@ void bind_blocks(nb::module_& m) {
     });
     return to_bytes(ends);
   });
+  m.def("count_text", [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const vector<u32>& spaces) {
+    Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+    return unlocked_if_large(data.size(), [&] { return count_text(documents, {spaces}); });
+  });
+  m.def("count_changed",
+        [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const nb::bytes& decoded) {
+          Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+          std::string_view texts = view_of(decoded);
+          return unlocked_if_large(data.size(), [&] { return count_changed(documents, texts); });
+        });
   m.def("count_lines", [](const nb::bytes& data) {
     auto bytes = span_of<u8>(data);
     return unlocked_if_large(bytes.size(), [&] { return count_lines(bytes); });

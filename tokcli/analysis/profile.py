@@ -1,0 +1,124 @@
+"""A tokenizer by itself: its parts, whether it loses text, and how it is run."""
+
+from tokcli.analysis.equivalence import encode_or_none, shrunk
+from tokcli.analysis.faults import find_faults
+from tokcli.analysis.vocabulary import Vocabulary
+from tokcli.formats.export import kind_of
+from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native
+from tokcli.kernels.blocks import Documents
+from tokcli.kernels.decoder import RowDecoder, tokens_of
+from tokcli.kernels.encoder import EncoderPlan, UnencodableError
+from tokcli.kernels.lowering import lower_steps
+from tokcli.kernels.text_counts import SEPARATOR, count_changed
+from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import FastBpe
+from tokcli.pipeline.pipeline import ROLES, Pipeline
+from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
+from tokcli.pipeline.spec import Json
+from tokcli.pipeline.steps import Cut, Substitute
+from tokcli.text.byte_alphabet import to_text
+from tokcli.text.hard_strings import SENTENCES, hard_strings
+from tokcli.text.readable import contrasted, quoted, readable
+
+_PATTERNS = {GPT4_PATTERN: "cl100k", GPT4O_PATTERN: "o200k", LLAMA3_PATTERN: "Llama 3", QWEN2_PATTERN: "Qwen2"}
+_LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
+
+
+def outline(name: str, pipeline: Pipeline) -> Json:
+    return {"name": name, "model": kind_of(pipeline.model), "vocab_size": pipeline.id_limit}
+
+
+def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
+    pipeline, model = vocabulary.pipeline, vocabulary.pipeline.model
+    scripts, lengths = vocabulary.make_up()
+    roles = {role: pipeline.role_id(role) for role in ROLES}
+    merges = (
+        len(model.merge_ids) // 3 if isinstance(model, Bpe) else len(model.merges) if isinstance(model, FastBpe) else 0
+    )
+    loss = _first_loss(pipeline, plan)
+    return {
+        "merge_count": merges,
+        "byte_level": pipeline.is_byte_level,
+        "byte_fallback": model.byte_fallback,
+        "pipeline": _pipeline(pipeline),
+        "special_tokens": [
+            vocabulary.entry(id_) | {"roles": [role for role in roles if roles[role] == id_]}
+            for id_ in sorted({*pipeline.special_ids, *(id_ for id_ in roles.values() if id_ is not None)})
+        ],
+        "added_tokens": len(pipeline.added) - len(pipeline.special_ids),
+        "has_chat_template": bool(pipeline.definition.settings.get("chat_template")),
+        "lossless": loss is None,
+        "loss_example": loss,
+        "compiled": plan.is_compiled,
+        "speed_path": _speed_path(plan),
+        "scripts": scripts,
+        "token_lengths": lengths,
+        **find_faults(vocabulary),
+    }
+
+
+def _pipeline(pipeline: Pipeline) -> Json:
+    parts = {name: list(map(_stage, stages(pipeline.components[name], key))) for name, key in _LISTS.items()}
+    if pipeline.definition.segmenter:
+        parts["pre_tokenizer"].append("Moses")
+    if pipeline.definition.dialect:
+        parts["pre_tokenizer"] = []  # that one is only for HF
+    before, after = ([readable(pipeline.tokens.get(id_, "?")) for id_ in ids] for ids in pipeline.template.around(True))
+    return parts | {"template": [*before, "TEXT", *after]}
+
+
+def _stage(stage: Json) -> str:
+    kind, pattern = stage["type"], next(iter(stage.get("pattern", {}).values()), "")
+    if kind == "Split":
+        return f"Split ({_PATTERNS[pattern]})" if pattern in _PATTERNS else f"Split {quoted(pattern, 24)}"
+    if kind == "Replace":
+        return f"Replace {quoted(pattern, 12)} with {quoted(stage['content'], 12)}"
+    if kind == "Prepend":
+        return f"Prepend {quoted(stage['prepend'], 12)}"
+    return f"{kind} (lower case)" if stage.get("lowercase") else str(kind)
+
+
+def _first_loss(pipeline: Pipeline, plan: EncoderPlan) -> Json | None:
+    """The smallest hard string that does not come back from encoding and decoding."""
+    encoder, decoder = plan.new_encoder(), RowDecoder(pipeline)
+
+    def decoded(text: str) -> bytes | None:
+        ids = encode_or_none(encoder, text)
+        return None if ids is None else pipeline.decoder.decode_bytes(tokens_of(pipeline, ids))
+
+    def is_changed(text: str) -> bool:
+        return decoded(text) != text.encode()
+
+    failing = next(filter(is_changed, SENTENCES), None)
+    if failing is None:
+        texts = hard_strings()
+        documents = Documents.of([text.encode() for text in texts])
+        try:
+            changed, first = count_changed(documents, decoder.decode(encoder.encode(documents).rows, SEPARATOR))
+        except UnencodableError as error:
+            changed, first = 1, error.document
+        failing = texts[first] if changed else None
+    if failing is None:
+        return None
+    again = decoded(failing := shrunk(failing, is_changed))
+    shown = (readable(failing), None) if again is None else contrasted(failing, to_text(again))
+    return {"text": shown[0], "decoded": shown[1]}
+
+
+def _speed_path(plan: EncoderPlan) -> str:
+    if not is_native():
+        return f"Python, since the kernels are not in use; {HOW_TO_GET_NATIVE}"
+    if plan.model is None:
+        return "Python, since fastBPE merges strings that may have no id"
+    if not plan.is_compiled:
+        steps = plan.pipeline.steps
+        step = next(step for at, step in enumerate(steps, 1) if lower_steps(steps[:at]) is None)
+        reason = (
+            "a pattern cannot be compiled to a table"
+            if isinstance(step, Cut | Substitute)
+            else "Metaspace's 'first' follows a step that moves the start"
+        )
+        return f"Python steps and a compiled model, since {reason}"
+    if any(isinstance(step, Cut) for step in plan.stages.front):
+        return "compiled, with a word cache, since every step has a table"
+    return "compiled, but with no word cache, since nothing splits the text"
