@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
 BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/kernels/src/*)
 
-.PHONY: setup setup-all demo test lint test-sanitized fuzz check-install check-unicode format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized fuzz check-install check-unicode format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -30,7 +31,10 @@ demo: $(VENV)/package.stamp
 	PATH="$(BIN):$$PATH" sh scripts/demo.sh
 
 test: setup
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .

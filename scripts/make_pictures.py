@@ -14,7 +14,7 @@ from rich.text import Text
 
 ROOT = Path(__file__).resolve().parent.parent
 LANGUAGES = {"english": (0, 10), "french": (11, 14), "russian": (16, 19), "arabic": (20, 21), "chinese": (23, 25)}
-TEXT = "The ferry left at 6:45. 渡船晚了 🌧 غادرت"
+TEXT = "The ferry left at 6:45. 渡船晚了 🚢 غادرت"
 
 
 def tokcli(work: Path, *arguments: str | Path) -> str:
@@ -52,15 +52,17 @@ def main(work: Path) -> None:
     console.print(Text.from_ansi(re.split(r"\n\S*Tokens relative", shown)[0].rstrip()))
     picture = re.sub(r"@font-face \{.*?\}", "", console.export_svg(title="tokcli inspect"), flags=re.DOTALL)
     width, height = map(float, re.findall(r'viewBox="0 0 (\S+) (\S+)"', picture)[0])
-    screenshot(work, picture.replace("Fira Code", "DejaVu Sans Mono"), "terminal", int(width), int(height) + 90)
+    screenshot(work, picture.replace("Fira Code", "DejaVu Sans Mono"), "terminal", int(width), int(height))
 
     page = (work / "page.html").read_text(encoding="utf-8")
     for name, query in (("light", "not all"), ("dark", "all")):
         (work / f"{name}.html").write_text(page.replace("(prefers-color-scheme: dark)", query), encoding="utf-8")
+    # The light half shows the page's top, and the dark half goes on from there.
     frames = (
-        f'<iframe src="{name}.html" style="border:0;width:700px;height:2300px"></iframe>' for name in ("light", "dark")
+        f'<iframe src="{name}.html" style="border:0;position:absolute;width:760px;height:5000px;{place}"></iframe>'
+        for name, place in (("light", "left:0;top:0"), ("dark", "left:760px;top:-2000px"))
     )
-    screenshot(work, "".join(frames), "page", 1400, 2300)
+    screenshot(work, "".join(frames), "page", 1520, 2000)
 
 
 if __name__ == "__main__":

@@ -192,6 +192,11 @@ def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
         assert encoded.ids.count(ours.token_to_id("<|end|>")) == 2
 
 
+def test_roles_in_any_letter_case(model):
+    ours, messages = model("smollm2")[0], [{"role": "USER", "content": "a"}, {"role": "Assistant ", "content": "b"}]
+    assert ours.encode_chat(messages) == ours.encode_chat(chat("a", "b"))
+
+
 def test_one_bos(model):
     ours, _, directory = model("mistral")
     assert ours.encode_chat(chat("a", "b")).ids.count(1) == 1

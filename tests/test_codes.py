@@ -72,6 +72,7 @@ def test_it_applies_our_codes(tmp_path):
     assert tokcli.load(tmp_path / "fast").encode_batch(LINES) == source.encode_batch(LINES)
 
 
+@pytest.mark.slow
 def test_xlm(tmp_path):
     codes = shared("xlm-enfr/codes_enfr")
     call("convert", codes, tmp_path / "nmt", "--to", "subword-nmt")
@@ -80,7 +81,7 @@ def test_xlm(tmp_path):
 
 
 def test_fairseq(tmp_path):
-    (tmp_path / "d").write_text("the 9\nlo@@ 5\nw 5\n")
+    (tmp_path / "d").write_text("the 9\nlo@@ 5\nw 5\n  \n")
     assert call("encode", "-t", tmp_path / "d", "--text", "the lo@@ w x").out == "4 5 6 3 2\n"
     call("convert", tmp_path / "d", tmp_path / "t.json")
     assert hf(tmp_path / "t.json").encode("the lo@@ w x").ids == [4, 5, 6, 3, 2]

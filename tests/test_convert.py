@@ -24,6 +24,7 @@ def small_bpe(path, tokens, merges, **more):
 
 
 @pytest.mark.parametrize("name", [BERT, "google-t5/t5-small", "FacebookAI/roberta-base", "mistral"])
+@pytest.mark.slow
 def test_version_2_and_back(name, tmp_path):
     source = shared("mistral/tokenizer.json") if name == "mistral" else hub_file(name)
     call("convert", source, tmp_path / "v2.json", "--to", "hf2")
@@ -111,6 +112,7 @@ def test_another_kind_of_model_is_refused_even_with_losses(trained, tmp_path, fo
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TOKCLI_TEST_SEEDS", "0 4").split()[1])))
+@pytest.mark.slow
 def test_whatever_is_written_gives_the_same_ids(seed, tmp_path):
     """On other texts than those of the proof, for any pipeline and any format."""
     charsmap = read_json(hub_file("google-t5/t5-small"))["normalizer"]["precompiled_charsmap"]

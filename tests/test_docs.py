@@ -15,6 +15,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=page.name) for page in PAGES for code in examples(page)])
+@pytest.mark.slow
 def test_examples(code, monkeypatch, tmp_path):
     load = tokcli.load
 

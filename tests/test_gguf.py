@@ -39,6 +39,7 @@ def written_by_gguf(path, pre, tensors=0):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_vectors_directly_and_through_hf(name, tmp_path):
     path, (texts, rows) = shared(f"llamacpp/ggml-vocab-{name}.gguf"), vectors(name)
     assert len(rows) == 46

@@ -55,6 +55,7 @@ def hostile(trained, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_four_tokenizers_on_29_languages_fit_80_columns(gpt2):
     names = [gpt2, shared("qwen2.5"), hub_file("FacebookAI/xlm-roberta-base"), hub_file("google-t5/t5-small")]
     lines = call("inspect", *names, "--corpus", shared("udhr"), "--per-file").out.split("\n")

@@ -90,6 +90,7 @@ def test_decoded_text(published):
             assert ours.decode(ids, skip_special_tokens=skip) == expected
 
 
+@pytest.mark.slow
 def test_a_whole_file_streams_in_the_kernels(published):
     _, ours, _, oracle = published
     assert ours._plan(False, False).is_compiled
@@ -108,6 +109,7 @@ def test_load_then_save_changes_no_id(published, tmp_path):
     assert [encoding.ids for encoding in hf(tmp_path / "saved.json").encode_batch(texts)] == ours.encode_batch(texts)
 
 
+@pytest.mark.slow
 def test_the_file_that_version_1_saves(published, tmp_path):
     _, ours, path, _ = published
     hf1_ids(path, [], resave_to=tmp_path / "v2.json")
@@ -134,6 +136,7 @@ def test_llama_cpp_vectors(vectors, name, backend):
 
 
 @pytest.mark.parametrize("name", ON_THE_HUB)
+@pytest.mark.slow
 def test_by_name_from_the_hub(name):
     oracle, texts = hf(hub_file(name)), hard_strings(200)
     assert tokcli.load(name).encode_batch(texts) == [encoding.ids for encoding in oracle.encode_batch(texts)]

@@ -45,6 +45,7 @@ def trained_by_sentencepiece(path, **options):
 
 
 @pytest.mark.parametrize("name", ["mistral", "t5", "xlmr"])
+@pytest.mark.slow
 def test_published_models(name):
     oracle, ours = judge(published(name)), tokcli.load(published(name))
     udhr = [path.read_text(encoding="utf-8") for path in sorted(shared("udhr").glob("*.txt"))]
@@ -86,6 +87,7 @@ def test_a_cut_file(size, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mistral", "t5"])
+@pytest.mark.slow
 def test_to_hf_and_back(name, tmp_path):
     warnings = call("convert", published(name), tmp_path / "t.json", "--verify", PROSE, "-q").err
     assert "special and added tokens in text" in warnings
@@ -96,6 +98,7 @@ def test_to_hf_and_back(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mistral", "t5"])
+@pytest.mark.slow
 def test_published_json_to_model(name, tmp_path):
     source = shared("mistral/tokenizer.json") if name == "mistral" else hub_file("google-t5/t5-small")
     assert "no place for the template" in call("convert", source, tmp_path / "a.model").err

@@ -35,6 +35,7 @@ def judge(path, pattern, specials):
 
 
 @pytest.mark.parametrize("name", ["r50k_base", "cl100k_base", "o200k_base", "qwen"])
+@pytest.mark.slow
 def test_known_ranks_give_tiktokens_ids_in_hf(name, tmp_path, monkeypatch):
     path = shared(f"tiktoken/{name}.tiktoken")
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *arguments, **options: {})

@@ -31,6 +31,7 @@ def test_the_books_sentences():
 
 
 @pytest.mark.parametrize(("column", "lang"), [(0, "en"), (1, "fr")])
+@pytest.mark.slow
 def test_tokens_of_5000_lines(directory, oracle, column, lang):
     lines = [line.split("\t")[column] for line in lines_of(shared("en-fr/fra.txt"))[::28][:5000]]
     assert len(lines) == 5000

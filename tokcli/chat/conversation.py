@@ -76,6 +76,8 @@ def _message(value: Any, number: int) -> Message:
         message = _from_sharegpt(message, number)
     if not isinstance(message.get("role"), str):
         raise BadConversationError(f'message {number} has no "role" or "from": {quote(value)}')
+    if (role := message["role"].strip().lower()) in _SHAREGPT_ROLES.values():
+        message["role"] = role  # "Assistant" would be printed, and never labelled
     if not isinstance(message.get("content", ""), str | list | dict):
         raise BadConversationError(f"the content of message {number} is {quote(message['content'])}, not text")
     reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)

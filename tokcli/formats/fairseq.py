@@ -23,6 +23,8 @@ _LINE = re.compile(r"(.+?)[ \t]+[0-9]+( #fairseq:overwrite)?[ \t]*", re.DOTALL)
 def read_fairseq(data: bytes) -> dict[str, int]:
     vocab = {symbol: id_ for id_, symbol in enumerate(SPECIALS)}
     lines = split_lines(data)
+    while lines and not lines[-1].strip():
+        lines.pop()
     if not lines:
         raise TokenizerError("the file is empty; download it again")
     for number, line in enumerate(lines, 1):

@@ -5,22 +5,19 @@ from typing import Any
 
 from tokcli.errors import TokenizerError, UsageError
 from tokcli.formats import pieces as sp
-from tokcli.formats.bare_files import splittable_merges
-from tokcli.formats.export import Export, cannot_hold, filler, kind_of, tokens_by_id
-from tokcli.formats.gguf_file import metadata_file, read_metadata
-from tokcli.formats.gguf_splits import SplitRule, nearest_rule, rule_named
+from tokcli.formats.gguf_file import read_metadata
+from tokcli.formats.gguf_splits import SplitRule, rule_named
 from tokcli.formats.model_json import checked_merge_ids
 from tokcli.models.bpe import Bpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.dialect import Dialect
-from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import PRESETS, byte_level, template_around, wrapping
 from tokcli.pipeline.spec import Json, Spec, refuse
 
-_PREFIX = "tokenizer.ggml."
-_ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
+PREFIX = "tokenizer.ggml."
+ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 # What llama.cpp assumes where the file is silent.
 _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "gpt2": {},
@@ -33,7 +30,7 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
 def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
     values = read_metadata(path).values
     spec = Spec(
-        {key.removeprefix(_PREFIX): value for key, value in values.items() if key.startswith(_PREFIX)}, _PREFIX[:-1]
+        {key.removeprefix(PREFIX): value for key, value in values.items() if key.startswith(PREFIX)}, PREFIX[:-1]
     )
     if "tokens" not in spec.value:
         raise TokenizerError("this GGUF file holds no tokenizer; of a model in several parts, name the first")
@@ -42,7 +39,7 @@ def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
         raise UsageError(f"{path} holds its whole tokenizer; leave out --preset and --pattern")
     types = _listed(spec, "token_type", int, [sp.NORMAL] * len(tokens))
     ids = _DEFAULT_ROLES[kind] | {
-        role: spec.value[f"{key}_token_id"] for role, key in _ROLE_KEYS.items() if f"{key}_token_id" in spec.value
+        role: spec.value[f"{key}_token_id"] for role, key in ROLE_KEYS.items() if f"{key}_token_id" in spec.value
     }
     ids = {role: id_ for role, id_ in ids.items() if type(id_) is int and 0 <= id_ < len(tokens)}
     adds_bos = kind == "llama"
@@ -115,7 +112,7 @@ def _wordpiece(tokens: list[str], types: list[int], ids: dict[str, int]) -> Defi
     preset = PRESETS["bert"]
     tokens = [
         token
-        if kind != sp.NORMAL or _is_bracketed(token)
+        if kind != sp.NORMAL or is_bracketed(token)
         else token[1:]
         if token.startswith(sp.MARKER)
         else f"##{token}"
@@ -128,7 +125,7 @@ def _wordpiece(tokens: list[str], types: list[int], ids: dict[str, int]) -> Defi
     return Definition(model, components, _added(tokens, types), roles)
 
 
-def _is_bracketed(token: str) -> bool:
+def is_bracketed(token: str) -> bool:
     return token.startswith("[") and token.endswith("]")
 
 
@@ -142,75 +139,3 @@ def _chat_settings(values: dict[str, Any]) -> Json:
     if len(named) > 1:
         return {"chat_template": [{"name": name, "template": text} for name, text in named.items()]}
     return {"chat_template": named["default"]} if "default" in named else {}
-
-
-def write_gguf(pipeline: Pipeline, name: str) -> Export:
-    model, losses, notes = pipeline.definition.model, list[str](), list[str]()
-    tokens = [filler(id_) if token is None else token for id_, token in enumerate(tokens_by_id(pipeline))]
-    types = [_type_of(pipeline, id_) for id_ in range(len(tokens))]
-    fields: dict[str, Any]
-    if isinstance(model, WordPiece):
-        marked = (
-            token
-            if kind != sp.NORMAL or _is_bracketed(token)
-            else token[2:]
-            if token.startswith("##")
-            else sp.MARKER + token
-            for token, kind in zip(tokens, types, strict=True)
-        )
-        notes.append("llama.cpp strips accents in a way of its own: ids may differ for Hangul and combining marks")
-        fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
-    elif isinstance(model, Bpe) and pipeline.is_byte_level:
-        if model.prefix or model.suffix:
-            cannot_hold("GGUF", "byte-level BPE with word markers")
-        rule, is_alike = nearest_rule(pipeline.components["pre_tokenizer"], ignores_merges=model.ignore_merges)
-        merges, losses = splittable_merges(model.merges, "GGUF")
-        losses += [f"llama.cpp has no such split rule; the nearest is {rule.names[0]}"] * (not is_alike)
-        losses += ["llama.cpp has no normalizer for byte-level BPE"] * bool(pipeline.components["normalizer"])
-        notes += [
-            "llama.cpp only approximates this split rule: ids may differ at accented capitals and combining marks"
-        ] * rule.is_approximated
-        fields = {"model": "gpt2", "pre": rule.names[0], "tokens": tokens, "token_type": types, "merges": merges}
-    else:
-        fields = _scored_fields(pipeline)
-    roles = {role: pipeline.role_id(role) for role in _ROLE_KEYS}
-    before, after = pipeline.template.around(True)
-    roles |= {"bos": before[0]} if before else {}
-    roles |= {"sep" if isinstance(model, WordPiece) else "eos": after[-1]} if after else {}
-    fields |= {f"{_ROLE_KEYS[role]}_token_id": id_ for role, id_ in roles.items() if id_ is not None}
-    fields |= {} if isinstance(model, WordPiece) else {"add_bos_token": bool(before), "add_eos_token": bool(after)}
-    architecture = {"bert": "bert", "t5": "t5"}.get(fields["model"], "llama")  # llama.cpp loads no file without one
-    values = {"general.architecture": architecture} | {_PREFIX + key: value for key, value in fields.items()}
-    return Export({name: metadata_file(values | _chat_values(pipeline))}, losses, notes)
-
-
-def _type_of(pipeline: Pipeline, id_: int) -> int:
-    if id_ in pipeline.added:
-        return sp.CONTROL if id_ in pipeline.special_ids else sp.USER_DEFINED
-    return sp.NORMAL if id_ in pipeline.tokens else sp.UNUSED
-
-
-def _scored_fields(pipeline: Pipeline) -> dict[str, Any]:
-    pieces = sp.from_pipeline(pipeline, "GGUF")
-    if pieces.is_unigram == (sp.BYTE in pieces.types):
-        has = "with" if pieces.is_unigram else "without"
-        cannot_hold(
-            "GGUF", f"{kind_of(pipeline.model)} over characters {has} byte fallback, which llama.cpp cannot run"
-        )
-    fields: dict[str, Any] = {"model": "t5" if pieces.is_unigram else "llama", "pre": "default", "tokens": pieces.texts}
-    fields |= {"scores": pieces.scores, "token_type": pieces.types, "add_space_prefix": pieces.adds_prefix}
-    if pieces.is_unigram:
-        fields |= {"remove_extra_whitespaces": pieces.removes_extra_spaces}
-        fields |= {"precompiled_charsmap": pieces.charsmap} if pieces.charsmap else {}
-    return fields
-
-
-def _chat_values(pipeline: Pipeline) -> dict[str, Any]:
-    saved = pipeline.definition.settings.get("chat_template")
-    if not isinstance(saved, list):
-        return {"tokenizer.chat_template": saved} if isinstance(saved, str) else {}
-    named = {str(entry.get("name")): str(entry.get("template")) for entry in saved if isinstance(entry, dict)}
-    values: dict[str, Any] = {
-        f"tokenizer.chat_template.{name}".removesuffix(".default"): text for name, text in named.items()
-    }
-    return values | {"tokenizer.chat_templates": [name for name in named if name != "default"]}

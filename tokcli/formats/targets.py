@@ -25,7 +25,7 @@ FORMATS = {
     "vocab-txt": _Format("vocab_files.write_vocab_txt", "vocab.txt"),
     "tiktoken": _Format("tiktoken.write_tiktoken", "tokenizer.tiktoken"),
     "sentencepiece": _Format("sentencepiece.write_sentencepiece", "tokenizer.model", holds_settings=False),
-    "gguf": _Format("gguf.write_gguf", "tokenizer.gguf"),
+    "gguf": _Format("gguf_writer.write_gguf", "tokenizer.gguf"),
     "fastbpe": _Format("codes.write_fastbpe", "codes"),
     "subword-nmt": _Format("codes.write_subword_nmt", "codes"),
     "fairseq": _Format("fairseq.write_fairseq", "dict.txt"),

@@ -112,8 +112,8 @@ def _details(title: str, corpora: Named) -> Iterator[Block]:
         yield Note(_RANKING)
     curves = {name: [(rank, count) for rank, count in c["rank_frequency"]] for name, c in corpora.items()}
     yield Chart("Rank against frequency", "rank of the token", "uses", curves, log_y=True)
-    bins = {name: [(max(b["from"], 0.5), b["documents"]) for b in c["length_histogram"]] for name, c in corpora.items()}
-    yield Chart("Document lengths", "tokens, from this to twice as many", "documents", bins)
+    bins = {name: [(b["to"] + 1, b["documents"]) for b in c["length_histogram"]] for name, c in corpora.items()}
+    yield Chart("Document lengths", "tokens: under this, and at least half of it", "documents", bins)
     for name, corpus in corpora.items():
         yield Heading(f"{name} on {title[0].lower() + title[1:] if title == 'All corpora' else title}")
         yield Facts(list(_examples(corpus)))
