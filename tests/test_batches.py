@@ -180,6 +180,7 @@ def test_every_position_can_be_restored(tokenizer, corpus, kind, options):
     for done, state in enumerate(states):
         restored = make()
         restored.load_state_dict(state)
+        assert restored.epoch == 3
         assert plain(restored) == whole[done:], done
     assert plain(restored) == whole  # the next loop starts from the beginning
 
@@ -230,6 +231,30 @@ def test_swapping_the_tokenizer(tokenizer, extended, corpus):
     ]
     with pytest.raises(tokcli.UsageError, match="does not keep the id 600"):
         batches.set_tokenizer(tokenizer)
+
+
+@pytest.mark.parametrize("shuffle", [0, 300])
+def test_a_source_that_can_be_read_only_once(tokenizer, shuffle):
+    texts = [str(number) for number in range(1000)]
+    batches = tokcli.causal_batches(tokenizer, texts=iter(texts), batch_size=2, length=33, shuffle=shuffle)
+    made = []
+    for batch in batches:
+        made.append(batch)
+        batches.set_tokenizer(tokenizer)
+    assert plain(made) == plain(tokcli.causal_batches(tokenizer, texts=texts, batch_size=2, length=33, shuffle=shuffle))
+    with pytest.raises(tokcli.UsageError, match="one loop"):
+        iter(batches)
+
+
+def test_ranks_with_seeds_of_their_own_and_blank_lines_in_turn(tokenizer, tmp_path):
+    for file in range(5):
+        (tmp_path / f"{file}.txt").write_text("".join(f"{file} {line}\n\n" for line in range(100)) + "last\n" * file)
+    options = {"batch_size": 2, "length": 64, "shuffle": 50, "world_size": 2}
+    shares = [
+        documents_of(tokenizer, tokcli.causal_batches(tokenizer, tmp_path, rank=r, seed=r, **options)) for r in (0, 1)
+    ]
+    assert sorted(shares[0] + shares[1]) == sorted(line for path in tmp_path.iterdir() for line in lines_of(path))
+    assert all(200 < share.count("") < 300 for share in shares)
 
 
 def test_an_endless_source_is_read_as_needed(tokenizer):
@@ -296,6 +321,10 @@ def test_position_and_swap_through_a_dataloader(tokenizer, extended, corpus):
     restored.load_state_dict(batches.state_dict())
     with pytest.raises(tokcli.UsageError, match="2 workers"):
         next(rest)
+    with pytest.raises(tokcli.UsageError, match="track"):
+        untracked, _ = make()
+        untracked.load_state_dict(batches.state_dict())
+        list(data.DataLoader(untracked, batch_size=None, num_workers=2))
     batches.set_tokenizer(extended)
     later = rows_of(loop)
     assert sorted(extended.decode_batch(rows_of(first) + later)) == sorted(corpus[1])

@@ -16,6 +16,7 @@ import tokcli
 from tokcli.chat.encoder import ChatEncoder
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+pytestmark = pytest.mark.filterwarnings("ignore:the chat template leaves out")
 MODELS = ("qwen2", "qwen2.5", "qwen3", "mistral", "smollm2")
 PROPERTIES = {"city": {"type": "string", "description": "Its <name> & 国"}}
 FUNCTION = {
@@ -46,6 +47,7 @@ CONVERSATIONS = [
     chat("Ask1", "<think>\nSay0 hm\n</think>\n\nSay1", "Ask2", "<think>\nSay3 hm\n</think>\n\nSay2"),
     chat("Ask1", "Say1", "Ask2"),
     WITH_CALL,
+    [*WITH_CALL[:1], *[WITH_CALL[1] | {"thinking": "hm"}, WITH_CALL[2]] * 2, WITH_CALL[3]],
 ]
 # What ends an answer in the middle of a conversation, and the last one; read from the templates' sources.
 ENDS = {
@@ -192,6 +194,40 @@ def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
         assert encoded.ids.count(ours.token_to_id("<|end|>")) == 2
 
 
+def test_what_a_template_passes_over_is_warned_of(model):
+    for name, messages, what in (
+        ("smollm2", WITH_CALL, "tool calls"),
+        ("qwen2.5", [{"role": "gpt", "content": "c"}, *chat("a", "b")], "'gpt'"),
+    ):
+        with pytest.warns(tokcli.TokcliWarning, match=what):
+            tokcli.load(model(name)[2]).encode_chat(messages)
+
+
+def test_a_call_that_only_the_next_turn_ends(trained, tmp_path):
+    call("convert", trained, tmp_path / "glm.json", "--special", "<|observation|>")
+    ours, template = tokcli.load(tmp_path / "glm.json"), shared("chat-templates/GLM-4.6.jinja").read_text()
+    assert answers(ours, ours.encode_chat(WITH_CALL, chat_template=template))[0].endswith("</tool_call><|observation|>")
+
+
+def test_training_data_needs_an_answer_and_follows_the_date(trained, tmp_path, monkeypatch):
+    (tmp_path / "t").write_text("{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    command = [
+        "encode",
+        "-t",
+        trained,
+        "--chat-template",
+        tmp_path / "t",
+        "--resume",
+        "-o",
+        tmp_path / "a.bin",
+        "--text",
+    ]
+    assert "nothing to learn" in call(*command, "a question", status=1).err
+    for epoch, is_same in (("0", False), ("0", True), ("1700000000", False)):
+        monkeypatch.setenv("SOURCE_DATE_EPOCH", epoch)
+        assert ("up to date" in call(*command, json.dumps(chat("a", "b"))).err) == is_same
+
+
 def test_roles_in_any_letter_case(model):
     ours, messages = model("smollm2")[0], [{"role": "USER", "content": "a"}, {"role": "Assistant ", "content": "b"}]
     assert ours.encode_chat(messages) == ours.encode_chat(chat("a", "b"))
@@ -266,6 +302,7 @@ def test_tools_from_records_and_from_a_file(model, tmp_path):
     [
         (chat("only a question"), "nothing to learn"),
         (chat("a", " "), "nothing to learn"),
+        ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("c", "")], "nothing to learn"),
         ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0}], "nothing to learn"),
         (chat("a " * 200, "b"), "nothing to learn from in its first 64 tokens"),
         ([], "not a list of messages"),

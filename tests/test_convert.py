@@ -159,6 +159,34 @@ def test_edits_move_no_id(gpt2, tmp_path):
     assert "spells other text" in call("convert", gpt2, tmp_path / "t.json", "--add-token", "é", status=2).err
 
 
+def test_a_new_bos_takes_the_old_ones_place(gpt2, tmp_path):
+    call("convert", hub_file(BERT), tmp_path / "a.json", "--bos-token", "<s>", "--bos")
+    pair = hf(tmp_path / "a.json").encode("a", "b")
+    assert (pair.tokens, pair.type_ids) == (["<s>", "a", "[SEP]", "b", "[SEP]"], [0, 0, 0, 1, 1])
+    call("convert", gpt2, tmp_path / "b.json", "--bos", "--eos")
+    assert hf(tmp_path / "b.json").encode("a").ids == [50256, 64, 50256]
+    assert "--special" in call("convert", gpt2, tmp_path / "c.json", "--pad-token", "!", status=2).err
+
+
+def test_padding_takes_no_name_twice(trained, tmp_path):
+    call("convert", trained, tmp_path / "a.json", "--special", "<|unused_602|>", "--pad-to-multiple-of", 8)
+    assert sorted(hf(tmp_path / "a.json").get_vocab().values()) == list(range(608))
+
+
+def test_a_directory_gives_a_model_what_the_source_did(trained, tmp_path):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "chat_template.jinja").write_text("old")
+    (tmp_path / "new").write_text("new")
+    call("convert", hub_file(BERT), tmp_path, "--special", "<x>", "--chat-template", tmp_path / "new")
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    assert (loaded("a", "b").token_type_ids, loaded.chat_template) == ([0, 0, 0, 1, 1], "new")
+    assert "<x>" in loaded.all_special_tokens
+    call("convert", trained, tmp_path / "other.json")
+    for source, target in ((tmp_path, tmp_path / "tokenizer_config.json"), (tmp_path / "other.json", tmp_path)):
+        assert "input too" in call("convert", source, target, status=2).err
+
+
 def test_edits_beyond_a_gap(tmp_path):
     model = {"type": "WordLevel", "vocab": {"a": 0, "b": 5}, "unk_token": "a"}
     call(
@@ -183,4 +211,5 @@ def test_what_a_file_cannot_keep_is_said(tmp_path):
 def test_usage(trained, tmp_path):
     assert "--to" in call("convert", trained, tmp_path / "out", status=2).err
     assert "SOURCE and a DEST" in call("convert", trained, status=2).err
+    assert "--verify" in call("convert", trained, tmp_path / "a.json", "--field", "x", status=2).err
     assert "input too" in call("convert", trained, trained, status=2).err

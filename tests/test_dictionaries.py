@@ -122,6 +122,7 @@ def test_another_tokenizers_dictionary(trained):
     [
         ("i don 't know , it 's 5 % ( or less ) !", "i don't know, it's 5% (or less)!"),
         ("c 'est l' homme qu 'il a vu aujourd 'hui ?", "c'est l'homme qu'il a vu aujourd'hui?"),
+        ("C ' est l ' homme aujourd ' hui .", "C'est l'homme aujourd'hui."),
         ("he said 'tis 'hello' to the boys' mother", "he said 'tis 'hello' to the boys' mother"),
         ("i do n't and don ' t\n .", "i don't and don't\n ."),
     ],

@@ -89,6 +89,12 @@ def test_an_unknown_split_rule_is_refused(pre, problem, tmp_path):
     assert call("encode", "-t", path, "--preset", "gpt2", "--text", "ab").out == "2\n"
 
 
+def test_a_token_added_to_wordpiece_is_found_only_as_typed(tmp_path):
+    call("convert", hub_file("google-bert/bert-base-uncased"), tmp_path / "a.gguf", "--add-token", "covid19")
+    rows = tokcli.load(tmp_path / "a.gguf").encode_batch(["covid19", "Covid19"], add_special_tokens=False)
+    assert rows == [[30522], [2522, 17258, 16147]]
+
+
 def test_a_split_rule_with_no_name_is_a_loss(tmp_path):
     call("train", PROSE, "--pattern", r"\S+|\s", "--vocab-size", 400, "-o", tmp_path / "t.json")
     assert "no such split rule" in call("convert", tmp_path / "t.json", tmp_path / "a.gguf", status=1).err

@@ -285,6 +285,11 @@ def test_replacing_one_tokenizer_with_another(trained, gpt2, tmp_path):
     assert [other[key] for key in ("shared_tokens", "moved_ids", "only_in_first", "only_in_second")] == counts
 
 
+def test_a_template_changes_the_ids(trained, tmp_path):
+    call("convert", trained, tmp_path / "bos.json", "--bos")
+    assert not report(trained, tmp_path / "bos.json")["comparisons"][0]["splits_alike"]
+
+
 def test_checks(trained):
     corpora = ["--corpus", PROSE, "--corpus", CODE]
     passing = [
@@ -295,6 +300,7 @@ def test_checks(trained):
         "round_trip_rate>=99.9%",
         "model=BPE",
         "scripts.Khmer<1",
+        "all_corpora.documents==66",
         "faults.missing_bytes==0",
         "can_replace",
     ]
@@ -316,6 +322,8 @@ def test_checks(trained):
         (["--check", "vocab_size>many"], "a number"),
         (["--check", "moved_ids==0"], "two tokenizers"),
         (["--check", "__import__('os')"], "is not a figure"),
+        (["--check", "scripts.Latn<=0"], "did you mean scripts.Latin?"),
+        (["--unit", "file"], "add --corpus"),
         (["--sweep"], "need --corpus"),
         (["--explain"], "need --text"),
         (["--corpus", PROSE, "--sizes", "5"], "from 261 to 600"),

@@ -108,6 +108,7 @@ def test_finished_text_is_not_encoded_again(trained, inputs, tmp_path, small_blo
     size, sizes, encode = (inputs / "a.txt").stat().st_size, [], NativeEncoder.encode
     stopped(size * 3 // 4 // 400, *command)
     monkeypatch.setattr(NativeEncoder, "encode", lambda *a: sizes.append(len(a[1].data)) or encode(*a))
+    assert "did not finish" in call("decode", tmp_path / "o", "-t", trained).err
     call(*command, "--resume")
     assert 0 < sum(sizes) < size / 2
 

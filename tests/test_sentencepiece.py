@@ -90,7 +90,7 @@ def test_a_cut_file(size, tmp_path):
 @pytest.mark.slow
 def test_to_hf_and_back(name, tmp_path):
     warnings = call("convert", published(name), tmp_path / "t.json", "--verify", PROSE, "-q").err
-    assert "special and added tokens in text" in warnings
+    assert "special tokens that the text spells" in warnings
     assert ("combining characters" in warnings, "ties between splits" in warnings) == (name == "t5",) * 2
     assert [row.ids for row in hf(tmp_path / "t.json").encode_batch(PLAIN)] == judge(published(name)).encode(PLAIN)
     call("convert", tmp_path / "t.json", tmp_path / "back.model")
@@ -114,6 +114,31 @@ def test_our_presets(flags, tmp_path):
     assert oracle.encode(texts) == ours.encode_batch(texts, add_special_tokens=False)
     assert oracle.encode(HARD) == tokcli.load(tmp_path / "t.model").encode_batch(HARD)
     assert (oracle.eos_id(), oracle.pad_id()) == (ours.eos_id, ours.pad_id)
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+def test_user_symbols_bring_no_prefix_in_hf(model_type, tmp_path):
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "byte_fallback": True}
+    path = trained_by_sentencepiece(
+        tmp_path / "m", model_type=model_type, user_defined_symbols=["er", "▁▁", "a|.", "\n"], **options
+    )
+    texts = [*PLAIN, "ferry a|.  b\nc"]
+    call("convert", path, tmp_path / "t.json", "--verify", PROSE)
+    assert [row.ids for row in hf(tmp_path / "t.json").encode_batch(texts)] == judge(path).encode(texts)
+    call("convert", tmp_path / "t.json", tmp_path / "back.model")
+    assert judge(tmp_path / "back.model").encode(texts) == judge(path).encode(texts)
+
+
+def test_only_special_tokens_are_excused(tmp_path):
+    assert (
+        "the text 'a b'"
+        in call("convert", published("mistral"), tmp_path / "a.model", "--add-token", "a b", status=1).err
+    )
+
+
+def test_llamacpp_cannot_merge_spaces_without_a_prefix(tmp_path):
+    path = trained_by_sentencepiece(tmp_path / "m", add_dummy_prefix=False)
+    assert "the text " in call("convert", path, tmp_path / "a.gguf", status=1).err
 
 
 def test_a_real_difference_is_not_taken_for_the_librarys(tmp_path):

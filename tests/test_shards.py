@@ -291,8 +291,27 @@ def test_a_version_1_manifest_opens(tmp_path):
 
 def test_a_manifest_is_not_part_of_the_corpus(trained, tmp_path):
     (tmp_path / "a.txt").write_bytes(PROSE.read_bytes())
-    call("encode", tmp_path, "-t", trained, "--dtype", "uint32", "-o", tmp_path / "a.bin")
+    command = ["encode", tmp_path, "-t", trained, "--shard-tokens", 500, "--resume", "-o", tmp_path / "new/a.jsonl"]
+    call(*command)
+    assert "up to date" in call(*command).err
     assert call("encode", tmp_path, "-t", trained).out == call("encode", PROSE, "-t", trained).out
+
+
+def test_a_directory_is_checked_against_its_manifest(trained, tmp_path):
+    call("encode", PROSE, "-t", trained, "--format", "bin", "--shard-tokens", 500, "-o", tmp_path)
+    (tmp_path / "spare.bin").write_bytes(b"a\0")
+    decoded = call("decode", tmp_path, "-t", trained)
+    assert (decoded.stdout, "left out 1 file" in decoded.err) == (PROSE.read_bytes(), True)
+    (tmp_path / "train_000001.bin").unlink()
+    assert "train_000001.bin: no such file" in call("decode", tmp_path, "-t", trained, status=1).err
+
+
+def test_another_runs_output_is_not_taken_for_the_held_out_split(trained, corpus, tmp_path):
+    call("encode", PROSE, "-t", trained, "-o", tmp_path / "val.bin")
+    assert (
+        "belongs to"
+        in call("encode", corpus[0], "-t", trained, "--val-fraction", 0.1, "-o", tmp_path / "train.bin", status=1).err
+    )
 
 
 def test_other_files_are_not_lost(trained, corpus, tmp_path):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from tokcli.analysis.vocabulary import SCRIPT_NAMES
 from tokcli.errors import UsageError, quote
 from tokcli.pipeline.spec import Json
 
@@ -48,11 +49,11 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
         name: (is_of_corpus, value) for is_of_corpus, _, scope in _scopes(sample) for name, value in _figures(scope)
     }
     for check in checks:
-        if check.figure not in known and not check.figure.startswith("scripts."):
+        if check.figure not in known:
             close = difflib.get_close_matches(check.figure, known, n=1)
             remedy = f"did you mean {close[0]}?" if close else "--json shows them all; comparing takes two tokenizers"
             raise UsageError(f"--check: there is no figure {quote(check.figure)}; {remedy}")
-        is_of_corpus, value = known.get(check.figure, (False, 0))
+        is_of_corpus, value = known[check.figure]
         if is_of_corpus and not has_corpora:
             raise UsageError(f"--check: {check.figure} is measured on text; add --corpus")
         if isinstance(value, str) != isinstance(check.limit, str):
@@ -70,8 +71,8 @@ def run_checks(checks: list[Check], report: Json) -> list[Json]:
     for _, subject, scope in _scopes(report):
         found = dict(_figures(scope))
         for check in checks:
-            if check.figure in found or (check.figure.startswith("scripts.") and "scripts" in scope):
-                value = found.get(check.figure, 0)
+            if check.figure in found:
+                value = found[check.figure]
                 results.append(
                     {"check": check.expression, "subject": subject, "value": value, "passed": check.holds(value)}
                 )
@@ -80,7 +81,11 @@ def run_checks(checks: list[Check], report: Json) -> list[Json]:
 
 def _scopes(report: Json) -> Iterator[tuple[bool, str, Json]]:
     for tokenizer in report["tokenizers"]:
-        yield False, tokenizer["name"], tokenizer
+        yield (
+            False,
+            tokenizer["name"],
+            tokenizer | {"scripts": dict.fromkeys(SCRIPT_NAMES, 0) | tokenizer.get("scripts", {})},
+        )
         for corpus in tokenizer["corpora"]:
             yield True, f"{tokenizer['name']} on {corpus['name']}", corpus
     for comparison in report["comparisons"]:
@@ -89,8 +94,8 @@ def _scopes(report: Json) -> Iterator[tuple[bool, str, Json]]:
 
 def _figures(scope: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in scope.items():
-        if isinstance(value, dict) and name in ("faults", "lengths", "scripts", "token_lengths"):
-            yield from _figures(value, f"{name}.")
+        if isinstance(value, dict) and name in ("faults", "lengths", "scripts", "token_lengths", "all_corpora"):
+            yield from _figures(value, f"{prefix}{name}.")
         elif name == "model" or (
             isinstance(value, int | float | None) and name not in ("loss_example", "round_trip_failure")
         ):

@@ -40,11 +40,14 @@ class Comparison:
         self._encoders = [plan.new_encoder() for plan in plans]
         self._is_compiled = all(plan.is_compiled for plan in plans)
         self._crosses_libraries = first.definition.dialect != second.definition.dialect
-        spellings = sorted({t.content for p in self._pipelines for t in p.added.values()}, key=len, reverse=True)
+        dialects = [pipeline.definition.dialect for pipeline in self._pipelines]
+        are_text = any(dialect and not dialect.finds_special_tokens for dialect in dialects)
+        specials = {t.content for p in self._pipelines for t in p.added.values() if t.special and are_text}
+        spellings = sorted(specials, key=len, reverse=True)
         self._spelled = re.compile("|".join((*map(re.escape, spellings), _BYTE_TOKEN.pattern)))
         steps = (step for pipeline in self._pipelines for step in pipeline.steps)
         self._has_charsmap = any(isinstance(step, Charsmap | LongestKeys) for step in steps)
-        self.texts = 0
+        self.texts = self.excused = 0  # all that were compared, and those on which only the libraries differ
         self._different: list[str] = []
         self.library_examples: dict[str, str] = {}  # the shortest text, by the kind of difference
 
@@ -78,8 +81,9 @@ class Comparison:
                 break
             if (kind := self._kind(text)) == "real":
                 self._different.append(text)
-            elif kind and len(text) < len(self.library_examples.get(kind, text + ".")):
-                self.library_examples[kind] = text
+            elif kind:
+                self.excused += 1
+                self.library_examples[kind] = min(self.library_examples.get(kind, text), text, key=len)
 
     def smallest_difference(self) -> Difference | None:
         if not self._different:
@@ -107,7 +111,7 @@ class Comparison:
             return "ties between splits, whose scores SentencePiece sums in 32 bits"
         if len(parts := self._spelled.split(text)) > 1:
             is_real = any(self._kind(part) == "real" for part in parts)
-            return "real" if is_real else "special and added tokens in text, which only HF cuts out beforehand"
+            return "real" if is_real else "special tokens that the text spells, which only HF finds"
         bare = "".join(text[start] for start, _ in graphemes(text))
         if self._has_charsmap and bare != text and self._kind(bare) != "real":
             return "combining characters, which the two normalize differently"

@@ -33,9 +33,7 @@ def compare(first: Vocabulary, second: Vocabulary) -> Json:
         need = f"the embedding needs {plural(more_rows, 'more row')}" if more_rows else "their rows are untrained"
         verdict = f"Not as it is: every id is kept, but for {plural(untrained, 'new token')} {need}"
     else:
-        verdict = "Yes: every id is kept" + (
-            f", though some text is split differently, such as {difference}" if difference else ""
-        )
+        verdict = "Yes: every id is kept" + (f", though ids differ for {difference}" if difference else "")
     return {
         "shared_tokens": len(old) - lost,
         "only_in_first": lost,
@@ -57,6 +55,8 @@ def _word_start(vocabulary: Vocabulary) -> tuple[bool, bytes, bytes]:
 
 
 def _difference(first: Vocabulary, second: Vocabulary) -> str | None:
+    if first.pipeline.template.around(True) != second.pipeline.template.around(True):
+        return "any text, by the BOS and EOS around it"
     comparison = Comparison(first.pipeline, second.pipeline)
     texts = hard_strings()[:_TEXTS] + [
         token.content for one in (first, second) for token in one.pipeline.added.values()

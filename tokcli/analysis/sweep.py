@@ -29,7 +29,7 @@ class Sweep:
         self._order = self._parts_first()
         # Otherwise a smaller vocabulary is one that no trainer would have given, and the counts are estimates.
         self.is_exact = self._order == list(self._parts) and not model.ignore_merges
-        self.largest = pipeline.id_limit
+        self.largest = len(pipeline.tokens)
         self.smallest = self.largest - len(self._order)
 
     def usual_sizes(self) -> list[int]:

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache, cached_property
 
-from tokcli.errors import InputError
-from tokcli.kernels.decoder import unknown_id_message
 from tokcli.models.base import byte_token
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
@@ -47,8 +45,6 @@ class Vocabulary:
 
     def entry(self, id_: int) -> Json:
         pipeline = self.pipeline
-        if id_ not in pipeline.tokens:
-            raise InputError(unknown_id_message(pipeline, id_).partition(";")[0] + "; look up another")
         kind = "special" if id_ in pipeline.special_ids else "added" if id_ in pipeline.added else "normal"
         kind = "byte" if id_ in self.byte_ids else kind
         return {"id": id_, "text": readable(self.texts[id_]), "token": pipeline.tokens[id_], "kind": kind}
@@ -97,6 +93,8 @@ _PRECEDENCE = {
     "symbols": 3,
     "white space": 4,
 }
+
+SCRIPT_NAMES = (*_PRECEDENCE, "special and added")
 
 
 def _script(text: str) -> str:

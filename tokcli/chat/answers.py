@@ -56,7 +56,9 @@ class AnswerFinder:
                 limit = min((place[0] for later, place in places.items() if later > index), default=len(text))
                 if (at := text.find(calls, done, limit)) < 0:
                     raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
-                span = min(at, span[0] if span else at), at + len(calls)
+                # Where a turn has no end of its own, the marker of the next one ends it.
+                following_marker = self._marker.match(text, at + len(calls)) if turns.may_end_bare else None
+                span = min(at, span[0] if span else at), following_marker.end() if following_marker else at + len(calls)
             elif span:
                 following = [later["role"] for later in conversation.messages[index + 1 : index + 2]]
                 may_be_open = following == ["assistant"] or (turns.may_end_bare and following != ["user"])
@@ -177,12 +179,16 @@ class AnswerFinder:
         if not message.get("tool_calls"):
             return ""
 
+        # A template may drop what was said beside earlier calls once an answer in words follows.
+        history = [
+            _only_calls(earlier) if earlier.get("tool_calls") else earlier for earlier in conversation.messages[:index]
+        ]
+
         def last_turn(**fields: Any) -> str:
-            messages = [*conversation.messages[:index], {"role": "assistant", **fields}]
+            messages = [*history, {"role": "assistant", **fields}]
             return render(conversation.with_messages(messages), False)
 
-        silence = {"content": ""} if "content" in message else {}
-        with_calls, in_words = last_turn(**silence, tool_calls=message["tool_calls"]), last_turn(content=_PROBES[1])
+        with_calls, in_words = last_turn(**_only_calls(message)), last_turn(content=_PROBES[1])
         if with_calls == in_words.replace(_PROBES[1], ""):
             return ""  # the template has no place for them
         start = len(commonprefix((with_calls, in_words)))
@@ -195,6 +201,12 @@ class AnswerFinder:
 
 
 _SPACES = re.compile(r"\s*+")
+
+
+def _only_calls(message: Message) -> Message:
+    return {"role": "assistant", "tool_calls": message["tool_calls"]} | (
+        {"content": ""} if "content" in message else {}
+    )
 
 
 def _has_text(part: Any) -> bool:

@@ -1,15 +1,17 @@
 """A conversation to text, ids and labels."""
 
+import contextlib
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 from tokcli.chat.answers import AnswerFinder, Span
-from tokcli.chat.conversation import BadConversationError, Conversation
+from tokcli.chat.conversation import BadConversationError, Conversation, is_learned
 from tokcli.chat.literal import SpelledTokens, steps_for
 from tokcli.chat.template import ChatTemplate, current_time, template_sources
-from tokcli.errors import UsageError
+from tokcli.errors import UsageError, quote, warn
 from tokcli.kernels.blocks import utf8
 from tokcli.kernels.encoder import Encoder, warn_of_dropped
 from tokcli.kernels.rows import IGNORED
@@ -49,6 +51,11 @@ class ChatEncoder:
         }
         self._spelled = SpelledTokens(specials)
         self._bytes = _TokenBytes(pipeline)
+        self._checked: set[str] = set()
+
+    def printed_date(self) -> str | None:
+        """What the output depends on, if a template asks for the time."""
+        return f"{current_time():%F}" if any("strftime_now" in text for text in self.sources.values()) else None
 
     def encode(
         self, conversation: Conversation, encoder: Encoder, *, add_generation_prompt: bool, with_labels: bool = True
@@ -63,12 +70,31 @@ class ChatEncoder:
         spans = finder.spans(conversation, text, render, add_generation_prompt) if with_labels else []
         if with_labels and not add_generation_prompt and not (spans and _says_anything(conversation)):
             raise BadConversationError("there is nothing to learn from: the assistant says nothing")
+        self._warn_of_left_out(conversation, text, render)
         literals = self._spelled.positions(conversation, text, render)
         ids, ranges = (not literals and self._by_bytes(text, spans, encoder)) or self._by_offsets(text, spans, literals)
         labels = [IGNORED] * len(ids)
         for start, end in ranges:
             labels[start:end] = ids[start:end]
         return ChatEncoding(text, ids, labels)
+
+    def _warn_of_left_out(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> None:
+        """Templates pass over what they have no place for. Each such thing is tried once, where it first occurs."""
+        for index, message in enumerate(conversation.messages):
+            key = "tool_calls" if message.get("tool_calls") else "content"
+            what = "tool calls" if key == "tool_calls" else f"messages with the role {quote(message['role'])}"
+            if (
+                what in self._checked
+                or not message.get(key)
+                or (key == "content" and message["role"] in ("user", "assistant"))
+            ):
+                continue
+            self._checked.add(what)
+            messages = list(conversation.messages)
+            messages[index] = {"content": ""} | {name: value for name, value in message.items() if name != key}
+            with contextlib.suppress(BadConversationError):
+                if render(conversation.with_messages(messages)) == text:
+                    warn(f"the chat template leaves out {what}; use a template that has a place for them")
 
     def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, AnswerFinder]:
         uses_tools = conversation.variables["tools"] is not None and "tool_use" in self._templates
@@ -138,6 +164,6 @@ class _TokenBytes(dict[int, bytes]):
 
 
 def _says_anything(conversation: Conversation) -> bool:
-    answers = (message for message in conversation.messages if message["role"] == "assistant")
+    answers = filter(is_learned, conversation.messages)
     said = (message.get(key) for message in answers for key in ("content", "reasoning_content", "tool_calls"))
     return any(value.strip() if isinstance(value, str) else value for value in said)

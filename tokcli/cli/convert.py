@@ -1,15 +1,16 @@
 """tokcli convert"""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokcli.cli import console
 from tokcli.cli.options import option
-from tokcli.cli.shared_options import ChoosesDocuments, ReadsBareFiles, SetsRoles
+from tokcli.cli.shared_options import ChoosesDocuments, ReadsBareFiles, SetsRoles, tokenizer_files
 from tokcli.corpus.reader import open_sources, read
 from tokcli.corpus.sources import total_size
 from tokcli.errors import TokenizerError, UsageError, plural, warn
-from tokcli.formats.config import read_chat_template
+from tokcli.formats.config import CONFIG_FILES, read_chat_template
 from tokcli.formats.targets import FORMATS, Destination
 from tokcli.training.edits import Edits
 
@@ -50,12 +51,14 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         if len(self.paths) != 2 or self.paths[1] in ("", "-"):
             raise UsageError("convert takes a SOURCE and a DEST, such as: tokcli convert tokenizer.model mistral/")
         name, destination = self.paths[0], Destination.of(self.paths[1], self.to)
+        if not self.verify:
+            self.refuse_input_flags("--verify")
         options = self.read_options("line")
         sources = open_sources(self.verify, self.glob, options) if self.verify else []
         source = self._edits(destination).apply(self.load_bare(name))
         with console.progress_bars(wanted=not self.quiet) as progress:
             conversion = try_conversion(source, destination, read(sources, options), progress, total_size(sources))
-        inputs = [name, *filter(None, (self.vocab, self.chat_template))]
+        inputs = [*_source_files(name), *filter(None, (self.vocab, self.chat_template))]
         for path in conversion.paths:
             console.refuse_to_overwrite(path, sources, inputs)
         if conversion.problems and not self.allow_lossy:
@@ -66,6 +69,7 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         conversion.write()
         if not self.quiet:
             proof = "with losses" if conversion.problems else f"with the same ids on {plural(conversion.texts, 'text')}"
+            proof += f" and others on {conversion.excused:,}, as warned" * bool(conversion.excused)
             done = f"Converted {plural(source.id_limit, 'token')} {proof}, in {console.seconds()}"
             console.say(f"{done}; wrote {', '.join(conversion.paths)}")
 
@@ -80,3 +84,10 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         return Edits(
             self.add_token, self.special_tokens, self.roles, template, self.pad_to_multiple_of, self.bos, self.eos
         )
+
+
+def _source_files(name: str) -> list[str]:
+    """A config beside the source holds what a conversion would not put back, such as the model's class."""
+    if os.path.isdir(name) or os.path.basename(name) in ("vocab.json", "merges.txt"):
+        return tokenizer_files(name)
+    return [name, *(os.path.join(os.path.dirname(name), file) for file in CONFIG_FILES if os.path.exists(name))]

@@ -121,7 +121,7 @@ class Encode(EncodeOptions):
             self.jobs,
         )
         if self.is_chat:
-            return ChatProducer(shared, self.chat_template, self.tools, self.add_generation_prompt, format_ == "jsonl")
+            return ChatProducer(shared, self.chat_template, self.tools, self.add_generation_prompt, format_)
         if not self.has_pairs:
             return TextProducer(shared, offsets=self.offsets, keeps_empty=format_ == "megatron")
         target = pipeline

@@ -90,12 +90,16 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         )
         for subject in inspection.subjects:
             self._look_at(subject)
+        for id_ in self.ids:
+            if not any(id_ in subject.pipeline.tokens for subject in inspection.subjects):
+                last = max(subject.pipeline.id_limit for subject in inspection.subjects) - 1
+                raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
         if self._is_overview or self.json or self.html or checks:
             inspection.add_profiles()
         if self.sweep or self.sizes:
             inspection.plan_sweep(self._sizes())
         if checks:
-            require_figures(checks, inspection.sample(), bool(corpora))
+            require_figures(checks, inspection.sample(len(corpora)), bool(corpora))
         if corpora:
             with console.progress_bars(wanted=not self.quiet) as progress:
                 inspection.add_corpora(corpora, options, self.jobs, progress)
@@ -110,6 +114,11 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         conflicts = [
             ((self.explain or self.chat or self.chat_template) and not self.text, "--explain and --chat need --text"),
             ((self.sweep or self.sizes or self.per_file) and not self.corpus, "--sweep and --per-file need --corpus"),
+            (self.html == "", "--html needs a file's name; give one"),
+            (
+                self.listed and len([*self.names, *self.more_names]) > 1 and not self.json,
+                "--list takes one tokenizer; add --json",
+            ),
             ("" in self.find, "--find needs some text; --list vocab shows every token"),
             (list(self.corpus).count("-") > 1, "stdin can be only one corpus; name files for the others"),
             (self.html == "-" and self.json, "--json and --html - would both go to stdout; give --html a file"),
@@ -117,6 +126,8 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         for is_present, message in conflicts:
             if is_present:
                 raise UsageError(message)
+        if not self.corpus:
+            self.refuse_input_flags("--corpus")
 
     def _corpora(self, options: ReadOptions) -> list[tuple[str, list[Source]]]:
         globs = [self.glob if is_directory(path) else () for path in self.corpus]
@@ -128,7 +139,8 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
     def _check_page(self, path: str, corpora: list[tuple[str, list[Source]]], names: list[str]) -> None:
         if not console.is_stdout(path):
             sources = [source for _, listed in corpora for source in listed]
-            console.refuse_to_overwrite(path, sources, [file for name in names for file in tokenizer_files(name)])
+            files = [file for name in names for file in tokenizer_files(name)]
+            console.refuse_to_overwrite(path, sources, [*files, *filter(None, (self.vocab, self.chat_template))])
             require_file_name(path)
             check_writable(path)
 
@@ -152,7 +164,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         if self.find:
             data["found"] = [{"text": text, "tokens": vocabulary.entries(vocabulary.find(text))} for text in self.find]
         if self.ids:
-            data["ids"] = vocabulary.entries(self.ids)
+            data["ids"] = vocabulary.entries(id_ for id_ in self.ids if id_ in subject.pipeline.tokens)
         template = self.chat_template and read_chat_template(self.chat_template)
         for text in self.text:
             if self.chat or template or is_conversation(text):

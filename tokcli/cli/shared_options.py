@@ -10,7 +10,7 @@ from tokcli.cli.options import Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
-from tokcli.errors import TokenizerError
+from tokcli.errors import TokenizerError, UsageError
 from tokcli.formats.config import CONFIG_FILES
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
@@ -54,6 +54,11 @@ class ChoosesDocuments(Command):
         group="Input",
         help="For bad bytes and bad records.",
     )
+
+    def refuse_input_flags(self, needed: str) -> None:
+        for entry, spec in ChoosesDocuments.declared():
+            if spec.group == "Input" and getattr(self, entry.name) != entry.default:
+                raise UsageError(f"{spec.flags[0]} says how to read a corpus; add {needed}, or leave it out")
 
     def read_options(self, default_unit: str) -> ReadOptions:
         return ReadOptions.chosen(

@@ -8,10 +8,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tokcli.corpus.sources import Source, open_paths
-from tokcli.errors import InputError, warn
+from tokcli.errors import InputError, plural, warn
 from tokcli.idfiles.formats import FLAT_FORMATS, format_for
 from tokcli.idfiles.manifest import Manifest, Shard, StoredFile, read_manifest
-from tokcli.idfiles.target import index_name, is_manifest, manifest_paths
+from tokcli.idfiles.target import JOURNAL_SUFFIX, MANIFEST, index_name, is_manifest, manifest_paths
 
 _INDEX_MAGIC = b"MMIDIDX"
 
@@ -60,9 +60,29 @@ def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFil
 def _data_files(path: str) -> list[str]:
     if is_manifest(path):
         return [os.path.join(os.path.dirname(path), shard.files[0].name) for shard in read_manifest(path).shards]
+    if os.path.isdir(path) and os.access(path, os.R_OK):
+        return _listed_in(path) or [path]
     if _is_index(path):
         return [path.removesuffix(".idx") + ".bin"]
     return [path + ".bin" if not os.path.exists(path) and _is_index(path + ".idx") else path]
+
+
+def _listed_in(directory: str) -> list[str]:
+    """Where there are manifests, they say what belongs to the corpus and what is missing from it."""
+    names = sorted(os.listdir(directory))
+    if any(name.startswith(".") and name.endswith(JOURNAL_SUFFIX) for name in names):
+        warn(f"{directory} holds the shards of a run that did not finish; finish it with encode --resume")
+    manifests = list(filter(is_manifest, (os.path.join(directory, name) for name in names)))
+    known = {
+        *map(os.path.basename, manifests),
+        *(file.name for path in manifests for file in read_manifest(path).files),
+    }
+    others = [name for name in names if name not in known and not name.startswith(".")]
+    if os.path.join(directory, MANIFEST) not in manifests and others:
+        return []
+    if others:
+        warn(f"left out {plural(len(others), 'file')} that the manifest does not list, such as {others[0]}")
+    return [name for path in manifests for name in _data_files(path)]
 
 
 def _is_index(path: str) -> bool:

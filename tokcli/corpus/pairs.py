@@ -55,11 +55,17 @@ class _Side:
         self._taken = 0
 
     def fill(self) -> int:
-        while not self.texts and (task := next(self._tasks, None)):
-            batch = task()
+        while not self.texts and (batch := self._next_batch()):
             self.texts, self.lines = list(batch.documents.texts()), list(batch.lines)
             self._repairs += Counter() if self._skips else batch.repairs
         return len(self.texts)
+
+    def _next_batch(self) -> Batch | None:
+        try:
+            task = next(self._tasks, None)
+            return task and task()
+        except InputError as error:
+            raise InputError(str(error).replace(", or use --errors skip", "")) from None
 
     def take(self, count: int) -> list[bytes]:
         taken = self.texts[:count]

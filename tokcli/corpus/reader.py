@@ -49,12 +49,12 @@ def open_sources(paths: Sequence[str], globs: Sequence[str], options: ReadOption
 def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
     """What can be found wrong before anything is read."""
     formats = {format_of(source, options): source for source in sources}
-    if options.field is not None and not formats.keys() & set(RECORD_FORMATS):
+    if options.field is not None and not options.target_field and not formats.keys() & set(RECORD_FORMATS):
         raise UsageError(
             "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
         )
     if options.target_field and (plain := formats.get("text") or formats.get("raw")):
-        raise UsageError(f"a pair of fields needs records, and {plain.name} is plain text; add --input-format tsv")
+        raise UsageError(f"a pair of fields needs records, and {plain.name} is plain text; give its input format")
     if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
         raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
     if options.header is not None and not formats.keys() & {"csv", "tsv"}:

@@ -6,7 +6,6 @@ import os
 import select
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from itertools import filterfalse
 from typing import IO, Any, NamedTuple
 
 from tokcli.corpus.charsets import starts_with_bom
@@ -64,7 +63,9 @@ def open_paths(paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary:
 
 def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list[Source]:
     with _reporting(directory):
-        sources = list(map(_file, filterfalse(is_manifest, files_under(directory, globs))))
+        paths = list(files_under(directory, globs))
+        ours = _our_files(paths, with_shards=not takes_binary)
+        sources = [_file(path) for path in paths if path not in ours]
     skipped = [source.name for source in sources if source.size is None or (not takes_binary and _is_binary(source))]
     if skipped:
         more = f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)
@@ -75,6 +76,17 @@ def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list
         )
     names = set(skipped)
     return [source for source in sources if source.name not in names]
+
+
+def _our_files(paths: list[str], *, with_shards: bool) -> set[str]:
+    """What an earlier `encode` has written among its own input."""
+    ours = set(filter(is_manifest, paths))
+    for path in sorted(ours) if with_shards else ():
+        from tokcli.idfiles.manifest import read_manifest
+
+        with contextlib.suppress(InputError):
+            ours |= {os.path.join(os.path.dirname(path), file.name) for file in read_manifest(path).files}
+    return ours
 
 
 def _is_binary(source: Source) -> bool:

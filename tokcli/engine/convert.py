@@ -29,7 +29,8 @@ class Conversion(NamedTuple):
     source: Pipeline
     destination: Destination
     export: Export
-    texts: int  # that were compared
+    texts: int  # that give the same ids
+    excused: int  # texts on which the libraries differ
     problems: list[str]  # none if the result is the same tokenizer
     notes: list[str]
 
@@ -69,7 +70,9 @@ def try_conversion(
         problems.append(f"the text {quote(difference.text)} gives {before}, and would give {after}")
     notes = [f"ids differ for {kind}, as in {quote(text)}" for kind, text in comparison.library_differences()]
     notes += [*export.notes, *_lost_settings(source, result, destination, has_notes=bool(export.notes))]
-    return Conversion(source, destination, export, comparison.texts, problems, notes)
+    return Conversion(
+        source, destination, export, comparison.texts - comparison.excused, comparison.excused, problems, notes
+    )
 
 
 def _check_destination(source: Pipeline, destination: Destination, export: Export) -> None:
@@ -120,6 +123,7 @@ def _lost_settings(source: Pipeline, result: Pipeline, destination: Destination,
         lost.append("the chat template")
     if source.template.around(True) != result.template.around(True) and not has_notes:
         lost.append("the BOS and EOS template")
-    return [f"{destination.name} has no place for {', nor for '.join(lost)}; a directory as DEST keeps that"] * bool(
-        lost
-    )
+    if not lost:
+        return []
+    remedy = "a directory as DEST keeps that" if destination.name else "a role needs a --special token"
+    return [f"{destination.name or destination.directory} has no place for {', nor for '.join(lost)}; {remedy}"]

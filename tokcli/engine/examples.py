@@ -105,12 +105,14 @@ class Chats(ExampleMaker):
         add_generation_prompt: bool,
         with_labels: bool,
         skips: bool,
+        needs_answer: bool = True,
     ) -> None:
+        """Without labels, a conversation may be one to look at; `needs_answer` says that it is to train on."""
         from tokcli.chat.encoder import ChatEncoder
 
         super().__init__(pipeline, frame, None)
         self.chat = ChatEncoder(pipeline, template)
-        self._variables, self._skips = variables, skips
+        self._variables, self._skips, self._needs_answer = variables, skips, needs_answer
         self._has_prompt, self._with_labels = add_generation_prompt, with_labels
 
     def threads(self, jobs: int | None) -> int:
@@ -148,6 +150,8 @@ class Chats(ExampleMaker):
             conversation, encoder, add_generation_prompt=self._has_prompt, with_labels=self._with_labels
         )
         if not (self._with_labels or self._has_prompt or conversation.has_answer):
+            if self._needs_answer:
+                raise BadConversationError("there is nothing to learn from: the assistant says nothing")
             totals.repairs["found nothing to learn from in", "conversation"] += 1
         frame, ids, labels = self.frame, encoded.ids, encoded.labels
         kept, cut_off = frame.kept(ids)

@@ -110,12 +110,13 @@ class Inspection:
             subject.sizes = subject.sizes or sweep.usual_sizes()
             subject.data["sweep_is_exact"] = sweep.is_exact
 
-    def sample(self) -> Json:
+    def sample(self, corpora: int) -> Json:
         """The report with a corpus of no text, which has the name of every figure."""
-        blank = [figures("", TextCounts(), Tally(), subject.vocabulary) for subject in self.subjects]
-        return self.report | {
-            "tokenizers": [s.data | {"corpora": [one]} for s, one in zip(self.subjects, blank, strict=True)]
-        }
+        tokenizers = []
+        for subject in self.subjects:
+            blank = figures("", TextCounts(), Tally(), subject.vocabulary)
+            tokenizers.append(subject.data | {"corpora": [blank]} | ({"all_corpora": blank} if corpora > 1 else {}))
+        return self.report | {"tokenizers": tokenizers}
 
     def add_corpora(
         self, corpora: list[tuple[str, list[Source]]], options: ReadOptions, jobs: int | None, progress: Progress

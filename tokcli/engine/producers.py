@@ -16,6 +16,7 @@ from tokcli.errors import TokenizerError
 from tokcli.formats.config import read_chat_template
 from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.idfiles.chunk import Chunk
+from tokcli.idfiles.formats import BINARY_FORMATS
 from tokcli.idfiles.writers import Writer
 from tokcli.kernels.rows import Frame
 from tokcli.models.dropout import Dropout
@@ -81,7 +82,7 @@ class ChatProducer(Producer):
         template_path: str | None,
         tools_path: str | None,
         has_prompt: bool,
-        with_labels: bool,
+        format_: str,
     ) -> None:
         from tokcli.engine.examples import Chats
 
@@ -94,14 +95,15 @@ class ChatProducer(Producer):
             template=template_path and read_chat_template(template_path),
             variables={"tools": self._tools},
             add_generation_prompt=has_prompt,
-            with_labels=with_labels,
+            with_labels=format_ == "jsonl",
+            needs_answer=format_ in BINARY_FORMATS,
             skips=self._options.errors == "skip",
         )
 
     def settings(self) -> dict[str, Any]:
         roles = {role: self.pipeline.role_id(role) for role in ("bos", "eos", "pad", "unk")}
         chat = {
-            "template": _checksum([self._maker.chat.sources, roles]),
+            "template": _checksum([self._maker.chat.sources, roles, self._maker.chat.printed_date()]),
             "tools": self._tools and _checksum(self._tools),
             "add_generation_prompt": self._has_prompt,
         }

@@ -5,12 +5,13 @@ from typing import Any
 
 from tokcli.errors import TokenizerError, UsageError
 from tokcli.formats import pieces as sp
+from tokcli.formats.export import filler
 from tokcli.formats.gguf_file import read_metadata
 from tokcli.formats.gguf_splits import SplitRule, rule_named
 from tokcli.formats.model_json import checked_merge_ids
 from tokcli.models.bpe import Bpe
 from tokcli.models.wordpiece import WordPiece
-from tokcli.pipeline.added_tokens import AddedToken
+from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.dialect import Dialect
 from tokcli.pipeline.presets import PRESETS, byte_level, template_around, wrapping
@@ -82,7 +83,8 @@ def _added(tokens: list[str], types: list[int]) -> tuple[AddedToken, ...]:
 def _byte_level(
     spec: Spec, tokens: list[str], types: list[int], rule: SplitRule | None, preset: str | None, pattern: str | None
 ) -> Definition:
-    vocab = {token: id_ for id_, token in enumerate(tokens)}
+    gaps = {id_ for id_, kind in enumerate(types[:-1]) if kind == sp.UNUSED and tokens[id_] == filler(id_)}
+    vocab = {token: id_ for id_, token in enumerate(tokens) if id_ not in gaps}
     merges = checked_merge_ids(vocab, spec.get("merges", list), "", lambda index: f"{spec.path}.merges[{index}]")
     rule = rule or SplitRule((), (pattern or "",))
     pre_tokenizer = PRESETS[preset].components.get("pre_tokenizer") if preset and not pattern else rule.pre_tokenizer
@@ -91,19 +93,23 @@ def _byte_level(
 
 
 def _scored(spec: Spec, tokens: list[str], types: list[int], unk_id: int | None, model_name: str) -> Definition:
-    is_unigram = spec.value["model"] == "t5"
+    is_unigram, charsmap = spec.value["model"] == "t5", spec.value.get("precompiled_charsmap", b"")
+    if not isinstance(charsmap, bytes):
+        refuse(spec.path_of("precompiled_charsmap"), "this is not an array of bytes")
+    removes_extra_spaces = is_unigram and spec.get("remove_extra_whitespaces", bool, False)
     pieces = sp.Pieces(
         is_unigram,
         tokens,
         _listed(spec, "scores", float, [0.0] * len(tokens)),
         types,
-        bytes(spec.value.get("precompiled_charsmap", b"")) if is_unigram else b"",
-        adds_prefix=spec.get("add_space_prefix", bool, not is_unigram),
-        removes_extra_spaces=is_unigram and spec.get("remove_extra_whitespaces", bool, False),
+        charsmap if is_unigram else b"",
+        adds_prefix=spec.get("add_space_prefix", bool, not is_unigram) or removes_extra_spaces,  # as in llama.cpp
+        removes_extra_spaces=removes_extra_spaces,
     )
     added = _added(tokens, types)
     if "phi-3" in model_name or "phi3" in model_name:  # llama.cpp goes by the model's name for this
         added = tuple(token._replace(rstrip=token.content not in ("<unk>", "<s>", "<|endoftext|>")) for token in added)
+    pieces.types = [sp.CONTROL if kind == sp.USER_DEFINED else kind for kind in types]  # both are added tokens here
     return replace(sp.to_definition(pieces, unk_id), added_tokens=added, dialect=Dialect(True) if is_unigram else None)
 
 
@@ -120,9 +126,11 @@ def _wordpiece(tokens: list[str], types: list[int], ids: dict[str, int]) -> Defi
     ]
     roles: dict[str, str | None] = {"cls" if role == "bos" else role: tokens[id_] for role, id_ in ids.items()}
     vocab = {token: id_ for id_, token in enumerate(tokens)}
-    model = WordPiece(vocab, unk_token=roles.get("unk") or "[UNK]", prefix="##", max_word_length=100)
+    words = {token: id_ for token, id_ in vocab.items() if types[id_] != sp.USER_DEFINED}  # those are found as typed
+    model = WordPiece(words, unk_token=roles.get("unk") or "[UNK]", prefix="##", max_word_length=100)
+    added = {vocab[token.content]: token for token in _added(tokens, types)}
     components = preset.components | {"post_processor": wrapping(preset, roles, vocab.get)}
-    return Definition(model, components, _added(tokens, types), roles)
+    return Definition(with_ids(model, added), components, tuple(added.values()), roles)
 
 
 def is_bracketed(token: str) -> bool:

@@ -27,7 +27,7 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
             else sp.MARKER + token
             for token, kind in zip(tokens, types, strict=True)
         )
-        notes.append("llama.cpp strips accents in a way of its own: ids may differ for Hangul and combining marks")
+        notes.append("llama.cpp has rules of its own for Hangul, combining marks, controls and very long words")
         fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
     elif isinstance(model, Bpe) and pipeline.is_byte_level:
         if model.prefix or model.suffix:

@@ -4,7 +4,7 @@ import binascii
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -19,13 +19,14 @@ from tokcli.pipeline.charsmap import Charsmap
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import replacing, sequence, stages
+from tokcli.pipeline.presets import replacing, sequence, split, stages
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import run_steps, white_space
 from tokcli.text import unicode
 from tokcli.text.charset import CharSet
 from tokcli.text.double_array import compile_rules
+from tokcli.text.pattern_syntax import MAX_LENGTH
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MARKER = "▁"
@@ -52,14 +53,21 @@ def to_definition(pieces: Pieces, unk_id: int | None) -> Definition:
         raise TokenizerError("a piece's score is not a number; download the file again")
     has_bytes = BYTE in pieces.types
     model = _unigram(pieces, unk_id, has_bytes) if pieces.is_unigram else _bpe(pieces, unk_id, has_bytes)
-    # As ordinary pieces, Unigram's user-defined ones bring no second prefix in HF.
-    found = (UNKNOWN, CONTROL, UNUSED) if pieces.is_unigram else (UNKNOWN, CONTROL, USER_DEFINED)
-    added = (
-        AddedToken(text, special=kind != USER_DEFINED)
-        for text, kind in zip(pieces.texts, pieces.types, strict=True)
-        if kind in found
-    )
-    return Definition(model, _components(pieces, has_bytes), tuple(added))
+    components, symbols = _components(pieces, has_bytes), pieces.of_type(USER_DEFINED)
+    # As added tokens, user-defined pieces would bring a second prefix in HF. Unigram has them by their scores,
+    # and BPE as words of their own, which are looked up whole.
+    pattern = "|".join(map(_escaped, sorted(symbols, key=len, reverse=True)))
+    added = pieces.of_type(UNKNOWN, CONTROL, *[UNUSED] * pieces.is_unigram)
+    tokens = list(map(AddedToken, added))
+    if isinstance(model, Bpe) and len(pattern) > MAX_LENGTH:
+        tokens += [AddedToken(symbol, special=False) for symbol in symbols]
+    elif isinstance(model, Bpe) and symbols:
+        model.ignore_merges, components["pre_tokenizer"] = True, split(pattern)
+    return Definition(model, components, tuple(tokens))
+
+
+def _escaped(text: str) -> str:
+    return "".join(char if char.isalnum() or not char.isascii() else f"\\x{{{ord(char):x}}}" for char in text)
 
 
 def _unigram(pieces: Pieces, unk_id: int | None, has_bytes: bool) -> Model:
@@ -115,11 +123,10 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
         ranks = {result: rank for rank, result in reversed(list(enumerate(model.merge_ids[2::3])))}
         scores = [-float(ranks.get(id_, len(model.merge_ids) // 3 + id_)) for id_ in range(len(texts))]
     types = [UNUSED if text is None else NORMAL for text in texts]
-    dialect = pipeline.definition.dialect
     bytes_ = map(byte_token, range(256)) if model.byte_fallback else ()
     typed = {
         BYTE: map(model.vocab.get, bytes_),
-        USER_DEFINED: map(model.vocab.get, dialect.user_symbols if dialect else ()),
+        USER_DEFINED: map(model.vocab.get, _user_symbols(pipeline)),
     }
     for kind, ids in (
         *typed.items(),
@@ -143,6 +150,16 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
         removes_extra_spaces=removes_extra,
         marks_spaces=" " not in probe,
     )
+
+
+def _user_symbols(pipeline: Pipeline) -> Iterable[str]:
+    """In HF's spelling of BPE, they are the alternatives of the split."""
+    model, dialect = pipeline.definition.model, pipeline.definition.dialect
+    if dialect or not (isinstance(model, Bpe) and model.ignore_merges):
+        return dialect.user_symbols if dialect else ()
+    pattern = (pipeline.components["pre_tokenizer"] or {}).get("pattern", {}).get("Regex", "")
+    alternatives = set(pattern.split("|"))
+    return [token for token in model.vocab if _escaped(token) in alternatives]
 
 
 def _charsmap(pipeline: Pipeline) -> bytes:

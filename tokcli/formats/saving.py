@@ -11,12 +11,14 @@ from tokcli.formats.bare_files import merges_txt, vocab_json
 from tokcli.formats.export import Export
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
+from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
 
 _CARRIED_SETTINGS = (
     "chat_template",
+    "model_input_names",
     "model_max_length",
     "padding_side",
     "truncation_side",
@@ -84,6 +86,11 @@ def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         id_ = pipeline.role_id(role)
         # transformers makes a special token of whatever has a role, which could change ids.
         config[f"{role}_token"] = pipeline.added[id_].content if id_ in pipeline.added else None
+    with_roles = {value for key, value in config.items() if key.endswith("_token")}
+    specials = (token.content for id_, token in sorted(pipeline.added.items()) if token.special)
+    config["additional_special_tokens"] = [token for token in specials if token not in with_roles]
+    if _uses_type_ids(pipeline):  # the generic class leaves them out, and a pair would run as one segment
+        config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
     # This also makes readers ignore an older added_tokens.json or special_tokens_map.json.
     config["added_tokens_decoder"] = {str(id_): token._asdict() for id_, token in pipeline.added.items()}
     if isinstance(definition.model, FastBpe) and isinstance(definition.segmenter, Moses):
@@ -96,4 +103,14 @@ def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         }
     else:
         files = {"tokenizer.json": tokenizer_json(pipeline)}
+    if isinstance(template := config.get("chat_template"), str):
+        files["chat_template.jinja"] = template.encode()  # an older one would win over the config
     return files | {"tokenizer_config.json": orjson.dumps(config, option=orjson.OPT_INDENT_2) + b"\n"}
+
+
+def _uses_type_ids(pipeline: Pipeline) -> bool:
+    """Templates of all kinds number their texts, but only BERT's family has embeddings for that."""
+    if not isinstance(pipeline.model, WordPiece) or not pipeline.components["post_processor"]:
+        return False
+    is_distilled = "Distil" in str(pipeline.definition.settings.get("tokenizer_class"))
+    return not is_distilled and any(item.type_id for item in pipeline.template.items(2, True))

@@ -9,6 +9,7 @@ from tokcli.files import is_directory
 from tokcli.idfiles.formats import SUFFIXES
 
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
+JOURNAL_SUFFIX = "manifest.journal"
 TRAIN, VAL = "train", "val"
 
 

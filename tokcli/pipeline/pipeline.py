@@ -54,7 +54,7 @@ class Pipeline:
             if dialect.finds_special_tokens:
                 self.steps[:0] = self._finder(normalized=False, literal_special=literal_special)
             else:
-                self.steps += dialect.symbol_finder(self.added)
+                self.steps += dialect.symbol_finder(self.model)
         self.template = Template.read(specs["post_processor"]) if "post_processor" in specs else Template()
         self.decoder = Decoder(specs.get("decoder"))
         # Every field spelled out, and in today's spelling.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokcli.pipeline.pre_tokenizers import byte_level_settings
-from tokcli.pipeline.spec import Spec, checked_id, refuse
+from tokcli.pipeline.spec import Json, Spec, checked_id, refuse
 
 
 class Slot(NamedTuple):
@@ -56,6 +56,20 @@ class Template:
         slot = next(index for index, item in enumerate(items) if isinstance(item, Slot))
         ids = [item.id for item in items if isinstance(item, Inserted)]
         return ids[:slot], ids[slot:]
+
+
+def template_of(single: list[Item], pair: list[Item]) -> Json:
+    """The post-processor that lays texts out so."""
+
+    def spelled(item: Item) -> Json:
+        if isinstance(item, Slot):
+            return {"Sequence": {"id": "AB"[item.sequence], "type_id": item.type_id}}
+        return {"SpecialToken": {"id": item.token, "type_id": item.type_id}}
+
+    inserted = (item for item in (*single, *pair) if isinstance(item, Inserted))
+    specials = {item.token: {"id": item.token, "ids": [item.id], "tokens": [item.token]} for item in inserted}
+    layouts = {"single": list(map(spelled, single)), "pair": list(map(spelled, pair))}
+    return {"type": "TemplateProcessing", **layouts, "special_tokens": specials}
 
 
 def _processors(spec: Spec) -> list[_Processor]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokcli.errors import TokenizerError
+from tokcli.pipeline.post_processors import Inserted, Item, Slot, template_of
 from tokcli.pipeline.spec import Json
 
 # tiktoken writes \p{N}{1,3}+, which Oniguruma would read as any number of such groups.
@@ -214,13 +216,11 @@ READABLE = tuple(name for name in PRESETS if name not in ("llama", "t5"))
 def template_around(before: dict[str, int], after: dict[str, int]) -> Json | None:
     """The post-processor that puts these tokens around each text."""
 
-    def layout(name: str, type_id: int) -> list[Json]:
-        tokens = [[{"SpecialToken": {"id": token, "type_id": type_id}} for token in side] for side in (before, after)]
-        return [*tokens[0], {"Sequence": {"id": name, "type_id": type_id}}, *tokens[1]]
+    def layout(number: int) -> list[Item]:
+        first, last = ([Inserted(id_, token, number) for token, id_ in side.items()] for side in (before, after))
+        return [*first, Slot(number, number), *last]
 
-    specials = {token: {"id": token, "ids": [id_], "tokens": [token]} for token, id_ in (before | after).items()}
-    template = {"type": "TemplateProcessing", "single": layout("A", 0), "pair": layout("A", 0) + layout("B", 1)}
-    return template | {"special_tokens": specials} if specials else None
+    return template_of(layout(0), layout(0) + layout(1)) if before or after else None
 
 
 def wrap_roles(preset: Preset) -> list[str]:
@@ -232,7 +232,7 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
     if preset.wrap is None:
         return None
     single, second = (template.split() for template in _WRAPS[preset.wrap])
-    markers = {}
+    markers: dict[str, list[Any]] = {}
     for role in wrap_roles(preset):
         token = roles.get(role)
         if token is None or id_of(token) is None:
@@ -243,17 +243,12 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
         options = {"trim_offsets": preset.wrap == "roberta", "add_prefix_space": prefix_space}
         return {"type": "RobertaProcessing", "sep": markers["eos"], "cls": markers["bos"], **options}
 
-    def items(names: list[str], type_id: int) -> list[Json]:
+    def items(names: list[str], type_id: int) -> list[Item]:
         return [
-            {"SpecialToken": {"id": markers[name][0], "type_id": type_id}}
+            Inserted(markers[name][1], markers[name][0], type_id)
             if name in markers
-            else {"Sequence": {"id": name, "type_id": type_id}}
+            else Slot("AB".index(name), type_id)
             for name in names
         ]
 
-    return {
-        "type": "TemplateProcessing",
-        "single": items(single, 0),
-        "pair": items(single, 0) + items(second, 1),
-        "special_tokens": {token: {"id": token, "ids": [id_], "tokens": [token]} for token, id_ in markers.values()},
-    }
+    return template_of(items(single, 0), items(single, 0) + items(second, 1))

@@ -7,6 +7,8 @@ _ENGLISH = r"(?:t|s|m|d|re|ve|ll|clock|am)(?![a-z0-9\x80-\xff])"
 _ELIDED = ("[cdjlmnst]", "qu", "jusqu", "(?:lors|puis|quoi|quel|pres)qu", "aujourd")
 _WORD = r"[a-z0-9\x80-\xff]"
 
+_APART = " '"
+
 
 def _after(word: str, more: str = "") -> str:
     return f"(?<=(?<![a-z0-9'\\x80-\\xff]){word}{more})"
@@ -23,6 +25,7 @@ _GAP = re.compile(
             *(f"{_after(word, mark)} (?={_WORD})" for word in _ELIDED for mark in "'’"),
             rf"(?<={_WORD}) (?=' {_ENGLISH})",  # BERT sets the apostrophe apart on both sides
             rf"(?<={_WORD} ') (?={_ENGLISH})",
+            *(f"{_after(word)} (?=' {_WORD})|{_after(word, _APART)} (?={_WORD})" for word in _ELIDED),
         )
     )
     .join(("(?= )(?:", ")"))

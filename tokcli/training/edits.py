@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 
-from tokcli.errors import UsageError, quote, require_range
+from tokcli.errors import UsageError, quote, require_range, warn
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import template_around
+from tokcli.pipeline.post_processors import Inserted, Item, Slot, template_of
 from tokcli.pipeline.spec import MAX_ID
+from tokcli.text.byte_alphabet import unspell
 
 _MAX_MULTIPLE = 1 << 16
 
@@ -27,21 +29,20 @@ class Edits:
         if self == Edits():
             return base
         require_range("--pad-to-multiple-of", self.multiple, 1, _MAX_MULTIPLE)
+        base = base.as_in_hf if self.tokens or self.special_tokens else base  # SentencePiece would not find them
         added, size = dict(base.added), base.id_limit
-        new_roles = [token for token in self.roles.values() if base.token_to_id(token) is None]
+        new_roles = [token for token in self.roles.values() if base.token_to_id(token) not in added]
         wanted = dict.fromkeys(self.tokens, False) | dict.fromkeys((*self.special_tokens, *new_roles), True)
         for text, is_special in wanted.items():
-            if not text or any("\ud800" <= char <= "\udfff" for char in text):
-                raise UsageError(f"{quote(text)} cannot be a token; give text that is not empty")
-            id_ = base.token_to_id(text)
-            if id_ is not None and id_ not in added and base.token_bytes([id_])[id_].strip() != text.encode().strip():
-                raise UsageError(
-                    f"{quote(text)} is how the vocabulary spells other text, with id {id_}; choose another"
-                )
+            id_ = self._checked_id(base, text)
             id_, size = (size, size + 1) if id_ is None else (id_, size)
             token = added.get(id_, AddedToken(text, special=is_special))
             added[id_] = token._replace(special=token.special or is_special)
-        added |= {id_: AddedToken(f"<|unused_{id_}|>") for id_ in range(size, size + -size % (self.multiple or 1))}
+        for id_ in range(size, size + -size % (self.multiple or 1)):
+            names = (f"<|unused_{id_}{'_' * more}|>" for more in count())
+            added[id_] = AddedToken(
+                next(name for name in names if name not in wanted and base.token_to_id(name) is None)
+            )
         require_range("the largest id", max(added, default=0), 0, MAX_ID)
         definition = base.definition
         settings = definition.settings | ({"chat_template": self.chat_template} if self.chat_template else {})
@@ -54,24 +55,46 @@ class Edits:
                 settings=settings,
             )
         )
-        return with_template(edited, bos=self.bos, eos=self.eos)
+        roles = [role for role, is_wanted in (("bos", self.bos), ("eos", self.eos)) if is_wanted]
+        return _with_template(edited, {role: base.role_id(role) for role in roles})
+
+    def _checked_id(self, base: Pipeline, text: str) -> int | None:
+        if not text or any("\ud800" <= char <= "\udfff" for char in text):
+            raise UsageError(f"{quote(text)} cannot be a token; give text that is not empty")
+        id_ = base.token_to_id(text)
+        if id_ is None and base.is_byte_level and unspell(text) != text.encode():
+            warn(f"HF will find {quote(text)}, but decodes it wrongly in a byte-level vocabulary; tokcli does not")
+        if id_ is None or id_ in base.added:
+            return id_
+        if base.token_bytes([id_])[id_].strip() != text.encode().strip():
+            raise UsageError(f"{quote(text)} is how the vocabulary spells other text, with id {id_}; choose another")
+        if text not in (*self.tokens, *self.special_tokens):
+            raise UsageError(f"{quote(text)} is an ordinary token, and a role makes it special; add --special for that")
+        return id_
 
 
-def with_template(pipeline: Pipeline, *, bos: bool, eos: bool) -> Pipeline:
-    """So that it puts BOS before each text and EOS after it, where it does not yet."""
-    before, after = around = pipeline.template.around(True)
-    before = (
-        before
-        if not bos or pipeline.required_role("bos", "--bos") in before
-        else [pipeline.required_role("bos", "--bos"), *before]
-    )
-    after = (
-        after
-        if not eos or pipeline.required_role("eos", "--eos") in after
-        else [*after, pipeline.required_role("eos", "--eos")]
-    )
-    if (before, after) == around:
+def _with_template(pipeline: Pipeline, old_ids: dict[str, int | None]) -> Pipeline:
+    """With each role's token around a text: where the role's old one stood, or else at the start or the end."""
+    if not old_ids:
         return pipeline
-    template = template_around(*({pipeline.tokens[id_]: id_ for id_ in ids} for ids in (before, after)))
+    layouts = [pipeline.template.items(texts, True) for texts in (1, 2)]
+    for role, old_id in old_ids.items():
+        id_ = pipeline.required_role(role, f"--{role}")
+        layouts = [
+            _with_token(items, Inserted(id_, pipeline.tokens[id_], 0), old_id, role == "bos") for items in layouts
+        ]
     definition = pipeline.definition
-    return Pipeline(replace(definition, components=definition.components | {"post_processor": template}))
+    return Pipeline(replace(definition, components=definition.components | {"post_processor": template_of(*layouts)}))
+
+
+def _with_token(items: list[Item], token: Inserted, old_id: int | None, is_before: bool) -> list[Item]:
+    slots = [at for at, item in enumerate(items) if isinstance(item, Slot)]
+    # BOS and EOS may be one token, so only what stands on the role's side of a text counts.
+    side = range(slots[-1]) if is_before else range(slots[0] + 1, len(items))
+    found = {at for at in side if isinstance(items[at], Inserted) and items[at][0] in (token.id, old_id)}
+    if found:
+        return [token._replace(type_id=item.type_id) if at in found else item for at, item in enumerate(items)]
+    if len(slots) < len(items):
+        return [token, *items] if is_before else [*items, token._replace(type_id=items[-1].type_id)]
+    pairs = ((token._replace(type_id=slot.type_id), slot) for slot in items)
+    return [item for pair in pairs for item in (pair if is_before else pair[::-1])]

@@ -181,9 +181,9 @@ def _batches(recipe: Recipe, names: list[Tokenizer | StrPath], corpus: Corpus, o
     tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
     if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
-    if ("rank" in options) != ("world_size" in options):
+    if (options.get("rank") is None) != (options.get("world_size") is None):
         raise UsageError("rank and world_size go together; give both")
-    rank, world_size = (options["rank"], options["world_size"]) if "rank" in options else pytorch.rank()
+    rank, world_size = (options["rank"], options["world_size"]) if options.get("rank") is not None else pytorch.rank()
     shuffle, seed = options.get("shuffle") or 0, options.get("seed") or 0
     require_range("world_size", world_size, 1, 1 << 24)
     require_range("rank", rank, 0, world_size - 1)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tokcli.corpus.batch import Batch, Repairs, Task
 from tokcli.corpus.framing import FindSeam
 from tokcli.kernels.blocks import Documents
+from tokcli.models.dropout import mix
 
 # One file, or one pair of files.
 Reader = Callable[[FindSeam], Iterator[Task]]
@@ -35,8 +36,13 @@ class Group(NamedTuple):
 
 
 class Share(NamedTuple):
-    index: int  # type: ignore[assignment]
+    """Of each `of` examples in a row, one. Which one varies, or blank lines in turn would all fall to one rank."""
+
+    number: int
     of: int
+
+    def pick(self, run: int, salt: int) -> int:
+        return run * self.of + (self.number + mix(mix(run) + salt)) % self.of if self.of > 1 else run
 
 
 class _Window:
@@ -47,11 +53,20 @@ class _Window:
 
 
 class Feed:
-    def __init__(self, readers: Sequence[Reader], documents_each: int, shuffle: int, seed: str, share: Share) -> None:
-        self._readers = list(readers)
-        if shuffle:
-            random.Random(seed).shuffle(self._readers)
-        self._each, self._shuffle, self._seed, self._share = documents_each, shuffle, seed, share
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        documents_each: int,
+        shuffle: int,
+        seed: int,
+        epoch: int,
+        rank: Share,
+        worker: Share,
+    ) -> None:
+        self._readers, self._seed = list(readers), f"{seed} {epoch}"
+        if shuffle:  # ranks have to agree on the order of the files, even if each has a seed of its own
+            random.Random(self._seed if rank.of == 1 else epoch).shuffle(self._readers)
+        self._each, self._shuffle, self._rank, self._worker = documents_each, shuffle, rank, worker
         self._repairs: Repairs = Counter()
 
     def groups(self, start: Place, find_seam: FindSeam) -> Iterator[Group]:
@@ -91,8 +106,7 @@ class Feed:
         window = None
         for place, batch, skipped in self._batches(start, find_seam):
             documents, each = batch.documents, self._each
-            first = (self._share.index - place.number) % self._share.of
-            mine = range(skipped + first, documents.size // each, self._share.of)
+            mine = self._mine(place.number, skipped, documents.size // each)
             if not mine:
                 continue
             is_part = documents.resumes or documents.continues
@@ -100,18 +114,28 @@ class Feed:
                 yield window, None
                 window = None
             texts, name = list(documents.texts()), f"{batch.name}: {batch.line_noun}"
-            while mine:
-                offset = mine[0] - skipped
+            done = 0
+            while done < len(mine):
+                offset = mine[done] - skipped
                 window = window or _Window(Place(place.file, place.unit + offset, place.number + offset))
-                count = self._shuffle - len(window.units) if self._shuffle else len(mine)
-                window.units += [tuple(texts[at * each : (at + 1) * each]) for at in mine[:count]]
-                window.origins += [(name, batch.lines[at * each]) for at in mine[:count]]
-                mine = mine[count:]
+                taken = mine[done : done + self._shuffle - len(window.units)] if self._shuffle else mine
+                window.units += [tuple(texts[at * each : (at + 1) * each]) for at in taken]
+                window.origins += [(name, batch.lines[at * each]) for at in taken]
+                done += len(taken)
                 if is_part or len(window.units) >= self._shuffle:
                     yield window, documents if is_part else None
                     window = None
         if window:
             yield window, None
+
+    def _mine(self, number: int, start: int, end: int) -> Sequence[int]:
+        """Among a block's units from `start` to `end`, the first of which is the example with this number."""
+        size = self._rank.of * self._worker.of
+        if size == 1:
+            return range(start, end)
+        runs = range(number // size, (number + end - start) // size + 1)
+        picked = (self._rank.pick(self._worker.pick(run, 1), 0) - number + start for run in runs)
+        return [at for at in picked if start <= at < end]
 
     def _batches(self, start: Place, find_seam: FindSeam) -> Iterator[tuple[Place, Batch, int]]:
         """Each with the place of its first unit from `start` on, and how many of its units come before that."""
@@ -122,9 +146,33 @@ class Feed:
                 batch = task()
                 count = batch.documents.size // self._each
                 skipped = min(max(wanted - unit, 0), count)
-                if unit >= wanted and self._share.index == 0:  # every worker reads it all, and one reports
+                if (
+                    unit >= wanted and self._rank.number == self._worker.number == 0
+                ):  # every worker reads it all, and one reports
                     self._repairs += batch.repairs
                 if skipped < count:
                     yield Place(file, unit + skipped, number), batch, skipped
                     number += count - skipped - batch.documents.continues
                 unit += count
+
+
+class LiveFeed:
+    """Groups from a source that cannot be read again. A loop that starts afresh gets the rest of the latest one."""
+
+    def __init__(self, groups: Iterator[Group], documents_each: int) -> None:
+        self._groups, self._each = groups, documents_each
+        self._latest: Group | None = None
+
+    def groups(self, start: Place) -> Iterator[Group]:
+        latest = self._latest
+        if (
+            latest
+            and latest.start[:3] == start[:3]
+            and 0 <= (used := start.taken - latest.start.taken) < len(latest.origins)
+        ):
+            rest = Documents.of(list(latest.documents.texts())[used * self._each :]) if used else latest.documents
+            self._latest = Group(rest, latest.origins[used:], start, Counter())
+            yield self._latest
+        for group in self._groups:
+            self._latest = group
+            yield group

@@ -51,6 +51,12 @@ class Corpus:
         check_sides(sources, targets)
         return sources, targets
 
+    @property
+    def is_repeatable(self) -> bool:
+        if self.items is not None:
+            return not isinstance(self.items, Iterator)
+        return all(source.is_repeatable for side in self.sources() for source in side)
+
     def outline(self) -> list[Any]:
         """Enough to tell that a saved position is for other data, and nothing that depends on where it lies."""
         return [(os.path.basename(source.name), source.size) for side in self.sources() for source in side]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokcli.engine.batches import pytorch
 from tokcli.engine.batches.cursor import Cursor, Position
-from tokcli.engine.batches.feed import Feed, Group, Share
+from tokcli.engine.batches.feed import Feed, Group, LiveFeed, Place, Share
 from tokcli.engine.batches.recipes import Corpus, Recipe
 from tokcli.engine.batches.state import State
 from tokcli.engine.encode import Totals, warn_of_losses
@@ -56,7 +56,8 @@ class Batches:
         self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
         self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
         self._changes = 0  # a running loop starts afresh from `_state` when this moves
-        self._is_tracked = False
+        self._is_tracked = self._has_run = False
+        self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
         self._maker: tuple[tuple[int, ...], ExampleMaker] | None = None
         self._current_maker()  # so that a bad option is refused at once
         described = json.dumps([corpus.outline(), asdict(corpus.options)]).encode()
@@ -64,22 +65,32 @@ class Batches:
             "input": hashlib.sha256(described).hexdigest()[:16],
             "shuffle": shuffle,
             "seed": seed,
-            "rank": share.index,
+            "rank": share.number,
             "world_size": share.of,
         }
         pytorch.register_dataset(Batches)
 
     def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
         number, workers = pytorch.worker() or (0, 1)
-        if workers > 1 and not all(source.is_repeatable for side in self._corpus.sources() for source in side):
-            raise UsageError("workers cannot share a pipe; save it to a file, or use num_workers=0")
+        if not self._is_repeatable and (self._has_run or pytorch.worker()):
+            raise UsageError("a pipe or an iterator gives one loop, and with no workers; give files or a list")
+        if self._start.positions and pytorch.worker() and not self._is_tracked and self._restorer != os.getpid():
+            raise UsageError("workers would start every loop from the restored position; loop over track(loader)")
+        self._has_run = True
         state, self._start = self._start, State(self._start.epoch)
         self._state = self._fitted(state, workers)
         return self._batches(self._state, (number + state.next_worker) % workers)
 
+    @property
+    def epoch(self) -> int:
+        """That of the next loop, which a restored position sets too."""
+        return self._start.epoch
+
     def set_epoch(self, epoch: int) -> None:
         """Choose another shuffle for the loops that follow. A position restored in this epoch still holds."""
         require_range("the epoch", epoch, 0, 1 << 62)
+        if epoch < self._start.epoch and self._start.positions:
+            warn(f"set_epoch({epoch}) drops the position restored in epoch {self.epoch}; count on from batches.epoch")
         if epoch != self._start.epoch:
             self._start = State(int(epoch))
             self._state = self._start
@@ -91,7 +102,7 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop go on from a saved position."""
         self._start = self._state = State.from_dict(state, self._order)
-        self._changes += 1
+        self._changes, self._restorer = self._changes + 1, os.getpid()
 
     def set_tokenizer(self, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None = None) -> None:
         """Go on with an extended tokenizer, from the next document that has not been begun."""
@@ -140,12 +151,16 @@ class Batches:
 
     def _batches(self, state: State, worker: int) -> Generator[dict[str, NDArray[np.int64]], None, None]:
         totals, run, changes = Totals(), None, self._changes
+        live: LiveFeed | None = None
         while run != (self._changes, os.getpid()):  # a forked child has none of the threads that were at work
             if changes != self._changes and self._state is self._start:
                 state, self._start = self._fitted(self._state, state.workers), State(self._state.epoch)
             changes, maker = self._changes, self._current_maker()
             run, start = (changes, os.getpid()), state.positions.get(worker, Position())
-            with closing(Cursor(self._encoded(maker, state, worker, start), start, totals)) as cursor:
+            if not self._is_repeatable:
+                live = live or LiveFeed(self._groups(maker, state, worker, start.place), maker.documents_each)
+            groups = live.groups(start.place) if live else self._groups(maker, state, worker, start.place)
+            with closing(Cursor(self._encoded(maker, groups), start, totals)) as cursor:
                 while run == (self._changes, os.getpid()) and (arrays := self._recipe.next_batch(cursor, maker)):
                     position = cursor.position
                     self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
@@ -165,12 +180,12 @@ class Batches:
             self._maker = (os.getpid(), epoch if maker.dropout else 0), maker
         return self._maker[1]
 
-    def _encoded(
-        self, maker: ExampleMaker, state: State, worker: int, start: Position
-    ) -> Generator[tuple[Group, Examples], None, None]:
-        share = Share(self._share.index + worker * self._share.of, self._share.of * state.workers)
-        feed = Feed(self._corpus.readers(), maker.documents_each, self._shuffle, f"{self._seed} {state.epoch}", share)
+    def _groups(self, maker: ExampleMaker, state: State, worker: int, start: Place) -> Iterator[Group]:
+        readers, share = self._corpus.readers(), Share(worker, state.workers)
+        feed = Feed(readers, maker.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
+        return feed.groups(start, self._recipe.seams(maker, self._corpus.options.errors))
 
+    def _encoded(self, maker: ExampleMaker, groups: Iterator[Group]) -> Generator[tuple[Group, Examples], None, None]:
         def new_worker() -> Callable[[Group], tuple[Group, Examples]]:
             make = maker.new_worker()
 
@@ -182,12 +197,11 @@ class Batches:
 
             return work
 
-        groups = feed.groups(start.place, self._recipe.seams(maker, self._corpus.options.errors))
         return ordered_map(new_worker, groups, self._threads(maker))
 
     def _threads(self, maker: ExampleMaker) -> int:
         """An iterable is drawn on the caller's thread, since a database cursor or the like may belong to it."""
-        if self._corpus.items is not None or (self._jobs is None and pytorch.worker()):
+        if self._corpus.items is not None or not self._is_repeatable or (self._jobs is None and pytorch.worker()):
             return 1
         return maker.threads(self._jobs or min(thread_count(None, is_compiled=True), _DEFAULT_THREADS))
 

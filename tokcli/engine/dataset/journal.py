@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokcli.engine.dataset.inputs import Prefix
 from tokcli.files import atomic_output, remove, reporting_failure
 from tokcli.idfiles.manifest import Shard
-from tokcli.idfiles.target import Target
+from tokcli.idfiles.target import JOURNAL_SUFFIX, MANIFEST, Target
 
 FORMAT, VERSION = "tokcli-journal", 1
 
@@ -36,7 +36,7 @@ class Notes(NamedTuple):
 
 class Journal:
     def __init__(self, target: Target) -> None:
-        self._path = target.beside(f".{os.path.basename(target.manifest_path).removesuffix('.json')}.journal")
+        self._path = target.beside(f".{os.path.basename(target.manifest_path).removesuffix(MANIFEST)}{JOURNAL_SUFFIX}")
 
     def read(self) -> Notes:
         """As far as it can be read: a kill may have cut the last line short."""

@@ -19,7 +19,7 @@ from tokcli.files import atomic_output, check_writable, remove, remove_partial_f
 from tokcli.idfiles.formats import dtype_name
 from tokcli.idfiles.manifest import Manifest, Shard, read_manifest
 from tokcli.idfiles.shard_file import ShardFile
-from tokcli.idfiles.target import Target, index_name, is_manifest
+from tokcli.idfiles.target import MANIFEST, Target, index_name, is_manifest
 
 Produce = Callable[[Sequence[Source], Dealer], None]
 
@@ -78,11 +78,13 @@ class DatasetWriter:
         target = self._target
         if resume and (pipe := next((source for source in self._sources if not source.is_repeatable), None)):
             raise UsageError(f"--resume has to read {pipe.name} twice, to see that it is the same; save it to a file")
-        if target.is_directory:
+        if target.directory and (target.shard_tokens or target.val_fraction):
             with reporting_failure(target.path):
-                os.makedirs(target.path, exist_ok=True)
+                os.makedirs(target.directory, exist_ok=True)
         for name in (target.beside(target.shard_name(split, 0)) for split in target.splits):
             check_writable(name)
+            if (owner := f"{name}.{MANIFEST}") != target.manifest_path and is_manifest(owner):
+                raise OutputError(f"{name} belongs to {owner}, and would be lost; remove both, or choose another place")
         check_writable(target.manifest_path)
         if os.path.exists(target.manifest_path) and not is_manifest(target.manifest_path):
             raise OutputError(f"{target.manifest_path} is not tokcli's, and would be lost; choose another place")
