@@ -6,9 +6,13 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # No -march flag: a wheel must run on any processor of its architecture.
-nanobind_add_module(_native NOMINSIZE tokcli/kernels/src/module.cpp tokcli/kernels/src/training.cpp)
+set(SOURCES module.cpp json_files.cpp training.cpp)
+list(TRANSFORM SOURCES PREPEND tokcli/kernels/src/)
+nanobind_add_module(_native NOMINSIZE ${SOURCES})
+target_link_libraries(_native PRIVATE Threads::Threads)
 if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra)
 endif()

@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["tokcli"]):
     from tokcli.engine.decode import DecodeJob, DecodeOptions
     from tokcli.engine.encode import EncodeJob, collect
     from tokcli.engine.trainer import Trainer
-    from tokcli.formats.tokenizer_json import parse_document, read_definition, tokenizer_json
+    from tokcli.formats.tokenizer_json import read_tokenizer_json, tokenizer_json
     from tokcli.idfiles.formats import FORMATS
     from tokcli.idfiles.writers import BinaryWriter
     from tokcli.kernels import backend, speller
@@ -155,7 +155,7 @@ def fuzz_tokenizer_files(choices: Choices) -> None:
     text = SAMPLE + rest(choices).decode(errors="replace")
 
     def results() -> object:
-        pipeline = Pipeline(read_definition(parse_document(orjson.dumps(document))))
+        pipeline = Pipeline(read_tokenizer_json(orjson.dumps(document)))
         tokenizer = tokcli.Tokenizer(pipeline)
         ids = tokenizer.encode(text)
         return ids, tokenizer.encode_detailed(text, "a"), tokenizer.decode(ids), tokenizer_json(pipeline)

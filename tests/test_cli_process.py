@@ -138,7 +138,7 @@ def test_help_and_usage_errors():
 @pytest.mark.parametrize("command", [Train, Encode, Decode])
 def test_the_quick_parser_reads_every_option_as_typer_does(command):
     arguments = ["a.txt", "-"]
-    for _, spec in command.declared():
+    for spec in command.declared().values():
         value = spec.choices[-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
         for flag in spec.flags:
             arguments += [flag] if value is None else [flag, value, *([f"{flag}={value}"] * flag.startswith("--"))]

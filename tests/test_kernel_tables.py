@@ -5,21 +5,23 @@ import pytest
 from tokcli.kernels.backend import native
 from tokcli.kernels.blocks import pack
 
-MOVES, FUSED = [0, 0, 2, 0], [0] * 6
+MOVES, APART = [0, 0, 2, 0], [False] * 4
 
 
 def encoder():
-    return native.Encoder([], [], native.WordLevel({"a": 0}, 0))
+    return native.Encoder([], [], native.WordLevel({"a": 0}, 0), native.SharedCache())
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: native.Scanner([0], [0], [0, 0, 99, 0], FUSED),
-        lambda: native.Scanner([0], [0], MOVES, [0, 0, 99, 0, 0, 0]),
-        lambda: native.Scanner([0], [7], MOVES, FUSED),
-        lambda: native.Scanner([0, 0x200000], [0, 0], MOVES, FUSED),
-        lambda: native.Scanner([5, 0], [0, 0], MOVES, FUSED),
+        lambda: native.PlainScanner([0], [0], [0, 0, 99, 0], APART),
+        lambda: native.PlainScanner([0], [7], MOVES, APART),
+        lambda: native.PlainScanner([0, 0x200000], [0, 0], MOVES, APART),
+        lambda: native.TwoWayScanner([5, 0], [0, 0], [], []),
+        lambda: native.TwoWayScanner([0], [200], [], []),
+        lambda: native.Bpe([(97, 4, 0)], b"", set(), {}, None, [], "", "", False, False),
+        lambda: native.FindTokens({"a": 0}, [(1 << 31, False, False, False, False)], False, [], []),
         lambda: native.SpellBytes(["a"]),
         lambda: native.Rewrite([0, 0x200000], [], [], [""] * 128, bytes),
         lambda: native.FindTokens({"a": 3}, [], False, [], []),
@@ -44,5 +46,8 @@ def test_a_bad_table_is_refused(call):
 
 
 def test_a_scanner_that_never_matches_still_covers_the_text():
-    cut = native.Cut(native.Scanner([0], [0], MOVES, FUSED), [True, True], [False] * 4)
-    assert native.Encoder([cut], [], native.WordLevel({"ab": 5}, 0)).encode_text(b"ab") == ([5], 0)
+    cut = native.Cut(native.PlainScanner([0], [0], MOVES, APART), [True, True])
+    assert native.Encoder([cut], [], native.WordLevel({"ab": 5}, 0), native.SharedCache()).encode_text(b"ab") == (
+        [5],
+        0,
+    )

@@ -91,7 +91,7 @@ def test_counts_do_not_wrap(backend):
     counter = WordCounter(CounterPlan(Stages([], [])))
     counter.table.add(b"aa", 3_000_000_000)
     counter.table.add(b"bc", 5)
-    learner = new_learner(counter, Bpe({"a": 0, "b": 1, "c": 2}, array("I")), [1, 1, 1], 10, 1)
+    learner = new_learner(counter, Bpe({"a": 0, "b": 1, "c": 2}, array("I")), [1, 1, 1], 10, 1, 2)
     assert learner.take_best() == (0, 0, 3_000_000_000)
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokcli.cli import console
 from tokcli.cli.options import option
@@ -17,7 +16,6 @@ from tokcli.training.edits import Edits
 _EDITS = "Edits, which move no id"
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
     """Write a tokenizer in another format, if the result proves to give the same ids."""
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokcli.cli import console
 from tokcli.cli.options import option
@@ -15,7 +14,6 @@ from tokcli.idfiles.formats import BINARY_FORMATS, FORMATS, WIDTHS
 from tokcli.idfiles.target import index_name
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Decode(UsesTokenizer):
     """Turn token ids back into text."""
 

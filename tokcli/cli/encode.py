@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokcli.cli import console
@@ -32,7 +32,6 @@ _WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
 _LLMC_USUAL_BATCH = 64 * 1024
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Encode(EncodeOptions):
     """Turn text into token ids."""
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokcli.cli import console
 from tokcli.cli.options import option
@@ -16,7 +15,6 @@ _OUTPUT, _SHARDS, _SPECIAL, _LENGTH = "Output", "Shards", "Special tokens", "Len
 _CHAT, _PAIRS = "Chat", "Translation pairs"
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class EncodeOptions(SetsRoles, UsesTokenizer, ReadsText):
     text: Sequence[str] = option(
         "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."

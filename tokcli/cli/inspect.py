@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import orjson
@@ -26,7 +25,6 @@ _VOCABULARY, _TEXT, _CORPUS, _OUTPUT = "Vocabulary", "Text", "Corpus", "Output"
 _FAILURES_SHOWN = 40
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Inspect(ReadsBareFiles, ChoosesDocuments):
     """Show a tokenizer, compare several, measure them on text, and check the figures."""
 

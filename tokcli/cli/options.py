@@ -1,7 +1,6 @@
-"""Options, declared once as the fields of each command's dataclass."""
+"""Options, declared once as the attributes of each command's class."""
 
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
 
@@ -13,6 +12,7 @@ class Option(NamedTuple):
     choices: Sequence[str]
     is_repeatable: bool
     group: str | None
+    default: Any
 
 
 def option(
@@ -26,10 +26,9 @@ def option(
     group: str | None = None,
 ) -> Any:
     default = () if repeatable else False if kind is bool and default is None else default
-    return field(default=default, metadata={"option": Option(flags, kind, help, metavar, choices, repeatable, group)})
+    return Option(flags, kind, help, metavar, choices, repeatable, group, default)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Command:
     """A subclass's docstring is its help."""
 
@@ -38,22 +37,28 @@ class Command:
     jobs: int | None = option("-j", "--jobs", kind=int, metavar="N", help="Threads. Default: the usable CPUs.")
     quiet: bool = option("-q", "--quiet", kind=bool, help="Print only warnings and errors.")
 
+    def __init__(self, **values: Any) -> None:
+        vars(self).update({name: spec.default for name, spec in self.declared().items()} | values)
+
     def run(self) -> None:
         raise NotImplementedError
 
     @classmethod
-    def declared(cls) -> list[tuple["Field[Any]", Option]]:
-        return [(entry, entry.metadata["option"]) for entry in fields(cls)]
+    def declared(cls) -> dict[str, Option]:
+        attributes = (entry for base in reversed(cls.__mro__) for entry in vars(base).items())
+        return {name: value for name, value in attributes if isinstance(value, Option)}
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Command | None":
         """An ordinary command line, without typer, which takes 0.3 s to start. None leaves it to typer."""
-        by_flag = {flag: (entry.name, spec) for entry, spec in cls.declared() for flag in spec.flags or ("",)}
+        by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
         values: dict[str, Any] = {}
         remaining = iter(arguments)
         for argument in remaining:
             is_flag = argument.startswith("-") and argument != "-"
             flag, attached, text = argument.partition("=") if argument.startswith("--") else (argument, "", "")
+            if is_flag and not argument.startswith("--") and len(argument) > 2:  # as in -j4
+                flag, attached, text = argument[:2], "=", argument[2:]
             name, spec = by_flag.get(flag if is_flag else "", ("", None))
             if spec is None or (attached and spec.kind is bool):
                 return None

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tokcli.cli.options import Command, option
@@ -20,7 +19,6 @@ DEFAULT_TOKENIZER = "tokenizer.json"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class ChoosesDocuments(Command):
     glob: Sequence[str] = option(
         "--glob", repeatable=True, metavar="PATTERN", group="Input", help="Read only these files of a directory."
@@ -56,8 +54,8 @@ class ChoosesDocuments(Command):
     )
 
     def refuse_input_flags(self, needed: str) -> None:
-        for entry, spec in ChoosesDocuments.declared():
-            if spec.group == "Input" and getattr(self, entry.name) != entry.default:
+        for name, spec in ChoosesDocuments.declared().items():
+            if spec.group == "Input" and getattr(self, name) != spec.default:
                 raise UsageError(f"{spec.flags[0]} says how to read a corpus; add {needed}, or leave it out")
 
     def read_options(self, default_unit: str) -> ReadOptions:
@@ -73,7 +71,6 @@ class ChoosesDocuments(Command):
         )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class ReadsText(ChoosesDocuments):
     inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
 
@@ -81,7 +78,6 @@ class ReadsText(ChoosesDocuments):
         return open_sources(self.inputs, self.glob, options)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class ReadsBareFiles(Command):
     preset: str | None = option(
         "--preset", choices=READABLE, group="Tokenizer", help="The split rule for bare merges, ranks or vocab.txt."
@@ -99,7 +95,6 @@ class ReadsBareFiles(Command):
         return load_pipeline(name, **hints, lang=lang or self.lang, literal_special=literal_special)
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class UsesTokenizer(ReadsBareFiles):
     tokenizer: str | None = option(
         "-t",
@@ -143,7 +138,6 @@ def tokenizer_files(name: str) -> list[str]:
     return [name, *(os.path.join(directory, file) for file in companions)]
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class SetsRoles(Command):
     bos_token: str | None = option("--bos-token", metavar="TOKEN", group="Special tokens", help="The BOS token.")
     eos_token: str | None = option("--eos-token", metavar="TOKEN", group="Special tokens", help="The EOS token.")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,6 @@ _RECIPE, _VOCABULARY, _TEXT, _ADAPTING = "Recipe", "Vocabulary", "Text rules", "
 _MODEL_FILES = ("config.json", "tokenizer_config.json")
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
 class Train(SetsRoles, ReadsText):
     """Learn a tokenizer from text, grow or shrink an existing one, or make a dictionary over one."""
 

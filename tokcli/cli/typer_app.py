@@ -55,12 +55,12 @@ def _function_for(command: type[Command], choose: Callable[[Command], None]) -> 
 
     parameters = [
         inspect.Parameter(
-            entry.name,
+            name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=None if spec.is_repeatable else entry.default,
+            default=None if spec.is_repeatable else spec.default,
             annotation=_annotation(spec),
         )
-        for entry, spec in command.declared()
+        for name, spec in command.declared().items()
     ]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -14,7 +14,7 @@ from tokcli.corpus.chunks import peek
 from tokcli.corpus.framing import LINE_END, Block, blocks, no_seam
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, documents_of
-from tokcli.kernels.blocks import Documents
+from tokcli.kernels.json_fields import field_texts
 from tokcli.text.byte_alphabet import to_text
 
 MAX_NESTING = 1024  # orjson's limit
@@ -66,22 +66,16 @@ def looks_like_json_lines(head: bytes) -> bool:
 
 
 def parse_lines(block: Block, options: ReadOptions) -> Batch:
-    lines = io.BytesIO(block.data).readlines()  # seven times as quick as split, on long lines
-    if options.whole_records or options.target_field:
-        return _parse_with_care(block, lines, options)
-    key = options.field or DEFAULT_FIELD
-    try:
-        texts = [orjson.loads(line)[key].encode() for line in lines]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return _parse_with_care(block, lines, options)
-    numbers = range(block.line, block.line + len(lines))
-    return Batch(Documents.of(texts), block.name, numbers, len(block.data), Counter())
+    is_plain = not (options.whole_records or options.target_field)
+    if is_plain and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
+        return Batch(documents, block.name, range(block.line, block.line + documents.size), len(block.data), Counter())
+    return _parse_with_care(block, options)
 
 
-def _parse_with_care(block: Block, lines: list[bytes], options: ReadOptions) -> Batch:
+def _parse_with_care(block: Block, options: ReadOptions) -> Batch:
     builder = BatchBuilder(block.name, options.errors)
     offset = block.offset
-    for number, line in enumerate(lines, block.line):
+    for number, line in enumerate(io.BytesIO(block.data), block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
         data = builder.mend(Block(block.name, number, offset + len(line) - len(data), data))
         try:

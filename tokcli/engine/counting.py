@@ -1,13 +1,14 @@
 """Counting the words of a corpus, source by source."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import chain, islice
+from operator import call
 
 from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
@@ -83,16 +84,17 @@ class Counts:
         warn_of_repairs(repairs)
 
     def _count(self, tasks: Iterator[Task], weight: int) -> Repairs:
-        """Each thread counts apart, and the counts are kept only if all of the tasks succeed."""
-        counters: list[WordCounter] = []
+        """The counts are kept only if all of the tasks succeed."""
+        totals = WordCounter(self._plan)
+        flushes: list[Callable[[], None]] = []
 
         def new_worker() -> Callable[[Task], Batch]:
-            counter = WordCounter(self._plan)
-            counters.append(counter)
+            counter = totals.for_thread()
+            flushes.append(counter.flush)
 
             def work(task: Task) -> Batch:
                 batch = task()
-                counter.count(batch.documents, weight)
+                counter.count(*batch.documents[:4], weight)
                 return batch
 
             return work
@@ -102,8 +104,8 @@ class Counts:
             for batch in batches:
                 repairs += batch.repairs
                 self._note(batch.bytes_read, len(batch.documents.data) * weight)
-        while counters:
-            self.counter.absorb(counters.pop())
+        deque(ordered_map(lambda: call, flushes, self._threads), maxlen=0)
+        self.counter.absorb(totals)
         return repairs
 
     def _note(self, bytes_read: int, weighted_bytes: int) -> None:

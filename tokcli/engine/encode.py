@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
@@ -86,7 +85,7 @@ class EncodeJob:
     def read(self, sources: Sequence[Source], options: ReadOptions) -> Iterator[Task]:
         if self._dropout and not options.reads_whole_files:
             return read(sources, options)  # with no parts, threads can share the work
-        return read(sources, options, partial(find_seam, self.plan.stages.front, errors=options.errors))
+        return read(sources, options, lambda data: find_seam(self.plan.stages.front, data, errors=options.errors))
 
     def chunks(
         self,

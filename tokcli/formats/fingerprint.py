@@ -18,14 +18,15 @@ from tokcli.pipeline.pipeline import Pipeline
 def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
     """Stored manifests depend on this recipe: a change to it is a new version of their format."""
     model = pipeline.definition.model
-    tokens = sorted(model.vocab, key=model.vocab.__getitem__)
+    ids = sorted(listed := list(model.vocab.values()))
+    tokens = list(model.vocab) if ids == listed else sorted(model.vocab, key=model.vocab.__getitem__)
     added = sorted((id_, *token) for id_, token in pipeline.added.items())
     base = pipeline.base and fingerprint(pipeline.base)["sha256"]
     described = [pipeline.components, added, base, model.unk_token, _settings(model), tokens]
     if dialect := pipeline.definition.dialect:
         described.append([dialect.finds_special_tokens, dialect.user_symbols])
     digest = hashlib.sha256(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
-    for numbers in (array("I", sorted(model.vocab.values())), *_tables(model)):
+    for numbers in (array("I", ids), *_tables(model)):
         if sys.byteorder == "big":
             numbers = numbers[:]
             numbers.byteswap()

@@ -9,7 +9,7 @@ from tokcli.errors import TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.config import read_config
 from tokcli.formats.detection import format_of, is_gguf
 from tokcli.formats.text_files import naming, read_utf8
-from tokcli.formats.tokenizer_json import parse_document, read_definition
+from tokcli.formats.tokenizer_json import read_tokenizer_json
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
@@ -168,7 +168,7 @@ def _refuse_hints(path: str, *hints: str | None) -> None:
 def _read_whole(path: str, data: bytes, hints: _Hints) -> Definition:
     _refuse_hints(path, *hints)
     with naming(path):
-        return read_definition(parse_document(data))
+        return read_tokenizer_json(data)
 
 
 def _read_bare(path: str, data: bytes, hints: _Hints, *, has_merges: bool) -> Definition:

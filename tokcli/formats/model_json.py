@@ -8,6 +8,7 @@ import orjson
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.kernels.merge_ids import resolve_merges, split_merge
+from tokcli.kernels.model_tables import Tables
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import WORD_END, FastBpe
@@ -23,10 +24,12 @@ class Decimal(str):
     __slots__ = ()
 
 
-def read_model(spec: Spec) -> Model:
+def read_model(spec: Spec, tables: Tables | None = None) -> Model:
+    """`tables` have been lifted out of the spec."""
     if "type" not in spec.value and "merges" not in spec.value and isinstance(spec.value.get("vocab"), list):
-        return _unigram(spec)
-    return spec.build(_READERS, {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "vocab": "WordLevel"})
+        return _unigram(spec, tables)
+    kind = spec.kind(_READERS, {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "vocab": "WordLevel"})
+    return _READERS[kind](spec, tables)
 
 
 def checked_vocab(vocab: Json, path: str) -> dict[str, int]:
@@ -48,12 +51,13 @@ def checked_merge_ids(vocab: dict[str, int], merges: list[Any], prefix: str, pla
     return ids
 
 
-def _vocab(spec: Spec) -> dict[str, int]:
-    return checked_vocab(spec.get("vocab", dict), spec.path_of("vocab"))
+def _vocab(spec: Spec, tables: Tables | None) -> dict[str, int]:
+    vocab = spec.get("vocab", dict)
+    return tables.vocab if tables else checked_vocab(vocab, spec.path_of("vocab"))
 
 
-def _bpe(spec: Spec) -> Model:
-    vocab, merges = _vocab(spec), spec.get("merges", list)
+def _bpe(spec: Spec, tables: Tables | None) -> Model:
+    vocab, merges = _vocab(spec, tables), spec.get("merges", list)
     prefix = spec.get("continuing_subword_prefix", str, "")
     if merges and isinstance(merges[0], str):
         merges = [merge for merge in merges if not (isinstance(merge, str) and merge.startswith("#version"))]
@@ -62,7 +66,9 @@ def _bpe(spec: Spec) -> Model:
         refuse(spec.path_of("dropout"), f"{dropout} is not a probability")
     return Bpe(
         vocab,
-        checked_merge_ids(vocab, merges, prefix, lambda index: f"{spec.path}.merges[{index}]"),
+        tables.merge_ids
+        if tables
+        else checked_merge_ids(vocab, merges, prefix, lambda index: f"{spec.path}.merges[{index}]"),
         unk_token=spec.optional("unk_token", str),
         prefix=prefix,
         suffix=spec.get("end_of_word_suffix", str, ""),
@@ -73,26 +79,30 @@ def _bpe(spec: Spec) -> Model:
     )
 
 
-def _wordpiece(spec: Spec) -> Model:
+def _wordpiece(spec: Spec, tables: Tables | None) -> Model:
     return WordPiece(
-        _vocab(spec),
+        _vocab(spec, tables),
         unk_token=spec.get("unk_token", str, "[UNK]"),
         prefix=spec.get("continuing_subword_prefix", str, "##"),
         max_word_length=spec.get("max_input_chars_per_word", int, 100),
     )
 
 
-def _unigram(spec: Spec) -> Model:
+def _unigram(spec: Spec, tables: Tables | None) -> Model:
     pairs, unk_id = spec.get("vocab", list), spec.optional("unk_id", int)
-    if unk_id is not None and unk_id >= len(pairs):
+    if unk_id is not None and unk_id >= len(tables.entries if tables else pairs):
         refuse(spec.path_of("unk_id"), f"{unk_id} is past the end of the vocabulary")
     for index, pair in enumerate(pairs):
         if not (type(pair) is list and len(pair) == 2 and type(pair[0]) is str and type(pair[1]) in _SCORE_TYPES):
             refuse(f"{spec.path}.vocab[{index}]", f"expected a piece and its score, found {quote(pair)}")
-    entries, decimals = [pair[0] for pair in pairs], [str(pair[1]) for pair in pairs]
+    entries, decimals, derived = [pair[0] for pair in pairs], [str(pair[1]) for pair in pairs], None
     try:
         "".join(entries).encode()
-        model = Unigram(entries, decimals, unk_id=unk_id, byte_fallback=spec.get("byte_fallback", bool, False))
+        if tables:
+            entries, decimals, derived = tables.entries, tables.decimals, (tables.vocab, tables.scores)
+        model = Unigram(
+            entries, decimals, unk_id=unk_id, byte_fallback=spec.get("byte_fallback", bool, False), derived=derived
+        )
     except (ValueError, IndexError):
         model = None
     if model is None or not math.isfinite(sum(model.scores)):
@@ -101,10 +111,10 @@ def _unigram(spec: Spec) -> Model:
 
 
 _SCORE_TYPES = (Decimal, float, int)
-_READERS: dict[str, Callable[[Spec], Model]] = {
+_READERS: dict[str, Callable[[Spec, Tables | None], Model]] = {
     "BPE": _bpe,
     "Unigram": _unigram,
-    "WordLevel": lambda spec: WordLevel(_vocab(spec), spec.get("unk_token", str, "<unk>")),
+    "WordLevel": lambda spec, tables: WordLevel(_vocab(spec, tables), spec.get("unk_token", str, "<unk>")),
     "WordPiece": _wordpiece,
 }
 

@@ -1,5 +1,6 @@
 """HF's tokenizer.json. Versions 1.0 and 2.0 are read; 1.0, which every release reads, is written."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ import orjson
 from tokcli.errors import TokenizerError, quote, warn
 from tokcli.formats.model_json import Decimal, model_json, read_model
 from tokcli.formats.text_files import parse_json
+from tokcli.kernels.model_tables import Tables, lift_tables
 from tokcli.pipeline.added_tokens import AddedToken, assign_ids
 from tokcli.pipeline.definition import COMPONENTS, Definition
 from tokcli.pipeline.pipeline import Pipeline
@@ -19,7 +21,17 @@ _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
 
 
-def parse_document(data: bytes) -> Any:
+def read_tokenizer_json(data: bytes) -> Definition:
+    if lifted := lift_tables(data):
+        with contextlib.suppress(TokenizerError):  # the long way names the right line
+            document = parse_json(lifted[0])
+            has_prefix = lifted[1].merge_ids and document["model"].get("continuing_subword_prefix")
+            if document.get("version", "1.0") == "1.0" and not has_prefix:
+                return _read_definition(document, lifted[1])
+    return _read_definition(_parse_document(data))
+
+
+def _parse_document(data: bytes) -> Any:
     if _LIST_VOCAB.search(data):  # Unigram's scores have to be seen as they were written
         import json
 
@@ -32,7 +44,7 @@ def parse_document(data: bytes) -> Any:
     return parse_json(data)
 
 
-def read_definition(document: Any) -> Definition:
+def _read_definition(document: Any, tables: Tables | None = None) -> Definition:
     spec = Spec(document, "")
     if "model" not in spec.value:
         raise TokenizerError('this JSON has no "model"; name a tokenizer.json or a model directory')
@@ -44,7 +56,7 @@ def read_definition(document: Any) -> Definition:
         spec = Spec(document, "")
     for key in spec.value.keys() - _KEYS:
         refuse(quote(key), "an unknown part of the tokenizer", "tokcli cannot run it exactly")
-    model = read_model(spec.child("model"))
+    model = read_model(spec.child("model"), tables)
     declared = [(token.optional("id", int), read_added_token(token)) for token in spec.children("added_tokens", [])]
     components = {name: spec.value.get(name) for name in (*_KEPT, *COMPONENTS)}
     definition = Definition(model, components, tuple(token for _, token in declared), roles)

@@ -40,11 +40,29 @@ class PythonTable:
 
 
 class CounterPlan:
-    """The tables that threads share. Each thread then needs a counter of its own."""
+    """The tables that threads share."""
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
         self.front, self.back = lower_steps(stages.front), lower_steps(stages.back)
+
+
+class PythonCounter:
+    """The definition of the compiled counter."""
+
+    def __init__(self, stages: Stages, table: "PythonTable | native.WordCounts") -> None:
+        self._stages, self._table = stages, table
+
+    def count(self, data: bytes, ends: bytes, terminator_size: int, resumes: bool, weight: int, /) -> None:
+        counts: collections.Counter[str] = collections.Counter()
+        for text in Documents(data, ends, terminator_size).texts():
+            words = self._stages.words(to_text(text), resumes=resumes)
+            counts.update(word.text for word in words if word.token_id is None)
+        for word, count in counts.items():
+            self._table.add(to_bytes(word), count * weight)
+
+    def flush(self) -> None:
+        """The compiled counter holds counts back until now."""
 
 
 class WordCounter:
@@ -52,23 +70,20 @@ class WordCounter:
 
     def __init__(self, plan: CounterPlan) -> None:
         self.plan = plan
-        self.table = native.Counter(plan.front or []) if is_native() else PythonTable()
+        self.table = native.WordCounts() if is_native() else PythonTable()
+
+    def for_thread(self) -> "PythonCounter | native.Counter":
+        if self.plan.front is None or isinstance(self.table, PythonTable):
+            return PythonCounter(self.plan.stages, self.table)
+        return native.Counter(self.plan.front, self.table)
 
     def count(self, documents: Documents, weight: int = 1) -> None:
-        if self.plan.front is not None and not isinstance(self.table, PythonTable):
-            self.table.count(*documents[:4], weight)
-            return
-        counts: collections.Counter[str] = collections.Counter()
-        for data in documents.texts():
-            words = self.plan.stages.words(to_text(data), resumes=documents.resumes)
-            counts.update(word.text for word in words if word.token_id is None)
-        for word, count in counts.items():
-            self.table.add(to_bytes(word), count * weight)
+        counter = self.for_thread()
+        counter.count(*documents[:4], weight)
+        counter.flush()
 
     def absorb(self, other: "WordCounter") -> None:
         """Add another counter's counts. That counter must not be used again."""
-        if len(other.table) > len(self.table):
-            self.table, other.table = other.table, self.table
         self.table.absorb(other.table)  # type: ignore[arg-type]
 
     def words(self) -> Iterator[tuple[str, int]]:
@@ -77,13 +92,13 @@ class WordCounter:
             for word in self.plan.stages.refine(to_text(data)):
                 yield word, count
 
-    def compiled(self) -> "tuple[native.Counter, list[native.Stage]] | None":
+    def compiled(self) -> "tuple[native.WordCounts, list[native.Stage]] | None":
         """What a kernel needs in order to see the same words."""
         if isinstance(self.table, PythonTable):
             return None
         if self.plan.back is not None:
             return self.table, self.plan.back
-        refined = native.Counter([])
+        refined = native.WordCounts()
         for word, count in self.words():
             refined.add(to_bytes(word), count)
         return refined, []

@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from functools import cached_property
 from typing import NamedTuple
 
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
-from tokcli.kernels.backend import native
+from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.lowering import lower_model, lower_steps
 from tokcli.kernels.rows import Rows
 from tokcli.models.bpe import Bpe
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.stages import divide
+from tokcli.pipeline.sever import severed
+from tokcli.pipeline.stages import Stages, divide
 from tokcli.text.byte_alphabet import to_bytes, to_text
 
 _MAX_CACHED_WORDS = 200_000
@@ -60,10 +62,16 @@ class EncoderPlan:
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
         self._dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
-        self.stages = divide(pipeline.steps, None if for_dropout else pipeline.model)
-        self.front = lower_steps(self.stages.front)
-        self.back = lower_steps(self.stages.back)
+        self._model_to_cut_by = None if for_dropout else pipeline.model
+        compiled = (is_native() and not for_dropout and severed(pipeline.steps, pipeline.model)) or self.stages
+        self.front, self.back = lower_steps(compiled.front), lower_steps(compiled.back)
         self.model = lower_model(pipeline.model)
+        self._cache = native.SharedCache() if self.model else None
+
+    @cached_property
+    def stages(self) -> Stages:
+        """As Python runs them. The kernels may cut words finer, which pays only there."""
+        return divide(self.pipeline.steps, self._model_to_cut_by)
 
     @property
     def is_compiled(self) -> bool:
@@ -71,10 +79,10 @@ class EncoderPlan:
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
-        if self.front is None or self.back is None or self.model is None:
+        if self.front is None or self.back is None or self.model is None or self._cache is None:
             encoder = PythonEncoder(self, dropout)
         else:
-            encoder = NativeEncoder(self, native.Encoder(self.front, self.back, self.model), dropout)
+            encoder = NativeEncoder(self, native.Encoder(self.front, self.back, self.model, self._cache), dropout)
         return DictionaryEncoder(encoder, self._dictionary) if self._dictionary else encoder
 
 
@@ -97,7 +105,9 @@ class PythonEncoder(Encoder):
         self._stages = plan.stages
         self._dropout = dropout and dropout.copy()
         self._cache: dict[str, tuple[list[int], int]] = {}
-        self._word_encoder = native.Encoder([], [], plan.model) if plan.model and not dropout else None
+        self._word_encoder = (
+            native.Encoder([], [], plan.model, native.SharedCache()) if plan.model and not dropout else None
+        )
 
     def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
         rows: list[list[int]] = []

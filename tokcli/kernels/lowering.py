@@ -1,21 +1,40 @@
 """Steps and models as the tables that the compiled kernels run."""
 
-from itertools import product
+from typing import NamedTuple
 
 from tokcli.kernels.backend import is_native, native
-from tokcli.kernels.scan_tables import scanner
+from tokcli.kernels.scan_tables import plain_scanner, scanner
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.word_level import WordLevel
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import FindTokens
+from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
+from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
+from tokcli.pipeline.sever import Sever
 from tokcli.pipeline.steps import GAP, MATCH, Cut, Prefix, SpellBytes, Step, Substitute, Trim
 from tokcli.text import unicode
 from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text
 
 _NO_ID = 0xFFFFFFFF
+
+
+class _SplitStyle(NamedTuple):
+    minds_lines: bool  # it is of GPT-4's family, not GPT-2's
+    minds_case: bool
+    minds_end: bool  # white space at the end of the text has a rule of its own
+    most_digits: int
+
+
+_QUICK_SPLITS = {
+    GPT2_PATTERN: _SplitStyle(False, False, False, 0),
+    GPT4_PATTERN: _SplitStyle(True, False, True, 3),
+    GPT4O_PATTERN: _SplitStyle(True, True, False, 3),
+    LLAMA3_PATTERN: _SplitStyle(True, False, False, 3),
+    QWEN2_PATTERN: _SplitStyle(True, False, False, 1),
+}
 
 
 def lower_steps(steps: list[Step]) -> "list[native.Stage] | None":
@@ -53,11 +72,28 @@ def _lower_step(step: Step) -> "native.Stage | None":
         return native.SpellBytes(list(ALPHABET))
     if isinstance(step, Substitute) and step.pattern.automaton:
         return native.Substitute(scanner(step.pattern.automaton), step.content)
-    if isinstance(step, Cut) and step.pattern.automaton:
-        kinds = (MATCH, GAP)
-        joined = [pair in step.joined for pair in product(kinds, kinds)]
-        return native.Cut(scanner(step.pattern.automaton), [kind in step.kept for kind in kinds], joined)
-    return None
+    if isinstance(step, Cut):
+        return _lower_cut(step, None)
+    return _lower_cut(step.after, step) if isinstance(step, Sever) else None
+
+
+def _lower_cut(cut: Cut | None, sever: Sever | None) -> "native.Stage | None":
+    if cut is None:
+        assert sever
+        return native.Cut(_severing(None, sever), [True, True])
+    if not (automaton := cut.pattern.automaton):
+        return None
+    finder = scanner(automaton, cut.joined)
+    general = native.Cut(_severing(finder, sever) if sever else finder, [kind in cut.kept for kind in (MATCH, GAP)])
+    style = _QUICK_SPLITS.get(cut.pattern.source or "")
+    # These patterns leave no gaps, so only what becomes of matches counts.
+    if style and MATCH in cut.kept and (MATCH, MATCH) not in cut.joined:
+        return native.QuickCut(general, plain_scanner(automaton), *style)
+    return general
+
+
+def _severing(first: "native.Scanner | None", step: Sever) -> "native.Scanner":
+    return native.Severing(first, step.model.vocab, list(map(ord, ALPHABET)) if step.is_spelled else [], step.marker)
 
 
 def lower_model(model: Model) -> "native.Model | None":
@@ -94,7 +130,7 @@ def _byte_ids(model: Bpe | Unigram) -> list[int]:
 def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
     """Each character's id for each place in a word: 1 is added past the start, and 2 at the end."""
     longest = len(model.prefix) + 1 + len(model.suffix)
-    short = [token for token in model.pieces if len(token) <= longest]
+    short = native.short_tokens(model.pieces, longest)
     affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]
     return [
         (ord(token[len(prefix)]), place, model.pieces[token])

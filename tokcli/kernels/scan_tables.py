@@ -1,53 +1,79 @@
-"""An automaton as the tables that src/scanner.hpp runs.
+"""An automaton as two machines that find its matches without ever backing up, for src/scanner.hpp.
 
-In the fused table, the move that ends one part also begins the next, so a scan never stops at a word's
-end. It also covers backing up by one character, as `\\s+(?!\\S)` does before every indented word. Anything
-more is left to the plain table.
+The first reads the text backwards, and so knows at each character which attempts can still end in a match. The
+second reads those findings forwards, and ends a match as soon as its attempt has nothing more to gain.
 """
 
+from collections.abc import Collection
+from itertools import product
+
 from tokcli.kernels.backend import native
+from tokcli.pipeline.steps import GAP, MATCH
 from tokcli.text.automaton import DEAD, START, Automaton
 
-_ENDS_BEFORE_LAST, _ENDS_HERE = 1 << 16, 1 << 17
-_MAX_STATES = 1 << 14
+_MAX_CLASSES, _MAX_BACKWARD_STATES = 127, 256
+_CUT = 128  # added to a forward state where a part begins
+# The forward states are 0 at the start, and else the automaton's plus one, so 1 is a gap.
 
-# An attempt's state; and, if a match ended before its last character, the state of an attempt begun there.
-_State = tuple[int, int]
-_STUCK, _FRESH, _IN_GAP = (DEAD, DEAD), (START, DEAD), (-1, DEAD)
+# At one byte: a bit for each state that can still reach a match, and where each state goes if that is worthwhile.
+# Inside a character nothing moves, which is None.
+_Outlook = tuple[int, tuple[int, ...] | None]
+_Table = list[bytes]  # by state, then by symbol
 
 
-def scanner(automaton: Automaton) -> "native.Scanner":
+def scanner(automaton: Automaton, joined: Collection[tuple[bool, bool]] = ()) -> "native.Scanner":
+    """`joined` has the kinds of neighbours that make one part."""
+    partition = automaton.partition
+    if found := _backward(automaton):
+        outlooks, backward = found
+        forward = _forward(outlooks, len(automaton.moves), {(GAP, GAP), *joined})
+        return native.TwoWayScanner(partition.starts, partition.classes, backward, forward)
+    return plain_scanner(automaton, joined)
+
+
+def plain_scanner(automaton: Automaton, joined: Collection[tuple[bool, bool]] = ()) -> "native.PlainScanner":
     moves = [move.state * 2 + move.accepts for row in automaton.moves for move in row]
-    return native.Scanner(automaton.partition.starts, automaton.partition.classes, moves, _fuse(automaton))
+    is_joined = [pair in joined for pair in product((MATCH, GAP), repeat=2)]
+    return native.PlainScanner(automaton.partition.starts, automaton.partition.classes, moves, is_joined)
 
 
-def _fuse(automaton: Automaton) -> list[int]:
-    moves = automaton.moves
-    may_fail = [(DEAD, False) in row for row in moves]
+def _backward(automaton: Automaton) -> tuple[list[_Outlook], _Table] | None:
+    """Its symbols are the classes, and then one for the inside of a character. None if a byte cannot hold a state."""
+    if automaton.partition.size > _MAX_CLASSES or len(automaton.moves) >= _CUT:
+        return None
+    *columns, at_end = (
+        ([move.state for move in moves], sum(move.accepts << state for state, move in enumerate(moves)))
+        for moves in zip(*automaton.moves, strict=True)
+    )
+    outlooks: list[_Outlook] = [(at_end[1], None)]
+    numbers = {outlooks[0]: 0}
+    rows: dict[int, list[int]] = {}
+    for hopeful, _ in outlooks:
+        if hopeful in rows:
+            continue
+        row = [*(_before(hopeful, *column) for column in columns), (hopeful, None)]
+        for outlook in row:
+            if numbers.setdefault(outlook, len(outlooks)) == len(outlooks):
+                outlooks.append(outlook)
+        if len(outlooks) > _MAX_BACKWARD_STATES:
+            return None
+        rows[hopeful] = [numbers[outlook] for outlook in row]
+    return outlooks, [bytes(rows[hopeful]) for hopeful, _ in outlooks]
 
-    def begin(column: int) -> _State:
-        return (moves[START][column].state, DEAD) if moves[START][column].state != DEAD else _IN_GAP
 
-    def advance(current: _State, column: int) -> tuple[_State, int]:
-        if current in (_FRESH, _IN_GAP):
-            is_last = column == automaton.partition.size
-            return begin(column), _ENDS_HERE * (current == _IN_GAP and (is_last or begin(column) != _IN_GAP))
-        state, accepts = moves[current[0]][column]
-        if state != DEAD:
-            return (state, moves[START][column].state if accepts and may_fail[state] else DEAD), 0
-        if accepts:
-            return begin(column), _ENDS_HERE
-        following, flags = advance((current[1], DEAD), column) if current[1] != DEAD else (_STUCK, 0)
-        return following, 0 if following == _STUCK else flags | _ENDS_BEFORE_LAST
+def _before(hopeful: int, targets: list[int], accepting: int) -> _Outlook:
+    worthwhile = tuple([target if hopeful >> target & 1 else DEAD for target in targets])
+    return accepting | sum([1 << state for state, target in enumerate(worthwhile) if target]), worthwhile
 
-    states = [_STUCK, _FRESH, _IN_GAP]
-    numbers = {state: number for number, state in enumerate(states)}
-    columns: list[list[int]] = [[] for _ in moves[START]]
-    for current in states:
-        for column, entries in enumerate(columns):
-            following, flags = advance(current, column)
-            if following not in numbers and len(states) < _MAX_STATES:
-                numbers[following] = len(states)
-                states.append(following)
-            entries.append(numbers[following] | flags if following in numbers else numbers[_STUCK])
-    return [entry for entries in columns for entry in entries]
+
+def _forward(outlooks: list[_Outlook], states: int, joined: set[tuple[bool, bool]]) -> _Table:
+    """Its symbols are the backward machine's states. A state with `_CUT` added moves as it does without."""
+    columns = []
+    for _, targets in outlooks:
+        if targets is None:
+            columns.append(list(range(states + 1)))
+            continue
+        begun, kind = targets[START] + 1, MATCH if targets[START] else GAP
+        after_gap, after_match = (begun + _CUT * ((left, kind) not in joined) for left in (GAP, MATCH))
+        columns.append([begun, after_gap, *(target + 1 if target else after_match for target in targets[1:])])
+    return list(map(bytes, zip(*columns, strict=True)))

@@ -3,6 +3,7 @@
 import copy
 from array import array
 from functools import cached_property
+from itertools import count
 
 from tokcli.models.base import Model, Token
 from tokcli.text.byte_alphabet import to_bytes
@@ -40,13 +41,23 @@ def _to_single(value: float) -> float:
 class Unigram(Model):
     is_single_precision = False
 
-    def __init__(self, entries: list[str], decimals: list[str], *, unk_id: int | None, byte_fallback: bool) -> None:
-        """Scores are kept as they were written, since writing a parsed one again could change it."""
-        vocab = dict(zip(entries, range(len(entries)), strict=True))  # of equal entries, the last counts
+    def __init__(
+        self,
+        entries: list[str],
+        decimals: list[str],
+        *,
+        unk_id: int | None,
+        byte_fallback: bool,
+        derived: tuple[dict[str, int], list[float]] | None = None,
+    ) -> None:
+        """Scores are kept as they were written, since writing a parsed one again could change it.
+
+        `derived` is the vocabulary and the parsed scores, if they are at hand. Of equal entries, the last counts.
+        """
+        vocab, self.scores = derived or (dict(zip(entries, count())), list(map(parse_score, decimals)))
         super().__init__(vocab, None if unk_id is None else entries[unk_id])
         self.entries = entries
         self.decimals = decimals
-        self.scores = list(map(parse_score, decimals))
         self.unk_score = min(self.scores, default=0.0) - UNKNOWN_PENALTY
         self.byte_fallback = byte_fallback
         self._unk_id = unk_id

@@ -17,7 +17,7 @@ from tokcli.text import byte_alphabet
 from tokcli.text.automaton import DEAD, START, Automaton
 
 _CONTEXT = 24
-_SEARCHED_BYTES = 1 << 14
+_SEARCHED_BYTES = (1 << 8, 1 << 14)
 _TRIES = 64
 _UNKNOWN = ("", "")
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
@@ -31,12 +31,13 @@ def find_seam(front: list[Step], data: bytes, *, errors: str) -> int:
 
 
 def find_common_seam(fronts: list[list[Step]], data: bytes, *, errors: str) -> int:
-    text = byte_alphabet.to_text(data[-_SEARCHED_BYTES:])
-    for at in _candidates(text):
-        left, right = text[max(at - _CONTEXT, 3) : at], text[at : min(at + _CONTEXT, len(text) - 3)]
-        will_change = errors in ("replace", "skip") and _RAW_BYTE.search(left + right)
-        if not will_change and all(is_seam(front, left, right) for front in fronts):
-            return len(data) - len(byte_alphabet.to_bytes(text[at:]))
+    for size in _SEARCHED_BYTES:
+        text = byte_alphabet.to_text(data[-size:])
+        for at in _candidates(text):
+            left, right = text[max(at - _CONTEXT, 3) : at], text[at : min(at + _CONTEXT, len(text) - 3)]
+            will_change = errors in ("replace", "skip") and _RAW_BYTE.search(left + right)
+            if not will_change and all(is_seam(front, left, right) for front in fronts):
+                return len(data) - len(byte_alphabet.to_bytes(text[at:]))
     return 0
 
 

@@ -29,6 +29,7 @@ MAX_BACKTRACKING_DEGREE = 3
 
 class Pattern:
     def __init__(self, tree: Tree) -> None:
+        self.source: str | None = None
         self._tree = tree
         self._partition = Partition(list(dict.fromkeys(char_sets(tree))))
         self._can_be_empty = can_be_empty(tree)
@@ -39,6 +40,7 @@ class Pattern:
     def parse(source: str) -> "Pattern":
         tree = Parser(source).parse()
         pattern = Pattern(tree)
+        pattern.source = source
         pattern._may_backtrack = backtracking_degree(tree) <= MAX_BACKTRACKING_DEGREE
         if not pattern._may_backtrack and not pattern.automaton:
             raise TokenizerError(

@@ -25,7 +25,7 @@ def grow(task: Task, speller: Model, frozen: set[str], count: int, *, prefix: st
         2 * NO_LIMIT if token in frozen else max(len(token.removeprefix(prefix).removesuffix(suffix)), 1)
         for token in tokens
     ]
-    learner = new_learner(task.counter, speller, lengths, task.max_token_length or NO_LIMIT, task.min_count)
+    learner = new_learner(task.counter, speller, lengths, task.max_token_length or NO_LIMIT, task.min_count, count)
     merge_ids = array("I")
     while len(merge_ids) < 3 * count:
         if len(merge_ids) % (3 * _PROGRESS_STEP) == 0:

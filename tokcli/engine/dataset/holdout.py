@@ -1,7 +1,5 @@
 """Which documents are held out."""
 
-from fractions import Fraction
-
 from tokcli.models.dropout import mix
 
 
@@ -12,6 +10,8 @@ class Holdout:
     """
 
     def __init__(self, fraction: float, seed: int) -> None:
+        from fractions import Fraction
+
         self._held, self._of = Fraction(repr(fraction)).as_integer_ratio()
         self._seed = mix(seed)
 

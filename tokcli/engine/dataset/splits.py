@@ -1,6 +1,5 @@
 """Dealing encoded documents out to splits, and each split to its shards."""
 
-import tempfile
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -99,6 +98,8 @@ class Split:
         self._open().note_documents(unpack(part.ends), 0, closes=part.closes)
 
     def _hold_part(self, number: int, part: Chunk) -> None:
+        import tempfile
+
         with reporting_failure(self._target.path):
             if self._held is None:
                 self._held = tempfile.TemporaryFile(dir=self._target.directory or ".")  # noqa: SIM115

@@ -5,18 +5,22 @@
 #include <string>
 #include <unordered_map>
 
-#include "scanner.hpp"
+#include "utf8.hpp"
 
 namespace tokcli {
 
-// A stretch of the text, an added token (whose id is then `begin`), or the end of a document.
+constexpr size_t kMaxText = size_t{1} << 31;
+
+// A stretch of the text, an added token, or the end of a document. Those two look like very long stretches from 0.
 struct Piece {
-  static constexpr u32 kToken = 0xFFFFFFFF, kDocumentEnd = 0xFFFFFFFE;
+  static constexpr u32 kDocumentEnd = 0xFFFFFFFF;
 
   u32 begin;
   u32 end;
 
-  bool is_text() const { return end < kDocumentEnd; }
+  static Piece token(u32 id) { return {0, static_cast<u32>(kMaxText + id)}; }
+  u32 token_id() const { return static_cast<u32>(end - kMaxText); }
+  bool is_text() const { return end < kMaxText; }
   u32 size() const { return end - begin; }
 };
 
@@ -39,7 +43,7 @@ struct Block {
   // Room for the stages to work in, kept from block to block.
   Buffer<u8> new_text;
   Buffer<Piece> new_pieces;
-  ScanSpace scan;
+  Buffer<u8> outlooks, marks;
   std::unordered_map<const Stage*, std::unordered_map<std::string, std::string>> rewritten;
 
   void load(const Documents& documents) {
@@ -59,7 +63,23 @@ struct Block {
     pieces.push_back({0, static_cast<u32>(word.size())});
   }
 
+  // Words are added as documents.
+  void begin_words() { load_text(""); }
+  void add_word(std::string_view word) {
+    const u32 begin = static_cast<u32>(text.size());
+    text.append_few(bytes_of(word), word.size());
+    pieces.push_back({begin, static_cast<u32>(text.size())});
+    pieces.push_back({0, Piece::kDocumentEnd});
+  }
+
   std::string_view view(Piece piece) const { return view_of(&text[piece.begin], &text[piece.end]); }
+
+  template <class Visit>
+  void for_each_text(Visit visit) const {
+    for (Piece piece : pieces) {
+      if (piece.is_text()) visit(piece);
+    }
+  }
 
   // Calls `cut(piece, new_pieces)` for each stretch of text; the rest pass through.
   template <class Cut>
@@ -100,7 +120,7 @@ struct Block {
 
  private:
   static void check_size(size_t size) {
-    if (size >= kGapFlag) throw std::overflow_error("a document of 2 GiB or more");
+    if (size >= kMaxText) throw std::overflow_error("a document of 2 GiB or more");
   }
 
   void load_text(std::string_view data) {
@@ -131,9 +151,7 @@ void refine(const Stages& stages, std::string_view word, Block& space, Visit vis
   if (stages.empty()) return visit(word);
   space.load_word(word);
   run(stages, space);
-  for (Piece piece : space.pieces) {
-    if (piece.is_text()) visit(space.view(piece));
-  }
+  space.for_each_text([&](Piece piece) { visit(space.view(piece)); });
 }
 
 }  // namespace tokcli

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "model.hpp"
+#include "pair_map.hpp"
 
 namespace tokcli {
 
@@ -24,59 +25,77 @@ class Bpe : public Model {
       BpeOptions options)
       : Model(unk_id, std::move(byte_ids)),
         symbols_(symbols.size() * 2),
-        merges_(merges.size() / 3),
-        filter_(merges.size() / 3),
+        ranks_(merges, [&](u32 result) { return hidden.empty() || !hidden.contains(result); }),
         whole_words_(whole_words),
-        options_(std::move(options)),
-        ranks_fit_keys_(merges.size() / 3 < (1 << 23) - 1) {
-    for (auto [point, place, id] : symbols) symbols_.at(point, place) = id;
-    for (u32 rank = 0; rank < merges.size() / 3; ++rank) {
-      const u32* merge = &merges[size_t{rank} * 3];
-      if (hidden.contains(merge[2])) continue;
-      merges_.at(merge[0], merge[1]) = {rank, merge[2]};
-      filter_.add(merge[0], merge[1]);
+        options_(std::move(options)) {
+    common_symbols_.fill(kNone);
+    for (auto [point, place, id] : symbols) {
+      require(place <= (kContinues | kEnds), "no place in a word");
+      (point < kCommon ? common_symbols_[point * 4 + place] : symbols_.at(point, place)) = id;
     }
   }
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    if (u32 id = space.dropout.is_on() ? kNone : whole_words_.find(word, end); id != kNone) return ids.push_back(id);
-    size_t first = ids.size();
-    spell(word, end, ids, space);
-    size_t count = ids.size() - first;
-    if (count < 2) return;
-    if (count <= kMaxRescanned && ranks_fit_keys_ && !space.dropout.is_on()) {
-      merge_by_rescanning(&ids[first], static_cast<u32>(count));
-    } else {
-      merge_by_queue(&ids[first], static_cast<u32>(count), space);
-    }
+    const size_t first = ids.size();
+    begin(word, end, ids, space);
+    finish(ids, space);
     ids.set_end(std::remove(&ids[first], ids.end(), kNone));
   }
 
+  void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
+    if (u32 id = space.dropout.is_on() ? kNone : whole_words_.find(word, end); id != kNone) return ids.push_back(id);
+    const size_t first = ids.size();
+    spell(word, end, ids, space);
+    const size_t count = ids.size() - first;
+    if (count < 2 || ranks_.is_empty()) return;
+    if (count <= ShortMerges::kMaxSymbols && ranks_.none() < ShortMerges::kRankLimit && !space.dropout.is_on()) {
+      space.short_merges.add(&ids[first], first, static_cast<u32>(count), ranks_);
+    } else {
+      merge_by_queue(&ids[first], static_cast<u32>(count), space);
+    }
+  }
+
+  void finish(Buffer<u32>& ids, ModelSpace& space) const override { space.short_merges.finish(ids.data(), ranks_); }
+
  private:
-  static constexpr u32 kMaxRescanned = 128;
+  static constexpr u32 kCommon = 0x200;  // code points, among which are all that spell bytes
 
-  struct Merge {
-    u32 rank, result;
-  };
+  u32 symbol(u32 point, u32 place) const {
+    if (point < kCommon) return common_symbols_[point * 4 + place];
+    const u32* id = symbols_.find(point, place);
+    return id ? *id : kNone;
+  }
 
-  const Merge* find(u32 left, u32 right) const {
-    return filter_.may_hold(left, right) ? merges_.find(left, right) : nullptr;
+  // Most words have only characters of one or two bytes, in no order that a branch could foresee.
+  bool spell_common(const u8* at, const u8* end, Buffer<u32>& ids) const {
+    u32 *out = ids.room(end - at), place = 0, faults = 0;
+    while (at < end) {
+      const u32 lead = at[0], is_wide = lead >> 7, second = at[at + 1 < end];
+      faults |= is_wide & ((lead - 0xC2 >= kCommon / 64 - 2) | !is_continuation(second));
+      const u32 point = (lead ^ ((lead ^ (lead << 6 | (second & 0x3F))) & -is_wide)) % kCommon;
+      at += 1 + is_wide;
+      faults |= (*out++ = common_symbols_[point * 4 + (place | (at >= end) * kEnds)]) == kNone;
+      place = kContinues;
+    }
+    if (!faults) ids.set_end(out);
+    return !faults;
   }
 
   void spell(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
+    if (spell_common(word, end, ids)) return;
     bool unknown_is_due = false;
     for (const u8* at = word; at < end;) {
       Char next = decode(at, end);
       const u8* start = std::exchange(at, at + next.size);
       u32 place = (start > word ? kContinues : 0) | (at == end ? kEnds : 0);
-      if (const u32* id = symbols_.find(next.point, place)) [[likely]] {
+      if (const u32 id = symbol(next.point, place); id != kNone) [[likely]] {
         if (std::exchange(unknown_is_due, false)) ids.push_back(unk_id_);
-        ids.push_back(*id);
+        ids.push_back(id);
         continue;
       }
-      std::string symbol = place & kContinues ? options_.prefix : "";
-      symbol.append(view_of(start, at)).append(place & kEnds ? options_.suffix : "");
-      if (fall_back(symbol, ids)) continue;
+      std::string spelling = place & kContinues ? options_.prefix : "";
+      spelling.append(view_of(start, at)).append(place & kEnds ? options_.suffix : "");
+      if (fall_back(spelling, ids)) continue;
       if (!options_.has_unk_token) {
         ++space.dropped;
         continue;
@@ -87,55 +106,22 @@ class Bpe : public Model {
     if (unknown_is_due) ids.push_back(unk_id_);
   }
 
-  // Both ways of merging leave kNone where a symbol was merged into the one before it.
-  // A key is a rank above a position, so the least key is the next merge, and the search vectorises.
-  void merge_by_rescanning(u32* ids, u32 count) const {
-    constexpr int kNoMerge = 0x7FFFFFFF;
-    int keys[kMaxRescanned];
-    u32 results[kMaxRescanned];
-    u8 before[kMaxRescanned + 1], after[kMaxRescanned];
-    auto look_up = [&](u32 at) {
-      const Merge* merge = after[at] < count ? find(ids[at], ids[after[at]]) : nullptr;
-      keys[at] = merge ? static_cast<int>(merge->rank << 8 | at) : kNoMerge;
-      if (merge) results[at] = merge->result;
-    };
-    for (u32 at = 0; at + 1 < count; ++at) merges_.prefetch_pair(ids[at], ids[at + 1]);
-    for (u32 at = 0; at < count; ++at) {
-      before[at] = static_cast<u8>(at - 1);
-      after[at] = static_cast<u8>(at + 1);
-      look_up(at);
-    }
-    for (;;) {
-      int least = kNoMerge;
-      for (u32 at = 0; at < count; ++at) least = std::min(least, keys[at]);
-      if (least == kNoMerge) return;
-      u32 at = least & 0xFF, gone = after[at];
-      ids[at] = results[at];
-      ids[gone] = kNone;
-      keys[gone] = kNoMerge;
-      after[at] = after[gone];
-      before[after[at]] = static_cast<u8>(at);
-      if (after[at] < count) merges_.prefetch_pair(ids[at], ids[after[at]]);
-      if (at > 0) look_up(before[at]);
-      look_up(at);
-    }
-  }
-
+  // It leaves kNone where a symbol was merged into the one before it.
   void merge_by_queue(u32* ids, u32 count, ModelSpace& space) const {
     auto &queue = space.queue, &skipped = space.skipped;
     auto& links = space.links;
     queue.clear();
     skipped.clear();
     links.resize(size_t{count} + 1);
-    auto merge_at = [&](u32 at) {
-      return ids[at] != kNone && links[at].after < count ? find(ids[at], ids[links[at].after]) : nullptr;
+    auto rank_at = [&](u32 at) {
+      return links[at].after < count ? ranks_.find(ids[at], ids[links[at].after]) : ranks_.none();
     };
     auto push = [&](u64 key) {
       queue.push_back(key);
       std::ranges::push_heap(queue, std::greater{});
     };
     auto offer = [&](u32 at) {
-      if (const Merge* merge = merge_at(at)) push(u64{merge->rank} << 32 | at);
+      if (const u32 rank = rank_at(at); rank != ranks_.none()) push(u64{rank} << 32 | at);
     };
     for (u32 at = 0; at < count; ++at) {
       if (((at + 1) & kPollMask) == 0) space.poll();
@@ -153,10 +139,9 @@ class Bpe : public Model {
       }
       for (; !skipped.empty(); skipped.pop_back()) push(skipped.back());
       u32 at = static_cast<u32>(key);
-      const Merge* merge = merge_at(at);
-      if (!merge || merge->rank != key >> 32) continue;
+      if (rank_at(at) != key >> 32) continue;
       u32 gone = links[at].after;
-      ids[at] = merge->result;
+      ids[at] = ranks_.result(key >> 32);
       ids[gone] = kNone;
       links[at].after = links[gone].after;
       links[links[at].after].before = at;
@@ -166,11 +151,10 @@ class Bpe : public Model {
   }
 
   PairMap<u32> symbols_;
-  PairMap<Merge> merges_;
-  PairFilter filter_;
+  std::array<u32, kCommon * 4> common_symbols_;
+  MergeRanks ranks_;
   Trie whole_words_;
   BpeOptions options_;
-  bool ranks_fit_keys_;
 };
 
 }  // namespace tokcli

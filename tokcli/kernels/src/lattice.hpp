@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "counter.hpp"
 #include "pair_map.hpp"
+#include "word_counts.hpp"
 
 namespace tokcli {
 
@@ -18,7 +18,7 @@ class Words {
   };
 
   // A character outside the alphabet ends a word. Sums of doubles depend on their order, so words are sorted.
-  Words(const Counter& counter, const Stages& back, const CharSet& alphabet, const Poll& poll) {
+  Words(const WordCounts& counter, const Stages& back, const CharSet& alphabet, const Poll& poll) {
     auto counted = counter.all();
     size_t step = 0;
     std::ranges::sort(counted, [&](const auto& a, const auto& b) {

@@ -3,7 +3,8 @@
 
 #include <string>
 
-#include "pair_map.hpp"
+#include "short_merges.hpp"
+#include "trie.hpp"
 
 namespace tokcli {
 
@@ -20,16 +21,10 @@ class Dropout {
     seed_ = seed;
   }
   bool is_on() const { return threshold_ > 0; }
-  void begin_document(u64 number) { state_ = mix(mix(seed_) + number); }
-  bool skips() { return mix(state_ += 0x9E3779B97F4A7C15) >> 32 < threshold_; }
+  void begin_document(u64 number) { state_ = scramble(scramble(seed_) + number); }
+  bool skips() { return scramble(state_ += kGoldenRatio) >> 32 < threshold_; }
 
  private:
-  static u64 mix(u64 value) {
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
-    value = (value ^ value >> 27) * 0x94D049BB133111EB;
-    return value ^ value >> 31;
-  }
-
   u64 threshold_ = 0, seed_ = 0, state_ = 0;
 };
 
@@ -46,6 +41,7 @@ struct ModelSpace {
   Poll poll;
   Dropout dropout;
   u64 dropped = 0;
+  ShortMerges short_merges;
   std::vector<Link> links;
   std::vector<u64> queue, skipped;
   std::vector<PathEnd> best;
@@ -61,6 +57,12 @@ class Model {
 
   // Appends the ids of a word that is not empty.
   virtual void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const = 0;
+
+  // The same for many words, which may be quicker: `begin` each, `finish`, and leave out every kNone.
+  virtual void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
+    encode(word, end, ids, space);
+  }
+  virtual void finish(Buffer<u32>&, ModelSpace&) const {}
 
  protected:
   u32 require_unk_id() const { return unk_id_ == kNone ? throw Unencodable() : unk_id_; }

@@ -3,19 +3,22 @@
 #include "encoder.hpp"
 #include "merge_recovery.hpp"
 #include "python_values.hpp"
+#include "quick_cut.hpp"
 #include "rewrite.hpp"
 #include "rows.hpp"
+#include "sever.hpp"
 #include "text_counts.hpp"
 #include "trie_models.hpp"
 
 namespace tokcli {
 
+void bind_json(nb::module_& m);
 void bind_training(nb::module_& m);
 
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 using std::string;
 using std::vector;
@@ -34,9 +37,31 @@ Rewrite::Ask asking(nb::callable rewrite) {
 
 void bind_stages(nb::module_& m) {
   using ScannerPointer = std::shared_ptr<const Scanner>;
-  nb::class_<Scanner>(m, "Scanner").def(nb::init<vector<u32>, vector<u8>, vector<u16>, vector<u32>>());
+  nb::class_<Scanner>(m, "Scanner");
+  nb::class_<TwoWayScanner, Scanner>(m, "TwoWayScanner")
+      .def("__init__", [](TwoWayScanner* self, const vector<u32>& class_starts, const vector<u8>& classes,
+                          const nb::list& backward, const nb::list& forward) {
+        new (self) TwoWayScanner(class_starts, classes, views_of(backward), views_of(forward));
+      });
+  nb::class_<PlainScanner, Scanner>(m, "PlainScanner")
+      .def(nb::init<vector<u32>, vector<u8>, vector<u16>, std::array<bool, 4>>());
+  nb::class_<Severing, Scanner>(m, "Severing")
+      .def(
+          "__init__",
+          [](Severing* self, std::optional<ScannerPointer> first, const nb::dict& vocab, const vector<u32>& alphabet,
+             const string& marker) {
+            auto bonds = std::make_unique<Bonds>();
+            for_each_token(vocab, alphabet, [&](std::string_view token) { bonds->add_token(token, marker, " "); });
+            new (self) Severing(first.value_or(nullptr), *bonds);
+          },
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<Stage>(m, "Stage");
-  nb::class_<Cut, Stage>(m, "Cut").def(nb::init<ScannerPointer, std::array<bool, 2>, std::array<bool, 4>>());
+  nb::class_<Cut, Stage>(m, "Cut").def(nb::init<ScannerPointer, std::array<bool, 2>>());
+  nb::class_<QuickCut, Stage>(m, "QuickCut")
+      .def("__init__", [](QuickCut* self, std::shared_ptr<const Cut> general, std::shared_ptr<const PlainScanner> plain,
+                          bool minds_lines, bool minds_case, bool minds_end, u32 most_digits) {
+        new (self) QuickCut(std::move(general), std::move(plain), {minds_lines, minds_case, minds_end, most_digits});
+      });
   nb::class_<Substitute, Stage>(m, "Substitute").def(nb::init<ScannerPointer, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
   nb::class_<Trim, Stage>(m, "Trim").def(nb::init<vector<u32>, bool, bool>());
@@ -82,6 +107,13 @@ void bind_models(nb::module_& m) {
         new (self)
             Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids, is_single_precision);
       });
+  m.def("short_tokens", [](const nb::dict& vocab, Py_ssize_t longest) {
+    nb::list tokens;
+    for (auto [token, id] : vocab) {
+      if (PyUnicode_GetLength(token.ptr()) <= longest) tokens.append(token);
+    }
+    return tokens;
+  });
   m.def("resolve_merges", &resolve_merges);
   m.def("last_splits", [](const nb::list& tokens, const nb::bytes& ranks) {
     vector<std::string_view> texts;
@@ -92,27 +124,34 @@ void bind_models(nb::module_& m) {
   });
 }
 
+void run(Encoder& encoder, const Documents& documents, u64 first_number) {
+  const auto table = encoder.cache->table_for(documents.data.size());
+  unlocked_if_large(documents.data.size(), [&] { encoder.encode(documents, first_number, *table); });
+}
+
 void bind_encoder(nb::module_& m) {
+  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>());
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
-           [](Encoder* self, const Stages& front, const Stages& back, std::shared_ptr<const Model> model) {
-             new (self) Encoder(front, back, std::move(model), raise_if_interrupted);
+           [](Encoder* self, const Stages& front, const Stages& back, std::shared_ptr<const Model> model,
+              std::shared_ptr<SharedCache> cache) {
+             new (self) Encoder(front, back, std::move(model), std::move(cache), raise_if_interrupted);
            })
       .def("set_dropout", &Encoder::set_dropout)
       .def("encode",
            [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
               u64 first_number) {
              Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
-             unlocked_if_large(data.size(), [&] { self.encode(documents, first_number); });
-             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped());
+             run(self, documents, first_number);
+             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
            })
       .def("encode_text", [](Encoder& self, const nb::bytes& data) {
         u32 end = static_cast<u32>(data.size());
         Documents document{view_of(data), {&end, 1}, 0, false};
-        unlocked_if_large(data.size(), [&] { self.encode(document, 0); });
+        run(self, document, 0);
         nb::list ids;
         for (u32 id : self.ids) ids.append(id);
-        return nb::make_tuple(ids, self.dropped());
+        return nb::make_tuple(ids, self.dropped);
       });
 }
 
@@ -125,9 +164,7 @@ void bind_blocks(nb::module_& m) {
     std::string_view text = view_of(data);
     require(text.size() < kNone, "a block of 4 GiB or more");
     Buffer<u32> ends;
-    unlocked_if_large(text.size(), [&] {
-      for (size_t at = 0; (at = text.find('\n', at)) != text.npos;) ends.push_back(static_cast<u32>(++at));
-    });
+    unlocked_if_large(text.size(), [&] { line_ends(text, ends); });
     return to_bytes(ends);
   });
   m.def("count_text", [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const vector<u32>& spaces) {
@@ -218,6 +255,7 @@ NB_MODULE(_native, m) {
   tokcli::bind_models(m);
   tokcli::bind_encoder(m);
   tokcli::bind_training(m);
+  tokcli::bind_json(m);
   tokcli::bind_blocks(m);
   tokcli::bind_rows(m);
 }

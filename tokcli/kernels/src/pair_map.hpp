@@ -1,4 +1,4 @@
-// A hash map from two 32-bit numbers to a value, a filter to go before it, and a byte trie built on it.
+// A hash map from two 32-bit numbers to a value.
 #pragma once
 
 #include "utf8.hpp"
@@ -33,6 +33,11 @@ class PairMap {
     return slot->value;
   }
 
+  void clear() {
+    std::ranges::fill(slots_, Slot{});
+    count_ = 0;
+  }
+
   void prefetch_pair(u32 first, u32 second) const { prefetch(slots_.home(hash(key_of(first, second)))); }
 
   template <class Visit>
@@ -65,86 +70,6 @@ class PairMap {
 
   Slots<Slot> slots_;
   size_t count_ = 0;
-};
-
-// Two bits for each pair. It fits in cache where the map does not, and rules out most absent pairs.
-class PairFilter {
- public:
-  explicit PairFilter(size_t pairs) : words_(pairs / 8) {}
-
-  void add(u32 first, u32 second) { *words_.home(hash(first, second)) |= bits(hash(first, second)); }
-  bool may_hold(u32 first, u32 second) const {
-    u64 hashed = hash(first, second);
-    return (*words_.home(hashed) & bits(hashed)) == bits(hashed);
-  }
-
- private:
-  static u64 hash(u32 first, u32 second) { return first * 0x9E3779B97F4A7C15 + second * 0xC2B2AE3D27D4EB4F; }
-  static u64 bits(u64 hash) { return u64{1} << (hash >> 58) | u64{1} << (hash >> 52 & 63); }
-
-  Slots<u64> words_;
-};
-
-using Entries = std::vector<std::pair<std::string_view, u32>>;
-
-class Trie {
- public:
-  static constexpr u32 kRoot = 0;
-
-  struct Match {
-    u32 value = kNone;
-    const u8* end = nullptr;
-  };
-
-  explicit Trie(const Entries& entries) : edges_(entries.size() * 2) {
-    u32 nodes = 1;
-    for (auto [text, value] : entries) {
-      Edge* edge = nullptr;
-      for (u8 byte : text) {
-        edge = &edges_.at(edge ? edge->node : kRoot, byte);
-        if (!edge->node) *edge = {nodes++, kNone};
-      }
-      if (edge) edge->value = value;
-    }
-  }
-
-  // Calls `visit(value, end)` for each entry that the text starts with, shortest first.
-  template <class Visit>
-  void for_each_prefix(u32 node, const u8* at, const u8* end, Visit visit) const {
-    for (const Edge* edge; at < end && (edge = edges_.find(node, *at++)); node = edge->node) {
-      if (edge->value != kNone) visit(edge->value, at);
-    }
-  }
-
-  Match longest(u32 node, const u8* at, const u8* end) const {
-    Match match;
-    for_each_prefix(node, at, end, [&](u32 value, const u8* after) { match = {value, after}; });
-    return match;
-  }
-
-  u32 find(const u8* at, const u8* end) const {
-    Match match = longest(kRoot, at, end);
-    return match.end == end ? match.value : kNone;
-  }
-
-  // Where the entries that start with `text` go on, or kNone.
-  u32 node_after(std::string_view text) const {
-    u32 node = kRoot;
-    for (u8 byte : text) {
-      const Edge* edge = edges_.find(node, byte);
-      if (!edge) return kNone;
-      node = edge->node;
-    }
-    return node;
-  }
-
- private:
-  struct Edge {
-    u32 node;
-    u32 value;
-  };
-
-  PairMap<Edge> edges_;
 };
 
 }  // namespace tokcli

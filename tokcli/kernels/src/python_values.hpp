@@ -12,7 +12,7 @@
 #include <nanobind/stl/unordered_set.h>
 #include <nanobind/stl/vector.h>
 
-#include "pair_map.hpp"
+#include "trie.hpp"
 
 namespace tokcli {
 
@@ -25,12 +25,43 @@ std::span<const T> span_of(const nb::bytes& data) {
   return {static_cast<const T*>(data.data()), data.size() / sizeof(T)};
 }
 
+inline std::vector<std::string_view> views_of(const nb::list& items) {
+  std::vector<std::string_view> views;
+  for (nb::handle item : items) views.push_back(view_of(nb::cast<nb::bytes>(item)));
+  return views;
+}
+
 // The view lasts as long as the string.
 inline std::string_view utf8_of(nb::handle text) {
   Py_ssize_t size;
   const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
   if (!data) throw nb::python_error();
   return {data, static_cast<size_t>(size)};
+}
+
+// Calls `visit(bytes)` for each key: text.byte_alphabet.unspell of it, or with no alphabet its UTF-8.
+template <class Visit>
+void for_each_token(const nb::dict& vocab, const std::vector<u32>& alphabet, Visit visit) {
+  std::vector<int> byte_of(alphabet.empty() ? 0 : std::min(std::ranges::max(alphabet), kCodePoints) + 1, -1);
+  for (size_t byte = 0; byte < alphabet.size(); ++byte) byte_of.at(alphabet[byte]) = static_cast<int>(byte);
+  Buffer<u8> text;
+  for (auto [token, id] : vocab) {
+    if (!PyUnicode_Check(token.ptr())) throw nb::type_error("a token that is not text");
+    const Py_ssize_t length = PyUnicode_GET_LENGTH(token.ptr());
+    const auto kind = PyUnicode_KIND(token.ptr());
+    const void* const points = PyUnicode_DATA(token.ptr());
+    u8* out = text.room(length * 4);
+    for (Py_ssize_t at = 0; at < length; ++at) {
+      const u32 point = PyUnicode_READ(kind, points, at);
+      if (point >= byte_of.size() || byte_of[point] < 0) break;
+      *out++ = static_cast<u8>(byte_of[point]);
+    }
+    if (out - text.begin() < length) {
+      out = text.begin();
+      for (Py_ssize_t at = 0; at < length; ++at) out = write_char(PyUnicode_READ(kind, points, at), out);
+    }
+    visit(view_of(text.begin(), out));
+  }
 }
 
 inline Entries entries_of(const nb::dict& pieces) {

@@ -65,20 +65,23 @@ class Rewrite : public Stage {
 
   u8 flags_of(u32 point) const { return point < flags_.size() ? flags_[point] : 0; }
 
+  const u8* find_flagged(const u8* at, const u8* end) const {
+    return find_wide_char(at, end, [&](const u8*, Char wide) { return flags_of(wide.point); });
+  }
+
   void rewrite(const u8* at, const u8* end, Buffer<u8>& out, Memo& memo, std::vector<std::string>& unknown) const {
     const u8* unchanged = at;  // from here to `at`, the text is still to be copied
     const u8* ascii_end = at;
     while (at < end) {
-      if (*at < 0x80) {
+      // The last character before other text may start a cluster.
+      if (keeps_ascii_) {
+        const u8* const flagged = find_flagged(at, end);
+        if (flagged == end) break;
+        if (flagged > at) at = flagged - decode_last(at, flagged).size;
+      } else if (*at < 0x80) {
         if (ascii_end <= at) ascii_end = skip_ascii(at, end);
-        // The last character before other text may start a cluster.
-        const u8* alone_end = ascii_end == end ? end : ascii_end - 1;
-        if (keeps_ascii_) {
-          at = alone_end;
-        } else {
-          append(out, view_of(unchanged, at));
-          unchanged = at = translate_ascii(at, alone_end, out);
-        }
+        append(out, view_of(unchanged, at));
+        unchanged = at = translate_ascii(at, ascii_end == end ? end : ascii_end - 1, out);
         if (at == end) break;
       }
       const u8* start = at;

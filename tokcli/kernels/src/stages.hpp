@@ -1,8 +1,8 @@
 // Each stage equals the step of the same name in pipeline/steps.py or pipeline/added_tokens.py.
 #pragma once
 
-#include "block.hpp"
-#include "pair_map.hpp"
+#include "scanner.hpp"
+#include "trie.hpp"
 
 namespace tokcli {
 
@@ -10,37 +10,31 @@ inline void append(Buffer<u8>& out, std::string_view text) { out.append(bytes_of
 
 class Cut : public Stage {
  public:
-  // Both are indexed by whether a part is a gap; `joined` by the left part, then the right.
-  Cut(std::shared_ptr<const Scanner> scanner, std::array<bool, 2> kept, std::array<bool, 4> joined)
-      : scanner_(std::move(scanner)), kept_(kept), joined_(joined) {
-    joined_[3] = true;  // the scanner may report one gap in several parts
-  }
+  // `kept` is indexed by whether a part is a gap.
+  Cut(std::shared_ptr<const Scanner> scanner, std::array<bool, 2> kept) : scanner_(std::move(scanner)), kept_(kept) {}
 
   void run(Block& block) const override {
+    scanner_->mark(block);
     block.cut_each([&](Piece piece, Buffer<Piece>& pieces) {
-      scanner_->scan(block.text.data(), piece.begin, piece.end, block.scan);
-      const u32* ends = block.scan.ends.data();
-      const size_t last = block.scan.ends.size() - 1;
-      const auto kept = kept_;
-      const auto joined = joined_;
-      Piece* out = pieces.room(last + 1);
-      u32 begin = piece.begin;
-      for (size_t i = 0; i < last; ++i) {
-        u32 kind = ends[i] >> 31, end = ends[i] & ~kGapFlag;
-        bool goes_on = joined[kind * 2 + (ends[i + 1] >> 31)];
-        *out = {begin, end};
-        out += kept[kind] & !goes_on;
-        begin = goes_on ? begin : end;
-      }
-      *out = {begin, piece.end};
-      pieces.set_end(out + kept[ends[last] >> 31]);
+      pieces.set_end(write_parts(block.marks.data(), piece, kept_, pieces.room(piece.size())));
     });
   }
 
  private:
+  TOKCLI_WITH_AVX2 static Piece* write_parts(const u8* marks, Piece piece, std::array<bool, 2> kept, Piece* out) {
+    if (kept[0] && kept[1]) {
+      Scanner::for_each_part(marks, piece, [&](Piece part, bool) { *out++ = part; });
+    } else {
+      Scanner::for_each_part(marks, piece, [&](Piece part, bool is_gap) {
+        *out = part;
+        out += kept[is_gap];
+      });
+    }
+    return out;
+  }
+
   std::shared_ptr<const Scanner> scanner_;
   std::array<bool, 2> kept_;
-  std::array<bool, 4> joined_;
 };
 
 class Substitute : public Stage {
@@ -49,14 +43,10 @@ class Substitute : public Stage {
       : scanner_(std::move(scanner)), content_(std::move(content)) {}
 
   void run(Block& block) const override {
+    scanner_->mark(block);
     block.rewrite_each([&](Piece piece, Buffer<u8>& out) {
-      scanner_->scan(block.text.data(), piece.begin, piece.end, block.scan);
-      u32 begin = piece.begin;
-      for (u32 flagged : block.scan.ends) {
-        u32 end = flagged & ~kGapFlag;
-        append(out, flagged & kGapFlag ? block.view({begin, end}) : content_);
-        begin = end;
-      }
+      Scanner::for_each_part(block.marks.data(), piece,
+                             [&](Piece part, bool is_gap) { append(out, is_gap ? block.view(part) : content_); });
     });
   }
 
@@ -158,6 +148,7 @@ class FindTokens : public Stage {
         word_chars_{std::move(word_chars)} {
     for (auto [spelling, index] : spellings) {
       require(!spelling.empty() && index < tokens_.size(), "a spelling with no token");
+      require(tokens_[index].id < kMaxText - 1, "an id out of range");
       starts_token_[static_cast<u8>(spelling[0])] = true;
     }
     if (std::ranges::count(starts_token_, true) == 1) only_start_ = static_cast<u8>(spellings[0].first[0]);
@@ -181,7 +172,7 @@ class FindTokens : public Stage {
         keep_text(done, start);
         done = token.rstrip ? spaces_.skip(at, end) : at;
         if (start < done) {
-          out.push_back({token.id, Piece::kToken});
+          out.push_back(Piece::token(token.id));
           block.special_tokens += token.special;
         }
       }

@@ -1,4 +1,5 @@
 // The Python face of the training kernels. kernels/_native.pyi gives the types.
+#include "counter.hpp"
 #include "lattice.hpp"
 #include "merge_learner.hpp"
 #include "python_values.hpp"
@@ -14,27 +15,29 @@ const Poll kPoll = raise_if_interrupted;
 
 void bind_counter(nb::module_& m) {
   nb::class_<Counter>(m, "Counter")
-      .def(nb::init<Stages>())
+      .def(nb::init<Stages, std::shared_ptr<WordCounts>>())
       .def("count",
            [](Counter& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
               u64 weight) {
              Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
              unlocked_if_large(data.size(), [&] { self.count(documents, weight); });
            })
-      .def("add", [](Counter& self, const nb::bytes& word, u64 count) { self.add(view_of(word), count); })
-      .def(
-          "absorb", [](Counter& self, const Counter& other) { self.absorb(other, kPoll); }, Unlocked())
-      .def("multiply", &Counter::multiply)
-      .def("keep_most_frequent", &Counter::keep_most_frequent, Unlocked())
-      .def("__len__", [](const Counter& self) { return self.words.size(); })
-      .def("items", [](const Counter& self) {
+      .def("flush", [](Counter& self) { unlocked_if_large(self.held(), [&] { self.flush(); }); });
+  nb::class_<WordCounts>(m, "WordCounts")
+      .def(nb::init<>())
+      .def("add", [](WordCounts& self, const nb::bytes& word, u64 count) { self.add(view_of(word), count); })
+      .def("absorb", &WordCounts::absorb, Unlocked())
+      .def("multiply", &WordCounts::multiply)
+      .def("keep_most_frequent", &WordCounts::keep_most_frequent, Unlocked())
+      .def("__len__", &WordCounts::size)
+      .def("items", [](const WordCounts& self) {
         nb::list items;
         for (auto [word, count] : self.all()) items.append(nb::make_tuple(nb::bytes(word.data(), word.size()), count));
         return items;
       });
   m.def(
       "count_characters",
-      [](const Counter& counter, const Stages& back) {
+      [](const WordCounts& counter, const Stages& back) {
         vector<CharacterCount> counts = count_characters(counter, back, kPoll);
         vector<std::tuple<u32, u64, bool>> seen;
         for (u32 point = 0; point < counts.size(); ++point) {
@@ -45,7 +48,7 @@ void bind_counter(nb::module_& m) {
       Unlocked());
   m.def(
       "count_tokens",
-      [](const Counter& counter, const Stages& back, const Model& model, size_t id_limit) {
+      [](const WordCounts& counter, const Stages& back, const Model& model, size_t id_limit) {
         return count_tokens(counter, back, model, id_limit, kPoll);
       },
       Unlocked());
@@ -54,10 +57,10 @@ void bind_counter(nb::module_& m) {
 void bind_merge_learner(nb::module_& m) {
   nb::class_<MergeLearner>(m, "MergeLearner")
       .def("__init__",
-           [](MergeLearner* self, const Counter& counter, const Stages& back, const Model& model,
-              const vector<u64>& lengths, u64 max_length, u64 min_count) {
+           [](MergeLearner* self, const WordCounts& counter, const Stages& back, const Model& model,
+              const vector<u64>& lengths, u64 max_length, u64 min_count, u64 expected_merges) {
              nb::gil_scoped_release unlocked;
-             new (self) MergeLearner(counter, back, model, lengths, max_length, min_count, kPoll);
+             new (self) MergeLearner(counter, back, model, lengths, max_length, min_count, expected_merges, kPoll);
            })
       .def("take_best",
            [](MergeLearner& self) {
@@ -71,7 +74,7 @@ void bind_merge_learner(nb::module_& m) {
 void bind_lattice(nb::module_& m) {
   nb::class_<Words>(m, "Words")
       .def("__init__",
-           [](Words* self, const Counter& counter, const Stages& back, const vector<u32>& alphabet) {
+           [](Words* self, const WordCounts& counter, const Stages& back, const vector<u32>& alphabet) {
              nb::gil_scoped_release unlocked;
              new (self) Words(counter, back, {alphabet}, kPoll);
            })

@@ -1,8 +1,8 @@
 // Totals over counted words. Each function equals its namesake in training/statistics.py.
 #pragma once
 
-#include "counter.hpp"
 #include "model.hpp"
+#include "word_counts.hpp"
 
 namespace tokcli {
 
@@ -12,7 +12,7 @@ struct CharacterCount {
 };
 
 // Indexed by code point.
-inline std::vector<CharacterCount> count_characters(const Counter& counter, const Stages& back, const Poll& poll) {
+inline std::vector<CharacterCount> count_characters(const WordCounts& counter, const Stages& back, const Poll& poll) {
   std::vector<CharacterCount> counts;
   counter.for_each_refined(back, poll, [&](std::string_view word, u64 count) {
     for (const u8 *at = bytes_of(word), *end = at + word.size(); at < end;) {
@@ -26,7 +26,7 @@ inline std::vector<CharacterCount> count_characters(const Counter& counter, cons
   return counts;
 }
 
-inline std::vector<u64> count_tokens(const Counter& counter, const Stages& back, const Model& model, size_t id_limit,
+inline std::vector<u64> count_tokens(const WordCounts& counter, const Stages& back, const Model& model, size_t id_limit,
                                      const Poll& poll) {
   std::vector<u64> counts(id_limit);
   Buffer<u32> ids;
