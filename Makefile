@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
+BENCHMARKS ?= race scaling calls batches
+BENCH := build/bench
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/kernels/src/*)
 
-.PHONY: setup setup-all demo test test-slow lint test-sanitized fuzz check-install check-unicode format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized fuzz check-install check-unicode bench format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -55,6 +57,15 @@ check-install:
 
 check-unicode: setup
 	$(BIN)/python scripts/generate_unicode_tables.py --check
+
+# About half an hour. tokcli is installed as a user would have it, beside its peers.
+bench:
+	test -x $(BENCH)/bin/python || $(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(BENCH)/bin/python -m pip install --quiet --group bench .
+	$(BENCH)/bin/python -m pip install --quiet --upgrade --no-deps --target $(BENCH)/tokenizers-1 "tokenizers>=1,<2"
+	TOKCLI_BACKEND=native $(BENCH)/bin/tokcli --version
+	set -e; for name in $(BENCHMARKS); do $(BENCH)/bin/python benchmarks/$$name.py; echo; done
 
 format: setup
 	$(BIN)/ruff check --fix --select I .

@@ -1,7 +1,4 @@
-"""Packed batches: the wait for the first, tokens a second, and peak memory, beside tokenizers in the same run.
-
-usage: python benchmarks/batches.py TOKENIZER.json CORPUS.jsonl
-"""
+"""Packed batches: the wait for the first, tokens a second, and peak memory, beside tokenizers in the same run."""
 
 import json
 import resource
@@ -55,10 +52,13 @@ def measure(name: str, tokenizer: str, corpus: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        measure(sys.argv[3], *sys.argv[1:3])
-    elif len(sys.argv) == 3:
-        for name in WAYS:  # each in a process of its own
-            subprocess.run([sys.executable, *sys.argv, name], check=True)
+    if len(sys.argv) > 1:
+        measure(*sys.argv[1:])
     else:
-        sys.exit(__doc__)
+        from processes import GPT2
+
+        import corpora
+
+        for name in WAYS:  # each in a process of its own
+            files = corpora.tokenizer(GPT2), corpora.corpus("english.jsonl")
+            subprocess.run([sys.executable, __file__, name, *files], check=True)

@@ -120,10 +120,14 @@ class Tokenizer:
         seed: int = 0,
     ) -> list[list[int]]:
         """The ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
-        groups = _as_groups(texts)
         require_range("max_length", max_length, 1, MAX_LENGTH)
         truncation = None if max_length is None else Truncation(max_length)
-        data = [utf8(text) for group in groups for text in group]
+        groups = _as_list(texts)
+        try:  # as a rule they are single texts
+            data = list(map(str.encode, groups))
+        except (TypeError, UnicodeEncodeError):
+            groups = _as_groups(groups)
+            data = [utf8(text) for group in groups for text in group]
         if len(data) == len(groups):
             frame = Frame(*self._around[bool(add_special_tokens)], max_length=max_length)
             if truncation:
@@ -369,10 +373,14 @@ def _item(text: str, pair: str | None) -> str | tuple[str, str]:
     return text if pair is None else (text, pair)
 
 
-def _as_groups(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, ...]]:
+def _as_list(texts: Iterable[str | tuple[str, str]]) -> list[Any]:
     if isinstance(texts, str):
         raise UsageError("a batch is a list of texts, not one text; put it in a list")
-    groups = [tuple(text) if isinstance(text, tuple | list) else (text,) for text in texts]
+    return list(texts)
+
+
+def _as_groups(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, ...]]:
+    groups = [tuple(text) if isinstance(text, tuple | list) else (text,) for text in _as_list(texts)]
     if any(len(group) not in (1, 2) for group in groups):
         raise UsageError("each item of a batch is a text or a pair of texts")
     return groups

@@ -13,6 +13,7 @@ from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source, total_size
 from tokcli.engine.encode import Totals, collect, make_frame
 from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
+from tokcli.engine.threads import thread_count
 from tokcli.errors import UsageError, plural, warn
 from tokcli.files import is_directory, require_file_name
 from tokcli.idfiles.chunk import streaming
@@ -140,7 +141,8 @@ class Encode(EncodeOptions):
         assert self.output
         if not self.is_divided:
             require_file_name(self.output)
-        target = Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed)
+        threads = thread_count(self.jobs, is_compiled=True)
+        target = Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed, threads)
         totals = Totals()
 
         def produce(checksummed: Sequence[Source], dealer: "Dealer") -> None:

@@ -18,9 +18,10 @@ class Batch(NamedTuple):
     bytes_read: int
     repairs: Repairs
     line_noun: str = "line"
+    lines_before: Callable[[], int] = int  # as in a block
 
     def place(self, document: int) -> str:
-        return f"{self.name}: {self.line_noun} {self.lines[document]}"
+        return f"{self.name}: {self.line_noun} {self.lines_before() + self.lines[document]}"
 
     def as_task(self) -> "Task":
         return lambda: self

@@ -14,7 +14,7 @@ from tokcli.kernels.blocks import count_lines
 FindSeam = Callable[[bytes], int]
 
 MAX_RECORD_BYTES = 256 << 20
-_LINE_END_SAMPLE = 1 << 16
+LINE_END_SAMPLE = 1 << 16
 _SEAM_CONTEXT = 1 << 14
 
 
@@ -27,6 +27,7 @@ class Block(NamedTuple):
     data: bytes
     resumes: bool = False
     continues: bool = False
+    lines_before: Callable[[], int] = int  # to be added to `line`, where the file was not read from its start
 
 
 class Delimiter(NamedTuple):
@@ -68,8 +69,8 @@ def drop_bom(chunks: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
 
 def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Where the first 64 KiB hold no LF, a lone CR ends a line too; it becomes an LF."""
-    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) >= _LINE_END_SAMPLE)
-    if b"\n" in head[:_LINE_END_SAMPLE]:
+    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) >= LINE_END_SAMPLE)
+    if b"\n" in head[:LINE_END_SAMPLE]:
         yield from chunks
         return
     after_cr = False
@@ -79,10 +80,16 @@ def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def blocks(
-    chunks: Iterator[bytes], name: str, offset: int, delimiter: Delimiter, find_seam: FindSeam, size: int
+    chunks: Iterator[bytes],
+    name: str,
+    offset: int,
+    delimiter: Delimiter,
+    find_seam: FindSeam,
+    size: int,
+    lines_before: Callable[[], int] = int,
 ) -> Iterator[Block]:
     """Documents go on as soon as they have come. Only the last may lack its delimiter."""
-    held = _Held(name, offset)
+    held = _Held(name, offset, lines_before)
     next_try = size
     for chunk in chunks:
         overlap = held.tail(delimiter.reach)
@@ -110,8 +117,9 @@ def blocks(
 class _Held:
     """The bytes that have been read and not yet handed on."""
 
-    def __init__(self, name: str, offset: int) -> None:
+    def __init__(self, name: str, offset: int, lines_before: Callable[[], int]) -> None:
         self._name = name
+        self._lines_before = lines_before
         self._line = 1
         self._offset = offset
         self._bytes = bytearray()
@@ -127,7 +135,7 @@ class _Held:
     def add(self, chunk: bytes) -> None:
         self._bytes += chunk
         if self.size > MAX_RECORD_BYTES:
-            raise too_large(self._name, self._line, self._offset)
+            raise too_large(self._name, self._lines_before() + self._line, self._offset)
 
     def release(self, chunk: bytes, end: int, *, continues: bool = False) -> Block:
         """All that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
@@ -136,7 +144,7 @@ class _Held:
             del self._bytes[end:]
             end = 0
         data = b"".join((self._bytes, memoryview(chunk)[:end]))
-        block = Block(self._name, self._line, self._offset, data, self.resumes, continues)
+        block = Block(self._name, self._line, self._offset, data, self.resumes, continues, self._lines_before)
         self._line += count_lines(data)
         self._offset += len(data)
         self._bytes = bytearray(memoryview(chunk)[end:])

@@ -4,14 +4,13 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import orjson
 
-from tokcli.corpus.batch import Batch, Task
+from tokcli.corpus.batch import Batch
 from tokcli.corpus.chunks import peek
-from tokcli.corpus.framing import LINE_END, Block, blocks, no_seam
+from tokcli.corpus.framing import Block
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.records import BadRecordError, BatchBuilder, documents_of
 from tokcli.kernels.json_fields import field_texts
@@ -24,16 +23,11 @@ _LONG_NUMBER = re.compile(rb"[0-9]{19}")  # orjson rounds it to a float
 _FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
 
 
-def json_tasks(chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions) -> Iterator[Task]:
+def has_json_lines(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+    """Whether each line is a record, and the chunks again."""
     head, chunks = peek(chunks, lambda head: _is_by_line(head) is not None or len(head) >= _SAMPLE)
     is_by_line = _is_by_line(head)
-    if is_by_line or (is_by_line is None and not head.lstrip().startswith(b"[")):
-        for block in blocks(chunks, name, offset, LINE_END, no_seam, options.block_size):
-            yield partial(parse_lines, block, options)
-    else:
-        from tokcli.corpus.json_values import json_batches
-
-        yield from (batch.as_task() for batch in json_batches(chunks, name, offset, options))
+    return not head.lstrip().startswith(b"[") if is_by_line is None else is_by_line, chunks
 
 
 def _is_by_line(head: bytes) -> bool | None:
@@ -65,7 +59,7 @@ def looks_like_json_lines(head: bytes) -> bool:
     return first.startswith(b'{"') and first.endswith(b"}") and _is_json(first)
 
 
-def parse_lines(block: Block, options: ReadOptions) -> Batch:
+def parse_json_lines(block: Block, options: ReadOptions) -> Batch:
     is_plain = not (options.whole_records or options.target_field)
     if is_plain and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
         return Batch(documents, block.name, range(block.line, block.line + documents.size), len(block.data), Counter())
@@ -73,11 +67,11 @@ def parse_lines(block: Block, options: ReadOptions) -> Batch:
 
 
 def _parse_with_care(block: Block, options: ReadOptions) -> Batch:
-    builder = BatchBuilder(block.name, options.errors)
+    builder = BatchBuilder(block.name, options.errors, lines_before=block.lines_before)
     offset = block.offset
     for number, line in enumerate(io.BytesIO(block.data), block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
-        data = builder.mend(Block(block.name, number, offset + len(line) - len(data), data))
+        data = builder.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
         try:
             if data.strip():
                 builder.add(documents_of(_load(data, keeps_numbers=options.whole_records), options), number)

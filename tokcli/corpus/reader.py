@@ -1,13 +1,13 @@
 """The one reader that training and encoding share.
 
-Reading and framing are serial, and threads take turns at them. Each block comes as a task that checks
-and parses it, which any thread may run.
+Framing is serial, and threads take turns at it. Each block comes as a task that checks and parses it, and for a
+plain file reads it too, which any thread may run.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-from tokcli.corpus.batch import Task
+from tokcli.corpus.batch import Batch, Task
 from tokcli.corpus.charsets import as_utf8
 from tokcli.corpus.chunks import peek
 from tokcli.corpus.compression import decompressed
@@ -16,15 +16,17 @@ from tokcli.corpus.framing import (
     LINE_END,
     NO_DELIMITER,
     Block,
+    Delimiter,
     FindSeam,
     blocks,
     drop_bom,
     no_seam,
     with_line_feeds,
 )
-from tokcli.corpus.json_records import json_tasks, looks_like_json_lines
+from tokcli.corpus.json_records import has_json_lines, looks_like_json_lines, parse_json_lines
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
-from tokcli.corpus.sources import Source, open_paths
+from tokcli.corpus.plain_files import PlainFile, plain_file
+from tokcli.corpus.sources import Source, Span, open_paths
 from tokcli.corpus.text import parse_delimited, parse_document, parse_lines, separator_delimiter
 from tokcli.errors import UsageError, warn
 
@@ -66,18 +68,25 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
 
 
 def read(
-    sources: Sequence[Source], options: ReadOptions, find_seam: FindSeam = no_seam, *, for_training: bool = False
+    sources: Sequence[Source],
+    options: ReadOptions,
+    find_seam: FindSeam = no_seam,
+    *,
+    for_training: bool = False,
+    in_any_blocks: bool = False,
 ) -> Iterator[Task]:
+    """With `in_any_blocks`, a large plain file's tasks do their own reading, in blocks that differ from a pipe's."""
     for source in sources:
         kind = format_of(source, options)
+        framer = _Framer(source, options, in_any_blocks)
         if kind == "parquet":
             from tokcli.corpus.parquet import parquet_batches
 
             yield from (batch.as_task() for batch in parquet_batches(source, options))
         elif kind in RECORD_FORMATS:
-            yield from _record_tasks(source, kind, options)
+            yield from _record_tasks(framer, kind)
         else:
-            yield from _text_tasks(source, options, find_seam, is_raw=kind == "raw", keep_lf=for_training)
+            yield from _text_tasks(framer, find_seam, is_raw=kind == "raw", keep_lf=for_training)
 
 
 def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]:
@@ -85,49 +94,96 @@ def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]
         yield partial(parse_document, Block(name, 1, 0, text), errors)
 
 
-def _utf8_chunks(source: Source, options: ReadOptions, *, is_raw: bool = False) -> Iterator[bytes]:
-    chunks = source.chunks(options.block_size)
-    if source.is_decoded:
-        return chunks
-    if not is_raw:
-        chunks = decompressed(chunks, source.name, options.block_size)
-    encoding = options.encoding or ("utf-8" if is_raw else None)
-    return as_utf8(chunks, source.name, encoding, strict=options.errors == "strict")
+class _Framer:
+    """One source on its way to blocks."""
+
+    def __init__(self, source: Source, options: ReadOptions, in_any_blocks: bool) -> None:
+        self.source, self.options = source, options
+        self.chunks = source.chunks(options.block_size)
+        self.offset = source.span.start if source.span else 0
+        self.is_at_start = not self.offset
+        is_large = (source.size or 0) > 2 * options.block_size
+        self._shares_reading = in_any_blocks and is_large and not source.is_checksummed
+
+    def decode(self, *, is_raw: bool = False) -> None:
+        if self.source.is_decoded or not self.is_at_start:
+            return
+        if not is_raw:
+            self.chunks = decompressed(self.chunks, self.source.name, self.options.block_size)
+        encoding = self.options.encoding or ("utf-8" if is_raw else None)
+        self.chunks = as_utf8(self.chunks, self.source.name, encoding, strict=self.options.errors == "strict")
+
+    def prepare_lines(self) -> None:
+        if self.is_at_start:
+            self.offset, chunks = drop_bom(self.chunks)
+            self.chunks = with_line_feeds(chunks)
+
+    def tasks(self, parse: Callable[[Block], Batch], delimiter: Delimiter, find_seam: FindSeam) -> Iterator[Task]:
+        source, size = self.source, self.options.block_size
+        span = source.span or Span(0, source.size or 0)
+
+        def run(load: Callable[[], Block]) -> Batch:
+            block = load()
+            block = block._replace(resumes=block.resumes or span.resumes, continues=block.continues or span.continues)
+            return parse(block)._replace(lines_before=block.lines_before)
+
+        loads: Iterator[Callable[[], Block]]
+        if (
+            self._shares_reading
+            and (delimiter is LINE_END or delimiter is NO_DELIMITER)
+            and (file := plain_file(source, self.options))
+        ):
+            next(self.chunks)  # the first bytes may be worth a warning
+            loads = file.blocks(self.offset, span.end, delimiter, find_seam, size)
+        else:
+            before = int if self.is_at_start else PlainFile(source).lines_before(self.offset)
+            found = blocks(self.chunks, source.name, self.offset, delimiter, find_seam, size, before)
+            loads = (block._replace for block in found)
+        return (partial(run, load) for load in loads)
 
 
-def _record_tasks(source: Source, kind: str, options: ReadOptions) -> Iterator[Task]:
-    offset, chunks = drop_bom(_utf8_chunks(source, options))
-    chunks = with_line_feeds(chunks)
-    if kind in ("json", "jsonl"):
-        return json_tasks(chunks, source.name, offset, options)
-    from tokcli.corpus.tables import table_batches
+def _record_tasks(framer: _Framer, kind: str) -> Iterator[Task]:
+    name, options = framer.source.name, framer.options
+    framer.decode()
+    framer.prepare_lines()
+    if kind in ("csv", "tsv"):
+        from tokcli.corpus.tables import table_batches
 
-    return (batch.as_task() for batch in table_batches(chunks, source.name, offset, options, is_tsv=kind == "tsv"))
+        batches = table_batches(framer.chunks, name, framer.offset, options, is_tsv=kind == "tsv")
+        return (batch.as_task() for batch in batches)
+    is_by_line, framer.chunks = (True, framer.chunks) if framer.source.span else has_json_lines(framer.chunks)
+    if is_by_line:
+        return framer.tasks(partial(parse_json_lines, options=options), LINE_END, no_seam)
+    from tokcli.corpus.json_values import json_batches
+
+    return (batch.as_task() for batch in json_batches(framer.chunks, name, framer.offset, options))
 
 
-def _text_tasks(
-    source: Source, options: ReadOptions, find_seam: FindSeam, *, is_raw: bool, keep_lf: bool
-) -> Iterator[Task]:
-    name, size, errors = source.name, options.block_size, options.errors
-    chunks = _utf8_chunks(source, options, is_raw=is_raw)
-    if not options.input_format and source.suffix != ".txt":
-        head, chunks = peek(chunks, lambda head: True)
+def _text_tasks(framer: _Framer, find_seam: FindSeam, *, is_raw: bool, keep_lf: bool) -> Iterator[Task]:
+    source, options, errors = framer.source, framer.options, framer.options.errors
+    framer.decode(is_raw=is_raw)
+    if not options.input_format and source.suffix != ".txt" and framer.is_at_start:
+        head, framer.chunks = peek(framer.chunks, lambda head: True)
         if looks_like_json_lines(head):
-            warn(f"{name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
-    if options.reads_whole_files:
-        for block in blocks(chunks, name, 0, NO_DELIMITER, find_seam, size):
-            yield partial(parse_document, block, errors)
-        return
-    offset = 0
+            warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
+    delimiter = delimiter_of(options, is_raw=is_raw)
+    if delimiter is NO_DELIMITER:
+        return framer.tasks(partial(parse_document, errors=errors), delimiter, find_seam)
     if not is_raw:
-        offset, chunks = drop_bom(chunks)
-        chunks = with_line_feeds(chunks)
+        framer.prepare_lines()
     if errors == "skip":
         find_seam = no_seam  # a document has to be seen whole before any of it is written
-    if options.separator is None and options.unit == "line":
-        for block in blocks(chunks, name, offset, LINE_END, find_seam, size):
-            yield partial(parse_lines, block, errors, keep_cr=is_raw, keep_lf=keep_lf)
-        return
-    delimiter = separator_delimiter(options.separator, keep_cr=is_raw) if options.separator else BLANK_LINE
-    for block in blocks(chunks, name, offset, delimiter, find_seam, size):
-        yield partial(parse_delimited, block, errors, delimiter, keep_cr=is_raw, is_first=block.offset == offset)
+
+    def parse(block: Block) -> Batch:
+        if delimiter is LINE_END:
+            return parse_lines(block, errors, keep_cr=is_raw, keep_lf=keep_lf)
+        is_first = framer.is_at_start and block.offset == framer.offset
+        return parse_delimited(block, errors, delimiter, keep_cr=is_raw, is_first=is_first)
+
+    return framer.tasks(parse, delimiter, find_seam)
+
+
+def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:
+    if options.separator is not None:
+        return separator_delimiter(options.separator, keep_cr=is_raw)
+    return {"file": NO_DELIMITER, "line": LINE_END, "paragraph": BLANK_LINE}[options.unit]

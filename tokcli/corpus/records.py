@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokcli.corpus.batch import Batch, Repairs
@@ -82,7 +82,8 @@ def _kind(value: Any) -> str:
 
 
 class BatchBuilder:
-    def __init__(self, name: str, errors: str, line_noun: str = "line") -> None:
+    def __init__(self, name: str, errors: str, line_noun: str = "line", lines_before: Callable[[], int] = int) -> None:
+        self._lines_before = lines_before
         self._name, self._errors, self._line_noun = name, errors, line_noun
         self._texts: list[bytes] = []
         self._lines: list[int] = []
@@ -106,7 +107,7 @@ class BatchBuilder:
 
     def reject(self, error: BadRecordError, line: int, offset: int | None) -> None:
         if self._errors != "skip":
-            place = f"{self._line_noun} {line}" + ("" if offset is None else f", byte {offset}")
+            place = f"{self._line_noun} {self._lines_before() + line}" + ("" if offset is None else f", byte {offset}")
             raise InputError(f"{self._name}: {place}: {error}") from None
         self.repairs["skipped", "bad record"] += 1
 

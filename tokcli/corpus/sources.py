@@ -21,6 +21,15 @@ _BINARY_SAMPLE = 8192
 _NAMES_SHOWN = 20
 
 
+class Span(NamedTuple):
+    """Some of a plain file: whole documents, or a part of its only one."""
+
+    start: int
+    end: int
+    resumes: bool = False
+    continues: bool = False
+
+
 class Source(NamedTuple):
     name: str
     chunks: Callable[[int], Iterator[bytes]]  # given a size to aim for
@@ -29,6 +38,7 @@ class Source(NamedTuple):
     path: str | None = None
     identity: tuple[int, int] | None = None  # the device and inode of a regular file
     is_checksummed: bool = False  # so every byte has to pass through `chunks`
+    span: Span | None = None  # what `chunks` and `size` are of, if not all of the file
 
     @property
     def is_repeatable(self) -> bool:
@@ -62,7 +72,7 @@ def open_paths(paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary:
 
 
 def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list[Source]:
-    with _reporting(directory):
+    with reporting(directory):
         paths = list(files_under(directory, globs))
         ours = _our_files(paths, with_shards=not takes_binary)
         sources = [_file(path) for path in paths if path not in ours]
@@ -131,20 +141,20 @@ def open_stream(stream: IO[Any]) -> Source:
 
 def _standard_input() -> Source:
     def chunks(size: int) -> Iterator[bytes]:
-        with _reporting("<stdin>"):
+        with reporting("<stdin>"):
             yield from _read(0, size)
 
-    with _reporting("<stdin>"):
+    with reporting("<stdin>"):
         status = os.fstat(0)
     return Source("<stdin>", chunks, _size(status), identity=identity(status))
 
 
 def _file(path: str) -> Source:
     def chunks(size: int) -> Iterator[bytes]:
-        with _reporting(path), open(path, "rb", buffering=0) as stream:
+        with reporting(path), open(path, "rb", buffering=0) as stream:
             yield from _read(stream.fileno(), size)
 
-    with _reporting(path):
+    with reporting(path):
         status = os.stat(path)
         if not os.access(path, os.R_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
@@ -160,7 +170,7 @@ def _size(status: os.stat_result) -> int | None:
 
 
 @contextlib.contextmanager
-def _reporting(name: str) -> Iterator[None]:
+def reporting(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

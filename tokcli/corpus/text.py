@@ -21,7 +21,8 @@ def mend(block: Block, errors: str) -> tuple[bytes, Repairs]:
     if at is None:
         return data, Counter()
     if errors == "strict":
-        raise bad_byte(block.name, block.line + data.count(b"\n", 0, at), block.offset + at, data[at])
+        line = block.lines_before() + block.line + data.count(b"\n", 0, at)
+        raise bad_byte(block.name, line, block.offset + at, data[at])
     repairs = Counter({(_VERBS[errors], "bad byte"): count_bad_bytes(data)})
     if errors != "bytes":
         data = data.decode(errors="replace" if errors == "replace" else "ignore").encode()

@@ -65,7 +65,7 @@ class Counts:
         if self._max_words:
             sources, options = list(map(in_even_chunks, sources)), replace(options, block_size=BLOCK_SIZE)
         seam = partial(find_seam, self._plan.stages.front, errors=options.errors)
-        self._add(read(sources, options, seam, for_training=True), weight)
+        self._add(read(sources, options, seam, for_training=True, in_any_blocks=not self._max_words), weight)
 
     def drop_rarest(self) -> None:
         self._bytes_since_drop = 0

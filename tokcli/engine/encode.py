@@ -84,8 +84,13 @@ class EncodeJob:
 
     def read(self, sources: Sequence[Source], options: ReadOptions) -> Iterator[Task]:
         if self._dropout and not options.reads_whole_files:
-            return read(sources, options)  # with no parts, threads can share the work
-        return read(sources, options, lambda data: find_seam(self.plan.stages.front, data, errors=options.errors))
+            return read(sources, options, in_any_blocks=True)  # with no parts, threads can share the work
+        return read(
+            sources,
+            options,
+            lambda data: find_seam(self.plan.stages.front, data, errors=options.errors),
+            in_any_blocks=True,
+        )
 
     def chunks(
         self,

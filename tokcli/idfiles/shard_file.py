@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+import threading
 
 from tokcli.files import PendingFile, reporting_failure
 from tokcli.idfiles.formats import FLAT_FORMATS
 from tokcli.idfiles.headers import check_capacity, header
 from tokcli.idfiles.manifest import Shard, StoredFile
 from tokcli.idfiles.target import Target, index_name
+
+_WORTH_A_THREAD = 1 << 18  # bytes
 
 
 class ShardFile:
@@ -33,8 +36,14 @@ class ShardFile:
     def write(self, data: bytes, tokens: int) -> None:
         self.tokens += tokens
         check_capacity(self._target.format, self.tokens)
+        # On many cores, writing is what the rest wait for; the checksum would make it twice as slow.
+        is_beside = not self._header and self._target.threads > 2 and len(data) >= _WORTH_A_THREAD
+        if is_beside:
+            (hashing := threading.Thread(target=self._digest.update, args=(data,))).start()
         self._files[0].write(data)
-        if not self._header:
+        if is_beside:
+            hashing.join()
+        elif not self._header:
             self._digest.update(data)
 
     def note_documents(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:

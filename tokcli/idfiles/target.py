@@ -23,6 +23,7 @@ class Target:
     shard_tokens: int | None = None
     val_fraction: float | None = None
     seed: int = 0
+    threads: int = 1  # that the job has
 
     @property
     def splits(self) -> tuple[str, ...]:

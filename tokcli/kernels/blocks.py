@@ -32,6 +32,9 @@ class Documents(NamedTuple):
 
     @classmethod
     def batches(cls, texts: Iterable[bytes], block_size: int) -> Iterator["Documents"]:
+        if isinstance(texts, list) and 0 < sum(map(len, texts)) + len(texts) <= block_size:
+            yield cls.of(texts)
+            return
         batch: list[bytes] = []
         size = 0
         for text in texts:

@@ -48,6 +48,8 @@ class Rows(NamedTuple):
         return Rows(ids, pack(accumulate(edges[index + 1] - edges[index] for index in indexes)))
 
     def lists(self, *, signed: bool = False) -> list[list[int]]:
+        if is_native() and not signed:
+            return native.row_lists(*self)
         ids = (memoryview(self.ids).cast("i") if signed else unpack(self.ids)).tolist()
         return [ids[start:end] for start, end in pairwise((0, *unpack(self.ends)))]
 

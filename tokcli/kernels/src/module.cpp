@@ -149,9 +149,7 @@ void bind_encoder(nb::module_& m) {
         u32 end = static_cast<u32>(data.size());
         Documents document{view_of(data), {&end, 1}, 0, false};
         run(self, document, 0);
-        nb::list ids;
-        for (u32 id : self.ids) ids.append(id);
-        return nb::make_tuple(ids, self.dropped);
+        return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped);
       });
 }
 
@@ -193,6 +191,11 @@ void bind_rows(nb::module_& m) {
               ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
           return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
         });
+  m.def("row_lists", [](const nb::bytes& ids, const nb::bytes& ends) {
+    nb::list rows;
+    Rows{span_of<u32>(ids), span_of<u32>(ends)}.for_each([&](std::span<const u32> row) { rows.append(to_list(row)); });
+    return rows;
+  });
   m.def("drop_ids", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& sorted_ids) {
     Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
     NewRows out;

@@ -95,6 +95,17 @@ nb::bytes to_bytes(const Buffer<T>& buffer) {
   return filled_bytes<T>(buffer.size(), [&](T* data) { std::ranges::copy(buffer, data); });
 }
 
+inline nb::list to_list(std::span<const u32> ids) {
+  auto list = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(ids.size())));
+  if (!list.is_valid()) throw nb::python_error();
+  for (size_t at = 0; at < ids.size(); ++at) {
+    PyObject* const id = PyLong_FromLongLong(ids[at]);
+    if (!id) throw nb::python_error();
+    PyList_SET_ITEM(list.ptr(), at, id);
+  }
+  return list;
+}
+
 inline void raise_if_interrupted() {
   nb::gil_scoped_acquire locked;
   if (PyErr_CheckSignals()) throw nb::python_error();

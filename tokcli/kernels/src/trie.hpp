@@ -27,6 +27,7 @@ class Trie {
       branches.pop_back();
       divide(branch, branches);
     }
+    nodes_.shrink_to_fit();
   }
 
   // Calls `visit(value, end)` for each entry that the text starts with, shortest first.

@@ -125,6 +125,7 @@ class SharedCache {
     const size_t slots = table_->slots().size();
     const size_t due = bytes_seen_ < kFewBytes ? kLeast : bytes_seen_ < kManyBytes ? kMiddling : kLarge;
     if (due <= slots && !table_->is_full()) return table_;
+    if (due >= kLarge) return_freed_memory();
     auto table = std::make_shared<WordCache>(due > slots ? due : std::min(slots * 2, kLargest));
     if (slots < kLargest) table->add_all(*table_);
     return table_ = table;

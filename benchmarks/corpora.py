@@ -1,0 +1,111 @@
+"""The benchmarks' text, made from Debian 12 packages when it is first needed, and kept in $TOKCLI_CORPORA.
+
+It needs `apt-get` with its package lists, and a few minutes.
+"""
+
+import gzip
+import html
+import json
+import os
+import re
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+HOME = Path(os.environ.get("TOKCLI_CORPORA", "~/.cache/tokcli-corpora")).expanduser()
+
+_HELP_LANGUAGES = ("de", "fr", "es", "ru", "el", "hi", "tr", "pl", "ja", "ko", "zh-cn", "zh-tw")
+_MANUAL_LANGUAGES = ("de", "fr", "ru", "ja", "zh")
+_has_cjk = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]").search
+
+
+def corpus(name: str) -> Path:
+    path = HOME / name
+    if not path.exists():
+        print(f"Making {path}", flush=True)
+        HOME.mkdir(parents=True, exist_ok=True)
+        unfinished = HOME / f"{name}.unfinished"
+        with unfinished.open("wb") as stream:
+            stream.writelines(text.encode() for text in _RECIPES[name]())
+        unfinished.replace(path)
+    return path
+
+
+def tokenizer(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, "tokenizer.json")
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, "tokenizer.json"))
+
+
+def _files(package: str, pattern: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["apt-get", "--quiet=2", "download", package], cwd=scratch, check=True)
+        (archive,) = Path(scratch).iterdir()
+        subprocess.run(["dpkg-deb", "--extract", archive, scratch], check=True)
+        yield from (path for path in sorted(Path(scratch).rglob(pattern)) if path.is_file() and not path.is_symlink())
+
+
+def _texts(package: str, pattern: str) -> Iterator[str]:
+    for path in _files(package, pattern):
+        with (gzip.open if path.name.endswith((".gz", ".dz")) else open)(path, "rb") as stream:
+            yield stream.read().decode(errors="ignore")
+
+
+def _prose(package: str, pattern: str = "*.html") -> Iterator[str]:
+    """A line for each paragraph of the pages, but for the shortest."""
+    elements = (part for page in _texts(package, pattern) for part in re.split(r"</(?:p|div|h\d|li|td|title)>", page))
+    lines = (" ".join(html.unescape(re.sub("<[^>]*>", "", element)).split()) for element in elements)
+    return (f"{line}\n" for line in lines if len(line) > 20)
+
+
+def _english() -> Iterator[str]:
+    for package, pattern in (("dict-gcide", "*.dict.dz"), ("dict-wn", "*.dict.dz"), ("python3.11-doc", "*.rst.txt")):
+        yield from _texts(package, pattern)
+    yield from (text for text in _texts("linux-doc-6.1", "*.rst.txt") if not _has_cjk(text))
+    yield from _prose("debian-handbook", "en-US/*.html")
+
+
+@cache
+def _translated_lines() -> list[str]:
+    """No line twice, since repeats would flatter a cache."""
+    packages = ["debian-handbook", *(f"libreoffice-help-{language}" for language in _HELP_LANGUAGES)]
+    lines = [line for package in packages for line in _prose(package)]
+    for language in _MANUAL_LANGUAGES:
+        for page in _texts(f"manpages-{language}", "usr/share/man/**/*.gz"):
+            lines += [f"{line}\n" for line in re.findall(r"(?m)^[^.'\n][^\n]*", page)]  # the rest are roff's requests
+    return list(dict.fromkeys(lines))
+
+
+def _code() -> Iterator[str]:
+    room = 10**9
+    for path in _files("linux-source-6.1", "*.tar.xz"):
+        with tarfile.open(path, "r|xz") as archive:
+            for member in archive:
+                if member.isfile() and member.name[-2:] in (".c", ".h") and (stream := archive.extractfile(member)):
+                    yield stream.read().decode(errors="ignore")
+                    if (room := room - member.size) <= 0:
+                        return
+
+
+def _records(name: str) -> Iterator[str]:
+    """Documents of about 4 kB."""
+    with corpus(name).open(encoding="utf-8", newline="\n") as stream:
+        number = 0
+        while lines := stream.readlines(4096):
+            yield json.dumps({"id": number, "text": "".join(lines)}, ensure_ascii=False) + "\n"
+            number += 1
+
+
+_RECIPES: dict[str, Callable[[], Iterator[str]]] = {
+    "english.txt": _english,
+    "english.jsonl": lambda: _records("english.txt"),
+    "multilingual.txt": lambda: (line for line in _translated_lines() if not _has_cjk(line)),
+    "cjk.txt": lambda: filter(_has_cjk, _translated_lines()),
+    "code.txt": _code,
+    "code.jsonl": lambda: _records("code.txt"),
+    "one-line.txt": lambda: iter(["A single short line to encode.\n"]),
+}

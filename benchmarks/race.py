@@ -1,0 +1,149 @@
+"""tokcli against the fastest peers, as whole processes in one run. It fails if a result differs from all of theirs.
+
+usage: race.py [--runs N] [WORD...]     only the jobs whose names hold a WORD
+
+Qwen's and Mistral's tokenizer.json are taken from $TOKCLI_TEST_DATA; without them, those jobs are left out.
+"""
+
+import argparse
+import hashlib
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from processes import GPT2, TOKCLI, Cost, cost_of
+
+from corpora import HOME, corpus, tokenizer
+
+_HERE = Path(__file__).resolve().parent
+_DATA = Path(os.environ.get("TOKCLI_TEST_DATA", _HERE.parent.parent / "shared" / "data"))
+_TRAINING = {
+    "bpe": ["--preset", "gpt2", "--no-default-specials", "--min-frequency", "0"],
+    "wordpiece": ["--model", "wordpiece"],
+    "unigram": ["--model", "unigram"],
+}
+_HUB_NAMES = {"gpt2": GPT2, "bert": "google-bert/bert-base-uncased", "xlmr": "FacebookAI/xlm-roberta-base"}
+_LOCAL_NAMES = {"qwen": "qwen2.5", "mistral": "mistral"}
+_COMPARED_MERGES = 31_000  # the peers' alphabets differ in size, and so the number of their merges
+
+
+class Job(NamedTuple):
+    kind: str
+    tokenizer: str
+    corpus: str
+    peers: str
+
+    @property
+    def name(self) -> str:
+        return "-".join(
+            (*((self.kind, self.tokenizer) if self.tokenizer else ("train", self.kind)), Path(self.corpus).stem)
+        )
+
+
+JOBS = [
+    Job("bpe", "", "english.txt", "gigabpe gigatoken"),
+    Job("bpe", "", "cjk.txt", "gigabpe gigatoken"),
+    Job("bpe", "", "code.txt", "gigabpe gigatoken"),
+    Job("wordpiece", "", "english.txt", "tokenizers_0"),
+    Job("unigram", "", "multilingual.txt", "sentencepiece"),
+    Job("encode", "gpt2", "english.jsonl", "gigatoken tokenizers_1 tokie"),
+    Job("encode", "gpt2", "code.txt", "gigatoken"),
+    Job("encode", "qwen", "multilingual.txt", "gigatoken tokenizers_1"),
+    Job("encode", "qwen", "cjk.txt", "gigatoken tokenizers_1"),
+    Job("encode", "mistral", "english.jsonl", "gigatoken tokenizers_1 tokie"),
+    Job("encode", "bert", "english.jsonl", "nanotoken tokenizers_1 tokie"),
+    Job("encode", "xlmr", "english.jsonl", "tokie tokenizers_1"),
+    Job("pipe", "gpt2", "english.txt", "gigatoken tokenizers_1"),
+    Job("pipe", "gpt2", "one-line.txt", "gigatoken tokenizers_0 tokenizers_1"),
+    Job("pipe", "qwen", "one-line.txt", "gigatoken tokenizers_0 tokenizers_1"),
+    Job("decode", "gpt2", "code.txt", "gigatoken"),
+]
+
+
+def tokenizer_path(name: str) -> Path:
+    return tokenizer(_HUB_NAMES[name]) if name in _HUB_NAMES else _DATA / _LOCAL_NAMES.get(name, "") / "tokenizer.json"
+
+
+def ids_of(text: Path, model: Path) -> Path:
+    ids = HOME / f"{text.stem}.gpt2.bin"
+    if not ids.exists():
+        cost_of([TOKCLI, "encode", text, "-t", model, "-o", ids])
+    return ids
+
+
+def run_tokcli(job: Job, model: Path, source: Path, output: Path) -> Cost:
+    if job.kind in _TRAINING:
+        return cost_of([TOKCLI, "train", source, *_TRAINING[job.kind], "-o", output])
+    if job.kind == "pipe":
+        return cost_of([TOKCLI, "encode", "-t", model], source, output)
+    return cost_of(
+        [TOKCLI, job.kind, source, "-t", model, "-o", output, *["--no-add-special"] * (job.kind == "encode")]
+    )
+
+
+def digest(job: Job, output: Path) -> str | None:
+    """None where there is nothing to compare."""
+    if not output.exists() or job.kind in ("wordpiece", "unigram"):
+        return None
+    if job.kind == "bpe":
+        merges = json.loads(output.read_bytes())["model"]["merges"][:_COMPARED_MERGES]
+        lines = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    with output.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def race(job: Job, runs: int) -> tuple[dict[str, Cost], dict[str, str | None]]:
+    # What takes memory is done by another process, since a child's peak starts from its parent's size.
+    with multiprocessing.Pool(1) as aside:
+        model, source = aside.apply(tokenizer_path, [job.tokenizer]), aside.apply(corpus, [job.corpus])
+        source = ids_of(source, model) if job.kind == "decode" else source
+        dtype = "uint32" if job.tokenizer in ("qwen", "xlmr") else "uint16"
+        best: dict[str, Cost] = {}
+        digests = {}
+        for entrant in [*job.peers.split(), "tokcli"] * runs:
+            with tempfile.TemporaryDirectory() as scratch:
+                output = Path(
+                    scratch, "out.bin" if job.kind == "encode" else "out.json" if job.kind in _TRAINING else "out.txt"
+                )
+                if entrant == "tokcli":
+                    cost = run_tokcli(job, model, source, output)
+                else:
+                    cost = cost_of(
+                        [sys.executable, _HERE / "peers.py", f"{job.kind}_{entrant}", model, source, output, dtype]
+                    )
+                best[entrant] = min(cost, best.get(entrant, cost))
+                digests[entrant] = aside.apply(digest, [job, output])
+    return best, digests
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    differing = []
+    print("| Job | Fastest peer | tokcli | Ratio | Leanest peer | tokcli's memory |\n|---|---|---|---|---|---|")
+    for job in (job for job in JOBS if any(word in job.name for word in arguments.words or [""])):
+        if job.tokenizer in _LOCAL_NAMES and not tokenizer_path(job.tokenizer).exists():
+            print(f"| {job.name} | left out: there is no {tokenizer_path(job.tokenizer)} |")
+            continue
+        costs, digests = race(job, arguments.runs)
+        ours, result = costs.pop("tokcli"), digests.pop("tokcli")
+        differing += [job.name] if result and result not in digests.values() else []
+        fastest, leanest = min(costs, key=costs.__getitem__), min(cost.megabytes for cost in costs.values())
+        seconds = costs[fastest].seconds
+        print(
+            f"| {job.name} | {fastest} {seconds:.2f} s | {ours.seconds:.2f} s | {seconds / ours.seconds:.1f} "
+            f"| {leanest:.0f} MB | {ours.megabytes:.0f} MB |",
+            flush=True,
+        )
+    sys.exit(f"tokcli's result is no peer's in {', '.join(differing)}" if differing else 0)
+
+
+if __name__ == "__main__":
+    main()
