@@ -74,6 +74,12 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
+def move(path: str, name: str) -> None:
+    _require_replaceable(name, name)
+    with reporting_failure(name):
+        os.replace(path, name)
+
+
 def is_directory(path: str) -> bool:
     return path.endswith(("/", os.sep)) or os.path.isdir(path)
 

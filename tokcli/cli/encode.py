@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokcli.cli import console
@@ -18,6 +19,7 @@ from tokcli.errors import UsageError, plural, warn
 from tokcli.files import is_directory, require_file_name
 from tokcli.idfiles.chunk import streaming
 from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name, width_for
+from tokcli.idfiles.target import Target
 from tokcli.idfiles.writers import NoWriter, new_writer
 from tokcli.kernels.encoder import dropout_for
 from tokcli.kernels.rows import Frame
@@ -41,6 +43,7 @@ class Encode(EncodeOptions):
         "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
         "tokcli encode web/ --format llmc --bos --shard-tokens 100000000 --val-fraction 0.001 --resume -o shards/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
+        "tokcli encode /shared/web/ --eos --format bin --ray auto --resume -o /shared/shards/",
         "tokcli encode book.txt --count",
     )
 
@@ -51,6 +54,11 @@ class Encode(EncodeOptions):
         others = [self.chat_template, self.tools, self.target_dictionary, *tokenizer_files(self.target_tokenizer or "")]
         protected = [*self.tokenizer_files, *filter(None, others if self.is_chat or self.has_pairs else ())]
         console.refuse_to_overwrite(self.output, sources, protected)
+        self.check_division(sources)
+        if self.slice is not None:
+            from tokcli.corpus.slices import Slice, slice_of
+
+            sources = slice_of(sources, options, Slice.parse(self.slice), are_pairs=bool(self.target))
         pipeline = self._checked(self.load(literal_special=self.literal_special and not self.is_chat))
         width = width_for(self.dtype, pipeline.id_limit, format_) if format_ in BINARY_FORMATS or self.dtype else 0
         if self.seed and self.dropout is None and not (self.val_fraction or dropout_for(pipeline, None, 0)):
@@ -62,7 +70,9 @@ class Encode(EncodeOptions):
         total, written = total_size(sources), None
         shows_bars = not self.quiet and not (console.is_stdout(self.output) and os.isatty(1) and not self.count)
         with console.progress_bars(wanted=shows_bars and total != 0) as progress:
-            if not self.writes_to_stream and (width or self.is_divided or self.resume):
+            if self.ray is not None:
+                totals, written = self._run_on_cluster(self.ray, producer, sources, format_, width, progress)
+            elif not self.writes_to_stream and (width or self.is_divided or self.resume):
                 totals, written = self._write_dataset(producer, sources, format_, width, progress)
             else:
                 with console.output(self.output) as write, streaming(write, format_, width) as put:
@@ -134,24 +144,41 @@ class Encode(EncodeOptions):
     def _write_dataset(
         self, producer: Producer, sources: list[Source], format_: str, width: int, progress: Progress
     ) -> "tuple[Totals, Written]":
+        from tokcli.engine.dataset.inputs import Inputs
         from tokcli.engine.dataset.writing import DatasetWriter
         from tokcli.formats.fingerprint import fingerprint
-        from tokcli.idfiles.target import Target
 
-        assert self.output
-        if not self.is_divided:
-            require_file_name(self.output)
-        threads = thread_count(self.jobs, is_compiled=True)
-        target = Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed, threads)
         totals = Totals()
 
         def produce(checksummed: Sequence[Source], dealer: "Dealer") -> None:
             totals.add(collect(producer.chunks(checksummed, dealer), dealer.put, progress, total_size(sources)))
 
-        writer = DatasetWriter(target, sources, fingerprint(producer.pipeline), producer.settings())
+        settings = producer.settings() | ({} if self.slice is None else {"slice": self.slice})
+        writer = DatasetWriter(self._target(format_, width), Inputs(sources), fingerprint(producer.pipeline), settings)
         written = writer.write(produce, resume=self.resume)
         totals.tokens = written.manifest.tokens()
         return totals, written
+
+    def _run_on_cluster(
+        self, address: str, producer: Producer, sources: list[Source], format_: str, width: int, progress: Progress
+    ) -> "tuple[Totals, Written | None]":
+        from tokcli.engine.cluster.encoding import ClusterEncoding
+
+        command = self.on_a_worker()
+        new_producer = partial(command._producer, producer.pipeline, producer.options, format_, width)
+        job = ClusterEncoding(address, producer, new_producer, sources, command.jobs or 1, progress)
+        if not self.count:
+            return job.write(command._target(format_, width), resume=self.resume)
+        with console.output(self.output) as write:
+            write(b"%d\n" % (totals := job.count()).tokens)
+        return totals, None
+
+    def _target(self, format_: str, width: int) -> Target:
+        assert self.output
+        if not self.is_divided:
+            require_file_name(self.output)
+        threads = thread_count(self.jobs, is_compiled=True)
+        return Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed, threads)
 
     def _check_conventions(self, format_: str, frame: Frame, totals: Totals, written: "Written | None") -> None:
         count, flag = f"{totals.documents:,} documents", "--bos" if format_ == "llmc" else "--eos"
@@ -201,9 +228,9 @@ class Encode(EncodeOptions):
         if written and self.val_fraction:
             documents, tokens = written.manifest.documents["val"], written.manifest.tokens("val")
             lines.append(f"Held out {plural(documents, 'document')} with {plural(tokens, 'token')}")
-        if written and format_ == "llmc" and self.shard_tokens:
+        if written and format_ == "llmc" and (self.shard_tokens or self.ray):
             least = min(shard.tokens for shard in written.manifest.shards)
-            if least <= _LLMC_USUAL_BATCH < self.shard_tokens:
+            if least <= _LLMC_USUAL_BATCH < (self.shard_tokens or least + 1):
                 lines.append(f"One shard has only {plural(least, 'token')}; llm.c needs more than a batch in each")
         if written and width == 4 and format_ in ("bin", "llmc") and not self.dtype:
             reader = "nanoGPT" if format_ == "bin" else "llm.c's C trainer"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokcli.cli import console
 from tokcli.cli.options import option
-from tokcli.cli.shared_options import ReadsText, SetsRoles, UsesTokenizer
+from tokcli.cli.shared_options import Distributes, ReadsText, SetsRoles, UsesTokenizer
 from tokcli.errors import UsageError, require_range
 from tokcli.files import is_stream
 from tokcli.idfiles.formats import BINARY_FORMATS, FORMATS, WIDTHS, format_for
@@ -15,7 +15,7 @@ _OUTPUT, _SHARDS, _SPECIAL, _LENGTH = "Output", "Shards", "Special tokens", "Len
 _CHAT, _PAIRS = "Chat", "Translation pairs"
 
 
-class EncodeOptions(SetsRoles, UsesTokenizer, ReadsText):
+class EncodeOptions(Distributes, SetsRoles, UsesTokenizer, ReadsText):
     text: Sequence[str] = option(
         "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."
     )
@@ -88,7 +88,7 @@ class EncodeOptions(SetsRoles, UsesTokenizer, ReadsText):
 
     @property
     def is_divided(self) -> bool:
-        return bool(self.shard_tokens or self.val_fraction)
+        return bool(self.shard_tokens or self.val_fraction or (self.ray is not None and not self.count))
 
     @property
     def writes_to_stream(self) -> bool:
@@ -130,6 +130,7 @@ class EncodeOptions(SetsRoles, UsesTokenizer, ReadsText):
             (self.offsets and format_ != "jsonl", "--offsets needs jsonl; add --format jsonl"),
             (self.offsets and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
             (self.pad and self.max_length is None, "--pad needs a length; add --max-length N"),
+            (self.ray is not None and needs_files and self.writes_to_stream, "--ray writes shards; add -o DIR/"),
             (
                 needs_files and self.writes_to_stream,
                 "--shard-tokens, --val-fraction and --resume need files; add -o FILE",

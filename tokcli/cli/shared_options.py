@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from tokcli.cli.options import Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
+from tokcli.engine.threads import thread_count
 from tokcli.errors import TokenizerError, UsageError
 from tokcli.formats.config import CONFIG_FILES
 from tokcli.formats.loading import load_pipeline
@@ -16,6 +17,7 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
 
 DEFAULT_TOKENIZER = "tokenizer.json"
+MACHINES = "Many machines"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 
@@ -74,8 +76,38 @@ class ChoosesDocuments(Command):
 class ReadsText(ChoosesDocuments):
     inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
 
-    def sources(self, options: ReadOptions) -> list[Source]:
-        return open_sources(self.inputs, self.glob, options)
+    def sources(self, options: ReadOptions, *, takes_counts: bool = False) -> list[Source]:
+        return open_sources(self.inputs, self.glob, options, takes_counts=takes_counts)
+
+
+class Distributes(Command):
+    slice: str | None = option(
+        "--slice", metavar="I/N", group=MACHINES, help="Take only slice I of N of the input; I is from 0."
+    )
+    ray: str | None = option(
+        "--ray",
+        metavar="ADDRESS",
+        group=MACHINES,
+        help="Run on this Ray cluster: HOST:PORT, or auto. -j is then a task's CPUs.",
+    )
+
+    def check_division(self, sources: Sequence[Source]) -> None:
+        if self.slice is not None and self.ray is not None:
+            raise UsageError("--ray divides the input itself; leave out --slice")
+        pipe = next((source for source in sources if not source.is_repeatable), None)
+        if self.divides_input and (pipe or not sources):
+            flag, name = "--ray" if self.slice is None else "--slice", pipe.name if pipe else "--text"
+            raise UsageError(f"{flag} divides files, and {name} is not one; save it to a file")
+
+    @property
+    def divides_input(self) -> bool:
+        return self.slice is not None or self.ray is not None
+
+    def on_a_worker(self) -> Self:
+        """A copy, to be pickled."""
+        return type(self)(
+            **vars(self) | {"jobs": thread_count(1 if self.jobs is None else self.jobs, is_compiled=True)}
+        )
 
 
 class ReadsBareFiles(Command):

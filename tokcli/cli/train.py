@@ -3,33 +3,35 @@
 import os
 from collections.abc import Sequence
 from dataclasses import fields
-from itertools import groupby
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tokcli.cli import console
-from tokcli.cli.options import option
-from tokcli.cli.shared_options import DEFAULT_TOKENIZER, ReadsText, SetsRoles, tokenizer_files
-from tokcli.corpus.sources import STDIN, Source, total_size
-from tokcli.engine.counting import check_weight
+from tokcli.cli.shared_options import DEFAULT_TOKENIZER, tokenizer_files
+from tokcli.cli.train_options import TrainOptions
+from tokcli.cli.train_summary import training_summary
+from tokcli.corpus.batch import warn_of_repairs
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.slices import Slice, slice_of
+from tokcli.corpus.sources import STDIN, Source, holds_counts, total_size
+from tokcli.engine.counting import Counts, check_weight
 from tokcli.engine.train import TrainJob, new_job
 from tokcli.errors import InputError, OutputError, UsageError, plural, quote, warn
-from tokcli.files import is_directory
+from tokcli.files import check_writable, is_directory, require_file_name
 from tokcli.formats.id_map import id_map_json, id_map_path
 from tokcli.formats.loading import load_pipeline
 from tokcli.formats.saving import check_target, save
-from tokcli.pipeline.presets import PRESETS
-from tokcli.progress import Progress
-from tokcli.training.options import MODELS, NORMAL_FORMS, TrainingOptions
+from tokcli.progress import Progress, no_progress
+from tokcli.training.options import TrainingOptions
 from tokcli.training.task import Result
 
 if TYPE_CHECKING:
     from tokcli.engine.dictionary import DictionaryJob
 
-_RECIPE, _VOCABULARY, _TEXT, _ADAPTING = "Recipe", "Vocabulary", "Text rules", "Adapting a tokenizer"
 _MODEL_FILES = ("config.json", "tokenizer_config.json")
 
 
-class Train(SetsRoles, ReadsText):
+class Train(TrainOptions):
     """Learn a tokenizer from text, grow or shrink an existing one, or make a dictionary over one."""
 
     examples = (
@@ -37,95 +39,65 @@ class Train(SetsRoles, ReadsText):
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
         "tokcli train russian.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
         "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
-    )
-
-    output: str | None = option(
-        "-o",
-        "--output",
-        metavar="FILE|DIR/",
-        help="DIR/ is what AutoTokenizer loads. Default: ./tokenizer.json.",
-    )
-    weight: Sequence[str] = option(
-        "--weight", repeatable=True, metavar="PATH=W", group="Input", help="Multiply one input's counts by W."
-    )
-    max_words: int | None = option(
-        "--max-words",
-        kind=int,
-        metavar="N",
-        group="Input",
-        help="Bound memory: keep only the N commonest words.",
-    )
-    model: str | None = option("--model", choices=MODELS, group=_RECIPE, help="Default: byte-level bpe.")
-    preset: str | None = option("--preset", choices=tuple(PRESETS), group=_RECIPE, help="A well-known recipe.")
-    like: str | None = option("--like", metavar="NAME", group=_RECIPE, help="Use this tokenizer's recipe.")
-    vocab_size: int | None = option(
-        "--vocab-size", kind=int, metavar="N", group=_VOCABULARY, help="Every token included. Default: 32000."
-    )
-    min_frequency: int | None = option(
-        "--min-frequency",
-        kind=int,
-        metavar="N",
-        group=_VOCABULARY,
-        help="Learn nothing rarer. Default: 2; 1 in a dictionary.",
-    )
-    max_token_length: int | None = option(
-        "--max-token-length",
-        kind=int,
-        metavar="N",
-        group=_VOCABULARY,
-        help="In characters, or bytes if byte-level.",
-    )
-    character_coverage: float | None = option(
-        "--character-coverage",
-        kind=float,
-        metavar="F",
-        group=_VOCABULARY,
-        help="The alphabet's share of the text.",
-    )
-    byte_fallback: bool = option(
-        "--byte-fallback", kind=bool, group=_VOCABULARY, help="Spell unknown characters as bytes."
-    )
-    special_tokens: Sequence[str] = option(
-        "--special",
-        repeatable=True,
-        metavar="TOKEN",
-        group="Special tokens",
-        help="One more, after the defaults.",
-    )
-    no_default_specials: bool = option(
-        "--no-default-specials", kind=bool, group="Special tokens", help="Leave out the recipe's own."
-    )
-    normalize: str | None = option("--normalize", choices=NORMAL_FORMS, group=_TEXT, help="The Unicode normal form.")
-    lowercase: bool = option("--lowercase", kind=bool, group=_TEXT, help="Lower-case the text.")
-    pattern: str | None = option("--pattern", metavar="REGEX", group=_TEXT, help="Split into words with this.")
-    split_digits: bool = option("--split-digits", kind=bool, group=_TEXT, help="Make each digit a word.")
-    lang: str | None = option("--lang", metavar="CODE", group=_TEXT, help="The language, for xlm. Default: en.")
-    extend: str | None = option("--extend", metavar="NAME", group=_ADAPTING, help="Add tokens to this tokenizer.")
-    add: int | None = option("--add", kind=int, metavar="N", group=_ADAPTING, help="How many tokens to add.")
-    prune: str | None = option("--prune", metavar="NAME", group=_ADAPTING, help="Shrink this one to --vocab-size.")
-    dictionary_for: str | None = option(
-        "--dictionary-for", metavar="NAME", group=_ADAPTING, help="Number this one's tokens by their counts."
+        "tokcli train web/ --slice 3/64 --save-counts counts/3",
+        "tokcli train counts/ --vocab-size 128000",
     )
 
     def run(self) -> None:
+        self.check_flags()
         read_options = self.read_options("line")
-        sources = self.sources(read_options)
-        target, weights = self._target(sources), self._weights(sources)
+        sources = self.sources(read_options, takes_counts=True)
+        self.check_division(sources)
+        target = self._target(sources)
+        self._weights(sources)  # they are checked against the whole input
         if not self.inputs and os.isatty(0):
             raise UsageError("there is no corpus; name its files, or pipe it in")
+        saved = list(filter(holds_counts, sources))
+        options, bases = self._options(saved), self._bases()
         with console.progress_bars(wanted=not self.quiet) as progress:
-            job = self._job(progress)
-            size = job.target_size(self.vocab_size, self.add)
+            job = self._job(options, bases, progress)
+            size = 0 if self.save_counts else job.target_size(self.vocab_size, self.add)
             job.check_errors_policy(self.errors)
-            check_target(job.pipeline, target)
-            job.counts.expected_bytes = total_size(sources)
-            for weight, group in groupby(zip(weights, sources, strict=True), key=lambda pair: pair[0]):
-                job.counts.add_sources([source for _, source in group], read_options, weight)
+            check_writable(target) if self.save_counts else check_target(job.pipeline, target)
+            if saved and isinstance(job, TrainJob):
+                from tokcli.engine.saved_counts import check_together
+
+                check_together(saved, job.counts)
+            if self.ray is not None and isinstance(job, TrainJob):
+                from tokcli.engine.cluster.counting import count_on_cluster
+
+                command, weights = self.on_a_worker(), self._weights(sources)
+                new_counts = partial(command._counts, options, bases)
+                count_on_cluster(
+                    self.ray, job.counts, new_counts, sources, weights, read_options, command.jobs or 1, progress
+                )
+            else:
+                self._count(job, sources, read_options)
+            if self.save_counts and isinstance(job, TrainJob):
+                return self._save_counts(job.counts, options, sources, target)
             if job.counts.is_empty:
                 names = sources[0].name + (" and the other inputs" if len(sources) > 1 else "")
                 raise InputError(f"{names}: there is no text to train on; give a corpus that is not empty")
             result = job.train(size)
-            summary = [] if self.quiet else self._summary(job, result)
+            summary = [] if self.quiet else training_summary(job, result)
+        return self._save(result, target, summary)
+
+    def _count(self, job: "TrainJob | DictionaryJob", sources: list[Source], options: ReadOptions) -> None:
+        weights = {source.name: weight for source, weight in zip(sources, self._weights(sources), strict=True)}
+        taken = sources if self.slice is None else slice_of(sources, options, Slice.parse(self.slice))
+        job.counts.expected_bytes = None if any(map(holds_counts, taken[:1])) else total_size(taken)
+        warn_of_repairs(job.counts.add_weighted([(source, weights[source.name]) for source in taken], options))
+
+    def _save_counts(self, counts: Counts, options: TrainingOptions, sources: list[Source], target: str) -> None:
+        from tokcli.engine.saved_counts import write_counts
+
+        with console.output(target) as write:
+            write_counts(write, counts, options, sources, None if self.slice is None else Slice.parse(self.slice))
+        if not self.quiet:
+            words, size = plural(len(counts.counter.table), "distinct word"), console.size(counts.bytes_read)
+            console.say(f"Counted {words} in {size}, in {console.seconds()}; wrote {target}")
+
+    def _save(self, result: Result, target: str, summary: list[str]) -> None:
         maps = {}
         if self.extend or self.prune:
             content = (
@@ -143,6 +115,14 @@ class Train(SetsRoles, ReadsText):
             console.say(line)
 
     def _target(self, sources: list[Source]) -> str:
+        if self.save_counts is not None:
+            if not self.save_counts or (self.save_counts == "-" and os.isatty(1)):
+                raise UsageError("counts are binary; give --save-counts a file")
+            counts = "/dev/stdout" if self.save_counts == "-" else self.save_counts
+            require_file_name(counts)
+            names = filter(None, (self.like, self.extend, self.prune))
+            console.refuse_to_overwrite(counts, sources, [file for name in names for file in tokenizer_files(name)])
+            return counts
         if self.output is None and os.path.exists(DEFAULT_TOKENIZER) and any(map(os.path.exists, _MODEL_FILES)):
             raise OutputError("./tokenizer.json belongs to the model in this directory; name the output with -o")
         if self.output == "-" and (self.extend or self.prune):
@@ -174,35 +154,27 @@ class Train(SetsRoles, ReadsText):
             )
         return [given[max(paths, key=len)] if paths else 1.0 for paths in holders]
 
-    def _job(self, progress: Progress) -> "TrainJob | DictionaryJob":
-        base = self.dictionary_for
-        return new_job(
-            TrainingOptions(**{entry.name: getattr(self, entry.name) for entry in fields(TrainingOptions)}),
-            dictionary_for=load_pipeline(base, lang=self.lang) if base is not None else None,
-            like=load_pipeline(self.like) if self.like is not None else None,
-            extending=load_pipeline(self.extend) if self.extend is not None else None,
-            pruning=load_pipeline(self.prune) if self.prune is not None else None,
-            max_words=self.max_words,
-            jobs=self.jobs,
-            progress=progress,
-        )
+    def _options(self, saved: Sequence[Source]) -> TrainingOptions:
+        options = TrainingOptions(**{entry.name: getattr(self, entry.name) for entry in fields(TrainingOptions)})
+        if not saved or self.dictionary_for is not None:
+            return options
+        from tokcli.engine.saved_counts import with_saved_options
 
-    def _summary(self, job: "TrainJob | DictionaryJob", result: Result) -> list[str]:
-        if not isinstance(job, TrainJob):
-            size, share = console.size(job.counts.bytes_read), job.unknown_share(result.pipeline)
-            lines = [f"Made a dictionary of {plural(result.pipeline.id_limit, 'token')} from {size}"]
-            return lines + [f"Unknown tokens make up {share:.3%} of the corpus"] * bool(share)
-        counts = job.counts
-        is_known = result.tokens and result.pipeline.model.unk_id is None
-        tokens, unknown = (result.tokens or 0, 0) if is_known else job.tokens_with(result.pipeline)
-        lines = [f"Trained {plural(result.pipeline.id_limit, 'token')} on {console.size(counts.bytes_read)}"]
-        if tokens and not counts.dropped_words:
-            lines[0] += f", {counts.weighted_bytes / tokens:.2f} bytes per token"
-        if job.base and (before := job.tokens_with(job.base)[0]):
-            lines.append(
-                f"The corpus took {before // counts.scale:,} tokens before "
-                f"and takes {tokens // counts.scale:,} after ({tokens / before - 1:+.1%})"
-            )
-        if unknown:
-            lines.append(f"Unknown tokens make up {unknown / tokens:.3%} of the corpus")
-        return lines
+        return with_saved_options(options, saved[0])
+
+    def _bases(self) -> dict[str, Any]:
+        names = {"like": self.like, "extending": self.extend, "pruning": self.prune}
+        bases = {role: None if name is None else load_pipeline(name) for role, name in names.items()}
+        return bases | {
+            "dictionary_for": None
+            if self.dictionary_for is None
+            else load_pipeline(self.dictionary_for, lang=self.lang)
+        }
+
+    def _job(self, options: TrainingOptions, bases: dict[str, Any], progress: Progress) -> "TrainJob | DictionaryJob":
+        return new_job(options, **bases, max_words=self.max_words, jobs=self.jobs, progress=progress)
+
+    def _counts(self, options: TrainingOptions, bases: dict[str, Any]) -> Counts:
+        job = self._job(options, bases, no_progress)
+        assert isinstance(job, TrainJob)
+        return job.counts

@@ -9,7 +9,7 @@ from functools import partial
 
 from tokcli.corpus.batch import Batch, Task
 from tokcli.corpus.charsets import as_utf8
-from tokcli.corpus.chunks import peek
+from tokcli.corpus.chunks import peek, tells_apart
 from tokcli.corpus.compression import decompressed
 from tokcli.corpus.framing import (
     BLANK_LINE,
@@ -26,9 +26,9 @@ from tokcli.corpus.framing import (
 from tokcli.corpus.json_records import has_json_lines, looks_like_json_lines, parse_json_lines
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.plain_files import PlainFile, plain_file
-from tokcli.corpus.sources import Source, Span, open_paths
+from tokcli.corpus.sources import COUNTS_MARK, Source, Span, open_paths
 from tokcli.corpus.text import parse_delimited, parse_document, parse_lines, separator_delimiter
-from tokcli.errors import UsageError, warn
+from tokcli.errors import InputError, UsageError, warn
 
 _FORMAT_OF_SUFFIX = {f".{name}": name for name in RECORD_FORMATS} | {
     ".ndjson": "jsonl",
@@ -41,9 +41,13 @@ def format_of(source: Source, options: ReadOptions) -> str:
     return options.input_format or _FORMAT_OF_SUFFIX.get(source.suffix, "jsonl" if options.whole_records else "text")
 
 
-def open_sources(paths: Sequence[str], globs: Sequence[str], options: ReadOptions) -> list[Source]:
+def open_sources(
+    paths: Sequence[str], globs: Sequence[str], options: ReadOptions, *, takes_counts: bool = False
+) -> list[Source]:
     is_wide = bool(options.encoding) and b"\0" in "a".encode(options.encoding or "")
-    sources = open_paths(paths, globs, takes_binary=is_wide or options.input_format in ("raw", "parquet"))
+    sources = open_paths(
+        paths, globs, takes_binary=is_wide or options.input_format in ("raw", "parquet"), takes_counts=takes_counts
+    )
     check_formats(sources, options)
     return sources
 
@@ -109,7 +113,10 @@ class _Framer:
         if self.source.is_decoded or not self.is_at_start:
             return
         if not is_raw:
-            self.chunks = decompressed(self.chunks, self.source.name, self.options.block_size)
+            chunks = decompressed(self.chunks, self.source.name, self.options.block_size)
+            head, self.chunks = peek(chunks, tells_apart([COUNTS_MARK]))
+            if head.startswith(COUNTS_MARK):
+                raise InputError(f"{self.source.name} holds word counts, not text; give them to train, as a file")
         encoding = self.options.encoding or ("utf-8" if is_raw else None)
         self.chunks = as_utf8(self.chunks, self.source.name, encoding, strict=self.options.errors == "strict")
 

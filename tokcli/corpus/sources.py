@@ -16,6 +16,7 @@ from tokcli.errors import InputError, UsageError, plural, warn
 from tokcli.idfiles.target import is_manifest
 
 STDIN = "-"
+COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
 _PIPE_SIZE = 1 << 20
 _BINARY_SAMPLE = 8192
 _NAMES_SHOWN = 20
@@ -58,25 +59,28 @@ class Source(NamedTuple):
         return os.path.splitext(self.inner_name)[1].lower()
 
 
-def open_paths(paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False) -> list[Source]:
+def open_paths(
+    paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False, takes_counts: bool = False
+) -> list[Source]:
     """Every path is checked now, so that a missing one stops the job before it starts."""
     if globs and not any(map(os.path.isdir, paths)):
         raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
     sources = []
     for path in paths or [STDIN]:
         if path != STDIN and os.path.isdir(path):
-            sources += _directory(path, globs, takes_binary)
+            sources += _directory(path, globs, takes_binary, takes_counts)
         else:
             sources.append(_standard_input() if path == STDIN else _file(path))
     return sources
 
 
-def _directory(directory: str, globs: Sequence[str], takes_binary: bool) -> list[Source]:
+def _directory(directory: str, globs: Sequence[str], takes_binary: bool, takes_counts: bool) -> list[Source]:
     with reporting(directory):
         paths = list(files_under(directory, globs))
         ours = _our_files(paths, with_shards=not takes_binary)
         sources = [_file(path) for path in paths if path not in ours]
-    skipped = [source.name for source in sources if source.size is None or (not takes_binary and _is_binary(source))]
+    unread = (source for source in sources if source.size is None or (not takes_binary and _is_binary(source)))
+    skipped = [source.name for source in unread if not (takes_counts and holds_counts(source))]
     if skipped:
         more = f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)
         warn(f"skipped {plural(len(skipped), 'binary file')}: {', '.join(skipped[:_NAMES_SHOWN])}{more}")
@@ -102,8 +106,27 @@ def _our_files(paths: list[str], *, with_shards: bool) -> set[str]:
 def _is_binary(source: Source) -> bool:
     if source.suffix in (".parquet", ".pq"):
         return False
-    head = next(decompressed(source.chunks(_BINARY_SAMPLE), source.name, _BINARY_SAMPLE), b"")
-    return head.startswith(b"%PDF-") or (b"\0" in head and not starts_with_bom(head))
+    head = _head(source)
+    return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not starts_with_bom(head))
+
+
+def holds_counts(source: Source) -> bool:
+    """Whether it is a file of `train --save-counts`."""
+    try:
+        return source.is_repeatable and not source.span and _head(source).startswith(COUNTS_MARK)
+    except InputError:
+        return False  # it may be meant to be read raw
+
+
+def _head(source: Source) -> bytes:
+    return next(decompressed(source.chunks(_BINARY_SAMPLE), source.name, _BINARY_SAMPLE), b"")
+
+
+def relative_names(sources: Sequence[Source]) -> list[str]:
+    """From the directory that holds them all, so that an output does not depend on where it was made."""
+    paths = [os.path.abspath(source.path) for source in sources if source.path]
+    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    return [os.path.relpath(source.path, root) if source.path else source.name for source in sources]
 
 
 def total_size(sources: Sequence[Source]) -> int | None:

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from itertools import groupby
 
 import numpy as np
 
-from tokcli.corpus.batch import Batch, Task
+from tokcli.corpus.batch import Batch, Repairs, Task
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.engine.counting import check_weight
@@ -57,6 +58,11 @@ class TokenCounts:
 
     def add_sources(self, sources: Sequence[Source], options: ReadOptions, weight: float) -> None:
         self._add(self._job.read(sources, options), options, weight, self._jobs)
+
+    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Repairs:
+        for weight, group in groupby(sources, key=lambda pair: pair[1]):
+            self.add_sources([source for source, _ in group], options, weight)
+        return Counter()  # they have been warned of
 
     def _add(self, tasks: Iterable[Task], options: ReadOptions, weight: float, jobs: int | None) -> None:
         check_weight(weight)

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
 from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
+from tokcli.corpus.framing import FindSeam, no_seam
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source
@@ -83,14 +84,11 @@ class EncodeJob:
         self.plan = EncoderPlan(pipeline, for_dropout=dropout is not None)
 
     def read(self, sources: Sequence[Source], options: ReadOptions) -> Iterator[Task]:
-        if self._dropout and not options.reads_whole_files:
-            return read(sources, options, in_any_blocks=True)  # with no parts, threads can share the work
-        return read(
-            sources,
-            options,
-            lambda data: find_seam(self.plan.stages.front, data, errors=options.errors),
-            in_any_blocks=True,
-        )
+        has_no_parts = self._dropout and not options.reads_whole_files  # so that threads can share the work
+        return read(sources, options, no_seam if has_no_parts else self.seam_finder(options), in_any_blocks=True)
+
+    def seam_finder(self, options: ReadOptions) -> FindSeam:
+        return lambda data: find_seam(self.plan.stages.front, data, errors=options.errors)
 
     def chunks(
         self,
@@ -98,15 +96,16 @@ class EncodeJob:
         options: ReadOptions,
         jobs: int | None = None,
         resumption: Resumption | None = None,
+        first_number: int = 0,
     ) -> Generator[tuple[Totals, Chunk], None, None]:
-        """One for each task."""
+        """One for each task. `first_number` is that of the first document, which dropout is seeded by."""
         threads = thread_count(jobs, is_compiled=self.plan.is_compiled)
         has_linked_parts = self._frame.max_length is not None
         if self._dropout and options.reads_whole_files:
             threads, has_linked_parts = 1, True  # a document's random numbers run on from one part to the next
         if resumption and not has_linked_parts:
             tasks = _skimmed(tasks, resumption)
-        items = numbered(tasks) if self._dropout else ((0, task) for task in tasks)
+        items = numbered(tasks, first_number) if self._dropout else ((0, task) for task in tasks)
         with closing(ordered_map(self._new_worker, items, threads)) as outputs:
             yield from self._joined(outputs)
 
@@ -171,6 +170,18 @@ def collect(
     progress: Progress = no_progress,
     total: int | None = None,
 ) -> Totals:
+    totals = tally(outputs, put, progress, total)
+    warn_of_losses(totals)
+    return totals
+
+
+def tally(
+    outputs: Generator[tuple[Totals, Chunk], None, None],
+    put: Put,
+    progress: Progress = no_progress,
+    total: int | None = None,
+) -> Totals:
+    """Like `collect`, for a part of a job: the warnings wait for the whole."""
     totals, slow = Totals(), SlowBackendWarning()
     slow.note(total or 0)
     with closing(outputs):
@@ -179,7 +190,6 @@ def collect(
             totals.add(counted)
             slow.note(totals.bytes_read)
             progress("encoding", totals.bytes_read, total)
-    warn_of_losses(totals)
     return totals
 
 
@@ -206,9 +216,8 @@ def _skimmed(tasks: Iterable[Task], resumption: Resumption) -> Iterator[Task]:
     yield from remaining
 
 
-def numbered(tasks: Iterable[Task]) -> Iterator[tuple[int, Task]]:
+def numbered(tasks: Iterable[Task], number: int = 0) -> Iterator[tuple[int, Task]]:
     """Each task with the number of documents before it, for which it has to be run at once."""
-    number = 0
     for task in tasks:
         batch = task()
         yield number, batch.as_task()

@@ -175,7 +175,7 @@ def _encode(encoder: Encoder, documents: Documents, place: Place, number: int) -
 
 
 def example_chunks(
-    maker: ExampleMaker, tasks: Iterable[Task], writer: Writer, jobs: int | None
+    maker: ExampleMaker, tasks: Iterable[Task], writer: Writer, jobs: int | None, first_number: int = 0
 ) -> Generator[tuple[Totals, Chunk], None, None]:
     """Examples with labels are JSON Lines, and the others are as the writer spells them."""
 
@@ -196,7 +196,7 @@ def example_chunks(
 
         return work
 
-    items = numbered(tasks) if maker.dropout else ((0, task) for task in tasks)
+    items = numbered(tasks, first_number) if maker.dropout else ((0, task) for task in tasks)
     with closing(ordered_map(new_worker, items, maker.threads(jobs))) as outputs:
         yield from outputs
 

@@ -16,9 +16,9 @@ from tokcli.pipeline.pipeline import Pipeline
 
 
 def records(
-    pipeline: Pipeline, tasks: Iterable[Task], frame: Frame, dropout: Dropout | None
+    pipeline: Pipeline, tasks: Iterable[Task], frame: Frame, dropout: Dropout | None, number: int = 0
 ) -> Generator[tuple[Totals, Chunk], None, None]:
-    number = 0
+    """`number` is that of the first document."""
     for task in tasks:
         batch = task()
         totals, lines, ends = Totals.of(batch), [], []

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import orjson
 
 from tokcli.corpus.batch import Task
+from tokcli.corpus.framing import FindSeam, no_seam
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import read, read_texts
 from tokcli.corpus.sources import Source
@@ -26,6 +28,8 @@ Chunks = Generator[tuple[Totals, Chunk], None, None]
 
 
 class Producer(ABC):
+    has_two_files = False  # for each pair; the targets are then the second half of the sources
+
     class Shared(NamedTuple):
         pipeline: Pipeline
         frame: Frame
@@ -36,24 +40,38 @@ class Producer(ABC):
         jobs: int | None
 
     def __init__(self, shared: Shared) -> None:
-        self.pipeline, self.frame, self._writer, self._dropout, self._options, self._texts, self._jobs = shared
+        self.pipeline, self.frame, self._writer, self.dropout, self.options, self._texts, self._jobs = shared
 
     @abstractmethod
-    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None) -> Chunks: ...
+    def chunks(
+        self, sources: Sequence[Source], resumption: Resumption | None = None, first_number: int = 0
+    ) -> Chunks: ...
+
+    def seam_finder(self) -> FindSeam:
+        """Where a document may be divided between runs that know nothing of each other."""
+        return no_seam
+
+    def count_documents(self, sources: Sequence[Source]) -> tuple[int, int]:
+        """How many are read, and how many rows they give."""
+        rows = sum(chunk.size * chunk.closes for _, chunk in self.chunks(sources))
+        return sum(task().documents.size for task in self._tasks(sources)), rows
+
+    def _tasks(self, sources: Sequence[Source]) -> Iterator[Task]:
+        return self._given_texts() if self._texts else read(sources, self.options)
 
     def settings(self) -> dict[str, Any]:
         """All that the output depends on, besides the tokenizer and the files."""
-        reading = {name: value for name, value in asdict(self._options).items() if name != "block_size"}
+        reading = {name: value for name, value in asdict(self.options).items() if name != "block_size"}
         return {
             **_side_settings(self.pipeline, self.frame),
             "literal_special": self.pipeline.literal_special,
-            "dropout": self._dropout and self._dropout.threshold / (1 << 32),
+            "dropout": self.dropout and self.dropout.threshold / (1 << 32),
             "reading": reading,
             "text": _checksum(list(map(bytes.hex, self._texts))) if self._texts else None,
         }
 
     def _given_texts(self) -> Iterator[Task]:
-        return read_texts(self._texts, "--text", self._options.errors)
+        return read_texts(self._texts, "--text", self.options.errors)
 
 
 class TextProducer(Producer):
@@ -64,15 +82,25 @@ class TextProducer(Producer):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"offsets": self._offsets}
 
-    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None) -> Chunks:
+    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None, first_number: int = 0) -> Chunks:
         if self._offsets:
             from tokcli.engine.offsets import records
 
-            tasks = self._given_texts() if self._texts else read(sources, self._options)
-            return records(self.pipeline, tasks, self.frame, self._dropout)
-        job = EncodeJob(self.pipeline, self.frame, self._writer, self._dropout, keeps_empty=self._keeps_empty)
-        tasks = self._given_texts() if self._texts else job.read(sources, self._options)
-        return job.chunks(tasks, self._options, self._jobs, resumption)
+            return records(self.pipeline, self._tasks(sources), self.frame, self.dropout, first_number)
+        tasks = self._given_texts() if self._texts else self._job.read(sources, self.options)
+        return self._job.chunks(tasks, self.options, self._jobs, resumption, first_number)
+
+    def seam_finder(self) -> FindSeam:
+        return no_seam if self.dropout or self.frame.max_length else self._job.seam_finder(self.options)
+
+    def count_documents(self, sources: Sequence[Source]) -> tuple[int, int]:
+        batches = (task().documents for task in self._job.read(sources, self.options))
+        count = sum(documents.size - documents.continues for documents in batches)
+        return count, count
+
+    @cached_property
+    def _job(self) -> EncodeJob:
+        return EncodeJob(self.pipeline, self.frame, self._writer, self.dropout, keeps_empty=self._keeps_empty)
 
 
 class ChatProducer(Producer):
@@ -97,7 +125,7 @@ class ChatProducer(Producer):
             add_generation_prompt=has_prompt,
             with_labels=format_ == "jsonl",
             needs_answer=format_ in BINARY_FORMATS,
-            skips=self._options.errors == "skip",
+            skips=self.options.errors == "skip",
         )
 
     def settings(self) -> dict[str, Any]:
@@ -109,11 +137,10 @@ class ChatProducer(Producer):
         }
         return super().settings() | {"chat": chat}
 
-    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None) -> Chunks:
+    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None, first_number: int = 0) -> Chunks:
         from tokcli.engine.examples import example_chunks
 
-        tasks = self._given_texts() if self._texts else read(sources, self._options)
-        return example_chunks(self._maker, tasks, self._writer, self._jobs)
+        return example_chunks(self._maker, self._tasks(sources), self._writer, self._jobs)
 
 
 class PairProducer(Producer):
@@ -122,28 +149,30 @@ class PairProducer(Producer):
     ) -> None:
         super().__init__(shared)
         self._target, self._target_frame = target, target_frame
-        self._min_length, self._has_two_files = min_length, has_two_files
+        self._min_length, self.has_two_files = min_length, has_two_files
 
     def settings(self) -> dict[str, Any]:
         from tokcli.formats.fingerprint import fingerprint
 
         target = fingerprint(self._target) | _side_settings(self._target, self._target_frame)
-        return super().settings() | {"target": target, "min_length": self._min_length, "two_files": self._has_two_files}
+        return super().settings() | {"target": target, "min_length": self._min_length, "two_files": self.has_two_files}
 
-    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None) -> Chunks:
-        """With two files for each pair, the targets are the second half of `sources`."""
-        from tokcli.corpus.pairs import read_pairs
+    def chunks(self, sources: Sequence[Source], resumption: Resumption | None = None, first_number: int = 0) -> Chunks:
         from tokcli.engine.examples import Pairs, Texts, example_chunks
 
-        dropout = self._dropout
+        dropout = self.dropout
         source = Texts(self.pipeline, self.frame._replace(max_length=None), dropout)
         target = Texts(self._target, self._target_frame._replace(max_length=None), dropout and dropout.copy(1))
-        tasks = read(sources, self._options)
-        if self._has_two_files:
-            files = zip(sources[: len(sources) // 2], sources[len(sources) // 2 :], strict=True)
-            tasks = (task for pair in files for task in read_pairs(*pair, self._options))
         maker = Pairs(source, target, self._min_length, self.frame.max_length)
-        return example_chunks(maker, tasks, self._writer, self._jobs)
+        return example_chunks(maker, self._tasks(sources), self._writer, self._jobs, first_number)
+
+    def _tasks(self, sources: Sequence[Source]) -> Iterator[Task]:
+        from tokcli.corpus.pairs import read_pairs
+
+        if not self.has_two_files:
+            return read(sources, self.options)
+        files = zip(sources[: len(sources) // 2], sources[len(sources) // 2 :], strict=True)
+        return (task for pair in files for task in read_pairs(*pair, self.options))
 
 
 def conversation_json(text: bytes) -> bytes:

@@ -66,7 +66,24 @@ class TrainJob:
             stages = training_stages(
                 self.pipeline, has_own_pattern=options.pattern is not None, is_extending=bool(extending)
             )
-        self.counts = Counts(stages, max_words, jobs, progress)
+        self.counts = Counts(stages, self._described(), max_words, jobs, progress)
+
+    def _described(self) -> dict[str, Any]:
+        """All that decides which words are counted. Saved counts hold it, so its form belongs to their format."""
+        pipeline, segmenter = self.pipeline, self.pipeline.definition.segmenter
+        tokens = sorted(list(token) for token in pipeline.added.values())
+        rule = "extending" if self._extending else "own pattern" if self._options.pattern is not None else "usual"
+        if self._pruning:  # its vocabulary decides where words are cut
+            from tokcli.formats.fingerprint import fingerprint
+
+            rule = f"pruning {fingerprint(pipeline)['sha256']}"
+        return {
+            "normalizer": pipeline.components["normalizer"],
+            "pre_tokenizer": pipeline.components["pre_tokenizer"],
+            "special_tokens": tokens,
+            "language": segmenter and vars(segmenter)["lang"],
+            "purpose": rule,
+        }
 
     def check_errors_policy(self, errors: str) -> None:
         if errors == "bytes" and not (self.pipeline.is_byte_level or self.pipeline.model.byte_fallback):

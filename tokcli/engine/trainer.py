@@ -99,9 +99,9 @@ class Trainer:
     def add_file(
         self, path: StrPath, *, weight: float = 1, glob: str | None = None, **options: Unpack[ReadingOptions]
     ) -> None:
-        """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it."""
+        """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it: text, or saved counts."""
         reading = read_options(options)
-        self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading), reading, weight)
+        self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading, takes_counts=True), reading, weight)
 
     def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
         """A binary or text stream, read to its end in pieces and left open."""

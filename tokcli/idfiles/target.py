@@ -24,6 +24,11 @@ class Target:
     val_fraction: float | None = None
     seed: int = 0
     threads: int = 1  # that the job has
+    is_numbered: bool = False  # even with no limit on a shard
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.is_numbered or bool(self.shard_tokens)
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -41,6 +46,11 @@ class Target:
     def manifest_path(self) -> str:
         return self.beside(MANIFEST if self.is_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
 
+    @property
+    def slices_directory(self) -> str:
+        """Where a cluster's workers write."""
+        return self.beside(f".{os.path.basename(self.manifest_path).removesuffix(MANIFEST)}slices")
+
     def beside(self, name: str) -> str:
         return os.path.join(self.directory, name)
 
@@ -48,7 +58,7 @@ class Target:
         stem, suffix = self._stem_and_suffix
         if self.val_fraction:
             stem = split if stem == TRAIN else f"{stem}_{split}"
-        return f"{stem}_{number:06}{suffix}" if self.shard_tokens else stem + suffix
+        return f"{stem}_{number:06}{suffix}" if self.has_numbers else stem + suffix
 
     def may_name(self, name: str) -> bool:
         """Whether a run with this -o could write such a file, in any format and however it is divided."""

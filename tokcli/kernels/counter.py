@@ -1,6 +1,7 @@
 """How often each word of a corpus occurs."""
 
 import collections
+import struct
 from collections.abc import Iterable, Iterator
 
 from tokcli.kernels.backend import is_native, native
@@ -8,6 +9,8 @@ from tokcli.kernels.blocks import Documents
 from tokcli.kernels.lowering import lower_steps
 from tokcli.pipeline.stages import Stages
 from tokcli.text.byte_alphabet import to_bytes, to_text
+
+_ENTRY = struct.Struct("<IQ")  # a word's size and its count, before its bytes
 
 
 class PythonTable:
@@ -22,6 +25,19 @@ class PythonTable:
     def absorb(self, other: "PythonTable") -> None:
         for word, count in other.items():
             self.add(word, count)
+
+    def packed(self, in_order: bool, /) -> bytes:
+        entries = sorted(self.items()) if in_order else self.items()
+        return b"".join(_ENTRY.pack(len(word), count) + word for word, count in entries)
+
+    def add_packed(self, data: bytes, factor: int, /) -> None:
+        at = 0
+        while at < len(data):
+            size, count = _ENTRY.unpack_from(data, at) if at + _ENTRY.size <= len(data) else (0, 0)
+            at += _ENTRY.size + size
+            if not size or not count or at > len(data):
+                raise ValueError("not packed counts")
+            self.add(data[at - size : at], count * factor)
 
     def multiply(self, factor: int) -> None:
         self._counts = {word: count * factor for word, count in self.items()}

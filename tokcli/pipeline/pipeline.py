@@ -1,8 +1,8 @@
 """A definition, checked and turned into steps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.models.bpe import Bpe
@@ -59,6 +59,9 @@ class Pipeline:
         self.decoder = Decoder(specs.get("decoder"))
         # Every field spelled out, and in today's spelling.
         self.components = {name: specs[name].written if name in specs else None for name in COMPONENTS}
+
+    def __reduce__(self) -> tuple[Callable[[], "Pipeline"], tuple[()]]:
+        return partial(Pipeline, self.definition, literal_special=self.literal_special), ()
 
     @cached_property
     def id_limit(self) -> int:

@@ -1,6 +1,5 @@
 """Checksums of the inputs, taken as they are read. XXH3 keeps up with the reader, which SHA-256 would hold back."""
 
-import os
 import sys
 import threading
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128
 
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import Source
+from tokcli.corpus.sources import Source, relative_names
 
 
 class Prefix(NamedTuple):
@@ -24,9 +23,9 @@ class Prefix(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], names: Sequence[str] = ()) -> None:
         self._originals = sources
-        self._names = _relative_names(sources)
+        self._names = names or relative_names(sources)
         self._lock = threading.Lock()  # a reading thread moves on while the writer asks
         self._read: dict[int, tuple[int, xxh3_128]] = {}
         self._ended: set[int] = set()
@@ -61,9 +60,12 @@ class Inputs:
             deque(self._chunks(index, BLOCK_SIZE), maxlen=0)
         read = (self._read[index] for index in range(len(self._names)))
         return [
-            {"name": name, "bytes": size, "xxh3_128": checksum.hexdigest()}
-            for name, (size, checksum) in zip(self._names, read, strict=True)
+            {"name": name, **_place(source), "bytes": size, "xxh3_128": checksum.hexdigest()}
+            for name, source, (size, checksum) in zip(self._names, self._originals, read, strict=True)
         ]
+
+    def afresh(self) -> "Inputs":
+        return Inputs(self._originals, self._names)
 
     def _chunks(self, index: int, size: int) -> Iterator[bytes]:
         if index in self._ended:
@@ -80,6 +82,10 @@ class Inputs:
             self._ended.add(index)
 
 
+def _place(source: Source) -> dict[str, int]:
+    return {"start": source.span.start} if source.span else {}
+
+
 def _checksum(source: Source, size: int = sys.maxsize) -> xxh3_128:
     checksum = xxh3_128()
     for chunk in source.chunks(BLOCK_SIZE):
@@ -87,10 +93,3 @@ def _checksum(source: Source, size: int = sys.maxsize) -> xxh3_128:
         if (size := size - len(chunk)) <= 0:
             break
     return checksum
-
-
-def _relative_names(sources: Sequence[Source]) -> list[str]:
-    """From the directory that holds them all, so that a manifest does not depend on where it was made."""
-    paths = [os.path.abspath(source.path) for source in sources if source.path]
-    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
-    return [os.path.relpath(source.path, root) if source.path else source.name for source in sources]

@@ -119,9 +119,10 @@ class Split:
 
 
 class Dealer:
-    def __init__(self, target: Target, splits: dict[str, Split]) -> None:
+    def __init__(self, target: Target, splits: dict[str, Split], first_document: int = 0) -> None:
         self._width, self._splits = target.width, splits
         self._holdout = Holdout(target.val_fraction, target.seed) if target.val_fraction else None
+        self._first_document = first_document  # its number in the whole corpus
         self._chunks = self._documents = 0
 
     def put(self, chunk: Chunk) -> None:
@@ -143,7 +144,7 @@ class Dealer:
     def _runs(self, first: int, count: int) -> dict[str, list[range]]:
         if not self._holdout:
             return {TRAIN: [range(count)]}
-        held = self._holdout.among(first, count)
+        held = self._holdout.among(self._first_document + first, count)
         between = map(range, (0, *(index + 1 for index in held)), (*held, count))
         return {TRAIN: list(filter(None, between)), VAL: [range(index, index + 1) for index in held]}
 

@@ -19,14 +19,9 @@ class Words {
 
   // A character outside the alphabet ends a word. Sums of doubles depend on their order, so words are sorted.
   Words(const WordCounts& counter, const Stages& back, const CharSet& alphabet, const Poll& poll) {
-    auto counted = counter.all();
     size_t step = 0;
-    std::ranges::sort(counted, [&](const auto& a, const auto& b) {
-      if ((++step & kPollMask) == 0) poll();
-      return a.word < b.word;
-    });
     Block block;
-    for (const auto& entry : counted) {
+    for (const auto& entry : counter.sorted(poll)) {
       if ((++step & (kPollMask >> 2)) == 0) poll();
       refine(back, entry.word, block, [&](std::string_view word) { add(word, entry.count, &alphabet); });
     }

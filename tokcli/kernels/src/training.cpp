@@ -27,6 +27,14 @@ void bind_counter(nb::module_& m) {
       .def(nb::init<>())
       .def("add", [](WordCounts& self, const nb::bytes& word, u64 count) { self.add(view_of(word), count); })
       .def("absorb", &WordCounts::absorb, Unlocked())
+      .def("packed",
+           [](const WordCounts& self, bool in_order) {
+             Buffer<u8> out;
+             self.pack(in_order, out, kPoll);
+             return to_bytes(out);
+           })
+      .def("add_packed",
+           [](WordCounts& self, const nb::bytes& data, u64 factor) { self.add_packed(view_of(data), factor); })
       .def("multiply", &WordCounts::multiply)
       .def("keep_most_frequent", &WordCounts::keep_most_frequent, Unlocked())
       .def("__len__", &WordCounts::size)

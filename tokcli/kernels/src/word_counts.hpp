@@ -57,6 +57,34 @@ class WordCounts {
     }
   }
 
+  void pack(bool in_order, Buffer<u8>& out, const Poll& poll) const {
+    auto write = [&](std::string_view word, u64 count) {
+      const u32 size = static_cast<u32>(word.size());
+      out.append(reinterpret_cast<const u8*>(&size), sizeof size);
+      out.append(reinterpret_cast<const u8*>(&count), sizeof count);
+      out.append(bytes_of(word), size);
+    };
+    if (!in_order) return for_each(write);
+    for (auto [word, count] : sorted(poll)) write(word, count);
+  }
+
+  void add_packed(std::string_view data, u64 factor) {
+    constexpr size_t kHead = sizeof(u32) + sizeof(u64);
+    auto for_each_entry = [&](auto visit) {
+      for (std::string_view rest = data; !rest.empty();) {
+        require(rest.size() > kHead, "not packed counts");
+        const u64 size = static_cast<u32>(load64(rest.data())), count = load64(rest.data() + sizeof(u32));
+        require(size && count && size <= rest.size() - kHead, "not packed counts");
+        visit(rest.substr(kHead, size), count);
+        rest.remove_prefix(kHead + size);
+      }
+    };
+    size_t words = 0;
+    for_each_entry([&](std::string_view, u64) { ++words; });
+    expect(words);
+    for_each_entry([&](std::string_view word, u64 count) { add(word, count * factor); });
+  }
+
   void multiply(u64 factor) {
     for (Shard& shard : shards_) shard.table.for_each([&](WordTable::Slot& slot) { slot.count *= factor; });
   }
@@ -69,7 +97,7 @@ class WordCounts {
       return std::tie(b.count, a.word) < std::tie(a.count, b.word);
     });
     WordCounts kept;
-    for (Shard& shard : kept.shards_) shard.table.make_room(limit / kShards);  // words come in order of hash
+    kept.expect(limit);
     u64 dropped = 0;
     for (size_t i = 0; i < counted.size(); ++i) {
       i < limit ? kept.add(counted[i].word, counted[i].count) : void(dropped += counted[i].count);
@@ -93,7 +121,17 @@ class WordCounts {
     return counted;
   }
 
-  // The same for the words that the back stages make of the counted ones.
+  std::vector<Counted> sorted(const Poll& poll) const {
+    auto counted = all();
+    size_t step = 0;
+    std::ranges::sort(counted, [&](const Counted& a, const Counted& b) {
+      if ((++step & kPollMask) == 0) poll();
+      return a.word < b.word;
+    });
+    return counted;
+  }
+
+  // Like `for_each`, for the words that the back stages make of the counted ones.
   template <class Visit>
   void for_each_refined(const Stages& back, const Poll& poll, Visit visit) const {
     Block block;
@@ -112,6 +150,11 @@ class WordCounts {
     std::mutex lock;
     WordTable table{kShardBits};
   };
+
+  // Words that come in order of their hash would crowd one end of a table that is still growing.
+  void expect(size_t words) {
+    for (Shard& shard : shards_) shard.table.make_room(words / kShards);
+  }
 
   static size_t shard_of(WordKey key) { return key.hash() >> (64 - kShardBits); }
 

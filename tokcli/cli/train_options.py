@@ -1,0 +1,95 @@
+"""The flags of tokcli train, and which of them go together."""
+
+from collections.abc import Sequence
+
+from tokcli.cli.options import option
+from tokcli.cli.shared_options import MACHINES, Distributes, ReadsText, SetsRoles
+from tokcli.errors import UsageError
+from tokcli.pipeline.presets import PRESETS
+from tokcli.training.options import MODELS, NORMAL_FORMS
+
+_RECIPE, _VOCABULARY, _TEXT, _ADAPTING = "Recipe", "Vocabulary", "Text rules", "Adapting a tokenizer"
+
+
+class TrainOptions(Distributes, SetsRoles, ReadsText):
+    output: str | None = option(
+        "-o",
+        "--output",
+        metavar="FILE|DIR/",
+        help="DIR/ is what AutoTokenizer loads. Default: ./tokenizer.json.",
+    )
+    weight: Sequence[str] = option(
+        "--weight", repeatable=True, metavar="PATH=W", group="Input", help="Multiply one input's counts by W."
+    )
+    max_words: int | None = option(
+        "--max-words",
+        kind=int,
+        metavar="N",
+        group="Input",
+        help="Bound memory: keep only the N commonest words.",
+    )
+    model: str | None = option("--model", choices=MODELS, group=_RECIPE, help="Default: byte-level bpe.")
+    preset: str | None = option("--preset", choices=tuple(PRESETS), group=_RECIPE, help="A well-known recipe.")
+    like: str | None = option("--like", metavar="NAME", group=_RECIPE, help="Use this tokenizer's recipe.")
+    vocab_size: int | None = option(
+        "--vocab-size", kind=int, metavar="N", group=_VOCABULARY, help="Every token included. Default: 32000."
+    )
+    min_frequency: int | None = option(
+        "--min-frequency",
+        kind=int,
+        metavar="N",
+        group=_VOCABULARY,
+        help="Learn nothing rarer. Default: 2; 1 in a dictionary.",
+    )
+    max_token_length: int | None = option(
+        "--max-token-length",
+        kind=int,
+        metavar="N",
+        group=_VOCABULARY,
+        help="In characters, or bytes if byte-level.",
+    )
+    character_coverage: float | None = option(
+        "--character-coverage",
+        kind=float,
+        metavar="F",
+        group=_VOCABULARY,
+        help="The alphabet's share of the text.",
+    )
+    byte_fallback: bool = option(
+        "--byte-fallback", kind=bool, group=_VOCABULARY, help="Spell unknown characters as bytes."
+    )
+    special_tokens: Sequence[str] = option(
+        "--special",
+        repeatable=True,
+        metavar="TOKEN",
+        group="Special tokens",
+        help="One more, after the defaults.",
+    )
+    no_default_specials: bool = option(
+        "--no-default-specials", kind=bool, group="Special tokens", help="Leave out the recipe's own."
+    )
+    normalize: str | None = option("--normalize", choices=NORMAL_FORMS, group=_TEXT, help="The Unicode normal form.")
+    lowercase: bool = option("--lowercase", kind=bool, group=_TEXT, help="Lower-case the text.")
+    pattern: str | None = option("--pattern", metavar="REGEX", group=_TEXT, help="Split into words with this.")
+    split_digits: bool = option("--split-digits", kind=bool, group=_TEXT, help="Make each digit a word.")
+    lang: str | None = option("--lang", metavar="CODE", group=_TEXT, help="The language, for xlm. Default: en.")
+    extend: str | None = option("--extend", metavar="NAME", group=_ADAPTING, help="Add tokens to this tokenizer.")
+    add: int | None = option("--add", kind=int, metavar="N", group=_ADAPTING, help="How many tokens to add.")
+    prune: str | None = option("--prune", metavar="NAME", group=_ADAPTING, help="Shrink this one to --vocab-size.")
+    dictionary_for: str | None = option(
+        "--dictionary-for", metavar="NAME", group=_ADAPTING, help="Number this one's tokens by their counts."
+    )
+    save_counts: str | None = option(
+        "--save-counts", metavar="FILE", group=MACHINES, help="Stop after counting; train takes FILE as its input."
+    )
+
+    def check_flags(self) -> None:
+        counts_apart = self.ray is not None or self.save_counts is not None
+        if self.max_words is not None and self.divides_input:
+            raise UsageError(
+                "--max-words drops words by their counts in the whole corpus; leave it out with --slice and --ray"
+            )
+        if self.dictionary_for is not None and counts_apart:
+            raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
+        if self.save_counts is not None and self.output is not None:
+            raise UsageError("--save-counts writes no tokenizer; leave out -o")
