@@ -34,6 +34,9 @@ class WordCache {
            stored_.load(std::memory_order_relaxed) > store_.size();
   }
 
+  // The words that it had no room for have cost about as much as a new table would.
+  bool is_outgrown() const { return refused_.load(std::memory_order_relaxed) > slots_.size() / 4; }
+
   // What `find` is going to need, in two steps.
   void send_for_slots(WordKey key) const {
     prefetch(slots_.home(key.hash()));
@@ -54,7 +57,8 @@ class WordCache {
 
   // Two threads may add the same word, which only wastes a slot. Only a long word's text is looked at.
   void add(WordKey key, std::string_view word, std::span<const u32> ids) {
-    if (ids.empty() || is_full()) return;
+    if (is_full()) return void(refused_.fetch_add(1, std::memory_order_relaxed));
+    if (ids.empty()) return;
     const size_t word_room = key.is_long() ? 1 + (word.size() + 3) / 4 : 0;
     const size_t room = word_room + (ids.size() > kInline ? ids.size() : 0);
     const size_t at = room ? stored_.fetch_add(room, std::memory_order_relaxed) : 0;
@@ -113,7 +117,7 @@ class WordCache {
 
   Slots<Slot> slots_;
   Slots<u32> store_;  // long words, each after its size, and long rows of ids
-  alignas(64) std::atomic<size_t> words_ = 0, stored_ = 0;
+  alignas(64) std::atomic<size_t> words_ = 0, stored_ = 0, refused_ = 0;
 };
 
 // The table in use. It starts small, since most programs encode little.
@@ -124,7 +128,7 @@ class SharedCache {
     bytes_seen_ += bytes;
     const size_t slots = table_->slots().size();
     const size_t due = bytes_seen_ < kFewBytes ? kLeast : bytes_seen_ < kManyBytes ? kMiddling : kLarge;
-    if (due <= slots && !table_->is_full()) return table_;
+    if (due <= slots && !table_->is_outgrown()) return table_;
     if (due >= kLarge) return_freed_memory();
     auto table = std::make_shared<WordCache>(due > slots ? due : std::min(slots * 2, kLargest));
     if (slots < kLargest) table->add_all(*table_);
