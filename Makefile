@@ -25,9 +25,9 @@ $(VENV)/tools.stamp: pyproject.toml | $(VENV)/package.stamp
 
 setup: $(VENV)/package.stamp $(VENV)/tools.stamp
 
-# Also PyTorch, without which the DataLoader tests skip.
+# Also PyTorch and Ray, without which their tests skip.
 setup-all: setup
-	$(BIN)/python -m pip install --quiet --group torch
+	$(BIN)/python -m pip install --quiet --group heavy
 
 demo: $(VENV)/package.stamp
 	PATH="$(BIN):$$PATH" sh scripts/demo.sh
@@ -43,6 +43,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/command_reference.py --check
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
 
 test-sanitized: setup
@@ -71,6 +72,7 @@ format: setup
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(KERNELS)
+	$(BIN)/python scripts/command_reference.py
 
 clean:
 	rm -rf $(VENV) build dist

@@ -33,6 +33,7 @@ fi
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
     tests/test_kernel_tables.py tests/test_streaming.py tests/test_patterns.py tests/test_trainer.py \
+    tests/test_fast_paths.py tests/test_slices.py::test_bad_packed_counts_are_refused \
     tests/test_batches.py::test_packed tests/test_batches.py::test_long_documents_are_packed_in_parts \
     tests/test_tiktoken.py::test_the_kernel_equals_its_definition tests/test_sentencepiece.py::test_each_option \
     tests/test_inspect.py::test_the_counting_kernels_equal_their_definitions \

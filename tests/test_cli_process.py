@@ -3,7 +3,9 @@
 import os
 import pty
 import random
+import re
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,9 +16,7 @@ from support import PROSE, TOKCLI, refusal, run
 
 import tokcli
 from tokcli.cli import typer_app
-from tokcli.cli.decode import Decode
-from tokcli.cli.encode import Encode
-from tokcli.cli.train import Train
+from tokcli.cli.main import COMMANDS, command_named
 
 PATIENCE = 60
 
@@ -127,20 +127,49 @@ def test_text_cannot_drive_the_terminal(trained):
     assert on_a_terminal("encode", "-t", trained, "--text", "a", "--format", "bin", stream="stdout") == (2, "")
 
 
-def test_help_and_usage_errors():
-    for command in ("train", "encode", "decode"):
-        assert command in run("--help").out
-        assert f"tokcli {command}" in run(command, "--help").out.partition("Examples:")[2]
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_whole_in_80_columns_and_ends_with_examples(name):
+    command, text = command_named(name), run(name, "--help", env={"COLUMNS": "80"}).out
+    assert "…" not in text
+    for spec in command.declared().values():
+        assert set(re.findall(r"[\w-]+", text)) >= {*spec.flags, *spec.choices}
+    assert [line.strip() for line in text.partition("Examples:")[2].strip().splitlines()] == list(command.examples)
+    for example in command.examples:
+        (words,) = [words for words in map(shlex.split, example.split(" | ")) if words[:2] == ["tokcli", name]]
+        assert command.parse(words[2:])
+
+
+def test_no_color_is_honoured(trained, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm-256color")
+    for arguments in (["--help"], ["inspect", trained, "--text", "Hello"]):
+        for no_color in ("", "1"):
+            monkeypatch.setenv("NO_COLOR", no_color)
+            styles = re.findall(r"\x1b\[([0-9;]*)m", on_a_terminal(*arguments, stream="stdout")[1])
+            assert any(int(code) >= 30 for style in styles for code in style.split(";") if code) == (not no_color)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("tokcli en", ["encode"]), ("tokcli train --vocab", ["--vocab-size"]), ("tokcli encode --format l", ["llmc"])],
+)
+def test_shell_completion(line, expected):
+    asked = {"_TOKCLI_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+    assert run(env=asked).out.split() == expected
+
+
+def test_usage_errors():
+    assert set(run(status=2).out.split()) >= set(COMMANDS)
     assert "--nonsense" in run("encode", "--nonsense", status=2, env={"NO_COLOR": "1"}).err
     assert "--vocab-size" in run("train", "--vocab-size", "many", status=2, env={"NO_COLOR": "1"}).err
 
 
-@pytest.mark.parametrize("command", [Train, Encode, Decode])
+@pytest.mark.parametrize("command", list(map(command_named, COMMANDS)))
 def test_the_quick_parser_reads_every_option_as_typer_does(command):
     arguments = ["a.txt", "-"]
     for spec in command.declared().values():
         value = spec.choices[-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
         for flag in spec.flags:
+            arguments += [flag + value] if value and len(flag) == 2 else []
             arguments += [flag] if value is None else [flag, value, *([f"{flag}={value}"] * flag.startswith("--"))]
 
     def settings(parsed):

@@ -1,5 +1,6 @@
 """On a real Ray cluster, the results are a local run's."""
 
+import importlib.util
 import os
 import random
 import socket
@@ -9,13 +10,15 @@ import time
 
 import pytest
 import ray_cluster
-from support import CORPORA, PROSE, TOKCLI, call, read_json, refusal, run, write_jsonl
+from support import CORPORA, PROSE, TOKCLI, call, read_json, refusal, run, unavailable, write_jsonl
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def cluster():
+    if not importlib.util.find_spec("ray"):
+        unavailable("ray is not installed; run make setup-all")
     with ray_cluster.running() as cluster:
         cluster.add_node()
         cluster.add_node()

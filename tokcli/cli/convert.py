@@ -23,11 +23,13 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         "tokcli convert tokenizer.model mistral/ --bos",
         "tokcli convert cl100k_base.tiktoken tokenizer.json --verify corpus.txt",
         "tokcli convert my-model/ my-model.gguf",
-        "tokcli convert openai-community/gpt2 gpt2-chat/ --special '<|user|>' --pad-to-multiple-of 64",
+        "tokcli convert base/ chat/ --special '<|user|>' --pad-to-multiple-of 64",
     )
 
     paths: Sequence[str] = option(repeatable=True, metavar="SOURCE DEST", help="Anything that -t takes, and a path.")
-    to: str | None = option("--to", choices=tuple(FORMATS), help="Default: by DEST's name, suffix or final /.")
+    to: str | None = option(
+        "--to", metavar="FORMAT", choices=tuple(FORMATS), help="Default: by DEST's name, suffix or final /."
+    )
     verify: Sequence[str] = option("--verify", repeatable=True, metavar="CORPUS", help="Compare on this text too.")
     allow_lossy: bool = option("--allow-lossy", kind=bool, help="Write it even if ids change.")
     add_token: Sequence[str] = option(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tokcli.cli import console
 from tokcli.cli.encode_options import EncodeOptions
+from tokcli.cli.encode_summary import EncodeSummary
 from tokcli.cli.shared_options import tokenizer_files
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import open_sources
@@ -15,10 +16,10 @@ from tokcli.corpus.sources import Source, total_size
 from tokcli.engine.encode import Totals, collect, make_frame
 from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
 from tokcli.engine.threads import thread_count
-from tokcli.errors import UsageError, plural, warn
-from tokcli.files import is_directory, require_file_name
+from tokcli.errors import UsageError
+from tokcli.files import require_file_name
 from tokcli.idfiles.chunk import streaming
-from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name, width_for
+from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, width_for
 from tokcli.idfiles.target import Target
 from tokcli.idfiles.writers import NoWriter, new_writer
 from tokcli.kernels.encoder import dropout_for
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from tokcli.engine.dataset.writing import Written
 
 _PADDED_IDS = 1 << 24
-_WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
-_LLMC_USUAL_BATCH = 64 * 1024
 
 
 class Encode(EncodeOptions):
@@ -41,9 +40,9 @@ class Encode(EncodeOptions):
     examples = (
         'echo "Hello world" | tokcli encode',
         "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
-        "tokcli encode web/ --format llmc --bos --shard-tokens 100000000 --val-fraction 0.001 --resume -o shards/",
+        "tokcli encode web/ --format npy --eos --shard-tokens 100000000 -o shards/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
-        "tokcli encode /shared/web/ --eos --format bin --ray auto --resume -o /shared/shards/",
+        "tokcli encode web/ --format bin --eos --ray auto --resume -o shards/",
         "tokcli encode book.txt --count",
     )
 
@@ -83,9 +82,10 @@ class Encode(EncodeOptions):
             if not self.quiet:
                 console.say(f"{self.output} is up to date")
             return
-        self._check_conventions(format_, producer.frame, totals, written)
+        summary = EncodeSummary(self, format_, width, totals, written)
+        summary.warn_of_conventions(producer.frame)
         if not self.quiet:
-            self._summarize(totals, written, format_, width)
+            summary.say()
 
     def _read_options(self, format_: str) -> ReadOptions:
         is_by_file = (self.count or format_ in FLAT_FORMATS) and not (self.has_pairs or self.is_chat)
@@ -179,69 +179,3 @@ class Encode(EncodeOptions):
             require_file_name(self.output)
         threads = thread_count(self.jobs, is_compiled=True)
         return Target(self.output, format_, width, self.shard_tokens, self.val_fraction or None, self.seed, threads)
-
-    def _check_conventions(self, format_: str, frame: Frame, totals: Totals, written: "Written | None") -> None:
-        count, flag = f"{totals.documents:,} documents", "--bos" if format_ == "llmc" else "--eos"
-        if format_ in BINARY_FORMATS and totals.documents > 1 and not (self.pad or self.is_chat):
-            if not (frame.head or frame.tail):
-                warn(f"{count} are joined with nothing between them; {flag} separates them")
-            elif format_ == "llmc" and not frame.head:
-                warn("llm.c's data has its separator before each document, and this has it after; use --bos")
-            elif format_ == "megatron" and not frame.tail:
-                warn("Megatron looks for a separator after each document, and this has it before; add --eos")
-        if written and self.val_fraction and not all(written.manifest.documents.values()):
-            empty = min(written.manifest.documents, key=written.manifest.documents.__getitem__)
-            remedy = "a text file is one document unless you add --unit line, --unit paragraph or --separator"
-            remedy = remedy if format_ in FLAT_FORMATS and not (self.unit or self.separator) else "add more text"
-            warn(f"{empty} is empty, with only {plural(totals.documents, 'document')} to divide; {remedy}")
-
-    def _summarize(self, totals: Totals, written: "Written | None", format_: str, width: int) -> None:
-        noun = "conversation" if self.is_chat else "pair" if self.has_pairs else "document"
-        is_measured = noun == "document" and not (written and written.kept_shards)
-        if self.inputs or not console.is_stdout(self.output) or totals.bytes_read >= _WORTH_A_SUMMARY:
-            line = f"Encoded {plural(totals.documents, noun)} "
-            line += f"({console.size(totals.text_bytes)}) " * is_measured + f"to {plural(totals.tokens, 'token')}"
-            if totals.tokens and self.max_length is None and is_measured:
-                line += f", {totals.text_bytes / totals.tokens:.2f} bytes per token,"
-            line += f" in {console.seconds()}"
-            if not console.is_stdout(self.output):
-                line += f"; wrote {self._outputs(written)}" + (f" ({dtype_name(width, format_)})" if width else "")
-            console.say(line)
-        for line in self._remarks(totals, written, format_, width):
-            console.say(line)
-
-    def _outputs(self, written: "Written | None") -> str:
-        if not written or not self.output:
-            return str(self.output)
-        directory = self.output if is_directory(self.output) else os.path.dirname(self.output)
-        names = [os.path.join(directory, file.name) for file in written.manifest.files]
-        return (
-            " and ".join(names)
-            if len(names) <= 2
-            else f"{plural(len(written.manifest.shards), 'shard')}, from {names[0]} on"
-        )
-
-    def _remarks(self, totals: Totals, written: "Written | None", format_: str, width: int) -> list[str]:
-        lines = []
-        if written and written.kept_shards:
-            lines.append(f"--resume kept {plural(written.kept_shards, 'finished shard')}")
-        if written and self.val_fraction:
-            documents, tokens = written.manifest.documents["val"], written.manifest.tokens("val")
-            lines.append(f"Held out {plural(documents, 'document')} with {plural(tokens, 'token')}")
-        if written and format_ == "llmc" and (self.shard_tokens or self.ray):
-            least = min(shard.tokens for shard in written.manifest.shards)
-            if least <= _LLMC_USUAL_BATCH < (self.shard_tokens or least + 1):
-                lines.append(f"One shard has only {plural(least, 'token')}; llm.c needs more than a batch in each")
-        if written and width == 4 and format_ in ("bin", "llmc") and not self.dtype:
-            reader = "nanoGPT" if format_ == "bin" else "llm.c's C trainer"
-            lines.append(f"The ids need 32 bits, and {reader} reads only 16")
-        if self.is_chat and format_ != "jsonl" and not (self.count or self.add_generation_prompt or self.text):
-            lines.append(f"{format_} has no place for labels; --format jsonl keeps them")
-        if totals.cut_off:
-            lines.append(f"--max-length cut off {plural(totals.cut_off, 'token')}")
-        if totals.unknown and not self.text:
-            lines.append(f"The dictionary lacks {plural(totals.unknown, 'token')} of the text, which became UNK")
-        if totals.special_tokens and not self.text:
-            count = plural(totals.special_tokens, "special token")
-            lines.append(f"The text spells out {count}; --literal-special would keep them as plain text")
-        return lines

@@ -51,7 +51,7 @@ class EncodeOptions(Distributes, SetsRoles, UsesTokenizer, ReadsText):
         "--dropout", kind=float, metavar="P", group=_LENGTH, help="Skip each BPE merge with probability P."
     )
     seed: int = option(
-        "--seed", kind=int, default=0, metavar="N", group=_LENGTH, help="The seed for --dropout and --val-fraction."
+        "--seed", kind=int, default=0, metavar="N", group=_LENGTH, help="For --dropout and --val-fraction. Default: 0."
     )
     chat: bool = option("--chat", kind=bool, group=_CHAT, help="Each record is a conversation; jsonl gets labels.")
     chat_template: str | None = option(

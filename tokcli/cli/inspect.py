@@ -30,16 +30,16 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
 
     examples = (
         "tokcli inspect openai-community/gpt2",
-        'tokcli inspect mine.json openai-community/gpt2 --text "Hello, 世界" --explain',
-        "tokcli inspect mine.json --corpus en.txt --corpus fr.txt --sweep --html report.html",
-        "tokcli inspect mine.json --corpus held-out.txt --check 'bytes_per_token>=3.5' --check lossless",
+        'tokcli inspect mine.json other.json --text "Hello, 世界" --explain',
+        "tokcli inspect --corpus en.txt --corpus fr.txt --sweep --html report.html",
+        "tokcli inspect --corpus held-out.txt --check 'bytes_per_token>=3.5'",
     )
 
     names: Sequence[str] = option(
         repeatable=True, metavar="TOKENIZER", help="Default: $TOKCLI_TOKENIZER, else ./tokenizer.json."
     )
     more_names: Sequence[str] = option(
-        "-t", "--tokenizer", repeatable=True, metavar="NAME", group="Tokenizer", help="The same, as in other commands."
+        "-t", "--tokenizer", repeatable=True, metavar="NAME", group="Tokenizer", help="One more to look at."
     )
     listed: str | None = option("--list", choices=("vocab", "merges"), group=_VOCABULARY, help="One on each line.")
     find: Sequence[str] = option(

@@ -51,11 +51,11 @@ def _run(arguments: list[str]) -> int:
     warnings.simplefilter("always", TokcliWarning)
     warnings.showwarning = show_warning
     try:
-        command = _command(arguments[0]).parse(arguments[1:]) if arguments and arguments[0] in COMMANDS else None
+        command = command_named(arguments[0]).parse(arguments[1:]) if arguments and arguments[0] in COMMANDS else None
         if command is None:
             from tokcli.cli.typer_app import parse
 
-            parsed = parse({name: _command(name) for name in COMMANDS}, arguments)
+            parsed = parse({name: command_named(name) for name in COMMANDS}, arguments)
             if isinstance(parsed, int):
                 return parsed
             command = parsed
@@ -69,7 +69,7 @@ def _run(arguments: list[str]) -> int:
     return 0
 
 
-def _command(name: str) -> "type[Command]":
+def command_named(name: str) -> "type[Command]":
     command: type[Command] = getattr(import_module(f"tokcli.cli.{name}"), name.title())
     return command
 

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+MACHINES = "Many machines"
+_SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES)
+
 
 class Option(NamedTuple):
     flags: tuple[str, ...]  # none for the positional arguments
@@ -13,6 +16,18 @@ class Option(NamedTuple):
     is_repeatable: bool
     group: str | None
     default: Any
+
+    @property
+    def placeholder(self) -> str:
+        return self.metavar or (self.flags[0].rpartition("-")[2].upper() if self.choices else "")
+
+    @property
+    def description(self) -> str:
+        choices = f"One of: {', '.join(self.choices)}." if self.choices else ""
+        default = "" if self.default in (None, (), False) else f"Default: {self.default}."
+        return " ".join(
+            filter(None, (self.help, choices, default, "Repeatable." * (self.is_repeatable and bool(self.flags))))
+        )
 
 
 def option(
@@ -47,6 +62,15 @@ class Command:
     def declared(cls) -> dict[str, Option]:
         attributes = (entry for base in reversed(cls.__mro__) for entry in vars(base).items())
         return {name: value for name, value in attributes if isinstance(value, Option)}
+
+    @classmethod
+    def documented(cls) -> dict[str, Option]:
+        """What is particular to the command comes first, and what it shares with others last."""
+        groups = [spec.group for spec in cls.declared().values() if spec.group not in (None, *_SHARED_GROUPS)]
+        order = [None, *dict.fromkeys(groups), *_SHARED_GROUPS]
+        return dict(
+            sorted(cls.declared().items(), key=lambda entry: (order.index(entry[1].group), "-t" not in entry[1].flags))
+        )
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Command | None":

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tokcli.cli.options import Command, option
+from tokcli.cli.options import MACHINES, Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
@@ -17,7 +17,6 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
 
 DEFAULT_TOKENIZER = "tokenizer.json"
-MACHINES = "Many machines"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 
@@ -42,7 +41,11 @@ class ChoosesDocuments(Command):
         help="A name, a dotted path or a column number. Default: text.",
     )
     header: str | None = option(
-        "--header", choices=("yes", "no"), group="Input", help="Whether a table has one, with a column number."
+        "--header",
+        choices=("yes", "no"),
+        metavar="ANSWER",
+        group="Input",
+        help="Whether a table has one, with a column number.",
     )
     encoding: str | None = option(
         "--encoding", metavar="CHARSET", group="Input", help="Default: UTF-8, or what a BOM says."
@@ -51,6 +54,7 @@ class ChoosesDocuments(Command):
         "--errors",
         choices=ERROR_POLICIES,
         default="strict",
+        metavar="POLICY",
         group="Input",
         help="For bad bytes and bad records.",
     )

@@ -37,7 +37,7 @@ class Train(TrainOptions):
     examples = (
         "tokcli train corpus.txt --vocab-size 32000",
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
-        "tokcli train russian.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
+        "tokcli train ru.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
         "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
         "tokcli train web/ --slice 3/64 --save-counts counts/3",
         "tokcli train counts/ --vocab-size 128000",

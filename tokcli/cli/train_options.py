@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tokcli.cli.options import option
-from tokcli.cli.shared_options import MACHINES, Distributes, ReadsText, SetsRoles
+from tokcli.cli.options import MACHINES, option
+from tokcli.cli.shared_options import Distributes, ReadsText, SetsRoles
 from tokcli.errors import UsageError
 from tokcli.pipeline.presets import PRESETS
 from tokcli.training.options import MODELS, NORMAL_FORMS
@@ -68,7 +68,9 @@ class TrainOptions(Distributes, SetsRoles, ReadsText):
     no_default_specials: bool = option(
         "--no-default-specials", kind=bool, group="Special tokens", help="Leave out the recipe's own."
     )
-    normalize: str | None = option("--normalize", choices=NORMAL_FORMS, group=_TEXT, help="The Unicode normal form.")
+    normalize: str | None = option(
+        "--normalize", metavar="FORM", choices=NORMAL_FORMS, group=_TEXT, help="The Unicode normal form."
+    )
     lowercase: bool = option("--lowercase", kind=bool, group=_TEXT, help="Lower-case the text.")
     pattern: str | None = option("--pattern", metavar="REGEX", group=_TEXT, help="Split into words with this.")
     split_digits: bool = option("--split-digits", kind=bool, group=_TEXT, help="Make each digit a word.")

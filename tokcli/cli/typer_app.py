@@ -1,7 +1,7 @@
 """The commands as a typer application, which gives help, completion and usage errors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import typer
@@ -20,18 +20,24 @@ def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command |
     chosen: list[Command] = []
     app = typer.Typer(
         help="Train and apply tokenizers: exact, lossless and fast.",
+        epilog=_listed([command.examples[0] for command in commands.values()]),
         no_args_is_help=True,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_top_level)
     for name, command in commands.items():
-        examples = "\n\n".join(("Examples:", *command.examples))
-        app.command(name, help=command.__doc__, epilog=examples)(_function_for(command, chosen.append))
+        (inputs,) = (spec for spec in command.declared().values() if not spec.flags)
+        text = f"{command.__doc__}\n\n{inputs.metavar}: {inputs.description}"
+        app.command(name, help=text, epilog=_listed(command.examples))(_function_for(command, chosen.append))
     try:
         app(arguments, prog_name="tokcli")
     except SystemExit as exit_:
         return chosen[0] if chosen else int(exit_.code or 0)
     return 0
+
+
+def _listed(examples: Sequence[str]) -> str:
+    return "\n".join(("Examples:", *examples))
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,7 +49,9 @@ def _show_version(wanted: bool) -> None:
 def _top_level(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and the backend."),
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, metavar="", help="Show the version and the backend."
+        ),
     ] = False,
 ) -> None:
     pass
@@ -60,7 +68,7 @@ def _function_for(command: type[Command], choose: Callable[[Command], None]) -> 
             default=None if spec.is_repeatable else spec.default,
             annotation=_annotation(spec),
         )
-        for name, spec in command.declared().items()
+        for name, spec in command.documented().items()
     ]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -69,6 +77,10 @@ def _function_for(command: type[Command], choose: Callable[[Command], None]) -> 
 
 def _annotation(spec: Option) -> Any:
     kind: Any = Literal[tuple(spec.choices)] if spec.choices else spec.kind
-    shared: dict[str, Any] = {"help": spec.help, "metavar": spec.metavar}
-    info = typer.Option(*spec.flags, rich_help_panel=spec.group, **shared) if spec.flags else typer.Argument(**shared)
+    shared: dict[str, Any] = {"help": spec.description, "metavar": spec.placeholder, "show_default": False}
+    info = (
+        typer.Option(*spec.flags, rich_help_panel=spec.group, **shared)
+        if spec.flags
+        else typer.Argument(hidden=True, **shared)
+    )
     return Annotated[(list[kind] if spec.is_repeatable else kind) | None, info]

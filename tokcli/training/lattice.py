@@ -81,16 +81,15 @@ class Lattice:
                     mass[end - self._lengths[piece]] += share
         return expected
 
-    def best_splits(self, scores: Sequence[float]) -> list[tuple[float, int]]:
-        """For each word, the total score and the number of pieces of its best split into two or more."""
+    def best_splits(self, scores: Sequence[float]) -> list[float]:
+        """For each word, the total score of its best split into two or more pieces."""
         splits = []
         for endings, _ in self._words:
-            best = [(0.0, 0)] + [(-math.inf, 0)] * len(endings)
+            best = [0.0] + [-math.inf] * len(endings)
             for end, pieces in enumerate(endings, 1):
                 for piece in pieces:
-                    total, count = best[end - self._lengths[piece]]
-                    if self._lengths[piece] < len(endings) and total + scores[piece] > best[end][0]:
-                        best[end] = total + scores[piece], count + 1
+                    if self._lengths[piece] < len(endings):
+                        best[end] = max(best[end], best[end - self._lengths[piece]] + scores[piece])
             splits.append(best[-1])
         return splits
 

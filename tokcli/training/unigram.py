@@ -70,7 +70,7 @@ def learn_pieces(
 
     # A piece that scores below its own best split would never be used. Raising one may outbid a longer one.
     for _ in range(length):
-        raised = [max(score, total + 0.01) for score, (total, _) in zip(scores[first_seed:], splits, strict=True)]
+        raised = [max(score, total + 0.01) for score, total in zip(scores[first_seed:], splits, strict=True)]
         if raised == scores[first_seed:]:
             break
         scores[first_seed:] = raised
@@ -85,6 +85,6 @@ def _probabilities(expected: list[float], fixed: list[float]) -> list[float]:
     return fixed + [max(count / total, MIN_PROBABILITY) for count in expected[len(fixed) :]]
 
 
-def _loss(uses: float, score: float, split: tuple[float, int]) -> float:
+def _loss(uses: float, score: float, split: float) -> float:
     """How much less likely the corpus would be if each use of a piece were its best split instead."""
-    return uses * (score - split[0])
+    return uses * (score - split)

@@ -208,20 +208,18 @@ class Lattice {
     return expected;
   }
 
-  // For each word, the total score and the number of pieces of its best split into two or more.
-  std::vector<std::pair<double, u32>> best_splits(const std::vector<double>& scores, const Poll& poll) const {
+  // For each word, the total score of its best split into two or more pieces.
+  std::vector<double> best_splits(const std::vector<double>& scores, const Poll& poll) const {
     require(scores.size() == lengths_.size(), "one score for each piece");
-    std::vector<std::pair<double, u32>> splits, best;
+    std::vector<double> splits, best;
     const u32* piece = pieces_.begin();
     const u8* ending = ending_.begin();
     words_->for_each(poll, [&](size_t, u32 size, u64) {
-      best.assign(size + 1, {-std::numeric_limits<double>::infinity(), 0});
-      best[0].first = 0;
+      best.assign(size + 1, -std::numeric_limits<double>::infinity());
+      best[0] = 0;
       for (u32 end = 1; end <= size; ++end) {
         for (const u32* last = piece + *ending++; piece < last; ++piece) {
-          auto [total, count] = best[end - lengths_[*piece]];
-          total += scores[*piece];
-          if (lengths_[*piece] < size && total > best[end].first) best[end] = {total, count + 1};
+          if (lengths_[*piece] < size) best[end] = std::max(best[end], best[end - lengths_[*piece]] + scores[*piece]);
         }
       }
       splits.push_back(best[size]);

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "buffer.hpp"
+#include "slots.hpp"
 
 namespace tokcli {
 

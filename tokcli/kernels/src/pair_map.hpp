@@ -1,7 +1,7 @@
 // A hash map from two 32-bit numbers to a value.
 #pragma once
 
-#include "utf8.hpp"
+#include "slots.hpp"
 
 namespace tokcli {
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "block.hpp"
+#include "slots.hpp"
 
 namespace tokcli {
 
