@@ -55,10 +55,9 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         measure(*sys.argv[1:])
     else:
+        import inputs
         from processes import GPT2
 
-        import corpora
-
         for name in WAYS:  # each in a process of its own
-            files = corpora.tokenizer(GPT2), corpora.corpus("english.jsonl")
+            files = inputs.tokenizer(GPT2), inputs.corpus("english.jsonl")
             subprocess.run([sys.executable, __file__, name, *files], check=True)

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from inputs import corpus, tokenizer
 from processes import GPT2
 
 import tokcli
-from corpora import corpus, tokenizer
 from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.text.byte_alphabet import unspell
 

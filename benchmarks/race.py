@@ -15,9 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from inputs import HOME, corpus, tokenizer
 from processes import GPT2, TOKCLI, Cost, cost_of
-
-from corpora import HOME, corpus, tokenizer
 
 _HERE = Path(__file__).resolve().parent
 _DATA = Path(os.environ.get("TOKCLI_TEST_DATA", _HERE.parent.parent / "shared" / "data"))

@@ -9,10 +9,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from inputs import corpus, tokenizer
 from processes import GPT2, TOKCLI, cost_of
 from race import ids_of, tokenizer_path
-
-from corpora import corpus, tokenizer
 
 RUNS = 3
 _PYTHON_SAMPLE = 2_000_000  # bytes

@@ -6,6 +6,7 @@ Bad input may give a TokcliError and nothing else; where a kernel has a Python d
 import contextlib
 import copy
 import io
+import json
 import os
 import struct
 import sys
@@ -35,6 +36,7 @@ with atheris.instrument_imports(include=["tokcli"]):
     from tokcli.kernels import backend, speller
     from tokcli.kernels.blocks import Documents
     from tokcli.kernels.counter import CounterPlan, WordCounter
+    from tokcli.kernels.json_fields import field_texts
     from tokcli.kernels.rows import Frame
     from tokcli.pipeline.charsmap import Charsmap
     from tokcli.pipeline.pipeline import Pipeline
@@ -124,6 +126,12 @@ def fuzz_reading(choices: Choices) -> None:
     )
     for task in read([open_stream(io.BytesIO(start + rest(choices)))], options):
         task()
+
+
+def fuzz_json_fields(choices: Choices) -> None:
+    line = choices.PickValueInList([b"", b'{"text":"', b'{"text":"%b","a":' % (b"x" * 60)]) + rest(choices)
+    if found := field_texts(line, "text"):
+        assert list(found.texts()) == [json.loads(record)["text"].encode() for record in io.BytesIO(line)]
 
 
 def fuzz_patterns(choices: Choices) -> None:
