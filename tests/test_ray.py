@@ -43,7 +43,8 @@ def on(cluster, *arguments, **options):
 
 def started(cluster, *arguments):
     command = [*TOKCLI, *map(str, arguments), "--ray", cluster.address]
-    return subprocess.Popen(command, env=os.environ | cluster.env, stderr=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=os.environ | cluster.env, **pipes)
 
 
 def wait_until(condition, process):
@@ -162,7 +163,8 @@ def test_a_node_is_killed_in_mid_job(cluster, corpus, trained, command, tmp_path
             wait_until(lambda: mark.exists() and mark.stat().st_size > 1, process)
         finally:
             cluster.kill_node(node)
-        assert process.wait(120) == 0, process.stderr.read()
+        output, errors = process.communicate(timeout=120)
+    assert (process.returncode, output) == (0, ""), errors  # Ray's notices would spoil a result on stdout
     if command == "train":
         assert (tmp_path / "ray/tokenizer.json").read_bytes() == call(*arguments, "-o", "-").stdout
     else:
@@ -200,6 +202,16 @@ def test_a_node_with_another_version(cluster, tmp_path):
 
 def test_more_cpus_than_any_node_has(cluster, tmp_path):
     assert "lower --jobs" in on(cluster, "train", PROSE, "-j", 2, status=2, cwd=tmp_path).err
+
+
+def test_a_port_where_something_else_listens(cluster, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        command = [*TOKCLI, "train", PROSE, "--ray", f"127.0.0.1:{silent.getsockname()[1]}"]
+        result = subprocess.run(
+            command, env=os.environ | cluster.env, capture_output=True, text=True, cwd=tmp_path, timeout=90
+        )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "not its dashboard's" in result.stderr.splitlines()[-1]
 
 
 def test_no_cluster(cluster, tmp_path):

@@ -6,6 +6,8 @@ import os
 import pickle
 import signal
 import socket
+import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ except ImportError:
     raise UsageError('--ray needs Ray; run pip install ".[ray]" in a clone of tokcli, on every node') from None
 
 _CONNECT_SECONDS = 5
+_JOIN_SECONDS = 30
 _CHECK_SECONDS = 30
 _POLL_SECONDS = 2
 _RETRIES = 8
@@ -35,24 +38,57 @@ OnDone = Callable[[int, Any], None]
 def connected(address: str, job: object, threads: int) -> Iterator["Cluster"]:
     """Each task gets `job` as its first argument, and `threads` CPUs."""
     _require_listener(address)
-    on_terminate = signal.getsignal(signal.SIGTERM)
+    with _stdout_on_stderr():
+        _join(address)
+        try:
+            yield Cluster(job, threads)
+        except ray.exceptions.RayError as error:
+            raise TokcliError(
+                f"Ray gave up on a task ({_first_line(error)}); see the cluster's logs, then run again"
+            ) from None
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """Ray prints notices, such as of a lost node, where the result may be going."""
+    if sys.stdout is None:
+        yield
+        return
+    kept = os.dup(1)
+    os.dup2(2, 1)
     try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _join(address: str) -> None:
+    """On a thread that can be abandoned, since Ray would keep trying for many minutes, deaf to Ctrl-C."""
+    failures: list[Exception] = []
+
+    def join() -> None:
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
         except Exception as error:  # Ray has no one kind for this
-            raise _unreachable(address, _first_line(error)) from None
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
-        yield Cluster(job, threads)
-    except ray.exceptions.RayError as error:
-        raise TokcliError(
-            f"Ray gave up on a task ({_first_line(error)}); see the cluster's logs, then run again"
-        ) from None
-    finally:
-        ray.shutdown()
+            failures.append(error)
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    thread = threading.Thread(target=join, daemon=True)
+    thread.start()
+    thread.join(_JOIN_SECONDS)
+    signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
+    if failures:
+        raise _unreachable(address, _first_line(failures[0]))
+    if thread.is_alive():
+        raise _unreachable(address, f"no answer in {_JOIN_SECONDS} s (the port is the head's, not its dashboard's)")
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """The commonest mistake is found at once."""
     if address == "auto":
         return
     try:
