@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
-BENCHMARKS ?= race scaling calls batches cluster
+BENCHMARKS ?= race scaling calls batches reports limits cluster
 BENCH := build/bench
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -5,36 +5,36 @@ import tempfile
 from pathlib import Path
 
 from inputs import corpus, tokenizer
-from processes import GPT2, TOKCLI, cost_of
+from processes import GPT2, TOKCLI, best_seconds
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import ray_cluster
 
-RUNS = 3
 
-
-def seconds(arguments: list[object], output: str, **env: str) -> float:
-    times = []
-    for _ in range(RUNS):
-        with tempfile.TemporaryDirectory() as scratch:
-            times.append(cost_of([TOKCLI, *arguments, "-o", f"{scratch}/{output}"], **env).seconds)
-    return min(times)
-
-
-def main() -> None:
-    jobs = {
-        "Train": (["train"], "out.json"),
-        "Encode GPT-2": (["encode", "-t", tokenizer(GPT2), "--format", "bin", "--shard-tokens", 10**8], "out/"),
+def main(scratch: Path) -> None:
+    jobs: dict[str, list[object]] = {
+        "Train": ["train", "-o", scratch / "out.json"],
+        "Encode GPT-2": [
+            "encode",
+            "-t",
+            tokenizer(GPT2),
+            "--format",
+            "bin",
+            "--shard-tokens",
+            10**8,
+            "-o",
+            f"{scratch}/out/",
+        ],
     }
     print("| Job | Local | On Ray | On Ray, one line | MB/s for each of Ray's CPUs |\n|---|---|---|---|---|")
     with ray_cluster.running() as cluster:
         cluster.add_node()
         cluster.add_node()
-        for name, (arguments, output) in jobs.items():
+        for name, arguments in jobs.items():
             text = corpus("code.txt")
-            local = seconds([*arguments, text, "-j", 2], output)
+            local = best_seconds([TOKCLI, *arguments, text, "-j", 2], scratch)
             whole, fixed = (
-                seconds([*arguments, path, "--ray", cluster.address], output, **cluster.env)
+                best_seconds([TOKCLI, *arguments, path, "--ray", cluster.address], scratch, **cluster.env)
                 for path in (text, corpus("one-line.txt"))
             )
             rate = text.stat().st_size / (whole - fixed) / 2e6
@@ -42,4 +42,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as directory:
+        main(Path(directory))

@@ -1,6 +1,7 @@
 """Timing a whole process."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,3 +30,13 @@ def cost_of(command: Sequence[object], stdin: Path | None = None, stdout: Path |
             log.seek(0)
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-2000:].decode(errors='replace')}")
     return Cost(seconds, usage.ru_maxrss / 1024)
+
+
+def best_seconds(command: Sequence[object], scratch: Path, runs: int = 3, **env: str) -> float:
+    """What a run leaves in `scratch` as out* is removed, since replacing a large file takes time of its own."""
+    times = []
+    for _ in range(runs):
+        times.append(cost_of(command, **env).seconds)
+        for path in scratch.glob("out*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return min(times)

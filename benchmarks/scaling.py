@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from inputs import corpus, tokenizer
-from processes import GPT2, TOKCLI, cost_of
+from processes import GPT2, TOKCLI, best_seconds, cost_of
 from race import ids_of, tokenizer_path
 
-RUNS = 3
 _PYTHON_SAMPLE = 2_000_000  # bytes
 
 
@@ -44,15 +43,6 @@ def timed_stages(arguments: list[object]) -> Counter[str]:
     return seconds
 
 
-def best_seconds(arguments: list[object], scratch: Path, runs: int = RUNS, **env: str) -> float:
-    times = []
-    for _ in range(runs):
-        times.append(cost_of([TOKCLI, *arguments], **env).seconds)
-        for path in scratch.glob("out*"):  # replacing a large file takes time of its own
-            path.unlink()
-    return min(times)
-
-
 def threads(scratch: Path) -> None:
     gpt2, text, records = tokenizer(GPT2), corpus("code.txt"), corpus("code.jsonl")
     # The fewest merges that can be asked for leave little but the counting.
@@ -68,7 +58,7 @@ def threads(scratch: Path) -> None:
     print("| 1 GB of code | One thread | Two | Gain | Framing | Writing | MB/s a core |\n|---|---|---|---|---|---|---|")
     for name, arguments in jobs.items():
         stages = timed_stages(arguments)
-        one, two = (best_seconds([*arguments, "-j", count], scratch) for count in (1, 2))
+        one, two = (best_seconds([TOKCLI, *arguments, "-j", count], scratch) for count in (1, 2))
         shares = " | ".join(f"{stages[stage] / stages.total():.1%}" for stage in ("framing", "writing"))
         rate = text.stat().st_size / stages.total() / 1e6
         print(f"| {name} | {one:.2f} s | {two:.2f} s | {one / two:.2f} | {shares} | {rate:.0f} |", flush=True)
@@ -86,7 +76,7 @@ def cores(scratch: Path) -> None:
 
     def rate(model: Path, text: Path, runs: int, **env: str) -> float:
         whole, start = (
-            best_seconds(["encode", path, "-t", model, "--count", "-j", 1], scratch, runs, **env)
+            best_seconds([TOKCLI, "encode", path, "-t", model, "--count", "-j", 1], scratch, runs, **env)
             for path in (text, corpus("one-line.txt"))
         )
         return text.stat().st_size / (whole - start) / 1e6
@@ -97,7 +87,7 @@ def cores(scratch: Path) -> None:
             rates = " | ".join(f"{rate(model, corpus(text), 2):.0f}" for text in names)
             print(f"| {name} | {rates} | {rate(model, sample, 1, TOKCLI_BACKEND='python'):.2f} |", flush=True)
     slow = best_seconds(
-        ["train", sample, "--vocab-size", 8000, "-o", scratch / "out.json"], scratch, 1, TOKCLI_BACKEND="python"
+        [TOKCLI, "train", sample, "--vocab-size", 8000, "-o", scratch / "out.json"], scratch, 1, TOKCLI_BACKEND="python"
     )
     print(f"\nPure Python trains 8,000 tokens of BPE on 2 MB in {slow:.1f} s.")
 
