@@ -7,7 +7,7 @@ from inputs import corpus
 from processes import TOKCLI, best_seconds
 from race import tokenizer_path
 
-_TARGETS = {"gpt2": "out.tiktoken", "qwen": "out.gguf", "mistral": "out.model", "bert": "out/", "xlmr": "out.json"}
+_TARGETS = {"gpt2": "out.gguf", "qwen": "out/", "mistral": "out.model", "bert": "out/", "xlmr": "out.json"}
 
 
 def main(scratch: Path) -> None:
