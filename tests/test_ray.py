@@ -200,6 +200,31 @@ def test_a_node_with_another_version(cluster, tmp_path):
         cluster.kill_node(node)
 
 
+def test_workers_import_nothing_from_the_working_directory(cluster, tmp_path):
+    # In a clone, they would take the sources, which have no kernels, for the installed package.
+    for name in ("tokcli", "orjson", "regex"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    (tmp_path / "a.txt").write_bytes(PROSE.read_bytes())
+    command = ["train", "a.txt", "--vocab-size", 400, "-o", "-"]
+    as_installed = {"env": cluster.env | {"PYTHONSAFEPATH": "1"}, "cwd": tmp_path}
+    assert run(*command, "--ray", cluster.address, **as_installed).stdout == run(*command, **as_installed).stdout
+
+
+def test_a_node_without_the_kernels_is_named(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "sys.modules['tokcli.kernels._native'] = None\n"
+        "import tokcli.engine.threads\n"
+        "tokcli.engine.threads._LARGE_INPUT = 1\n"
+    )
+    node = cluster.add_node(PYTHONPATH=str(tmp_path), TOKCLI_BACKEND="")
+    try:
+        errors = on(cluster, "train", PROSE, "--vocab-size", 400, cwd=tmp_path).err
+    finally:
+        cluster.kill_node(node)
+    assert f"no compiled kernels on the node {socket.gethostname()}" in errors
+
+
 def test_more_cpus_than_any_node_has(cluster, tmp_path):
     assert "lower --jobs" in on(cluster, "train", PROSE, "-j", 2, status=2, cwd=tmp_path).err
 

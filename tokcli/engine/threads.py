@@ -28,13 +28,14 @@ def thread_count(jobs: int | None, *, is_compiled: bool) -> int:
 class SlowBackendWarning:
     """Says once, when the input has grown large, that the kernels are missing."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: str = "here") -> None:
+        self._place = place
         self._is_due = not backend.is_native() and not backend.is_forced()
 
     def note(self, total_bytes: int) -> None:
         if self._is_due and total_bytes >= _LARGE_INPUT:
             self._is_due = False
-            warn(f"tokcli has no compiled kernels here, which is very slow; {backend.HOW_TO_GET_NATIVE}")
+            warn(f"tokcli has no compiled kernels {self._place}, which is very slow; {backend.HOW_TO_GET_NATIVE}")
 
 
 def ordered_map(

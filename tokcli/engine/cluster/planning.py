@@ -1,6 +1,7 @@
 """What counting and encoding on a cluster share: the slices, and the check of each node."""
 
 import os
+import socket
 from collections.abc import Sequence
 
 from tokcli.corpus.slices import Division, Share, Slice
@@ -30,7 +31,7 @@ def sample_of(slices: Sequence[Sequence[Share]]) -> list[Share]:
 
 def check_node(job: object, shares: Sequence[Share], directory: str | None = None) -> None:
     require_visible(shares, directory)
-    SlowBackendWarning().note(sum(share.size for share in shares))
+    SlowBackendWarning(f"on the node {socket.gethostname()}").note(sum(share.size for share in shares))
 
 
 def require_visible(shares: Sequence[Share], directory: str | None = None) -> None:

@@ -78,8 +78,10 @@ def _join(address: str) -> None:
 
     on_terminate = signal.getsignal(signal.SIGTERM)
     thread = threading.Thread(target=join, daemon=True)
-    thread.start()
-    thread.join(_JOIN_SECONDS)
+    # Ray has workers look for modules in the working directory first. In a clone they would find tokcli's sources.
+    with contextlib.chdir(os.sep):
+        thread.start()
+        thread.join(_JOIN_SECONDS)
     signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
     if failures:
         raise _unreachable(address, _first_line(failures[0]))
