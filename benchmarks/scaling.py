@@ -66,9 +66,10 @@ def threads(scratch: Path) -> None:
 
 def cores(scratch: Path) -> None:
     """The time for the first bytes is taken off, and with it start-up."""
-    default = scratch / "default.json"
-    cost_of([TOKCLI, "train", corpus("english.txt"), "-o", default])
-    models = {name: tokenizer_path(name) for name in ("gpt2", "qwen", "mistral", "bert", "xlmr")} | {"default": default}
+    models = {name: tokenizer_path(name) for name in ("gpt2", "qwen", "mistral", "bert", "xlmr")}
+    for name, flags in {"trained, default": [], "trained, --preset gpt2": ["--preset", "gpt2"]}.items():
+        models[name] = scratch / f"trained{len(flags)}.json"
+        cost_of([TOKCLI, "train", corpus("english.txt"), *flags, "-o", models[name]])
     names = ("english.txt", "multilingual.txt", "cjk.txt", "code.txt")
     sample = scratch / "sample.txt"
     with corpus("english.txt").open(encoding="utf-8") as stream:
