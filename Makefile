@@ -59,7 +59,7 @@ check-install:
 check-unicode: setup
 	$(BIN)/python scripts/generate_unicode_tables.py --check
 
-# About half an hour. tokcli is installed as a user would have it, beside its peers.
+# About 35 minutes. tokcli is installed as a user would have it, beside its peers.
 bench:
 	test -x $(BENCH)/bin/python || $(PYTHON) -m venv $(BENCH)
 	$(BENCH)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
