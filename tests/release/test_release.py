@@ -1,0 +1,79 @@
+"""Programs written against a release keep working, and what it stored still opens."""
+
+import gzip
+import json
+import pickle
+import shlex
+import shutil
+
+import pytest
+import released
+from released import SAMPLE, STORED
+from support import call, read_json
+
+import tokcli
+
+PINNED = read_json(released.PINNED)
+
+
+@pytest.fixture(scope="module")
+def laid_out(tmp_path_factory):
+    released.lay_out(directory := tmp_path_factory.mktemp("release"))
+    return directory
+
+
+@pytest.fixture
+def directory(laid_out, monkeypatch):
+    monkeypatch.chdir(laid_out)
+    shutil.rmtree(laid_out / "out", ignore_errors=True)
+    (laid_out / "out").mkdir()
+    return laid_out
+
+
+def test_exported_names_keep_their_arguments():
+    api = released.exported_api()
+    for name, old in PINNED["api"].items():
+        positional = [parameter for parameter in old if "POSITIONAL" in parameter]
+        assert api[name][: len(positional)] == positional, name
+        assert set(old) <= set(api[name]), name
+        assert not [new for new in api[name] if new not in old and new.endswith(" ") and "VAR_" not in new], name
+
+
+def test_flags_keep_their_kinds_and_choices():
+    flags = released.flags()
+    assert [flag for flag, old in PINNED["flags"].items() if not set(old) <= set(flags.get(flag, ()))] == []
+
+
+@pytest.mark.parametrize("command", PINNED["commands"])
+def test_commands_write_the_same_bytes(command, directory):
+    assert released.digests(call(*shlex.split(command)).stdout, directory) == PINNED["commands"][command]
+
+
+@pytest.mark.parametrize("name", PINNED["pickles"])
+def test_pickled_tokenizers_and_their_files(name):
+    for tokenizer in (pickle.loads((STORED / f"{name}.pickle").read_bytes()), tokcli.load(STORED / name)):
+        assert tokenizer.encode(SAMPLE) == PINNED["pickles"][name]
+
+
+def test_stored_manifests(directory):
+    decoded = call("decode", "shards/manifest.json", "-t", "llama.json")
+    assert (decoded.stdout, decoded.err) == ((STORED / "prose.txt").read_bytes(), "")
+    resumed = call(
+        "encode", "prose.txt", "-t", "bpe.json", "--eos", "--format", "megatron", "-o", "megatron", "--resume"
+    )
+    assert "up to date" in resumed.err
+
+
+def test_stored_counts(directory):
+    trained = call("train", "prose.counts", "--vocab-size", 700, "--min-frequency", 1, "-o", "-")
+    assert trained.stdout == (STORED / "llama.json").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:max_length cut off")
+@pytest.mark.parametrize("name", released.BATCHES)
+def test_stored_batch_positions(name, directory):
+    stored = json.loads(gzip.decompress((STORED / "positions.json.gz").read_bytes()))[name]
+    running = iter(batches := released.batches_named(name))
+    assert released.digest_of_batches(next(running) for _ in range(13)) == stored["first"]
+    batches.load_state_dict(stored["state"])
+    assert released.digest_of_batches(batches) == stored["rest"]
