@@ -10,8 +10,9 @@ find_package(Threads REQUIRED)
 
 # No -march flag: a wheel must run on any processor of its architecture.
 set(SOURCES module.cpp json_files.cpp training.cpp)
-list(TRANSFORM SOURCES PREPEND tokcli/kernels/src/)
+list(TRANSFORM SOURCES PREPEND tokcli/kernels/src/python/)
 nanobind_add_module(_native NOMINSIZE ${SOURCES})
+target_include_directories(_native PRIVATE tokcli/kernels/src)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra)

@@ -5,7 +5,7 @@ BENCHMARKS ?= race scaling calls batches reports limits cluster
 BENCH := build/bench
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
-KERNELS := $(wildcard tokcli/kernels/src/*)
+KERNELS := $(wildcard tokcli/kernels/src/*/*)
 
 .PHONY: setup setup-all demo test test-slow lint test-sanitized fuzz check-install check-unicode bench format clean
 

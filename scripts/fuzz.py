@@ -19,29 +19,30 @@ import orjson
 
 with atheris.instrument_imports(include=["tokcli"]):
     import tokcli
-    import tokcli.corpus.json_values
-    import tokcli.corpus.tables
-    import tokcli.formats.tokenizer_json_v2
+    import tokcli.corpus.readers.json_values
+    import tokcli.corpus.readers.tables
+    import tokcli.formats.hf.tokenizer_json_v2
     import tokcli.pipeline.charsmap
-    from tokcli.corpus.id_files import IdFile
     from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
     from tokcli.corpus.reader import read
     from tokcli.corpus.sources import open_stream
-    from tokcli.engine.decode import DecodeJob, DecodeOptions
-    from tokcli.engine.encode import EncodeJob, collect
-    from tokcli.engine.trainer import Trainer
-    from tokcli.formats.tokenizer_json import read_tokenizer_json, tokenizer_json
-    from tokcli.idfiles.formats import FORMATS
-    from tokcli.idfiles.writers import BinaryWriter
-    from tokcli.kernels import backend, speller
+    from tokcli.dataset.formats import FORMATS
+    from tokcli.dataset.formatters import BinaryWriter
+    from tokcli.dataset.reading.files import IdFile
+    from tokcli.formats.hf.tokenizer_json import read_tokenizer_json, tokenizer_json
+    from tokcli.jobs.decode import DecodeJob, DecodeOptions
+    from tokcli.jobs.train.trainer import Trainer
+    from tokcli.kernels import backend
+    from tokcli.kernels import id_formatter as speller
     from tokcli.kernels.blocks import Documents
-    from tokcli.kernels.counter import CounterPlan, WordCounter
     from tokcli.kernels.json_fields import field_texts
     from tokcli.kernels.rows import Frame
     from tokcli.pipeline.charsmap import Charsmap
     from tokcli.pipeline.pipeline import Pipeline
     from tokcli.pipeline.stages import Stages
     from tokcli.pipeline.steps import BEHAVIORS, Cut
+    from tokcli.runtime.counter import CounterPlan, WordCounter
+    from tokcli.tasks.encode import EncodeJob, collect
     from tokcli.text.pattern import Pattern
     from tokcli.text.pattern_syntax import Parser
 

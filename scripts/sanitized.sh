@@ -32,9 +32,9 @@ if [ "$1" = fuzz ]; then
 fi
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
-    tests/test_kernel_tables.py tests/test_streaming.py tests/test_patterns.py tests/test_trainer.py \
-    tests/test_fast_paths.py tests/test_slices.py::test_bad_packed_counts_are_refused \
-    tests/test_batches.py::test_packed tests/test_batches.py::test_long_documents_are_packed_in_parts \
-    tests/test_tiktoken.py::test_the_kernel_equals_its_definition tests/test_sentencepiece.py::test_each_option \
-    tests/test_inspect.py::test_the_counting_kernels_equal_their_definitions \
-    tests/test_random_pipelines.py tests/test_adapting.py::test_a_tight_budget_gives_the_same_result_on_both_backends
+    tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
+    tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
+    tests/batches/test_batches.py::test_packed tests/batches/test_batches.py::test_long_documents_are_packed_in_parts \
+    tests/formats/test_tiktoken.py::test_the_kernel_equals_its_definition tests/formats/test_sentencepiece.py::test_each_option \
+    tests/jobs/test_inspect.py::test_the_counting_kernels_equal_their_definitions \
+    tests/pipeline/test_random_pipelines.py tests/training/test_adapting.py::test_a_tight_budget_gives_the_same_result_on_both_backends

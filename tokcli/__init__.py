@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from tokcli.errors import InputError, OutputError, TokcliError, TokcliWarning, TokenizerError, UsageError
 
 if TYPE_CHECKING:
+    from tokcli.batches.api import causal_batches, padded_batches, pair_batches
+    from tokcli.batches.stream import Batches
     from tokcli.chat.encoder import ChatEncoding
-    from tokcli.engine.batches.api import causal_batches, padded_batches, pair_batches
-    from tokcli.engine.batches.stream import Batches
-    from tokcli.engine.trainer import Trainer
+    from tokcli.jobs.train.trainer import Trainer
     from tokcli.pipeline.decode_stream import DecodeStream
     from tokcli.pipeline.encoding import Encoding
     from tokcli.tokenizer import Tokenizer, load
@@ -36,16 +36,16 @@ __all__ = [
 
 # Imported on first use, so that a command loads only what it runs.
 _HOMES = {
-    "Batches": "tokcli.engine.batches.stream",
+    "Batches": "tokcli.batches.stream",
     "ChatEncoding": "tokcli.chat.encoder",
     "DecodeStream": "tokcli.pipeline.decode_stream",
     "Encoding": "tokcli.pipeline.encoding",
     "Tokenizer": "tokcli.tokenizer",
-    "Trainer": "tokcli.engine.trainer",
-    "causal_batches": "tokcli.engine.batches.api",
+    "Trainer": "tokcli.jobs.train.trainer",
+    "causal_batches": "tokcli.batches.api",
     "load": "tokcli.tokenizer",
-    "padded_batches": "tokcli.engine.batches.api",
-    "pair_batches": "tokcli.engine.batches.api",
+    "padded_batches": "tokcli.batches.api",
+    "pair_batches": "tokcli.batches.api",
 }
 
 if not TYPE_CHECKING:

@@ -7,11 +7,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokcli.errors import UsageError, plural, quote, require_choice, require_range
-from tokcli.files import StrPath
 from tokcli.formats.loading import load_pipeline, with_language
 from tokcli.kernels.blocks import Documents, utf8
-from tokcli.kernels.decoder import tokens_of
-from tokcli.kernels.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
 from tokcli.kernels.rows import MAX_LENGTH, Frame, frame_rows
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
@@ -29,6 +26,9 @@ from tokcli.pipeline.encoding import (
     to_encoding,
 )
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.decoder import tokens_of
+from tokcli.runtime.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
+from tokcli.storage.output import StrPath
 
 if TYPE_CHECKING:
     from tokcli.chat.encoder import ChatEncoder, ChatEncoding

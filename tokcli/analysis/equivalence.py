@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tokcli.errors import quote
 from tokcli.kernels.blocks import Documents
-from tokcli.kernels.encoder import Encoder, EncoderPlan, UnencodableError
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.charsmap import Charsmap, LongestKeys
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.encoder import Encoder, EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_bytes, to_text
 from tokcli.text.graphemes import graphemes
 from tokcli.text.hard_strings import hard_strings

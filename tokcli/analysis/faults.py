@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import Documents
-from tokcli.kernels.encoder import EncoderPlan, UnencodableError
 from tokcli.models.base import byte_token
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
@@ -17,6 +16,7 @@ from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import run_steps
+from tokcli.runtime.encoder import EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import ALPHABET, to_text
 from tokcli.text.readable import quoted
 

@@ -6,8 +6,6 @@ from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.formats.export import kind_of
 from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native
 from tokcli.kernels.blocks import Documents
-from tokcli.kernels.decoder import RowDecoder, tokens_of
-from tokcli.kernels.encoder import EncoderPlan, UnencodableError
 from tokcli.kernels.lowering import lower_steps
 from tokcli.kernels.text_counts import SEPARATOR, count_changed
 from tokcli.models.bpe import Bpe
@@ -16,6 +14,8 @@ from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import Cut, Substitute
+from tokcli.runtime.decoder import RowDecoder, tokens_of
+from tokcli.runtime.encoder import EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_text
 from tokcli.text.hard_strings import SENTENCES, hard_strings
 from tokcli.text.readable import contrasted, quoted, readable

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.kernels.encoder import Encoder, warn_of_dropped
 from tokcli.kernels.rows import IGNORED
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
@@ -14,6 +13,7 @@ from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import run_steps
+from tokcli.runtime.encoder import Encoder, warn_of_dropped
 from tokcli.text.byte_alphabet import unspell
 from tokcli.text.readable import readable
 

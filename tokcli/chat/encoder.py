@@ -13,10 +13,10 @@ from tokcli.chat.literal import SpelledTokens, steps_for
 from tokcli.chat.template import ChatTemplate, current_time, template_sources
 from tokcli.errors import UsageError, quote, warn
 from tokcli.kernels.blocks import utf8
-from tokcli.kernels.encoder import Encoder, warn_of_dropped
 from tokcli.kernels.rows import IGNORED
 from tokcli.pipeline.encoding import entries
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.encoder import Encoder, warn_of_dropped
 
 
 @dataclass(frozen=True)

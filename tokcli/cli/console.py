@@ -11,8 +11,8 @@ from typing import Any
 
 from tokcli.corpus.sources import Source, identity
 from tokcli.errors import UsageError
-from tokcli.files import Write, atomic_output, reporting_failure, writer
 from tokcli.progress import Progress, no_progress
+from tokcli.storage.output import Write, atomic_output, reporting_failure, writer
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _CONTROL_BYTES = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]")

@@ -9,9 +9,9 @@ from tokcli.cli.shared_options import ChoosesDocuments, ReadsBareFiles, SetsRole
 from tokcli.corpus.reader import open_sources, read
 from tokcli.corpus.sources import total_size
 from tokcli.errors import TokenizerError, UsageError, plural, warn
-from tokcli.formats.config import CONFIG_FILES, read_chat_template
+from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
 from tokcli.formats.targets import FORMATS, Destination
-from tokcli.training.edits import Edits
+from tokcli.training.adapt.edits import Edits
 
 _EDITS = "Edits, which move no id"
 
@@ -46,7 +46,7 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
     )
 
     def run(self) -> None:
-        from tokcli.engine.convert import try_conversion
+        from tokcli.jobs.convert import try_conversion
 
         if len(self.paths) != 2 or self.paths[1] in ("", "-"):
             raise UsageError("convert takes a SOURCE and a DEST, such as: tokcli convert tokenizer.model mistral/")

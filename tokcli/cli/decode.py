@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import UsesTokenizer
-from tokcli.corpus.id_files import IdFile, open_id_files
 from tokcli.corpus.sources import Source
-from tokcli.engine.decode import DecodeJob, DecodeOptions
+from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS
+from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.target import index_name
 from tokcli.errors import UsageError, plural
-from tokcli.idfiles.formats import BINARY_FORMATS, FORMATS, WIDTHS
-from tokcli.idfiles.target import index_name
+from tokcli.jobs.decode import DecodeJob, DecodeOptions
 
 
 class Decode(UsesTokenizer):

@@ -13,23 +13,23 @@ from tokcli.cli.shared_options import tokenizer_files
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source, total_size
-from tokcli.engine.encode import Totals, collect, make_frame
-from tokcli.engine.producers import ChatProducer, PairProducer, Producer, TextProducer
-from tokcli.engine.threads import thread_count
+from tokcli.dataset.chunk import streaming
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, width_for
+from tokcli.dataset.formatters import NoWriter, new_writer
+from tokcli.dataset.target import Target
 from tokcli.errors import UsageError
-from tokcli.files import require_file_name
-from tokcli.idfiles.chunk import streaming
-from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, width_for
-from tokcli.idfiles.target import Target
-from tokcli.idfiles.writers import NoWriter, new_writer
-from tokcli.kernels.encoder import dropout_for
+from tokcli.execution.threads import thread_count
+from tokcli.jobs.encode.producers import ChatProducer, PairProducer, Producer, TextProducer
 from tokcli.kernels.rows import Frame
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress
+from tokcli.runtime.encoder import dropout_for
+from tokcli.storage.output import require_file_name
+from tokcli.tasks.encode import Totals, collect, make_frame
 
 if TYPE_CHECKING:
-    from tokcli.engine.dataset.splits import Dealer
-    from tokcli.engine.dataset.writing import Written
+    from tokcli.dataset.writing.splits import Dealer
+    from tokcli.dataset.writing.writer import Written
 
 _PADDED_IDS = 1 << 24
 
@@ -144,8 +144,8 @@ class Encode(EncodeOptions):
     def _write_dataset(
         self, producer: Producer, sources: list[Source], format_: str, width: int, progress: Progress
     ) -> "tuple[Totals, Written]":
-        from tokcli.engine.dataset.inputs import Inputs
-        from tokcli.engine.dataset.writing import DatasetWriter
+        from tokcli.dataset.writing.inputs import Inputs
+        from tokcli.dataset.writing.writer import DatasetWriter
         from tokcli.formats.fingerprint import fingerprint
 
         totals = Totals()
@@ -162,7 +162,7 @@ class Encode(EncodeOptions):
     def _run_on_cluster(
         self, address: str, producer: Producer, sources: list[Source], format_: str, width: int, progress: Progress
     ) -> "tuple[Totals, Written | None]":
-        from tokcli.engine.cluster.encoding import ClusterEncoding
+        from tokcli.jobs.encode.cluster import ClusterEncoding
 
         command = self.on_a_worker()
         new_producer = partial(command._producer, producer.pipeline, producer.options, format_, width)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import Distributes, ReadsText, SetsRoles, UsesTokenizer
+from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, format_for
 from tokcli.errors import UsageError, require_range
-from tokcli.files import is_stream
-from tokcli.idfiles.formats import BINARY_FORMATS, FORMATS, WIDTHS, format_for
 from tokcli.kernels.rows import MAX_LENGTH
+from tokcli.storage.output import is_stream
 
 _OUTPUT, _SHARDS, _SPECIAL, _LENGTH = "Output", "Shards", "Special tokens", "Length and dropout"
 _CHAT, _PAIRS = "Chat", "Translation pairs"

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokcli.cli import console
 from tokcli.cli.encode_options import EncodeOptions
-from tokcli.engine.encode import Totals
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name
 from tokcli.errors import plural, warn
-from tokcli.files import is_directory
-from tokcli.idfiles.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name
 from tokcli.kernels.rows import Frame
+from tokcli.storage.output import is_directory
+from tokcli.tasks.encode import Totals
 
 if TYPE_CHECKING:
-    from tokcli.engine.dataset.writing import Written
+    from tokcli.dataset.writing.writer import Written
 
 _WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
 _LLMC_USUAL_BATCH = 64 * 1024

@@ -13,13 +13,13 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, UsageError, plural, quote
-from tokcli.files import check_writable, is_directory, require_file_name, writer
-from tokcli.formats.config import read_chat_template
+from tokcli.formats.hf.config import read_chat_template
 from tokcli.kernels.blocks import utf8
 from tokcli.pipeline.spec import Json
+from tokcli.storage.output import check_writable, is_directory, require_file_name, writer
 
 if TYPE_CHECKING:
-    from tokcli.engine.inspection import Inspection, Subject
+    from tokcli.jobs.inspect.report import Inspection, Subject
 
 _VOCABULARY, _TEXT, _CORPUS, _OUTPUT = "Vocabulary", "Text", "Corpus", "Output"
 _FAILURES_SHOWN = 40
@@ -76,7 +76,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
 
     def run(self) -> None:
         from tokcli.analysis.checks import Check, require_figures, run_checks
-        from tokcli.engine.inspection import Inspection, Subject
+        from tokcli.jobs.inspect.report import Inspection, Subject
 
         self._refuse_conflicts()
         checks, options = list(map(Check.parse, self.check)), self.read_options("line")
@@ -149,8 +149,8 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
             raise UsageError(f"--sizes {quote(self.sizes)} is not a list of numbers; write 8000,16000,32000") from None
 
     def _look_at(self, subject: "Subject") -> None:
-        from tokcli.engine.inspection import is_conversation
-        from tokcli.engine.producers import conversation_json
+        from tokcli.jobs.encode.producers import conversation_json
+        from tokcli.jobs.inspect.report import is_conversation
 
         vocabulary, data = subject.vocabulary, subject.data
         if self.errors == "bytes" and not subject.pipeline.carries_bytes:
@@ -171,11 +171,11 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
                 subject.add_text(text, add_special=not self.no_add_special, explain=self.explain)
 
     def _show(self, inspection: "Inspection") -> None:
-        from tokcli.cli.report import layout, names
+        from tokcli.analysis.report import layout, names
 
         report = inspection.report
         if self.html:
-            from tokcli.cli.report import page
+            from tokcli.analysis.report import page
 
             title = ", ".join(names.short_names([subject.name for subject in inspection.subjects]))
             with console.output(self.html) as write:
@@ -190,7 +190,8 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
             _require_passed(report["checks"])
 
     def _print(self, report: Json) -> None:
-        from tokcli.cli.report import layout, terminal
+        from tokcli.analysis.report import layout
+        from tokcli.cli import terminal
 
         write = writer(io.FileIO(1, "wb", closefd=False), "<stdout>")  # it has colours, which `output` would escape
         for table in filter(None, map(layout.listing, report["tokenizers"])):

@@ -9,9 +9,9 @@ from tokcli.cli.options import MACHINES, Command, option
 from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
 from tokcli.corpus.reader import open_sources
 from tokcli.corpus.sources import Source
-from tokcli.engine.threads import thread_count
 from tokcli.errors import TokenizerError, UsageError
-from tokcli.formats.config import CONFIG_FILES
+from tokcli.execution.threads import thread_count
+from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.loading import load_pipeline
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE

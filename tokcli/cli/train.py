@@ -14,19 +14,19 @@ from tokcli.corpus.batch import warn_of_repairs
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.slices import Slice, slice_of
 from tokcli.corpus.sources import STDIN, Source, holds_counts, total_size
-from tokcli.engine.counting import Counts, check_weight
-from tokcli.engine.train import TrainJob, new_job
 from tokcli.errors import InputError, OutputError, UsageError, plural, quote, warn
-from tokcli.files import check_writable, is_directory, require_file_name
 from tokcli.formats.id_map import id_map_json, id_map_path
 from tokcli.formats.loading import load_pipeline
 from tokcli.formats.saving import check_target, save
+from tokcli.jobs.train.counts import Counts, check_weight
+from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.progress import Progress, no_progress
+from tokcli.storage.output import check_writable, is_directory, require_file_name
+from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions
-from tokcli.training.task import Result
 
 if TYPE_CHECKING:
-    from tokcli.engine.dictionary import DictionaryJob
+    from tokcli.jobs.train.dictionary import DictionaryJob
 
 _MODEL_FILES = ("config.json", "tokenizer_config.json")
 
@@ -60,11 +60,11 @@ class Train(TrainOptions):
             job.check_errors_policy(self.errors)
             check_writable(target) if self.save_counts else check_target(job.pipeline, target)
             if saved and isinstance(job, TrainJob):
-                from tokcli.engine.saved_counts import check_together
+                from tokcli.jobs.train.saved_counts import check_together
 
                 check_together(saved, job.counts)
             if self.ray is not None and isinstance(job, TrainJob):
-                from tokcli.engine.cluster.counting import count_on_cluster
+                from tokcli.jobs.train.cluster import count_on_cluster
 
                 command, weights = self.on_a_worker(), self._weights(sources)
                 new_counts = partial(command._counts, options, bases)
@@ -89,7 +89,7 @@ class Train(TrainOptions):
         warn_of_repairs(job.counts.add_weighted([(source, weights[source.name]) for source in taken], options))
 
     def _save_counts(self, counts: Counts, options: TrainingOptions, sources: list[Source], target: str) -> None:
-        from tokcli.engine.saved_counts import write_counts
+        from tokcli.jobs.train.saved_counts import write_counts
 
         with console.output(target) as write:
             write_counts(write, counts, options, sources, None if self.slice is None else Slice.parse(self.slice))
@@ -158,7 +158,7 @@ class Train(TrainOptions):
         options = TrainingOptions(**{entry.name: getattr(self, entry.name) for entry in fields(TrainingOptions)})
         if not saved or self.dictionary_for is not None:
             return options
-        from tokcli.engine.saved_counts import with_saved_options
+        from tokcli.jobs.train.saved_counts import with_saved_options
 
         return with_saved_options(options, saved[0])
 

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from tokcli.cli import console
-from tokcli.engine.train import TrainJob
 from tokcli.errors import plural
-from tokcli.training.task import Result
+from tokcli.jobs.train.vocabulary import TrainJob
+from tokcli.training.goal import Result
 
 if TYPE_CHECKING:
-    from tokcli.engine.dictionary import DictionaryJob
+    from tokcli.jobs.train.dictionary import DictionaryJob
 
 
 def training_summary(job: "TrainJob | DictionaryJob", result: Result) -> list[str]:

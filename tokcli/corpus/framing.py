@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from tokcli.corpus.chunks import peek, tells_apart
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
+from tokcli.storage.chunks import peek, tells_apart
 
 # Where near its end this much of a document may be parted, or 0 for nowhere.
 FindSeam = Callable[[bytes], int]

@@ -4,13 +4,13 @@ import codecs
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tokcli.corpus.charsets import starts_with_bom
-from tokcli.corpus.compression import is_compressed
 from tokcli.corpus.framing import LINE_END, LINE_END_SAMPLE, NO_DELIMITER, Block, Delimiter, FindSeam, blocks
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
 from tokcli.corpus.sources import Source, reporting
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
+from tokcli.storage.compression import is_compressed
+from tokcli.storage.text import starts_with_bom
 
 _TAIL = 1 << 14
 

@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from tokcli.corpus.batch import Batch, Task
-from tokcli.corpus.charsets import as_utf8
-from tokcli.corpus.chunks import peek, tells_apart
-from tokcli.corpus.compression import decompressed
 from tokcli.corpus.framing import (
     BLANK_LINE,
     LINE_END,
@@ -23,12 +20,15 @@ from tokcli.corpus.framing import (
     no_seam,
     with_line_feeds,
 )
-from tokcli.corpus.json_records import has_json_lines, looks_like_json_lines, parse_json_lines
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.plain_files import PlainFile, plain_file
+from tokcli.corpus.readers.json_records import has_json_lines, looks_like_json_lines, parse_json_lines
+from tokcli.corpus.readers.text import parse_delimited, parse_document, parse_lines, separator_delimiter
 from tokcli.corpus.sources import COUNTS_MARK, Source, Span, open_paths
-from tokcli.corpus.text import parse_delimited, parse_document, parse_lines, separator_delimiter
 from tokcli.errors import InputError, UsageError, warn
+from tokcli.storage.chunks import peek, tells_apart
+from tokcli.storage.compression import decompressed
+from tokcli.storage.text import as_utf8
 
 _FORMAT_OF_SUFFIX = {f".{name}": name for name in RECORD_FORMATS} | {
     ".ndjson": "jsonl",
@@ -66,7 +66,7 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
     if options.header is not None and not formats.keys() & {"csv", "tsv"}:
         raise UsageError("--header is for CSV and TSV; leave it out, or add --input-format csv")
     if "parquet" in formats:
-        from tokcli.corpus.parquet import require_pyarrow
+        from tokcli.corpus.readers.parquet import require_pyarrow
 
         require_pyarrow(formats["parquet"].name)
 
@@ -84,7 +84,7 @@ def read(
         kind = format_of(source, options)
         framer = _Framer(source, options, in_any_blocks)
         if kind == "parquet":
-            from tokcli.corpus.parquet import parquet_batches
+            from tokcli.corpus.readers.parquet import parquet_batches
 
             yield from (batch.as_task() for batch in parquet_batches(source, options))
         elif kind in RECORD_FORMATS:
@@ -154,14 +154,14 @@ def _record_tasks(framer: _Framer, kind: str) -> Iterator[Task]:
     framer.decode()
     framer.prepare_lines()
     if kind in ("csv", "tsv"):
-        from tokcli.corpus.tables import table_batches
+        from tokcli.corpus.readers.tables import table_batches
 
         batches = table_batches(framer.chunks, name, framer.offset, options, is_tsv=kind == "tsv")
         return (batch.as_task() for batch in batches)
     is_by_line, framer.chunks = (True, framer.chunks) if framer.source.span else has_json_lines(framer.chunks)
     if is_by_line:
         return framer.tasks(partial(parse_json_lines, options=options), LINE_END, no_seam)
-    from tokcli.corpus.json_values import json_batches
+    from tokcli.corpus.readers.json_values import json_batches
 
     return (batch.as_task() for batch in json_batches(framer.chunks, name, framer.offset, options))
 

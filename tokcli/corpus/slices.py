@@ -12,10 +12,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tokcli.corpus.framing import BLANK_LINE, LINE_END, NO_DELIMITER, Delimiter, FindSeam, drop_bom, no_seam
-from tokcli.corpus.json_records import has_json_lines
 from tokcli.corpus.options import BLOCK_SIZE, RECORD_FORMATS, ReadOptions
 from tokcli.corpus.plain_files import PlainFile, plain_file
 from tokcli.corpus.reader import delimiter_of, format_of
+from tokcli.corpus.readers.json_records import has_json_lines
 from tokcli.corpus.sources import Source, Span, holds_counts, open_paths
 from tokcli.errors import InputError, UsageError, quote
 

@@ -8,12 +8,12 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from tokcli.corpus.charsets import starts_with_bom
-from tokcli.corpus.compression import SUFFIXES as ARCHIVE_SUFFIXES
-from tokcli.corpus.compression import decompressed
-from tokcli.corpus.directories import files_under
+from tokcli.dataset.target import is_manifest
 from tokcli.errors import InputError, UsageError, plural, warn
-from tokcli.idfiles.target import is_manifest
+from tokcli.storage.compression import SUFFIXES as ARCHIVE_SUFFIXES
+from tokcli.storage.compression import decompressed
+from tokcli.storage.directories import files_under
+from tokcli.storage.text import starts_with_bom
 
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
@@ -96,7 +96,7 @@ def _our_files(paths: list[str], *, with_shards: bool) -> set[str]:
     """What an earlier `encode` has written among its own input."""
     ours = set(filter(is_manifest, paths))
     for path in sorted(ours) if with_shards else ():
-        from tokcli.idfiles.manifest import read_manifest
+        from tokcli.dataset.manifest import read_manifest
 
         with contextlib.suppress(InputError):
             ours |= {os.path.join(os.path.dirname(path), file.name) for file in read_manifest(path).files}

@@ -8,8 +8,8 @@ from dataclasses import replace
 import orjson
 
 from tokcli.errors import TokenizerError, warn
+from tokcli.formats.hf.tokenizer_json import read_added_token
 from tokcli.formats.text_files import naming, parse_json, read_utf8, split_lines
-from tokcli.formats.tokenizer_json import read_added_token
 from tokcli.models.base import Model
 from tokcli.pipeline.added_tokens import with_ids
 from tokcli.pipeline.definition import COMPONENTS, Definition

@@ -4,10 +4,10 @@ import os
 import re
 
 from tokcli.errors import TokenizerError, UsageError, quote, warn
-from tokcli.formats import fairseq
+from tokcli.formats.codes import fairseq
 from tokcli.formats.detection import is_json
+from tokcli.formats.hf.model_json import checked_vocab
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.model_json import checked_vocab
 from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.models.fastbpe import WORD_END
 from tokcli.models.word_level import WordLevel

@@ -4,7 +4,7 @@ import os
 
 import orjson
 
-from tokcli.files import is_directory
+from tokcli.storage.output import is_directory
 
 VERSION = 1
 

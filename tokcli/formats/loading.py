@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokcli.errors import TokenizerError, UsageError, quote, require_choice
-from tokcli.formats.config import read_config
 from tokcli.formats.detection import format_of, is_gguf
+from tokcli.formats.hf.config import read_config
+from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
 from tokcli.formats.text_files import naming, read_utf8
-from tokcli.formats.tokenizer_json import read_tokenizer_json
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
@@ -65,7 +65,7 @@ def _fetch(name: str) -> str:
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
         if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_OTHER_SUFFIXES)):
-            from tokcli.formats.hub import fetch
+            from tokcli.formats.hf.hub import fetch
 
             return fetch(name)
     except TokenizerError:
@@ -104,7 +104,7 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
             else "has no tokenizer.json, nor other tokenizer files"
         )
         raise TokenizerError(f"{directory} {problem}; name a model directory or a tokenizer file")
-    from tokcli.formats.assemble import with_config
+    from tokcli.formats.hf.assemble import with_config
 
     return with_config(_read_file(os.path.join(directory, others[0]), hints), directory, others[0])
 
@@ -120,7 +120,7 @@ def _read_bytes(path: str) -> bytes:
 def _read_file(path: str, hints: _Hints) -> Definition:
     directory, base = os.path.split(path)
     if is_gguf(path):
-        from tokcli.formats.gguf import read_gguf
+        from tokcli.formats.gguf.reader import read_gguf
 
         _refuse_hints(path, hints.vocab)
         with naming(path):
@@ -135,18 +135,18 @@ def _read_file(path: str, hints: _Hints) -> Definition:
         config = read_config(directory)
         return replace(definition, roles=definition.roles | config.roles, settings=config.settings)
     if format_ == "sentencepiece":
-        from tokcli.formats.sentencepiece import read_sentencepiece
+        from tokcli.formats.sentencepiece.model_file import read_sentencepiece
 
         _refuse_hints(path, *hints)
         with naming(path):
             return read_sentencepiece(data)
     if format_ == "tiktoken":
-        from tokcli.formats.tiktoken import read_tiktoken
+        from tokcli.formats.tiktoken.ranks import read_tiktoken
 
         _refuse_hints(path, hints.vocab)
         return read_tiktoken(path, data, hints.preset, hints.pattern)
     if format_ == "fairseq":
-        from tokcli.formats.fairseq import fairseq_definition
+        from tokcli.formats.codes.fairseq import fairseq_definition
 
         _refuse_hints(path, *hints)
         return fairseq_definition(path, data)
@@ -173,10 +173,10 @@ def _read_whole(path: str, data: bytes, hints: _Hints) -> Definition:
 
 def _read_bare(path: str, data: bytes, hints: _Hints, *, has_merges: bool) -> Definition:
     """Merges with their vocabulary, or a vocab.txt."""
-    from tokcli.formats.assemble import assemble
-    from tokcli.formats.bare_files import read_merges
     from tokcli.formats.companion import SUFFIX, read_companion
-    from tokcli.formats.vocab_files import read_with_companion
+    from tokcli.formats.hf.assemble import assemble
+    from tokcli.formats.hf.bare_files import read_merges
+    from tokcli.formats.hf.vocab_files import read_with_companion
 
     merges = read_merges(path, data) if has_merges else None
     if not (hints.preset or hints.pattern) and (companion := read_companion(path, data)):

@@ -6,15 +6,15 @@ import os
 import orjson
 
 from tokcli.errors import OutputError, UsageError, warn
-from tokcli.files import atomic_output, check_writable, is_directory, reporting_failure
-from tokcli.formats.bare_files import merges_txt, vocab_json
 from tokcli.formats.export import Export
-from tokcli.formats.tokenizer_json import tokenizer_json
+from tokcli.formats.hf.bare_files import merges_txt, vocab_json
+from tokcli.formats.hf.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
+from tokcli.storage.output import atomic_output, check_writable, is_directory, reporting_failure
 
 _CARRIED_SETTINGS = (
     "chat_template",

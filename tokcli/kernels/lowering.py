@@ -13,8 +13,8 @@ from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
-from tokcli.pipeline.sever import Sever
 from tokcli.pipeline.steps import GAP, MATCH, Cut, Prefix, SpellBytes, Step, Substitute, Trim
+from tokcli.pipeline.vocab_split import Sever
 from tokcli.text import unicode
 from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text
 

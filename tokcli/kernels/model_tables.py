@@ -1,6 +1,6 @@
 """A short cut through the bulk of a tokenizer.json, which is most of a command's start-up.
 
-It gives what formats/model_json.py makes of the parsed file, without an object for each merge.
+It gives what formats/hf/model_json.py makes of the parsed file, without an object for each merge.
 """
 
 from array import array

@@ -1,4 +1,4 @@
-"""An automaton as two machines that find its matches without ever backing up, for src/scanner.hpp.
+"""An automaton as two machines that find its matches without ever backing up, for src/stages/scanner.hpp.
 
 The first reads the text backwards, and so knows at each character which attempts can still end in a match. The
 second reads those findings forwards, and ends a match as soon as its attempt has nothing more to gain.

@@ -1,6 +1,6 @@
 """The few operations that every normalizer and pre-tokenizer comes down to.
 
-Each is the definition of a kernel stage in kernels/src/stages.hpp. The rewrites are in rewrites.py,
+Each is the definition of a kernel stage in kernels/src/stages/stages.hpp. The rewrites are in rewrites.py,
 and the search for added tokens in added_tokens.py.
 """
 

@@ -11,12 +11,12 @@ from tokcli.models.fastbpe import FastBpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.definition import Definition
-from tokcli.training.alphabet import alphabet_of, covered_characters, require_room, reserved_tokens, symbols
-from tokcli.training.bpe import grow_bpe
+from tokcli.training.algorithms.alphabet import alphabet_of, covered_characters, require_room, reserved_tokens, symbols
+from tokcli.training.algorithms.bpe import grow_bpe
+from tokcli.training.algorithms.unigram import learn_pieces
+from tokcli.training.algorithms.wordpiece import grow_wordpiece
+from tokcli.training.goal import NO_LIMIT, Task, Trained
 from tokcli.training.recipe import Recipe
-from tokcli.training.task import NO_LIMIT, Task, Trained
-from tokcli.training.unigram import learn_pieces
-from tokcli.training.wordpiece import grow_wordpiece
 
 
 def train_fresh(recipe: Recipe, task: Task) -> tuple[Definition, Trained]:

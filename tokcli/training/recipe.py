@@ -17,9 +17,9 @@ from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import DEFAULTS, PRESETS, Preset, wrap_roles, wrapping
 from tokcli.pipeline.spec import Json
 from tokcli.text.byte_alphabet import ALPHABET, to_text, unspell
+from tokcli.training.adapt.renumber import renumbered, template_ids
 from tokcli.training.options import TrainingOptions
 from tokcli.training.overrides import overridden
-from tokcli.training.renumber import renumbered, template_ids
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,130 @@
+"""GGUF files, with llama.cpp's vectors and the gguf package as judges; and llama-tokenize where it is installed."""
+
+import json
+import shutil
+import subprocess
+
+import gguf
+import pytest
+from support import CODE, PROSE, call, hf, hub_file, id_rows, shared
+
+import tokcli
+from tokcli.formats.gguf.metadata import read_metadata
+
+NAMES = ("bert-bge", "deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
+
+
+def vectors(name):
+    texts = shared(f"llamacpp/ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    return texts, id_rows(shared(f"llamacpp/ggml-vocab-{name}.gguf.out").read_text())
+
+
+def written_by_gguf(path, pre, tensors=0):
+    import numpy as np
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    if pre:
+        writer.add_tokenizer_pre(pre)
+    writer.add_token_list(["a", "b", "ab"])
+    writer.add_token_merges(["a b"])
+    writer.add_array("some.nested", [[1.5], [2.5, 3.5]])
+    for number in range(tensors):
+        writer.add_tensor(f"weights{number}", np.zeros(64, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
+def test_vectors_directly_and_through_hf(name, tmp_path):
+    path, (texts, rows) = shared(f"llamacpp/ggml-vocab-{name}.gguf"), vectors(name)
+    assert len(rows) == 46
+    assert tokcli.load(path).encode_batch(texts, add_special_tokens=False) == rows
+    call("convert", path, tmp_path / "t.json")
+    assert [row.ids for row in hf(tmp_path / "t.json").encode_batch(texts, add_special_tokens=False)] == rows
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "keys"),
+    [
+        ("openai-community/gpt2", "gpt-2", ["model", "pre", "tokens", "token_type", "merges", "eos_token_id"]),
+        ("google-bert/bert-base-uncased", "bert-bge", ["model", "tokens", "token_type", "seperator_token_id"]),
+    ],
+)
+def test_we_write_what_llamacpps_converter_wrote(source, name, keys, tmp_path):
+    call("convert", hub_file(source), tmp_path / "a.gguf")
+    ours, theirs = (
+        read_metadata(str(path)).values for path in (tmp_path / "a.gguf", shared(f"llamacpp/ggml-vocab-{name}.gguf"))
+    )
+    assert [key for key in keys if ours[f"tokenizer.ggml.{key}"] != theirs[f"tokenizer.ggml.{key}"]] == []
+
+
+def test_the_gguf_package_reads_ours(trained, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    call("convert", trained, tmp_path / "a.gguf", "--bos", "--chat-template", tmp_path / "chat.jinja")
+    fields = {name: field.contents() for name, field in gguf.GGUFReader(tmp_path / "a.gguf").fields.items()}
+    assert {name: value for name, value in fields.items() if not name.startswith("GGUF.")} == read_metadata(
+        str(tmp_path / "a.gguf")
+    ).values
+    assert fields["tokenizer.ggml.tokens"] == list(tokcli.load(trained).vocab)
+    wanted = {
+        "ggml.pre": "gpt-4o",
+        "ggml.add_bos_token": True,
+        "ggml.bos_token_id": 1,
+        "chat_template": "{{ messages }}",
+    }
+    assert {key: fields[f"tokenizer.{key}"] for key in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("pre", "problem"), [("future-9", "'future-9' is unknown"), (None, "names no"), ("default", "names no")]
+)
+def test_an_unknown_split_rule_is_refused(pre, problem, tmp_path):
+    path = written_by_gguf(tmp_path / "no-suffix", pre)
+    assert problem in call("encode", "-t", path, "--text", "ab", status=1).err
+    assert call("encode", "-t", path, "--preset", "gpt2", "--text", "ab").out == "2\n"
+
+
+def test_a_token_added_to_wordpiece_is_found_only_as_typed(tmp_path):
+    call("convert", hub_file("google-bert/bert-base-uncased"), tmp_path / "a.gguf", "--add-token", "covid19")
+    rows = tokcli.load(tmp_path / "a.gguf").encode_batch(["covid19", "Covid19"], add_special_tokens=False)
+    assert rows == [[30522], [2522, 17258, 16147]]
+
+
+def test_a_split_rule_with_no_name_is_a_loss(tmp_path):
+    call("train", PROSE, "--pattern", r"\S+|\s", "--vocab-size", 400, "-o", tmp_path / "t.json")
+    assert "no such split rule" in call("convert", tmp_path / "t.json", tmp_path / "a.gguf", status=1).err
+
+
+def test_weights_are_neither_read_nor_lost(trained, tmp_path):
+    path = written_by_gguf(tmp_path / "model.gguf", "gpt-2", tensors=1)
+    with path.open("r+b") as stream:
+        stream.truncate(8 << 30)
+    assert tokcli.load(path).encode("ab") == [2]
+    assert "weights" in call("convert", trained, path, status=1).err
+    path.unlink()
+
+
+@pytest.mark.parametrize("size", [4, 30, 700, 300_000])
+def test_a_cut_file(size, tmp_path):
+    (tmp_path / "a.gguf").write_bytes(shared("llamacpp/ggml-vocab-llama-spm.gguf").read_bytes()[:size])
+    assert "download it again" in call("encode", "-t", tmp_path / "a.gguf", "--text", "a", status=1).err
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--preset", "gpt4"], ["--preset", "llama"], ["--preset", "t5"], ["--preset", "bert"]]
+)
+def test_our_presets(flags, tmp_path):
+    call("train", PROSE, CODE, *flags, "--vocab-size", 1000, "-o", tmp_path / "t.json")
+    call("convert", tmp_path / "t.json", tmp_path / "a.gguf")
+    expected = tokcli.load(tmp_path / "t.json").encode(CODE.read_text())
+    assert tokcli.load(tmp_path / "a.gguf").encode(CODE.read_text()) == expected
+    if program := shutil.which("llama-tokenize"):  # which adds an EOS only along with a BOS
+        command = [program, "-m", tmp_path / "a.gguf", "-f", CODE, "--ids", "--no-escape", "--log-disable"]
+        assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == (
+            expected[:-1] if "t5" in flags else expected
+        )

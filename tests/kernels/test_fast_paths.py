@@ -1,0 +1,201 @@
+"""Each short cut of the kernels gives what the plain way does. Texts are long, since some start only then."""
+
+import json
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hard_text import hard_string, hard_strings
+from support import CODE, PROSE, hf, read_json, using_backend, write_json
+from test_patterns import USUAL, hf_words, random_pattern
+
+import tokcli
+from tokcli.errors import TokenizerError
+from tokcli.formats.hf.tokenizer_json import read_tokenizer_json, tokenizer_json
+from tokcli.formats.loading import load_pipeline
+from tokcli.kernels import lowering
+from tokcli.kernels.backend import native
+from tokcli.kernels.blocks import Documents
+from tokcli.kernels.json_fields import field_texts
+from tokcli.kernels.model_tables import lift_tables
+from tokcli.kernels.scan_tables import scanner
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.stages import Stages
+from tokcli.pipeline.steps import BEHAVIORS, Cut, run_steps
+from tokcli.pipeline.vocab_split import Sever, severed
+from tokcli.runtime.counter import CounterPlan, WordCounter
+from tokcli.text.byte_alphabet import to_bytes, to_text
+from tokcli.text.pattern import Pattern
+
+WIDE = "猫が好き。我们的中文分词器éя😀"
+
+
+def kernel_words(step, texts):
+    counter = WordCounter(CounterPlan(Stages([step], [])))
+    assert counter.plan.front
+    counter.count(Documents.of(list(map(to_bytes, texts))))
+    return dict(counter.words())
+
+
+def defined_words(step, texts):
+    return Counter(piece.text for text in texts for piece in run_steps([step], Piece(text)))
+
+
+def runs(rng, alphabet, count):
+    return "".join(rng.choice(alphabet) * rng.choice([1, 1, 1, 1, 1, 2, 3, 7, 70]) for _ in range(count))
+
+
+@pytest.mark.parametrize("source", USUAL)
+def test_a_long_text_is_split_as_in_hf(source):
+    texts = ["".join(hard_strings(200)), *hard_strings(100), "1" * 3000 + " " * 3000 + "a"]
+    expected = Counter(word for text in texts for word in hf_words(source, text))
+    assert kernel_words(Cut(Pattern.parse(source)), texts) == expected
+
+
+def test_random_patterns_on_long_texts_with_bad_bytes():
+    rng, tried = random.Random(2), Counter()
+    for _ in range(150):
+        try:
+            pattern = Pattern.parse(random_pattern(rng) + rng.choice(["", "", "", "|a{130}"]))
+        except TokenizerError:
+            continue
+        if pattern.automaton:
+            tried[type(scanner(pattern.automaton))] += 1
+            cut = Cut(pattern, rng.choice(list(BEHAVIORS)), invert=rng.random() < 0.5)
+            data = [to_bytes(runs(rng, "aabbé \n\udce2\udc80", rng.choice([1, 5, 400]))) for _ in range(8)]
+            texts = list(map(to_text, data))
+            assert kernel_words(cut, texts) == defined_words(cut, texts), pattern.source
+    assert min(tried[native.TwoWayScanner], tried[native.PlainScanner]) > 10
+
+
+@pytest.mark.parametrize("source", lowering._QUICK_SPLITS)
+def test_the_vector_split_equals_the_pattern(source):
+    rng = random.Random(3)
+    alphabets = [
+        "aB1 \n/;",
+        " \t\r\n\va.",
+        "astrevmldLS' 1",
+        list(map(chr, range(128))),
+        "aB 1\n(" * 30 + "é\xa0٣\u0301",
+    ]
+    for alphabet in alphabets:
+        texts = [runs(rng, alphabet, rng.randint(1, 60)) for _ in range(150)]
+        texts += ["".join(rng.choices(alphabet, k=size)) for size in (*range(1, 140), 3000)]
+        texts.append("plain text " * 9000)  # so the block counts as ASCII
+        expected = Counter(word for text in texts for word in hf_words(source, text))
+        assert kernel_words(Cut(Pattern.parse(source)), texts) == expected
+
+
+@pytest.fixture(scope="module", params=[{}, {"preset": "llama"}], ids=["bytes", "characters"])
+def with_wide_tokens(request, tmp_path_factory):
+    rng, trainer = random.Random(4), tokcli.Trainer(vocab_size=900, **request.param)
+    trainer.add_file(PROSE)
+    trainer.add_text("".join(rng.choices([WIDE[at : at + 3] for at in range(len(WIDE))], k=3000)))
+    path = tmp_path_factory.mktemp("wide") / "tokenizer.json"
+    trainer.train().save(path)
+    return path
+
+
+def test_severed_words_keep_their_ids(with_wide_tokens):
+    rng, pipeline = random.Random(5), load_pipeline(str(with_wide_tokens))
+    step = severed(pipeline.steps, pipeline.model).front[-1]
+    assert isinstance(step, Sever)
+    texts = [hard_string(rng, WIDE * 3 + "the ▁.,\n犬", 80) for _ in range(300)]
+    with_bad_bytes = [*texts, "猫\udce7\udc8c猫a\udc80b\udce7 é\udc80"]
+    words = kernel_words(step, with_bad_bytes)
+    assert words == defined_words(step, with_bad_bytes)
+    assert sum(words.values()) > 2 * sum(len(text.split()) for text in texts)
+    expected = [encoding.ids for encoding in hf(with_wide_tokens).encode_batch(texts)]
+    assert tokcli.load(with_wide_tokens).encode_batch(texts) == expected
+
+
+def test_threads_share_a_cache_that_fills_and_grows(trained):
+    rng, tokenizer = random.Random(6), tokcli.load(trained)
+    words = ["".join(rng.choices("etaoinsh", k=rng.choice([2, 5, 9, 14, 15, 16, 40]))) for _ in range(60_000)]
+    texts = [" ".join(rng.choices(words, k=size)) for size in [30, 300] * 40 + [3000] * 40]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(tokenizer.encode, texts))
+    assert found == [encoding.ids for encoding in hf(trained).encode_batch_fast(texts)]
+
+
+def test_merges_under_the_first_floor_are_found_again():
+    """One word outweighs the rest, so the first guess of the rarest merge is far too high."""
+
+    def merges():
+        trainer = tokcli.Trainer(vocab_size=500, min_frequency=1)
+        trainer.add_text("abcdefgh " * 20_000, weight=1000)
+        trainer.add_file(CODE)
+        return trainer.train().merges
+
+    with using_backend("python"):
+        expected = merges()
+    assert merges() == expected
+    assert len(expected) == 500 - 261
+
+
+def damaged(rng, data):
+    at = rng.randrange(len(data))
+    insert = rng.choice(
+        [b"", b'"', b"\\", b",", b"}", b"[", b"0", b"-", b"e", b".", b" ", b"\t", b"\xff", b"\\ud83d", b"\0"]
+    )
+    return data[:at] + insert + data[at + rng.randint(0, 1) :]
+
+
+def test_json_fields_are_read_as_orjson_reads_them():
+    rng, read = random.Random(7), 0
+    others = [None, True, -0.5e-7, 10, [], {}, {"text": [1, {"a": "\\"}]}, "/\b\f\r"]
+    for text in hard_strings(3000):
+        record = {"id": rng.choice(others), "text": text * rng.choice([1, 9]), "téxt": rng.choice(others)}
+        line = json.dumps(record, ensure_ascii=rng.random() < 0.5).encode()
+        assert list(field_texts(line + b"\r\n" + line, "text").texts()) == [record["text"].encode()] * 2
+        line = damaged(rng, line)
+        with using_backend("python"):
+            expected = field_texts(line, "text")
+        found = field_texts(line, "text")
+        assert found in (expected, None), line
+        read += found is not None
+    assert 500 < read < 2500
+    assert field_texts(b'{"text": "a", "text": "b"}', "text") is None
+
+
+@pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
+@pytest.mark.parametrize("model", ["bpe", "wordpiece", "unigram", "word"])
+def test_lifted_tables_equal_parsed_ones(model, tmp_path):
+    def outcome(data):
+        try:
+            definition = read_tokenizer_json(data)
+        except TokenizerError as error:
+            return str(error)
+        return (
+            definition.model.vocab,
+            getattr(definition.model, "scores", None),
+            definition.added_tokens,
+            saved(definition),
+        )
+
+    def saved(definition):
+        try:
+            return tokenizer_json(Pipeline(definition))
+        except TokenizerError as error:
+            return str(error)
+
+    rng, trainer = random.Random(8), tokcli.Trainer(model=model, vocab_size=700, min_frequency=1)
+    trainer.add_file(PROSE)
+    trainer.train().save(tmp_path / "a.json")
+    document = read_json(tmp_path / "a.json")
+    if model == "unigram":
+        for entry, score in zip(
+            document["model"]["vocab"][9:], [-0.0, -1.5e-7, -9.123456954956055, -0.00012345678901234567], strict=False
+        ):
+            entry[1] = score
+    spellings = [write_json(tmp_path / "b.json", document).read_bytes()]
+    if model == "bpe":
+        document["model"]["merges"] = list(map(" ".join, document["model"]["merges"]))
+    spellings.append(json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode())
+    assert all(map(lift_tables, spellings))
+    for data in [*spellings, *(damaged(rng, rng.choice(spellings)) for _ in range(200))]:
+        with using_backend("python"):
+            expected = outcome(data)
+        assert outcome(data) == expected

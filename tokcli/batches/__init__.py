@@ -1,0 +1,1 @@
+"""These batches are tokenized while a model trains."""

@@ -1,0 +1,201 @@
+"""The three ways to make a stream of batches."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Unpack, cast
+
+from tokcli.batches import pytorch
+from tokcli.batches.feed import Share
+from tokcli.batches.recipes import CausalRecipe, Corpus, PaddedRecipe, PairRecipe, Recipe
+from tokcli.batches.stream import Batches
+from tokcli.corpus.options import ReadingOptions, read_options
+from tokcli.errors import UsageError, require_choice, require_range
+from tokcli.kernels.rows import MAX_LENGTH
+from tokcli.pipeline.encoding import SIDES
+from tokcli.pipeline.spec import MAX_ID
+from tokcli.storage.output import StrPath
+from tokcli.tokenizer import Tokenizer, load
+
+Paths = StrPath | Sequence[StrPath]
+
+_DEFAULT_SHUFFLE = 10_000
+
+
+class BatchOptions(ReadingOptions, total=False):
+    """What every kind of batch takes, besides the command line's input flags."""
+
+    texts: Iterable[Any]  # in place of files: strings, pairs of strings, or conversations
+    glob: str
+    shuffle: int  # how many documents are shuffled at a time; files are shuffled too. True is 10,000
+    seed: int
+    rank: int  # with `world_size`; by default, those of torch.distributed if it is running
+    world_size: int
+    drop_last: bool  # leave out a last batch that is not full
+    add_special_tokens: bool
+    literal_special: bool
+    pad_id: int  # by default PAD, else EOS
+    dropout: float
+    jobs: int
+
+
+def padded_batches(
+    tokenizer: Tokenizer | StrPath,
+    source: Paths | None = None,
+    *,
+    batch_size: int,
+    max_length: int | None = None,
+    pad_to_multiple_of: int = 1,
+    padding_side: Literal["right", "left"] = "right",
+    bos: bool = False,
+    eos: bool = False,
+    chat: bool = False,
+    chat_template: str | None = None,
+    tools: Sequence[dict[str, Any]] | None = None,
+    **options: Unpack[BatchOptions],
+) -> Batches:
+    """A row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
+
+    With `chat`, the documents are conversations, and there are `labels` too.
+    """
+    require_range("max_length", max_length, 1, MAX_LENGTH)
+    require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
+    require_choice("padding side", padding_side, SIDES)
+    if not chat and (chat_template is not None or tools is not None):
+        raise UsageError("chat_template and tools are for conversations; add chat=True")
+    if chat and (options.get("dropout") or options.get("errors") == "bytes"):
+        raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
+    recipe = PaddedRecipe(
+        **_shared(batch_size, bos, eos, options),
+        max_length=max_length,
+        pad_to_multiple_of=pad_to_multiple_of,
+        padding_side=padding_side,
+        chat=chat,
+        chat_template=chat_template,
+        chat_variables={"tools": tools},
+        skips=options.get("errors") == "skip",
+    )
+    return _batches(recipe, [tokenizer], _corpus(source, None, 1, options, whole_records=chat), options)
+
+
+def pair_batches(
+    tokenizer: Tokenizer | StrPath,
+    source: Paths | None = None,
+    target: Paths | None = None,
+    *,
+    batch_size: int,
+    target_tokenizer: Tokenizer | StrPath | None = None,
+    target_field: str | int | None = None,
+    min_length: int = 0,
+    max_length: int | None = None,
+    pad_to_multiple_of: int = 1,
+    bos: bool = False,
+    eos: bool = True,
+    decoder_start_id: int | None = None,
+    **options: Unpack[BatchOptions],
+) -> Batches:
+    """For an encoder and a decoder: `input_ids`, `attention_mask`, `decoder_input_ids`, `decoder_attention_mask`
+    and `labels`, which are the decoder's inputs one step ahead.
+
+    Pairs come from the files `source` and `target`, or from `field` and `target_field` of `source`'s records: by
+    default its first two columns. `bos` and `eos` are for the source. The target ends with EOS, and the decoder
+    starts from `decoder_start_id`, else BOS, else PAD. A pair with a side outside the lengths is left out.
+    """
+    require_range("min_length", min_length, 0, MAX_LENGTH)
+    require_range("max_length", max_length, max(min_length, 1), MAX_LENGTH)
+    require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
+    require_range("decoder_start_id", decoder_start_id, 0, MAX_ID)
+    if source is not None and target is None and target_field is None:
+        if "field" in options:
+            raise UsageError("a pair has two sides; give target_field too, or a target file")
+        options, target_field = options | {"field": "1"}, 2
+    recipe = PairRecipe(
+        **_shared(batch_size, bos, eos, options),
+        min_length=min_length,
+        max_length=max_length,
+        pad_to_multiple_of=pad_to_multiple_of,
+        decoder_start_id=decoder_start_id,
+    )
+    corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
+    return _batches(recipe, [tokenizer] if target_tokenizer is None else [tokenizer, target_tokenizer], corpus, options)
+
+
+def causal_batches(
+    tokenizer: Tokenizer | StrPath,
+    source: Paths | None = None,
+    *,
+    batch_size: int,
+    length: int,
+    bos: bool = False,
+    eos: bool = True,
+    **options: Unpack[BatchOptions],
+) -> Batches:
+    """Documents packed end to end into rows of `length`: `input_ids`, `attention_mask`, `labels`, `position_ids`
+    and `document_ids`.
+
+    `labels` are not shifted, and are -100 at each document's first token. `position_ids` start again at each
+    document and each row. `document_ids` number a row's documents from 1, and are 0 in the last row's padding.
+    """
+    require_range("length", length or 0, 1, MAX_LENGTH)
+    recipe = CausalRecipe(**_shared(batch_size, bos, eos, options), length=length)
+    return _batches(recipe, [tokenizer], _corpus(source, None, 1, options), options)
+
+
+def _shared(batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dict[str, Any]:
+    for name in options.keys() - BatchOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    require_range("batch_size", batch_size or 0, 1, MAX_LENGTH)
+    require_range("pad_id", options.get("pad_id"), 0, MAX_ID)
+    defaults = {
+        "drop_last": False,
+        "add_special_tokens": True,
+        "literal_special": False,
+        "pad_id": None,
+        "dropout": None,
+    }
+    chosen = {name: options.get(name, default) for name, default in defaults.items()}
+    return {"batch_size": batch_size, "bos": bos, "eos": eos, **chosen}
+
+
+def _corpus(source: Paths | None, target: Paths | None, each: int, options: BatchOptions, **more: Any) -> Corpus:
+    reading = {name: value for name, value in options.items() if name in ReadingOptions.__annotations__}
+    items, glob = options.get("texts"), options.get("glob")
+    if (source is None) == (items is None) or isinstance(items, str):
+        raise UsageError("give either the paths of files, or texts= with an iterable of texts")
+    if items is not None and (target is not None or glob or reading.keys() - {"errors"} or more.get("target_field")):
+        raise UsageError("texts are taken as they are; leave out the options for reading files")
+    chosen = replace(read_options(cast(ReadingOptions, reading)), **more)
+    return Corpus(_paths(source), _paths(target), [glob] if glob else [], chosen, items, each)
+
+
+def _paths(paths: Paths | None) -> list[str]:
+    if paths is None:
+        return []
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not (isinstance(listed, Sequence) and listed and all(isinstance(path, str | os.PathLike) for path in listed)):
+        raise UsageError("expected a path or a list of paths; give texts that are in memory as texts=")
+    return [os.fspath(path) for path in listed]
+
+
+def _batches(recipe: Recipe, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
+    tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
+    if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
+        raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
+    if (options.get("rank") is None) != (options.get("world_size") is None):
+        raise UsageError("rank and world_size go together; give both")
+    rank, world_size = (options["rank"], options["world_size"]) if options.get("rank") is not None else pytorch.rank()
+    shuffle, seed = options.get("shuffle") or 0, options.get("seed") or 0
+    require_range("world_size", world_size, 1, 1 << 24)
+    require_range("rank", rank, 0, world_size - 1)
+    require_range("shuffle", shuffle, 0, 1 << 32)
+    require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
+    require_range("jobs", options.get("jobs"), 1, 1 << 16)
+    return Batches(
+        recipe,
+        corpus,
+        tokenizers,
+        shuffle=_DEFAULT_SHUFFLE if shuffle is True else int(shuffle),
+        seed=int(seed),
+        share=Share(int(rank), int(world_size)),
+        jobs=options.get("jobs"),
+    )

@@ -1,0 +1,46 @@
+"""A saved position in a stream of batches, as plain data that JSON can hold."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokcli.batches.cursor import Position
+from tokcli.batches.feed import Place
+from tokcli.errors import UsageError
+
+FORMAT, VERSION = "tokcli-batches-state", 1
+
+
+class State(NamedTuple):
+    epoch: int
+    workers: int = 1
+    positions: Mapping[int, Position] = {}  # by worker; one that is missing has not begun
+    next_worker: int = 0  # whose batch is due
+
+    def to_dict(self, order: dict[str, Any]) -> dict[str, Any]:
+        """`order` is all that the order of the examples depends on."""
+        positions = [
+            {"worker": worker, **position.place._asdict(), "rest": position.rest.tolist()}
+            for worker, position in sorted(self.positions.items())
+        ]
+        return {"format": FORMAT, "version": VERSION, "order": order, **self._asdict(), "positions": positions}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], order: dict[str, Any]) -> "State":
+        try:
+            if saved["format"] == FORMAT and saved["version"] > VERSION:
+                raise UsageError(f"this position has version {saved['version']}; upgrade tokcli to restore it")
+            if changed := [name for name in order if saved["order"][name] != order[name]]:
+                raise UsageError(f"this position was saved with another {' and '.join(changed)}; use the same again")
+            positions = {
+                int(entry["worker"]): Position(
+                    Place(*(int(entry[name]) for name in Place._fields)), np.array(entry["rest"], np.int32)
+                )
+                for entry in saved["positions"]
+            }
+            return cls(int(saved["epoch"]), int(saved["workers"]), positions, int(saved["next_worker"]))
+        except UsageError:
+            raise
+        except (LookupError, TypeError, ValueError, OverflowError):
+            raise UsageError("this is not a saved position; give what state_dict returned") from None

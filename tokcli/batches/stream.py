@@ -1,0 +1,217 @@
+"""The stream of batches that users hold."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokcli.batches import pytorch
+from tokcli.batches.cursor import Cursor, Position
+from tokcli.batches.feed import Feed, Group, LiveFeed, Place, Share
+from tokcli.batches.recipes import Corpus, Recipe
+from tokcli.batches.state import State
+from tokcli.errors import UsageError, plural, quote, require_range, warn
+from tokcli.execution.threads import ordered_map, thread_count
+from tokcli.models.dropout import mix
+from tokcli.tasks.encode import Totals, warn_of_losses
+from tokcli.tasks.examples import ExampleMaker, Examples
+from tokcli.tokenizer import Tokenizer
+
+Loaded = TypeVar("Loaded")
+
+_DEFAULT_THREADS = 2  # they outrun any model, and each has a word cache
+
+
+class _TrackedBatch(dict[str, NDArray[np.int64]]):
+    """It brings its worker's position back through a DataLoader."""
+
+    origin: tuple[int, int, Position]
+
+
+class Batches:
+    """Dicts of NumPy arrays, tokenized as they are asked for. Each loop over it is one pass over the data.
+
+    Made by `padded_batches`, `pair_batches` or `causal_batches`. If PyTorch has been imported by then, it is an
+    IterableDataset: give it to `DataLoader(batches, batch_size=None)`, and each worker takes its own share.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        corpus: Corpus,
+        tokenizers: list[Tokenizer],
+        *,
+        shuffle: int,
+        seed: int,
+        share: Share,
+        jobs: int | None,
+    ) -> None:
+        self._recipe, self._corpus, self._tokenizers = recipe, corpus, tokenizers
+        self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
+        self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
+        self._changes = 0  # a running loop starts afresh from `_state` when this moves
+        self._is_tracked = self._has_run = False
+        self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
+        self._maker: tuple[tuple[int, ...], ExampleMaker] | None = None
+        self._current_maker()  # so that a bad option is refused at once
+        described = json.dumps([corpus.outline(), asdict(corpus.options)]).encode()
+        self._order = {
+            "input": hashlib.sha256(described).hexdigest()[:16],
+            "shuffle": shuffle,
+            "seed": seed,
+            "rank": share.number,
+            "world_size": share.of,
+        }
+        pytorch.register_dataset(Batches)
+
+    def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
+        number, workers = pytorch.worker() or (0, 1)
+        if not self._is_repeatable and (self._has_run or pytorch.worker()):
+            raise UsageError("a pipe or an iterator gives one loop, and with no workers; give files or a list")
+        if self._start.positions and pytorch.worker() and not self._is_tracked and self._restorer != os.getpid():
+            raise UsageError("workers would start every loop from the restored position; loop over track(loader)")
+        self._has_run = True
+        state, self._start = self._start, State(self._start.epoch)
+        self._state = self._fitted(state, workers)
+        return self._batches(self._state, (number + state.next_worker) % workers)
+
+    @property
+    def epoch(self) -> int:
+        """That of the next loop, which a restored position sets too."""
+        return self._start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose another shuffle for the loops that follow. A position restored in this epoch still holds."""
+        require_range("the epoch", epoch, 0, 1 << 62)
+        if epoch < self._start.epoch and self._start.positions:
+            warn(f"set_epoch({epoch}) drops the position restored in epoch {self.epoch}; count on from batches.epoch")
+        if epoch != self._start.epoch:
+            self._start = State(int(epoch))
+            self._state = self._start
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the latest batch. With DataLoader workers, loop over `track(loader)` to have it here."""
+        return self._state.to_dict(self._order)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next loop go on from a saved position."""
+        self._start = self._state = State.from_dict(state, self._order)
+        self._changes, self._restorer = self._changes + 1, os.getpid()
+
+    def set_tokenizer(self, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None = None) -> None:
+        """Go on with an extended tokenizer, from the next document that has not been begun."""
+        if target_tokenizer is not None and self._corpus.documents_each == 1:
+            raise UsageError("only pairs have a target tokenizer; leave it out")
+        old = self._tokenizers
+        new = [tokenizer, target_tokenizer] if target_tokenizer else [tokenizer, *old[1:]]
+        for before, after in ((old[0], new[0]), (old[-1], new[-1])):
+            _require_extension(before, after)
+        self._recipe.maker(new, self._seed)
+        self._tokenizers, self._maker = new, None
+        self._changes += 1
+
+    def track(self, loader: Iterable[Loaded]) -> Iterator[Loaded]:
+        """The batches of a DataLoader over this stream, such that the methods above work although workers run."""
+        if getattr(loader, "dataset", self) is not self or getattr(loader, "persistent_workers", False):
+            raise UsageError("track takes a DataLoader over this very stream, without persistent_workers")
+        self._is_tracked, self._state, changes = True, self._start, None
+        try:
+            while changes != self._changes:
+                changes, self._start = self._changes, self._state
+                state = self._state
+                for batch in loader:
+                    if not isinstance(batch, _TrackedBatch):
+                        raise UsageError("track needs the batches as they are; use batch_size=None and no collate_fn")
+                    worker, workers, position = batch.origin
+                    state = State(state.epoch, workers, {**state.positions, worker: position}, (worker + 1) % workers)
+                    self._state = state
+                    yield dict(batch)  # type: ignore[misc]
+                    if changes != self._changes:
+                        break
+        finally:
+            self._is_tracked, self._start = False, State(self._start.epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_maker": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pytorch.register_dataset(Batches)  # a spawned worker has a class of its own
+
+    def _fitted(self, state: State, workers: int) -> State:
+        if state.positions and state.workers != workers:
+            raise UsageError(f"this position was saved with {plural(state.workers, 'worker')}; use as many again")
+        return state._replace(workers=workers)
+
+    def _batches(self, state: State, worker: int) -> Generator[dict[str, NDArray[np.int64]], None, None]:
+        totals, run, changes = Totals(), None, self._changes
+        live: LiveFeed | None = None
+        while run != (self._changes, os.getpid()):  # a forked child has none of the threads that were at work
+            if changes != self._changes and self._state is self._start:
+                state, self._start = self._fitted(self._state, state.workers), State(self._state.epoch)
+            changes, maker = self._changes, self._current_maker()
+            run, start = (changes, os.getpid()), state.positions.get(worker, Position())
+            if not self._is_repeatable:
+                live = live or LiveFeed(self._groups(maker, state, worker, start.place), maker.documents_each)
+            groups = live.groups(start.place) if live else self._groups(maker, state, worker, start.place)
+            with closing(Cursor(self._encoded(maker, groups), start, totals)) as cursor:
+                while run == (self._changes, os.getpid()) and (arrays := self._recipe.next_batch(cursor, maker)):
+                    position = cursor.position
+                    self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
+                    if self._is_tracked:
+                        arrays = _TrackedBatch(arrays)
+                        arrays.origin = worker, state.workers, position
+                    yield arrays
+        warn_of_losses(totals)
+        if totals.cut_off:
+            warn(f"max_length cut off {plural(totals.cut_off, 'token')}")
+
+    def _current_maker(self) -> ExampleMaker:
+        epoch = self._state.epoch
+        key = os.getpid(), epoch if self._maker and self._maker[1].dropout else 0
+        if self._maker is None or self._maker[0] != key:
+            maker = self._recipe.maker(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
+            self._maker = (os.getpid(), epoch if maker.dropout else 0), maker
+        return self._maker[1]
+
+    def _groups(self, maker: ExampleMaker, state: State, worker: int, start: Place) -> Iterator[Group]:
+        readers, share = self._corpus.readers(), Share(worker, state.workers)
+        feed = Feed(readers, maker.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
+        return feed.groups(start, self._recipe.seams(maker, self._corpus.options.errors))
+
+    def _encoded(self, maker: ExampleMaker, groups: Iterator[Group]) -> Generator[tuple[Group, Examples], None, None]:
+        def new_worker() -> Callable[[Group], tuple[Group, Examples]]:
+            make = maker.new_worker()
+
+            def work(group: Group) -> tuple[Group, Examples]:
+                def place(document: int) -> str:
+                    return "{} {}".format(*group.origins[document // maker.documents_each])
+
+                return group, make(group.documents, place, group.start.number + group.start.taken)
+
+            return work
+
+        return ordered_map(new_worker, groups, self._threads(maker))
+
+    def _threads(self, maker: ExampleMaker) -> int:
+        """An iterable is drawn on the caller's thread, since a database cursor or the like may belong to it."""
+        if self._corpus.items is not None or not self._is_repeatable or (self._jobs is None and pytorch.worker()):
+            return 1
+        return maker.threads(self._jobs or min(thread_count(None, is_compiled=True), _DEFAULT_THREADS))
+
+
+def _require_extension(old: Tokenizer, new: Tokenizer) -> None:
+    if not isinstance(new, Tokenizer):
+        raise UsageError(f"expected a Tokenizer, found {quote(new)}; load it with tokcli.load")
+    for id_, token in old._pipeline.tokens.items():
+        if new.id_to_token(id_) != token:
+            raise UsageError(
+                f"the new tokenizer does not keep the id {id_} for {quote(token)}, so the model would misread it; "
+                "make it with Trainer(extend=...)"
+            )

@@ -1,0 +1,90 @@
+"""Plain text: a document for each line, each paragraph, each stretch between separators, or the whole file."""
+
+import re
+from collections import Counter
+
+from tokcli.corpus.batch import Batch, Repairs
+from tokcli.corpus.framing import BLANK_LINE, Block, Delimiter
+from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack
+from tokcli.storage.text import bad_byte, count_bad_bytes, first_bad_byte
+from tokcli.text.byte_alphabet import to_bytes
+
+_VERBS = {"replace": "replaced", "skip": "skipped", "bytes": "passed through"}
+_LEADING_BLANK_LINES = re.compile(rb"(?:[ \t\r]{0,1000}(?:\n|\Z))*+")
+_TRAILING_BLANK_LINE = re.compile(rb"\n[ \t\r]{0,1000}\Z")
+
+
+def mend(block: Block, errors: str) -> tuple[bytes, Repairs]:
+    """The block's bytes under an error policy. Here `skip` drops bytes, not documents."""
+    data = block.data
+    at = None if is_utf8(data) else first_bad_byte(data)
+    if at is None:
+        return data, Counter()
+    if errors == "strict":
+        line = block.lines_before() + block.line + data.count(b"\n", 0, at)
+        raise bad_byte(block.name, line, block.offset + at, data[at])
+    repairs = Counter({(_VERBS[errors], "bad byte"): count_bad_bytes(data)})
+    if errors != "bytes":
+        data = data.decode(errors="replace" if errors == "replace" else "ignore").encode()
+    return data, repairs
+
+
+def parse_document(block: Block, errors: str) -> Batch:
+    data, repairs = mend(block, errors)
+    documents = Documents(data, pack([len(data)]), 0, block.resumes, block.continues)
+    return Batch(documents, block.name, [block.line], len(block.data), repairs)
+
+
+def parse_lines(block: Block, errors: str, *, keep_cr: bool, keep_lf: bool) -> Batch:
+    """Training keeps one LF on each line, as HF's trainer does."""
+    if block.continues:
+        return parse_document(block, errors)
+    numbers = None
+    if errors == "skip" and not is_utf8(block.data):
+        lines = block.data.split(b"\n")
+        lines = [line + b"\n" for line in lines[:-1]] + [lines[-1]] * bool(lines[-1])
+        numbers = [block.line + index for index, line in enumerate(lines) if is_utf8(line)]
+        data = b"".join(lines[number - block.line] for number in numbers)
+        repairs = Counter({("skipped", "bad line"): len(lines) - len(numbers)})
+    else:
+        data, repairs = mend(block, errors)
+    if not keep_cr and b"\r" in data:
+        data = data.replace(b"\r\n", b"\n")
+    if data and not data.endswith(b"\n"):
+        data += b"\n"
+    documents = Documents(data, line_ends(data), 0 if keep_lf else 1, block.resumes)
+    starts = numbers or range(block.line, block.line + documents.size)
+    return Batch(documents, block.name, starts, len(block.data), repairs)
+
+
+def separator_delimiter(separator: str, *, keep_cr: bool) -> Delimiter:
+    data = to_bytes(separator)
+    pattern = re.escape(data) if keep_cr else rb"\r?\n".join(map(re.escape, data.split(b"\n")))
+    return Delimiter(re.compile(pattern), len(data) + data.count(b"\n"))
+
+
+def parse_delimited(block: Block, errors: str, delimiter: Delimiter, *, keep_cr: bool, is_first: bool) -> Batch:
+    """Nothing before the first separator, or after the last, is not a document; nor is a final line end."""
+    assert delimiter.pattern
+    data, repairs = (block.data, Counter()) if errors == "skip" else mend(block, errors)
+    texts, starts = [], []
+    line, done = block.line, 0
+    spans = [match.span() for match in delimiter.pattern.finditer(data)]
+    for start, end in (*spans, (len(data), len(data))):
+        text, is_last = data[done:start], start == len(data)
+        if delimiter is BLANK_LINE and not block.continues:
+            text = _TRAILING_BLANK_LINE.sub(b"\n", text) if is_last else text + b"\n"
+        if delimiter is BLANK_LINE and not block.resumes and (blank := _LEADING_BLANK_LINES.match(text)):
+            text = text[blank.end() :]
+        text = text if keep_cr else text.replace(b"\r\n", b"\n")
+        if (is_last or delimiter is BLANK_LINE) and not block.continues:
+            text = text.removesuffix(b"\n")
+        may_be_empty = delimiter is not BLANK_LINE and not is_last and (done > 0 or not is_first)
+        if errors == "skip" and not is_utf8(text):
+            repairs["skipped", "bad document"] += 1
+        elif text or may_be_empty or (done == 0 and (block.resumes or block.continues)):
+            texts.append(text)
+            starts.append(line)
+        line, done = line + data.count(b"\n", done, end), end
+    documents = Documents.of(texts)._replace(resumes=block.resumes, continues=block.continues)
+    return Batch(documents, block.name, starts, len(block.data), repairs)

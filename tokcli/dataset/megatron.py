@@ -1,0 +1,119 @@
+"""The .idx file of Megatron-Core's IndexedDataset. fairseq's, which has no document boundaries, is read too."""
+
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokcli.errors import InputError, OutputError
+from tokcli.storage.output import Write, reporting_failure
+
+MAGIC = b"MMIDIDX\0\0"
+
+_START = struct.Struct("<9sQBQ")  # the magic, the version, the dtype's code, the number of sequences
+_CODES = {2: 8, 4: 4}  # by width: uint16 and int32
+_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_MAX_LENGTH = (1 << 31) - 1
+_SLICE = 1 << 18  # entries handled at a time
+
+
+class IndexWriter:
+    """Each document is one sequence, or none if it is empty. Lengths wait in a file, so memory stays flat."""
+
+    def __init__(self, name: str, width: int) -> None:
+        self._name, self._width = name, width
+        with reporting_failure(name):
+            self._lengths = tempfile.TemporaryFile(dir=os.path.dirname(name) or ".")  # noqa: SIM115
+        self._documents = self._sequences = self._unfinished = 0
+
+    def add(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:
+        """Documents that end at `ends`, the first of which begins at `start`; or a part of one."""
+        lengths = np.diff(np.asarray(ends, np.int64), prepend=start - self._unfinished)
+        if lengths.max(initial=0) > _MAX_LENGTH:
+            raise OutputError(f"{self._name}: a document has over {_MAX_LENGTH:,} tokens; choose a smaller --unit")
+        self._unfinished = 0 if closes else int(lengths[-1])
+        if closes:
+            self._documents += len(lengths)
+            self._sequences += int(np.count_nonzero(lengths))
+            with reporting_failure(self._name):
+                self._lengths.write(lengths.astype("<i4").tobytes())
+
+    def write(self, write: Write) -> None:
+        write(_START.pack(MAGIC, 1, _CODES[self._width], self._sequences) + struct.pack("<Q", self._documents + 1))
+        for lengths in self._slices():
+            write(lengths[lengths > 0].tobytes())
+        tokens = sequences = 0
+        for lengths in self._slices():
+            starts = tokens + np.cumsum(lengths, dtype=np.int64) - lengths
+            write((starts[lengths > 0] * self._width).astype("<i8").tobytes())
+            tokens += int(lengths.sum(dtype=np.int64))
+        write(bytes(8))
+        for lengths in self._slices():
+            write((sequences + np.cumsum(lengths > 0)).astype("<i8").tobytes())
+            sequences += int(np.count_nonzero(lengths))
+
+    def close(self) -> None:
+        self._lengths.close()
+
+    def _slices(self) -> Iterator[NDArray[np.int32]]:
+        with reporting_failure(self._name):
+            self._lengths.seek(0)
+            while data := self._lengths.read(4 * _SLICE):
+                yield np.frombuffer(data, "<i4")
+
+
+class Index:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            data = np.memmap(path, np.uint8, "r")
+            magic, version, code, sequences = _START.unpack(data[: _START.size].tobytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}; Megatron's ids need their .idx file") from None
+        except (ValueError, struct.error):
+            raise self._damaged("it is too short") from None
+        if (magic, version) != (MAGIC, 1) or code not in _DTYPES:
+            raise self._damaged("its header is not that of an index of ids")
+        self.dtype = _DTYPES[code]
+        self._width = int(self.dtype[2])
+        is_fairseq = len(data) == _START.size + 12 * sequences
+        at = _START.size + 8 * (not is_fairseq)
+        boundaries = 0 if is_fairseq else int.from_bytes(data[_START.size : at].tobytes(), "little")
+        if len(data) - at - 12 * sequences - 8 * boundaries not in (0, sequences):  # multimodal data adds modes
+            raise self._damaged("its size does not fit its header")
+        self._lengths = np.frombuffer(data, "<i4", sequences, at)
+        self._starts = np.frombuffer(data, "<i8", sequences, at + 4 * sequences)
+        self._boundaries = None if is_fairseq else np.frombuffer(data, "<i8", boundaries, at + 12 * sequences)
+        self.tokens = self._checked_total()
+
+    def document_ends(self) -> Iterator[int]:
+        """In tokens."""
+        count, previous = len(self._lengths), 0
+        last = count if self._boundaries is None else len(self._boundaries) - 1
+        for at in range(1, last + 1, _SLICE):
+            stop = min(at + _SLICE, last + 1)
+            bounds = np.arange(at, stop) if self._boundaries is None else self._boundaries[at:stop]
+            if (np.diff(bounds, prepend=previous) < 0).any() or bounds[-1] > count:
+                raise self._damaged("its documents are out of order")
+            ends = np.full(len(bounds), self.tokens)
+            ends[bounds < count] = self._starts[bounds[bounds < count]] // self._width
+            yield from ends.tolist()
+            previous = int(bounds[-1])
+        if previous != count:
+            raise self._damaged("its documents leave out sequences")
+
+    def _checked_total(self) -> int:
+        total = 0
+        for at in range(0, len(self._lengths), _SLICE):
+            lengths = self._lengths[at : at + _SLICE].astype(np.int64)
+            starts = total + np.cumsum(lengths) - lengths
+            if (lengths < 0).any() or (starts * self._width != self._starts[at : at + _SLICE]).any():
+                raise self._damaged("its sequences do not follow one another")
+            total += int(lengths.sum())
+        return total
+
+    def _damaged(self, problem: str) -> InputError:
+        return InputError(f"{self._path}: {problem}; copy the file again, or give --format bin to ignore it")

@@ -1,0 +1,1 @@
+"""These modules find files of ids and read them in blocks."""

@@ -1,0 +1,1 @@
+"""These modules write shards and their manifest, and resume a run that was killed."""

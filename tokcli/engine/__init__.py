@@ -1,1 +1,0 @@
-"""Jobs over many documents: threads, order and progress."""

@@ -1,1 +1,0 @@
-"""Batches that are tokenized while a model trains."""

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, which hold a tokenizer in their metadata."""

@@ -1,0 +1,1 @@
+"""Hugging Face's files: tokenizer.json, its config, bare vocabularies and merges, and the Hub."""

@@ -1,0 +1,105 @@
+"""HF's tokenizer.json. Versions 1.0 and 2.0 are read; 1.0, which every release reads, is written."""
+
+import contextlib
+import re
+from typing import Any
+
+import orjson
+
+from tokcli.errors import TokenizerError, quote, warn
+from tokcli.formats.hf.model_json import Decimal, model_json, read_model
+from tokcli.formats.text_files import parse_json
+from tokcli.kernels.model_tables import Tables, lift_tables
+from tokcli.pipeline.added_tokens import AddedToken, assign_ids
+from tokcli.pipeline.definition import COMPONENTS, Definition
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.spec import Json, Spec, refuse
+
+_KEPT = ("truncation", "padding")  # never applied, but saved again
+_KEYS = {"version", "added_tokens", "model", *_KEPT, *COMPONENTS}
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
+
+
+def read_tokenizer_json(data: bytes) -> Definition:
+    if lifted := lift_tables(data):
+        with contextlib.suppress(TokenizerError):  # the long way names the right line
+            document = parse_json(lifted[0])
+            has_prefix = lifted[1].merge_ids and document["model"].get("continuing_subword_prefix")
+            if document.get("version", "1.0") == "1.0" and not has_prefix:
+                return _read_definition(document, lifted[1])
+    return _read_definition(_parse_document(data))
+
+
+def _parse_document(data: bytes) -> Any:
+    if _LIST_VOCAB.search(data):  # Unigram's scores have to be seen as they were written
+        import json
+
+        if _ESCAPED_SURROGATE.search(data):
+            parse_json(data)  # it refuses a lone one, which `json` lets through
+        try:
+            return json.loads(data.decode(), parse_float=Decimal)
+        except (ValueError, RecursionError):
+            pass  # orjson words the error
+    return parse_json(data)
+
+
+def _read_definition(document: Any, tables: Tables | None = None) -> Definition:
+    spec = Spec(document, "")
+    if "model" not in spec.value:
+        raise TokenizerError('this JSON has no "model"; name a tokenizer.json or a model directory')
+    roles: dict[str, str | None] = {}
+    if spec.choice("version", ("1.0", "2.0"), "1.0") == "2.0":
+        from tokcli.formats.hf.tokenizer_json_v2 import as_version_1
+
+        document, roles = as_version_1(spec)
+        spec = Spec(document, "")
+    for key in spec.value.keys() - _KEYS:
+        refuse(quote(key), "an unknown part of the tokenizer", "tokcli cannot run it exactly")
+    model = read_model(spec.child("model"), tables)
+    declared = [(token.optional("id", int), read_added_token(token)) for token in spec.children("added_tokens", [])]
+    components = {name: spec.value.get(name) for name in (*_KEPT, *COMPONENTS)}
+    definition = Definition(model, components, tuple(token for _, token in declared), roles)
+    warn_of_moved_ids(definition, declared)
+    return definition
+
+
+def read_added_token(spec: Spec, *, special: bool = False) -> AddedToken:
+    special = spec.get("special", bool, special)
+    return AddedToken(
+        spec.get("content", str),
+        single_word=spec.get("single_word", bool, False),
+        lstrip=spec.get("lstrip", bool, False),
+        rstrip=spec.get("rstrip", bool, False),
+        normalized=spec.get("normalized", bool, not special),
+        special=special,
+    )
+
+
+def warn_of_moved_ids(definition: Definition, declared: list[tuple[int | None, AddedToken]]) -> None:
+    ids = {token.content: id_ for id_, token in assign_ids(definition.added_tokens, definition.model).items()}
+    for id_, token in declared:
+        if id_ is not None and ids.get(token.content, id_) != id_:
+            warn(
+                f"the added token {quote(token.content)} is listed with id {id_} but gets {ids[token.content]}, "
+                "as in HF; put it in the model's vocabulary to fix its id"
+            )
+            return
+
+
+def tokenizer_json(pipeline: Pipeline) -> bytes:
+    return orjson.dumps(tokenizer_document(pipeline), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def tokenizer_document(pipeline: Pipeline) -> Json:
+    definition = pipeline.definition
+    # In the order given, which the ids depend on. A token whose id another has taken still uses up a number.
+    ids = {token.content: id_ for id_, token in pipeline.added.items()}
+    added = [{"id": ids.get(token.content, 0), **token._asdict()} for token in definition.added_tokens]
+    return {
+        "version": "1.0",
+        **{name: definition.components.get(name) for name in _KEPT},
+        "added_tokens": added,
+        **pipeline.components,
+        "model": model_json(definition.model),
+    }

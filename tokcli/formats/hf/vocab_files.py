@@ -1,0 +1,58 @@
+"""vocab.json with merges.txt, and vocab.txt: writing them, and reading them back with their companion."""
+
+import os
+
+from tokcli.errors import quote
+from tokcli.formats.codes.merges import read_codes_with_companion
+from tokcli.formats.companion import companion_file, with_companion
+from tokcli.formats.export import Export, cannot_hold, filler, kind_of, tokens_by_id
+from tokcli.formats.hf.bare_files import Merges, read_vocab, splittable_merges, vocab_json
+from tokcli.formats.hf.model_json import model_json, read_model
+from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import FastBpe
+from tokcli.models.wordpiece import WordPiece
+from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.spec import Json, Spec
+
+
+def write_vocab_merges(pipeline: Pipeline, name: str) -> Export:
+    model = pipeline.model
+    if not isinstance(model, Bpe | FastBpe):
+        cannot_hold("merges.txt", f"a {kind_of(model)} model, only BPE")
+    lines, losses = splittable_merges(model.merges, "merges.txt")
+    merges = "".join(f"{line}\n" for line in ("#version: 0.2", *lines)).encode()
+    vocab = model.vocab | {token.content: id_ for id_, token in pipeline.added.items()}
+    more: Json = (
+        {"model": _settings(pipeline)} if isinstance(model, Bpe) else {"unk_token": model.unk_token, "vocab": vocab}
+    )
+    files = {name: merges, "vocab.json": vocab_json(vocab)}
+    return Export(files | companion_file(name, merges, pipeline, **more), losses)
+
+
+def write_vocab_txt(pipeline: Pipeline, name: str) -> Export:
+    if not isinstance(pipeline.model, WordPiece):
+        cannot_hold("vocab.txt", f"a {kind_of(pipeline.model)} model, only WordPiece")
+    tokens = tokens_by_id(pipeline)
+    unfit = {id_ for id_, token in enumerate(tokens) if token and ("\n" in token or token != token.rstrip(" \t\r"))}
+    losses = [
+        f"vocab.txt cannot hold a line end or a final space, as in {quote(tokens[id_])}" for id_ in sorted(unfit)[:1]
+    ]
+    lines = (filler(id_) if not token or id_ in unfit else token for id_, token in enumerate(tokens))
+    content = "".join(f"{line}\n" for line in lines).encode()
+    added = [{"id": id_, **token._asdict()} for id_, token in sorted(pipeline.added.items()) if id_ not in unfit]
+    return Export(
+        {name: content} | companion_file(name, content, pipeline, model=_settings(pipeline), added_tokens=added), losses
+    )
+
+
+def read_with_companion(path: str, merges: Merges | None, vocab_path: str | None, spec: Spec) -> Definition:
+    if merges and "vocab" in spec.value:
+        return read_codes_with_companion(merges, spec)
+    vocab = read_vocab(vocab_path or (os.path.join(os.path.dirname(path), "vocab.json") if merges else path))
+    tables = {"vocab": vocab, "merges": merges.lines} if merges else {"vocab": vocab}
+    return with_companion(read_model(Spec(spec.get("model", dict) | tables, "model")), spec)
+
+
+def _settings(pipeline: Pipeline) -> Json:
+    return {key: value for key, value in model_json(pipeline.model).items() if key not in ("vocab", "merges")}

@@ -1,1 +1,0 @@
-"""Ids to and from text and binary files."""

@@ -1,0 +1,1 @@
+"""The encode job turns a corpus into files of ids."""

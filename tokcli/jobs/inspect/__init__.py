@@ -1,0 +1,1 @@
+"""The inspect job describes tokenizers and measures them on text."""

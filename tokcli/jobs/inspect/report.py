@@ -1,0 +1,162 @@
+"""The report that `inspect` shows, as plain data. `--json` prints it as it is."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+
+from tokcli.analysis import segments
+from tokcli.analysis.profile import outline, profile
+from tokcli.analysis.replacement import compare
+from tokcli.analysis.sweep import Sweep
+from tokcli.analysis.tally import Tally, TextCounts, figures, pooled, ratio
+from tokcli.analysis.vocabulary import Vocabulary
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source
+from tokcli.errors import InputError, UsageError, warn
+from tokcli.formats.export import kind_of
+from tokcli.kernels.blocks import utf8
+from tokcli.models.bpe import Bpe
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.spec import Json
+from tokcli.progress import Progress
+from tokcli.runtime.encoder import EncoderPlan
+from tokcli.tasks.measure import Measured, Measurer
+
+VERSION = 1
+ALL_CORPORA = "all corpora"
+
+
+class Subject:
+    """One tokenizer, and its part of the report."""
+
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self.name, self.pipeline, self.vocabulary = name, pipeline, Vocabulary(pipeline)
+        self.data: Json = outline(name, pipeline) | {"corpora": []}
+        self.sweep: Sweep | None = None
+        self.sizes: Sequence[int] = ()
+
+    @cached_property
+    def plan(self) -> EncoderPlan:
+        return EncoderPlan(self.pipeline)
+
+    def add_text(self, text: str, *, add_special: bool, explain: bool) -> None:
+        utf8(text)
+        try:
+            shown = segments.tokenized(self.vocabulary, self.plan.new_encoder(), text, add_special=add_special)
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
+        self._add(shown, explain)
+
+    def add_conversation(self, record: str, template: str | None, *, explain: bool) -> None:
+        from tokcli.chat.conversation import parse_conversation
+        from tokcli.chat.encoder import ChatEncoder
+
+        conversation = parse_conversation(utf8(record), {})
+        encoded = ChatEncoder(self.pipeline, template).encode(
+            conversation, self.plan.new_encoder(), add_generation_prompt=not conversation.has_answer
+        )
+        self._add(segments.conversation(self.vocabulary, encoded.text, encoded.ids, encoded.labels), explain)
+
+    def _add(self, shown: Json, explain: bool) -> None:
+        more = segments.explanation(self.vocabulary, shown["text"]) if explain else {}
+        self.data.setdefault("texts", []).append(shown | more)
+
+    def figures(self, name: str, text: TextCounts, tally: Tally) -> Json:
+        found = figures(name, text, tally, self.vocabulary)
+        if self.sweep:
+            totals = self.sweep.tokens(tally.uses_by_id(self.pipeline.id_limit).tolist(), self.sizes)
+            found["sweep"] = [
+                {"vocab_size": size, "tokens": tokens, "bytes_per_token": ratio(text.bytes, tokens)}
+                for size, tokens in zip(self.sizes, totals, strict=True)
+            ]
+        return found
+
+
+class Inspection:
+    def __init__(self, subjects: list[Subject]) -> None:
+        self.subjects = subjects
+        self.report: Json = {
+            "version": VERSION,
+            "tokenizers": [subject.data for subject in subjects],
+            "comparisons": [],
+        }
+
+    def add_profiles(self) -> None:
+        """And how each later tokenizer compares with the first."""
+        for subject in self.subjects:
+            subject.data |= profile(subject.vocabulary, subject.plan)
+        first, *others = self.subjects
+        for other in others:
+            names = {"first": first.name, "second": other.name}
+            self.report["comparisons"].append(names | compare(first.vocabulary, other.vocabulary))
+
+    def plan_sweep(self, sizes: Sequence[int]) -> None:
+        others = [subject for subject in self.subjects if not isinstance(subject.pipeline.model, Bpe)]
+        if len(others) == len(self.subjects):
+            raise UsageError(
+                f"--sweep needs the merges of a tokenizer.json's BPE, not {kind_of(others[0].pipeline.model)}"
+            )
+        for subject in self.subjects:
+            if subject in others:
+                warn(f"{subject.name} has no merge order, and is left out of the sweep")
+                continue
+            sweep = subject.sweep = Sweep(subject.pipeline)
+            subject.sizes = [size for size in sorted(set(sizes)) if sweep.smallest <= size <= sweep.largest]
+            if len(subject.sizes) < len(set(sizes)):
+                limits = f"{subject.name} can be swept only from {sweep.smallest:,} to {sweep.largest:,} tokens"
+                if not subject.sizes:
+                    raise UsageError(f"{limits}; give --sizes in that range")
+                warn(f"{limits}; the other sizes are left out")
+            subject.sizes = subject.sizes or sweep.usual_sizes()
+            subject.data["sweep_is_exact"] = sweep.is_exact
+
+    def sample(self, corpora: int) -> Json:
+        """The report with a corpus of no text, which has the name of every figure."""
+        tokenizers = []
+        for subject in self.subjects:
+            blank = figures("", TextCounts(), Tally(), subject.vocabulary)
+            tokenizers.append(subject.data | {"corpora": [blank]} | ({"all_corpora": blank} if corpora > 1 else {}))
+        return self.report | {"tokenizers": tokenizers}
+
+    def add_corpora(
+        self, corpora: list[tuple[str, list[Source]]], options: ReadOptions, jobs: int | None, progress: Progress
+    ) -> None:
+        measurer = Measurer([subject.plan for subject in self.subjects], options, jobs)
+        measured = measurer.run([sources for _, sources in corpora], progress)
+        for (name, _), corpus in zip(corpora, measured, strict=True):
+            if not corpus.text.bytes:
+                raise InputError(f"{name}: there is no text to measure; give a corpus that is not empty")
+            for subject, found in zip(self.subjects, self._ranked(name, corpus), strict=True):
+                subject.data["corpora"].append(found)
+                found["parity"] = ratio(found["tokens"], subject.data["corpora"][0]["tokens"])
+        if len(corpora) > 1:
+            for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
+                subject.data["all_corpora"] = found
+
+    def _ranked(self, name: str, corpus: Measured) -> list[Json]:
+        """Lost text makes a tokenizer look efficient, so only one that keeps it all can be best."""
+        rows = [s.figures(name, corpus.text, tally) for s, tally in zip(self.subjects, corpus.tallies, strict=True)]
+        fewest = min((row["tokens"] for row in rows if not row["loses_text"]), default=None)
+        return [row | {"is_best": not row["loses_text"] and row["tokens"] == fewest} for row in rows]
+
+    def _pooled(self, measured: list[Measured]) -> Measured:
+        text = TextCounts()
+        for corpus in measured:
+            text.add(corpus.text)
+        sizes = (subject.pipeline.id_limit for subject in self.subjects)
+        return Measured(
+            text, [pooled([corpus.tallies[at] for corpus in measured], size) for at, size in enumerate(sizes)]
+        )
+
+
+def is_conversation(text: str) -> bool:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    messages = value.get("messages") or value.get("conversations") if isinstance(value, dict) else value
+    return (
+        isinstance(messages, list)
+        and bool(messages)
+        and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in messages)
+    )

@@ -1,0 +1,1 @@
+"""The train job counts words and learns a tokenizer from them."""

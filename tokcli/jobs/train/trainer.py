@@ -1,0 +1,123 @@
+"""Training from Python."""
+
+import os
+from collections.abc import Iterable
+from typing import IO, Any, Unpack
+
+from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
+from tokcli.corpus.reader import check_formats, open_sources
+from tokcli.corpus.sources import Source, open_stream
+from tokcli.errors import UsageError
+from tokcli.jobs.train.vocabulary import new_job
+from tokcli.kernels.blocks import utf8
+from tokcli.storage.output import StrPath
+from tokcli.tokenizer import Tokenizer, pipeline_of
+from tokcli.training.options import TrainingOptions
+
+
+class Trainer:
+    """Add text in any number of calls, then `train`; add more and train again without counting twice.
+
+    The options are those of `tokcli train`. `like`, `extend`, `prune` and `dictionary_for` take a Tokenizer or
+    what `load` takes.
+    A `weight` multiplies the counts of what one call adds. One thread at a time may use a Trainer.
+
+    Attributes:
+        new_to_old: after extending, the old ids that spell each new id's text.
+        old_to_new: after pruning, the new id of each old id that stays.
+    """
+
+    def __init__(
+        self,
+        model: str | None = None,
+        vocab_size: int | None = None,
+        *,
+        preset: str | None = None,
+        like: Tokenizer | StrPath | None = None,
+        extend: Tokenizer | StrPath | None = None,
+        add: int | None = None,
+        prune: Tokenizer | StrPath | None = None,
+        dictionary_for: Tokenizer | StrPath | None = None,
+        min_frequency: int | None = None,
+        special_tokens: Iterable[str] = (),
+        default_specials: bool = True,
+        bos_token: str | None = None,
+        eos_token: str | None = None,
+        pad_token: str | None = None,
+        normalize: str | None = None,
+        lowercase: bool = False,
+        pattern: str | None = None,
+        split_digits: bool = False,
+        byte_fallback: bool = False,
+        max_token_length: int | None = None,
+        character_coverage: float | None = None,
+        lang: str | None = None,
+        max_words: int | None = None,
+        jobs: int | None = None,
+    ) -> None:
+        options = TrainingOptions(
+            model=model,
+            preset=preset,
+            min_frequency=min_frequency,
+            special_tokens=special_tokens if isinstance(special_tokens, str) else tuple(special_tokens or ()),
+            no_default_specials=not default_specials,
+            bos_token=bos_token,
+            eos_token=eos_token,
+            pad_token=pad_token,
+            normalize=normalize,
+            lowercase=lowercase,
+            pattern=pattern,
+            split_digits=split_digits,
+            byte_fallback=byte_fallback,
+            max_token_length=max_token_length,
+            character_coverage=character_coverage,
+            lang=lang,
+        )
+        self._job = new_job(
+            options,
+            dictionary_for=None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang),
+            like=None if like is None else pipeline_of(like),
+            extending=None if extend is None else pipeline_of(extend),
+            pruning=None if prune is None else pipeline_of(prune),
+            max_words=max_words,
+            jobs=jobs,
+        )
+        self._size = self._job.target_size(vocab_size, add)
+        self.new_to_old: dict[int, list[int]] = {}
+        self.old_to_new: dict[int, int] = {}
+
+    def add_text(self, text: str, *, weight: float = 1) -> None:
+        """One document."""
+        self._job.counts.add_text(utf8(text), weight)
+
+    def add_texts(self, texts: Iterable[str], *, weight: float = 1) -> None:
+        """Any number of documents, drawn as they are needed."""
+        if isinstance(texts, str):
+            raise UsageError("add_texts takes several texts; for one, use add_text")
+        self._job.counts.add_texts(map(utf8, texts), weight)
+
+    def add_file(
+        self, path: StrPath, *, weight: float = 1, glob: str | None = None, **options: Unpack[ReadingOptions]
+    ) -> None:
+        """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it: text, or saved counts."""
+        reading = read_options(options)
+        self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading, takes_counts=True), reading, weight)
+
+    def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
+        """A binary or text stream, read to its end in pieces and left open."""
+        source, reading = open_stream(stream), read_options(options)
+        if source.is_decoded and reading.encoding:
+            raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
+        check_formats([source], reading)
+        self._add([source], reading, weight)
+
+    def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
+        """A tokenizer for all that has been added. A size given here holds for this call only."""
+        is_resized = vocab_size is not None or add is not None
+        result = self._job.train(self._job.target_size(vocab_size, add) if is_resized else self._size)
+        self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new
+        return Tokenizer(result.pipeline)
+
+    def _add(self, sources: list[Source], options: ReadOptions, weight: float) -> None:
+        self._job.check_errors_policy(options.errors)
+        self._job.counts.add_sources(sources, options, weight)

@@ -1,0 +1,48 @@
+// Sixty-four bytes at a time, as one bit each.
+#pragma once
+
+#include "base/buffer.hpp"
+
+#if defined(__SSE2__) || defined(_M_X64)
+#include <emmintrin.h>
+#define TOKCLI_SSE2
+#endif
+
+// A function with this mark is compiled twice, and the loader takes the AVX2 one where the processor has that.
+// It must not throw.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+#define TOKCLI_WITH_AVX2 __attribute__((flatten, target_clones("arch=x86-64-v3", "default")))
+#else
+#define TOKCLI_WITH_AVX2
+#endif
+
+#ifdef __GNUC__
+#define TOKCLI_INLINE inline __attribute__((always_inline))
+#else
+#define TOKCLI_INLINE inline
+#endif
+
+namespace tokcli {
+
+// The top bit of each byte from `at` on, but of none from `end` on. It reads 64 bytes.
+inline u64 top_bits(const u8* at, const u8* end) {
+  u64 bits = 0;
+#ifdef TOKCLI_SSE2
+  for (int i = 0; i < 64; i += 16) {
+    bits |= u64{static_cast<u16>(_mm_movemask_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at + i))))} << i;
+  }
+#else
+  for (int i = 0; i < 64; i += 8) bits |= (load64(at + i) & 0x8080808080808080) * 0x0002040810204081 >> 56 << i;
+#endif
+  return end - at >= 64 ? bits : bits & ((u64{1} << (end - at)) - 1);
+}
+
+// Calls `visit(address)` for each byte whose top bit is set.
+template <class Visit>
+inline void for_each_top_bit(const u8* at, const u8* end, Visit visit) {
+  for (; at < end; at += 64) {
+    for (u64 bits = top_bits(at, end); bits; bits &= bits - 1) visit(at + std::countr_zero(bits));
+  }
+}
+
+}  // namespace tokcli

@@ -1,0 +1,206 @@
+// Rows of ids to and from text and binary. Each function equals its namesake in kernels/rows.py.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "base/utf8.hpp"
+
+namespace tokcli {
+
+struct Rows {
+  std::span<const u32> ids, ends;
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    u32 begin = 0;
+    for (u32 end : ends) {
+      require(begin <= end && end <= ids.size(), "rows out of order");
+      visit(ids.subspan(begin, end - begin));
+      begin = end;
+    }
+  }
+};
+
+struct NewRows {
+  Buffer<u32> ids, ends;
+
+  void append(std::span<const u32> values) { ids.append(values.data(), values.size()); }
+  void end_row() {
+    if (ids.size() >= kNone) throw std::overflow_error("too many ids in a block");
+    ends.push_back(static_cast<u32>(ids.size()));
+  }
+};
+
+struct Frame {
+  std::vector<u32> before, after;
+  std::optional<u32> bos, eos, pad;
+  std::optional<u64> max_length;
+};
+
+// Returns the number of ids that were cut off.
+inline u64 frame_rows(Rows rows, const Frame& frame, NewRows& out) {
+  u64 removed = 0;
+  rows.for_each([&](std::span<const u32> row) {
+    bool has_bos = frame.bos && frame.before.empty() && !row.empty() && row.front() == *frame.bos;
+    row = row.subspan(has_bos);
+    bool has_eos = frame.eos && frame.after.empty() && !row.empty() && row.back() == *frame.eos;
+    row = row.first(row.size() - has_eos);
+    u64 inserted = frame.before.size() + frame.after.size() + frame.bos.has_value() + frame.eos.has_value();
+    require(!frame.max_length || *frame.max_length >= inserted, "no room for the inserted ids");
+    u64 kept = frame.max_length ? std::min<u64>(row.size(), *frame.max_length - inserted) : row.size();
+    removed += row.size() - kept;
+    if (frame.bos) out.ids.push_back(*frame.bos);
+    out.append(frame.before);
+    out.append(row.first(kept));
+    out.append(frame.after);
+    if (frame.eos) out.ids.push_back(*frame.eos);
+    if (frame.pad && frame.max_length) {
+      for (u64 length = kept + inserted; length < *frame.max_length; ++length) out.ids.push_back(*frame.pad);
+    }
+    out.end_row();
+  });
+  return removed;
+}
+
+inline void drop_ids(Rows rows, const std::vector<u32>& sorted_ids, NewRows& out) {
+  rows.for_each([&](std::span<const u32> row) {
+    for (u32 id : row) {
+      if (!std::ranges::binary_search(sorted_ids, id)) out.ids.push_back(id);
+    }
+    out.end_row();
+  });
+}
+
+// Equal to kernels.packing.pack_documents. `out` has room for five arrays of `size`, a multiple of `length`.
+inline void pack_documents(std::span<const u32> ids, std::span<const u8> is_first, size_t length, u32 pad_id,
+                           size_t size, int64_t* out) {
+  constexpr int64_t kIgnored = -100;
+  int64_t *inputs = out, *mask = inputs + size, *labels = mask + size, *positions = labels + size;
+  int64_t* documents = positions + size;
+  for (size_t row = 0; row < ids.size(); row += length) {
+    int64_t position = 0, document = 1;
+    for (size_t at = row; at < std::min(row + length, ids.size()); ++at) {
+      if (is_first[at] && at > row) position = 0, ++document;
+      inputs[at] = ids[at], mask[at] = 1, labels[at] = is_first[at] ? kIgnored : ids[at];
+      positions[at] = position++, documents[at] = document;
+    }
+  }
+  for (size_t at = ids.size(); at < size; ++at) {
+    inputs[at] = pad_id, labels[at] = kIgnored, mask[at] = positions[at] = documents[at] = 0;
+  }
+}
+
+// False where the text is not lines of ids, each ended by LF.
+inline bool parse_ids(std::string_view text, NewRows& out) {
+  if (!text.ends_with('\n')) return text.empty();
+  u32* ids = out.ids.room(text.size() / 2);
+  const u32* row = ids;
+  for (const u8 *at = bytes_of(text), *end = at + text.size(); at < end; ++at) {
+    const u8* start = at;
+    u64 value = 0;
+    for (u32 digit; (digit = *at - '0') < 10; ++at) value = value * 10 + digit;
+    if (at - start > 10 || value > kNone) return false;
+    *ids = static_cast<u32>(value);
+    ids += at > start;
+    if (*at == ' ') continue;
+    if (*at == '\n') {
+      out.ids.set_end(row = ids);
+      out.end_row();
+    } else if (*at == '[' ? ids > row : *at != ',' && *at != ']' && *at != '\t' && *at != '\r') {
+      return false;
+    }
+  }
+  return true;
+}
+
+struct UnknownId : std::runtime_error {
+  UnknownId() : std::runtime_error("an id with no text") {}
+};
+
+// Equal to kernels.id_formatter.PythonSpeller.
+class Speller {
+ public:
+  // Tables for ids in the middle of a row, and for the first, the last and the only one.
+  static constexpr size_t kFirst = 1, kLast = 2;
+
+  explicit Speller(std::string separator) : separator_(std::move(separator)) {}
+
+  // Tables come in the order above. Either there is one, or two (the last id is not special), or four.
+  void add_table(const std::vector<std::optional<std::string_view>>& texts) {
+    require(tables_.size() < 4 && (tables_.empty() || tables_[0].size() == texts.size()), "a table out of turn");
+    auto& table = tables_.emplace_back(texts.size());
+    std::string spelled;
+    for (size_t id = 0; id < texts.size(); ++id) {
+      if (texts[id]) table[id] = entry_for(spelled.assign(*texts[id]).append(separator_));
+    }
+  }
+
+  void spell(Rows rows, std::string_view opening, std::string_view closing, bool has_first, bool has_last,
+             Buffer<u8>& out) const {
+    require(std::has_single_bit(tables_.size()), "a table is missing");
+    const size_t places = ((has_first ? kFirst : 0) | (has_last ? kLast : 0)) & (tables_.size() - 1);
+    rows.for_each([&](std::span<const u32> row) {
+      out.append(bytes_of(opening), opening.size());
+      if (row.size() == 1 || (!places && !row.empty())) {
+        write(tables_[places], row, out);
+      } else if (!row.empty()) {
+        write(tables_[places & kFirst], row.first(1), out);
+        write(tables_[0], row.subspan(1, row.size() - 2), out);
+        write(tables_[places & kLast], row.last(1), out);
+      }
+      if (!row.empty()) out.set_end(out.end() - separator_.size());
+      out.append(bytes_of(closing), closing.size());
+    });
+  }
+
+ private:
+  static constexpr u8 kMaxInline = 15, kLong = 0xFE, kUnknown = 0xFF;
+
+  struct Entry {
+    std::array<u8, kMaxInline> bytes{};  // or the index in `long_texts_`
+    u8 size = kUnknown;
+  };
+
+  Entry entry_for(const std::string& text) {
+    Entry entry;
+    entry.size = text.size() > kMaxInline ? kLong : static_cast<u8>(text.size());
+    if (entry.size == kLong) {
+      u64 index = long_texts_.size();
+      std::memcpy(entry.bytes.data(), &index, sizeof index);
+      long_texts_.push_back(text);
+    } else {
+      std::ranges::copy(text, entry.bytes.begin());
+    }
+    return entry;
+  }
+
+  void write(const std::vector<Entry>& table, std::span<const u32> ids, Buffer<u8>& text) const {
+    constexpr size_t kBatch = 1024;
+    const std::span<const Entry> entries = table;
+    for (size_t first = 0; first < ids.size(); first += kBatch) {
+      u8* out = text.room(kBatch * kMaxInline);
+      for (u32 id : ids.subspan(first, std::min(kBatch, ids.size() - first))) {
+        const u8 size = id < entries.size() ? entries[id].size : kUnknown;
+        if (size <= kMaxInline) [[likely]] {
+          std::memcpy(out, &entries[id], sizeof(Entry));
+          out += size;
+          continue;
+        }
+        if (size == kUnknown) throw UnknownId();
+        const std::string& whole = long_texts_[load64(entries[id].bytes.data())];
+        text.set_end(out);
+        text.append(bytes_of(whole), whole.size());
+        out = text.room(kBatch * kMaxInline);
+      }
+      text.set_end(out);
+    }
+  }
+
+  std::string separator_;
+  std::vector<std::vector<Entry>> tables_;
+  std::vector<std::string> long_texts_;
+};
+
+}  // namespace tokcli

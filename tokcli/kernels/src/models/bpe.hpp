@@ -1,0 +1,160 @@
+// Equal to models.bpe.Bpe.tokenize.
+#pragma once
+
+#include <array>
+#include <unordered_set>
+
+#include "base/pair_map.hpp"
+#include "models/model.hpp"
+
+namespace tokcli {
+
+struct BpeOptions {
+  std::string prefix, suffix;
+  bool has_unk_token, fuse_unk;
+};
+
+class Bpe : public Model {
+ public:
+  static constexpr u32 kContinues = 1, kEnds = 2;
+
+  // `symbols` holds a code point, its place in the word and an id; `merges` a left, a right and a result.
+  // A word among `whole_words` skips the merges.
+  Bpe(const std::vector<std::array<u32, 3>>& symbols, std::span<const u32> merges,
+      const std::unordered_set<u32>& hidden, const Entries& whole_words, u32 unk_id, std::vector<u32> byte_ids,
+      BpeOptions options)
+      : Model(unk_id, std::move(byte_ids)),
+        symbols_(symbols.size() * 2),
+        ranks_(merges, [&](u32 result) { return hidden.empty() || !hidden.contains(result); }),
+        whole_words_(whole_words),
+        options_(std::move(options)) {
+    common_symbols_.fill(kNone);
+    for (auto [point, place, id] : symbols) {
+      require(place <= (kContinues | kEnds), "no place in a word");
+      (point < kCommon ? common_symbols_[point * 4 + place] : symbols_.at(point, place)) = id;
+    }
+  }
+
+  void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
+    const size_t first = ids.size();
+    begin(word, end, ids, space);
+    finish(ids, space);
+    ids.set_end(std::remove(&ids[first], ids.end(), kNone));
+  }
+
+  void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
+    if (u32 id = space.dropout.is_on() ? kNone : whole_words_.find(word, end); id != kNone) return ids.push_back(id);
+    const size_t first = ids.size();
+    spell(word, end, ids, space);
+    const size_t count = ids.size() - first;
+    if (count < 2 || ranks_.is_empty()) return;
+    if (count <= ShortMerges::kMaxSymbols && ranks_.none() < ShortMerges::kRankLimit && !space.dropout.is_on()) {
+      space.short_merges.add(&ids[first], first, static_cast<u32>(count), ranks_);
+    } else {
+      merge_by_queue(&ids[first], static_cast<u32>(count), space);
+    }
+  }
+
+  void finish(Buffer<u32>& ids, ModelSpace& space) const override { space.short_merges.finish(ids.data(), ranks_); }
+
+ private:
+  static constexpr u32 kCommon = 0x200;  // code points, among which are all that spell bytes
+
+  u32 symbol(u32 point, u32 place) const {
+    if (point < kCommon) return common_symbols_[point * 4 + place];
+    const u32* id = symbols_.find(point, place);
+    return id ? *id : kNone;
+  }
+
+  // Most words have only characters of one or two bytes, in no order that a branch could foresee.
+  bool spell_common(const u8* at, const u8* end, Buffer<u32>& ids) const {
+    u32 *out = ids.room(end - at), place = 0, faults = 0;
+    while (at < end) {
+      const u32 lead = at[0], is_wide = lead >> 7, second = at[at + 1 < end];
+      faults |= is_wide & ((lead - 0xC2 >= kCommon / 64 - 2) | !is_continuation(second));
+      const u32 point = (lead ^ ((lead ^ (lead << 6 | (second & 0x3F))) & -is_wide)) % kCommon;
+      at += 1 + is_wide;
+      faults |= (*out++ = common_symbols_[point * 4 + (place | (at >= end) * kEnds)]) == kNone;
+      place = kContinues;
+    }
+    if (!faults) ids.set_end(out);
+    return !faults;
+  }
+
+  void spell(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
+    if (spell_common(word, end, ids)) return;
+    bool unknown_is_due = false;
+    for (const u8* at = word; at < end;) {
+      Char next = decode(at, end);
+      const u8* start = std::exchange(at, at + next.size);
+      u32 place = (start > word ? kContinues : 0) | (at == end ? kEnds : 0);
+      if (const u32 id = symbol(next.point, place); id != kNone) [[likely]] {
+        if (std::exchange(unknown_is_due, false)) ids.push_back(unk_id_);
+        ids.push_back(id);
+        continue;
+      }
+      std::string spelling = place & kContinues ? options_.prefix : "";
+      spelling.append(view_of(start, at)).append(place & kEnds ? options_.suffix : "");
+      if (fall_back(spelling, ids)) continue;
+      if (!options_.has_unk_token) {
+        ++space.dropped;
+        continue;
+      }
+      u32 unk_id = require_unk_id();
+      if (std::exchange(unknown_is_due, true) && !options_.fuse_unk) ids.push_back(unk_id);
+    }
+    if (unknown_is_due) ids.push_back(unk_id_);
+  }
+
+  // It leaves kNone where a symbol was merged into the one before it.
+  void merge_by_queue(u32* ids, u32 count, ModelSpace& space) const {
+    auto &queue = space.queue, &skipped = space.skipped;
+    auto& links = space.links;
+    queue.clear();
+    skipped.clear();
+    links.resize(size_t{count} + 1);
+    auto rank_at = [&](u32 at) {
+      return links[at].after < count ? ranks_.find(ids[at], ids[links[at].after]) : ranks_.none();
+    };
+    auto push = [&](u64 key) {
+      queue.push_back(key);
+      std::ranges::push_heap(queue, std::greater{});
+    };
+    auto offer = [&](u32 at) {
+      if (const u32 rank = rank_at(at); rank != ranks_.none()) push(u64{rank} << 32 | at);
+    };
+    for (u32 at = 0; at < count; ++at) {
+      if (((at + 1) & kPollMask) == 0) space.poll();
+      links[at] = {at - 1, at + 1};
+      offer(at);
+    }
+    for (size_t step = 1; !queue.empty(); ++step) {
+      if ((step & kPollMask) == 0) space.poll();
+      std::ranges::pop_heap(queue, std::greater{});
+      u64 key = queue.back();
+      queue.pop_back();
+      if (space.dropout.is_on() && space.dropout.skips()) {
+        skipped.push_back(key);
+        continue;
+      }
+      for (; !skipped.empty(); skipped.pop_back()) push(skipped.back());
+      u32 at = static_cast<u32>(key);
+      if (rank_at(at) != key >> 32) continue;
+      u32 gone = links[at].after;
+      ids[at] = ranks_.result(key >> 32);
+      ids[gone] = kNone;
+      links[at].after = links[gone].after;
+      links[links[at].after].before = at;
+      if (at > 0) offer(links[at].before);
+      offer(at);
+    }
+  }
+
+  PairMap<u32> symbols_;
+  std::array<u32, kCommon * 4> common_symbols_;
+  MergeRanks ranks_;
+  Trie whole_words_;
+  BpeOptions options_;
+};
+
+}  // namespace tokcli

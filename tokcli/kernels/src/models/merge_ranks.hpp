@@ -1,0 +1,85 @@
+// The rank of the merge of two ids, found with no branch: whether a pair has one cannot be predicted.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "base/slots.hpp"
+
+namespace tokcli {
+
+// A cuckoo table: a pair is at its place in one of two halves. A pair's hash is one to one, and its top bits are the
+// place, so an entry has to keep only the others; the rank takes the room that this leaves.
+class MergeRanks {
+ public:
+  // `merges` holds a left, a right and a result for each rank. Of equal pairs, the last counts.
+  template <class Wanted>
+  MergeRanks(std::span<const u32> merges, Wanted is_wanted) {
+    const size_t count = merges.size() / 3;
+    require(count < size_t{1} << 28, "too many merges");
+    for (size_t rank = 0; rank < count; ++rank) results_.push_back(merges[rank * 3 + 2]);
+    const int least_bits = std::bit_width(count + count / 4 + 16);
+    for (int attempt = 0;; ++attempt) {
+      start(least_bits + attempt / 3);
+      if (fill(merges, is_wanted)) return;
+    }
+  }
+
+  // Greater than every rank.
+  u32 none() const { return none_; }
+
+  bool is_empty() const { return results_.empty(); }
+  u32 result(size_t rank) const { return results_[rank]; }
+  void send_for_result(size_t rank) const { prefetch(results_.data() + std::min(rank, results_.size())); }
+
+  void send_for(u32 left, u32 right) const {
+    for (size_t half = 0; half < 2; ++half) prefetch(&place(half, u64{left} << 32 | right));
+  }
+
+  u32 find(u32 left, u32 right) const {
+    const u64 pair = u64{left} << 32 | right;
+    return static_cast<u32>(std::min({difference(0, pair), difference(1, pair), u64{none_}}));
+  }
+
+ private:
+  void start(int bits) {
+    bits_ = bits;
+    none_ = static_cast<u32>((u64{1} << bits) - 1);
+    for (u64& factor : factors_) factor = (seed_ = scramble(seed_ + kGoldenRatio)) | 1;
+    entries_.emplace(size_t{2} << bits);
+    std::ranges::fill(*entries_, none_);
+  }
+
+  u64& place(size_t half, u64 pair) const {
+    return entries_->begin()[(pair * factors_[half] >> (64 - bits_)) * 2 + half];
+  }
+  u64 check(size_t half, u64 pair) const { return pair * factors_[half] << bits_; }
+  // The rank if the entry is the pair's, and else more than any.
+  u64 difference(size_t half, u64 pair) const { return place(half, pair) ^ check(half, pair); }
+
+  template <class Wanted>
+  bool fill(std::span<const u32> merges, Wanted is_wanted) {
+    constexpr size_t kAhead = 16, kMaxMoves = 200;
+    auto pair_of = [&](size_t rank) { return u64{merges[rank * 3]} << 32 | merges[rank * 3 + 1]; };
+    for (size_t next = merges.size() / 3; next--;) {
+      for (size_t half = 0; half < 2 && next >= kAhead; ++half) prefetch(&place(half, pair_of(next - kAhead)));
+      if (!is_wanted(merges[next * 3 + 2]) || find(merges[next * 3], merges[next * 3 + 1]) != none_) continue;
+      for (size_t rank = next, move = place(0, pair_of(rank)) != none_; rank != none_; ++move) {
+        if (move == kMaxMoves) return false;
+        const u64 pair = pair_of(rank);
+        rank = std::exchange(place(move % 2, pair), check(move % 2, pair) | rank) & none_;
+      }
+    }
+    return true;
+  }
+
+  std::optional<Slots<u64>> entries_;
+  std::vector<u32> results_;
+  std::array<u64, 2> factors_;
+  u64 seed_ = 0;
+  int bits_;
+  u32 none_;
+};
+
+}  // namespace tokcli

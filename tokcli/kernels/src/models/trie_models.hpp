@@ -1,0 +1,130 @@
+// The models that look pieces up in a trie. Each equals `tokenize` of its namesake in models/.
+#pragma once
+
+#include <cmath>
+
+#include "models/model.hpp"
+
+namespace tokcli {
+
+class WordLevel : public Model {
+ public:
+  WordLevel(const Entries& pieces, u32 unk_id) : Model(unk_id, {}), trie_(pieces) {}
+
+  void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace&) const override {
+    u32 id = trie_.find(word, end);
+    ids.push_back(id == kNone ? require_unk_id() : id);
+  }
+
+ private:
+  Trie trie_;
+};
+
+class WordPiece : public Model {
+ public:
+  WordPiece(const Entries& pieces, u32 unk_id, std::string_view prefix, u64 max_word_length)
+      : Model(unk_id, {}), trie_(pieces), continuing_(trie_.node_after(prefix)), max_word_length_(max_word_length) {}
+
+  void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace&) const override {
+    size_t first = ids.size();
+    if (!is_too_long(word, end) && match(word, end, ids)) return;
+    ids.resize(first);
+    ids.push_back(require_unk_id());
+  }
+
+ private:
+  bool is_too_long(const u8* at, const u8* end) const {
+    if (static_cast<u64>(end - at) <= max_word_length_) return false;
+    for (u64 length = 0; at < end && length < max_word_length_; ++length) at += decode(at, end).size;
+    return at < end;
+  }
+
+  bool match(const u8* at, const u8* end, Buffer<u32>& ids) const {
+    for (u32 node = Trie::kRoot; at < end; node = continuing_) {
+      Trie::Match piece = node == kNone ? Trie::Match{} : trie_.longest(node, at, end);
+      if (!piece.end) return false;
+      ids.push_back(piece.value);
+      at = piece.end;
+    }
+    return true;
+  }
+
+  Trie trie_;
+  u32 continuing_;
+  u64 max_word_length_;
+};
+
+class Unigram : public Model {
+ public:
+  Unigram(const Entries& pieces, std::vector<double> scores, double unk_score, u32 unk_id, std::vector<u32> byte_ids,
+          bool is_single_precision)
+      : Model(unk_id, std::move(byte_ids)),
+        trie_(pieces),
+        scores_(std::move(scores)),
+        unk_score_(unk_score),
+        is_single_precision_(is_single_precision) {
+    for (auto [piece, id] : pieces) require(id < scores_.size(), "a piece with no score");
+  }
+
+  void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
+    is_single_precision_ ? find_best_paths<float>(word, end, space) : find_best_paths<double>(word, end, space);
+    const auto& best = space.best;
+    size_t first = ids.size();
+    // The path is followed from its end, so the ids are written backwards and then turned round.
+    for (u32 stop = static_cast<u32>(end - word), start; stop > 0; stop = start) {
+      start = best[stop].start;
+      if (best[stop].id != unk_id_) {
+        ids.push_back(best[stop].id);
+        continue;
+      }
+      while (start > 0 && best[start].id == unk_id_) start = best[start].start;
+      size_t run = ids.size();
+      if (u32 id = trie_.find(word + start, word + stop); id != kNone) {
+        ids.push_back(id);
+      } else if (!fall_back(view_of(word + start, word + stop), ids)) {
+        ids.push_back(unk_id_);
+      }
+      std::reverse(&ids[run], ids.end());
+    }
+    std::reverse(&ids[first], ids.end());
+  }
+
+ private:
+  static constexpr double kResetTotal = 100000;
+
+  template <class Total>
+  void find_best_paths(const u8* word, const u8* end, ModelSpace& space) const {
+    auto& best = space.best;
+    best.assign(end - word + 1, {0.0, kNone, kNone});
+    size_t step = 0;
+    const u8* reached = word;
+    for (const u8* at = word; at < end;) {
+      if ((++step & kPollMask) == 0) space.poll();
+      const u32 start = static_cast<u32>(at - word);
+      if (const double offset = best[start].total; std::is_same_v<Total, float> && std::abs(offset) > kResetTotal) {
+        for (auto i = start; i <= reached - word; ++i) best[i].total = static_cast<float>(best[i].total - offset);
+      }
+      auto offer = [&](u32 id, double score, const u8* stop) {
+        auto& known = best[stop - word];
+        reached = std::max(reached, stop);
+        double total = static_cast<Total>(best[start].total + score);
+        if (known.start == kNone || total > known.total) known = {total, id == kNone ? require_unk_id() : id, start};
+      };
+      const u8* next = at + decode(at, end).size;
+      bool is_known = false;
+      trie_.for_each_prefix(Trie::kRoot, at, end, [&](u32 id, const u8* stop) {
+        is_known |= stop == next;
+        offer(id, scores_[id], stop);
+      });
+      if (!is_known) offer(kNone, unk_score_, next);
+      at = next;
+    }
+  }
+
+  Trie trie_;
+  std::vector<double> scores_;
+  double unk_score_;
+  bool is_single_precision_;
+};
+
+}  // namespace tokcli

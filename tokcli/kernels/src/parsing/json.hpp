@@ -1,0 +1,171 @@
+// Reads ordinary JSON. At anything else, valid or not, a function returns false, and the caller leaves the text to
+// Python's parsers, which also word the errors. The text's UTF-8 is not checked here.
+#pragma once
+
+#include <array>
+#include <charconv>
+
+#include "base/utf8.hpp"
+
+namespace tokcli {
+
+class JsonReader {
+ public:
+  explicit JsonReader(std::string_view text) : at(bytes_of(text)), end_(at + text.size()) {}
+
+  // The next byte that is not white space, or 0 at the end.
+  u8 peek() {
+    while (at < end_ && (*at == ' ' || *at == '\n' || *at == '\r' || *at == '\t')) ++at;
+    return at < end_ ? *at : 0;
+  }
+  bool take(u8 mark) { return peek() == mark && ++at; }
+  bool is_over() { return !peek() && at == end_; }
+
+  // Appends the string's text.
+  bool string(Buffer<u8>& text) {
+    if (!take('"')) return false;
+    for (;;) {
+      copy_plain(text);
+      if (at == end_ || *at < ' ') return false;
+      if (*at++ == '"') return true;
+      if (!unescape(text)) return false;
+    }
+  }
+
+  // The number as it is written, or nothing.
+  std::string_view number() {
+    constexpr std::ptrdiff_t kLongest = 100;
+    auto skip = [&](std::string_view marks) { return at < end_ && marks.find(*at) != marks.npos && ++at; };
+    auto digits = [&] {
+      const u8* const first = at;
+      while (at < end_ && *at >= '0' && *at <= '9') ++at;
+      return at > first;
+    };
+    const u8* const start = (peek(), at);
+    skip("-");
+    const bool is_whole =
+        (skip("0") || digits()) && (!skip(".") || digits()) && (!skip("eE") || (skip("+-"), digits()));
+    return view_of(start, is_whole && at - start <= kLongest ? at : start);
+  }
+
+  // `item()` reads one.
+  template <class Item>
+  bool array(Item item) {
+    return list('[', ']', item);
+  }
+
+  // `value(key)` reads one. The key lasts until it reads another object or skips a value.
+  template <class Value>
+  bool object(Value value) {
+    return list('{', '}',
+                [&] { return scratch_string() && take(':') && value(view_of(scratch_.begin(), scratch_.end())); });
+  }
+
+  bool skip_value(int depth_left = 64) {
+    switch (peek()) {
+      case '"':
+        return scratch_string();
+      case '[':
+        return depth_left && array([&] { return skip_value(depth_left - 1); });
+      case '{':
+        return depth_left && object([&](std::string_view) { return skip_value(depth_left - 1); });
+    }
+    for (std::string_view word : {"true", "false", "null"}) {
+      if (view_of(at, end_).starts_with(word)) return at += word.size(), true;
+    }
+    return !number().empty();
+  }
+
+  void restart(std::string_view text) { at = bytes_of(text), end_ = at + text.size(); }
+
+  const u8* at;
+
+ private:
+  template <class Item>
+  bool list(u8 opening, u8 closing, Item item) {
+    if (!take(opening)) return false;
+    if (take(closing)) return true;
+    do {
+      if (!item()) return false;
+    } while (take(','));
+    return take(closing);
+  }
+
+  bool scratch_string() { return scratch_.clear(), string(scratch_); }
+
+  // Up to a quote, a backslash or a control character.
+  void copy_plain(Buffer<u8>& text) {
+#ifdef TOKCLI_SSE2
+    while (end_ - at >= 64) {
+      u8* const out = text.room(64);
+      u64 stops = 0;
+      for (int i = 0; i < 64; i += 16) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at + i));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), bytes);
+        const __m128i marks =
+            _mm_or_si128(_mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')), _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\')));
+        const __m128i controls = _mm_cmpeq_epi8(bytes, _mm_min_epu8(bytes, _mm_set1_epi8(' ' - 1)));
+        stops |= u64{static_cast<u16>(_mm_movemask_epi8(_mm_or_si128(marks, controls)))} << i;
+      }
+      text.set_end(out + std::countr_zero(stops));
+      at += std::countr_zero(stops);
+      if (stops) return;
+    }
+#endif
+    while (at < end_ && *at >= ' ' && *at != '"' && *at != '\\') text.push_back(*at++);
+  }
+
+  bool unescape(Buffer<u8>& text) {
+    if (at == end_) return false;
+    if (*at != 'u') {
+      static constexpr auto kMeanings = [] {
+        std::array<u8, 256> meanings{};
+        for (std::string_view pair : {"\"\"", "\\\\", "//", "b\b", "f\f", "n\n", "r\r", "t\t"})
+          meanings[pair[0]] = pair[1];
+        return meanings;
+      }();
+      text.push_back(kMeanings[*at]);
+      return kMeanings[*at++];
+    }
+    u32 point = code_unit();
+    if (point >> 10 == 0xD800 >> 10 && at < end_ && *at++ == '\\') {
+      const u32 low = code_unit();
+      point = low >> 10 == 0xDC00 >> 10 ? 0x10000 + ((point & 0x3FF) << 10 | (low & 0x3FF)) : kNone;
+    }
+    if (point == kNone || point >> 11 == 0xD800 >> 11) return false;
+    text.set_end(write_char(point, text.room(4)));
+    return true;
+  }
+
+  // From "u00e9", or else kNone.
+  u32 code_unit() {
+    if (end_ - at < 5 || *at != 'u') return kNone;
+    const char* const digits = reinterpret_cast<const char*>(at + 1);
+    u32 unit = 0;
+    at += 5;
+    return std::from_chars(digits, digits + 4, unit, 16).ptr == digits + 4 ? unit : kNone;
+  }
+
+  const u8* end_;
+  Buffer<u8> scratch_;
+};
+
+// Equal to kernels.json_fields.field_texts. The lines are an object each.
+inline bool field_texts(std::string_view lines, std::string_view field, Buffer<u8>& texts, Buffer<u32>& ends) {
+  JsonReader json({});
+  texts.room(lines.size());
+  while (!lines.empty()) {
+    const std::string_view line = lines.substr(0, lines.find('\n'));
+    lines.remove_prefix(std::min(line.size() + 1, lines.size()));
+    json.restart(line);
+    bool is_found = false;
+    auto value = [&](std::string_view key) {
+      return key == field ? !std::exchange(is_found, true) && json.string(texts) : json.skip_value();
+    };
+    if (!json.object(value) || !is_found || !json.is_over()) return false;
+    ends.push_back(static_cast<u32>(texts.size()));
+  }
+  return true;
+}
+
+}  // namespace tokcli

@@ -1,0 +1,264 @@
+// The Python face of the encoding and decoding kernels. kernels/_native.pyi gives the types.
+#include "encoding/encoder.hpp"
+#include "encoding/rows.hpp"
+#include "encoding/text_counts.hpp"
+#include "models/bpe.hpp"
+#include "models/merge_recovery.hpp"
+#include "models/trie_models.hpp"
+#include "python/python_values.hpp"
+#include "stages/quick_split.hpp"
+#include "stages/rewrite.hpp"
+#include "stages/vocab_split.hpp"
+
+namespace tokcli {
+
+void bind_json(nb::module_& m);
+void bind_training(nb::module_& m);
+
+namespace {
+
+// Raise it with every change to the module's signatures, and kernels/backend.py's too.
+constexpr int kInterfaceVersion = 5;
+
+using std::string;
+using std::vector;
+using OptionalId = std::optional<u32>;
+
+Rewrite::Ask asking(nb::callable rewrite) {
+  return [rewrite = std::move(rewrite)](const vector<string>& clusters) {
+    nb::gil_scoped_acquire locked;
+    vector<string> answers;
+    for (const string& cluster : clusters) {
+      answers.emplace_back(view_of(nb::cast<nb::bytes>(rewrite(nb::bytes(cluster.data(), cluster.size())))));
+    }
+    return answers;
+  };
+}
+
+void bind_stages(nb::module_& m) {
+  using ScannerPointer = std::shared_ptr<const Scanner>;
+  nb::class_<Scanner>(m, "Scanner");
+  nb::class_<TwoWayScanner, Scanner>(m, "TwoWayScanner")
+      .def("__init__", [](TwoWayScanner* self, const vector<u32>& class_starts, const vector<u8>& classes,
+                          const nb::list& backward, const nb::list& forward) {
+        new (self) TwoWayScanner(class_starts, classes, views_of(backward), views_of(forward));
+      });
+  nb::class_<PlainScanner, Scanner>(m, "PlainScanner")
+      .def(nb::init<vector<u32>, vector<u8>, vector<u16>, std::array<bool, 4>>());
+  nb::class_<Severing, Scanner>(m, "Severing")
+      .def(
+          "__init__",
+          [](Severing* self, std::optional<ScannerPointer> first, const nb::dict& vocab, const vector<u32>& alphabet,
+             const string& marker) {
+            auto bonds = std::make_unique<Bonds>();
+            for_each_token(vocab, alphabet, [&](std::string_view token) { bonds->add_token(token, marker, " "); });
+            new (self) Severing(first.value_or(nullptr), *bonds);
+          },
+          nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  nb::class_<Stage>(m, "Stage");
+  nb::class_<Cut, Stage>(m, "Cut").def(nb::init<ScannerPointer, std::array<bool, 2>>());
+  nb::class_<QuickCut, Stage>(m, "QuickCut")
+      .def("__init__", [](QuickCut* self, std::shared_ptr<const Cut> general, std::shared_ptr<const PlainScanner> plain,
+                          bool minds_lines, bool minds_case, bool minds_end, u32 most_digits) {
+        new (self) QuickCut(std::move(general), std::move(plain), {minds_lines, minds_case, minds_end, most_digits});
+      });
+  nb::class_<Substitute, Stage>(m, "Substitute").def(nb::init<ScannerPointer, string>());
+  nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
+  nb::class_<Trim, Stage>(m, "Trim").def(nb::init<vector<u32>, bool, bool>());
+  nb::class_<SpellBytes, Stage>(m, "SpellBytes").def(nb::init<vector<string>>());
+  nb::class_<Rewrite, Stage>(m, "Rewrite")
+      .def("__init__", [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners,
+                          const vector<u32>& leaders, const vector<string>& ascii, nb::callable rewrite) {
+        new (self) Rewrite(changes, joiners, leaders, ascii, asking(std::move(rewrite)));
+      });
+  nb::class_<FindTokens, Stage>(m, "FindTokens")
+      .def("__init__", [](FindTokens* self, const nb::dict& spellings,
+                          const vector<std::tuple<u32, bool, bool, bool, bool>>& fields, bool literal_special,
+                          const vector<u32>& spaces, const vector<u32>& word_chars) {
+        vector<AddedToken> tokens;
+        for (auto [id, word, lstrip, rstrip, special] : fields) tokens.push_back({id, word, lstrip, rstrip, special});
+        new (self) FindTokens(entries_of(spellings), tokens, literal_special, spaces, word_chars);
+      });
+}
+
+void bind_models(nb::module_& m) {
+  nb::exception<Unencodable>(m, "UnencodableError");
+  nb::class_<Model>(m, "Model");
+  nb::class_<Bpe, Model>(m, "Bpe").def(
+      "__init__",
+      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges,
+         const std::unordered_set<u32>& hidden, const nb::dict& whole_words, OptionalId unk_id,
+         const vector<u32>& byte_ids, const string& prefix, const string& suffix, bool has_unk_token, bool fuse_unk) {
+        new (self) Bpe(symbols, span_of<u32>(merges), hidden, entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
+                       {prefix, suffix, has_unk_token, fuse_unk});
+      });
+  nb::class_<WordLevel, Model>(m, "WordLevel")
+      .def("__init__", [](WordLevel* self, const nb::dict& pieces, OptionalId unk_id) {
+        new (self) WordLevel(entries_of(pieces), unk_id.value_or(kNone));
+      });
+  nb::class_<WordPiece, Model>(m, "WordPiece")
+      .def("__init__",
+           [](WordPiece* self, const nb::dict& pieces, OptionalId unk_id, const string& prefix, u64 max_word_length) {
+             new (self) WordPiece(entries_of(pieces), unk_id.value_or(kNone), prefix, max_word_length);
+           });
+  nb::class_<Unigram, Model>(m, "Unigram")
+      .def("__init__", [](Unigram* self, const nb::dict& pieces, const vector<double>& scores, double unk_score,
+                          OptionalId unk_id, const vector<u32>& byte_ids, bool is_single_precision) {
+        new (self)
+            Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids, is_single_precision);
+      });
+  m.def("short_tokens", [](const nb::dict& vocab, Py_ssize_t longest) {
+    nb::list tokens;
+    for (auto [token, id] : vocab) {
+      if (PyUnicode_GetLength(token.ptr()) <= longest) tokens.append(token);
+    }
+    return tokens;
+  });
+  m.def("resolve_merges", &resolve_merges);
+  m.def("last_splits", [](const nb::list& tokens, const nb::bytes& ranks) {
+    vector<std::string_view> texts;
+    for (nb::handle token : tokens) texts.push_back(utf8_of(token));
+    Buffer<u32> splits;
+    last_splits(texts, span_of<u32>(ranks), splits);
+    return to_bytes(splits);
+  });
+}
+
+void run(Encoder& encoder, const Documents& documents, u64 first_number) {
+  const auto table = encoder.cache->table_for(documents.data.size());
+  unlocked_if_large(documents.data.size(), [&] { encoder.encode(documents, first_number, *table); });
+}
+
+void bind_encoder(nb::module_& m) {
+  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>());
+  nb::class_<Encoder>(m, "Encoder")
+      .def("__init__",
+           [](Encoder* self, const Stages& front, const Stages& back, std::shared_ptr<const Model> model,
+              std::shared_ptr<SharedCache> cache) {
+             new (self) Encoder(front, back, std::move(model), std::move(cache), raise_if_interrupted);
+           })
+      .def("set_dropout", &Encoder::set_dropout)
+      .def("encode",
+           [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
+              u64 first_number) {
+             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
+             run(self, documents, first_number);
+             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
+           })
+      .def("encode_text", [](Encoder& self, const nb::bytes& data) {
+        u32 end = static_cast<u32>(data.size());
+        Documents document{view_of(data), {&end, 1}, 0, false};
+        run(self, document, 0);
+        return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped);
+      });
+}
+
+void bind_blocks(nb::module_& m) {
+  m.def("is_utf8", [](const nb::bytes& data) {
+    auto bytes = span_of<u8>(data);
+    return unlocked_if_large(bytes.size(), [&] { return is_utf8(bytes.data(), bytes.data() + bytes.size()); });
+  });
+  m.def("line_ends", [](const nb::bytes& data) {
+    std::string_view text = view_of(data);
+    require(text.size() < kNone, "a block of 4 GiB or more");
+    Buffer<u32> ends;
+    unlocked_if_large(text.size(), [&] { line_ends(text, ends); });
+    return to_bytes(ends);
+  });
+  m.def("count_text", [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const vector<u32>& spaces) {
+    Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+    return unlocked_if_large(data.size(), [&] { return count_text(documents, {spaces}); });
+  });
+  m.def("count_changed",
+        [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const nb::bytes& decoded) {
+          Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+          std::string_view texts = view_of(decoded);
+          return unlocked_if_large(data.size(), [&] { return count_changed(documents, texts); });
+        });
+  m.def("count_lines", [](const nb::bytes& data) {
+    auto bytes = span_of<u8>(data);
+    return unlocked_if_large(bytes.size(), [&] { return count_lines(bytes); });
+  });
+}
+
+void bind_rows(nb::module_& m) {
+  m.def("frame_rows",
+        [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before, const vector<u32>& after,
+           OptionalId bos, OptionalId eos, OptionalId pad, std::optional<u64> max_length) {
+          Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+          NewRows out;
+          u64 removed = unlocked_if_large(
+              ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
+          return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
+        });
+  m.def("row_lists", [](const nb::bytes& ids, const nb::bytes& ends) {
+    nb::list rows;
+    Rows{span_of<u32>(ids), span_of<u32>(ends)}.for_each([&](std::span<const u32> row) { rows.append(to_list(row)); });
+    return rows;
+  });
+  m.def("drop_ids", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& sorted_ids) {
+    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+    NewRows out;
+    unlocked_if_large(ids.size(), [&] { drop_ids(rows, sorted_ids, out); });
+    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
+  });
+  m.def("pack_documents", [](const nb::bytes& ids, const nb::bytes& is_first, size_t length, u32 pad_id) {
+    require(length > 0 && ids.size() == 4 * is_first.size(), "a flag for each id");
+    const size_t size = (is_first.size() + length - 1) / length * length;
+    auto out = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(5 * size * sizeof(int64_t))));
+    if (!out.is_valid()) throw nb::python_error();
+    auto* arrays = reinterpret_cast<int64_t*>(PyByteArray_AsString(out.ptr()));
+    pack_documents(span_of<u32>(ids), span_of<u8>(is_first), length, pad_id, size, arrays);
+    return out;
+  });
+  m.def("parse_ids", [](const nb::bytes& data) -> nb::object {
+    std::string_view text = view_of(data);
+    NewRows out;
+    if (!unlocked_if_large(text.size(), [&] { return parse_ids(text, out); })) return nb::none();
+    return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
+  });
+  m.def("narrow", [](const nb::bytes& data) {
+    auto ids = span_of<u32>(data);
+    return filled_bytes<u16>(ids.size(), [&](u16* out) { std::ranges::copy(ids, out); });
+  });
+  m.def("widen", [](const nb::bytes& data) {
+    auto ids = span_of<u16>(data);
+    return filled_bytes<u32>(ids.size(), [&](u32* out) { std::ranges::copy(ids, out); });
+  });
+
+  nb::exception<UnknownId>(m, "UnknownIdError");
+  nb::class_<Speller>(m, "Speller")
+      .def(nb::init<string>())
+      .def("add_table",
+           [](Speller& self, const nb::list& texts) {
+             vector<std::optional<std::string_view>> views;
+             for (nb::handle text : texts) {
+               views.push_back(text.is_none() ? std::nullopt : std::optional(view_of(nb::cast<nb::bytes>(text))));
+             }
+             self.add_table(views);
+           })
+      .def("spell", [](const Speller& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
+                       const nb::bytes& closing, bool has_first, bool has_last) {
+        Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+        std::string_view before = view_of(opening), after = view_of(closing);
+        Buffer<u8> out;
+        out.room(ids.size() * 2);
+        unlocked_if_large(ids.size(), [&] { self.spell(rows, before, after, has_first, has_last, out); });
+        return to_bytes(out);
+      });
+}
+
+}  // namespace
+}  // namespace tokcli
+
+NB_MODULE(_native, m) {
+  nanobind::set_leak_warnings(false);  // a tokenizer may live until the interpreter exits
+  m.attr("INTERFACE_VERSION") = tokcli::kInterfaceVersion;
+  tokcli::bind_stages(m);
+  tokcli::bind_models(m);
+  tokcli::bind_encoder(m);
+  tokcli::bind_training(m);
+  tokcli::bind_json(m);
+  tokcli::bind_blocks(m);
+  tokcli::bind_rows(m);
+}

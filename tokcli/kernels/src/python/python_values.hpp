@@ -1,0 +1,147 @@
+// Python objects to and from the kernels' types. Only this file and the .cpp files know of Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_set.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/trie.hpp"
+
+namespace tokcli {
+
+namespace nb = nanobind;
+
+inline std::string_view view_of(const nb::bytes& data) { return {data.c_str(), data.size()}; }
+
+template <class T>
+std::span<const T> span_of(const nb::bytes& data) {
+  return {static_cast<const T*>(data.data()), data.size() / sizeof(T)};
+}
+
+inline std::vector<std::string_view> views_of(const nb::list& items) {
+  std::vector<std::string_view> views;
+  for (nb::handle item : items) views.push_back(view_of(nb::cast<nb::bytes>(item)));
+  return views;
+}
+
+// The view lasts as long as the string.
+inline std::string_view utf8_of(nb::handle text) {
+  Py_ssize_t size;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (!data) throw nb::python_error();
+  return {data, static_cast<size_t>(size)};
+}
+
+// Calls `visit(bytes)` for each key: text.byte_alphabet.unspell of it, or with no alphabet its UTF-8.
+template <class Visit>
+void for_each_token(const nb::dict& vocab, const std::vector<u32>& alphabet, Visit visit) {
+  std::vector<int> byte_of(alphabet.empty() ? 0 : std::min(std::ranges::max(alphabet), kCodePoints) + 1, -1);
+  for (size_t byte = 0; byte < alphabet.size(); ++byte) byte_of.at(alphabet[byte]) = static_cast<int>(byte);
+  Buffer<u8> text;
+  for (auto [token, id] : vocab) {
+    if (!PyUnicode_Check(token.ptr())) throw nb::type_error("a token that is not text");
+    const Py_ssize_t length = PyUnicode_GET_LENGTH(token.ptr());
+    const auto kind = PyUnicode_KIND(token.ptr());
+    const void* const points = PyUnicode_DATA(token.ptr());
+    u8* out = text.room(length * 4);
+    for (Py_ssize_t at = 0; at < length; ++at) {
+      const u32 point = PyUnicode_READ(kind, points, at);
+      if (point >= byte_of.size() || byte_of[point] < 0) break;
+      *out++ = static_cast<u8>(byte_of[point]);
+    }
+    if (out - text.begin() < length) {
+      out = text.begin();
+      for (Py_ssize_t at = 0; at < length; ++at) out = write_char(PyUnicode_READ(kind, points, at), out);
+    }
+    visit(view_of(text.begin(), out));
+  }
+}
+
+inline Entries entries_of(const nb::dict& pieces) {
+  Entries entries;
+  entries.reserve(pieces.size());
+  for (auto [text, id] : pieces) entries.emplace_back(utf8_of(text), nb::cast<u32>(id));
+  return entries;
+}
+
+// Small jobs keep the interpreter lock: winning it back from another thread can take milliseconds.
+template <class Work>
+auto unlocked_if_large(size_t bytes, Work work) {
+  if (bytes < 4096) return work();
+  nb::gil_scoped_release unlocked;
+  return work();
+}
+
+// New bytes, filled by `fill(T*)`.
+template <class T, class Fill>
+nb::bytes filled_bytes(size_t count, Fill fill) {
+  PyObject* object = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(count * sizeof(T)));
+  if (!object) throw nb::python_error();
+  auto result = nb::steal<nb::bytes>(object);
+  T* data = reinterpret_cast<T*>(PyBytes_AsString(object));
+  unlocked_if_large(count * sizeof(T) / 64, [&] { fill(data); });
+  return result;
+}
+
+template <class T>
+nb::bytes to_bytes(const Buffer<T>& buffer) {
+  return filled_bytes<T>(buffer.size(), [&](T* data) { std::ranges::copy(buffer, data); });
+}
+
+inline nb::list to_list(std::span<const u32> ids) {
+  auto list = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(ids.size())));
+  if (!list.is_valid()) throw nb::python_error();
+  for (size_t at = 0; at < ids.size(); ++at) {
+    PyObject* const id = PyLong_FromLongLong(ids[at]);
+    if (!id) throw nb::python_error();
+    PyList_SET_ITEM(list.ptr(), at, id);
+  }
+  return list;
+}
+
+inline void raise_if_interrupted() {
+  nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+// Equal to kernels.merge_ids.resolve_merges.
+inline nb::bytes resolve_merges(const nb::dict& vocab, const nb::list& merges, size_t prefix_size) {
+  Buffer<u32> ids;
+  auto add = [&](const nb::object& token) {
+    if (!token.is_valid()) throw nb::python_error();
+    PyObject* id = PyDict_GetItemWithError(vocab.ptr(), token.ptr());
+    if (id) ids.push_back(nb::cast<u32>(nb::handle(id)));
+    return id != nullptr;
+  };
+  for (nb::handle merge : merges) {
+    nb::object left, right;
+    if (PyUnicode_Check(merge.ptr())) {
+      Py_ssize_t size = PyUnicode_GetLength(merge.ptr());
+      Py_ssize_t space = PyUnicode_FindChar(merge.ptr(), ' ', 0, size, 1);
+      if (space < 0 || PyUnicode_FindChar(merge.ptr(), ' ', space + 1, size, 1) >= 0) break;
+      left = nb::steal(PyUnicode_Substring(merge.ptr(), 0, space));
+      right = nb::steal(PyUnicode_Substring(merge.ptr(), space + 1, size));
+    } else if (PyList_Check(merge.ptr()) && PyList_Size(merge.ptr()) == 2) {
+      left = nb::borrow(PyList_GetItem(merge.ptr(), 0));
+      right = nb::borrow(PyList_GetItem(merge.ptr(), 1));
+      if (!PyUnicode_Check(left.ptr()) || !PyUnicode_Check(right.ptr())) break;
+    } else {
+      break;
+    }
+    if (!add(left) || !add(right)) break;
+    nb::object tail = nb::steal(PyUnicode_Substring(right.ptr(), prefix_size, PyUnicode_GetLength(right.ptr())));
+    if (!tail.is_valid()) throw nb::python_error();
+    if (!add(nb::steal(PyUnicode_Concat(left.ptr(), tail.ptr())))) break;
+  }
+  ids.resize(ids.size() / 3 * 3);
+  return to_bytes(ids);
+}
+
+}  // namespace tokcli

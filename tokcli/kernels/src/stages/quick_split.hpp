@@ -1,0 +1,145 @@
+// The split patterns of GPT-2, GPT-4 and GPT-4o on ASCII, 64 bytes at a time with AVX2. Equal to Cut with the pattern.
+//
+// A window starts where a word does. Each kind of character becomes a mask with a bit for each byte, and the starts of
+// words follow from shifts and logic. An apostrophe or a wide character ends the window, and a word that no window
+// can settle is left to the pattern's automaton.
+#pragma once
+
+#include "stages/stages.hpp"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define TOKCLI_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
+#endif
+
+namespace tokcli {
+
+// As in kernels/lowering.py.
+struct SplitStyle {
+  bool minds_lines, minds_case, minds_end;
+  u32 most_digits;
+};
+
+struct Kinds {
+  u64 upper, lower, digit, space, line_end, blank, slash, symbol;  // `blank` is the white space that ends no line
+};
+
+// Bit 0 is the window's first byte, so `<< 1` means "after one of these" and `>> 1` "before one".
+inline u64 run_starts(u64 kind) { return kind & ~(kind << 1); }
+
+inline u64 starts_as_gpt2(const Kinds& is) {
+  const u64 letter = is.upper | is.lower, white = is.blank | is.line_end, solid = letter | is.digit | is.symbol;
+  const u64 words = (run_starts(letter) | run_starts(is.digit) | run_starts(is.symbol)) & ~(is.space << 1);
+  return words | run_starts(white) | (white & solid >> 1);
+}
+
+inline u64 starts_as_gpt4(const Kinds& is, SplitStyle style) {
+  const u64 letter = is.upper | is.lower, solid = letter | is.digit | is.symbol;
+  // Symbols take the line ends after them. Adding a run's first bit to the run flips all of it.
+  const u64 tails = is.line_end | (style.minds_case ? is.slash : 0), first_tails = is.line_end & is.symbol << 1;
+  const u64 taken = (((first_tails + tails) ^ tails) | first_tails) & tails;
+  const u64 symbols = run_starts(is.symbol & ~taken) & ~(is.space << 1);
+  u64 starts = symbols | (run_starts(letter) & ~((symbols | is.blank) << 1));
+  if (style.minds_case) starts |= is.upper & is.lower << 1;
+
+  const u64 fourth_digits = is.digit & is.digit << 1 & is.digit << 2;
+  if (style.most_digits == 1) starts |= is.digit;
+  for (u64 groups = run_starts(is.digit) & ~starts; groups; groups = groups << 3 & fourth_digits) starts |= groups;
+
+  // White space goes up to its last line end, and then up to its last character.
+  u64 before_line_end = is.blank & is.line_end >> 1;
+  for (u64 more = before_line_end; more; before_line_end |= more) more = more >> 1 & is.blank;
+  starts |= run_starts((is.blank | is.line_end) & ~taken) | (is.blank & is.line_end << 1 & ~before_line_end);
+  return starts | (is.blank & solid >> 1);
+}
+
+class QuickCut : public Stage {
+ public:
+  // `general` is for other processors, and for text with many wide characters.
+  QuickCut(std::shared_ptr<const Cut> general, std::shared_ptr<const PlainScanner> plain, SplitStyle style)
+      : general_(std::move(general)), plain_(std::move(plain)), style_(style) {}
+
+  void run(Block& block) const override {
+#ifdef TOKCLI_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && is_mostly_ascii(block.text)) {
+      return block.cut_each([&](Piece piece, Buffer<Piece>& words) { cut(block.text.data(), piece, words); });
+    }
+#endif
+    general_->run(block);
+  }
+
+ private:
+#ifdef TOKCLI_AVX2
+  // By a sample: the answer decides only the speed.
+  TOKCLI_AVX2 static bool is_mostly_ascii(const Buffer<u8>& text) {
+    size_t wide = 0, seen = 0;
+    for (size_t at = 0; at < text.size(); at += 1024, seen += 64)
+      wide += std::popcount(top_bits(&text[at], text.end()));
+    return wide * 24 <= seen;
+  }
+
+  TOKCLI_AVX2 static u64 between(const u8* window, char first, char last) {
+    u64 bits = 0;
+    for (int half = 0; half < 64; half += 32) {
+      const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(window + half));
+      const __m256i shifted = _mm256_add_epi8(bytes, _mm256_set1_epi8(static_cast<char>(127 - last)));
+      const __m256i found = first == last
+                                ? _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(first))
+                                : _mm256_cmpgt_epi8(shifted, _mm256_set1_epi8(static_cast<char>(126 - last + first)));
+      bits |= u64{static_cast<u32>(_mm256_movemask_epi8(found))} << half;
+    }
+    return bits;
+  }
+
+  // The ends of the words that the window settles, as bits. Bit 0 says that its last word ends the text.
+  TOKCLI_AVX2 u64 settled(const u8* window, u32 left) const {
+    const u64 text = left < 64 ? (u64{1} << left) - 1 : ~u64{0};
+    const u64 stops = ~between(window, 0, 127) | between(window, '\'', '\'') | ~text;
+    const u64 usable = (stops - 1) & ~stops;
+    Kinds is;
+    is.upper = between(window, 'A', 'Z') & usable;
+    is.lower = between(window, 'a', 'z') & usable;
+    is.digit = between(window, '0', '9') & usable;
+    is.space = between(window, ' ', ' ') & usable;
+    is.blank = (between(window, '\t', '\r') & usable) | is.space;
+    const u64 solid = usable & ~is.blank;
+    is.symbol = solid & ~(is.upper | is.lower | is.digit);
+    is.line_end = style_.minds_lines ? (between(window, '\n', '\n') | between(window, '\r', '\r')) & usable : 0;
+    is.slash = style_.minds_case ? between(window, '/', '/') & usable : 0;
+    is.blank &= ~is.line_end;
+    const u64 starts = (style_.minds_lines ? starts_as_gpt4(is, style_) : starts_as_gpt2(is)) & ~u64{1};
+    if (usable == text && left <= 64 && (!style_.minds_end || solid >> (left - 1))) return starts | 1;
+    // How white space is cut depends on what follows it.
+    return starts & ~u64{0} >> std::countl_zero(solid | 1);
+  }
+
+  TOKCLI_AVX2 __attribute__((flatten)) void cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
+    Piece* out = words.room(piece.size());
+    for (u32 begin = piece.begin; begin < piece.end;) {
+      const u32 origin = begin;
+      const u64 found = settled(text + origin, piece.end - origin);
+      if (!found) {
+        begin += std::max<u32>(plain_->match_size(text + origin, text + piece.end, nullptr), 1);
+        *out++ = {origin, begin};
+        continue;
+      }
+      u64 ends = found & ~u64{1};
+      Piece* const last = out + std::popcount(ends);
+      // Eight at a time, however many there are, since the end of a loop is mispredicted.
+      for (out->begin = origin; out < last; out += 8) {
+        for (int i = 0; i < 8; ++i, ends &= ends - 1) out[i].end = out[i + 1].begin = origin + std::countr_zero(ends);
+      }
+      begin = origin + std::bit_width(found) - 1;
+      out = last;
+      if (found & 1) out++->end = begin = piece.end;
+    }
+    words.set_end(out);
+  }
+#endif
+
+  std::shared_ptr<const Cut> general_;
+  std::shared_ptr<const PlainScanner> plain_;
+  [[maybe_unused]] SplitStyle style_;
+};
+
+}  // namespace tokcli

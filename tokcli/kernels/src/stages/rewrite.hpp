@@ -1,0 +1,147 @@
+// Equal to pipeline.rewrites.Rewrite.rewrite, which it asks about each distinct cluster that may change.
+#pragma once
+
+#include "stages/stages.hpp"
+
+namespace tokcli {
+
+class Rewrite : public Stage {
+ public:
+  using Ask = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
+
+  // `ascii` holds what each ASCII character becomes when it stands alone.
+  Rewrite(const std::vector<u32>& changes, const std::vector<u32>& joiners, const std::vector<u32>& leaders,
+          const std::vector<std::string>& ascii, Ask ask)
+      : flags_(128), ask_(std::move(ask)) {
+    require(ascii.size() == 128, "one result for each ASCII character");
+    mark(changes, kChanges);
+    mark(joiners, kJoiner);
+    mark(leaders, kLeader);
+    for (u32 byte = 0; byte < 128; ++byte) {
+      require(!(flags_[byte] & kJoiner), "an ASCII joiner");
+      keeps_ascii_ &= !flags_[byte];
+      needs_cluster_[byte] = flags_[byte] & kLeader || ascii[byte].size() > ascii_[byte].bytes.size();
+      if (!needs_cluster_[byte]) ascii_[byte] = ShortText(ascii[byte]);
+      one_for_one_[byte] = ascii_[byte].size == 1 && !needs_cluster_[byte] ? ascii_[byte].bytes[0] : kOther;
+      ascii_growth_ = std::max<size_t>(ascii_growth_, ascii_[byte].size);
+    }
+  }
+
+  void run(Block& block) const override {
+    if (keeps_ascii_ && skip_ascii(block.text.begin(), block.text.end()) == block.text.end()) return;
+    Memo& memo = block.rewritten[this];
+    if (memo.size() > kMaxRemembered) memo.clear();
+    std::vector<std::string> unknown;
+    auto write = [&](Piece piece, Buffer<u8>& out) {
+      rewrite(&block.text[piece.begin], &block.text[piece.end], out, memo, unknown);
+    };
+    try {
+      block.rewrite_each(write);
+      if (unknown.empty()) return;
+      // All of a block's questions go at once, since each call waits for the interpreter lock.
+      std::vector<std::string> answers = ask_(unknown);
+      for (size_t i = 0; i < unknown.size(); ++i) memo[unknown[i]] = answers.at(i);
+    } catch (...) {
+      memo.clear();  // it holds placeholders
+      throw;
+    }
+    block.undo_rewrite();
+    block.rewrite_each(write);
+  }
+
+ private:
+  using Memo = std::unordered_map<std::string, std::string>;
+  static constexpr u8 kChanges = 1, kJoiner = 2, kLeader = 4;
+  static constexpr u64 kOther = 0x80;
+  static constexpr size_t kMaxRemembered = 1 << 17;
+
+  void mark(const std::vector<u32>& edges, u8 flag) {
+    for (size_t i = 0; i + 1 < edges.size(); i += 2) {
+      require(edges[i + 1] <= kCodePoints, "not a code point");
+      if (flags_.size() < edges[i + 1]) flags_.resize(edges[i + 1]);
+      for (u32 point = edges[i]; point < edges[i + 1]; ++point) flags_[point] |= flag;
+    }
+  }
+
+  u8 flags_of(u32 point) const { return point < flags_.size() ? flags_[point] : 0; }
+
+  const u8* find_flagged(const u8* at, const u8* end) const {
+    return find_wide_char(at, end, [&](const u8*, Char wide) { return flags_of(wide.point); });
+  }
+
+  void rewrite(const u8* at, const u8* end, Buffer<u8>& out, Memo& memo, std::vector<std::string>& unknown) const {
+    const u8* unchanged = at;  // from here to `at`, the text is still to be copied
+    const u8* ascii_end = at;
+    while (at < end) {
+      // The last character before other text may start a cluster.
+      if (keeps_ascii_) {
+        const u8* const flagged = find_flagged(at, end);
+        if (flagged == end) break;
+        if (flagged > at) at = flagged - decode_last(at, flagged).size;
+      } else if (*at < 0x80) {
+        if (ascii_end <= at) ascii_end = skip_ascii(at, end);
+        append(out, view_of(unchanged, at));
+        unchanged = at = translate_ascii(at, ascii_end == end ? end : ascii_end - 1, out);
+        if (at == end) break;
+      }
+      const u8* start = at;
+      if (!take_cluster(at, end)) continue;
+      auto [entry, is_new] = memo.try_emplace(std::string(view_of(start, at)));
+      if (is_new) unknown.push_back(entry->first);
+      append(out, view_of(unchanged, start));
+      append(out, entry->second);
+      unchanged = at;
+    }
+    append(out, view_of(unchanged, end));
+  }
+
+  const u8* translate_ascii(const u8* at, const u8* end, Buffer<u8>& text) const {
+    u8* out = text.room((end - at) * ascii_growth_);
+    while (at < end && !needs_cluster_[*at]) {
+      // Where sizes do not change, eight characters go at once and none waits for the one before.
+      if (u64 eight = end - at >= 8 ? translate_eight(at) : kOther; !(eight & kOther * 0x0101010101010101)) {
+        std::memcpy(out, &eight, 8);
+        at += 8;
+        out += 8;
+        continue;
+      }
+      for (const u8* stop = at + std::min<size_t>(end - at, 8); at < stop && !needs_cluster_[*at]; ++at) {
+        out = ascii_[*at].write(out);
+      }
+    }
+    text.set_end(out);
+    return at;
+  }
+
+  u64 translate_eight(const u8* at) const {
+    u64 result = 0;
+    for (int i = 0; i < 8; ++i) result |= u64{one_for_one_[at[i]]} << 8 * i;
+    return result;
+  }
+
+  // Moves `at` past one cluster, and says whether that may change.
+  bool take_cluster(const u8*& at, const u8* end) const {
+    Char first = decode(at, end);
+    u8 flags = flags_of(first.point);
+    bool may_change = flags & kChanges, led = flags & kLeader;
+    for (at += first.size; at < end;) {
+      Char next = decode(at, end);
+      flags = flags_of(next.point);
+      if (!(flags & kJoiner) && !led) break;
+      led = flags & kLeader || (led && flags & kJoiner);
+      may_change = true;
+      at += next.size;
+    }
+    return may_change;
+  }
+
+  std::vector<u8> flags_;
+  std::array<ShortText, 128> ascii_;
+  std::array<bool, 128> needs_cluster_;
+  std::array<u8, 128> one_for_one_;  // or kOther
+  size_t ascii_growth_ = 1;
+  bool keeps_ascii_ = true;
+  Ask ask_;
+};
+
+}  // namespace tokcli

@@ -1,0 +1,62 @@
+// Documents to word counts. Equal to runtime.counter.PythonCounter.
+#pragma once
+
+#include "training/word_counts.hpp"
+
+namespace tokcli {
+
+// One for each thread. It counts in a table of its own, which it empties into the shared one now and then.
+class Counter {
+ public:
+  Counter(Stages front, std::shared_ptr<WordCounts> totals) : front_(std::move(front)), totals_(std::move(totals)) {}
+
+  void count(const Documents& documents, u64 weight) {
+    block_.load(documents);
+    run(front_, block_);
+    for (size_t first = 0; first < block_.pieces.size(); first += kTile) {
+      const std::span<const Piece> tile(&block_.pieces[first], std::min(kTile, block_.pieces.size() - first));
+      if (recent_.size() >= kMostRecent) flush();
+      recent_.make_room(recent_.size() + tile.size());  // twice the need keeps most words at their first place
+      count_unusual(count_usual(tile, weight), weight);
+    }
+  }
+
+  size_t held() const { return recent_.size(); }
+
+  void flush() {
+    totals_->add_all(recent_);
+    recent_.clear();
+  }
+
+ private:
+  static constexpr size_t kTile = 1024, kMostRecent = 190'000;
+
+  // A usual word is short and at its first place in the table. Returns the other pieces.
+  TOKCLI_WITH_AVX2 std::span<const Piece> count_usual(std::span<const Piece> tile, u64 weight) {
+    Piece* rest = unusual_.data();
+    for_each_keyed(tile, block_.text.data(), recent_.slots(),
+                   [&](const Piece& piece, WordKey key, WordTable::Slot& home) {
+                     if (home.key.high == key.high && home.key.low == key.low) [[likely]] {
+                       home.count += weight;
+                     } else if (piece.is_text()) {
+                       *rest++ = piece;
+                     }
+                   });
+    return {unusual_.data(), rest};
+  }
+
+  void count_unusual(std::span<const Piece> pieces, u64 weight) {
+    auto word_at = [&](size_t index) { return block_.view(pieces[index]); };
+    recent_.for_each_home(pieces.size(), word_at, [&](size_t index, WordKey key, WordTable::Slot* home) {
+      recent_.add(key, home, word_at(index), weight);
+    });
+  }
+
+  Stages front_;
+  std::shared_ptr<WordCounts> totals_;
+  Block block_;
+  WordTable recent_;
+  std::array<Piece, kTile> unusual_;
+};
+
+}  // namespace tokcli

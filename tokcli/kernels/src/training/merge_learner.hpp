@@ -1,0 +1,285 @@
+// Learns BPE merges. Equal to training.algorithms.merges.MergeLearner.
+//
+// All words lie end to end in one array, a cell for each first symbol. A token keeps its id in its first
+// cell and its length in its second and last, so both neighbours are one step away. Each pair lists the
+// positions where it has stood, so a merge costs its occurrences and never a word's length.
+//
+// Most pairs are too rare ever to be merged, so those under a floor are not kept. A pair's count only falls after the
+// merge that makes it, so none of them is missed; if the pairs run out, the floor drops and they are found again.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <queue>
+#include <set>
+
+#include "base/pair_map.hpp"
+#include "models/model.hpp"
+#include "training/word_counts.hpp"
+
+namespace tokcli {
+
+class MergeLearner {
+ public:
+  struct Pair {
+    u32 left, right;
+    u64 count;
+  };
+
+  // Words go through `back` and `model` to become their first symbols, which are ids below `lengths.size()`.
+  // No merge makes a token whose length is over `max_length`, or joins a pair rarer than `min_count`.
+  // `expected_merges` decides only the speed.
+  MergeLearner(const WordCounts& counter, const Stages& back, const Model& model, std::vector<u64> lengths,
+               u64 max_length, u64 min_count, u64 expected_merges, Poll poll)
+      : lengths_(std::move(lengths)),
+        max_length_(max_length),
+        min_count_(std::max<u64>(min_count, 1)),
+        poll_(std::move(poll)) {
+    return_freed_memory();
+    lay_out_words(counter, back, model);
+    floor_ = std::max(min_count_, tokens_ / std::max<u64>(expected_merges, 1) / kFloorDivisor);
+    index_pairs();
+  }
+
+  // Takes the most frequent pair, and of equals the one with the smallest ids. Its count is zero if none is
+  // left. A pair that is taken and not merged does not come again.
+  Pair take_best() {
+    taken_ = {kNone, kNone};
+    while (!queue_.empty() || lower_floor()) {
+      const Pair top = queue_.top();
+      queue_.pop();
+      const Record& record = *pairs_.find(top.left, top.right);
+      if (record.count == top.count) {
+        passed_over_.insert(taken_ = {top.left, top.right});
+        return top;
+      }
+      record.count >= floor_ ? queue_.push({top.left, top.right, record.count}) : lists_[record.list].reset();
+    }
+    return {0, 0, 0};
+  }
+
+  // The result gets the next id.
+  void merge(u32 left, u32 right) {
+    require(std::exchange(taken_, {kNone, kNone}) == std::pair{left, right} && passed_over_.erase({left, right}),
+            "not the pair that was last taken");
+    const Record record = *pairs_.find(left, right);
+    const u32 result = static_cast<u32>(lengths_.size());
+    lengths_.push_back(lengths_[left] + lengths_[right]);
+    before_.begin(lengths_.size());
+    after_.begin(lengths_.size());
+    tokens_ -= rewrite_cells(record, left, right, result);
+    lists_[record.list].reset();
+
+    for (u32 id : before_.ids) pairs_.prefetch_pair(id, left);
+    for (u32 id : after_.ids) pairs_.prefetch_pair(right, id);
+    for (u32 id : after_.ids) lose(right, id, after_.totals[id].count);
+    // In "abab", the pair (ab, a) is gained by the first merge and lost again by the second.
+    after_.totals[left].count -= before_.totals[result].count;
+    for (u32 id : before_.ids) lose(id, left, before_.totals[id].count);
+    add_gains(before_, [&](u32 id) { return std::pair{id, result}; });
+    add_gains(after_, [&](u32 id) { return std::pair{result, id}; });
+  }
+
+  // How many tokens the counted text now takes.
+  u64 tokens() const { return tokens_; }
+
+ private:
+  static constexpr u32 kInterior = 0x80000000, kWordEnd = 0x7FFFFFFF;
+  static constexpr u32 kIndexShift = 8;
+  // In real text the k-th merge joins a pair that occurs more often than the first symbols over k times this.
+  static constexpr u64 kFloorDivisor = 150;
+
+  struct Record {
+    u64 count;
+    u32 list, size;  // of its positions, which ascend; the pair may have left some of them
+  };
+
+  // The words before `end`, back to the run before, each occur `count` times.
+  struct Run {
+    u32 end;
+    u64 count;
+  };
+
+  // What one merge does on one side, totalled by the neighbour's id.
+  struct Neighbours {
+    std::vector<Record> totals;
+    std::vector<u32> ids;
+    Buffer<std::array<u32, 2>> places;
+
+    void begin(size_t vocab_size) {
+      for (u32 id : ids) totals[id] = {};
+      totals.resize(vocab_size);
+      ids.clear();
+      places.clear();
+    }
+    void note(u32 id, u32 position, u64 count) {
+      if (totals[id].size++ == 0) ids.push_back(id);
+      totals[id].count += count;
+      places.push_back({id, position});
+    }
+  };
+
+  struct RanksLower {
+    bool operator()(const Pair& a, const Pair& b) const {
+      return std::tie(a.count, b.left, b.right) < std::tie(b.count, a.left, a.right);
+    }
+  };
+
+  // Words of equal count lie together, so a position's count comes from a short list of runs.
+  void lay_out_words(const WordCounts& counter, const Stages& back, const Model& model) {
+    constexpr u64 kRare = 256;
+    std::vector<std::vector<std::string_view>> rare(kRare);
+    std::vector<std::pair<u64, std::string_view>> common;
+    size_t bytes = 0;
+    counter.for_each([&](std::string_view word, u64 count) {
+      bytes += word.size() + 1;
+      count < kRare ? rare[count].push_back(word) : void(common.emplace_back(count, word));
+    });
+    std::ranges::sort(common, {}, &std::pair<u64, std::string_view>::first);
+
+    Block block;
+    ModelSpace space;
+    space.poll = poll_;
+    size_t step = 0;
+    prefer_huge_pages(cells_.room(bytes + 1), bytes * sizeof(u32));
+    cells_.push_back(kWordEnd);
+    auto add = [&](std::string_view counted, u64 count) {
+      if ((++step & (kPollMask >> 2)) == 0) poll_();
+      refine(back, counted, block, [&](std::string_view word) {
+        size_t first = cells_.size();
+        model.encode(bytes_of(word), bytes_of(word) + word.size(), cells_, space);
+        for (size_t at = first; at < cells_.size(); ++at) require(cells_[at] < lengths_.size(), "an unknown id");
+        tokens_ += (cells_.size() - first) * count;
+        cells_.push_back(kWordEnd);
+      });
+      if (cells_.size() >= kNone) throw std::overflow_error("distinct words of 4 GiB or more");
+      if (runs_.empty() || runs_.back().count != count) runs_.push_back({0, count});
+      runs_.back().end = static_cast<u32>(cells_.size());
+    };
+    for (u64 count = 1; count < kRare; ++count) {
+      const auto words = std::move(rare[count]);
+      for (size_t i = 0; i < words.size(); ++i) {
+        prefetch(words[std::min(i + 16, words.size() - 1)].data());
+        add(words[i], count);
+      }
+    }
+    for (auto [count, word] : common) add(word, count);
+    for (u32 run = 0; run < runs_.size(); ++run) {
+      while (run_index_.size() << kIndexShift < runs_[run].end) run_index_.push_back(run);
+    }
+  }
+
+  u64 count_at(u32 position) const {
+    const Run* run = &runs_[run_index_[position >> kIndexShift]];
+    while (position >= run->end) ++run;
+    return run->count;
+  }
+
+  bool lower_floor() {
+    while (queue_.empty() && floor_ > min_count_) {
+      floor_ = std::max(min_count_, floor_ / 16);
+      index_pairs();
+    }
+    return !queue_.empty();
+  }
+
+  void index_pairs() {
+    auto for_each_position = [&](auto visit) {
+      size_t step = 0;
+      for (u32 at = 1, next; at + 1 < cells_.size(); at = next) {
+        if ((++step & kPollMask) == 0) poll_();
+        next = at + length_in(cells_[at + 1]);
+        if (cells_[at] != kWordEnd && cells_[next] != kWordEnd) visit(at, pairs_.at(cells_[at], cells_[next]));
+      }
+    };
+    lists_.clear();
+    pairs_.clear();
+    for_each_position([&](u32 at, Record& record) {
+      record.count += count_at(at);
+      ++record.size;
+    });
+    pairs_.for_each([&](u32 left, u32 right, Record& record) {
+      const bool is_kept = is_eligible(left, right, record.count) && !passed_over_.contains({left, right});
+      record.list = is_kept ? new_list(std::exchange(record.size, 0)) : kNone;
+      if (is_kept) queue_.push({left, right, record.count});
+    });
+    for_each_position([&](u32 at, Record& record) {
+      if (record.list != kNone) lists_[record.list][record.size++] = at;
+    });
+  }
+
+  u32 new_list(size_t size) {
+    if (lists_.size() >= kNone) throw std::overflow_error("billions of distinct pairs");
+    lists_.emplace_back(new u32[size]);
+    return static_cast<u32>(lists_.size() - 1);
+  }
+
+  bool is_eligible(u32 left, u32 right, u64 count) const {
+    return count >= floor_ && lengths_[left] + lengths_[right] <= max_length_;
+  }
+
+  void lose(u32 left, u32 right, u64 count) {
+    if (Record* record = pairs_.find(left, right)) record->count -= count;
+  }
+
+  static u32 length_in(u32 cell) { return cell & kInterior ? cell & ~kInterior : 1; }
+
+  u64 rewrite_cells(Record record, u32 left, u32 right, u32 result) {
+    constexpr u32 kAhead = 24;
+    u32* const cells = cells_.data();
+    const u32* const positions = lists_[record.list].get();
+    u64 merged = 0;
+    for (u32 i = 0; i < record.size; ++i) {
+      if (i + kAhead < record.size) prefetch(cells + positions[i + kAhead]);
+      const u32 first = positions[i];
+      if (cells[first] != left) continue;
+      const u32 second = first + length_in(cells[first + 1]);
+      if (cells[second] != right) continue;
+      const u32 previous = first - length_in(cells[first - 1]), next = second + length_in(cells[second + 1]);
+      const u64 count = count_at(first);
+      if (cells[previous] != kWordEnd) before_.note(cells[previous], previous, count);
+      if (cells[next] != kWordEnd) after_.note(cells[next], first, count);
+      cells[first] = result;
+      cells[first + 1] = cells[second] = cells[next - 1] = kInterior | (next - first);
+      merged += count;
+    }
+    return merged;
+  }
+
+  template <class PairWith>
+  void add_gains(Neighbours& side, PairWith pair_with) {
+    for (u32 id : side.ids) {
+      auto [left, right] = pair_with(id);
+      Record& total = side.totals[id];
+      total.list = is_eligible(left, right, total.count) ? new_list(std::exchange(total.size, 0)) : kNone;
+      if (total.list != kNone) pairs_.prefetch_pair(left, right);
+    }
+    for (auto [id, position] : side.places) {
+      Record& total = side.totals[id];
+      if (total.list != kNone) lists_[total.list][total.size++] = position;
+    }
+    for (u32 id : side.ids) {
+      if (side.totals[id].list == kNone) continue;
+      auto [left, right] = pair_with(id);
+      pairs_.at(left, right) = side.totals[id];
+      queue_.push({left, right, side.totals[id].count});
+    }
+  }
+
+  std::vector<u64> lengths_;
+  u64 max_length_, min_count_;
+  Poll poll_;
+  u64 floor_;
+  u64 tokens_ = 0;
+  Buffer<u32> cells_;
+  std::vector<std::unique_ptr<u32[]>> lists_;
+  std::pair<u32, u32> taken_{kNone, kNone};
+  std::set<std::pair<u32, u32>> passed_over_;  // taken, and not merged
+  std::vector<Run> runs_;
+  std::vector<u32> run_index_;  // the run at every 256th position
+  PairMap<Record> pairs_;
+  std::priority_queue<Pair, std::vector<Pair>, RanksLower> queue_;  // counts may be stale, but never too low
+  Neighbours before_, after_;
+};
+
+}  // namespace tokcli

@@ -1,0 +1,201 @@
+"""Documents to ids, with no template around them."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from functools import cached_property
+from typing import NamedTuple
+
+from tokcli.errors import InputError, UsageError, plural, require_range, warn
+from tokcli.kernels.backend import is_native, native
+from tokcli.kernels.blocks import Documents, unpack
+from tokcli.kernels.lowering import lower_model, lower_steps
+from tokcli.kernels.rows import Rows
+from tokcli.models.bpe import Bpe
+from tokcli.models.dropout import Dropout
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.stages import Stages, divide
+from tokcli.pipeline.vocab_split import severed
+from tokcli.text.byte_alphabet import to_bytes, to_text
+
+_MAX_CACHED_WORDS = 200_000
+
+
+class Encoded(NamedTuple):
+    rows: Rows
+    special_tokens: int  # spelled out in the text
+    dropped: int  # characters that the model had no token for
+    unknown: int = 0  # tokens that a dictionary lacks
+
+
+class UnencodableError(InputError):
+    """A word needs an unknown token that the model lacks."""
+
+    def __init__(self, message: str, document: int = 0) -> None:
+        super().__init__(message)
+        self.document = document
+
+
+def warn_of_dropped(count: int) -> None:
+    warn(
+        f"{plural(count, 'character')} dropped, as in HF: the vocabulary has no token for them and no unknown "
+        "token; use a tokenizer that covers this text"
+    )
+
+
+def dropout_for(pipeline: Pipeline, probability: float | None, seed: int) -> Dropout | None:
+    """None for the probability means the one that the tokenizer saved."""
+    pipeline = pipeline.splitter
+    if probability is None:
+        probability = pipeline.model.dropout if isinstance(pipeline.model, Bpe) else 0.0
+    require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
+    if not 0 <= probability <= 1:
+        raise UsageError(f"dropout cannot be {probability}; give a probability from 0 to 1")
+    if probability and not isinstance(pipeline.model, Bpe):
+        raise UsageError("dropout needs a BPE model from tokenizer.json; leave it out for this tokenizer")
+    dropout = Dropout(probability, int(seed or 0))
+    return dropout if dropout.threshold else None
+
+
+class EncoderPlan:
+    """The tables that threads share. Each thread then needs an encoder of its own."""
+
+    def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
+        self._dictionary = pipeline if pipeline.base else None
+        self.pipeline = pipeline = pipeline.splitter
+        self._model_to_cut_by = None if for_dropout else pipeline.model
+        compiled = (is_native() and not for_dropout and severed(pipeline.steps, pipeline.model)) or self.stages
+        self.front, self.back = lower_steps(compiled.front), lower_steps(compiled.back)
+        self.model = lower_model(pipeline.model)
+        self._cache = native.SharedCache() if self.model else None
+
+    @cached_property
+    def stages(self) -> Stages:
+        """As Python runs them. The kernels may cut words finer, which pays only there."""
+        return divide(self.pipeline.steps, self._model_to_cut_by)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.front is not None and self.back is not None and self.model is not None
+
+    def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
+        encoder: Encoder
+        if self.front is None or self.back is None or self.model is None or self._cache is None:
+            encoder = PythonEncoder(self, dropout)
+        else:
+            encoder = NativeEncoder(self, native.Encoder(self.front, self.back, self.model, self._cache), dropout)
+        return DictionaryEncoder(encoder, self._dictionary) if self._dictionary else encoder
+
+
+class Encoder(ABC):
+    @abstractmethod
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        """`first_number` counts the documents before these, which dropout is seeded by."""
+
+    def encode_text(self, data: bytes) -> tuple[list[int], int]:
+        """The ids of one document, and the number of dropped characters."""
+        encoded = self.encode(Documents.of([data]))
+        return encoded.rows.lists()[0], encoded.dropped
+
+
+class PythonEncoder(Encoder):
+    """The definition. It still hands words to a compiled model where there is one."""
+
+    def __init__(self, plan: EncoderPlan, dropout: Dropout | None) -> None:
+        self._pipeline = plan.pipeline
+        self._stages = plan.stages
+        self._dropout = dropout and dropout.copy()
+        self._cache: dict[str, tuple[list[int], int]] = {}
+        self._word_encoder = (
+            native.Encoder([], [], plan.model, native.SharedCache()) if plan.model and not dropout else None
+        )
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        rows: list[list[int]] = []
+        special_tokens = dropped = 0
+        for data in documents.texts():
+            if self._dropout and not documents.resumes:
+                self._dropout.begin_document(first_number + len(rows))
+            row: list[int] = []
+            for word in self._stages.words(to_text(data), resumes=documents.resumes):
+                if word.token_id is not None:
+                    row.append(word.token_id)
+                    special_tokens += word.token_id in self._pipeline.special_ids
+                    continue
+                try:
+                    ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
+                except InputError as error:
+                    raise UnencodableError(str(error), len(rows)) from None
+                row += ids
+                dropped += lost
+            rows.append(row)
+        return Encoded(Rows.of(rows), special_tokens, dropped)
+
+    def _encode_word(self, word: str) -> tuple[list[int], int]:
+        results = [self._run_model(piece) for piece in self._stages.refine(word)]
+        result = [id_ for ids, _ in results for id_ in ids], sum(dropped for _, dropped in results)
+        if len(self._cache) >= _MAX_CACHED_WORDS:
+            self._cache.clear()
+        if not self._dropout and len(word) < 100:
+            self._cache[word] = result
+        return result
+
+    def _run_model(self, word: str) -> tuple[list[int], int]:
+        model = self._pipeline.model
+        if self._word_encoder:
+            try:
+                return self._word_encoder.encode_text(to_bytes(word))
+            except native.UnencodableError:
+                pass  # the Python model says what is wrong
+        tokens = model.tokenize(word, self._dropout) if isinstance(model, Bpe) else model.tokenize(word)
+        return [token[0] for token in tokens], model.count_dropped(word)
+
+
+class NativeEncoder(Encoder):
+    def __init__(self, plan: EncoderPlan, encoder: "native.Encoder", dropout: Dropout | None) -> None:
+        self._plan = plan
+        self._encoder = encoder
+        self._dropout = dropout
+        if dropout:
+            encoder.set_dropout(dropout.threshold, dropout.seed)
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        try:
+            ids, ends, special_tokens, dropped = self._encoder.encode(*documents[:4], first_number)
+        except native.UnencodableError:
+            return PythonEncoder(self._plan, self._dropout).encode(documents)  # it says which word, and where
+        except OverflowError as error:
+            raise UnencodableError(f"cannot encode {error}; split it into smaller documents") from None
+        return Encoded(Rows(ids, ends), special_tokens, dropped)
+
+    def encode_text(self, data: bytes) -> tuple[list[int], int]:
+        try:
+            return self._encoder.encode_text(data)
+        except (native.UnencodableError, OverflowError):
+            return super().encode_text(data)
+
+
+class DictionaryEncoder(Encoder):
+    """It equals `Pipeline.renumbered` on each of the base's ids."""
+
+    def __init__(self, encoder: Encoder, dictionary: Pipeline) -> None:
+        import numpy as np
+
+        self._encoder, self._dictionary = encoder, dictionary
+        self._unknown = dictionary.id_limit if dictionary.model.unk_id is None else dictionary.model.unk_id
+        self._table = np.full(dictionary.splitter.id_limit, self._unknown, np.uint32)
+        renumbering = dictionary.definition.renumbering
+        self._table[list(renumbering)] = list(renumbering.values())
+
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        import numpy as np
+
+        encoded = self._encoder.encode(documents, first_number)
+        base_ids = np.frombuffer(encoded.rows.ids, np.uint32)
+        ids = self._table[base_ids]
+        unknown = (ids == self._unknown).nonzero()[0]
+        try:
+            if len(unknown):
+                self._dictionary.renumbered(int(base_ids[unknown[0]]))  # it refuses if there is no unknown token
+        except InputError as error:
+            raise UnencodableError(str(error), bisect_right(unpack(encoded.rows.ends), unknown[0])) from None
+        return encoded._replace(rows=Rows(ids.tobytes(), encoded.rows.ends), unknown=len(unknown))

@@ -1,0 +1,1 @@
+"""Every file that tokcli opens is opened here: input, compression, text decoding, atomic writes and locks."""

@@ -1,0 +1,80 @@
+"""Bytes in any encoding to UTF-8, and what becomes of bytes that are not text."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+
+from tokcli.errors import InputError, warn
+from tokcli.storage.chunks import peek, tells_apart
+from tokcli.text.byte_alphabet import to_bytes
+
+# UTF-32's come first, since one of them starts with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+# What cannot be decoded becomes a byte that is not UTF-8 either, so that one policy deals with both.
+_MARK = "tokcli-mark"
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
+
+
+def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict: bool) -> Iterator[bytes]:
+    """A BOM decides the encoding unless one is named. It is passed on, as UTF-8's."""
+    if encoding is None:
+        head, chunks = peek(chunks, tells_apart(_BOMS))
+        encoding = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), "utf-8")
+        if encoding == "utf-8" and (order := _unmarked_utf16(head[:64])):
+            warn(f"{name} looks like UTF-16 with no BOM but is read as UTF-8; add --encoding utf-16-{order}, or utf-8")
+    if codecs.lookup(encoding).name == "utf-8":
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)("strict" if strict else _MARK)
+    line, offset = 1, 0
+    for chunk in chain(filter(None, chunks), [b""]):
+        offset += len(chunk)
+        state = decoder.getstate()
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeDecodeError as error:
+            unread = len(error.object) - error.start
+            decoder.setstate(state)
+            line += decoder.decode(chunk[: max(len(chunk) - unread, 0)]).count("\n")
+            raise bad_byte(name, line, offset - unread, error.object[error.start], encoding) from None
+        except UnicodeError as error:
+            raise InputError(f"{name}: {error}; name the byte order too, as in --encoding utf-16-le") from None
+        line += text.count("\n")
+        yield to_bytes(text)
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    """The byte order, where every second byte is mostly NUL and the others never are."""
+    for order, low, high in (("le", head[::2], head[1::2]), ("be", head[1::2], head[::2])):
+        if len(head) >= 8 and 0 not in low and high.count(0) > len(high) * 3 // 4:
+            return order
+    return None
+
+
+def starts_with_bom(head: bytes) -> bool:
+    return head.startswith(tuple(_BOMS))
+
+
+def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:
+    return InputError(
+        f"{name}: line {line}, byte {offset}: 0x{byte:02X} is not valid {encoding}; "
+        "name the charset with --encoding (such as cp1252), or use --errors replace, skip or bytes"
+    )
+
+
+def first_bad_byte(data: bytes) -> int | None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
+def count_bad_bytes(data: bytes) -> int:
+    return len(data) - len(data.decode(errors="ignore").encode())

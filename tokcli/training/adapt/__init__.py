@@ -1,0 +1,1 @@
+"""These modules extend, prune and edit an existing tokenizer."""

@@ -1,0 +1,98 @@
+"""Fewer tokens for an existing vocabulary: those that a corpus needs most."""
+
+from array import array
+from collections import Counter
+from dataclasses import replace
+from heapq import heapify, heappop, heappush
+
+from tokcli.errors import UsageError
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
+from tokcli.models.fastbpe import FastBpe
+from tokcli.models.unigram import Unigram
+from tokcli.models.word_level import WordLevel
+from tokcli.models.wordpiece import WordPiece
+from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.pipeline import ROLES, Pipeline
+from tokcli.training.adapt.renumber import renumbered, template_ids
+from tokcli.training.adapt.selection import least_useful
+from tokcli.training.counts.statistics import count_tokens
+from tokcli.training.goal import Task
+
+
+def essential_ids(base: Pipeline, task: Task) -> set[int]:
+    """The added and special tokens and the alphabet, which stay whatever the corpus is."""
+    model = base.model
+    if isinstance(model, FastBpe):
+        raise UsageError("an XLM tokenizer cannot be pruned; train a smaller one with --like")
+    if task.vocab_size > len(base.tokens):
+        raise UsageError(
+            f"the tokenizer has only {len(base.tokens)} tokens; give a smaller --vocab-size, or use --extend"
+        )
+    prefix = model.prefix if isinstance(model, Bpe | WordPiece) else ""
+    suffix = model.suffix if isinstance(model, Bpe) else ""
+    ids = [
+        *base.added,
+        *template_ids(base.components),
+        model.unk_id,
+        *map(base.role_id, ROLES),
+        *model.byte_ids(),
+    ]
+    if not isinstance(model, WordLevel):
+        ids += [id_ for token, id_ in model.vocab.items() if len(token.removeprefix(prefix).removesuffix(suffix)) <= 1]
+    essential = {id_ for id_ in ids if id_ is not None}
+    task.require_room(len(essential), "the special tokens and the alphabet")
+    return essential
+
+
+def prune(base: Pipeline, task: Task) -> tuple[Definition, dict[int, int]]:
+    """The smaller tokenizer, and the new id of each old one that stays. Their order is unchanged."""
+    model, essential = base.model, essential_ids(base, task)
+    excess = len(base.tokens) - task.vocab_size
+    if isinstance(model, Bpe):
+        removed = _least_used_leaves(model, count_tokens(task.counter, model), essential, excess)
+    else:
+        shadowed = model.tokens.keys() - model.vocab.values() - essential
+        removable = {token for token, id_ in model.vocab.items() if id_ not in essential}
+        removed = shadowed | {
+            model.vocab[token] for token in least_useful(task, model, removable, excess - len(shadowed))
+        }
+    new_ids = {old: new for new, old in enumerate(sorted(base.tokens.keys() - removed))}
+    components = renumbered(base.components, new_ids.__getitem__)
+    return replace(base.definition, model=_renumbered_model(base, new_ids), components=components), new_ids
+
+
+def _least_used_leaves(model: Bpe, uses: list[int], essential: set[int], count: int) -> set[int]:
+    """A token can go only when none is made from it; its uses then fall to the two that it was made from."""
+    ways = Counter(result for _, _, result in model.triples())
+    parents = {result: (left, right) for left, right, result in model.triples()}
+    for id_ in (id_ for id_, number in ways.items() if number > 1):
+        parents[id_] = model.last_merge(model.tokens[id_]) or parents[id_]
+    children = Counter(parent for id_, pair in parents.items() if id_ not in essential for parent in pair)
+    leaves = [(uses[id_], -id_) for id_ in model.tokens if not children[id_] and id_ not in essential]
+    heapify(leaves)
+    removed: set[int] = set()
+    while len(removed) < count:
+        id_ = -heappop(leaves)[1]
+        removed.add(id_)
+        for parent in parents.get(id_, ()):
+            uses[parent] += uses[id_]
+            children[parent] -= 1
+            if not children[parent] and parent not in essential:
+                heappush(leaves, (uses[parent], -parent))
+    return removed
+
+
+def _renumbered_model(base: Pipeline, new_ids: dict[int, int]) -> Model:
+    """Added tokens that came after the model's own still do, so HF numbers them as we do."""
+    model = base.model
+    own = [id_ for id_ in new_ids if id_ in model.tokens]
+    if isinstance(model, Unigram):
+        entries, decimals = [model.entries[id_] for id_ in own], [model.decimals[id_] for id_ in own]
+        unk_id = None if model.unk_id is None else new_ids[model.unk_id]
+        return Unigram(entries, decimals, unk_id=unk_id, byte_fallback=model.byte_fallback)
+    vocab = {base.tokens[old]: new for old, new in new_ids.items() if old <= own[-1]}
+    if not isinstance(model, Bpe):
+        return model.with_vocab(vocab)
+    merges = (triple for triple in model.triples() if all(id_ in new_ids for id_ in triple))
+    return model.with_merges(vocab, array("I", (new_ids[id_] for triple in merges for id_ in triple)))

@@ -1,0 +1,1 @@
+"""These algorithms learn a vocabulary from word counts."""

@@ -1,0 +1,48 @@
+"""Growing a vocabulary by merges, for BPE and for WordPiece."""
+
+from array import array
+from typing import NamedTuple
+
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
+from tokcli.training.algorithms.merges import new_learner
+from tokcli.training.goal import NO_LIMIT, Task, Trained
+
+_PROGRESS_STEP = 256
+
+
+class Growth(NamedTuple):
+    vocab: dict[str, int]
+    merge_ids: "array[int]"
+    tokens: int
+
+
+def grow(task: Task, speller: Model, frozen: set[str], count: int, *, prefix: str, suffix: str) -> Growth:
+    """The speller's vocabulary and up to `count` more tokens. Those in `frozen` take part in no merge."""
+    vocab = dict(speller.vocab)
+    tokens = [speller.tokens.get(id_, "") for id_ in range(max(vocab.values()) + 1)]
+    lengths = [
+        2 * NO_LIMIT if token in frozen else max(len(token.removeprefix(prefix).removesuffix(suffix)), 1)
+        for token in tokens
+    ]
+    learner = new_learner(task.counter, speller, lengths, task.max_token_length or NO_LIMIT, task.min_count, count)
+    merge_ids = array("I")
+    while len(merge_ids) < 3 * count:
+        if len(merge_ids) % (3 * _PROGRESS_STEP) == 0:
+            task.progress("merging", len(merge_ids) // 3, count)
+        left, right, frequency = learner.take_best()
+        if not frequency:
+            break
+        token = tokens[left] + tokens[right][len(prefix) :]
+        # Text may spell a reserved token or an affix, and one id must not have two meanings.
+        if token not in vocab and token.endswith(suffix) == tokens[right].endswith(suffix):
+            learner.merge(left, right)
+            merge_ids.extend((left, right, len(tokens)))
+            vocab[token] = len(tokens)
+            tokens.append(token)
+    return Growth(vocab, merge_ids, learner.tokens)
+
+
+def grow_bpe(task: Task, start: Bpe, frozen: set[str], count: int) -> Trained:
+    growth = grow(task, start, frozen, count, prefix=start.prefix, suffix=start.suffix)
+    return Trained(start.with_merges(growth.vocab, start.merge_ids + growth.merge_ids), growth.tokens)

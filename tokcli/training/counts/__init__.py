@@ -1,0 +1,1 @@
+"""Word counts are what every training algorithm learns from."""
