@@ -33,14 +33,14 @@ with atheris.instrument_imports(include=["tokcli"]):
     from tokcli.jobs.decode import DecodeJob, DecodeOptions
     from tokcli.jobs.train.trainer import Trainer
     from tokcli.kernels import backend
-    from tokcli.kernels import id_formatter as speller
+    from tokcli.kernels import id_formatter as id_formatter
     from tokcli.kernels.blocks import Documents
     from tokcli.kernels.json_fields import field_texts
-    from tokcli.kernels.rows import Frame
+    from tokcli.kernels.rows import RowTemplate
     from tokcli.pipeline.charsmap import Charsmap
     from tokcli.pipeline.pipeline import Pipeline
     from tokcli.pipeline.stages import Stages
-    from tokcli.pipeline.steps import BEHAVIORS, Cut
+    from tokcli.pipeline.steps import BEHAVIORS, Split
     from tokcli.runtime.counter import CounterPlan, WordCounter
     from tokcli.tasks.encode import EncodeJob, collect
     from tokcli.text.pattern import Pattern
@@ -80,7 +80,7 @@ def rest(choices: Choices) -> bytes:
 
 
 def encoded(pipeline: Pipeline, data: bytes, options: ReadOptions) -> bytes:
-    job, parts = EncodeJob(pipeline, Frame([], []), BinaryWriter(4), None), list[bytes]()
+    job, parts = EncodeJob(pipeline, RowTemplate([], []), BinaryWriter(4), None), list[bytes]()
     tasks = job.read([open_stream(io.BytesIO(data))], options)
     collect(job.chunks(tasks, options, 1), lambda chunk: parts.append(chunk.data))
     return b"".join(parts)
@@ -138,7 +138,7 @@ def fuzz_json_fields(choices: Choices) -> None:
 def fuzz_patterns(choices: Choices) -> None:
     source = "".join(choices.PickValueInList(PATTERN_PARTS) for _ in range(choices.ConsumeIntInRange(1, 14)))
     source = Parser(source, fancy=True).respell() if choices.ConsumeBool() else source
-    cut = Cut(Pattern.parse(source), choices.PickValueInList(list(BEHAVIORS)), invert=choices.ConsumeBool())
+    cut = Split(Pattern.parse(source), choices.PickValueInList(list(BEHAVIORS)), invert=choices.ConsumeBool())
     data = rest(choices)[:100]
 
     def words() -> object:
@@ -185,7 +185,7 @@ def fuzz(data: bytes) -> None:
 
 
 warnings.simplefilter("ignore", tokcli.TokcliWarning)
-speller._WORTH_A_TABLE = 0
+id_formatter._WORTH_A_TABLE = 0
 TARGETS = [value for name, value in globals().items() if name.startswith("fuzz_")]
 PIPELINES = [trained(recipe, SAMPLE, 330) for recipe in RECIPES]
 FILES = list(map(tokenizer_json, PIPELINES))

@@ -9,13 +9,13 @@ from tokcli.dataset.formatters import new_writer
 from tokcli.dataset.reading.files import IdFile
 from tokcli.jobs.decode import DecodeJob, DecodeOptions
 from tokcli.runtime.encoder import dropout_for
-from tokcli.tasks.encode import EncodeJob, collect, make_frame
+from tokcli.tasks.encode import EncodeJob, collect, row_template
 
 
 def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **read_options):
     settings = {"add_special": True, "bos": False, "eos": False, "max_length": None, "pad_id": None} | (frame or {})
     writer = new_writer(format, pipeline, 4)
-    job = EncodeJob(pipeline, make_frame(pipeline, **settings), writer, dropout_for(pipeline, dropout, 7))
+    job = EncodeJob(pipeline, row_template(pipeline, **settings), writer, dropout_for(pipeline, dropout, 7))
     parts = []
     options = ReadOptions(**read_options)
     tasks = job.read([open_stream(io.BytesIO(data))], options)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tokcli.errors import UsageError, plural, quote, require_choice, require_range
 from tokcli.formats.loading import load_pipeline, with_language
 from tokcli.kernels.blocks import Documents, utf8
-from tokcli.kernels.rows import MAX_LENGTH, Frame, frame_rows
+from tokcli.kernels.rows import MAX_LENGTH, RowTemplate, apply_template
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.decode_stream import DecodeStream
@@ -28,7 +28,7 @@ from tokcli.pipeline.encoding import (
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.decoder import tokens_of
 from tokcli.runtime.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
-from tokcli.storage.output import StrPath
+from tokcli.storage.files import StrPath
 
 if TYPE_CHECKING:
     from tokcli.chat.encoder import ChatEncoder, ChatEncoding
@@ -129,11 +129,11 @@ class Tokenizer:
             groups = _as_groups(groups)
             data = [utf8(text) for group in groups for text in group]
         if len(data) == len(groups):
-            frame = Frame(*self._around[bool(add_special_tokens)], max_length=max_length)
+            frame = RowTemplate(*self._around[bool(add_special_tokens)], max_length=max_length)
             if truncation:
                 truncation.room(len(frame.before) + len(frame.after))
             return self._rows(data, frame, literal_special, dropout, seed)
-        rows = iter(self._rows(data, Frame([], []), literal_special, dropout, seed))
+        rows = iter(self._rows(data, RowTemplate([], []), literal_special, dropout, seed))
         layouts = {size: self._pipeline.template.items(size, add_special_tokens) for size in (1, 2)}
         return [arrange_ids([next(rows) for _ in group], layouts[len(group)], truncation) for group in groups]
 
@@ -271,7 +271,7 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         """One more than the largest id: the number of rows that an embedding needs."""
-        return self._pipeline.id_limit
+        return self._pipeline.vocab_size
 
     @property
     def merges(self) -> list[tuple[str, str]]:
@@ -329,7 +329,7 @@ class Tokenizer:
             return self._plan(literal_special, False).new_encoder()
 
     def _rows(
-        self, texts: list[bytes], frame: Frame, literal_special: bool, dropout: float | None, seed: int
+        self, texts: list[bytes], frame: RowTemplate, literal_special: bool, dropout: float | None, seed: int
     ) -> list[list[int]]:
         skipping = dropout_for(self._pipeline, dropout, seed)
         encoder = (
@@ -339,7 +339,7 @@ class Tokenizer:
         dropped = 0
         for documents in Documents.batches(texts, _BATCH_BYTES):
             encoded = encoder.encode(documents, len(rows))
-            rows += frame_rows(encoded.rows, frame)[0].lists()
+            rows += apply_template(encoded.rows, frame)[0].lists()
             dropped += encoded.dropped
         if not skipping:
             self._idle[bool(literal_special)].append(encoder)

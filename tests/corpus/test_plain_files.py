@@ -13,15 +13,20 @@ from tokcli.corpus.plain_files import PlainFile
 from tokcli.corpus.reader import open_sources, read
 from tokcli.errors import InputError
 from tokcli.formats.loading import load_pipeline
-from tokcli.pipeline.safe_boundaries import find_seam
+from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.runtime.encoder import EncoderPlan
 
 
-def tasks(path, front=(), *, in_any_blocks=True, **settings):
+def tasks(path, before_cache=(), *, in_any_blocks=True, **settings):
     options = ReadOptions(**settings)
     sources = open_sources([str(path)], [], options)
     return list(
-        read(sources, options, lambda data: find_seam(front, data, errors="strict"), in_any_blocks=in_any_blocks)
+        read(
+            sources,
+            options,
+            lambda data: find_boundary(before_cache, data, errors="strict"),
+            in_any_blocks=in_any_blocks,
+        )
     )
 
 
@@ -35,13 +40,15 @@ def documents(found):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_same_documents_as_in_turn(seed, trained, tmp_path):
-    rng, front = random.Random(seed), EncoderPlan(load_pipeline(str(trained))).stages.front
+    rng, before_cache = random.Random(seed), EncoderPlan(load_pipeline(str(trained))).stages.before_cache
     lines = [text.replace("\r", "") * rng.choice([1] * 30 + [40]) for text in hard_strings(200)]
     path = tmp_path / ("a.jsonl" if seed % 3 == 0 else "a.txt")
     text = rng.choice(["\n", "\r\n"]).join(json.dumps({"text": line}) if seed % 3 == 0 else line for line in lines)
     path.write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-8-sig", "utf-16"])))
     settings = {"unit": "file" if seed % 3 == 1 else "line", "block_size": rng.choice([200, 900])}
-    assert documents(tasks(path, front, **settings)) == documents(tasks(path, front, in_any_blocks=False, **settings))
+    assert documents(tasks(path, before_cache, **settings)) == documents(
+        tasks(path, before_cache, in_any_blocks=False, **settings)
+    )
 
 
 @pytest.mark.parametrize(("name", "bad"), [("a.txt", b"\xff"), ("a.jsonl", b"\xff"), ("a.jsonl", b"{")])

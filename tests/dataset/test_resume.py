@@ -12,7 +12,7 @@ import pytest
 from support import PROSE, TOKCLI, call, run, write_jsonl
 
 from tokcli.cli.encode import Encode
-from tokcli.dataset.writing.splits import Dealer
+from tokcli.dataset.writing.splits import SplitRouter
 from tokcli.runtime.encoder import NativeEncoder
 
 
@@ -51,15 +51,15 @@ def inputs(tmp_path):
 
 
 def stopped(after, *arguments):
-    put = Dealer.put
+    put = SplitRouter.put
 
-    def failing(dealer, chunk):
-        if dealer._chunks == after:
+    def failing(router, chunk):
+        if router._chunks == after:
             raise KilledError
-        put(dealer, chunk)
+        put(router, chunk)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KilledError):
-        patch.setattr(Dealer, "put", failing)
+        patch.setattr(SplitRouter, "put", failing)
         call(*arguments)
 
 

@@ -23,8 +23,8 @@ from tokcli.kernels.scan_tables import scanner
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import Stages
-from tokcli.pipeline.steps import BEHAVIORS, Cut, run_steps
-from tokcli.pipeline.vocab_split import Sever, severed
+from tokcli.pipeline.steps import BEHAVIORS, Split, run_steps
+from tokcli.pipeline.vocab_split import VocabSplit, with_vocab_split
 from tokcli.runtime.counter import CounterPlan, WordCounter
 from tokcli.text.byte_alphabet import to_bytes, to_text
 from tokcli.text.pattern import Pattern
@@ -34,7 +34,7 @@ WIDE = "猫が好き。我们的中文分词器éя😀"
 
 def kernel_words(step, texts):
     counter = WordCounter(CounterPlan(Stages([step], [])))
-    assert counter.plan.front
+    assert counter.plan.before_cache
     counter.count(Documents.of(list(map(to_bytes, texts))))
     return dict(counter.words())
 
@@ -51,7 +51,7 @@ def runs(rng, alphabet, count):
 def test_a_long_text_is_split_as_in_hf(source):
     texts = ["".join(hard_strings(200)), *hard_strings(100), "1" * 3000 + " " * 3000 + "a"]
     expected = Counter(word for text in texts for word in hf_words(source, text))
-    assert kernel_words(Cut(Pattern.parse(source)), texts) == expected
+    assert kernel_words(Split(Pattern.parse(source)), texts) == expected
 
 
 def test_random_patterns_on_long_texts_with_bad_bytes():
@@ -63,7 +63,7 @@ def test_random_patterns_on_long_texts_with_bad_bytes():
             continue
         if pattern.automaton:
             tried[type(scanner(pattern.automaton))] += 1
-            cut = Cut(pattern, rng.choice(list(BEHAVIORS)), invert=rng.random() < 0.5)
+            cut = Split(pattern, rng.choice(list(BEHAVIORS)), invert=rng.random() < 0.5)
             data = [to_bytes(runs(rng, "aabbé \n\udce2\udc80", rng.choice([1, 5, 400]))) for _ in range(8)]
             texts = list(map(to_text, data))
             assert kernel_words(cut, texts) == defined_words(cut, texts), pattern.source
@@ -85,7 +85,7 @@ def test_the_vector_split_equals_the_pattern(source):
         texts += ["".join(rng.choices(alphabet, k=size)) for size in (*range(1, 140), 3000)]
         texts.append("plain text " * 9000)  # so the block counts as ASCII
         expected = Counter(word for text in texts for word in hf_words(source, text))
-        assert kernel_words(Cut(Pattern.parse(source)), texts) == expected
+        assert kernel_words(Split(Pattern.parse(source)), texts) == expected
 
 
 @pytest.fixture(scope="module", params=[{}, {"preset": "llama"}], ids=["bytes", "characters"])
@@ -100,8 +100,8 @@ def with_wide_tokens(request, tmp_path_factory):
 
 def test_severed_words_keep_their_ids(with_wide_tokens):
     rng, pipeline = random.Random(5), load_pipeline(str(with_wide_tokens))
-    step = severed(pipeline.steps, pipeline.model).front[-1]
-    assert isinstance(step, Sever)
+    step = with_vocab_split(pipeline.steps, pipeline.model).before_cache[-1]
+    assert isinstance(step, VocabSplit)
     texts = [hard_string(rng, WIDE * 3 + "the ▁.,\n犬", 80) for _ in range(300)]
     with_bad_bytes = [*texts, "猫\udce7\udc8c猫a\udc80b\udce7 é\udc80"]
     words = kernel_words(step, with_bad_bytes)

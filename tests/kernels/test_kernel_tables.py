@@ -22,7 +22,7 @@ def encoder():
         lambda: native.TwoWayScanner([0], [200], [], []),
         lambda: native.Bpe([(97, 4, 0)], b"", set(), {}, None, [], "", "", False, False),
         lambda: native.FindTokens({"a": 0}, [(1 << 31, False, False, False, False)], False, [], []),
-        lambda: native.SpellBytes(["a"]),
+        lambda: native.ByteLevel(["a"]),
         lambda: native.Rewrite([0, 0x200000], [], [], [""] * 128, bytes),
         lambda: native.FindTokens({"a": 3}, [], False, [], []),
         lambda: native.Unigram({"a": 3}, [0.0], 0.0, None, [], False),
@@ -34,8 +34,8 @@ def encoder():
         lambda: encoder().encode(b"ab", pack([2, 1]), 0, False, 0),
         lambda: encoder().encode(b"ab", pack([2]), 3, False, 0),
         lambda: native.drop_ids(pack([1]), pack([5]), []),
-        lambda: native.frame_rows(pack([1]), pack([1]), [1, 2], [], None, None, None, 1),
-        lambda: native.Speller("").spell(pack([1]), pack([1]), b"", b"", True, True),
+        lambda: native.apply_template(pack([1]), pack([1]), [1, 2], [], None, None, None, 1),
+        lambda: native.IdFormatter("").spell(pack([1]), pack([1]), b"", b"", True, True),
         lambda: native.Lattice(native.Words(["ab"]), native.Words(["a"])),
         lambda: native.Lattice(native.Words(["a"]), native.Words(["a"])).expected_counts([]),
     ],
@@ -46,7 +46,7 @@ def test_a_bad_table_is_refused(call):
 
 
 def test_a_scanner_that_never_matches_still_covers_the_text():
-    cut = native.Cut(native.PlainScanner([0], [0], MOVES, APART), [True, True])
+    cut = native.Split(native.PlainScanner([0], [0], MOVES, APART), [True, True])
     assert native.Encoder([cut], [], native.WordLevel({"ab": 5}, 0), native.SharedCache()).encode_text(b"ab") == (
         [5],
         0,

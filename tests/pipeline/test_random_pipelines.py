@@ -9,7 +9,7 @@ from support import hf, hub_file, id_rows, read_json, using_backend, write_json
 
 import tokcli
 from tokcli.formats.loading import load_pipeline
-from tokcli.kernels import id_formatter as speller
+from tokcli.kernels import id_formatter as id_formatter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dropped, as in HF")
 SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 150").split()))
@@ -62,7 +62,7 @@ def test_same_result_as_hf(seed, charsmap, tmp_path):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_streamed_document_equals_a_whole_one(seed, charsmap, tmp_path, monkeypatch):
-    monkeypatch.setattr(speller, "_WORTH_A_TABLE", 0)
+    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
     document, new_text = random_tokenizer(seed, charsmap)
     path = write_json(tmp_path / "random.json", document)
     text = "".join(new_text(40) for _ in range(20))

@@ -13,7 +13,7 @@ import tokcli
 from tokcli.corpus.options import UNITS
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels import blocks, rows
-from tokcli.kernels import id_formatter as speller
+from tokcli.kernels import id_formatter as id_formatter
 
 pytestmark = pytest.mark.filterwarnings("ignore:(replaced|skipped|passed through) ")
 
@@ -35,7 +35,7 @@ frames = st.fixed_dictionaries(
 @pytest.fixture(scope="module")
 def pipeline(trained):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speller, "_WORTH_A_TABLE", 0)
+        patch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
         yield load_pipeline(str(trained))
 
 

@@ -13,7 +13,7 @@ from tokcli.pipeline import presets
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.stages import Stages
-from tokcli.pipeline.steps import Cut, run_steps
+from tokcli.pipeline.steps import Split, run_steps
 from tokcli.runtime.counter import CounterPlan, WordCounter
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_syntax import Parser
@@ -51,7 +51,7 @@ def hf_words(source, text, behavior="isolated"):
 
 def assert_splits_like_hf(source, texts):
     for behavior in ("Isolated", "Removed"):
-        cut = Cut(Pattern.parse(source), behavior)
+        cut = Split(Pattern.parse(source), behavior)
         plan = CounterPlan(Stages([cut], []))
         for text in texts:
             expected = hf_words(source, text, behavior.lower())
@@ -123,7 +123,7 @@ def test_a_costly_pattern_runs_as_a_table_or_is_refused():
 
 def test_a_failing_scan_over_a_long_run_is_not_repeated():
     """Rescanning from each of these spaces would take hours."""
-    counter = WordCounter(CounterPlan(Stages([Cut(Pattern.parse(r"\s+$"))], [])))
+    counter = WordCounter(CounterPlan(Stages([Split(Pattern.parse(r"\s+$"))], [])))
     text = " " * 2_000_000 + "x"
     counter.count(Documents.of([text.encode()]))
     assert list(counter.words()) == [(text, 1)]

@@ -135,8 +135,8 @@ def vocabulary_difference(first: Pipeline, second: Pipeline) -> str | None:
         if token != other:
             moved = second.token_to_id(token)
             return f"{quote(token)} has the id {id_}, and would " + ("be lost" if moved is None else f"get {moved}")
-    if second.id_limit > first.id_limit:
-        return f"there would be a new token {quote(second.tokens.get(second.id_limit - 1))}"
+    if second.vocab_size > first.vocab_size:
+        return f"there would be a new token {quote(second.tokens.get(second.vocab_size - 1))}"
     return None
 
 

@@ -42,8 +42,8 @@ def find_faults(vocabulary: Vocabulary) -> Json:
         "missing_bytes": [f"{byte:#04x}" for byte in _missing_bytes(pipeline)],
         "duplicate_tokens": [quoted(token) for token, count in entries.items() if count > 1],
         "clashing_ids": list(_clashes(pipeline)),
-        "missing_ids": sorted(set(range(pipeline.id_limit)) - pipeline.tokens.keys())
-        if len(pipeline.tokens) < pipeline.id_limit
+        "missing_ids": sorted(set(range(pipeline.vocab_size)) - pipeline.tokens.keys())
+        if len(pipeline.tokens) < pipeline.vocab_size
         else [],
         **{f"saved_{name}": [_length_of(value)] * bool(value) for name, value in saved.items()},
     }

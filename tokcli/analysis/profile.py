@@ -13,7 +13,7 @@ from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
 from tokcli.pipeline.spec import Json
-from tokcli.pipeline.steps import Cut, Substitute
+from tokcli.pipeline.steps import Replace, Split
 from tokcli.runtime.decoder import RowDecoder, tokens_of
 from tokcli.runtime.encoder import EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_text
@@ -25,7 +25,7 @@ _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decode
 
 
 def outline(name: str, pipeline: Pipeline) -> Json:
-    return {"name": name, "model": kind_of(pipeline.model), "vocab_size": pipeline.id_limit}
+    return {"name": name, "model": kind_of(pipeline.model), "vocab_size": pipeline.vocab_size}
 
 
 def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
@@ -115,10 +115,10 @@ def _speed_path(plan: EncoderPlan) -> str:
         step = next(step for at, step in enumerate(steps, 1) if lower_steps(steps[:at]) is None)
         reason = (
             "a pattern cannot be compiled to a table"
-            if isinstance(step, Cut | Substitute)
+            if isinstance(step, Split | Replace)
             else "Metaspace's 'first' follows a step that moves the start"
         )
         return f"Python steps and a compiled model, since {reason}"
-    if any(isinstance(step, Cut) for step in plan.stages.front):
+    if any(isinstance(step, Split) for step in plan.stages.before_cache):
         return "compiled, with a word cache, since every step has a table"
     return "compiled, but with no word cache, since nothing splits the text"

@@ -21,7 +21,7 @@ def compare(first: Vocabulary, second: Vocabulary) -> Json:
     )
     moved = sorted((id_, new[key]) for key, id_ in old.items() if new.get(key, id_) != id_)
     lost = len(old.keys() - new.keys())
-    more_rows = max(second.pipeline.id_limit - first.pipeline.id_limit, 0)
+    more_rows = max(second.pipeline.vocab_size - first.pipeline.vocab_size, 0)
     untrained = len(new.keys() - old.keys())
     keeps_ids = not moved and not lost
     difference = _difference(first, second) if keeps_ids else None

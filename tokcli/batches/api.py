@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack, cast
 
 from tokcli.batches import pytorch
-from tokcli.batches.feed import Share
-from tokcli.batches.recipes import CausalRecipe, Corpus, PaddedRecipe, PairRecipe, Recipe
+from tokcli.batches.feed import RankShare
+from tokcli.batches.kinds import BatchKind, CausalKind, Corpus, PaddedKind, PairKind
 from tokcli.batches.stream import Batches
 from tokcli.corpus.options import ReadingOptions, read_options
 from tokcli.errors import UsageError, require_choice, require_range
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.pipeline.encoding import SIDES
 from tokcli.pipeline.spec import MAX_ID
-from tokcli.storage.output import StrPath
+from tokcli.storage.files import StrPath
 from tokcli.tokenizer import Tokenizer, load
 
 Paths = StrPath | Sequence[StrPath]
@@ -65,7 +65,7 @@ def padded_batches(
         raise UsageError("chat_template and tools are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
-    recipe = PaddedRecipe(
+    kind = PaddedKind(
         **_shared(batch_size, bos, eos, options),
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
@@ -75,7 +75,7 @@ def padded_batches(
         chat_variables={"tools": tools},
         skips=options.get("errors") == "skip",
     )
-    return _batches(recipe, [tokenizer], _corpus(source, None, 1, options, whole_records=chat), options)
+    return _batches(kind, [tokenizer], _corpus(source, None, 1, options, whole_records=chat), options)
 
 
 def pair_batches(
@@ -109,7 +109,7 @@ def pair_batches(
         if "field" in options:
             raise UsageError("a pair has two sides; give target_field too, or a target file")
         options, target_field = options | {"field": "1"}, 2
-    recipe = PairRecipe(
+    kind = PairKind(
         **_shared(batch_size, bos, eos, options),
         min_length=min_length,
         max_length=max_length,
@@ -117,7 +117,7 @@ def pair_batches(
         decoder_start_id=decoder_start_id,
     )
     corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
-    return _batches(recipe, [tokenizer] if target_tokenizer is None else [tokenizer, target_tokenizer], corpus, options)
+    return _batches(kind, [tokenizer] if target_tokenizer is None else [tokenizer, target_tokenizer], corpus, options)
 
 
 def causal_batches(
@@ -137,8 +137,8 @@ def causal_batches(
     document and each row. `document_ids` number a row's documents from 1, and are 0 in the last row's padding.
     """
     require_range("length", length or 0, 1, MAX_LENGTH)
-    recipe = CausalRecipe(**_shared(batch_size, bos, eos, options), length=length)
-    return _batches(recipe, [tokenizer], _corpus(source, None, 1, options), options)
+    kind = CausalKind(**_shared(batch_size, bos, eos, options), length=length)
+    return _batches(kind, [tokenizer], _corpus(source, None, 1, options), options)
 
 
 def _shared(batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _paths(paths: Paths | None) -> list[str]:
     return [os.fspath(path) for path in listed]
 
 
-def _batches(recipe: Recipe, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
+def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
     tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
     if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
@@ -191,11 +191,11 @@ def _batches(recipe: Recipe, names: list[Tokenizer | StrPath], corpus: Corpus, o
     require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
     require_range("jobs", options.get("jobs"), 1, 1 << 16)
     return Batches(
-        recipe,
+        kind,
         corpus,
         tokenizers,
         shuffle=_DEFAULT_SHUFFLE if shuffle is True else int(shuffle),
         seed=int(seed),
-        share=Share(int(rank), int(world_size)),
+        share=RankShare(int(rank), int(world_size)),
         jobs=options.get("jobs"),
     )

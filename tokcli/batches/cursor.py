@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.batches.collate import Ids
-from tokcli.batches.feed import Group, Place
+from tokcli.batches.feed import FeedPosition, Group
 from tokcli.kernels.rows import Rows
 from tokcli.tasks.encode import Totals
 from tokcli.tasks.examples import Examples
@@ -18,7 +18,7 @@ NO_IDS: Ids = np.zeros(0, np.int32)
 
 
 class Position(NamedTuple):
-    place: Place = Place()
+    place: FeedPosition = FeedPosition()
     # The unused ids of a document that has been begun. They are kept, since the tokenizer may change.
     rest: Ids = NO_IDS
 

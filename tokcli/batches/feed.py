@@ -7,17 +7,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from tokcli.corpus.batch import Batch, Repairs, Task
-from tokcli.corpus.framing import FindSeam
+from tokcli.corpus.framing import FindBoundary
 from tokcli.kernels.blocks import Documents
 from tokcli.models.dropout import mix
 
 # One file, or one pair of files.
-Reader = Callable[[FindSeam], Iterator[Task]]
+Reader = Callable[[FindBoundary], Iterator[Task]]
 
 _GROUP_BYTES = 1 << 19
 
 
-class Place(NamedTuple):
+class FeedPosition(NamedTuple):
     """A *unit* is an example, or a part of a long one. A *window* is a run of units that is shuffled together."""
 
     file: int = 0  # where the window starts: in the epoch's order of files,
@@ -31,11 +31,11 @@ class Group(NamedTuple):
 
     documents: Documents
     origins: list[tuple[str, int]]  # each unit's file with its word for a line, and that line
-    start: Place
+    start: FeedPosition
     repairs: Repairs
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """Of each `of` examples in a row, one. Which one varies, or blank lines in turn would all fall to one rank."""
 
     number: int
@@ -46,7 +46,7 @@ class Share(NamedTuple):
 
 
 class _Window:
-    def __init__(self, start: Place) -> None:
+    def __init__(self, start: FeedPosition) -> None:
         self.start = start
         self.units: list[tuple[bytes, ...]] = []
         self.origins: list[tuple[str, int]] = []
@@ -60,8 +60,8 @@ class Feed:
         shuffle: int,
         seed: int,
         epoch: int,
-        rank: Share,
-        worker: Share,
+        rank: RankShare,
+        worker: RankShare,
     ) -> None:
         self._readers, self._seed = list(readers), f"{seed} {epoch}"
         if shuffle:  # ranks have to agree on the order of the files, even if each has a seed of its own
@@ -69,10 +69,10 @@ class Feed:
         self._each, self._shuffle, self._rank, self._worker = documents_each, shuffle, rank, worker
         self._repairs: Repairs = Counter()
 
-    def groups(self, start: Place, find_seam: FindSeam) -> Iterator[Group]:
+    def groups(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[Group]:
         """Going on from `start` reads that place's file up to there, and encodes none of it."""
         taken = start.taken
-        for window, part in self._windows(start, find_seam):
+        for window, part in self._windows(start, find_boundary):
             order = list(range(len(window.units)))
             if self._shuffle:
                 random.Random(f"{self._seed} {window.start.number}").shuffle(order)
@@ -101,10 +101,10 @@ class Feed:
         if run:
             yield run
 
-    def _windows(self, start: Place, find_seam: FindSeam) -> Iterator[tuple[_Window, Documents | None]]:
+    def _windows(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[tuple[_Window, Documents | None]]:
         """Unshuffled, a window is one block. A part of a long document is always a window by itself."""
         window = None
-        for place, batch, skipped in self._batches(start, find_seam):
+        for place, batch, skipped in self._batches(start, find_boundary):
             documents, each = batch.documents, self._each
             mine = self._mine(place.number, skipped, documents.size // each)
             if not mine:
@@ -117,7 +117,7 @@ class Feed:
             done = 0
             while done < len(mine):
                 offset = mine[done] - skipped
-                window = window or _Window(Place(place.file, place.unit + offset, place.number + offset))
+                window = window or _Window(FeedPosition(place.file, place.unit + offset, place.number + offset))
                 taken = mine[done : done + self._shuffle - len(window.units)] if self._shuffle else mine
                 window.units += [tuple(texts[at * each : (at + 1) * each]) for at in taken]
                 window.origins += [(name, batch.lines[at * each]) for at in taken]
@@ -137,12 +137,12 @@ class Feed:
         picked = (self._rank.pick(self._worker.pick(run, 1), 0) - number + start for run in runs)
         return [at for at in picked if start <= at < end]
 
-    def _batches(self, start: Place, find_seam: FindSeam) -> Iterator[tuple[Place, Batch, int]]:
+    def _batches(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[tuple[FeedPosition, Batch, int]]:
         """Each with the place of its first unit from `start` on, and how many of its units come before that."""
         number = start.number
         for file in range(start.file, len(self._readers)):
             unit, wanted = 0, start.unit if file == start.file else 0
-            for task in self._readers[file](find_seam):
+            for task in self._readers[file](find_boundary):
                 batch = task()
                 count = batch.documents.size // self._each
                 skipped = min(max(wanted - unit, 0), count)
@@ -151,7 +151,7 @@ class Feed:
                 ):  # every worker reads it all, and one reports
                     self._repairs += batch.repairs
                 if skipped < count:
-                    yield Place(file, unit + skipped, number), batch, skipped
+                    yield FeedPosition(file, unit + skipped, number), batch, skipped
                     number += count - skipped - batch.documents.continues
                 unit += count
 
@@ -163,7 +163,7 @@ class LiveFeed:
         self._groups, self._each = groups, documents_each
         self._latest: Group | None = None
 
-    def groups(self, start: Place) -> Iterator[Group]:
+    def groups(self, start: FeedPosition) -> Iterator[Group]:
         latest = self._latest
         if (
             latest

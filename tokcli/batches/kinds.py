@@ -15,7 +15,7 @@ from tokcli.batches.collate import Arrays, Padding
 from tokcli.batches.cursor import Cursor
 from tokcli.batches.feed import Reader
 from tokcli.corpus.batch import Batch, Task
-from tokcli.corpus.framing import FindSeam, no_seam
+from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.pairs import check_sides, read_pairs, side_options
 from tokcli.corpus.reader import open_sources, read
@@ -23,9 +23,9 @@ from tokcli.corpus.sources import Source
 from tokcli.errors import UsageError, quote
 from tokcli.kernels.blocks import Documents, utf8
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.safe_boundaries import find_seam
+from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.runtime.encoder import dropout_for
-from tokcli.tasks.encode import make_frame
+from tokcli.tasks.encode import row_template
 from tokcli.tasks.examples import Chats, ExampleMaker, Pairs, Texts
 from tokcli.tokenizer import Tokenizer
 
@@ -69,10 +69,10 @@ class Corpus:
             return [partial(self._read_pair, *pair) for pair in zip(sources, targets, strict=True)]
         return [partial(read, [source], self.options) for source in sources]
 
-    def _read_pair(self, source: Source, target: Source, find_seam: FindSeam) -> Iterator[Task]:
+    def _read_pair(self, source: Source, target: Source, find_boundary: FindBoundary) -> Iterator[Task]:
         return read_pairs(source, target, self.options)
 
-    def _read_items(self, find_seam: FindSeam) -> Iterator[Task]:
+    def _read_items(self, find_boundary: FindBoundary) -> Iterator[Task]:
         remaining, number = iter(self.items or ()), 0
         while items := list(islice(remaining, _ITEMS_AT_A_TIME)):
             texts = [text for item in items for text in self._texts_of(item)]
@@ -95,7 +95,7 @@ def _as_list(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(ABC):
+class BatchKind(ABC):
     """The tokenizers are given at each use, since they may be swapped."""
 
     batch_size: int
@@ -113,15 +113,15 @@ class Recipe(ABC):
     @abstractmethod
     def next_batch(self, cursor: Cursor, maker: ExampleMaker) -> Arrays | None: ...
 
-    def seams(self, maker: ExampleMaker, errors: str) -> FindSeam:
-        return no_seam
+    def boundary_finder(self, maker: ExampleMaker, errors: str) -> FindBoundary:
+        return no_boundary
 
     def _pipeline(self, tokenizer: Tokenizer) -> Pipeline:
         return tokenizer._literal_pipeline if self.literal_special else tokenizer._pipeline
 
     def _texts(self, tokenizer: Tokenizer, seed: int, *, bos: bool, eos: bool, max_length: int | None = None) -> Texts:
         pipeline = self._pipeline(tokenizer)
-        frame = make_frame(
+        frame = row_template(
             pipeline, add_special=self.add_special_tokens, bos=bos, eos=eos, max_length=max_length, pad_id=None
         )
         return Texts(pipeline, frame, dropout_for(pipeline, self.dropout, seed))
@@ -136,7 +136,7 @@ class Recipe(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddedRecipe(Recipe):
+class PaddedKind(BatchKind):
     max_length: int | None
     pad_to_multiple_of: int
     padding_side: str
@@ -151,7 +151,7 @@ class PaddedRecipe(Recipe):
         pipeline = tokenizers[0]._pipeline
         return Chats(
             pipeline,
-            make_frame(
+            row_template(
                 pipeline, add_special=False, bos=self.bos, eos=self.eos, max_length=self.max_length, pad_id=None
             ),
             template=self.chat_template,
@@ -168,7 +168,7 @@ class PaddedRecipe(Recipe):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairRecipe(Recipe):
+class PairKind(BatchKind):
     min_length: int
     max_length: int | None
     pad_to_multiple_of: int
@@ -197,15 +197,15 @@ class PairRecipe(Recipe):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalRecipe(Recipe):
+class CausalKind(BatchKind):
     length: int
 
     def maker(self, tokenizers: list[Tokenizer], seed: int) -> ExampleMaker:
         return self._texts(tokenizers[0], seed, bos=self.bos, eos=self.eos)
 
-    def seams(self, maker: ExampleMaker, errors: str) -> FindSeam:
+    def boundary_finder(self, maker: ExampleMaker, errors: str) -> FindBoundary:
         """A part could not tell where its document's random numbers had got to, so dropout takes whole ones."""
-        return no_seam if maker.dropout else partial(find_seam, maker.plan.stages.front, errors=errors)
+        return no_boundary if maker.dropout else partial(find_boundary, maker.plan.stages.before_cache, errors=errors)
 
     def next_batch(self, cursor: Cursor, maker: ExampleMaker) -> Arrays | None:
         ids, is_first = cursor.take_tokens(self.batch_size * self.length)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokcli.batches.cursor import Position
-from tokcli.batches.feed import Place
+from tokcli.batches.feed import FeedPosition
 from tokcli.errors import UsageError
 
 FORMAT, VERSION = "tokcli-batches-state", 1
@@ -35,7 +35,8 @@ class State(NamedTuple):
                 raise UsageError(f"this position was saved with another {' and '.join(changed)}; use the same again")
             positions = {
                 int(entry["worker"]): Position(
-                    Place(*(int(entry[name]) for name in Place._fields)), np.array(entry["rest"], np.int32)
+                    FeedPosition(*(int(entry[name]) for name in FeedPosition._fields)),
+                    np.array(entry["rest"], np.int32),
                 )
                 for entry in saved["positions"]
             }

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from tokcli.batches import pytorch
 from tokcli.batches.cursor import Cursor, Position
-from tokcli.batches.feed import Feed, Group, LiveFeed, Place, Share
-from tokcli.batches.recipes import Corpus, Recipe
+from tokcli.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare
+from tokcli.batches.kinds import BatchKind, Corpus
 from tokcli.batches.state import State
 from tokcli.errors import UsageError, plural, quote, require_range, warn
 from tokcli.execution.threads import ordered_map, thread_count
@@ -43,16 +43,16 @@ class Batches:
 
     def __init__(
         self,
-        recipe: Recipe,
+        kind: BatchKind,
         corpus: Corpus,
         tokenizers: list[Tokenizer],
         *,
         shuffle: int,
         seed: int,
-        share: Share,
+        share: RankShare,
         jobs: int | None,
     ) -> None:
-        self._recipe, self._corpus, self._tokenizers = recipe, corpus, tokenizers
+        self._kind, self._corpus, self._tokenizers = kind, corpus, tokenizers
         self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
         self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
         self._changes = 0  # a running loop starts afresh from `_state` when this moves
@@ -112,7 +112,7 @@ class Batches:
         new = [tokenizer, target_tokenizer] if target_tokenizer else [tokenizer, *old[1:]]
         for before, after in ((old[0], new[0]), (old[-1], new[-1])):
             _require_extension(before, after)
-        self._recipe.maker(new, self._seed)
+        self._kind.maker(new, self._seed)
         self._tokenizers, self._maker = new, None
         self._changes += 1
 
@@ -161,7 +161,7 @@ class Batches:
                 live = live or LiveFeed(self._groups(maker, state, worker, start.place), maker.documents_each)
             groups = live.groups(start.place) if live else self._groups(maker, state, worker, start.place)
             with closing(Cursor(self._encoded(maker, groups), start, totals)) as cursor:
-                while run == (self._changes, os.getpid()) and (arrays := self._recipe.next_batch(cursor, maker)):
+                while run == (self._changes, os.getpid()) and (arrays := self._kind.next_batch(cursor, maker)):
                     position = cursor.position
                     self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
                     if self._is_tracked:
@@ -176,14 +176,14 @@ class Batches:
         epoch = self._state.epoch
         key = os.getpid(), epoch if self._maker and self._maker[1].dropout else 0
         if self._maker is None or self._maker[0] != key:
-            maker = self._recipe.maker(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
+            maker = self._kind.maker(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
             self._maker = (os.getpid(), epoch if maker.dropout else 0), maker
         return self._maker[1]
 
-    def _groups(self, maker: ExampleMaker, state: State, worker: int, start: Place) -> Iterator[Group]:
-        readers, share = self._corpus.readers(), Share(worker, state.workers)
+    def _groups(self, maker: ExampleMaker, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
+        readers, share = self._corpus.readers(), RankShare(worker, state.workers)
         feed = Feed(readers, maker.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
-        return feed.groups(start, self._recipe.seams(maker, self._corpus.options.errors))
+        return feed.groups(start, self._kind.boundary_finder(maker, self._corpus.options.errors))
 
     def _encoded(self, maker: ExampleMaker, groups: Iterator[Group]) -> Generator[tuple[Group, Examples], None, None]:
         def new_worker() -> Callable[[Group], tuple[Group, Examples]]:

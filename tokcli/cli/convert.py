@@ -70,7 +70,7 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         if not self.quiet:
             proof = "with losses" if conversion.problems else f"with the same ids on {plural(conversion.texts, 'text')}"
             proof += f" and others on {conversion.excused:,}, as warned" * bool(conversion.excused)
-            done = f"Converted {plural(source.id_limit, 'token')} {proof}, in {console.seconds()}"
+            done = f"Converted {plural(source.vocab_size, 'token')} {proof}, in {console.seconds()}"
             console.say(f"{done}; wrote {', '.join(conversion.paths)}")
 
     def _edits(self, destination: Destination) -> Edits:

@@ -20,15 +20,15 @@ from tokcli.dataset.target import Target
 from tokcli.errors import UsageError
 from tokcli.execution.threads import thread_count
 from tokcli.jobs.encode.producers import ChatProducer, PairProducer, Producer, TextProducer
-from tokcli.kernels.rows import Frame
+from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress
 from tokcli.runtime.encoder import dropout_for
 from tokcli.storage.output import require_file_name
-from tokcli.tasks.encode import Totals, collect, make_frame
+from tokcli.tasks.encode import Totals, collect, row_template
 
 if TYPE_CHECKING:
-    from tokcli.dataset.writing.splits import Dealer
+    from tokcli.dataset.writing.splits import SplitRouter
     from tokcli.dataset.writing.writer import Written
 
 _PADDED_IDS = 1 << 24
@@ -59,7 +59,7 @@ class Encode(EncodeOptions):
 
             sources = slice_of(sources, options, Slice.parse(self.slice), are_pairs=bool(self.target))
         pipeline = self._checked(self.load(literal_special=self.literal_special and not self.is_chat))
-        width = width_for(self.dtype, pipeline.id_limit, format_) if format_ in BINARY_FORMATS or self.dtype else 0
+        width = width_for(self.dtype, pipeline.vocab_size, format_) if format_ in BINARY_FORMATS or self.dtype else 0
         if self.seed and self.dropout is None and not (self.val_fraction or dropout_for(pipeline, None, 0)):
             raise UsageError("--seed is for --dropout or --val-fraction; give one of them")
         if self.dtype and format_ not in BINARY_FORMATS:
@@ -110,8 +110,8 @@ class Encode(EncodeOptions):
             raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
         return pipeline.with_roles(self.roles)
 
-    def _frame(self, pipeline: Pipeline) -> Frame:
-        return make_frame(
+    def _frame(self, pipeline: Pipeline) -> RowTemplate:
+        return row_template(
             pipeline,
             add_special=not (self.no_add_special or self.is_chat),
             bos=self.bos,
@@ -150,8 +150,8 @@ class Encode(EncodeOptions):
 
         totals = Totals()
 
-        def produce(checksummed: Sequence[Source], dealer: "Dealer") -> None:
-            totals.add(collect(producer.chunks(checksummed, dealer), dealer.put, progress, total_size(sources)))
+        def produce(checksummed: Sequence[Source], router: "SplitRouter") -> None:
+            totals.add(collect(producer.chunks(checksummed, router), router.put, progress, total_size(sources)))
 
         settings = producer.settings() | ({} if self.slice is None else {"slice": self.slice})
         writer = DatasetWriter(self._target(format_, width), Inputs(sources), fingerprint(producer.pipeline), settings)

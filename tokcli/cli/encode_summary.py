@@ -7,8 +7,8 @@ from tokcli.cli import console
 from tokcli.cli.encode_options import EncodeOptions
 from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, dtype_name
 from tokcli.errors import plural, warn
-from tokcli.kernels.rows import Frame
-from tokcli.storage.output import is_directory
+from tokcli.kernels.rows import RowTemplate
+from tokcli.storage.output import names_directory
 from tokcli.tasks.encode import Totals
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class EncodeSummary(NamedTuple):
     totals: Totals
     written: "Written | None"
 
-    def warn_of_conventions(self, frame: Frame) -> None:
+    def warn_of_conventions(self, frame: RowTemplate) -> None:
         flags, format_, _, totals, written = self
         count, flag = f"{totals.documents:,} documents", "--bos" if format_ == "llmc" else "--eos"
         if format_ in BINARY_FORMATS and totals.documents > 1 and not (flags.pad or flags.is_chat):
@@ -61,7 +61,7 @@ class EncodeSummary(NamedTuple):
         flags, written = self.flags, self.written
         if not written or not flags.output:
             return str(flags.output)
-        directory = flags.output if is_directory(flags.output) else os.path.dirname(flags.output)
+        directory = flags.output if names_directory(flags.output) else os.path.dirname(flags.output)
         names = [os.path.join(directory, file.name) for file in written.manifest.files]
         return (
             " and ".join(names)

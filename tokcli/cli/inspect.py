@@ -16,7 +16,7 @@ from tokcli.errors import InputError, UsageError, plural, quote
 from tokcli.formats.hf.config import read_chat_template
 from tokcli.kernels.blocks import utf8
 from tokcli.pipeline.spec import Json
-from tokcli.storage.output import check_writable, is_directory, require_file_name, writer
+from tokcli.storage.output import check_writable, names_directory, require_file_name, writer
 
 if TYPE_CHECKING:
     from tokcli.jobs.inspect.report import Inspection, Subject
@@ -90,7 +90,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
             self._look_at(subject)
         for id_ in self.ids:
             if not any(id_ in subject.pipeline.tokens for subject in inspection.subjects):
-                last = max(subject.pipeline.id_limit for subject in inspection.subjects) - 1
+                last = max(subject.pipeline.vocab_size for subject in inspection.subjects) - 1
                 raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
         if self._is_overview or self.json or self.html or checks:
             inspection.add_profiles()
@@ -128,7 +128,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
             self.refuse_input_flags("--corpus")
 
     def _corpora(self, options: ReadOptions) -> list[tuple[str, list[Source]]]:
-        globs = [self.glob if is_directory(path) else () for path in self.corpus]
+        globs = [self.glob if names_directory(path) else () for path in self.corpus]
         if self.glob and not any(globs):
             raise UsageError("--glob narrows a directory, and no --corpus is one; name the directory too")
         corpora = [(path, open_sources([path], glob, options)) for path, glob in zip(self.corpus, globs, strict=True)]

@@ -24,7 +24,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 _LABEL_WIDTH, _LEAST_LABEL_WIDTH = 24, 10
 
 
-def render(parts: Iterable[blocks.Block]) -> bytes:
+def render(parts: Iterable[blocks.Section]) -> bytes:
     has_colour = not os.environ.get("NO_COLOR") and bool(os.environ.get("FORCE_COLOR") or os.isatty(1))
     has_colour &= os.environ.get("TERM") != "dumb"
     output, width = io.StringIO(), max(shutil.get_terminal_size().columns, 40)
@@ -44,7 +44,7 @@ class _Screen:
         self._console, self._width, self._has_colour = console, console.width, has_colour
         self.follows_heading = False
 
-    def lines(self, part: blocks.Block) -> Iterable[Text]:
+    def lines(self, part: blocks.Section) -> Iterable[Text]:
         if isinstance(part, blocks.Heading | blocks.Note):
             return self._wrapped(
                 Text(part.text, "bold cyan" if isinstance(part, blocks.Heading) else "dim"), self._width

@@ -21,7 +21,7 @@ from tokcli.formats.saving import check_target, save
 from tokcli.jobs.train.counts import Counts, check_weight
 from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.progress import Progress, no_progress
-from tokcli.storage.output import check_writable, is_directory, require_file_name
+from tokcli.storage.output import check_writable, names_directory, require_file_name
 from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions
 
@@ -107,7 +107,7 @@ class Train(TrainOptions):
             )
             maps[id_map_path(target)] = content
         save(result.pipeline, target, maps)
-        if (self.bos_token or self.eos_token or self.pad_token) and not is_directory(target):
+        if (self.bos_token or self.eos_token or self.pad_token) and not names_directory(target):
             warn(f"{target} has no place for the BOS, EOS and PAD roles; -o DIR/ keeps them")
         if summary:
             console.say(f"{summary[0]}, in {console.seconds()}; wrote {' and '.join((target, *maps))}")

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 def training_summary(job: "TrainJob | DictionaryJob", result: Result) -> list[str]:
     if not isinstance(job, TrainJob):
         size, share = console.size(job.counts.bytes_read), job.unknown_share(result.pipeline)
-        lines = [f"Made a dictionary of {plural(result.pipeline.id_limit, 'token')} from {size}"]
+        lines = [f"Made a dictionary of {plural(result.pipeline.vocab_size, 'token')} from {size}"]
         return lines + [f"Unknown tokens make up {share:.3%} of the corpus"] * bool(share)
     counts = job.counts
     is_known = result.tokens and result.pipeline.model.unk_id is None
     tokens, unknown = (result.tokens or 0, 0) if is_known else job.tokens_with(result.pipeline)
-    lines = [f"Trained {plural(result.pipeline.id_limit, 'token')} on {console.size(counts.bytes_read)}"]
+    lines = [f"Trained {plural(result.pipeline.vocab_size, 'token')} on {console.size(counts.bytes_read)}"]
     if tokens and not counts.dropped_words:
         lines[0] += f", {counts.weighted_bytes / tokens:.2f} bytes per token"
     if job.base and (before := job.tokens_with(job.base)[0]):

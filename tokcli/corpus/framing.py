@@ -11,11 +11,11 @@ from tokcli.kernels.blocks import count_lines
 from tokcli.storage.chunks import peek, tells_apart
 
 # Where near its end this much of a document may be parted, or 0 for nowhere.
-FindSeam = Callable[[bytes], int]
+FindBoundary = Callable[[bytes], int]
 
 MAX_RECORD_BYTES = 256 << 20
 LINE_END_SAMPLE = 1 << 16
-_SEAM_CONTEXT = 1 << 14
+_BOUNDARY_CONTEXT = 1 << 14
 
 
 class Block(NamedTuple):
@@ -49,7 +49,7 @@ BLANK_LINE = Delimiter(re.compile(rb"\n[ \t\r]{0,1000}\n"), 1001)
 NO_DELIMITER = Delimiter(None)
 
 
-def no_seam(data: bytes) -> int:
+def no_boundary(data: bytes) -> int:
     return 0
 
 
@@ -84,7 +84,7 @@ def blocks(
     name: str,
     offset: int,
     delimiter: Delimiter,
-    find_seam: FindSeam,
+    find_boundary: FindBoundary,
     size: int,
     lines_before: Callable[[], int] = int,
 ) -> Iterator[Block]:
@@ -102,10 +102,10 @@ def blocks(
             next_try = size
             continue
         if held.size + len(chunk) >= next_try:
-            context = chunk if len(chunk) >= _SEAM_CONTEXT else held.tail(_SEAM_CONTEXT) + chunk
+            context = chunk if len(chunk) >= _BOUNDARY_CONTEXT else held.tail(_BOUNDARY_CONTEXT) + chunk
             # The last bytes may yet turn out to be the start of a delimiter.
-            if seam := find_seam(context[: max(len(context) - delimiter.reach, 0)]):
-                yield held.release(chunk, seam - len(context) + len(chunk), continues=True)
+            if boundary := find_boundary(context[: max(len(context) - delimiter.reach, 0)]):
+                yield held.release(chunk, boundary - len(context) + len(chunk), continues=True)
                 next_try = size
                 continue
             next_try = held.size + len(chunk) + size

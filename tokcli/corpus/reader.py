@@ -14,10 +14,10 @@ from tokcli.corpus.framing import (
     NO_DELIMITER,
     Block,
     Delimiter,
-    FindSeam,
+    FindBoundary,
     blocks,
     drop_bom,
-    no_seam,
+    no_boundary,
     with_line_feeds,
 )
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
@@ -74,7 +74,7 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
 def read(
     sources: Sequence[Source],
     options: ReadOptions,
-    find_seam: FindSeam = no_seam,
+    find_boundary: FindBoundary = no_boundary,
     *,
     for_training: bool = False,
     in_any_blocks: bool = False,
@@ -90,7 +90,7 @@ def read(
         elif kind in RECORD_FORMATS:
             yield from _record_tasks(framer, kind)
         else:
-            yield from _text_tasks(framer, find_seam, is_raw=kind == "raw", keep_lf=for_training)
+            yield from _text_tasks(framer, find_boundary, is_raw=kind == "raw", keep_lf=for_training)
 
 
 def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]:
@@ -125,7 +125,9 @@ class _Framer:
             self.offset, chunks = drop_bom(self.chunks)
             self.chunks = with_line_feeds(chunks)
 
-    def tasks(self, parse: Callable[[Block], Batch], delimiter: Delimiter, find_seam: FindSeam) -> Iterator[Task]:
+    def tasks(
+        self, parse: Callable[[Block], Batch], delimiter: Delimiter, find_boundary: FindBoundary
+    ) -> Iterator[Task]:
         source, size = self.source, self.options.block_size
         span = source.span or Span(0, source.size or 0)
 
@@ -141,10 +143,10 @@ class _Framer:
             and (file := plain_file(source, self.options))
         ):
             next(self.chunks)  # the first bytes may be worth a warning
-            loads = file.blocks(self.offset, span.end, delimiter, find_seam, size)
+            loads = file.blocks(self.offset, span.end, delimiter, find_boundary, size)
         else:
             before = int if self.is_at_start else PlainFile(source).lines_before(self.offset)
-            found = blocks(self.chunks, source.name, self.offset, delimiter, find_seam, size, before)
+            found = blocks(self.chunks, source.name, self.offset, delimiter, find_boundary, size, before)
             loads = (block._replace for block in found)
         return (partial(run, load) for load in loads)
 
@@ -160,13 +162,13 @@ def _record_tasks(framer: _Framer, kind: str) -> Iterator[Task]:
         return (batch.as_task() for batch in batches)
     is_by_line, framer.chunks = (True, framer.chunks) if framer.source.span else has_json_lines(framer.chunks)
     if is_by_line:
-        return framer.tasks(partial(parse_json_lines, options=options), LINE_END, no_seam)
+        return framer.tasks(partial(parse_json_lines, options=options), LINE_END, no_boundary)
     from tokcli.corpus.readers.json_values import json_batches
 
     return (batch.as_task() for batch in json_batches(framer.chunks, name, framer.offset, options))
 
 
-def _text_tasks(framer: _Framer, find_seam: FindSeam, *, is_raw: bool, keep_lf: bool) -> Iterator[Task]:
+def _text_tasks(framer: _Framer, find_boundary: FindBoundary, *, is_raw: bool, keep_lf: bool) -> Iterator[Task]:
     source, options, errors = framer.source, framer.options, framer.options.errors
     framer.decode(is_raw=is_raw)
     if not options.input_format and source.suffix != ".txt" and framer.is_at_start:
@@ -175,11 +177,11 @@ def _text_tasks(framer: _Framer, find_seam: FindSeam, *, is_raw: bool, keep_lf: 
             warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
     delimiter = delimiter_of(options, is_raw=is_raw)
     if delimiter is NO_DELIMITER:
-        return framer.tasks(partial(parse_document, errors=errors), delimiter, find_seam)
+        return framer.tasks(partial(parse_document, errors=errors), delimiter, find_boundary)
     if not is_raw:
         framer.prepare_lines()
     if errors == "skip":
-        find_seam = no_seam  # a document has to be seen whole before any of it is written
+        find_boundary = no_boundary  # a document has to be seen whole before any of it is written
 
     def parse(block: Block) -> Batch:
         if delimiter is LINE_END:
@@ -187,7 +189,7 @@ def _text_tasks(framer: _Framer, find_seam: FindSeam, *, is_raw: bool, keep_lf: 
         is_first = framer.is_at_start and block.offset == framer.offset
         return parse_delimited(block, errors, delimiter, keep_cr=is_raw, is_first=is_first)
 
-    return framer.tasks(parse, delimiter, find_seam)
+    return framer.tasks(parse, delimiter, find_boundary)
 
 
 def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:

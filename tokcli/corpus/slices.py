@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokcli.corpus.framing import BLANK_LINE, LINE_END, NO_DELIMITER, Delimiter, FindSeam, drop_bom, no_seam
+from tokcli.corpus.framing import BLANK_LINE, LINE_END, NO_DELIMITER, Delimiter, FindBoundary, drop_bom, no_boundary
 from tokcli.corpus.options import BLOCK_SIZE, RECORD_FORMATS, ReadOptions
 from tokcli.corpus.plain_files import PlainFile, plain_file
 from tokcli.corpus.reader import delimiter_of, format_of
@@ -88,17 +88,17 @@ def reopened(path: str, size: int) -> Source:
     return source
 
 
-def documents_of(share: Share, options: ReadOptions, find_seam: FindSeam = no_seam) -> Source | None:
-    """Those that start in the share, if any. With `find_seam`, a file that is one document is divided too."""
+def documents_of(share: Share, options: ReadOptions, find_boundary: FindBoundary = no_boundary) -> Source | None:
+    """Those that start in the share, if any. With `find_boundary`, a file that is one document is divided too."""
     source = reopened(share.path, share.size)
     if (share.start, share.end) == (0, share.size):
         return source
     file = None if holds_counts(source) else plain_file(source, options)
     delimiter = file and _delimiter(source, options)
-    if not file or not delimiter or (delimiter is NO_DELIMITER and find_seam is no_seam):
+    if not file or not delimiter or (delimiter is NO_DELIMITER and find_boundary is no_boundary):
         return None if share.start else source
     find: Callable[[int], int] = (
-        partial(_next_seam, file, share.size, find_seam)
+        partial(_next_boundary, file, share.size, find_boundary)
         if delimiter is NO_DELIMITER
         else partial(_next_start, file, share.size, delimiter)
     )
@@ -137,9 +137,9 @@ def _next_start(file: PlainFile, size: int, delimiter: Delimiter, offset: int) -
     return size
 
 
-def _next_seam(file: PlainFile, size: int, find_seam: FindSeam, offset: int) -> int:
+def _next_boundary(file: PlainFile, size: int, find_boundary: FindBoundary, offset: int) -> int:
     """The windows are the same for every offset, so a later offset never gives an earlier seam."""
     for at in range(offset + -offset % _WINDOW, size - _WINDOW, _WINDOW):
-        if seam := find_seam(file.read(at, at + _WINDOW)):
-            return at + seam
+        if boundary := find_boundary(file.read(at, at + _WINDOW)):
+            return at + boundary
     return size

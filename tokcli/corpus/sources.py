@@ -13,7 +13,7 @@ from tokcli.errors import InputError, UsageError, plural, warn
 from tokcli.storage.compression import SUFFIXES as ARCHIVE_SUFFIXES
 from tokcli.storage.compression import decompressed
 from tokcli.storage.directories import files_under
-from tokcli.storage.text import starts_with_bom
+from tokcli.storage.text import bom_encoding
 
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
@@ -107,7 +107,7 @@ def _is_binary(source: Source) -> bool:
     if source.suffix in (".parquet", ".pq"):
         return False
     head = _head(source)
-    return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not starts_with_bom(head))
+    return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not bom_encoding(head))
 
 
 def holds_counts(source: Source) -> bool:

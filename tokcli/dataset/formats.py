@@ -21,13 +21,13 @@ def format_for(path: str | None, chosen: str | None) -> str:
     return _OF_SUFFIX.get(os.path.splitext(path or "")[1].lower(), "ids")
 
 
-def width_for(dtype: str | None, id_limit: int, format_: str = "bin") -> int:
-    fits_16_bits = id_limit <= 1 << 16
+def width_for(dtype: str | None, vocab_size: int, format_: str = "bin") -> int:
+    fits_16_bits = vocab_size <= 1 << 16
     if dtype is None:
-        return 2 if fits_16_bits and (format_ != "megatron" or id_limit <= _MEGATRON_16_BIT_SIZE) else 4
+        return 2 if fits_16_bits and (format_ != "megatron" or vocab_size <= _MEGATRON_16_BIT_SIZE) else 4
     require_choice("dtype", dtype, WIDTHS)
     if dtype == "uint16" and not fits_16_bits:
-        raise UsageError(f"this tokenizer's ids go up to {id_limit - 1}, past uint16's 65535; use --dtype uint32")
+        raise UsageError(f"this tokenizer's ids go up to {vocab_size - 1}, past uint16's 65535; use --dtype uint32")
     return WIDTHS[dtype]
 
 

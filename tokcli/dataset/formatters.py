@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from tokcli.dataset.formats import BINARY_FORMATS
 from tokcli.dataset.token_text import escape
 from tokcli.errors import TokenizerError
-from tokcli.kernels.id_formatter import Speller, TextOf, UnknownIdError
+from tokcli.kernels.id_formatter import IdFormatter, TextOf, UnknownIdError
 from tokcli.kernels.rows import Rows, to_binary
 from tokcli.pipeline.pipeline import Pipeline
 
@@ -36,9 +36,9 @@ class BinaryWriter(Writer):
 
 
 class TextWriter(Writer):
-    def __init__(self, text_of: TextOf, id_limit: int, opening: bytes, separator: bytes, closing: bytes) -> None:
+    def __init__(self, text_of: TextOf, vocab_size: int, opening: bytes, separator: bytes, closing: bytes) -> None:
         self.opening, self.separator, self.closing = opening, separator, closing
-        self._speller = Speller(text_of, id_limit, separator.decode())
+        self._formatter = IdFormatter(text_of, vocab_size, separator.decode())
 
     def part(self, rows: Rows) -> bytes:
         return self._spell(rows, b"", b"")
@@ -48,7 +48,7 @@ class TextWriter(Writer):
 
     def _spell(self, rows: Rows, opening: bytes, closing: bytes) -> bytes:
         try:
-            return self._speller.spell(rows, opening, closing)
+            return self._formatter.spell(rows, opening, closing)
         except UnknownIdError:
             raise TokenizerError("this tokenizer gives an id that has no token; use --format ids") from None
 
@@ -63,5 +63,5 @@ def new_writer(format_: str, pipeline: Pipeline, width: int) -> Writer:
     if format_ in BINARY_FORMATS:
         return BinaryWriter(width)
     if format_ == "jsonl":
-        return TextWriter(decimal, pipeline.id_limit, b'{"input_ids":[', b",", b"]}\n")
-    return TextWriter(token if format_ == "tokens" else decimal, pipeline.id_limit, b"", b" ", b"\n")
+        return TextWriter(decimal, pipeline.vocab_size, b'{"input_ids":[', b",", b"]}\n")
+    return TextWriter(token if format_ == "tokens" else decimal, pipeline.vocab_size, b"", b" ", b"\n")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tokcli.dataset.formats import SUFFIXES
-from tokcli.storage.output import is_directory
+from tokcli.storage.output import names_directory
 
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL_SUFFIX = "manifest.journal"
@@ -35,16 +35,16 @@ class Target:
         return (TRAIN, VAL) if self.val_fraction else (TRAIN,)
 
     @cached_property
-    def is_directory(self) -> bool:
-        return is_directory(self.path)
+    def names_directory(self) -> bool:
+        return names_directory(self.path)
 
     @property
     def directory(self) -> str:
-        return self.path if self.is_directory else os.path.dirname(self.path)
+        return self.path if self.names_directory else os.path.dirname(self.path)
 
     @property
     def manifest_path(self) -> str:
-        return self.beside(MANIFEST if self.is_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
+        return self.beside(MANIFEST if self.names_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
 
     @property
     def slices_directory(self) -> str:
@@ -64,13 +64,13 @@ class Target:
         """Whether a run with this -o could write such a file, in any format and however it is divided."""
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
-        suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
+        suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.names_directory else ())}))
         return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", name))
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:
         name = os.path.basename(self.path)
-        if self.is_directory:
+        if self.names_directory:
             return TRAIN, SUFFIXES[self.format]
         if self.format == "megatron":
             return re.sub(r"\.(bin|idx)\Z", "", name), ".bin"

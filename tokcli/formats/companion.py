@@ -1,6 +1,5 @@
 """The file beside a bare vocabulary, which holds what that has no place for: the split rule, special tokens, roles."""
 
-import os
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,6 +14,7 @@ from tokcli.pipeline.added_tokens import with_ids
 from tokcli.pipeline.definition import COMPONENTS, Definition
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json, Spec, checked_id
+from tokcli.storage import files
 
 FORMAT, VERSION = "tokcli-companion", 1
 SUFFIX = ".tokcli.json"
@@ -40,7 +40,7 @@ def companion_file(name: str, content: bytes, pipeline: Pipeline, **more: object
 
 
 def read_companion(path: str, content: bytes) -> Spec | None:
-    if not os.path.isfile(path + SUFFIX):
+    if not files.is_file(path + SUFFIX):
         return None
     with naming(path + SUFFIX):
         spec = Spec(parse_json(read_utf8(path + SUFFIX)), "")

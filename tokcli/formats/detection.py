@@ -1,7 +1,8 @@
 """Which format a tokenizer file is in, by its content. A name settles only what the content leaves open."""
 
-import os
 import re
+
+from tokcli.storage import files
 
 _SAMPLE_LINES = 200
 _PIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", re.DOTALL)  # protobuf: a list's first text
@@ -13,10 +14,7 @@ _JSON_START = re.compile(rb'\s*\{\s*"')
 
 def is_gguf(path: str) -> bool:
     """Asked before the file is read, since the weights come with it."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with open(path, "rb") as stream:
-        return re.match(rb"GGUF(?:[^\0]\0\0\0|\0\0\0[^\0])", stream.read(8)) is not None
+    return re.match(rb"GGUF(?:[^\0]\0\0\0|\0\0\0[^\0])", files.read_start(path, 8)) is not None
 
 
 def is_json(name: str, data: bytes) -> bool:

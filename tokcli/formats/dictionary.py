@@ -1,6 +1,5 @@
 """One language's dictionary over a shared subword tokenizer: the same tokens, with ids of its own."""
 
-import os
 import re
 
 from tokcli.errors import TokenizerError, UsageError, quote, warn
@@ -15,6 +14,7 @@ from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Spec
+from tokcli.storage import files
 
 # The most certain spellings come first: a bare word may also be an ordinary token.
 _NAMES = {
@@ -72,7 +72,7 @@ def _parts(dictionary: Pipeline) -> tuple[dict[str, int], dict[str, str | None],
 
 
 def _read(path: str, base: Pipeline) -> tuple[dict[str, int], dict[str, str | None], set[str]]:
-    if not os.path.isdir(path):
+    if not files.is_directory(path):
         with naming(path):
             data = read_utf8(path)
             if not is_json(path, data):

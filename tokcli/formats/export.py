@@ -26,7 +26,7 @@ def cannot_hold(format_: str, what: str) -> NoReturn:
 
 
 def tokens_by_id(pipeline: Pipeline) -> list[str | None]:
-    return [pipeline.tokens.get(id_) for id_ in range(pipeline.id_limit)]
+    return [pipeline.tokens.get(id_) for id_ in range(pipeline.vocab_size)]
 
 
 def filler(id_: int) -> str:

@@ -31,7 +31,7 @@ def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
             numbers = numbers[:]
             numbers.byteswap()
         digest.update(numbers)
-    return {"sha256": digest.hexdigest(), "vocab_size": pipeline.id_limit}
+    return {"sha256": digest.hexdigest(), "vocab_size": pipeline.vocab_size}
 
 
 def _settings(model: Model) -> list[Any]:

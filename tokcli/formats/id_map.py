@@ -4,13 +4,13 @@ import os
 
 import orjson
 
-from tokcli.storage.output import is_directory
+from tokcli.storage.output import names_directory
 
 VERSION = 1
 
 
 def id_map_path(tokenizer_path: str) -> str:
-    if is_directory(tokenizer_path):
+    if names_directory(tokenizer_path):
         return os.path.join(tokenizer_path, "id_map.json")
     return os.path.splitext(tokenizer_path)[0] + ".id_map.json"
 

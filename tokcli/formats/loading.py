@@ -13,6 +13,7 @@ from tokcli.formats.text_files import naming, read_utf8
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
+from tokcli.storage import files
 
 _OTHER_SUFFIXES = (".model", ".gguf", ".tiktoken")
 _HUB_NAME = r"(?a)(\w[\w.-]*/)?\w[\w.-]*(@\S+)?"
@@ -40,10 +41,10 @@ def load_pipeline(
     if preset:
         require_choice("preset", preset, READABLE)
     hints = _Hints(preset, pattern, vocab)
-    path = name if os.path.exists(name) else _fetch(name)
-    definition = _read_directory(path, hints) if os.path.isdir(path) else _read_file(path, hints)
+    path = name if files.exists(name) else _fetch(name)
+    definition = _read_directory(path, hints) if files.is_directory(path) else _read_file(path, hints)
     definition = with_language(definition, lang, name)
-    with naming(os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name):
+    with naming(os.path.join(name, "tokenizer.json") if files.is_directory(name) else name):
         return Pipeline(definition, literal_special=literal_special)
 
 
@@ -61,7 +62,7 @@ def with_language(definition: Definition, lang: str | None, name: str) -> Defini
 
 
 def _fetch(name: str) -> str:
-    is_beside_local_files = os.path.isdir(os.path.dirname(name))
+    is_beside_local_files = files.is_directory(os.path.dirname(name))
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
         if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_OTHER_SUFFIXES)):
@@ -74,7 +75,7 @@ def _fetch(name: str) -> str:
     import difflib
 
     directory, base = os.path.split(name.rstrip("/"))
-    neighbours = os.listdir(directory or ".") if os.path.isdir(directory or ".") else []
+    neighbours = files.list_directory(directory or ".") if files.is_directory(directory or ".") else []
     close = difflib.get_close_matches(base, neighbours, n=1, cutoff=0.8)
     remedy = f"did you mean {os.path.join(directory, close[0])}?" if close else "check the path of the tokenizer"
     raise TokenizerError(f"{name}: no such file or directory; {remedy}")
@@ -86,7 +87,7 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
         return next((os.path.join(directory, name) for name in found), None)
 
     try:
-        names = sorted(name for name in os.listdir(directory) if not name.endswith(".tokcli.json"))
+        names = sorted(name for name in files.list_directory(directory) if not name.endswith(".tokcli.json"))
     except OSError as error:
         raise TokenizerError(f"{directory}: {error.strerror}; check its permissions") from None
     if whole := find(r"tokenizer\.json"):
@@ -155,7 +156,7 @@ def _read_file(path: str, hints: _Hints) -> Definition:
     if format_ != "vocab-json":
         return _read_bare(path, data, hints, has_merges=format_ == "merges")
     merges = os.path.join(directory, "merges.txt")
-    if not os.path.isfile(merges):
+    if not files.is_file(merges):
         raise TokenizerError(f"{path} has no merges.txt beside it; name the merges, and give this file as --vocab")
     return _read_bare(merges, _read_bytes(merges), hints._replace(vocab=path), has_merges=True)
 
@@ -194,4 +195,4 @@ def _vocab_beside(merges: str) -> str | None:
         "encoder.json",
     )
     paths = (os.path.join(directory, name) for name in names if name != base)
-    return next(filter(os.path.isfile, paths), None)
+    return next(filter(files.is_file, paths), None)

@@ -14,7 +14,8 @@ from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
-from tokcli.storage.output import atomic_output, check_writable, is_directory, reporting_failure
+from tokcli.storage.files import exists
+from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
 
 _CARRIED_SETTINGS = (
     "chat_template",
@@ -31,30 +32,29 @@ def check_target(pipeline: Pipeline, path: str) -> None:
     """Find out before the work whether its result can be saved."""
     if pipeline.base:
         raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
-    if pipeline.definition.segmenter and not is_directory(path):
+    if pipeline.definition.segmenter and not names_directory(path):
         raise UsageError(f"{path} cannot hold XLM's Moses rules; name a directory, with a final /")
-    if pipeline.definition.segmenter and os.path.exists(os.path.join(path, "tokenizer.json")):
+    if pipeline.definition.segmenter and exists(os.path.join(path, "tokenizer.json")):
         raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
-    check_writable(path, makes_directories=is_directory(path))
+    check_writable(path, makes_directories=names_directory(path))
 
 
 def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None) -> None:
     check_target(pipeline, path)
     if pipeline.definition.dialect:
         warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
-    if is_directory(path):
+    if names_directory(path):
         files = {os.path.join(path, name): content for name, content in _directory_files(pipeline).items()}
         warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
     else:
         files = {path: tokenizer_json(pipeline)}
-    write_files(files | (companions or {}), path if is_directory(path) else "")
+    write_files(files | (companions or {}), path if names_directory(path) else "")
 
 
 def write_files(files: dict[str, bytes], new_directory: str) -> None:
     """No file takes its name until all have been written."""
     if new_directory:
-        with reporting_failure(new_directory):
-            os.makedirs(new_directory, exist_ok=True)
+        make_directories(new_directory)
     with contextlib.ExitStack() as outputs:
         for name, content in files.items():
             outputs.enter_context(atomic_output(name))(content)
@@ -73,7 +73,7 @@ def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> 
     names = ["config.json", "chat_template.jinja", "id_map.json"]
     names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
     paths = (os.path.join(directory, name) for name in names)
-    if leftovers := [path for path in paths if path not in written and os.path.exists(path)]:
+    if leftovers := [path for path in paths if path not in written and exists(path)]:
         warn(f"kept {', '.join(leftovers)}, which may be read along with the new tokenizer; remove what is outdated")
 
 

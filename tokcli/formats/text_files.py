@@ -1,6 +1,5 @@
 """Reading the files that tokenizers come in, however they were saved."""
 
-import codecs
 import contextlib
 from collections.abc import Iterator
 from itertools import islice
@@ -9,6 +8,8 @@ from typing import Any
 import orjson
 
 from tokcli.errors import TokenizerError
+from tokcli.storage import files
+from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
 
 MAX_FILE_BYTES = 256 << 20
 _CHUNK = 16 << 20
@@ -28,20 +29,19 @@ def naming(path: str) -> Iterator[None]:
 def read_utf8(path: str) -> bytes:
     """A binary file comes back as it is."""
     try:
-        with open(path, "rb") as stream:
+        with files.open_binary(path) as stream:
             data = b"".join(islice(iter(lambda: stream.read(_CHUNK), b""), MAX_FILE_BYTES // _CHUNK + 1))
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
     if len(data) > MAX_FILE_BYTES:
         raise TokenizerError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB; name the tokenizer, not the weights")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        is_wide = data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE))
-        data = decode(data, "utf-32" if is_wide else "utf-16").encode()
+    if encoding := bom_encoding(data):
+        data = decode(data, encoding).encode()
     if data.startswith(_LFS_POINTER):
         raise TokenizerError("this is a Git LFS pointer, not the file itself; run git lfs pull")
     if data[:200].lstrip().lower().startswith(_HTML_STARTS):
         raise TokenizerError("this is an HTML page, not a tokenizer; download the raw file instead")
-    return data.removeprefix(codecs.BOM_UTF8)
+    return data.removeprefix(BOM)
 
 
 def parse_json(data: bytes) -> Any:
@@ -65,8 +65,6 @@ def split_lines(data: bytes) -> list[str]:
 
 def decode(data: bytes, encoding: str) -> str:
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise TokenizerError(
-            f"not {encoding.upper()} text at byte {error.start}; check the path, or save the file as UTF-8"
-        ) from None
+        return decode_whole(data, encoding)
+    except NotTextError as error:
+        raise TokenizerError(f"{error}; check the path, or save the file as UTF-8") from None

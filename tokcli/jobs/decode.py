@@ -99,7 +99,7 @@ class DecodeJob:
         options = self._options
         file = detected(file, options.block_size)
         if file.format in BINARY_FORMATS:
-            width = options.width or file.width or width_for(None, self._pipeline.id_limit)
+            width = options.width or file.width or width_for(None, self._pipeline.vocab_size)
             for binary in binary_blocks(file, width, options.block_size):
                 yield partial(self._decode_binary, binary)
             return
@@ -134,7 +134,7 @@ class DecodeJob:
         kept = drop_ids(rows, self._pipeline.special_ids) if self._options.skip_special else rows
         decoder = self._decoder
         try:
-            if (block.resumes or block.continues) and (decoder.minds_place or not decoder.takes_parts):
+            if (block.resumes or block.continues) and (decoder.depends_on_place or not decoder.takes_parts):
                 decoder.check(kept)
                 return _Output(block, rows.total, None, kept.ids, closing)
             return _Output(block, rows.total, decoder.decode(kept, closing), b"", closing)

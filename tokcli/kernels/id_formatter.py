@@ -17,22 +17,22 @@ class UnknownIdError(Exception):
     """The caller knows where the rows came from, and words the error."""
 
 
-class Speller:
+class IdFormatter:
     def __init__(
         self,
         text_of: TextOf,
-        id_limit: int,
+        vocab_size: int,
         separator: str = "",
         *,
-        minds_first: bool = False,
-        minds_last: bool = False,
+        depends_on_first: bool = False,
+        depends_on_last: bool = False,
     ) -> None:
         self._text_of = text_of
         self._remembered = cache(text_of)
-        self._id_limit = id_limit
+        self._vocab_size = vocab_size
         self._separator = separator
-        self._tables = 4 if minds_last else 2 if minds_first else 1
-        self._native: native.Speller | None = None
+        self._tables = 4 if depends_on_last else 2 if depends_on_first else 1
+        self._native: native.IdFormatter | None = None
         self._building = threading.Lock()
 
     def spell(
@@ -59,12 +59,12 @@ class Speller:
             parts += (opening, self._separator.encode().join(text or b"" for text in texts), closing)
         return b"".join(parts)
 
-    def _compiled(self) -> "native.Speller":
+    def _compiled(self) -> "native.IdFormatter":
         with self._building:
             if not self._native:
-                speller = native.Speller(self._separator)
+                id_formatter = native.IdFormatter(self._separator)
                 for table in range(self._tables):
                     first, last = bool(table & 1), bool(table & 2)
-                    speller.add_table([self._text_of(id_, first, last) for id_ in range(self._id_limit)])
-                self._native = speller
+                    id_formatter.add_table([self._text_of(id_, first, last) for id_ in range(self._vocab_size)])
+                self._native = id_formatter
             return self._native

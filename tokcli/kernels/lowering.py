@@ -13,8 +13,8 @@ from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
-from tokcli.pipeline.steps import GAP, MATCH, Cut, Prefix, SpellBytes, Step, Substitute, Trim
-from tokcli.pipeline.vocab_split import Sever
+from tokcli.pipeline.steps import GAP, MATCH, ByteLevel, Prefix, Replace, Split, Step, Strip
+from tokcli.pipeline.vocab_split import VocabSplit
 from tokcli.text import unicode
 from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text
 
@@ -22,9 +22,9 @@ _NO_ID = 0xFFFFFFFF
 
 
 class _SplitStyle(NamedTuple):
-    minds_lines: bool  # it is of GPT-4's family, not GPT-2's
-    minds_case: bool
-    minds_end: bool  # white space at the end of the text has a rule of its own
+    splits_on_lines: bool  # it is of GPT-4's family, not GPT-2's
+    splits_on_case: bool
+    has_end_rule: bool  # white space at the end of the text has a rule of its own
     most_digits: int
 
 
@@ -66,34 +66,38 @@ def _lower_step(step: Step) -> "native.Stage | None":
         return native.Rewrite(*sets, ascii_results, lambda cluster: to_bytes(step.rewrite(to_text(cluster))))
     if isinstance(step, Prefix):
         return native.Prefix(step.text, step.unless_before, step.only_first)
-    if isinstance(step, Trim):
-        return native.Trim(spaces, step.left, step.right)
-    if isinstance(step, SpellBytes):
-        return native.SpellBytes(list(ALPHABET))
-    if isinstance(step, Substitute) and step.pattern.automaton:
-        return native.Substitute(scanner(step.pattern.automaton), step.content)
-    if isinstance(step, Cut):
-        return _lower_cut(step, None)
-    return _lower_cut(step.after, step) if isinstance(step, Sever) else None
+    if isinstance(step, Strip):
+        return native.Strip(spaces, step.left, step.right)
+    if isinstance(step, ByteLevel):
+        return native.ByteLevel(list(ALPHABET))
+    if isinstance(step, Replace) and step.pattern.automaton:
+        return native.Replace(scanner(step.pattern.automaton), step.content)
+    if isinstance(step, Split):
+        return _lower_split(step, None)
+    return _lower_split(step.after, step) if isinstance(step, VocabSplit) else None
 
 
-def _lower_cut(cut: Cut | None, sever: Sever | None) -> "native.Stage | None":
+def _lower_split(cut: Split | None, vocab_split: VocabSplit | None) -> "native.Stage | None":
     if cut is None:
-        assert sever
-        return native.Cut(_severing(None, sever), [True, True])
+        assert vocab_split
+        return native.Split(_vocab_scanner(None, vocab_split), [True, True])
     if not (automaton := cut.pattern.automaton):
         return None
     finder = scanner(automaton, cut.joined)
-    general = native.Cut(_severing(finder, sever) if sever else finder, [kind in cut.kept for kind in (MATCH, GAP)])
+    general = native.Split(
+        _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in cut.kept for kind in (MATCH, GAP)]
+    )
     style = _QUICK_SPLITS.get(cut.pattern.source or "")
     # These patterns leave no gaps, so only what becomes of matches counts.
     if style and MATCH in cut.kept and (MATCH, MATCH) not in cut.joined:
-        return native.QuickCut(general, plain_scanner(automaton), *style)
+        return native.QuickSplit(general, plain_scanner(automaton), *style)
     return general
 
 
-def _severing(first: "native.Scanner | None", step: Sever) -> "native.Scanner":
-    return native.Severing(first, step.model.vocab, list(map(ord, ALPHABET)) if step.is_spelled else [], step.marker)
+def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.Scanner":
+    return native.VocabScanner(
+        first, step.model.vocab, list(map(ord, ALPHABET)) if step.is_spelled else [], step.marker
+    )
 
 
 def lower_model(model: Model) -> "native.Model | None":

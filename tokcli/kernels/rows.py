@@ -54,7 +54,7 @@ class Rows(NamedTuple):
         return [ids[start:end] for start, end in pairwise((0, *unpack(self.ends)))]
 
 
-class Frame(NamedTuple):
+class RowTemplate(NamedTuple):
     """What goes around each row: bos, before, the row, after, eos, and padding up to `max_length`."""
 
     before: list[int]
@@ -72,9 +72,9 @@ class Frame(NamedTuple):
     def tail(self) -> list[int]:
         return self.after if self.eos is None else [*self.after, self.eos]
 
-    def for_part(self, *, opens: bool, closes: bool) -> "Frame":
-        frame = self if opens else self._replace(before=[], bos=None)
-        return frame if closes else frame._replace(after=[], eos=None)
+    def for_part(self, *, opens: bool, closes: bool) -> "RowTemplate":
+        template = self if opens else self._replace(before=[], bos=None)
+        return template if closes else template._replace(after=[], eos=None)
 
     def kept(self, row: list[int]) -> tuple[range, int]:
         """Where the row's own ids are, less a BOS or EOS that the frame supplies; and how many are cut off."""
@@ -87,18 +87,18 @@ class Frame(NamedTuple):
         return [] if self.pad is None or self.max_length is None else [self.pad] * (self.max_length - length)
 
 
-def frame_rows(rows: Rows, frame: Frame) -> tuple[Rows, int]:
+def apply_template(rows: Rows, template: RowTemplate) -> tuple[Rows, int]:
     """The framed rows, and the number of ids that were cut off."""
-    if not frame.head and not frame.tail and frame.max_length is None:
+    if not template.head and not template.tail and template.max_length is None:
         return rows, 0
     if is_native():
-        ids, ends, removed = native.frame_rows(rows.ids, rows.ends, *frame)
+        ids, ends, removed = native.apply_template(rows.ids, rows.ends, *template)
         return Rows(ids, ends), removed
     framed, removed = [], 0
     for row in rows.lists():
-        kept, cut_off = frame.kept(row)
-        row = frame.head + row[kept.start : kept.stop] + frame.tail
-        framed.append(row + frame.padding(len(row)))
+        kept, cut_off = template.kept(row)
+        row = template.head + row[kept.start : kept.stop] + template.tail
+        framed.append(row + template.padding(len(row)))
         removed += cut_off
     return Rows.of(framed), removed
 

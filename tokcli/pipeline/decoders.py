@@ -36,8 +36,8 @@ class _Respell(_Step):
 
     rule: Spell
     separator: str = ""  # what an added token gets before it, in place of the rule
-    minds_first: bool = False
-    minds_last: bool = False
+    depends_on_first: bool = False
+    depends_on_last: bool = False
     keeps_length: bool = False  # no token becomes empty
     strips_head: bool = False  # it removes at most one leading ASCII character
 
@@ -101,10 +101,10 @@ class _Ctc(_Step):
 
 class Decoder:
     def __init__(self, spec: Spec | None) -> None:
-        with_spaces = _Respell(lambda token, first, last: token if first else " " + token, " ", minds_first=True)
+        with_spaces = _Respell(lambda token, first, last: token if first else " " + token, " ", depends_on_first=True)
         self._steps: Sequence[_Step] = [with_spaces] if spec is None else _steps(spec)
         self._spells: list[Spell] = []
-        self.minds_first = self.minds_last = False
+        self.depends_on_first = self.depends_on_last = False
         # Whether `spell` gives the bytes of `decode_bytes`, token by token, so that a table can.
         self.is_tokenwise = self._take_apart()
 
@@ -142,12 +142,12 @@ class Decoder:
                 grouped, fused = True, isinstance(step, _ByteLevel)
             elif isinstance(step, _Respell) and not grouped and not fused:
                 self._spells.append(step.spell)
-                self.minds_first |= step.minds_first
-                self.minds_last |= step.minds_last
+                self.depends_on_first |= step.depends_on_first
+                self.depends_on_last |= step.depends_on_last
                 may_be_empty |= not step.keeps_length
             elif isinstance(step, _Respell) and step.strips_head and fused and not may_be_empty:
                 self._spells.append(_on_first_token(step.rule))
-                self.minds_first = may_be_empty = True
+                self.depends_on_first = may_be_empty = True
             else:
                 return False
         return True
@@ -169,7 +169,7 @@ def _clean_up(text: str) -> str:
 
 def _bpe(spec: Spec) -> list[_Step]:
     suffix = spec.get("suffix", str, "</w>")
-    return [_Respell(lambda token, first, last: token.replace(suffix, "" if last else " "), minds_last=True)]
+    return [_Respell(lambda token, first, last: token.replace(suffix, "" if last else " "), depends_on_last=True)]
 
 
 def _byte_level(spec: Spec) -> list[_Step]:
@@ -185,7 +185,9 @@ def _ctc(spec: Spec) -> list[_Step]:
 def _metaspace(spec: Spec) -> list[_Step]:
     marker, scheme, _ = metaspace_settings(spec)
     at_start = " " if scheme == "never" else ""
-    return [_Respell(lambda token, first, last: token.replace(marker, at_start if first else " "), minds_first=True)]
+    return [
+        _Respell(lambda token, first, last: token.replace(marker, at_start if first else " "), depends_on_first=True)
+    ]
 
 
 def _replace(spec: Spec) -> list[_Step]:
@@ -218,7 +220,7 @@ def _wordpiece(spec: Spec) -> list[_Step]:
             token = token[len(prefix) :] if token.startswith(prefix) else " " + token
         return _clean_up(token) if cleanup else token
 
-    return [_Respell(join, " ", minds_first=True)]
+    return [_Respell(join, " ", depends_on_first=True)]
 
 
 _BUILDERS: dict[str, Callable[[Spec], list[_Step]]] = {

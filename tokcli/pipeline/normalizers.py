@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tokcli.pipeline.rewrites import CharMap, NormalForm
 from tokcli.pipeline.spec import Spec, refuse
-from tokcli.pipeline.steps import Prefix, SpellBytes, Step, Substitute, Trim
+from tokcli.pipeline.steps import ByteLevel, Prefix, Replace, Step, Strip
 from tokcli.text import unicode
 from tokcli.text.charset import CharSet
 
@@ -48,7 +48,7 @@ def _replace(spec: Spec) -> list[Step]:
     content = spec.get("content", str)
     if literal is not None and len(literal) == 1:
         return [CharMap(CharSet.of(literal), lambda char: content)]
-    return [Substitute(pattern, content)]
+    return [Replace(pattern, content)]
 
 
 def _precompiled(spec: Spec) -> list[Step]:
@@ -62,7 +62,7 @@ def _precompiled(spec: Spec) -> list[Step]:
 
 _BUILDERS: dict[str, Callable[[Spec], list[Step]]] = {
     "BertNormalizer": _bert,
-    "ByteLevel": lambda spec: [SpellBytes()],
+    "ByteLevel": lambda spec: [ByteLevel()],
     "Lowercase": lambda spec: [_lowercase()],
     "NFC": lambda spec: [NormalForm("NFC")],
     "NFD": lambda spec: [NormalForm("NFD")],
@@ -73,7 +73,7 @@ _BUILDERS: dict[str, Callable[[Spec], list[Step]]] = {
     "Prepend": lambda spec: [Prefix(spec.get("prepend", str))],
     "Replace": _replace,
     "Sequence": lambda spec: [step for item in spec.children("normalizers") for step in normalizer_steps(item)],
-    "Strip": lambda spec: [Trim(spec.get("strip_left", bool, True), spec.get("strip_right", bool, True))],
+    "Strip": lambda spec: [Strip(spec.get("strip_left", bool, True), spec.get("strip_right", bool, True))],
     "StripAccents": lambda spec: [_delete(unicode.chars("mark"))],
 }
 _TELLTALES = {

@@ -14,7 +14,7 @@ from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.post_processors import Template
 from tokcli.pipeline.pre_tokenizers import pre_tokenizer_steps
 from tokcli.pipeline.spec import Spec, refuse
-from tokcli.pipeline.steps import SpellBytes, Step, run_steps
+from tokcli.pipeline.steps import ByteLevel, Step, run_steps
 from tokcli.text.byte_alphabet import ALPHABET
 
 _CONVENTIONAL_NAMES = {
@@ -64,7 +64,7 @@ class Pipeline:
         return partial(Pipeline, self.definition, literal_special=self.literal_special), ()
 
     @cached_property
-    def id_limit(self) -> int:
+    def vocab_size(self) -> int:
         """One more than the largest id."""
         before, after = self.template.around(add_special=True)
         return max(max(self.model.vocab.values(), default=-1), *self.added, *before, *after, -1) + 1
@@ -79,7 +79,7 @@ class Pipeline:
 
     @property
     def is_byte_level(self) -> bool:
-        return any(isinstance(step, SpellBytes) for step in self.steps)
+        return any(isinstance(step, ByteLevel) for step in self.steps)
 
     @property
     def carries_bytes(self) -> bool:

@@ -6,7 +6,7 @@ from operator import or_
 
 from tokcli.pipeline.rewrites import CharMap
 from tokcli.pipeline.spec import Spec, refuse
-from tokcli.pipeline.steps import BEHAVIORS, Cut, Prefix, SpellBytes, Step
+from tokcli.pipeline.steps import BEHAVIORS, ByteLevel, Prefix, Split, Step
 from tokcli.text import unicode
 from tokcli.text.charset import EVERYTHING, CharSet
 from tokcli.text.pattern import Pattern
@@ -42,7 +42,7 @@ def _run(chars: CharSet) -> Tree:
 
 
 def _keep_matches(*options: Tree) -> list[Step]:
-    return [Cut(Pattern(Either(options)), "Removed", invert=True)]
+    return [Split(Pattern(Either(options)), "Removed", invert=True)]
 
 
 def _bert(spec: Spec) -> list[Step]:
@@ -54,20 +54,20 @@ def _byte_level(spec: Spec) -> list[Step]:
     prefix_space, _, use_regex = byte_level_settings(spec)
     steps: list[Step] = [Prefix(" ", unless_before=(" ",))] if prefix_space else []
     if use_regex:
-        steps.append(Cut(Pattern.parse(GPT2_PATTERN)))
-    return [*steps, SpellBytes()]
+        steps.append(Split(Pattern.parse(GPT2_PATTERN)))
+    return [*steps, ByteLevel()]
 
 
 def _digits(spec: Spec) -> list[Step]:
     behavior = "Isolated" if spec.get("individual_digits", bool, False) else "Contiguous"
-    return [Cut(Pattern(Chars(unicode.chars("numeric"))), behavior)]
+    return [Split(Pattern(Chars(unicode.chars("numeric"))), behavior)]
 
 
 def _fixed_length(spec: Spec) -> list[Step]:
     length = spec.get("length", int, 5)
     if not 1 <= length <= MAX_REPEAT:
         refuse(spec.path_of("length"), f"{length} is not from 1 to {MAX_REPEAT:,}")
-    return [Cut(Pattern(Repeat(Chars(EVERYTHING), 1, length)))]
+    return [Split(Pattern(Repeat(Chars(EVERYTHING), 1, length)))]
 
 
 def _metaspace(spec: Spec) -> list[Step]:
@@ -76,16 +76,16 @@ def _metaspace(spec: Spec) -> list[Step]:
     if scheme != "never":
         steps.append(Prefix(marker, unless_before=(" ", marker), only_first=scheme == "first"))
     steps.append(CharMap(CharSet.of(" "), lambda space: marker))
-    return [*steps, Cut(Pattern.literal(marker), "MergedWithNext")] if split else steps
+    return [*steps, Split(Pattern.literal(marker), "MergedWithNext")] if split else steps
 
 
 def _punctuation(spec: Spec) -> list[Step]:
-    return [Cut(Pattern(Chars(unicode.chars("punctuation"))), spec.choice("behavior", BEHAVIORS, "Isolated"))]
+    return [Split(Pattern(Chars(unicode.chars("punctuation"))), spec.choice("behavior", BEHAVIORS, "Isolated"))]
 
 
 def _split(spec: Spec) -> list[Step]:
     pattern, _ = spec.pattern()
-    return [Cut(pattern, spec.choice("behavior", BEHAVIORS, "Isolated"), invert=spec.get("invert", bool, False))]
+    return [Split(pattern, spec.choice("behavior", BEHAVIORS, "Isolated"), invert=spec.get("invert", bool, False))]
 
 
 def _unicode_scripts(spec: Spec) -> list[Step]:
@@ -103,7 +103,7 @@ def _whitespace(spec: Spec) -> list[Step]:
 _BUILDERS: dict[str, Callable[[Spec], list[Step]]] = {
     "BertPreTokenizer": _bert,
     "ByteLevel": _byte_level,
-    "CharDelimiterSplit": lambda spec: [Cut(Pattern.literal(spec.char("delimiter")), "Removed")],
+    "CharDelimiterSplit": lambda spec: [Split(Pattern.literal(spec.char("delimiter")), "Removed")],
     "Digits": _digits,
     "FixedLength": _fixed_length,
     "Metaspace": _metaspace,

@@ -12,7 +12,7 @@ from itertools import islice, takewhile
 from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.rewrites import Rewrite
-from tokcli.pipeline.steps import GAP, MATCH, Cut, Prefix, SpellBytes, Step, Substitute, Trim, white_space
+from tokcli.pipeline.steps import GAP, MATCH, ByteLevel, Prefix, Replace, Split, Step, Strip, white_space
 from tokcli.text import byte_alphabet
 from tokcli.text.automaton import DEAD, START, Automaton
 
@@ -25,18 +25,18 @@ _RAW_BYTE = re.compile("[\udc80-\udcff]")
 _CANDIDATES = [re.compile(kind) for kind in (r"(?<=\s)(?=\S)", r"\b|(?<=\d)(?=\D)", "")]
 
 
-def find_seam(front: list[Step], data: bytes, *, errors: str) -> int:
+def find_boundary(before_cache: list[Step], data: bytes, *, errors: str) -> int:
     """A byte offset near the end of `data`, or 0 where none is known to be safe."""
-    return find_common_seam([front], data, errors=errors)
+    return find_common_boundary([before_cache], data, errors=errors)
 
 
-def find_common_seam(fronts: list[list[Step]], data: bytes, *, errors: str) -> int:
+def find_common_boundary(step_lists: list[list[Step]], data: bytes, *, errors: str) -> int:
     for size in _SEARCHED_BYTES:
         text = byte_alphabet.to_text(data[-size:])
         for at in _candidates(text):
             left, right = text[max(at - _CONTEXT, 3) : at], text[at : min(at + _CONTEXT, len(text) - 3)]
             will_change = errors in ("replace", "skip") and _RAW_BYTE.search(left + right)
-            if not will_change and all(is_seam(front, left, right) for front in fronts):
+            if not will_change and all(is_safe_boundary(before_cache, left, right) for before_cache in step_lists):
                 return len(data) - len(byte_alphabet.to_bytes(text[at:]))
     return 0
 
@@ -48,14 +48,14 @@ def _candidates(text: str) -> Iterator[int]:
             yield len(text) - match.start()
 
 
-def is_seam(front: list[Step], left: str, right: str) -> bool:
-    for at, step in enumerate(front):
+def is_safe_boundary(before_cache: list[Step], left: str, right: str) -> bool:
+    for at, step in enumerate(before_cache):
         if not (left and right):
             return False
-        automaton = step.pattern.automaton if isinstance(step, Cut) else None
-        if isinstance(step, Cut) and automaton and _always_parts(step, automaton, left[-1], right):
+        automaton = step.pattern.automaton if isinstance(step, Split) else None
+        if isinstance(step, Split) and automaton and _always_parts(step, automaton, left[-1], right):
             # The second part is encoded as resuming a piece, which only steps that mind that can tell.
-            return not any(isinstance(later, Prefix | Trim) for later in front[at:])
+            return not any(isinstance(later, Prefix | Strip) for later in before_cache[at:])
         left, right = _carry_through(step, left, right)
     return False
 
@@ -69,15 +69,15 @@ def _carry_through(step: Step, left: str, right: str) -> tuple[str, str]:
             return _UNKNOWN
         end = starts[-1] - len(left) if step.joiners else len(right)
         return step.rewrite(left[starts[0] :]), step.rewrite(right[:end])
-    if isinstance(step, SpellBytes):
+    if isinstance(step, ByteLevel):
         return byte_alphabet.spell(left), byte_alphabet.spell(right)
     if isinstance(step, Prefix):
         return left, right
-    if isinstance(step, Trim) and left[-1] not in white_space():
+    if isinstance(step, Strip) and left[-1] not in white_space():
         return left.lstrip(white_space()), right.rstrip(white_space())
-    if isinstance(step, Substitute | Cut) and (automaton := step.pattern.automaton):
+    if isinstance(step, Replace | Split) and (automaton := step.pattern.automaton):
         left = _unmatchable_start(automaton, left[::-1])[::-1]
-        if isinstance(step, Cut):
+        if isinstance(step, Split):
             return (left, _unmatchable_start(automaton, right)) if GAP in step.kept else _UNKNOWN
         while right and automaton.states_after(right[-1]):
             right = right[:-1]
@@ -89,7 +89,7 @@ def _unmatchable_start(automaton: Automaton, text: str) -> str:
     return "".join(takewhile(lambda char: not automaton.states_after(char), text))
 
 
-def _always_parts(cut: Cut, automaton: Automaton, last: str, right: str) -> bool:
+def _always_parts(cut: Split, automaton: Automaton, last: str, right: str) -> bool:
     states = automaton.states_after(last)
     for state in states:
         # Every attempt must end here, just as it would at the end of the text.
@@ -116,7 +116,7 @@ def _first_kinds(automaton: Automaton, text: str) -> list[bool]:
 
 def _clear_of_tokens(step: FindTokens, left: str, right: str) -> tuple[str, str]:
     """The context that no added token can overlap, not even one that is partly out of sight."""
-    text, seam = left + right, len(left)
+    text, boundary = left + right, len(left)
     heads, tails = _heads_and_tails(step)
     if any(text in spelling for spelling in step.tokens):
         return _UNKNOWN
@@ -125,11 +125,11 @@ def _clear_of_tokens(step: FindTokens, left: str, right: str) -> tuple[str, str]
         for end in range(start + 1, len(text) + 1):
             part = text[start:end]
             if part in step.tokens or (start == 0 and part in tails) or (end == len(text) and part in heads):
-                first = max(first, end) if start < seam else first
-                last = min(last, start) if end > seam else last
+                first = max(first, end) if start < boundary else first
+                last = min(last, start) if end > boundary else last
             if start and part not in heads:
                 break
-    left, right = text[first:seam], text[seam:last]
+    left, right = text[first:boundary], text[boundary:last]
     if any(token.lstrip or token.rstrip for _, token in step.tokens.values()):
         return left.lstrip(white_space()), right.rstrip(white_space())
     return left, right

@@ -6,7 +6,7 @@ from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.piece import Piece
-from tokcli.pipeline.steps import Cut, Prefix, Step, run_steps
+from tokcli.pipeline.steps import Prefix, Split, Step, run_steps
 from tokcli.text.charset import EVERYTHING, CharSet
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_tree import Chars, Concat, Either, Repeat
@@ -15,19 +15,19 @@ _PROBE = "one two six"
 
 
 class Stages(NamedTuple):
-    front: list[Step]
-    back: list[Step]
+    before_cache: list[Step]
+    after_cache: list[Step]
 
     @property
-    def minds_document_start(self) -> bool:
-        return any(map(_minds_document_start, self.front))
+    def depends_on_document_start(self) -> bool:
+        return any(map(_depends_on_document_start, self.before_cache))
 
     def words(self, text: str, *, resumes: bool = False) -> list[Piece]:
-        lead = int(self.minds_document_start and not resumes)
-        return run_steps(self.front, Piece(text, lead=lead, resumes=resumes))
+        lead = int(self.depends_on_document_start and not resumes)
+        return run_steps(self.before_cache, Piece(text, lead=lead, resumes=resumes))
 
     def refine(self, word: str) -> list[str]:
-        return [piece.text for piece in run_steps(self.back, Piece(word))]
+        return [piece.text for piece in run_steps(self.after_cache, Piece(word))]
 
 
 def divide(steps: list[Step], model: Model | None) -> Stages:
@@ -35,12 +35,12 @@ def divide(steps: list[Step], model: Model | None) -> Stages:
 
     Where none does, `model` may allow one more. Any division gives the same ids; this one is quick.
     """
-    fixed = [at for at, step in enumerate(steps) if isinstance(step, FindTokens) or _minds_document_start(step)]
+    fixed = [at for at, step in enumerate(steps) if isinstance(step, FindTokens) or _depends_on_document_start(step)]
     pieces = [Piece(_PROBE, lead=1)]
     for at, step in enumerate(steps):
         if not isinstance(step, FindTokens):
             pieces = [result for piece in pieces for result in run_steps([step], piece)]
-        if isinstance(step, Cut) and len(pieces) >= 3 and at > max(fixed, default=-1):
+        if isinstance(step, Split) and len(pieces) >= 3 and at > max(fixed, default=-1):
             return Stages(steps[: at + 1], steps[at + 1 :])
     cut = _cut_between_tokens(model, unsplit_marker(steps)) if isinstance(model, Bpe) else None
     return Stages([*steps, cut] if cut else steps, [])
@@ -52,11 +52,11 @@ def unsplit_marker(steps: list[Step]) -> str:
     return pieces[0].text.partition("two")[2][:1] if len(pieces) == 1 else ""
 
 
-def _minds_document_start(step: Step) -> bool:
+def _depends_on_document_start(step: Step) -> bool:
     return isinstance(step, Prefix) and step.only_first
 
 
-def _cut_between_tokens(model: Bpe, marker: str) -> Cut | None:
+def _cut_between_tokens(model: Bpe, marker: str) -> Split | None:
     """Cut before the space marker wherever no token could span the place, and so no merge either.
 
     SentencePiece-style BPE has no pre-tokenizer, and would otherwise see each document as one word.
@@ -74,7 +74,7 @@ def _cut_between_tokens(model: Bpe, marker: str) -> Cut | None:
     inner = ~(loners | CharSet.of(marker))
     first = Either((Concat((Chars(binds), markers)), Chars(EVERYTHING)))
     rest = Either((Concat((Chars(binds & inner), markers)), Chars(inner)))
-    return Cut(Pattern(Either((Chars(loners), Concat((first, Repeat(rest, 0, None)))))))
+    return Split(Pattern(Either((Chars(loners), Concat((first, Repeat(rest, 0, None)))))))
 
 
 def _loners(model: Bpe) -> CharSet:

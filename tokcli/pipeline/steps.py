@@ -44,7 +44,7 @@ def white_space() -> str:
     return "".join(unicode.chars("white_space"))
 
 
-class Cut(Step):
+class Split(Step):
     """Cut text into matches and the gaps between them; then join or drop some, by their kind."""
 
     def __init__(self, pattern: Pattern, behavior: str = "Isolated", *, invert: bool = False) -> None:
@@ -76,7 +76,7 @@ class Cut(Step):
 
 
 @dataclass(frozen=True)
-class Substitute(Step):
+class Replace(Step):
     pattern: Pattern
     content: str
 
@@ -101,7 +101,7 @@ class Prefix(Step):
 
 
 @dataclass(frozen=True)
-class Trim(Step):
+class Strip(Step):
     left: bool
     right: bool
 
@@ -111,7 +111,7 @@ class Trim(Step):
         yield piece.slice(start, len(text.rstrip(white_space())) if self.right else len(text))
 
 
-class SpellBytes(Step):
+class ByteLevel(Step):
     def apply(self, piece: Piece) -> Iterator[Piece]:
         if piece.is_tracked:
             yield piece.edited((at, at + 1, byte_alphabet.spell(char)) for at, char in enumerate(piece.text))

@@ -14,15 +14,15 @@ from tokcli.models.bpe import Bpe
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.rewrites import CharMap
 from tokcli.pipeline.stages import Stages, divide
-from tokcli.pipeline.steps import Cut, SpellBytes, Step
+from tokcli.pipeline.steps import ByteLevel, Split, Step
 from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text, unspell
 from tokcli.text.charset import CharSet
 
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)  # or the part of one that a token holds
 
 
-class Sever(Step):
-    def __init__(self, model: Bpe, after: Cut | None, *, is_spelled: bool, marker: str = "") -> None:
+class VocabSplit(Step):
+    def __init__(self, model: Bpe, after: Split | None, *, is_spelled: bool, marker: str = "") -> None:
         """`after` runs first. `marker` is what a space is going to become."""
         self.model, self.after, self.is_spelled, self.marker = model, after, is_spelled, marker
 
@@ -32,14 +32,14 @@ class Sever(Step):
             yield from (word.slice(start, end) for start, end in pairwise((0, *cuts, len(word.text))))
 
     def _parts(self, left: bytes, right: bytes) -> bool:
-        if (left[-1], right[0]) in self._bonds:
+        if (left[-1], right[0]) in self._adjacent_pairs:
             return False
         if _is_wide(left) and _is_wide(right):
-            return _wide_key(left, right) not in self._bonds
+            return _wide_key(left, right) not in self._adjacent_pairs
         return not self.after and (left.isascii() or right.isascii()) and not 0x80 <= right[0] < 0xC0
 
     @cached_property
-    def _bonds(self) -> set[tuple[int, int] | int]:
+    def _adjacent_pairs(self) -> set[tuple[int, int] | int]:
         """For two whole characters of several bytes, a hash; else the two bytes that touch."""
         spellings = {to_bytes(self.marker): [to_bytes(self.marker), b" "]}
         tokens = map(unspell if self.is_spelled else to_bytes, self.model.vocab)
@@ -60,19 +60,24 @@ def _wide_key(left: bytes, right: bytes) -> int:
     return (ord(left.decode()) << 32 | ord(right.decode())) * 0x9E3779B97F4A7C15 % (1 << 64) >> 45
 
 
-def severed(steps: list[Step], model: Model) -> Stages | None:
-    """The steps with a `Sever` before the cache, where the model is sure to give the same ids."""
+def with_vocab_split(steps: list[Step], model: Model) -> Stages | None:
+    """The steps with a `VocabSplit` before the cache, where the model is sure to give the same ids."""
     if not isinstance(model, Bpe) or model.prefix or model.suffix or model.ignore_merges:
         return None
-    front, back = divide(steps, None)
+    before_cache, after_cache = divide(steps, None)
     # An unknown character is dropped or fused, after which its neighbours might merge; so none may be unknown.
-    if [type(step) for step in back] == [SpellBytes] and isinstance(cut := front[-1], Cut):
+    if [type(step) for step in after_cache] == [ByteLevel] and isinstance(cut := before_cache[-1], Split):
         is_whole = all(char in model.pieces for char in ALPHABET)
-        return Stages([*front[:-1], Sever(model, cut, is_spelled=True)], back) if is_whole else None
+        return Stages([*before_cache[:-1], VocabSplit(model, cut, is_spelled=True)], after_cache) if is_whole else None
     byte_ids = set(model.byte_ids()) if model.byte_fallback else {None}
-    if back or None in byte_ids or not byte_ids.isdisjoint(model.merge_ids) or (front and isinstance(front[-1], Cut)):
+    if (
+        after_cache
+        or None in byte_ids
+        or not byte_ids.isdisjoint(model.merge_ids)
+        or (before_cache and isinstance(before_cache[-1], Split))
+    ):
         return None
-    last = front[-1] if front else None
+    last = before_cache[-1] if before_cache else None
     if isinstance(last, CharMap) and last.changes == CharSet.of(" ") and len(marker := last.rewrite(" ")) == 1:
-        return Stages([*front[:-1], Sever(model, None, is_spelled=False, marker=marker)], [last])
-    return Stages([*front, Sever(model, None, is_spelled=False)], [])
+        return Stages([*before_cache[:-1], VocabSplit(model, None, is_spelled=False, marker=marker)], [last])
+    return Stages([*before_cache, VocabSplit(model, None, is_spelled=False)], [])

@@ -60,7 +60,7 @@ class CounterPlan:
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
-        self.front, self.back = lower_steps(stages.front), lower_steps(stages.back)
+        self.before_cache, self.after_cache = lower_steps(stages.before_cache), lower_steps(stages.after_cache)
 
 
 class PythonCounter:
@@ -82,16 +82,16 @@ class PythonCounter:
 
 
 class WordCounter:
-    """It counts words as the front stages leave them; the back stages run once for each distinct word."""
+    """Counts words as they are before the cache. The later steps then run once for each distinct word."""
 
     def __init__(self, plan: CounterPlan) -> None:
         self.plan = plan
         self.table = native.WordCounts() if is_native() else PythonTable()
 
     def for_thread(self) -> "PythonCounter | native.Counter":
-        if self.plan.front is None or isinstance(self.table, PythonTable):
+        if self.plan.before_cache is None or isinstance(self.table, PythonTable):
             return PythonCounter(self.plan.stages, self.table)
-        return native.Counter(self.plan.front, self.table)
+        return native.Counter(self.plan.before_cache, self.table)
 
     def count(self, documents: Documents, weight: int = 1) -> None:
         counter = self.for_thread()
@@ -112,8 +112,8 @@ class WordCounter:
         """What a kernel needs in order to see the same words."""
         if isinstance(self.table, PythonTable):
             return None
-        if self.plan.back is not None:
-            return self.table, self.plan.back
+        if self.plan.after_cache is not None:
+            return self.table, self.plan.after_cache
         refined = native.WordCounts()
         for word, count in self.words():
             refined.add(to_bytes(word), count)

@@ -14,7 +14,7 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import Stages, divide
-from tokcli.pipeline.vocab_split import severed
+from tokcli.pipeline.vocab_split import with_vocab_split
 from tokcli.text.byte_alphabet import to_bytes, to_text
 
 _MAX_CACHED_WORDS = 200_000
@@ -63,8 +63,8 @@ class EncoderPlan:
         self._dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
         self._model_to_cut_by = None if for_dropout else pipeline.model
-        compiled = (is_native() and not for_dropout and severed(pipeline.steps, pipeline.model)) or self.stages
-        self.front, self.back = lower_steps(compiled.front), lower_steps(compiled.back)
+        compiled = (is_native() and not for_dropout and with_vocab_split(pipeline.steps, pipeline.model)) or self.stages
+        self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
         self.model = lower_model(pipeline.model)
         self._cache = native.SharedCache() if self.model else None
 
@@ -75,14 +75,16 @@ class EncoderPlan:
 
     @property
     def is_compiled(self) -> bool:
-        return self.front is not None and self.back is not None and self.model is not None
+        return self.before_cache is not None and self.after_cache is not None and self.model is not None
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
-        if self.front is None or self.back is None or self.model is None or self._cache is None:
+        if self.before_cache is None or self.after_cache is None or self.model is None or self._cache is None:
             encoder = PythonEncoder(self, dropout)
         else:
-            encoder = NativeEncoder(self, native.Encoder(self.front, self.back, self.model, self._cache), dropout)
+            encoder = NativeEncoder(
+                self, native.Encoder(self.before_cache, self.after_cache, self.model, self._cache), dropout
+            )
         return DictionaryEncoder(encoder, self._dictionary) if self._dictionary else encoder
 
 
@@ -181,8 +183,8 @@ class DictionaryEncoder(Encoder):
         import numpy as np
 
         self._encoder, self._dictionary = encoder, dictionary
-        self._unknown = dictionary.id_limit if dictionary.model.unk_id is None else dictionary.model.unk_id
-        self._table = np.full(dictionary.splitter.id_limit, self._unknown, np.uint32)
+        self._unknown = dictionary.vocab_size if dictionary.model.unk_id is None else dictionary.model.unk_id
+        self._table = np.full(dictionary.splitter.vocab_size, self._unknown, np.uint32)
         renumbering = dictionary.definition.renumbering
         self._table[list(renumbering)] = list(renumbering.values())
 

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Callable, Iterator
 
 from tokcli.errors import OutputError
+from tokcli.storage.files import StrPath
 
-StrPath = str | os.PathLike[str]
 Write = Callable[[bytes], None]
 
 
@@ -74,13 +74,18 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
+def make_directories(path: str) -> None:
+    with reporting_failure(path):
+        os.makedirs(path, exist_ok=True)
+
+
 def move(path: str, name: str) -> None:
     _require_replaceable(name, name)
     with reporting_failure(name):
         os.replace(path, name)
 
 
-def is_directory(path: str) -> bool:
+def names_directory(path: str) -> bool:
     return path.endswith(("/", os.sep)) or os.path.isdir(path)
 
 
@@ -110,7 +115,7 @@ def _require_replaceable(path: str, name: str) -> None:
 
 
 def require_file_name(name: str) -> None:
-    if is_directory(name):
+    if names_directory(name):
         raise OutputError(f"cannot write {name}: it is a directory; name a file")
 
 

@@ -1,4 +1,4 @@
-"""Bytes in any encoding to UTF-8, and what becomes of bytes that are not text."""
+"""Turning bytes into text, for corpora and tokenizer files alike. A BOM or the user names the encoding."""
 
 import codecs
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from itertools import chain
 from tokcli.errors import InputError, warn
 from tokcli.storage.chunks import peek, tells_apart
 from tokcli.text.byte_alphabet import to_bytes
+
+BOM = codecs.BOM_UTF8
 
 # UTF-32's come first, since one of them starts with UTF-16's.
 _BOMS = {
@@ -21,11 +23,15 @@ _MARK = "tokcli-mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
+class NotTextError(Exception):
+    """A small file is not in the encoding that it should have. The caller names the file and the remedy."""
+
+
 def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict: bool) -> Iterator[bytes]:
     """A BOM decides the encoding unless one is named. It is passed on, as UTF-8's."""
     if encoding is None:
         head, chunks = peek(chunks, tells_apart(_BOMS))
-        encoding = next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), "utf-8")
+        encoding = bom_encoding(head) or "utf-8"
         if encoding == "utf-8" and (order := _unmarked_utf16(head[:64])):
             warn(f"{name} looks like UTF-16 with no BOM but is read as UTF-8; add --encoding utf-16-{order}, or utf-8")
     if codecs.lookup(encoding).name == "utf-8":
@@ -57,8 +63,16 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return None
 
 
-def starts_with_bom(head: bytes) -> bool:
-    return head.startswith(tuple(_BOMS))
+def bom_encoding(head: bytes) -> str | None:
+    """Return the UTF-16 or UTF-32 codec that a leading BOM names. It leaves the BOM in the text."""
+    return next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), None)
+
+
+def decode_whole(data: bytes, encoding: str = "utf-8") -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise NotTextError(f"not {encoding.upper()[:6]} text at byte {error.start}") from None
 
 
 def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:

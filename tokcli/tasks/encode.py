@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
 from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
-from tokcli.corpus.framing import FindSeam, no_seam
+from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source
@@ -17,10 +17,10 @@ from tokcli.dataset.formatters import Writer
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.kernels.blocks import Documents, unpack
-from tokcli.kernels.rows import MAX_LENGTH, Frame, Rows, frame_rows, keep_empty
+from tokcli.kernels.rows import MAX_LENGTH, Rows, RowTemplate, apply_template, keep_empty
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.safe_boundaries import find_seam
+from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.progress import Progress, no_progress
 from tokcli.runtime.encoder import EncoderPlan, UnencodableError, warn_of_dropped
 
@@ -73,7 +73,13 @@ class _Output(NamedTuple):
 
 class EncodeJob:
     def __init__(
-        self, pipeline: Pipeline, frame: Frame, writer: Writer, dropout: Dropout | None, *, keeps_empty: bool = False
+        self,
+        pipeline: Pipeline,
+        frame: RowTemplate,
+        writer: Writer,
+        dropout: Dropout | None,
+        *,
+        keeps_empty: bool = False,
     ) -> None:
         """With `keeps_empty`, a document with no ids gets no EOS either, as in Megatron."""
         self.pipeline = pipeline
@@ -85,10 +91,12 @@ class EncodeJob:
 
     def read(self, sources: Sequence[Source], options: ReadOptions) -> Iterator[Task]:
         has_no_parts = self._dropout and not options.reads_whole_files  # so that threads can share the work
-        return read(sources, options, no_seam if has_no_parts else self.seam_finder(options), in_any_blocks=True)
+        return read(
+            sources, options, no_boundary if has_no_parts else self.boundary_finder(options), in_any_blocks=True
+        )
 
-    def seam_finder(self, options: ReadOptions) -> FindSeam:
-        return lambda data: find_seam(self.plan.stages.front, data, errors=options.errors)
+    def boundary_finder(self, options: ReadOptions) -> FindBoundary:
+        return lambda data: find_boundary(self.plan.stages.before_cache, data, errors=options.errors)
 
     def chunks(
         self,
@@ -124,7 +132,7 @@ class EncodeJob:
             opens, closes = not batch.documents.resumes, not batch.documents.continues
             if not (opens and closes) and self._frame.max_length is not None:
                 return _Output(totals, Chunk(b"", b"", opens, closes), encoded.rows)
-            rows, totals.cut_off = frame_rows(encoded.rows, self._frame.for_part(opens=opens, closes=closes))
+            rows, totals.cut_off = apply_template(encoded.rows, self._frame.for_part(opens=opens, closes=closes))
             if self._keeps_empty and opens and closes:
                 rows = keep_empty(rows, encoded.rows)
             totals.tokens = rows.total
@@ -151,7 +159,7 @@ class EncodeJob:
             yield totals, chunk
 
     def _cut_to_length(self, row: Rows, totals: Totals) -> Chunk:
-        rows, cut_off = (row, 0) if self._keeps_empty and not row.total else frame_rows(row, self._frame)
+        rows, cut_off = (row, 0) if self._keeps_empty and not row.total else apply_template(row, self._frame)
         totals.tokens, totals.cut_off = rows.total, totals.cut_off + cut_off
         return Chunk(self._writer.whole(rows), rows.ends)
 
@@ -224,9 +232,9 @@ def numbered(tasks: Iterable[Task], number: int = 0) -> Iterator[tuple[int, Task
         number += batch.documents.size - batch.documents.continues
 
 
-def make_frame(
+def row_template(
     pipeline: Pipeline, *, add_special: bool, bos: bool, eos: bool, max_length: int | None, pad_id: int | None
-) -> Frame:
+) -> RowTemplate:
     """With `bos` or `eos`, each document has one: the template's, the text's own, or a new one."""
     require_range("--max-length", max_length, 1, MAX_LENGTH)
     before, after = pipeline.template.around(add_special)
@@ -234,7 +242,7 @@ def make_frame(
     eos_id = pipeline.required_role("eos", "--eos") if eos else None
     before = before[before[:1] == [bos_id] :]
     after = after[: len(after) - (after[-1:] == [eos_id])]
-    frame = Frame(
+    frame = RowTemplate(
         before,
         after,
         None if bos_id in before else bos_id,

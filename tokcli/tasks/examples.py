@@ -14,7 +14,7 @@ from tokcli.dataset.formatters import NoWriter, Writer
 from tokcli.errors import InputError, TokenizerError
 from tokcli.execution.threads import ordered_map, thread_count
 from tokcli.kernels.blocks import Documents, pack
-from tokcli.kernels.rows import IGNORED, Frame, Rows, frame_rows
+from tokcli.kernels.rows import IGNORED, Rows, RowTemplate, apply_template
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import Encoder, EncoderPlan, UnencodableError
@@ -37,7 +37,7 @@ Work = Callable[[Documents, Place, int], Examples]
 class ExampleMaker(ABC):
     documents_each = 1
 
-    def __init__(self, pipeline: Pipeline, frame: Frame, dropout: Dropout | None) -> None:
+    def __init__(self, pipeline: Pipeline, frame: RowTemplate, dropout: Dropout | None) -> None:
         self.pipeline, self.frame, self.dropout = pipeline, frame, dropout
         self.plan = EncoderPlan(pipeline, for_dropout=dropout is not None)
 
@@ -55,7 +55,7 @@ class Texts(ExampleMaker):
         def work(documents: Documents, place: Place, number: int) -> Examples:
             rows, totals = _encode(encoder, documents, place, number)
             frame = self.frame.for_part(opens=not documents.resumes, closes=not documents.continues)
-            rows, totals.cut_off = frame_rows(rows, frame)
+            rows, totals.cut_off = apply_template(rows, frame)
             return Examples(rows, totals)
 
         return work
@@ -98,7 +98,7 @@ class Chats(ExampleMaker):
     def __init__(
         self,
         pipeline: Pipeline,
-        frame: Frame,
+        frame: RowTemplate,
         *,
         template: str | None,
         variables: Mapping[str, Any],

@@ -19,7 +19,7 @@ from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_cou
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.rows import Rows
 from tokcli.kernels.text_counts import SEPARATOR, count_changed, count_text
-from tokcli.pipeline.safe_boundaries import find_common_seam
+from tokcli.pipeline.safe_boundaries import find_common_boundary
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import white_space
 from tokcli.progress import Progress
@@ -57,9 +57,9 @@ class Measurer:
         tasks = (
             (number, task)
             for number, sources in enumerate(corpora)
-            for task in read(sources, self._options, self._seam)
+            for task in read(sources, self._options, self._boundary)
         )
-        sums = [_Sum(self._decoders, [plan.pipeline.id_limit for plan in self._plans]) for _ in corpora]
+        sums = [_Sum(self._decoders, [plan.pipeline.vocab_size for plan in self._plans]) for _ in corpora]
         total, done, slow = total_size([source for sources in corpora for source in sources]), 0, SlowBackendWarning()
         repairs: Repairs = Counter()
         with closing(ordered_map(self._new_worker, tasks, self._threads)) as outputs:
@@ -74,10 +74,12 @@ class Measurer:
         warn_of_repairs(repairs)
         return [corpus.close() for corpus in sums]
 
-    def _seam(self, data: bytes) -> int:
+    def _boundary(self, data: bytes) -> int:
         if not all(decoder.takes_parts for decoder in self._decoders):
             return 0
-        return find_common_seam([plan.stages.front for plan in self._plans], data, errors=self._options.errors)
+        return find_common_boundary(
+            [plan.stages.before_cache for plan in self._plans], data, errors=self._options.errors
+        )
 
     def _new_worker(self) -> Callable[[tuple[int, Task]], tuple[int, Batch, TextCounts, list[_Result]]]:
         encoders = [plan.new_encoder() for plan in self._plans]

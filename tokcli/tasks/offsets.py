@@ -8,7 +8,7 @@ from tokcli.corpus.batch import Task
 from tokcli.dataset.chunk import Chunk
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import pack
-from tokcli.kernels.rows import Frame
+from tokcli.kernels.rows import RowTemplate
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.encoding import Entry, entries, trimmed
 from tokcli.pipeline.pipeline import Pipeline
@@ -16,7 +16,7 @@ from tokcli.tasks.encode import Totals
 
 
 def records(
-    pipeline: Pipeline, tasks: Iterable[Task], frame: Frame, dropout: Dropout | None, number: int = 0
+    pipeline: Pipeline, tasks: Iterable[Task], frame: RowTemplate, dropout: Dropout | None, number: int = 0
 ) -> Generator[tuple[Totals, Chunk], None, None]:
     """`number` is that of the first document."""
     for task in tasks:
@@ -36,7 +36,7 @@ def records(
         yield totals, Chunk(b"".join(lines), pack(ends))
 
 
-def _record(pipeline: Pipeline, found: list[Entry], frame: Frame, totals: Totals) -> bytes:
+def _record(pipeline: Pipeline, found: list[Entry], frame: RowTemplate, totals: Totals) -> bytes:
     def inserted(ids: list[int]) -> list[Entry]:
         return [Entry(id_, pipeline.tokens.get(id_, "")) for id_ in ids]
 

@@ -13,7 +13,7 @@ NO_LIMIT = 1 << 40
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainingGoal:
     counter: WordCounter
     vocab_size: int
     min_count: int

@@ -67,4 +67,4 @@ class Chart:
     categories: Sequence[str] = ()  # in place of an x axis, whose values are then their numbers
 
 
-Block = Heading | Note | Facts | Table | Bars | Tokens | Chart
+Section = Heading | Note | Facts | Table | Bars | Tokens | Chart

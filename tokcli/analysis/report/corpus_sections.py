@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from tokcli.analysis.report.blocks import Bars, Block, Cell, Chart, Facts, Heading, Note, Table, Text
+from tokcli.analysis.report.blocks import Bars, Cell, Chart, Facts, Heading, Note, Section, Table, Text
 from tokcli.analysis.report.names import short_names
 from tokcli.cli.console import size
 from tokcli.errors import plural
@@ -15,7 +15,7 @@ _RANKING = "* is the fewest tokens among those that keep all the text. ! loses t
 _LISTED = 6
 
 
-def corpora(tokenizers: Named) -> Iterator[Block]:
+def corpora(tokenizers: Named) -> Iterator[Section]:
     first = next(iter(tokenizers.values()))
     names = short_names([corpus["name"] for corpus in first["corpora"]])
     if len(names) > 1:
@@ -55,7 +55,7 @@ def _rate(share: float | None, ideal: int, digits: int = 1) -> Cell:
     return Cell(percent(share, digits), "dim" if share == ideal else "bad")
 
 
-def _by_corpus(tokenizers: Named, names: list[str]) -> Iterator[Block]:
+def _by_corpus(tokenizers: Named, names: list[str]) -> Iterator[Section]:
     def table(header: tuple[str, ...], cells: Callable[[Json], tuple[Text, ...]]) -> Table:
         rows = [
             (name, *(cell for data in tokenizers.values() for cell in cells(data["corpora"][at])))
@@ -84,7 +84,7 @@ def _short(value: float | None) -> str:
     return _decimal(value) if value is None or value < 10 else f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
-def _details(title: str, corpora: Named) -> Iterator[Block]:
+def _details(title: str, corpora: Named) -> Iterator[Section]:
     first = next(iter(corpora.values()))
     rows: dict[str, Callable[[Json], Text]] = {
         "Tokens": lambda c: _tokens(c, len(corpora) > 1),
@@ -133,7 +133,7 @@ def _examples(corpus: Json) -> Iterator[tuple[str, Text]]:
         yield "  came back", Cell(f"'{failure['decoded']}'", "bad")
 
 
-def _sweep(tokenizers: Named, overall: Named) -> Iterator[Block]:
+def _sweep(tokenizers: Named, overall: Named) -> Iterator[Section]:
     curves = {
         name: [(p["vocab_size"], p["bytes_per_token"] or 0) for p in overall[name]["sweep"]] for name in tokenizers
     }

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tokcli.analysis.report import corpus_sections, tokenizer_sections
-from tokcli.analysis.report.blocks import Block, Cell, Heading, Table
+from tokcli.analysis.report.blocks import Cell, Heading, Section, Table
 from tokcli.analysis.report.names import short_names
 from tokcli.pipeline.spec import Json
 from tokcli.text.readable import readable
 
 
-def blocks(report: Json, *, with_profiles: bool, with_lists: bool = False) -> Iterator[Block]:
+def blocks(report: Json, *, with_profiles: bool, with_lists: bool = False) -> Iterator[Section]:
     names = short_names([data["name"] for data in report["tokenizers"]])
     tokenizers = dict(zip(names, report["tokenizers"], strict=True))
     if with_profiles:

@@ -5,11 +5,11 @@ from importlib.resources import files
 
 import jinja2
 
-from tokcli.analysis.report.blocks import Block
+from tokcli.analysis.report.blocks import Section
 from tokcli.analysis.report.plot import WIDTH, plot
 
 
-def render(title: str, parts: Iterable[Block]) -> bytes:
+def render(title: str, parts: Iterable[Section]) -> bytes:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     named = [(type(part).__name__, part) for part in parts]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokcli.analysis.faults import KINDS
-from tokcli.analysis.report.blocks import Bars, Block, Cell, Facts, Heading, Note, Table, Text, Tokens
+from tokcli.analysis.report.blocks import Bars, Cell, Facts, Heading, Note, Section, Table, Text, Tokens
 from tokcli.analysis.vocabulary import LONGEST_COUNTED
 from tokcli.errors import plural
 from tokcli.pipeline.spec import Json
@@ -14,7 +14,7 @@ _BARS = 8
 _FOUND_SHOWN = 200
 
 
-def profile(name: str, data: Json) -> Iterator[Block]:
+def profile(name: str, data: Json) -> Iterator[Section]:
     traits = ["byte-level"] * data["byte_level"] + ["byte fallback"] * data["byte_fallback"]
     traits += [plural(data["vocab_size"], "token")] + [plural(data["merge_count"], "merge")] * bool(data["merge_count"])
     parts = {key: ", ".join(stages) or "none" for key, stages in data["pipeline"].items()}
@@ -72,7 +72,7 @@ def _faults(data: Json) -> list[tuple[str, Text]]:
     return rows
 
 
-def comparison(first: str, second: str, data: Json) -> Iterator[Block]:
+def comparison(first: str, second: str, data: Json) -> Iterator[Section]:
     examples = f", such as {', '.join(data['moved_examples'])}" * bool(data["moved_ids"])
     yield Heading(f"{second} in place of {first}")
     yield Facts(
@@ -85,7 +85,7 @@ def comparison(first: str, second: str, data: Json) -> Iterator[Block]:
     )
 
 
-def look_ups(name: str, data: Json) -> Iterator[Block]:
+def look_ups(name: str, data: Json) -> Iterator[Section]:
     for search in data.get("found", ()):
         yield Heading(f"{name}: {plural(len(search['tokens']), 'token')} with '{readable(search['text'])}'")
         if search["tokens"]:
@@ -110,7 +110,7 @@ def merges(listed: list[Json]) -> Table:
     return Table(("rank", "left", "right", "id"), rows, is_text=True)
 
 
-def text(name: str, shown: Json) -> Iterator[Block]:
+def text(name: str, shown: Json) -> Iterator[Section]:
     title = f"{name}: {plural(len(shown['ids']), 'token')}"
     if "labels" in shown:
         title += f", {sum(label >= 0 for label in shown['labels']):,} learned"

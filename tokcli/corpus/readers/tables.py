@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tokcli.corpus import framing
 from tokcli.corpus.batch import Batch
-from tokcli.corpus.framing import LINE_END, blocks, no_seam, too_large
+from tokcli.corpus.framing import LINE_END, blocks, no_boundary, too_large
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, BatchBuilder, column_number
 from tokcli.corpus.readers.table_layout import Layout, find_layout
@@ -87,7 +87,7 @@ def _warn_of_left_out(layout: Layout, name: str, options: ReadOptions) -> None:
 def _lines(
     chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions, builder: BatchBuilder
 ) -> Iterator[_Line]:
-    for block in blocks(chunks, name, offset, LINE_END, no_seam, options.block_size):
+    for block in blocks(chunks, name, offset, LINE_END, no_boundary, options.block_size):
         data = builder.mend(block)
         start = block.offset
         for number, line, source in zip(count(block.line), io.BytesIO(data), io.BytesIO(block.data)):

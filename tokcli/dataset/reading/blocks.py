@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from tokcli.corpus.framing import LINE_END, Block, blocks, drop_bom, no_seam, with_line_feeds
+from tokcli.corpus.framing import LINE_END, Block, blocks, drop_bom, no_boundary, with_line_feeds
 from tokcli.corpus.sources import Source
 from tokcli.dataset.headers import LLMC_HEADER_SIZE, MAX_HEADER_SIZE, Header, format_by_header, read_header
 from tokcli.dataset.reading.files import IdFile
@@ -137,7 +137,9 @@ def _ragged(source: Source, size: int, width: int) -> InputError:
 def text_blocks(source: Source, size: int, *, may_part: bool) -> Iterator[Block]:
     chunks = decompressed(source.chunks(size), source.name, size)
     offset, chunks = drop_bom(as_utf8(chunks, source.name, None, strict=True))
-    return blocks(with_line_feeds(chunks), source.name, offset, LINE_END, _after_space if may_part else no_seam, size)
+    return blocks(
+        with_line_feeds(chunks), source.name, offset, LINE_END, _after_space if may_part else no_boundary, size
+    )
 
 
 def _after_space(data: bytes) -> int:

@@ -14,7 +14,7 @@ from tokcli.corpus.options import BLOCK_SIZE
 from tokcli.corpus.sources import Source, relative_names
 
 
-class Prefix(NamedTuple):
+class InputsRead(NamedTuple):
     """How far the inputs have been read, and a checksum of all that."""
 
     whole_inputs: int
@@ -39,7 +39,7 @@ class Inputs:
     def outline(self) -> list[tuple[str, int | None]]:
         return [(name, source.size) for name, source in zip(self._names, self._originals, strict=True)]
 
-    def prefix(self) -> Prefix:
+    def prefix(self) -> InputsRead:
         with self._lock:
             while self._whole in self._ended:
                 self._checksum_of_whole.update(self._read[self._whole][1].digest())
@@ -47,9 +47,9 @@ class Inputs:
             later = sorted(index for index in self._read if index >= self._whole)
             digests = [self._checksum_of_whole.digest(), *(self._read[index][1].digest() for index in later)]
             sizes = tuple((index, self._read[index][0]) for index in later)
-            return Prefix(self._whole, sizes, xxh3_128(b"".join(digests)).hexdigest())
+            return InputsRead(self._whole, sizes, xxh3_128(b"".join(digests)).hexdigest())
 
-    def start_with(self, prefix: Prefix) -> bool:
+    def start_with(self, prefix: InputsRead) -> bool:
         whole = xxh3_128(b"".join(_checksum(source).digest() for source in self._originals[: prefix.whole_inputs]))
         later = [_checksum(self._originals[index], size).digest() for index, size in prefix.later_inputs]
         return xxh3_128(b"".join((whole.digest(), *later))).hexdigest() == prefix.checksum

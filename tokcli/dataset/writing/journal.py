@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tokcli.dataset.manifest import Shard
 from tokcli.dataset.target import JOURNAL_SUFFIX, MANIFEST, Target
-from tokcli.dataset.writing.inputs import Prefix
+from tokcli.dataset.writing.inputs import InputsRead
 from tokcli.storage.output import atomic_output, remove, reporting_failure
 
 FORMAT, VERSION = "tokcli-journal", 1
@@ -22,16 +22,16 @@ class Mark(NamedTuple):
     taken: int = 0
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     shard: Shard
     end: Mark
-    read: Prefix
+    read: InputsRead
 
 
 class Notes(NamedTuple):
     job: Any
     earlier_files: list[str]  # of the runs before, to be removed unless they are written again
-    entries: list[Entry]
+    entries: list[JournalEntry]
 
 
 class Journal:
@@ -48,8 +48,8 @@ class Journal:
                     notes = Notes(first["job"], list(map(str, first["earlier_files"])), [])
                     for entry in map(json.loads, stream):
                         whole, later, checksum = entry["read"]
-                        read = Prefix(whole, tuple(map(tuple, later)), checksum)
-                        notes.entries.append(Entry(Shard.from_json(entry), Mark(*entry["end"]), read))
+                        read = InputsRead(whole, tuple(map(tuple, later)), checksum)
+                        notes.entries.append(JournalEntry(Shard.from_json(entry), Mark(*entry["end"]), read))
         except (OSError, StopIteration, ValueError, LookupError, TypeError):
             pass
         return notes
@@ -59,7 +59,7 @@ class Journal:
         with atomic_output(self._path) as write:
             write(b"".join([json.dumps(first).encode() + b"\n", *map(_line, notes.entries)]))
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         with reporting_failure(self._path), open(self._path, "ab") as stream:
             stream.write(_line(entry))
 
@@ -67,5 +67,5 @@ class Journal:
         remove(self._path)
 
 
-def _line(entry: Entry) -> bytes:
+def _line(entry: JournalEntry) -> bytes:
     return json.dumps(entry.shard.to_json() | {"end": entry.end, "read": entry.read}).encode() + b"\n"

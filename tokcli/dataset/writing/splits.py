@@ -17,7 +17,7 @@ from tokcli.storage.output import reporting_failure
 _NO_LIMIT = 1 << 62
 
 
-class Split:
+class SplitWriter:
     """Flat formats fill each shard to the token. The others keep documents whole, and stay within the limit
     unless one document alone is over it.
     """
@@ -118,8 +118,8 @@ class Split:
             self._held = None
 
 
-class Dealer:
-    def __init__(self, target: Target, splits: dict[str, Split], first_document: int = 0) -> None:
+class SplitRouter:
+    def __init__(self, target: Target, splits: dict[str, SplitWriter], first_document: int = 0) -> None:
         self._width, self._splits = target.width, splits
         self._holdout = Holdout(target.val_fraction, target.seed) if target.val_fraction else None
         self._first_document = first_document  # its number in the whole corpus

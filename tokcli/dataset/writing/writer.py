@@ -13,13 +13,13 @@ from tokcli.dataset.manifest import Manifest, Shard
 from tokcli.dataset.target import Target
 from tokcli.dataset.writing.directory import OutputDirectory, as_json, with_layout
 from tokcli.dataset.writing.inputs import Inputs
-from tokcli.dataset.writing.journal import Entry, Mark, Notes
+from tokcli.dataset.writing.journal import JournalEntry, Mark, Notes
 from tokcli.dataset.writing.shard_file import ShardFile
-from tokcli.dataset.writing.splits import Dealer, Split
+from tokcli.dataset.writing.splits import SplitRouter, SplitWriter
 from tokcli.errors import UsageError
 from tokcli.storage.output import atomic_output, remove, remove_partial_files
 
-Produce = Callable[[Sequence[Source], Dealer], None]
+Produce = Callable[[Sequence[Source], SplitRouter], None]
 
 
 class Written(NamedTuple):
@@ -64,7 +64,7 @@ class DatasetWriter:
             remove_partial_files(target.directory, self._tag)
         splits = {name: self._split(name, kept) for name in target.splits}
         try:
-            produce(self._inputs.sources, Dealer(target, splits, self._first_document))
+            produce(self._inputs.sources, SplitRouter(target, splits, self._first_document))
             manifest = self._finish(splits)
         finally:
             for split in splits.values():
@@ -79,7 +79,7 @@ class DatasetWriter:
             and all(file.is_intact(self._target.directory) for file in manifest.files)
         )
 
-    def _finished(self, entries: list[Entry]) -> list[Entry]:
+    def _finished(self, entries: list[JournalEntry]) -> list[JournalEntry]:
         """Those that can stay: each split's up to the first that is missing or changed, if the input is the same."""
         intact = {
             entry
@@ -89,15 +89,15 @@ class DatasetWriter:
         kept = [entry for entry in entries if entry in intact]
         return kept if kept and self._inputs.start_with(kept[-1].read) else []
 
-    def _is_intact(self, entry: Entry) -> bool:
+    def _is_intact(self, entry: JournalEntry) -> bool:
         return all(file.is_intact(self._target.directory) for file in entry.shard.files)
 
-    def _split(self, name: str, kept: list[Entry]) -> Split:
+    def _split(self, name: str, kept: list[JournalEntry]) -> SplitWriter:
         ends = [entry.end for entry in kept if entry.shard.split == name]
-        return Split(self._target, name, self._tag, self._on_full, len(ends), ends[-1] if ends else Mark())
+        return SplitWriter(self._target, name, self._tag, self._on_full, len(ends), ends[-1] if ends else Mark())
 
     def _on_full(self, file: ShardFile, end: Mark) -> None:
-        entry = Entry(file.finish(), end, self._inputs.prefix())
+        entry = JournalEntry(file.finish(), end, self._inputs.prefix())
         self._begin()
         self._journal.add(entry)  # first, so that no shard is ever there without a note of it
         self._notes.entries.append(entry)
@@ -115,7 +115,7 @@ class DatasetWriter:
             file.publish()
         file.discard()
 
-    def _finish(self, splits: dict[str, Split]) -> Manifest:
+    def _finish(self, splits: dict[str, SplitWriter]) -> Manifest:
         last = [(file, file.finish()) for split in splits.values() if (file := split.last_shard())]
         shards = [*(entry.shard for entry in self._notes.entries), *(shard for _, shard in last)]
         manifest = Manifest(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tokcli.errors import TokenizerError
+from tokcli.storage import files
 
 MAGIC = b"GGUF"
 
@@ -24,7 +25,7 @@ class Metadata(NamedTuple):
 
 def read_metadata(path: str) -> Metadata:
     try:
-        with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with files.mapped(path) as data:
             return _Reader(data).metadata()
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; name a GGUF file on disk") from None

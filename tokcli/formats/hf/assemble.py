@@ -17,6 +17,7 @@ from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import PRESETS, READABLE, Preset, bytes_split_by, template_around, wrapping
 from tokcli.pipeline.spec import Json, Spec
+from tokcli.storage import files
 
 # By transformers' class or model type, in lower case and without "Tokenizer" or "Fast".
 _FAMILIES = {
@@ -107,7 +108,7 @@ def _has_capitals(vocab: dict[str, int]) -> bool:
 
 def _model_type(directory: str) -> str | None:
     path = os.path.join(directory, "config.json")
-    if not os.path.isfile(path):
+    if not files.is_file(path):
         return None
     with naming(path):
         return Spec(parse_json(read_utf8(path)), "").optional("model_type", str)

@@ -9,6 +9,7 @@ from tokcli.formats.text_files import decode, naming, parse_json, read_utf8
 from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.spec import Json, Spec, refuse
+from tokcli.storage import files
 
 CONFIG_FILES = (
     "tokenizer_config.json",
@@ -48,19 +49,19 @@ class Config:
 def read_config(directory: str) -> Config:
     config = Config()
     main, roles, added, template = (os.path.join(directory, name) for name in CONFIG_FILES)
-    if os.path.isfile(main):
+    if files.is_file(main):
         with naming(main):
             _read_main(Spec(parse_json(read_utf8(main)), ""), config)
-    if os.path.isfile(roles) and not config.numbered:
+    if files.is_file(roles) and not config.numbered:
         with naming(roles):
             _read_roles(Spec(parse_json(read_utf8(roles)), ""), config)
-    if os.path.isfile(added) and not config.numbered:
+    if files.is_file(added) and not config.numbered:
         with naming(added):
             ids = Spec(parse_json(read_utf8(added)), "")
             specials = {token.content: token for token in config.named}
             for id_, name in sorted((ids.get(name, int), name) for name in ids.value):
                 config.numbered.append((id_, specials.get(name, AddedToken(name, normalized=True, special=False))))
-    if os.path.isfile(template):
+    if files.is_file(template):
         with naming(template):
             config.settings["chat_template"] = read_utf8(template).decode(errors="replace")
     return config

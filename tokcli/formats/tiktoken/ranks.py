@@ -110,7 +110,7 @@ def write_tiktoken(pipeline: Pipeline, name: str) -> Export:
     made = {*model.merge_ids, *map(model.vocab.get, ALPHABET)}
     vocab = {token: id_ for token, id_ in model.vocab.items() if id_ not in pipeline.added or id_ in made}
     missing = [char for char in ALPHABET if char not in vocab]
-    vocab |= {char: id_ for id_, char in enumerate(missing, pipeline.id_limit)}
+    vocab |= {char: id_ for id_, char in enumerate(missing, pipeline.vocab_size)}
     patterns = _patterns(pipeline.components["pre_tokenizer"])
     losses = [f"tiktoken needs a token for every byte, and {len(missing)} would have to be added"] * bool(missing)
     losses += ["tiktoken has no normalizer"] * bool(pipeline.components["normalizer"])

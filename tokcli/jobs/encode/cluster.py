@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate, count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokcli.corpus.framing import no_seam
+from tokcli.corpus.framing import no_boundary
 from tokcli.corpus.slices import Share, documents_of, reopened, whole_files
 from tokcli.corpus.sources import Source, relative_names
 from tokcli.dataset.formats import FLAT_FORMATS
@@ -19,7 +19,7 @@ from tokcli.dataset.manifest import Manifest, Shard, StoredFile
 from tokcli.dataset.target import Target, index_name
 from tokcli.dataset.writing.directory import OutputDirectory, as_json, with_layout
 from tokcli.dataset.writing.inputs import Inputs
-from tokcli.dataset.writing.splits import Dealer
+from tokcli.dataset.writing.splits import SplitRouter
 from tokcli.dataset.writing.writer import DatasetWriter, Written
 from tokcli.errors import InputError
 from tokcli.formats.fingerprint import fingerprint
@@ -63,8 +63,8 @@ class _Job:
             files = [*((share.path, share.size) for share in slice_.shares), *slice_.partners]
             return [reopened(*file) for file in files], slice_.names
         # Only where documents run on from one shard into the next can a slice end inside one.
-        seam = producer.seam_finder() if not self.target or self.target.format in FLAT_FORMATS else no_seam
-        found = [documents_of(share, producer.options, seam) for share in slice_.shares]
+        boundary = producer.boundary_finder() if not self.target or self.target.format in FLAT_FORMATS else no_boundary
+        found = [documents_of(share, producer.options, boundary) for share in slice_.shares]
         return [source for source in found if source], [
             name for name, source in zip(slice_.names, found, strict=True) if source
         ]
@@ -214,8 +214,8 @@ def _write_shards(
         os.makedirs(target.path, exist_ok=True)
     sources, names = job.sources(slice_)
 
-    def produce(checksummed: Sequence[Source], dealer: Dealer) -> None:
-        totals.add(tally(job.producer.chunks(checksummed, dealer, first_document), dealer.put))
+    def produce(checksummed: Sequence[Source], router: SplitRouter) -> None:
+        totals.add(tally(job.producer.chunks(checksummed, router, first_document), router.put))
 
     settings = job.settings | {"first": [first_document, first_row]}
     written = DatasetWriter(target, Inputs(sources, names), job.tokenizer, settings, first_row).write(

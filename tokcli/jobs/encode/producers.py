@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from tokcli.corpus.batch import Task
-from tokcli.corpus.framing import FindSeam, no_seam
+from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import read, read_texts
 from tokcli.corpus.sources import Source
@@ -19,7 +19,7 @@ from tokcli.dataset.formatters import Writer
 from tokcli.errors import TokenizerError
 from tokcli.formats.hf.config import read_chat_template
 from tokcli.formats.text_files import naming, parse_json, read_utf8
-from tokcli.kernels.rows import Frame
+from tokcli.kernels.rows import RowTemplate
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.tasks.encode import EncodeJob, Resumption, Totals
@@ -32,7 +32,7 @@ class Producer(ABC):
 
     class Shared(NamedTuple):
         pipeline: Pipeline
-        frame: Frame
+        frame: RowTemplate
         writer: Writer
         dropout: Dropout | None
         options: ReadOptions
@@ -47,9 +47,9 @@ class Producer(ABC):
         self, sources: Sequence[Source], resumption: Resumption | None = None, first_number: int = 0
     ) -> Chunks: ...
 
-    def seam_finder(self) -> FindSeam:
+    def boundary_finder(self) -> FindBoundary:
         """Where a document may be divided between runs that know nothing of each other."""
-        return no_seam
+        return no_boundary
 
     def count_documents(self, sources: Sequence[Source]) -> tuple[int, int]:
         """How many are read, and how many rows they give."""
@@ -90,8 +90,8 @@ class TextProducer(Producer):
         tasks = self._given_texts() if self._texts else self._job.read(sources, self.options)
         return self._job.chunks(tasks, self.options, self._jobs, resumption, first_number)
 
-    def seam_finder(self) -> FindSeam:
-        return no_seam if self.dropout or self.frame.max_length else self._job.seam_finder(self.options)
+    def boundary_finder(self) -> FindBoundary:
+        return no_boundary if self.dropout or self.frame.max_length else self._job.boundary_finder(self.options)
 
     def count_documents(self, sources: Sequence[Source]) -> tuple[int, int]:
         batches = (task().documents for task in self._job.read(sources, self.options))
@@ -145,7 +145,13 @@ class ChatProducer(Producer):
 
 class PairProducer(Producer):
     def __init__(
-        self, shared: Producer.Shared, target: Pipeline, target_frame: Frame, min_length: int, *, has_two_files: bool
+        self,
+        shared: Producer.Shared,
+        target: Pipeline,
+        target_frame: RowTemplate,
+        min_length: int,
+        *,
+        has_two_files: bool,
     ) -> None:
         super().__init__(shared)
         self._target, self._target_frame = target, target_frame
@@ -185,7 +191,7 @@ def conversation_json(text: bytes) -> bytes:
     return json.dumps([message], ensure_ascii=False).encode(errors="surrogateescape")
 
 
-def _side_settings(pipeline: Pipeline, frame: Frame) -> dict[str, Any]:
+def _side_settings(pipeline: Pipeline, frame: RowTemplate) -> dict[str, Any]:
     segmenter: Any = pipeline.splitter.definition.segmenter
     return {"around": frame._asdict(), "moses": segmenter and asdict(segmenter)}
 

@@ -64,7 +64,7 @@ class Subject:
     def figures(self, name: str, text: TextCounts, tally: Tally) -> Json:
         found = figures(name, text, tally, self.vocabulary)
         if self.sweep:
-            totals = self.sweep.tokens(tally.uses_by_id(self.pipeline.id_limit).tolist(), self.sizes)
+            totals = self.sweep.tokens(tally.uses_by_id(self.pipeline.vocab_size).tolist(), self.sizes)
             found["sweep"] = [
                 {"vocab_size": size, "tokens": tokens, "bytes_per_token": ratio(text.bytes, tokens)}
                 for size, tokens in zip(self.sizes, totals, strict=True)
@@ -143,7 +143,7 @@ class Inspection:
         text = TextCounts()
         for corpus in measured:
             text.add(corpus.text)
-        sizes = (subject.pipeline.id_limit for subject in self.subjects)
+        sizes = (subject.pipeline.vocab_size for subject in self.subjects)
         return Measured(
             text, [pooled([corpus.tallies[at] for corpus in measured], size) for at, size in enumerate(sizes)]
         )

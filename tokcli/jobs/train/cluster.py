@@ -60,8 +60,8 @@ def count_on_cluster(
 def _count(job: _Job, shares: list[_Weighted]) -> tuple[Repairs, bytes]:
     require_visible([share for share, _ in shares])
     counts = job.empty_counts()
-    seam = counts.seam_finder(job.options)
-    found = [(source, weight) for share, weight in shares if (source := documents_of(share, job.options, seam))]
+    boundary = counts.boundary_finder(job.options)
+    found = [(source, weight) for share, weight in shares if (source := documents_of(share, job.options, boundary))]
     return counts.add_weighted(found, job.options), _packed(counts)
 
 

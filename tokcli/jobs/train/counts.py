@@ -13,18 +13,18 @@ from operator import call
 from typing import Any
 
 from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
-from tokcli.corpus.framing import FindSeam
+from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import read
 from tokcli.corpus.sources import Source, holds_counts, in_even_chunks
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_count
 from tokcli.kernels.blocks import Documents
-from tokcli.pipeline.safe_boundaries import find_seam
+from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.pipeline.stages import Stages
 from tokcli.progress import Progress
 from tokcli.runtime.counter import CounterPlan, WordCounter
-from tokcli.training.counts.file import Amounts, Header, damaged, read_header, read_words
+from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
 
 BLOCKS_BETWEEN_DROPS = 32
 _MAX_WEIGHT = 1000
@@ -39,7 +39,7 @@ class Counts:
         """`pipeline` describes the stages, as saved counts do."""
         self._plan, self.pipeline = CounterPlan(stages), pipeline
         self._max_words = max_words
-        self._threads = thread_count(jobs, is_compiled=self._plan.front is not None)
+        self._threads = thread_count(jobs, is_compiled=self._plan.before_cache is not None)
         self._progress = progress
         self._slow = SlowBackendWarning()
         self.expected_bytes: int | None = None
@@ -100,7 +100,7 @@ class Counts:
         self.weighted_bytes += amounts.weighted_bytes * factor
         self.drop_rarest()
 
-    def check_pipeline(self, source: Source, header: Header) -> None:
+    def check_pipeline(self, source: Source, header: CountsHeader) -> None:
         if differing := [name for name in self.pipeline if header.pipeline.get(name) != self.pipeline[name]]:
             part = differing[0].replace("_", " ")
             raise InputError(
@@ -108,13 +108,15 @@ class Counts:
                 "give the flags that it was counted with, or count again"
             )
 
-    def seam_finder(self, options: ReadOptions) -> FindSeam:
-        return partial(find_seam, self._plan.stages.front, errors=options.errors)
+    def boundary_finder(self, options: ReadOptions) -> FindBoundary:
+        return partial(find_boundary, self._plan.stages.before_cache, errors=options.errors)
 
     def _read(self, sources: list[Source], options: ReadOptions) -> Iterator[Task]:
         if self._max_words:
             sources, options = list(map(in_even_chunks, sources)), replace(options, block_size=BLOCK_SIZE)
-        return read(sources, options, self.seam_finder(options), for_training=True, in_any_blocks=not self._max_words)
+        return read(
+            sources, options, self.boundary_finder(options), for_training=True, in_any_blocks=not self._max_words
+        )
 
     def _add_saved(self, source: Source, weight: float) -> None:
         header = read_header(source)

@@ -15,7 +15,7 @@ from tokcli.dataset.formatters import BinaryWriter
 from tokcli.errors import InputError, UsageError, require_range
 from tokcli.jobs.train.counts import check_weight
 from tokcli.kernels.blocks import Documents
-from tokcli.kernels.rows import Frame
+from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
@@ -33,10 +33,10 @@ class TokenCounts:
     """The counterpart of `Counts`. Documents are seen as `encode` sees them, with no line end added."""
 
     def __init__(self, base: Pipeline, jobs: int | None, progress: Progress) -> None:
-        self._job = EncodeJob(base, Frame([], []), BinaryWriter(4), None)
+        self._job = EncodeJob(base, RowTemplate([], []), BinaryWriter(4), None)
         self._encoder = self._job.plan.new_encoder()
         self._jobs, self._progress = jobs, progress
-        self._size = base.id_limit
+        self._size = base.vocab_size
         self.by_id: dict[int, float] = {}  # in order of first appearance
         self.bytes_read = 0
         self.expected_bytes: int | None = None

@@ -11,7 +11,7 @@ from tokcli.corpus.sources import Source, relative_names
 from tokcli.errors import InputError, plural, warn
 from tokcli.jobs.train.counts import Counts
 from tokcli.storage.output import Write
-from tokcli.training.counts.file import Header, counts_file, read_header
+from tokcli.training.counts.file import CountsHeader, counts_file, read_header
 from tokcli.training.options import TrainingOptions
 
 
@@ -23,7 +23,9 @@ def write_counts(
     outline = repr(list(zip(relative_names(corpus), (source.size for source in corpus), strict=True)))
     place = (hashlib.sha256(outline.encode(errors="surrogateescape")).hexdigest()[:16], *slice_) if slice_ else None
     given = {name: value for name, value in asdict(options).items() if value != getattr(TrainingOptions(), name)}
-    for part in counts_file(Header(counts.pipeline, given, counts.amounts, place), counts.counter.table.packed(True)):
+    for part in counts_file(
+        CountsHeader(counts.pipeline, given, counts.amounts, place), counts.counter.table.packed(True)
+    ):
         write(part)
 
 

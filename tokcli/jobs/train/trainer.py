@@ -10,7 +10,7 @@ from tokcli.corpus.sources import Source, open_stream
 from tokcli.errors import UsageError
 from tokcli.jobs.train.vocabulary import new_job
 from tokcli.kernels.blocks import utf8
-from tokcli.storage.output import StrPath
+from tokcli.storage.files import StrPath
 from tokcli.tokenizer import Tokenizer, pipeline_of
 from tokcli.training.options import TrainingOptions
 

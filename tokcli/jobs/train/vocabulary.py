@@ -14,7 +14,7 @@ from tokcli.training.adapt import extend, prune
 from tokcli.training.adapt.base import check_ids, with_specials
 from tokcli.training.counts.statistics import count_tokens
 from tokcli.training.counts.word_rules import training_stages
-from tokcli.training.goal import Result, Task
+from tokcli.training.goal import Result, TrainingGoal
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
 from tokcli.training.recipe import make_recipe
 
@@ -98,13 +98,13 @@ class TrainJob:
             raise UsageError("--extend needs to know how many tokens to add; give either --add or --vocab-size")
         if add is not None and not self._extending:
             raise UsageError("--add goes with --extend; for a new vocabulary, give --vocab-size")
-        size = (self.base or self.pipeline).id_limit + add if add else vocab_size or DEFAULT_VOCAB_SIZE
-        least = max(self.base.id_limit + 1, self.pipeline.id_limit) if self.base and self._extending else 1
+        size = (self.base or self.pipeline).vocab_size + add if add else vocab_size or DEFAULT_VOCAB_SIZE
+        least = max(self.base.vocab_size + 1, self.pipeline.vocab_size) if self.base and self._extending else 1
         require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
         if self._recipe:
-            fresh.check_size(self._recipe, self._task(size))
+            fresh.check_size(self._recipe, self._goal(size))
         if self._pruning:
-            prune.essential_ids(self._pruning, self._task(size))
+            prune.essential_ids(self._pruning, self._goal(size))
         return size
 
     def train(self, size: int) -> Result:
@@ -113,13 +113,13 @@ class TrainJob:
             raise InputError("there is no text to train on; give a corpus that is not empty")
         self._warn_of_dropped_words()
         try:
-            result = self._train(self._task(size))
+            result = self._train(self._goal(size))
         except OverflowError as error:
             raise InputError(f"cannot train on {error}; bound them with --max-words") from None
-        reached = result.pipeline.id_limit
+        reached = result.pipeline.vocab_size
         if reached < size and not (self._recipe and self._recipe.algorithm == "char" and size == DEFAULT_VOCAB_SIZE):
             remedy = "add text" + (
-                " or lower --min-frequency" if self._task(size).min_count > self.counts.scale else ""
+                " or lower --min-frequency" if self._goal(size).min_count > self.counts.scale else ""
             )
             remedy += " or raise --max-token-length" * bool(self._options.max_token_length)
             warn(f"the corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
@@ -130,23 +130,23 @@ class TrainJob:
         uses, unk_id = count_tokens(self.counts.counter, pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 
-    def _task(self, size: int) -> Task:
+    def _goal(self, size: int) -> TrainingGoal:
         options = self._options
         min_frequency = options.min_frequency
         if min_frequency is None:
             min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
         coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self.pipeline.model.byte_fallback else 1.0)
         min_count = min_frequency * self.counts.scale
-        return Task(self.counts.counter, size, min_count, options.max_token_length, coverage, self._progress)
+        return TrainingGoal(self.counts.counter, size, min_count, options.max_token_length, coverage, self._progress)
 
-    def _train(self, task: Task) -> Result:
+    def _train(self, goal: TrainingGoal) -> Result:
         if self._recipe:
-            definition, trained = fresh.train_fresh(self._recipe, task)
+            definition, trained = fresh.train_fresh(self._recipe, goal)
             return Result(Pipeline(definition), trained.tokens, {}, {})
         if self._extending and self.base:
-            definition, trained = extend.extend(self._extending, task)
+            definition, trained = extend.extend(self._extending, goal)
             return Result(Pipeline(definition), trained.tokens, extend.replaced_ids(self.base, trained.model), {})
-        definition, new_ids = prune.prune(self.pipeline, task)
+        definition, new_ids = prune.prune(self.pipeline, goal)
         return Result(Pipeline(definition), None, {}, new_ids)
 
     def _warn_of_dropped_words(self) -> None:

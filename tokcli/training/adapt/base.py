@@ -32,7 +32,7 @@ def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) ->
             raise UsageError(f"{quote(token)} is an ordinary token, and would change as a special one; choose another")
         if not may_add:
             raise UsageError(f"{quote(token)} is not in the vocabulary; add it with --extend first")
-    if new and base.id_limit > len(base.tokens):
+    if new and base.vocab_size > len(base.tokens):
         raise UsageError("the vocabulary has gaps in its ids, so HF would renumber a new special token; leave it out")
     roles = base.definition.roles | options.roles
     if base.role_id("pad") is None and not roles.get("pad") and (eos := base.role_id("eos")) is not None:

@@ -30,7 +30,7 @@ class Edits:
             return base
         require_range("--pad-to-multiple-of", self.multiple, 1, _MAX_MULTIPLE)
         base = base.as_in_hf if self.tokens or self.special_tokens else base  # SentencePiece would not find them
-        added, size = dict(base.added), base.id_limit
+        added, size = dict(base.added), base.vocab_size
         new_roles = [token for token in self.roles.values() if base.token_to_id(token) not in added]
         wanted = dict.fromkeys(self.tokens, False) | dict.fromkeys((*self.special_tokens, *new_roles), True)
         for text, is_special in wanted.items():

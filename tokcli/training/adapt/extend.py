@@ -14,7 +14,7 @@ from tokcli.training.algorithms.bpe import grow_bpe
 from tokcli.training.algorithms.unigram import learn_pieces
 from tokcli.training.algorithms.wordpiece import grow_wordpiece
 from tokcli.training.counts.statistics import CharacterCount, count_tokens
-from tokcli.training.goal import Task, Trained
+from tokcli.training.goal import Trained, TrainingGoal
 
 
 def check_extensible(base: Pipeline) -> None:
@@ -22,31 +22,31 @@ def check_extensible(base: Pipeline) -> None:
         raise UsageError("only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use --like")
 
 
-def extend(base: Pipeline, task: Task) -> tuple[Definition, Trained]:
-    """Up to `task.vocab_size`, counting from the base's largest id."""
-    count = task.vocab_size - base.id_limit
+def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
+    """Up to `goal.vocab_size`, counting from the base's largest id."""
+    count = goal.vocab_size - base.vocab_size
     model = base.model
     # HF numbers added tokens from the model's size, so they keep their ids only by joining its vocabulary.
     added = {token.content: id_ for id_, token in base.added.items() if token.content not in model.vocab}
     reserved = {token.content for token in base.added.values() if token.special} | set(added)
     reserved |= {model.unk_token or "", *map(byte_token, range(256))}
-    alphabet = covered_characters(task)
+    alphabet = covered_characters(goal)
     if isinstance(model, Unigram):
-        trained = _extend_unigram(task, model, added, reserved, alphabet, count)
+        trained = _extend_unigram(goal, model, added, reserved, alphabet, count)
     else:
         assert isinstance(model, Bpe | WordPiece)
         vocab = model.vocab | added
-        new = _missing_symbols(task, model, alphabet, vocab, count)
-        start = model.with_vocab(vocab | {token: id_ for id_, token in enumerate(new, base.id_limit)})
+        new = _missing_symbols(goal, model, alphabet, vocab, count)
+        start = model.with_vocab(vocab | {token: id_ for id_, token in enumerate(new, base.vocab_size)})
         if isinstance(start, Bpe):
-            trained = grow_bpe(task, start, reserved, count - len(new))
+            trained = grow_bpe(goal, start, reserved, count - len(new))
         else:
-            trained = grow_wordpiece(task, start, start, reserved, count - len(new))
+            trained = grow_wordpiece(goal, start, start, reserved, count - len(new))
     return replace(base.definition, model=trained.model), trained
 
 
 def _missing_symbols(
-    task: Task, model: Bpe | WordPiece, alphabet: dict[str, CharacterCount], vocab: dict[str, int], count: int
+    goal: TrainingGoal, model: Bpe | WordPiece, alphabet: dict[str, CharacterCount], vocab: dict[str, int], count: int
 ) -> list[str]:
     """The forms of characters that the corpus uses and the vocabulary lacks; at most half of the new ids."""
     suffix = model.suffix if isinstance(model, Bpe) else ""
@@ -55,13 +55,13 @@ def _missing_symbols(
         return []
     first_id = max(vocab.values()) + 1
     trial = model.with_vocab(vocab | {form: id_ for id_, form in enumerate(missing, first_id)})
-    uses = dict(zip(missing, count_tokens(task.counter, trial)[first_id:], strict=True))
-    used = [form for form in missing if uses[form] >= max(task.min_count, 1)]
+    uses = dict(zip(missing, count_tokens(goal.counter, trial)[first_id:], strict=True))
+    used = [form for form in missing if uses[form] >= max(goal.min_count, 1)]
     return sorted(used, key=lambda form: -uses[form])[: (count + 1) // 2]
 
 
 def _extend_unigram(
-    task: Task,
+    goal: TrainingGoal,
     model: Unigram,
     added: dict[str, int],
     reserved: set[str],
@@ -69,12 +69,12 @@ def _extend_unigram(
     count: int,
 ) -> Trained:
     missing = [
-        c for c, seen in alphabet.items() if c not in model.vocab and c not in reserved and seen.total >= task.min_count
+        c for c, seen in alphabet.items() if c not in model.vocab and c not in reserved and seen.total >= goal.min_count
     ]
     chosen = set(missing[: (count + 1) // 2])
     alphabet = {char: seen for char, seen in alphabet.items() if char in model.vocab or char in chosen}
     fixed = {piece: model.scores[id_] for piece, id_ in model.vocab.items() if piece not in reserved or len(piece) == 1}
-    scores = learn_pieces(task, alphabet, fixed, reserved, count - len(chosen))
+    scores = learn_pieces(goal, alphabet, fixed, reserved, count - len(chosen))
     # The lowest score sets that of unknown characters, so none goes below it.
     lowest = min(model.scores)
     lowest_decimal = model.decimals[model.scores.index(lowest)]
@@ -87,7 +87,7 @@ def _extend_unigram(
 
 def replaced_ids(base: Pipeline, model: Model) -> dict[int, list[int]]:
     """For each new id, the old ids that spell its text."""
-    new = {id_: token for id_, token in sorted(model.tokens.items()) if id_ >= base.id_limit}
+    new = {id_: token for id_, token in sorted(model.tokens.items()) if id_ >= base.vocab_size}
     if not isinstance(model, Bpe):
         return {id_: base.model.ids_for(token) for id_, token in new.items()}
     parents = {result: (left, right) for left, right, result in model.triples() if result in new}

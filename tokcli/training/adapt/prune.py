@@ -17,15 +17,15 @@ from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.training.adapt.renumber import renumbered, template_ids
 from tokcli.training.adapt.selection import least_useful
 from tokcli.training.counts.statistics import count_tokens
-from tokcli.training.goal import Task
+from tokcli.training.goal import TrainingGoal
 
 
-def essential_ids(base: Pipeline, task: Task) -> set[int]:
+def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
     """The added and special tokens and the alphabet, which stay whatever the corpus is."""
     model = base.model
     if isinstance(model, FastBpe):
         raise UsageError("an XLM tokenizer cannot be pruned; train a smaller one with --like")
-    if task.vocab_size > len(base.tokens):
+    if goal.vocab_size > len(base.tokens):
         raise UsageError(
             f"the tokenizer has only {len(base.tokens)} tokens; give a smaller --vocab-size, or use --extend"
         )
@@ -41,21 +41,21 @@ def essential_ids(base: Pipeline, task: Task) -> set[int]:
     if not isinstance(model, WordLevel):
         ids += [id_ for token, id_ in model.vocab.items() if len(token.removeprefix(prefix).removesuffix(suffix)) <= 1]
     essential = {id_ for id_ in ids if id_ is not None}
-    task.require_room(len(essential), "the special tokens and the alphabet")
+    goal.require_room(len(essential), "the special tokens and the alphabet")
     return essential
 
 
-def prune(base: Pipeline, task: Task) -> tuple[Definition, dict[int, int]]:
+def prune(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, dict[int, int]]:
     """The smaller tokenizer, and the new id of each old one that stays. Their order is unchanged."""
-    model, essential = base.model, essential_ids(base, task)
-    excess = len(base.tokens) - task.vocab_size
+    model, essential = base.model, essential_ids(base, goal)
+    excess = len(base.tokens) - goal.vocab_size
     if isinstance(model, Bpe):
-        removed = _least_used_leaves(model, count_tokens(task.counter, model), essential, excess)
+        removed = _least_used_leaves(model, count_tokens(goal.counter, model), essential, excess)
     else:
         shadowed = model.tokens.keys() - model.vocab.values() - essential
         removable = {token for token, id_ in model.vocab.items() if id_ not in essential}
         removed = shadowed | {
-            model.vocab[token] for token in least_useful(task, model, removable, excess - len(shadowed))
+            model.vocab[token] for token in least_useful(goal, model, removable, excess - len(shadowed))
         }
     new_ids = {old: new for new, old in enumerate(sorted(base.tokens.keys() - removed))}
     components = renumbered(base.components, new_ids.__getitem__)

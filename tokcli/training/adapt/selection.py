@@ -7,22 +7,22 @@ from itertools import islice
 
 from tokcli.models.base import Model
 from tokcli.training.counts.statistics import count_tokens
-from tokcli.training.goal import Task
+from tokcli.training.goal import TrainingGoal
 
 _LEAST_STEP = 0.03
 
 
-def least_useful(task: Task, model: Model, removable: set[str], count: int) -> set[str]:
+def least_useful(goal: TrainingGoal, model: Model, removable: set[str], count: int) -> set[str]:
     """Tokens go in rounds, since taking one away sends its text to others."""
     removed: set[str] = set()
     candidates = [(token, model.vocab[token]) for token in removable]
     while len(removed) < count:
-        task.progress("selecting", len(removed), count)
+        goal.progress("selecting", len(removed), count)
         current = model.hiding(removed)
-        uses = count_tokens(task.counter, current)
+        uses = count_tokens(goal.counter, current)
         ranked = sorted((uses[id_], -id_, token) for token, id_ in candidates if token not in removed)
         unused, remaining = bisect_left(ranked, (1,)), count - len(removed)
-        step = min(remaining, max(unused, remaining // 2, int(task.vocab_size * _LEAST_STEP), 1))
+        step = min(remaining, max(unused, remaining // 2, int(goal.vocab_size * _LEAST_STEP), 1))
         removed.update(islice(_by_saving(ranked, current), step))
     return removed
 

@@ -5,25 +5,25 @@ from collections.abc import Iterable
 from tokcli.models.base import byte_token
 from tokcli.text.byte_alphabet import ALPHABET
 from tokcli.training.counts.statistics import CharacterCount, count_characters
-from tokcli.training.goal import Task
+from tokcli.training.goal import TrainingGoal
 
 
 def reserved_tokens(specials: Iterable[str], *, byte_fallback: bool) -> list[str]:
     return list(dict.fromkeys((*specials, *(map(byte_token, range(256)) if byte_fallback else ()))))
 
 
-def covered_characters(task: Task) -> dict[str, CharacterCount]:
+def covered_characters(goal: TrainingGoal) -> dict[str, CharacterCount]:
     """The commonest characters that together make up the wanted share of the text, commonest first."""
-    counts = count_characters(task.counter)
+    counts = count_characters(goal.counter)
     characters = sorted((char for char in counts if not _is_raw_byte(char)), key=lambda c: (-counts[c].total, c))
-    uncovered = sum(counts[char].total for char in characters) * (1 - task.character_coverage)
+    uncovered = sum(counts[char].total for char in characters) * (1 - goal.character_coverage)
     while len(characters) > 1 and (uncovered := uncovered - counts[characters[-1]].total) >= 0:
         characters.pop()
     return {char: counts[char] for char in characters}
 
 
-def alphabet_of(task: Task, *, is_byte_level: bool) -> dict[str, CharacterCount]:
-    return dict.fromkeys(ALPHABET, CharacterCount(0, True)) if is_byte_level else covered_characters(task)
+def alphabet_of(goal: TrainingGoal, *, is_byte_level: bool) -> dict[str, CharacterCount]:
+    return dict.fromkeys(ALPHABET, CharacterCount(0, True)) if is_byte_level else covered_characters(goal)
 
 
 def symbols(alphabet: dict[str, CharacterCount], prefix: str, suffix: str) -> list[str]:
@@ -34,11 +34,11 @@ def symbols(alphabet: dict[str, CharacterCount], prefix: str, suffix: str) -> li
     return list(dict.fromkeys(inside + alone if suffix else alone + inside))
 
 
-def require_room(task: Task, reserved: list[str], symbols: list[str], *, is_byte_level: bool) -> list[str]:
+def require_room(goal: TrainingGoal, reserved: list[str], symbols: list[str], *, is_byte_level: bool) -> list[str]:
     """The first tokens of the vocabulary."""
     tokens = list(dict.fromkeys(reserved + symbols))
     what = f"the {len(reserved)} reserved tokens and the alphabet of {len(tokens) - len(reserved)}"
-    task.require_room(len(tokens), what, "" if is_byte_level else ", or lower --character-coverage")
+    goal.require_room(len(tokens), what, "" if is_byte_level else ", or lower --character-coverage")
     return tokens
 
 

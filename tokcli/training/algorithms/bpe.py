@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.training.algorithms.merges import new_learner
-from tokcli.training.goal import NO_LIMIT, Task, Trained
+from tokcli.training.goal import NO_LIMIT, Trained, TrainingGoal
 
 _PROGRESS_STEP = 256
 
@@ -17,19 +17,19 @@ class Growth(NamedTuple):
     tokens: int
 
 
-def grow(task: Task, speller: Model, frozen: set[str], count: int, *, prefix: str, suffix: str) -> Growth:
+def grow(goal: TrainingGoal, id_formatter: Model, frozen: set[str], count: int, *, prefix: str, suffix: str) -> Growth:
     """The speller's vocabulary and up to `count` more tokens. Those in `frozen` take part in no merge."""
-    vocab = dict(speller.vocab)
-    tokens = [speller.tokens.get(id_, "") for id_ in range(max(vocab.values()) + 1)]
+    vocab = dict(id_formatter.vocab)
+    tokens = [id_formatter.tokens.get(id_, "") for id_ in range(max(vocab.values()) + 1)]
     lengths = [
         2 * NO_LIMIT if token in frozen else max(len(token.removeprefix(prefix).removesuffix(suffix)), 1)
         for token in tokens
     ]
-    learner = new_learner(task.counter, speller, lengths, task.max_token_length or NO_LIMIT, task.min_count, count)
+    learner = new_learner(goal.counter, id_formatter, lengths, goal.max_token_length or NO_LIMIT, goal.min_count, count)
     merge_ids = array("I")
     while len(merge_ids) < 3 * count:
         if len(merge_ids) % (3 * _PROGRESS_STEP) == 0:
-            task.progress("merging", len(merge_ids) // 3, count)
+            goal.progress("merging", len(merge_ids) // 3, count)
         left, right, frequency = learner.take_best()
         if not frequency:
             break
@@ -43,6 +43,6 @@ def grow(task: Task, speller: Model, frozen: set[str], count: int, *, prefix: st
     return Growth(vocab, merge_ids, learner.tokens)
 
 
-def grow_bpe(task: Task, start: Bpe, frozen: set[str], count: int) -> Trained:
-    growth = grow(task, start, frozen, count, prefix=start.prefix, suffix=start.suffix)
+def grow_bpe(goal: TrainingGoal, start: Bpe, frozen: set[str], count: int) -> Trained:
+    growth = grow(goal, start, frozen, count, prefix=start.prefix, suffix=start.suffix)
     return Trained(start.with_merges(growth.vocab, start.merge_ids + growth.merge_ids), growth.tokens)

@@ -86,10 +86,10 @@ class MergeLearner:
 
 
 def new_learner(
-    counter: WordCounter, speller: Model, lengths: list[int], max_length: int, min_count: int, expected_merges: int
+    counter: WordCounter, id_formatter: Model, lengths: list[int], max_length: int, min_count: int, expected_merges: int
 ) -> "MergeLearner | native.MergeLearner":
-    """`speller` turns each word into the tokens that learning starts from; `lengths` has one for each id."""
-    if (model := lower_model(speller)) and (compiled := counter.compiled()):
+    """`id_formatter` turns each word into the tokens that learning starts from; `lengths` has one for each id."""
+    if (model := lower_model(id_formatter)) and (compiled := counter.compiled()):
         return native.MergeLearner(*compiled, model, lengths, max_length, min_count, expected_merges)
-    words = (([token[0] for token in speller.tokenize(word)], count) for word, count in counter.words())
+    words = (([token[0] for token in id_formatter.tokenize(word)], count) for word, count in counter.words())
     return MergeLearner(words, lengths, max_length, min_count)

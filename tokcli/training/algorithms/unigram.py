@@ -8,7 +8,7 @@ from collections.abc import Collection
 from tokcli.text.charset import CharSet
 from tokcli.training.algorithms.lattice import MAX_PIECE_LENGTH, MIN_PROBABILITY, corpus_words, new_lattice, piece_words
 from tokcli.training.counts.statistics import CharacterCount
-from tokcli.training.goal import Task
+from tokcli.training.goal import TrainingGoal
 
 DEFAULT_PIECE_LENGTH = 16
 
@@ -20,7 +20,7 @@ _RAREST_SHARE = 1 / 256
 
 
 def learn_pieces(
-    task: Task,
+    goal: TrainingGoal,
     alphabet: dict[str, CharacterCount],
     fixed: dict[str, float],
     barred: Collection[str],
@@ -30,14 +30,14 @@ def learn_pieces(
     characters = {char: float(seen.total) for char, seen in alphabet.items() if char not in fixed}
     known = CharSet.of([*characters, *(piece for piece in fixed if len(piece) == 1)])
     fixed = {piece: score for piece, score in fixed.items() if 0 < len(piece) <= MAX_PIECE_LENGTH}
-    task.progress("seeding", 0, None)
-    words = corpus_words(task.counter, known)
-    length = min(task.max_token_length or DEFAULT_PIECE_LENGTH, MAX_PIECE_LENGTH)
+    goal.progress("seeding", 0, None)
+    words = corpus_words(goal.counter, known)
+    length = min(goal.max_token_length or DEFAULT_PIECE_LENGTH, MAX_PIECE_LENGTH)
     text_size = sum(seen.total for seen in alphabet.values())
-    for min_count in (max(int(text_size * _RAREST_SHARE / task.vocab_size), task.min_count), task.min_count):
+    for min_count in (max(int(text_size * _RAREST_SHARE / goal.vocab_size), goal.min_count), goal.min_count):
         found = words.frequent_substrings(length, min_count, count * _SEEDS_PER_PIECE + len(fixed) + len(barred))
         seeds = {text: float(seen) for text, seen in found if text not in fixed and text not in barred}
-        if len(seeds) >= count or min_count == task.min_count:
+        if len(seeds) >= count or min_count == goal.min_count:
             break
 
     pieces = [*fixed, *characters, *seeds]
@@ -48,7 +48,7 @@ def learn_pieces(
     splitter = new_lattice(piece_words(list(seeds)), pieces)
     seed_numbers = list(range(len(seeds)))  # the place among the splitter's words of each seed that is left
     while True:
-        task.progress("pruning", seed_count - len(seed_numbers), seed_count - min(count, seed_count))
+        goal.progress("pruning", seed_count - len(seed_numbers), seed_count - min(count, seed_count))
         for _ in range(_EM_STEPS):
             expected = lattice.expected_counts(_probabilities(expected, fixed_probabilities))
         scores = list(map(math.log, _probabilities(expected, fixed_probabilities)))

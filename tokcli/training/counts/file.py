@@ -26,20 +26,20 @@ class Amounts(NamedTuple):
     dropped_count: int
 
 
-class Header(NamedTuple):
+class CountsHeader(NamedTuple):
     pipeline: dict[str, Any]  # all that decides what the words are
     options: dict[str, Any]  # the flags that it came from
     amounts: Amounts
     slice: tuple[str, int, int] | None  # a hash of the inputs' names and sizes, then I and N
 
 
-def counts_file(header: Header, words: bytes) -> Iterator[bytes]:
+def counts_file(header: CountsHeader, words: bytes) -> Iterator[bytes]:
     line = orjson.dumps({"version": VERSION, **header._asdict(), "amounts": header.amounts._asdict()}) + b"\n"
     yield from (COUNTS_MARK, line, words)
     yield zlib.crc32(words, zlib.crc32(line)).to_bytes(_CHECK_SIZE, "little")
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: Source) -> CountsHeader:
     head = b""
     for chunk in _chunks(source):
         if b"\n" in (head := head + chunk)[len(COUNTS_MARK) :]:
@@ -55,7 +55,7 @@ def read_header(source: Source) -> Header:
         if amounts.scale < 1:
             raise ValueError("no scale")
         slice_ = (str(corpus), int(number), int(of)) if of else None
-        return Header(dict(found["pipeline"]), dict(found["options"]), amounts, slice_)
+        return CountsHeader(dict(found["pipeline"]), dict(found["options"]), amounts, slice_)
     except InputError:
         raise
     except (ValueError, LookupError, TypeError):

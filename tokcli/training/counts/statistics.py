@@ -27,13 +27,13 @@ def count_characters(counter: WordCounter) -> dict[str, CharacterCount]:
 
 def count_tokens(counter: WordCounter, model: Model) -> list[int]:
     """How often the model uses each id."""
-    id_limit = max(max(model.vocab.values(), default=-1) + 1, model.size)
+    vocab_size = max(max(model.vocab.values(), default=-1) + 1, model.size)
     if (lowered := lower_model(model)) and (compiled := counter.compiled()):
         try:
-            return native.count_tokens(*compiled, lowered, id_limit)
+            return native.count_tokens(*compiled, lowered, vocab_size)
         except native.UnencodableError:
             pass  # the Python model says what is wrong
-    counts = [0] * id_limit
+    counts = [0] * vocab_size
     for word, count in counter.words():
         for id_, _, _ in model.tokenize(word):
             counts[id_] += count

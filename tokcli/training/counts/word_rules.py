@@ -2,7 +2,7 @@
 
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import Stages, divide, unsplit_marker
-from tokcli.pipeline.steps import Cut
+from tokcli.pipeline.steps import Split
 from tokcli.text.pattern import Pattern
 
 # With _ for the space marker. SentencePiece's rules, roughly: letters, each digit and symbols stay apart.
@@ -19,4 +19,4 @@ def training_stages(pipeline: Pipeline, *, has_own_pattern: bool, is_extending: 
     if is_extending:  # the old merges may take a run's last space, and then a new token cannot have it
         source = source.replace("_?", "_*+")
     source = source.replace("_", rf"\x{{{ord(marker):x}}}")
-    return divide([*pipeline.steps, Cut(Pattern.parse(source))], None)
+    return divide([*pipeline.steps, Split(Pattern.parse(source))], None)

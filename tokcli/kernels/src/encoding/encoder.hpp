@@ -9,8 +9,13 @@ namespace tokcli {
 // a hole for each of the rest. The holes are then filled together, so that their waits for memory overlap.
 class Encoder {
  public:
-  Encoder(Stages front, Stages back, std::shared_ptr<const Model> model, std::shared_ptr<SharedCache> cache, Poll poll)
-      : cache(std::move(cache)), front_(std::move(front)), back_(back), model_(model), new_words_(back, model) {
+  Encoder(Stages before_cache, Stages after_cache, std::shared_ptr<const Model> model,
+          std::shared_ptr<SharedCache> cache, Poll poll)
+      : cache(std::move(cache)),
+        before_cache_(std::move(before_cache)),
+        after_cache_(after_cache),
+        model_(model),
+        new_words_(after_cache, model) {
     space_.poll = std::move(poll);
   }
 
@@ -21,7 +26,7 @@ class Encoder {
     ends.clear();
     dropped = space_.dropped = 0;
     block_.load(documents);
-    run(front_, block_);
+    run(before_cache_, block_);
     if (space_.dropout.is_on()) return encode_with_dropout(first_number);
     for (size_t first = 0; first < block_.pieces.size(); first += kTile) {
       if (first % (kTile << 9) == kTile << 8) space_.poll();
@@ -74,9 +79,9 @@ class Encoder {
       }
     };
     for_each_word([&](Filling& filling, std::string_view word) {
-      table.send_for_slots(filling.key = WordKey::of(bytes_of(word), static_cast<u32>(word.size())));
+      table.prefetch_slots(filling.key = WordKey::of(bytes_of(word), static_cast<u32>(word.size())));
     });
-    for_each_word([&](Filling& filling, std::string_view) { table.send_for_record(filling.key); });
+    for_each_word([&](Filling& filling, std::string_view) { table.prefetch_record(filling.key); });
     new_words_.clear();
     for_each_word([&](Filling& filling, std::string_view word) {
       filling.ids = table.find(filling.key, word);
@@ -116,12 +121,12 @@ class Encoder {
     for (const Piece& piece : block_.pieces) {
       if (((&piece - block_.pieces.begin() + 1) & kPollMask) == 0) space_.poll();
       if (block_.starts_document(piece)) space_.dropout.begin_document(number + ends.size());
-      piece.is_text() ? refine(back_, block_.view(piece), word_block, encode) : encode_mark(piece);
+      piece.is_text() ? refine(after_cache_, block_.view(piece), word_block, encode) : encode_mark(piece);
     }
     dropped = space_.dropped;
   }
 
-  Stages front_, back_;
+  Stages before_cache_, after_cache_;
   std::shared_ptr<const Model> model_;
   Block block_;
   ModelSpace space_;

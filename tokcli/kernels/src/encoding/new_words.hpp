@@ -1,4 +1,4 @@
-// Words that the cache lacks. They are gathered, and then go through the back stages and the model together.
+// Words that the cache lacks. They are gathered, and then go through the steps after the cache and the model together.
 #pragma once
 
 #include "encoding/word_cache.hpp"
@@ -8,7 +8,8 @@ namespace tokcli {
 
 class NewWords {
  public:
-  NewWords(Stages back, std::shared_ptr<const Model> model) : back_(std::move(back)), model_(std::move(model)) {}
+  NewWords(Stages after_cache, std::shared_ptr<const Model> model)
+      : after_cache_(std::move(after_cache)), model_(std::move(model)) {}
 
   void clear() { words_.clear(); }
 
@@ -24,7 +25,7 @@ class NewWords {
     if (!words_.size()) return;
     block_.begin_words();
     for (const Word& word : words_) block_.add_word(word.text);
-    run(back_, block_);
+    run(after_cache_, block_);
     ids_.clear();
     space.short_merges.clear();
     Word* word = words_.begin();
@@ -62,7 +63,7 @@ class NewWords {
 
   std::span<const u32> ids_of(const Word& word) const { return {&ids_[word.first], &ids_[word.end]}; }
 
-  Stages back_;
+  Stages after_cache_;
   std::shared_ptr<const Model> model_;
   Buffer<Word> words_;
   std::array<u32, 1 << kLatestBits> latest_{};

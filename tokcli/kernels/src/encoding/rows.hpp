@@ -33,31 +33,33 @@ struct NewRows {
   }
 };
 
-struct Frame {
+struct RowTemplate {
   std::vector<u32> before, after;
   std::optional<u32> bos, eos, pad;
   std::optional<u64> max_length;
 };
 
 // Returns the number of ids that were cut off.
-inline u64 frame_rows(Rows rows, const Frame& frame, NewRows& out) {
+inline u64 apply_template(Rows rows, const RowTemplate& row_template, NewRows& out) {
   u64 removed = 0;
   rows.for_each([&](std::span<const u32> row) {
-    bool has_bos = frame.bos && frame.before.empty() && !row.empty() && row.front() == *frame.bos;
+    bool has_bos = row_template.bos && row_template.before.empty() && !row.empty() && row.front() == *row_template.bos;
     row = row.subspan(has_bos);
-    bool has_eos = frame.eos && frame.after.empty() && !row.empty() && row.back() == *frame.eos;
+    bool has_eos = row_template.eos && row_template.after.empty() && !row.empty() && row.back() == *row_template.eos;
     row = row.first(row.size() - has_eos);
-    u64 inserted = frame.before.size() + frame.after.size() + frame.bos.has_value() + frame.eos.has_value();
-    require(!frame.max_length || *frame.max_length >= inserted, "no room for the inserted ids");
-    u64 kept = frame.max_length ? std::min<u64>(row.size(), *frame.max_length - inserted) : row.size();
+    u64 inserted = row_template.before.size() + row_template.after.size() + row_template.bos.has_value() +
+                   row_template.eos.has_value();
+    require(!row_template.max_length || *row_template.max_length >= inserted, "no room for the inserted ids");
+    u64 kept = row_template.max_length ? std::min<u64>(row.size(), *row_template.max_length - inserted) : row.size();
     removed += row.size() - kept;
-    if (frame.bos) out.ids.push_back(*frame.bos);
-    out.append(frame.before);
+    if (row_template.bos) out.ids.push_back(*row_template.bos);
+    out.append(row_template.before);
     out.append(row.first(kept));
-    out.append(frame.after);
-    if (frame.eos) out.ids.push_back(*frame.eos);
-    if (frame.pad && frame.max_length) {
-      for (u64 length = kept + inserted; length < *frame.max_length; ++length) out.ids.push_back(*frame.pad);
+    out.append(row_template.after);
+    if (row_template.eos) out.ids.push_back(*row_template.eos);
+    if (row_template.pad && row_template.max_length) {
+      for (u64 length = kept + inserted; length < *row_template.max_length; ++length)
+        out.ids.push_back(*row_template.pad);
     }
     out.end_row();
   });
@@ -120,12 +122,12 @@ struct UnknownId : std::runtime_error {
 };
 
 // Equal to kernels.id_formatter.PythonSpeller.
-class Speller {
+class IdFormatter {
  public:
   // Tables for ids in the middle of a row, and for the first, the last and the only one.
   static constexpr size_t kFirst = 1, kLast = 2;
 
-  explicit Speller(std::string separator) : separator_(std::move(separator)) {}
+  explicit IdFormatter(std::string separator) : separator_(std::move(separator)) {}
 
   // Tables come in the order above. Either there is one, or two (the last id is not special), or four.
   void add_table(const std::vector<std::optional<std::string_view>>& texts) {

@@ -38,11 +38,11 @@ class WordCache {
   bool is_outgrown() const { return refused_.load(std::memory_order_relaxed) > slots_.size() / 4; }
 
   // What `find` is going to need, in two steps.
-  void send_for_slots(WordKey key) const {
+  void prefetch_slots(WordKey key) const {
     prefetch(slots_.home(key.hash()));
     prefetch(slots_.home(key.hash()) + 2);
   }
-  void send_for_record(WordKey key) const {
+  void prefetch_record(WordKey key) const {
     const Slot* slot = next_alike(key, slots_.home(key.hash()));
     if (slot && (key.is_long() || slot->count > kInline)) prefetch(record_of(*slot));
   }

@@ -31,9 +31,9 @@ class MergeRanks {
 
   bool is_empty() const { return results_.empty(); }
   u32 result(size_t rank) const { return results_[rank]; }
-  void send_for_result(size_t rank) const { prefetch(results_.data() + std::min(rank, results_.size())); }
+  void prefetch_result(size_t rank) const { prefetch(results_.data() + std::min(rank, results_.size())); }
 
-  void send_for(u32 left, u32 right) const {
+  void prefetch_home(u32 left, u32 right) const {
     for (size_t half = 0; half < 2; ++half) prefetch(&place(half, u64{left} << 32 | right));
   }
 

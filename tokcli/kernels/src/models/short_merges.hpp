@@ -20,7 +20,7 @@ class ShortMerges {
     cells[0] = {kNone, 0, 1};
     for (u32 at = 1; at <= count; ++at) cells[at] = {symbols[at - 1], static_cast<u8>(at - 1), static_cast<u8>(at + 1)};
     cells[count + 1].id = kNone;
-    for (u32 at = 1; at < count; ++at) ranks.send_for(symbols[at - 1], symbols[at]);
+    for (u32 at = 1; at < count; ++at) ranks.prefetch_home(symbols[at - 1], symbols[at]);
     words_.push_back(word);
   }
 
@@ -76,7 +76,7 @@ class ShortMerges {
         for (const int* const last = keys + word->count; keys < last; keys += kStep) {
           for (u32 i = 0; i < kStep; ++i) least = std::min(least, keys[i]);
         }
-        ranks.send_for_result(least >> 8);
+        ranks.prefetch_result(least >> 8);
         *kept = {word->first, word->cell, word->count, least};
         kept += least != no_merge;
       }
@@ -88,8 +88,8 @@ class ShortMerges {
         all_keys[word->cell + gone] = no_merge;
         cells[at].after = next;
         cells[next].before = at;
-        ranks.send_for(cells[cells[at].before].id, result);
-        ranks.send_for(result, cells[next].id);
+        ranks.prefetch_home(cells[cells[at].before].id, result);
+        ranks.prefetch_home(result, cells[next].id);
       }
       for (const Word* word = words; word < end; ++word) {
         look_up(*word, all_cells[word->cell + (word->least & 0xFF)].before);

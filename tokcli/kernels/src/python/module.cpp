@@ -45,27 +45,29 @@ void bind_stages(nb::module_& m) {
       });
   nb::class_<PlainScanner, Scanner>(m, "PlainScanner")
       .def(nb::init<vector<u32>, vector<u8>, vector<u16>, std::array<bool, 4>>());
-  nb::class_<Severing, Scanner>(m, "Severing")
+  nb::class_<VocabScanner, Scanner>(m, "VocabScanner")
       .def(
           "__init__",
-          [](Severing* self, std::optional<ScannerPointer> first, const nb::dict& vocab, const vector<u32>& alphabet,
-             const string& marker) {
-            auto bonds = std::make_unique<Bonds>();
-            for_each_token(vocab, alphabet, [&](std::string_view token) { bonds->add_token(token, marker, " "); });
-            new (self) Severing(first.value_or(nullptr), *bonds);
+          [](VocabScanner* self, std::optional<ScannerPointer> first, const nb::dict& vocab,
+             const vector<u32>& alphabet, const string& marker) {
+            auto pairs = std::make_unique<AdjacentPairs>();
+            for_each_token(vocab, alphabet, [&](std::string_view token) { pairs->add_token(token, marker, " "); });
+            new (self) VocabScanner(first.value_or(nullptr), *pairs);
           },
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<Stage>(m, "Stage");
-  nb::class_<Cut, Stage>(m, "Cut").def(nb::init<ScannerPointer, std::array<bool, 2>>());
-  nb::class_<QuickCut, Stage>(m, "QuickCut")
-      .def("__init__", [](QuickCut* self, std::shared_ptr<const Cut> general, std::shared_ptr<const PlainScanner> plain,
-                          bool minds_lines, bool minds_case, bool minds_end, u32 most_digits) {
-        new (self) QuickCut(std::move(general), std::move(plain), {minds_lines, minds_case, minds_end, most_digits});
-      });
-  nb::class_<Substitute, Stage>(m, "Substitute").def(nb::init<ScannerPointer, string>());
+  nb::class_<Split, Stage>(m, "Split").def(nb::init<ScannerPointer, std::array<bool, 2>>());
+  nb::class_<QuickSplit, Stage>(m, "QuickSplit")
+      .def("__init__",
+           [](QuickSplit* self, std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain,
+              bool splits_on_lines, bool splits_on_case, bool has_end_rule, u32 most_digits) {
+             new (self) QuickSplit(std::move(general), std::move(plain),
+                                   {splits_on_lines, splits_on_case, has_end_rule, most_digits});
+           });
+  nb::class_<Replace, Stage>(m, "Replace").def(nb::init<ScannerPointer, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
-  nb::class_<Trim, Stage>(m, "Trim").def(nb::init<vector<u32>, bool, bool>());
-  nb::class_<SpellBytes, Stage>(m, "SpellBytes").def(nb::init<vector<string>>());
+  nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
+  nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());
   nb::class_<Rewrite, Stage>(m, "Rewrite")
       .def("__init__", [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners,
                           const vector<u32>& leaders, const vector<string>& ascii, nb::callable rewrite) {
@@ -133,9 +135,9 @@ void bind_encoder(nb::module_& m) {
   nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>());
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
-           [](Encoder* self, const Stages& front, const Stages& back, std::shared_ptr<const Model> model,
+           [](Encoder* self, const Stages& before_cache, const Stages& after_cache, std::shared_ptr<const Model> model,
               std::shared_ptr<SharedCache> cache) {
-             new (self) Encoder(front, back, std::move(model), std::move(cache), raise_if_interrupted);
+             new (self) Encoder(before_cache, after_cache, std::move(model), std::move(cache), raise_if_interrupted);
            })
       .def("set_dropout", &Encoder::set_dropout)
       .def("encode",
@@ -182,13 +184,13 @@ void bind_blocks(nb::module_& m) {
 }
 
 void bind_rows(nb::module_& m) {
-  m.def("frame_rows",
+  m.def("apply_template",
         [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before, const vector<u32>& after,
            OptionalId bos, OptionalId eos, OptionalId pad, std::optional<u64> max_length) {
           Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
           NewRows out;
           u64 removed = unlocked_if_large(
-              ids.size(), [&] { return frame_rows(rows, {before, after, bos, eos, pad, max_length}, out); });
+              ids.size(), [&] { return apply_template(rows, {before, after, bos, eos, pad, max_length}, out); });
           return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends), removed);
         });
   m.def("row_lists", [](const nb::bytes& ids, const nb::bytes& ends) {
@@ -227,17 +229,17 @@ void bind_rows(nb::module_& m) {
   });
 
   nb::exception<UnknownId>(m, "UnknownIdError");
-  nb::class_<Speller>(m, "Speller")
+  nb::class_<IdFormatter>(m, "IdFormatter")
       .def(nb::init<string>())
       .def("add_table",
-           [](Speller& self, const nb::list& texts) {
+           [](IdFormatter& self, const nb::list& texts) {
              vector<std::optional<std::string_view>> views;
              for (nb::handle text : texts) {
                views.push_back(text.is_none() ? std::nullopt : std::optional(view_of(nb::cast<nb::bytes>(text))));
              }
              self.add_table(views);
            })
-      .def("spell", [](const Speller& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
+      .def("spell", [](const IdFormatter& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
                        const nb::bytes& closing, bool has_first, bool has_last) {
         Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
         std::string_view before = view_of(opening), after = view_of(closing);

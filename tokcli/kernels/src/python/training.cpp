@@ -45,8 +45,8 @@ void bind_counter(nb::module_& m) {
       });
   m.def(
       "count_characters",
-      [](const WordCounts& counter, const Stages& back) {
-        vector<CharacterCount> counts = count_characters(counter, back, kPoll);
+      [](const WordCounts& counter, const Stages& after_cache) {
+        vector<CharacterCount> counts = count_characters(counter, after_cache, kPoll);
         vector<std::tuple<u32, u64, bool>> seen;
         for (u32 point = 0; point < counts.size(); ++point) {
           if (counts[point].total) seen.emplace_back(point, counts[point].total, counts[point].has_neighbours);
@@ -56,8 +56,8 @@ void bind_counter(nb::module_& m) {
       Unlocked());
   m.def(
       "count_tokens",
-      [](const WordCounts& counter, const Stages& back, const Model& model, size_t id_limit) {
-        return count_tokens(counter, back, model, id_limit, kPoll);
+      [](const WordCounts& counter, const Stages& after_cache, const Model& model, size_t vocab_size) {
+        return count_tokens(counter, after_cache, model, vocab_size, kPoll);
       },
       Unlocked());
 }
@@ -65,10 +65,11 @@ void bind_counter(nb::module_& m) {
 void bind_merge_learner(nb::module_& m) {
   nb::class_<MergeLearner>(m, "MergeLearner")
       .def("__init__",
-           [](MergeLearner* self, const WordCounts& counter, const Stages& back, const Model& model,
+           [](MergeLearner* self, const WordCounts& counter, const Stages& after_cache, const Model& model,
               const vector<u64>& lengths, u64 max_length, u64 min_count, u64 expected_merges) {
              nb::gil_scoped_release unlocked;
-             new (self) MergeLearner(counter, back, model, lengths, max_length, min_count, expected_merges, kPoll);
+             new (self)
+                 MergeLearner(counter, after_cache, model, lengths, max_length, min_count, expected_merges, kPoll);
            })
       .def("take_best",
            [](MergeLearner& self) {
@@ -82,9 +83,9 @@ void bind_merge_learner(nb::module_& m) {
 void bind_lattice(nb::module_& m) {
   nb::class_<Words>(m, "Words")
       .def("__init__",
-           [](Words* self, const WordCounts& counter, const Stages& back, const vector<u32>& alphabet) {
+           [](Words* self, const WordCounts& counter, const Stages& after_cache, const vector<u32>& alphabet) {
              nb::gil_scoped_release unlocked;
-             new (self) Words(counter, back, {alphabet}, kPoll);
+             new (self) Words(counter, after_cache, {alphabet}, kPoll);
            })
       .def("__init__",
            [](Words* self, const nb::list& words) {

@@ -82,8 +82,8 @@ struct Block {
   }
 
   // Calls `cut(piece, new_pieces)` for each stretch of text; the rest pass through.
-  template <class Cut>
-  void cut_each(Cut cut) {
+  template <class Split>
+  void cut_each(Split cut) {
     new_pieces.clear();
     for (const Piece& piece : pieces) {
       if (piece.is_text()) {

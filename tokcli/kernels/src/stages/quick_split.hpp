@@ -1,4 +1,5 @@
-// The split patterns of GPT-2, GPT-4 and GPT-4o on ASCII, 64 bytes at a time with AVX2. Equal to Cut with the pattern.
+// The split patterns of GPT-2, GPT-4 and GPT-4o on ASCII, 64 bytes at a time with AVX2. Equal to Split with the
+// pattern.
 //
 // A window starts where a word does. Each kind of character becomes a mask with a bit for each byte, and the starts of
 // words follow from shifts and logic. An apostrophe or a wide character ends the window, and a word that no window
@@ -16,7 +17,7 @@ namespace tokcli {
 
 // As in kernels/lowering.py.
 struct SplitStyle {
-  bool minds_lines, minds_case, minds_end;
+  bool splits_on_lines, splits_on_case, has_end_rule;
   u32 most_digits;
 };
 
@@ -36,11 +37,11 @@ inline u64 starts_as_gpt2(const Kinds& is) {
 inline u64 starts_as_gpt4(const Kinds& is, SplitStyle style) {
   const u64 letter = is.upper | is.lower, solid = letter | is.digit | is.symbol;
   // Symbols take the line ends after them. Adding a run's first bit to the run flips all of it.
-  const u64 tails = is.line_end | (style.minds_case ? is.slash : 0), first_tails = is.line_end & is.symbol << 1;
+  const u64 tails = is.line_end | (style.splits_on_case ? is.slash : 0), first_tails = is.line_end & is.symbol << 1;
   const u64 taken = (((first_tails + tails) ^ tails) | first_tails) & tails;
   const u64 symbols = run_starts(is.symbol & ~taken) & ~(is.space << 1);
   u64 starts = symbols | (run_starts(letter) & ~((symbols | is.blank) << 1));
-  if (style.minds_case) starts |= is.upper & is.lower << 1;
+  if (style.splits_on_case) starts |= is.upper & is.lower << 1;
 
   const u64 fourth_digits = is.digit & is.digit << 1 & is.digit << 2;
   if (style.most_digits == 1) starts |= is.digit;
@@ -53,10 +54,10 @@ inline u64 starts_as_gpt4(const Kinds& is, SplitStyle style) {
   return starts | (is.blank & solid >> 1);
 }
 
-class QuickCut : public Stage {
+class QuickSplit : public Stage {
  public:
   // `general` is for other processors, and for text with many wide characters.
-  QuickCut(std::shared_ptr<const Cut> general, std::shared_ptr<const PlainScanner> plain, SplitStyle style)
+  QuickSplit(std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain, SplitStyle style)
       : general_(std::move(general)), plain_(std::move(plain)), style_(style) {}
 
   void run(Block& block) const override {
@@ -104,11 +105,11 @@ class QuickCut : public Stage {
     is.blank = (between(window, '\t', '\r') & usable) | is.space;
     const u64 solid = usable & ~is.blank;
     is.symbol = solid & ~(is.upper | is.lower | is.digit);
-    is.line_end = style_.minds_lines ? (between(window, '\n', '\n') | between(window, '\r', '\r')) & usable : 0;
-    is.slash = style_.minds_case ? between(window, '/', '/') & usable : 0;
+    is.line_end = style_.splits_on_lines ? (between(window, '\n', '\n') | between(window, '\r', '\r')) & usable : 0;
+    is.slash = style_.splits_on_case ? between(window, '/', '/') & usable : 0;
     is.blank &= ~is.line_end;
-    const u64 starts = (style_.minds_lines ? starts_as_gpt4(is, style_) : starts_as_gpt2(is)) & ~u64{1};
-    if (usable == text && left <= 64 && (!style_.minds_end || solid >> (left - 1))) return starts | 1;
+    const u64 starts = (style_.splits_on_lines ? starts_as_gpt4(is, style_) : starts_as_gpt2(is)) & ~u64{1};
+    if (usable == text && left <= 64 && (!style_.has_end_rule || solid >> (left - 1))) return starts | 1;
     // How white space is cut depends on what follows it.
     return starts & ~u64{0} >> std::countl_zero(solid | 1);
   }
@@ -137,7 +138,7 @@ class QuickCut : public Stage {
   }
 #endif
 
-  std::shared_ptr<const Cut> general_;
+  std::shared_ptr<const Split> general_;
   std::shared_ptr<const PlainScanner> plain_;
   [[maybe_unused]] SplitStyle style_;
 };

@@ -1,4 +1,4 @@
-// Runs the tables of kernels/scan_tables.py. The parts that it finds equal those of pipeline.steps.Cut.
+// Runs the tables of kernels/scan_tables.py. The parts that it finds equal those of pipeline.steps.Split.
 #pragma once
 
 #include <array>

@@ -8,10 +8,10 @@ namespace tokcli {
 
 inline void append(Buffer<u8>& out, std::string_view text) { out.append(bytes_of(text), text.size()); }
 
-class Cut : public Stage {
+class Split : public Stage {
  public:
   // `kept` is indexed by whether a part is a gap.
-  Cut(std::shared_ptr<const Scanner> scanner, std::array<bool, 2> kept) : scanner_(std::move(scanner)), kept_(kept) {}
+  Split(std::shared_ptr<const Scanner> scanner, std::array<bool, 2> kept) : scanner_(std::move(scanner)), kept_(kept) {}
 
   void run(Block& block) const override {
     scanner_->mark(block);
@@ -37,9 +37,9 @@ class Cut : public Stage {
   std::array<bool, 2> kept_;
 };
 
-class Substitute : public Stage {
+class Replace : public Stage {
  public:
-  Substitute(std::shared_ptr<const Scanner> scanner, std::string content)
+  Replace(std::shared_ptr<const Scanner> scanner, std::string content)
       : scanner_(std::move(scanner)), content_(std::move(content)) {}
 
   void run(Block& block) const override {
@@ -76,9 +76,9 @@ class Prefix : public Stage {
   bool only_first_;
 };
 
-class Trim : public Stage {
+class Strip : public Stage {
  public:
-  Trim(std::vector<u32> spaces, bool left, bool right) : spaces_{std::move(spaces)}, left_(left), right_(right) {}
+  Strip(std::vector<u32> spaces, bool left, bool right) : spaces_{std::move(spaces)}, left_(left), right_(right) {}
 
   void run(Block& block) const override {
     const u8* text = block.text.data();
@@ -112,9 +112,9 @@ struct ShortText {
   }
 };
 
-class SpellBytes : public Stage {
+class ByteLevel : public Stage {
  public:
-  explicit SpellBytes(const std::vector<std::string>& alphabet) : alphabet_(alphabet.begin(), alphabet.end()) {
+  explicit ByteLevel(const std::vector<std::string>& alphabet) : alphabet_(alphabet.begin(), alphabet.end()) {
     require(alphabet.size() == 256, "one spelling for each byte");
     for (const ShortText& spelling : alphabet_) require(spelling.size <= 2, "a spelling over two bytes");
   }

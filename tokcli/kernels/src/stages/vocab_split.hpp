@@ -1,4 +1,4 @@
-// Equal to pipeline.vocab_split.Sever, and to the tables that it makes of a vocabulary.
+// Equal to pipeline.vocab_split.VocabSplit, and to the tables that it makes of a vocabulary.
 #pragma once
 
 #include <bitset>
@@ -8,7 +8,7 @@
 namespace tokcli {
 
 // Which characters may stand side by side in one token.
-class Bonds {
+class AdjacentPairs {
  public:
   // `alias` is another spelling of the character `marker`.
   void add_token(std::string_view token, std::string_view marker, std::string_view alias) {
@@ -50,13 +50,14 @@ class Bonds {
 
 // It adds its cuts to another scanner's; only those between characters of several bytes, since only those pay.
 // With no other scanner, it makes all that it can.
-class Severing : public Scanner {
+class VocabScanner : public Scanner {
  public:
-  Severing(std::shared_ptr<const Scanner> first, const Bonds& bonds) : first_(std::move(first)), bonds_(bonds) {
+  VocabScanner(std::shared_ptr<const Scanner> first, const AdjacentPairs& pairs)
+      : first_(std::move(first)), pairs_(pairs) {
     for (u32 pair = 0; pair < cuts_.size(); ++pair) {
       const u8 last = pair & 0xFF, next = pair >> 8;
       const bool is_beside_ascii = (last < 0x80 || next < 0x80) && !is_continuation(next);
-      cuts_[pair] = is_beside_ascii && !bonds.binds_bytes(last, next) ? kCut : 0;
+      cuts_[pair] = is_beside_ascii && !pairs.binds_bytes(last, next) ? kCut : 0;
     }
   }
 
@@ -69,7 +70,7 @@ class Severing : public Scanner {
       u32 left = 0;
       for_each_wide_char(text + piece.begin, text + piece.end, [&](const u8* at, Char right) {
         if (at == left_end && right.size > 1) {
-          marks[at - text] |= kCut * !(bonds_.binds_bytes(at[-1], *at) | bonds_.binds_wide(left, right.point));
+          marks[at - text] |= kCut * !(pairs_.binds_bytes(at[-1], *at) | pairs_.binds_wide(left, right.point));
         }
         left = right.point;
         left_end = right.size > 1 ? at + right.size : nullptr;
@@ -89,7 +90,7 @@ class Severing : public Scanner {
   }
 
   std::shared_ptr<const Scanner> first_;
-  Bonds bonds_;
+  AdjacentPairs pairs_;
   std::array<u8, 1 << 16> cuts_;  // by two bytes as they lie in memory
 };
 

@@ -8,11 +8,12 @@ namespace tokcli {
 // One for each thread. It counts in a table of its own, which it empties into the shared one now and then.
 class Counter {
  public:
-  Counter(Stages front, std::shared_ptr<WordCounts> totals) : front_(std::move(front)), totals_(std::move(totals)) {}
+  Counter(Stages before_cache, std::shared_ptr<WordCounts> totals)
+      : before_cache_(std::move(before_cache)), totals_(std::move(totals)) {}
 
   void count(const Documents& documents, u64 weight) {
     block_.load(documents);
-    run(front_, block_);
+    run(before_cache_, block_);
     for (size_t first = 0; first < block_.pieces.size(); first += kTile) {
       const std::span<const Piece> tile(&block_.pieces[first], std::min(kTile, block_.pieces.size() - first));
       if (recent_.size() >= kMostRecent) flush();
@@ -52,7 +53,7 @@ class Counter {
     });
   }
 
-  Stages front_;
+  Stages before_cache_;
   std::shared_ptr<WordCounts> totals_;
   Block block_;
   WordTable recent_;

@@ -18,12 +18,12 @@ class Words {
   };
 
   // A character outside the alphabet ends a word. Sums of doubles depend on their order, so words are sorted.
-  Words(const WordCounts& counter, const Stages& back, const CharSet& alphabet, const Poll& poll) {
+  Words(const WordCounts& counter, const Stages& after_cache, const CharSet& alphabet, const Poll& poll) {
     size_t step = 0;
     Block block;
     for (const auto& entry : counter.sorted(poll)) {
       if ((++step & (kPollMask >> 2)) == 0) poll();
-      refine(back, entry.word, block, [&](std::string_view word) { add(word, entry.count, &alphabet); });
+      refine(after_cache, entry.word, block, [&](std::string_view word) { add(word, entry.count, &alphabet); });
     }
   }
 

@@ -26,17 +26,17 @@ class MergeLearner {
     u64 count;
   };
 
-  // Words go through `back` and `model` to become their first symbols, which are ids below `lengths.size()`.
+  // Words go through `after_cache` and `model` to become their first symbols, which are ids below `lengths.size()`.
   // No merge makes a token whose length is over `max_length`, or joins a pair rarer than `min_count`.
   // `expected_merges` decides only the speed.
-  MergeLearner(const WordCounts& counter, const Stages& back, const Model& model, std::vector<u64> lengths,
+  MergeLearner(const WordCounts& counter, const Stages& after_cache, const Model& model, std::vector<u64> lengths,
                u64 max_length, u64 min_count, u64 expected_merges, Poll poll)
       : lengths_(std::move(lengths)),
         max_length_(max_length),
         min_count_(std::max<u64>(min_count, 1)),
         poll_(std::move(poll)) {
     return_freed_memory();
-    lay_out_words(counter, back, model);
+    lay_out_words(counter, after_cache, model);
     floor_ = std::max(min_count_, tokens_ / std::max<u64>(expected_merges, 1) / kFloorDivisor);
     index_pairs();
   }
@@ -126,7 +126,7 @@ class MergeLearner {
   };
 
   // Words of equal count lie together, so a position's count comes from a short list of runs.
-  void lay_out_words(const WordCounts& counter, const Stages& back, const Model& model) {
+  void lay_out_words(const WordCounts& counter, const Stages& after_cache, const Model& model) {
     constexpr u64 kRare = 256;
     std::vector<std::vector<std::string_view>> rare(kRare);
     std::vector<std::pair<u64, std::string_view>> common;
@@ -145,7 +145,7 @@ class MergeLearner {
     cells_.push_back(kWordEnd);
     auto add = [&](std::string_view counted, u64 count) {
       if ((++step & (kPollMask >> 2)) == 0) poll_();
-      refine(back, counted, block, [&](std::string_view word) {
+      refine(after_cache, counted, block, [&](std::string_view word) {
         size_t first = cells_.size();
         model.encode(bytes_of(word), bytes_of(word) + word.size(), cells_, space);
         for (size_t at = first; at < cells_.size(); ++at) require(cells_[at] < lengths_.size(), "an unknown id");

@@ -131,14 +131,14 @@ class WordCounts {
     return counted;
   }
 
-  // Like `for_each`, for the words that the back stages make of the counted ones.
+  // Like `for_each`, for the words that the steps after the cache make of the counted ones.
   template <class Visit>
-  void for_each_refined(const Stages& back, const Poll& poll, Visit visit) const {
+  void for_each_refined(const Stages& after_cache, const Poll& poll, Visit visit) const {
     Block block;
     size_t step = 0;
     for_each([&](std::string_view counted, u64 count) {
       if ((++step & (kPollMask >> 2)) == 0) poll();
-      refine(back, counted, block, [&](std::string_view word) { visit(word, count); });
+      refine(after_cache, counted, block, [&](std::string_view word) { visit(word, count); });
     });
   }
 

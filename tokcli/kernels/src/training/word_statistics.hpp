@@ -12,9 +12,10 @@ struct CharacterCount {
 };
 
 // Indexed by code point.
-inline std::vector<CharacterCount> count_characters(const WordCounts& counter, const Stages& back, const Poll& poll) {
+inline std::vector<CharacterCount> count_characters(const WordCounts& counter, const Stages& after_cache,
+                                                    const Poll& poll) {
   std::vector<CharacterCount> counts;
-  counter.for_each_refined(back, poll, [&](std::string_view word, u64 count) {
+  counter.for_each_refined(after_cache, poll, [&](std::string_view word, u64 count) {
     for (const u8 *at = bytes_of(word), *end = at + word.size(); at < end;) {
       Char next = decode(at, end);
       if (counts.size() <= next.point) counts.resize(next.point + 1);
@@ -26,13 +27,13 @@ inline std::vector<CharacterCount> count_characters(const WordCounts& counter, c
   return counts;
 }
 
-inline std::vector<u64> count_tokens(const WordCounts& counter, const Stages& back, const Model& model, size_t id_limit,
-                                     const Poll& poll) {
-  std::vector<u64> counts(id_limit);
+inline std::vector<u64> count_tokens(const WordCounts& counter, const Stages& after_cache, const Model& model,
+                                     size_t vocab_size, const Poll& poll) {
+  std::vector<u64> counts(vocab_size);
   Buffer<u32> ids;
   ModelSpace space;
   space.poll = poll;
-  counter.for_each_refined(back, poll, [&](std::string_view word, u64 count) {
+  counter.for_each_refined(after_cache, poll, [&](std::string_view word, u64 count) {
     ids.clear();
     model.encode(bytes_of(word), bytes_of(word) + word.size(), ids, space);
     for (u32 id : ids) counts.at(id) += count;
