@@ -18,6 +18,8 @@ import atheris
 import orjson
 
 with atheris.instrument_imports(include=["tokcli"]):
+    from tokcli.tasks.encode import EncodeJob, collect
+
     import tokcli
     import tokcli.corpus.readers.json_values
     import tokcli.corpus.readers.tables
@@ -42,7 +44,6 @@ with atheris.instrument_imports(include=["tokcli"]):
     from tokcli.pipeline.stages import Stages
     from tokcli.pipeline.steps import BEHAVIORS, Split
     from tokcli.runtime.counter import CounterPlan, WordCounter
-    from tokcli.tasks.encode import EncodeJob, collect
     from tokcli.text.pattern import Pattern
     from tokcli.text.pattern_syntax import Parser
 

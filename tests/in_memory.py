@@ -1,41 +1,53 @@
-"""The engine's jobs on bytes in memory, with any block size."""
+"""The engine's road on bytes in memory, with any block size."""
 
 import io
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
 
+import tokcli
+from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import open_sources, read
-from tokcli.corpus.sources import open_stream
-from tokcli.dataset.formatters import new_writer
-from tokcli.dataset.reading.files import IdFile
-from tokcli.jobs.decode import DecodeJob, DecodeOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source
+from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.runtime.encoder import dropout_for
-from tokcli.tasks.encode import EncodeJob, collect, row_template
+from tokcli.tasks.columns import row_template
+from tokcli.tasks.formatting import FormattingTask
+from tokcli.tasks.text import TextTask
 
 
 def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **read_options):
     settings = {"add_special": True, "bos": False, "eos": False, "max_length": None, "pad_id": None} | (frame or {})
-    writer = new_writer(format, pipeline, 4)
-    job = EncodeJob(pipeline, row_template(pipeline, **settings), writer, dropout_for(pipeline, dropout, 7))
-    parts = []
-    options = ReadOptions(**read_options)
-    tasks = job.read([open_stream(io.BytesIO(data))], options)
-    collect(job.chunks(tasks, options, jobs), lambda chunk: parts.append(chunk.data))
+    columns = TextTask(pipeline, row_template(pipeline, **settings), dropout_for(pipeline, dropout, 7))
+    encoder, parts = CorpusEncoder(FormattingTask(columns, format, 4), ReadOptions(**read_options), [], False, jobs), []
+    encoder.stream([Source.of_stream(io.BytesIO(data))], parts.append)
     return parts
 
 
 def documents(source, **read_options):
     """The texts that the reader finds in bytes or at a path."""
     options = ReadOptions(**read_options)
-    sources = (
-        [open_stream(io.BytesIO(source))] if isinstance(source, bytes) else open_sources([str(source)], [], options)
-    )
-    return [
-        text.decode(errors="surrogateescape") for task in read(sources, options) for text in task().documents.texts()
-    ]
+    is_data = isinstance(source, bytes)
+    sources = [Source.of_stream(io.BytesIO(source))] if is_data else open_sources([str(source)], [], options)
+    return [text.decode(errors="surrogateescape") for text in texts_in(blocks_in(Reader(options).places(sources)))]
+
+
+def texts_in(blocks):
+    """Parse the blocks, and join the parts of long documents."""
+    texts = []
+    for found in (block.parse().documents for block in blocks):
+        parts = list(found.texts())
+        texts += [texts.pop() + parts[0], *parts[1:]] if found.resumes else parts
+    return texts
 
 
 def decode(pipeline, data, *, format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):
-    parts = []
-    job = DecodeJob(pipeline, DecodeOptions(4, ends_lines, skip_special, block_size))
-    job.run([IdFile(open_stream(io.BytesIO(data)), format)], parts.append, jobs=jobs)
-    return b"".join(parts)
+    options = {"format": format, "dtype": "uint32" if format == "bin" else None, "skip_special": skip_special}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TOKCLI_BLOCK_SIZE=str(block_size)):
+        (ids := Path(folder, "ids")).write_bytes(data)
+        unit, text = "line" if ends_lines else "file", Path(folder, "text")
+        tokcli.decode_files(ids, tokcli.Tokenizer(pipeline), output=text, unit=unit, jobs=jobs, no_sync=True, **options)
+        return text.read_bytes()

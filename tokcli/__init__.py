@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tokcli.batches.api import causal_batches, padded_batches, pair_batches
     from tokcli.batches.stream import Batches
     from tokcli.chat.encoder import ChatEncoding
+    from tokcli.jobs.api import convert, decode_files, encode_files, inspect
     from tokcli.jobs.train.trainer import Trainer
     from tokcli.pipeline.decode_stream import DecodeStream
     from tokcli.pipeline.encoding import Encoding
@@ -29,6 +30,10 @@ __all__ = [
     "Trainer",
     "UsageError",
     "causal_batches",
+    "convert",
+    "decode_files",
+    "encode_files",
+    "inspect",
     "load",
     "padded_batches",
     "pair_batches",
@@ -43,6 +48,10 @@ _HOMES = {
     "Tokenizer": "tokcli.tokenizer",
     "Trainer": "tokcli.jobs.train.trainer",
     "causal_batches": "tokcli.batches.api",
+    "convert": "tokcli.jobs.api",
+    "decode_files": "tokcli.jobs.api",
+    "encode_files": "tokcli.jobs.api",
+    "inspect": "tokcli.jobs.api",
     "load": "tokcli.tokenizer",
     "padded_batches": "tokcli.batches.api",
     "pair_batches": "tokcli.batches.api",

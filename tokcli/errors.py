@@ -1,12 +1,20 @@
-"""The exceptions and the warning that tokcli raises."""
+"""The exceptions and the warning that tokcli raises, and the helpers that word them."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from numbers import Integral
+from typing import NamedTuple
+
+from tokcli.keywords import respelled
 
 
 class TokcliError(Exception):
     """Base of every tokcli error. The message names the place, the value and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(respelled(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(TokcliError, ValueError):
@@ -29,14 +37,57 @@ class TokcliWarning(UserWarning):
     """The work was done, but the result is not quite what was asked for."""
 
 
+class _WarningLog(NamedTuple):
+    messages: list[str]
+    is_strict: bool
+    is_shown: bool
+
+
+_log: ContextVar[_WarningLog | None] = ContextVar("warnings", default=None)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, TokcliWarning, stacklevel=3)
+    message, log = respelled(message), _log.get()
+    if log:
+        log.messages.append(message)
+    if not log or log.is_shown:
+        warnings.warn(message, TokcliWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def logging_warnings(*, is_strict: bool = False, is_shown: bool = True) -> Iterator[list[str]]:
+    """Collect the warnings that are given in this block, on this thread and on the threads that tokcli starts.
+
+    Warnings that are shown share their list with an enclosing block. The others are kept from it.
+    """
+    outer = _log.get()
+    log = _WarningLog(outer.messages if outer and is_shown else [], is_strict, is_shown)
+    token = _log.set(log)
+    try:
+        yield log.messages
+    finally:
+        _log.reset(token)
+
+
+def stop_if_strict() -> None:
+    """Fail a strict run that has given a warning. Every output calls this before it replaces a file."""
+    log = _log.get()
+    if log and log.is_strict and log.messages:
+        count = plural(len(log.messages), "warning")
+        raise TokcliError(f"stopped after {count}, as --strict asks; mend the cause, or leave that option out")
 
 
 def quote(value: object, limit: int = 60) -> str:
     """A value as it appears in a message: on one line, harmless in a terminal, and short."""
     shown = repr(value)
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."
+
+
+def byte_size(count: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
 
 
 def plural(count: int, noun: str) -> str:

@@ -10,9 +10,11 @@ from hard_text import hard_strings
 from support import CODE, PROSE, call, read_json, refusal, run, using_backend
 
 import tokcli
-from tokcli.corpus import slices
+from tokcli.corpus import ranges
+from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import open_sources, read
+from tokcli.corpus.reader import Reader
 from tokcli.corpus.slices import Slice, slice_of
 from tokcli.pipeline.stages import Stages
 from tokcli.runtime.counter import CounterPlan, PythonTable, WordCounter
@@ -22,7 +24,7 @@ UNITS += [{"separator": separator} for separator in ("<eod>", "\n\n", "aa", "\n%
 
 
 def texts_of(sources, options):
-    return [text for task in read(sources, options, in_any_blocks=True) for text in task().documents.texts()]
+    return [text for block in blocks_in(Reader(options).places(sources)) for text in block.parse().documents.texts()]
 
 
 def assert_covered(path, counts, **settings):
@@ -38,7 +40,7 @@ def assert_covered(path, counts, **settings):
 
 @pytest.mark.parametrize("settings", UNITS, ids=str)
 def test_slices_of_large_text_files(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "_WINDOW", 50)
+    monkeypatch.setattr(ranges, "WINDOW", 50)
     rng = random.Random(1)
     parts = ["word ", "é猫", "a", "aa", "\n", "\n", "\r\n", " \n", "<eod>", "%", "\ufeff", "BZh91AY&SY", "x" * 200]
     for number, encoding in enumerate(["utf-8", "utf-8-sig", "utf-8"]):

@@ -1,6 +1,6 @@
 """A run that is stopped anywhere and resumed leaves the bytes of an unbroken one."""
 
-import dataclasses
+import itertools
 import os
 import random
 import signal
@@ -11,8 +11,6 @@ import pyarrow.parquet
 import pytest
 from support import PROSE, TOKCLI, call, run, write_jsonl
 
-from tokcli.cli.encode import Encode
-from tokcli.dataset.writing.splits import SplitRouter
 from tokcli.runtime.encoder import NativeEncoder
 
 
@@ -30,10 +28,8 @@ def stamps(directory):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    read_options = Encode._read_options
-
     def use(size):
-        monkeypatch.setattr(Encode, "_read_options", lambda *a: dataclasses.replace(read_options(*a), block_size=size))
+        monkeypatch.setenv("TOKCLI_BLOCK_SIZE", str(size))
 
     use(400)
     return use
@@ -51,16 +47,17 @@ def inputs(tmp_path):
 
 
 def stopped(after, *arguments):
-    put = SplitRouter.put
+    """Stop the run at the system call that writes a block, after so many of them."""
+    pwrite, calls = os.pwrite, itertools.count()
 
-    def failing(router, chunk):
-        if router._chunks == after:
+    def failing(*arguments):
+        if next(calls) >= after:
             raise KilledError
-        put(router, chunk)
+        return pwrite(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KilledError):
-        patch.setattr(SplitRouter, "put", failing)
-        call(*arguments)
+        patch.setattr(os, "pwrite", failing)
+        call(*arguments, "-j", 1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +78,7 @@ def test_stopped_anywhere(trained, inputs, tmp_path, small_blocks, flags):
     small_blocks(1 << 20)
     call(*command, f"{tmp_path}/whole/")
     small_blocks(400)
-    for first, second in ((0, 9), (7, 30), (21, 22), (45, 3)):
+    for first, second in ((0, 9), (7, 20), (21, 1), (35, 3)):
         output = tmp_path / f"stopped-{first}"
         stopped(first, *command, f"{output}/")
         stopped(second, *command, f"{output}/", "--resume")
@@ -93,22 +90,13 @@ def test_stopped_anywhere(trained, inputs, tmp_path, small_blocks, flags):
 
 
 def test_finished_text_is_not_encoded_again(trained, inputs, tmp_path, small_blocks, monkeypatch):
-    command = [
-        "encode",
-        inputs / "a.txt",
-        "-t",
-        trained,
-        "--shard-tokens",
-        300,
-        "--format",
-        "bin",
-        "-o",
-        f"{tmp_path}/o/",
-    ]
+    output = f"{tmp_path}/o/"
+    command = ["encode", inputs / "a.txt", "-t", trained, "--shard-tokens", 300, "--format", "bin", "-o", output]
     size, sizes, encode = (inputs / "a.txt").stat().st_size, [], NativeEncoder.encode
-    stopped(size * 3 // 4 // 400, *command)
+    stopped(size // 400, *command)
+    # No output shows how much work was done, so this test has to look inside.
     monkeypatch.setattr(NativeEncoder, "encode", lambda *a: sizes.append(len(a[1].data)) or encode(*a))
-    assert "did not finish" in call("decode", tmp_path / "o", "-t", trained).err
+    assert "did not finish" in call("decode", output, "-t", trained, status=1).err
     call(*command, "--resume")
     assert 0 < sum(sizes) < size / 2
 

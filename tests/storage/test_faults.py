@@ -4,13 +4,11 @@ import os
 import resource
 import signal
 import subprocess
-import threading
 
 import pytest
 from support import PROSE, TOKCLI, refusal, run
 
 import tokcli
-from tokcli.execution.threads import ordered_map
 from tokcli.formats import text_files
 
 
@@ -83,22 +81,6 @@ def test_devices_links_and_permissions_are_respected(old, trained):
     (link := old.with_name("link")).symlink_to(old)
     run("encode", PROSE, "-t", trained, "-o", link)
     assert (link.is_symlink(), old.read_text(), old.stat().st_mode & 0o777) == (True, expected, 0o600)
-
-
-def test_a_slow_reader_holds_the_input_back():
-    drawn, too_many = [], threading.Event()
-
-    def items():
-        for number in range(1000):
-            drawn.append(number)
-            if len(drawn) > 10:
-                too_many.set()
-            yield number
-
-    results = ordered_map(lambda: str, items(), threads=2)
-    assert next(results) == "0"
-    assert not too_many.wait(0.3)
-    assert list(results) == list(map(str, range(1, 1000)))
 
 
 def test_the_limits_on_a_tokenizer_file(tmp_path, monkeypatch):

@@ -97,14 +97,6 @@ def test_id_parsing_equals_its_definition():
         assert list(map(rows.parse_ids, samples)) == found
 
 
-def test_a_full_word_cache_starts_again(pipeline):
-    rng = random.Random(0)
-    words = [" " + "".join(rng.choices("abcdefghij", k=rng.choice([6, 7, 18]))) for _ in range(700_000)]
-    data = ("".join(words) + "".join(words[:1000])).encode()
-    ids = b"".join(in_memory.encode(pipeline, data, format="bin", unit="file"))
-    assert in_memory.decode(pipeline, ids, format="bin") == data
-
-
 def test_a_file_equals_its_text(pipeline, trained):
     parts = in_memory.encode(pipeline, PROSE.read_bytes(), unit="file", block_size=100)
     assert len(parts) > 30

@@ -6,10 +6,13 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack, cast
 
 from tokcli.batches import pytorch
+from tokcli.batches.corpus import Corpus
 from tokcli.batches.feed import RankShare
-from tokcli.batches.kinds import BatchKind, CausalKind, Corpus, PaddedKind, PairKind
+from tokcli.batches.kinds import BatchKind, CausalKind, PaddedKind, PairKind
+from tokcli.batches.stored import StoredDataset
 from tokcli.batches.stream import Batches
-from tokcli.corpus.options import ReadingOptions, read_options
+from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadingOptions, read_options
+from tokcli.dataset.reading.folders import holds_dataset
 from tokcli.errors import UsageError, require_choice, require_range
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.pipeline.encoding import SIDES
@@ -65,17 +68,20 @@ def padded_batches(
         raise UsageError("chat_template and tools are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
+    corpus = _corpus(source, None, 1, options, whole_records=chat)
+    if corpus.stored and (chat_template is not None or tools is not None):
+        raise UsageError(f"{corpus.paths[0]} is encoded already; leave out chat_template and tools")
     kind = PaddedKind(
-        **_shared(batch_size, bos, eos, options),
+        **_shared(corpus, batch_size, bos, eos, options),
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
         padding_side=padding_side,
         chat=chat,
         chat_template=chat_template,
-        chat_variables={"tools": tools},
+        tools=tools,
         skips=options.get("errors") == "skip",
     )
-    return _batches(kind, [tokenizer], _corpus(source, None, 1, options, whole_records=chat), options)
+    return _batches(kind, [tokenizer], corpus, options)
 
 
 def pair_batches(
@@ -105,18 +111,18 @@ def pair_batches(
     require_range("max_length", max_length, max(min_length, 1), MAX_LENGTH)
     require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
     require_range("decoder_start_id", decoder_start_id, 0, MAX_ID)
-    if source is not None and target is None and target_field is None:
+    if source is not None and target is None and target_field is None and not _is_stored(source, options):
         if "field" in options:
             raise UsageError("a pair has two sides; give target_field too, or a target file")
         options, target_field = options | {"field": "1"}, 2
+    corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
     kind = PairKind(
-        **_shared(batch_size, bos, eos, options),
+        **_shared(corpus, batch_size, bos, eos, options),
         min_length=min_length,
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
         decoder_start_id=decoder_start_id,
     )
-    corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
     return _batches(kind, [tokenizer] if target_tokenizer is None else [tokenizer, target_tokenizer], corpus, options)
 
 
@@ -137,13 +143,12 @@ def causal_batches(
     document and each row. `document_ids` number a row's documents from 1, and are 0 in the last row's padding.
     """
     require_range("length", length or 0, 1, MAX_LENGTH)
-    kind = CausalKind(**_shared(batch_size, bos, eos, options), length=length)
-    return _batches(kind, [tokenizer], _corpus(source, None, 1, options), options)
+    corpus = _corpus(source, None, 1, options)
+    kind = CausalKind(**_shared(corpus, batch_size, bos, eos, options), length=length)
+    return _batches(kind, [tokenizer], corpus, options)
 
 
-def _shared(batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dict[str, Any]:
-    for name in options.keys() - BatchOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}")
+def _shared(corpus: Corpus, batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dict[str, Any]:
     require_range("batch_size", batch_size or 0, 1, MAX_LENGTH)
     require_range("pad_id", options.get("pad_id"), 0, MAX_ID)
     defaults = {
@@ -154,18 +159,35 @@ def _shared(batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dic
         "dropout": None,
     }
     chosen = {name: options.get(name, default) for name, default in defaults.items()}
-    return {"batch_size": batch_size, "bos": bos, "eos": eos, **chosen}
+    return {"batch_size": batch_size, "bos": bos, "eos": eos, "is_stored": corpus.stored is not None, **chosen}
 
 
 def _corpus(source: Paths | None, target: Paths | None, each: int, options: BatchOptions, **more: Any) -> Corpus:
+    for name in options.keys() - BatchOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
     reading = {name: value for name, value in options.items() if name in ReadingOptions.__annotations__}
     items, glob = options.get("texts"), options.get("glob")
     if (source is None) == (items is None) or isinstance(items, str):
         raise UsageError("give either the paths of files, or texts= with an iterable of texts")
     if items is not None and (target is not None or glob or reading.keys() - {"errors"} or more.get("target_field")):
         raise UsageError("texts are taken as they are; leave out the options for reading files")
-    chosen = replace(read_options(cast(ReadingOptions, reading)), **more)
-    return Corpus(_paths(source), _paths(target), [glob] if glob else [], chosen, items, each)
+    chosen = replace(read_options(cast(ReadingOptions, reading)), block_size=COUNTED_BLOCK_SIZE, **more)
+    paths, stored = _paths(source), None
+    if target is None and not chosen.target_field and _is_stored(source, options):
+        if needless := sorted(options.keys() & {"dropout", "literal_special"} | reading.keys() - {"errors"}):
+            raise UsageError(f"{paths[0]} is encoded already; leave out {needless[0]}")
+        stored = StoredDataset.open(paths, "pairs" if each == 2 else "chat" if chosen.whole_records else "text")
+    return Corpus(paths, _paths(target), [glob] if glob else [], chosen, items, each, stored)
+
+
+def _is_stored(source: Paths | None, options: BatchOptions) -> bool:
+    """Tell whether the paths are of a dataset that `encode` wrote. One that is said to be text is read as text."""
+    if source is None or options.keys() & {"input_format", "field", "glob"}:
+        return False
+    found = {holds_dataset(path): path for path in _paths(source)}
+    if len(found) > 1:
+        raise UsageError(f"{found[True]} is encoded already, and {found[False]} is not; give only one kind")
+    return True in found
 
 
 def _paths(paths: Paths | None) -> list[str]:
@@ -181,6 +203,8 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
     tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
     if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
+    if corpus.stored:
+        corpus.stored.require_tokenizers([tokenizer._pipeline for tokenizer in tokenizers])
     if (options.get("rank") is None) != (options.get("world_size") is None):
         raise UsageError("rank and world_size go together; give both")
     rank, world_size = (options["rank"], options["world_size"]) if options.get("rank") is not None else pytorch.rank()

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.batches.collate import Ids
-from tokcli.batches.feed import FeedPosition, Group
+from tokcli.batches.feed import FeedPosition
+from tokcli.batches.task import EncodedGroup
 from tokcli.kernels.rows import Rows
-from tokcli.tasks.encode import Totals
-from tokcli.tasks.examples import Examples
 
 NO_IDS: Ids = np.zeros(0, np.int32)
 
@@ -24,8 +23,8 @@ class Position(NamedTuple):
 
 
 class Cursor:
-    def __init__(self, groups: Generator[tuple[Group, Examples], None, None], start: Position, totals: Totals) -> None:
-        self._groups, self._totals = groups, totals
+    def __init__(self, groups: Generator[EncodedGroup, None, None], start: Position) -> None:
+        self._groups = groups
         self._place = start.place
         self._kept: list[int] | None = None
         self._ids, self._ends = start.rest, np.zeros(0, np.int64)
@@ -65,17 +64,15 @@ class Cursor:
         return b"".join(ids), b"".join(flags)
 
     def _advance(self) -> bool:
-        for group, examples in self._groups:
-            self._totals.add(examples.totals)
-            self._totals.repairs += group.repairs
-            if not examples.rows.ends:
+        for start, resumes, columns in self._groups:
+            if not columns.ids.ends:
                 continue
-            self._place, self._kept, self._row, self._token = group.start, examples.kept, 0, 0
-            self._ids, self._ends = _arrays(examples.rows)
-            self._labels, self._label_ends = _arrays(examples.labels or Rows(b"", b""))
+            self._place, self._kept, self._row, self._token = start, columns.kept, 0, 0
+            self._ids, self._ends = _arrays(columns.ids)
+            self._labels, self._label_ends = _arrays(columns.labels or Rows(b"", b""))
             self._starts = [0, *self._ends[:-1].tolist()]
             self._is_first = np.zeros(len(self._ids) + 1, np.bool_)
-            self._is_first[self._starts] = not group.documents.resumes
+            self._is_first[self._starts] = not resumes
             return True
         return False
 

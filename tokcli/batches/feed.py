@@ -1,18 +1,21 @@
 """One worker's share of the examples, in the order of one epoch, from any place in it."""
 
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import NamedTuple
 
-from tokcli.corpus.batch import Batch, Repairs, Task
+from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
+from tokcli.corpus.losses import Losses
 from tokcli.kernels.blocks import Documents
 from tokcli.models.dropout import mix
 
-# One file, or one pair of files.
-Reader = Callable[[FindBoundary], Iterator[Task]]
+# It reads one file, or one pair of files.
+ReadFile = Callable[[FindBoundary], Iterable[Block]]
+# A unit's file with its word for a line, and that line.
+_Line = tuple[tuple[str, str], int]
 
 _GROUP_BYTES = 1 << 19
 
@@ -30,9 +33,18 @@ class Group(NamedTuple):
     """Units that are encoded together."""
 
     documents: Documents
-    origins: list[tuple[str, int]]  # each unit's file with its word for a line, and that line
+    lines: list[_Line]
     start: FeedPosition
-    repairs: Repairs
+    losses: Losses
+
+    def block(self, documents_each: int) -> ParsedBlock:
+        origins, first = [], 0
+        for (name, noun), run in groupby(self.lines, itemgetter(0)):
+            lines = [line for _, line in run for _ in range(documents_each)]
+            origins.append(Origin(name, lines, 0, first, noun))
+            first += len(lines)
+        number = (self.start.number + self.start.taken) * documents_each
+        return ParsedBlock(self.documents, origins, 0, self.losses, number)
 
 
 class RankShare(NamedTuple):
@@ -49,13 +61,13 @@ class _Window:
     def __init__(self, start: FeedPosition) -> None:
         self.start = start
         self.units: list[tuple[bytes, ...]] = []
-        self.origins: list[tuple[str, int]] = []
+        self.lines: list[_Line] = []
 
 
 class Feed:
     def __init__(
         self,
-        readers: Sequence[Reader],
+        readers: Sequence[ReadFile],
         documents_each: int,
         shuffle: int,
         seed: int,
@@ -67,7 +79,7 @@ class Feed:
         if shuffle:  # ranks have to agree on the order of the files, even if each has a seed of its own
             random.Random(self._seed if rank.of == 1 else epoch).shuffle(self._readers)
         self._each, self._shuffle, self._rank, self._worker = documents_each, shuffle, rank, worker
-        self._repairs: Repairs = Counter()
+        self._losses = Losses()
 
     def groups(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[Group]:
         """Going on from `start` reads that place's file up to there, and encodes none of it."""
@@ -80,16 +92,17 @@ class Feed:
                 documents = Documents.of([text for index in run for text in window.units[index]])
                 if part:
                     documents = documents._replace(resumes=part.resumes, continues=part.continues)
-                origins = [window.origins[index] for index in run]
-                yield Group(documents, origins, window.start._replace(taken=taken), self._take_repairs())
+                lines = [window.lines[index] for index in run]
+                yield Group(documents, lines, window.start._replace(taken=taken), self._take_losses())
                 taken += len(run)
-            taken = 0
-        if self._repairs:
-            yield Group(Documents.of([]), [], start, self._take_repairs())
+            # A position that another version saved may count on past this window, if its blocks were longer.
+            taken -= len(window.units)
+        if self._losses:
+            yield Group(Documents.of([]), [], start, self._take_losses())
 
-    def _take_repairs(self) -> Repairs:
-        repairs, self._repairs = self._repairs, Counter()
-        return repairs
+    def _take_losses(self) -> Losses:
+        losses, self._losses = self._losses, Losses()
+        return losses
 
     def _runs(self, window: _Window, order: list[int], taken: int) -> Iterator[list[int]]:
         run, size = [], 0
@@ -104,8 +117,8 @@ class Feed:
     def _windows(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[tuple[_Window, Documents | None]]:
         """Unshuffled, a window is one block. A part of a long document is always a window by itself."""
         window = None
-        for place, batch, skipped in self._batches(start, find_boundary):
-            documents, each = batch.documents, self._each
+        for place, block, skipped in self._blocks(start, find_boundary):
+            documents, each = block.documents, self._each
             mine = self._mine(place.number, skipped, documents.size // each)
             if not mine:
                 continue
@@ -113,14 +126,14 @@ class Feed:
             if window and is_part:
                 yield window, None
                 window = None
-            texts, name = list(documents.texts()), f"{batch.name}: {batch.line_noun}"
+            texts, lines = list(documents.texts()), _lines_of(block)
             done = 0
             while done < len(mine):
                 offset = mine[done] - skipped
                 window = window or _Window(FeedPosition(place.file, place.unit + offset, place.number + offset))
                 taken = mine[done : done + self._shuffle - len(window.units)] if self._shuffle else mine
                 window.units += [tuple(texts[at * each : (at + 1) * each]) for at in taken]
-                window.origins += [(name, batch.lines[at * each]) for at in taken]
+                window.lines += [lines[at * each] for at in taken]
                 done += len(taken)
                 if is_part or len(window.units) >= self._shuffle:
                     yield window, documents if is_part else None
@@ -137,23 +150,26 @@ class Feed:
         picked = (self._rank.pick(self._worker.pick(run, 1), 0) - number + start for run in runs)
         return [at for at in picked if start <= at < end]
 
-    def _batches(self, start: FeedPosition, find_boundary: FindBoundary) -> Iterator[tuple[FeedPosition, Batch, int]]:
-        """Each with the place of its first unit from `start` on, and how many of its units come before that."""
-        number = start.number
+    def _blocks(
+        self, start: FeedPosition, find_boundary: FindBoundary
+    ) -> Iterator[tuple[FeedPosition, ParsedBlock, int]]:
+        """Yield each block with the place of its first unit from `start` on, and how many units come before that."""
+        number, reports = start.number, self._rank.number == self._worker.number == 0  # every worker reads it all
         for file in range(start.file, len(self._readers)):
             unit, wanted = 0, start.unit if file == start.file else 0
-            for task in self._readers[file](find_boundary):
-                batch = task()
-                count = batch.documents.size // self._each
+            for block in (unparsed.parse() for unparsed in self._readers[file](find_boundary)):
+                count = block.documents.size // self._each
                 skipped = min(max(wanted - unit, 0), count)
-                if (
-                    unit >= wanted and self._rank.number == self._worker.number == 0
-                ):  # every worker reads it all, and one reports
-                    self._repairs += batch.repairs
+                if reports and unit >= wanted:
+                    self._losses.update(block.losses)
                 if skipped < count:
-                    yield FeedPosition(file, unit + skipped, number), batch, skipped
-                    number += count - skipped - batch.documents.continues
+                    yield FeedPosition(file, unit + skipped, number), block, skipped
+                    number += count - skipped - block.documents.continues
                 unit += count
+
+
+def _lines_of(block: ParsedBlock) -> list[_Line]:
+    return [(file, line) for origin in block.origins for file in [(origin.name, origin.noun)] for line in origin.lines]
 
 
 class LiveFeed:
@@ -168,10 +184,10 @@ class LiveFeed:
         if (
             latest
             and latest.start[:3] == start[:3]
-            and 0 <= (used := start.taken - latest.start.taken) < len(latest.origins)
+            and 0 <= (used := start.taken - latest.start.taken) < len(latest.lines)
         ):
             rest = Documents.of(list(latest.documents.texts())[used * self._each :]) if used else latest.documents
-            self._latest = Group(rest, latest.origins[used:], start, Counter())
+            self._latest = Group(rest, latest.lines[used:], start, Losses())
             yield self._latest
         for group in self._groups:
             self._latest = group

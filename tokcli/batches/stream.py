@@ -3,29 +3,32 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.batches import pytorch
+from tokcli.batches.corpus import Corpus
 from tokcli.batches.cursor import Cursor, Position
 from tokcli.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare
-from tokcli.batches.kinds import BatchKind, Corpus
+from tokcli.batches.kinds import BatchKind
 from tokcli.batches.state import State
+from tokcli.batches.task import EncodedGroup, GroupTask
+from tokcli.corpus.blocks import Stream
+from tokcli.corpus.losses import Losses
 from tokcli.errors import UsageError, plural, quote, require_range, warn
-from tokcli.execution.threads import ordered_map, thread_count
+from tokcli.execution.cpus import worker_count
+from tokcli.execution.task import LocalExecutor
 from tokcli.models.dropout import mix
-from tokcli.tasks.encode import Totals, warn_of_losses
-from tokcli.tasks.examples import ExampleMaker, Examples
+from tokcli.tasks.columns import SPELLED, ColumnTask
 from tokcli.tokenizer import Tokenizer
 
 Loaded = TypeVar("Loaded")
 
-_DEFAULT_THREADS = 2  # they outrun any model, and each has a word cache
+_DEFAULT_WORKERS = 2  # they outrun any model, and each has a word cache
 
 
 class _TrackedBatch(dict[str, NDArray[np.int64]]):
@@ -58,9 +61,9 @@ class Batches:
         self._changes = 0  # a running loop starts afresh from `_state` when this moves
         self._is_tracked = self._has_run = False
         self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
-        self._maker: tuple[tuple[int, ...], ExampleMaker] | None = None
-        self._current_maker()  # so that a bad option is refused at once
-        described = json.dumps([corpus.outline(), asdict(corpus.options)]).encode()
+        self._task: tuple[tuple[int, ...], ColumnTask] | None = None
+        self._current_task()  # so that a bad option is refused at once
+        described = json.dumps([corpus.outline(), corpus.options.described()]).encode()
         self._order = {
             "input": hashlib.sha256(described).hexdigest()[:16],
             "shuffle": shuffle,
@@ -112,8 +115,8 @@ class Batches:
         new = [tokenizer, target_tokenizer] if target_tokenizer else [tokenizer, *old[1:]]
         for before, after in ((old[0], new[0]), (old[-1], new[-1])):
             _require_extension(before, after)
-        self._kind.maker(new, self._seed)
-        self._tokenizers, self._maker = new, None
+        self._kind.task(new, self._seed)
+        self._tokenizers, self._task = new, None
         self._changes += 1
 
     def track(self, loader: Iterable[Loaded]) -> Iterator[Loaded]:
@@ -138,7 +141,7 @@ class Batches:
             self._is_tracked, self._start = False, State(self._start.epoch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_maker": None}
+        return vars(self) | {"_task": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -150,60 +153,55 @@ class Batches:
         return state._replace(workers=workers)
 
     def _batches(self, state: State, worker: int) -> Generator[dict[str, NDArray[np.int64]], None, None]:
-        totals, run, changes = Totals(), None, self._changes
+        losses, run, changes = Losses(), None, self._changes
         live: LiveFeed | None = None
         while run != (self._changes, os.getpid()):  # a forked child has none of the threads that were at work
             if changes != self._changes and self._state is self._start:
                 state, self._start = self._fitted(self._state, state.workers), State(self._state.epoch)
-            changes, maker = self._changes, self._current_maker()
+            changes, task = self._changes, self._current_task()
             run, start = (changes, os.getpid()), state.positions.get(worker, Position())
             if not self._is_repeatable:
-                live = live or LiveFeed(self._groups(maker, state, worker, start.place), maker.documents_each)
-            groups = live.groups(start.place) if live else self._groups(maker, state, worker, start.place)
-            with closing(Cursor(self._encoded(maker, groups), start, totals)) as cursor:
-                while run == (self._changes, os.getpid()) and (arrays := self._kind.next_batch(cursor, maker)):
+                live = live or LiveFeed(self._groups(task, state, worker, start.place), task.documents_each)
+            groups = live.groups(start.place) if live else self._groups(task, state, worker, start.place)
+            with closing(Cursor(self._encoded(task, groups, losses), start)) as cursor:
+                while run == (self._changes, os.getpid()) and (arrays := self._kind.next_batch(cursor, task)):
                     position = cursor.position
                     self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
                     if self._is_tracked:
                         arrays = _TrackedBatch(arrays)
                         arrays.origin = worker, state.workers, position
                     yield arrays
-        warn_of_losses(totals)
-        if totals.cut_off:
-            warn(f"max_length cut off {plural(totals.cut_off, 'token')}")
+        losses.warn(but=(SPELLED,))  # in a batch, no special token marks where a document ends
 
-    def _current_maker(self) -> ExampleMaker:
+    def _current_task(self) -> ColumnTask:
         epoch = self._state.epoch
-        key = os.getpid(), epoch if self._maker and self._maker[1].dropout else 0
-        if self._maker is None or self._maker[0] != key:
-            maker = self._kind.maker(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
-            self._maker = (os.getpid(), epoch if maker.dropout else 0), maker
-        return self._maker[1]
+        key = os.getpid(), epoch if self._task and self._task[1].dropout else 0
+        if self._task is None or self._task[0] != key:
+            task = self._kind.task(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
+            self._task = (os.getpid(), epoch if task.dropout else 0), task
+        return self._task[1]
 
-    def _groups(self, maker: ExampleMaker, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
-        readers, share = self._corpus.readers(), RankShare(worker, state.workers)
-        feed = Feed(readers, maker.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
-        return feed.groups(start, self._kind.boundary_finder(maker, self._corpus.options.errors))
+    def _groups(self, task: ColumnTask, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
+        readers, share = self._corpus.readers(task.pipeline), RankShare(worker, state.workers)
+        feed = Feed(readers, task.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
+        return feed.groups(start, self._kind.boundary_finder(task, self._corpus.options.errors))
 
-    def _encoded(self, maker: ExampleMaker, groups: Iterator[Group]) -> Generator[tuple[Group, Examples], None, None]:
-        def new_worker() -> Callable[[Group], tuple[Group, Examples]]:
-            make = maker.new_worker()
+    def _encoded(
+        self, task: ColumnTask, groups: Iterator[Group], losses: Losses
+    ) -> Generator[EncodedGroup, None, None]:
+        task.located.intersection_update(losses.first)
+        task.located.add(SPELLED)
+        with closing(LocalExecutor(self._workers()).map(GroupTask(task), [Stream(groups)])) as encoded:
+            for group in encoded:
+                losses.update(group.columns.totals.losses)
+                task.located.update(losses.first)
+                yield group
 
-            def work(group: Group) -> tuple[Group, Examples]:
-                def place(document: int) -> str:
-                    return "{} {}".format(*group.origins[document // maker.documents_each])
-
-                return group, make(group.documents, place, group.start.number + group.start.taken)
-
-            return work
-
-        return ordered_map(new_worker, groups, self._threads(maker))
-
-    def _threads(self, maker: ExampleMaker) -> int:
+    def _workers(self) -> int:
         """An iterable is drawn on the caller's thread, since a database cursor or the like may belong to it."""
         if self._corpus.items is not None or not self._is_repeatable or (self._jobs is None and pytorch.worker()):
             return 1
-        return maker.threads(self._jobs or min(thread_count(None, is_compiled=True), _DEFAULT_THREADS))
+        return self._jobs or min(worker_count(None), _DEFAULT_WORKERS)
 
 
 def _require_extension(old: Tokenizer, new: Tokenizer) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import os
 import signal
 import sys
@@ -9,7 +10,8 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokcli.errors import TokcliError, TokcliWarning, UsageError
+from tokcli.errors import TokcliError, TokcliWarning, UsageError, logging_warnings
+from tokcli.keywords import spelling_options
 
 if TYPE_CHECKING:
     from tokcli.cli.options import Command
@@ -24,6 +26,7 @@ class _TerminatedError(BaseException):
 def main() -> NoReturn:
     # Loading a vocabulary makes 100,000s of objects and no cycles; looking for some would double its time.
     gc.set_threshold(1_000_000)
+    _occupy_closed_streams()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
@@ -51,22 +54,55 @@ def _run(arguments: list[str]) -> int:
     warnings.simplefilter("always", TokcliWarning)
     warnings.showwarning = show_warning
     try:
-        command = command_named(arguments[0]).parse(arguments[1:]) if arguments and arguments[0] in COMMANDS else None
-        if command is None:
-            from tokcli.cli.typer_app import parse
-
-            parsed = parse({name: command_named(name) for name in COMMANDS}, arguments)
-            if isinstance(parsed, int):
-                return parsed
-            command = parsed
-        command.run()
+        with spelling_options("flags"), logging_warnings():
+            command = _parse(arguments)
+            if isinstance(command, int):
+                return command
+            command.run()
     except TokcliError as error:
         say(f"tokcli: error: {error}")
         return 2 if isinstance(error, UsageError) else 1
+    except FileNotFoundError:
+        if _has_working_directory():
+            raise
+        say("tokcli: error: the working directory has been deleted; change to one that exists")
+        return 1
     except MemoryError:
         say("tokcli: error: out of memory; use fewer --jobs or a smaller input")
         return 1
     return 0
+
+
+def _parse(arguments: list[str]) -> "Command | int":
+    """Return the command to run; or an exit status, if there was only help or a usage error to show."""
+    if arguments and arguments[0] in COMMANDS and (command := command_named(arguments[0]).parse(arguments[1:])):
+        return command
+    from tokcli.cli.typer_app import parse
+    from tokcli.storage.output import reporting_failure
+
+    with reporting_failure("<stdout>"):
+        parsed = parse({name: command_named(name) for name in COMMANDS}, arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    return parsed
+
+
+def _occupy_closed_streams() -> None:
+    """The next file to be opened would get a closed stream's number, and with it the text meant for that stream."""
+    for number in (0, 1, 2):
+        try:
+            os.fstat(number)
+        except OSError:
+            # Opened the wrong way round, stdin and stdout still fail when they are used.
+            os.open(os.devnull, os.O_RDONLY if number == 1 else os.O_WRONLY)
+    sys.stderr = sys.stderr or io.StringIO()  # `print` would fall back on stdout
+
+
+def _has_working_directory() -> bool:
+    try:
+        return bool(os.getcwd())
+    except FileNotFoundError:
+        return False
 
 
 def command_named(name: str) -> "type[Command]":

@@ -1,10 +1,18 @@
 """Options, declared once as the attributes of each command's class."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from tokcli.errors import quote, warn
+
+Settings = TypeVar("Settings")
 
 MACHINES = "Many machines"
 _SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES)
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
+_FOR_REPEATED_FIELD = "a document is one field until there is a --template, so join them in the file"
 
 
 class Option(NamedTuple):
@@ -49,14 +57,26 @@ class Command:
 
     examples: ClassVar[Sequence[str]] = ()
 
-    jobs: int | None = option("-j", "--jobs", kind=int, metavar="N", help="Threads. Default: the usable CPUs.")
+    jobs: int | None = option(
+        "-j", "--jobs", kind=int, metavar="N", help="Threads or processes. Default: the usable CPUs."
+    )
     quiet: bool = option("-q", "--quiet", kind=bool, help="Print only warnings and errors.")
+    strict: bool = option("--strict", kind=bool, help="Fail at any warning, and replace no output.")
+    summary: str | None = option("--summary", metavar="FILE", help="Write the figures and warnings as JSON.")
 
     def __init__(self, **values: Any) -> None:
         vars(self).update({name: spec.default for name, spec in self.declared().items()} | values)
 
     def run(self) -> None:
         raise NotImplementedError
+
+    def settings(self, kind: Callable[..., Settings], **others: Any) -> Settings:
+        """Make a job's settings of the options that have its fields' names, and of `others`."""
+        names = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
+        values = {name: value for name, value in vars(self).items() if name in names}
+        for name in values.keys() & {"separator", "delimiter"}:
+            values[name] = values[name] and re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], values[name])
+        return kind(**values | others)
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
@@ -77,6 +97,7 @@ class Command:
         """An ordinary command line, without typer, which takes 0.3 s to start. None leaves it to typer."""
         by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
         values: dict[str, Any] = {}
+        repeats: dict[str, str] = {}
         remaining = iter(arguments)
         for argument in remaining:
             is_flag = argument.startswith("-") and argument != "-"
@@ -92,5 +113,10 @@ class Command:
                 return None
             if spec.choices and value not in spec.choices:
                 return None
+            if not spec.is_repeatable and values.get(name, value) != value:
+                repeats[name] = f"{flag} is given more than once, and only the last, {quote(value)}, counts; "
+                repeats[name] += _FOR_REPEATED_FIELD if name == "field" else "give it once"
             values[name] = (*values.get(name, ()), value) if spec.is_repeatable else value
+        for message in repeats.values():
+            warn(message)
         return cls(**values)

@@ -1,10 +1,9 @@
-"""The flags of tokcli train, and which of them go together."""
+"""The flags of tokcli train."""
 
 from collections.abc import Sequence
 
 from tokcli.cli.options import MACHINES, option
 from tokcli.cli.shared_options import Distributes, ReadsText, SetsRoles
-from tokcli.errors import UsageError
 from tokcli.pipeline.presets import PRESETS
 from tokcli.training.options import MODELS, NORMAL_FORMS
 
@@ -84,14 +83,3 @@ class TrainOptions(Distributes, SetsRoles, ReadsText):
     save_counts: str | None = option(
         "--save-counts", metavar="FILE", group=MACHINES, help="Stop after counting; train takes FILE as its input."
     )
-
-    def check_flags(self) -> None:
-        counts_apart = self.ray is not None or self.save_counts is not None
-        if self.max_words is not None and self.divides_input:
-            raise UsageError(
-                "--max-words drops words by their counts in the whole corpus; leave it out with --slice and --ray"
-            )
-        if self.dictionary_for is not None and counts_apart:
-            raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
-        if self.save_counts is not None and self.output is not None:
-            raise UsageError("--save-counts writes no tokenizer; leave out -o")

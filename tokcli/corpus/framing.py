@@ -1,14 +1,13 @@
-"""Chunks of bytes to blocks that end where a document ends, or where a long one may be parted."""
+"""Cutting a stream into blocks that end where a document ends, or where a long one may be parted."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
 from typing import NamedTuple
 
+from tokcli.corpus.blocks import RawBlock
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
-from tokcli.storage.chunks import peek, tells_apart
+from tokcli.storage.chunks import peek
 
 # Where near its end this much of a document may be parted, or 0 for nowhere.
 FindBoundary = Callable[[bytes], int]
@@ -16,18 +15,6 @@ FindBoundary = Callable[[bytes], int]
 MAX_RECORD_BYTES = 256 << 20
 LINE_END_SAMPLE = 1 << 16
 _BOUNDARY_CONTEXT = 1 << 14
-
-
-class Block(NamedTuple):
-    """Whole documents; or, alone in its block, one part of a long one."""
-
-    name: str
-    line: int
-    offset: int
-    data: bytes
-    resumes: bool = False
-    continues: bool = False
-    lines_before: Callable[[], int] = int  # to be added to `line`, where the file was not read from its start
 
 
 class Delimiter(NamedTuple):
@@ -60,13 +47,6 @@ def too_large(name: str, line: int, offset: int) -> InputError:
     )
 
 
-def drop_bom(chunks: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
-    """The size of a leading BOM, and what follows it."""
-    head, chunks = peek(chunks, tells_apart([codecs.BOM_UTF8]))
-    rest = next(chunks).removeprefix(codecs.BOM_UTF8)
-    return len(head) - len(rest), chain([rest], chunks)
-
-
 def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Where the first 64 KiB hold no LF, a lone CR ends a line too; it becomes an LF."""
     head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) >= LINE_END_SAMPLE)
@@ -80,16 +60,10 @@ def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def blocks(
-    chunks: Iterator[bytes],
-    name: str,
-    offset: int,
-    delimiter: Delimiter,
-    find_boundary: FindBoundary,
-    size: int,
-    lines_before: Callable[[], int] = int,
-) -> Iterator[Block]:
-    """Documents go on as soon as they have come. Only the last may lack its delimiter."""
-    held = _Held(name, offset, lines_before)
+    chunks: Iterator[bytes], blank: RawBlock, delimiter: Delimiter, find_boundary: FindBoundary, size: int
+) -> Iterator[RawBlock]:
+    """Yield documents as soon as they have come. `blank` is a block with no data, at the place of the first."""
+    held = _Held(blank)
     next_try = size
     for chunk in chunks:
         overlap = held.tail(delimiter.reach)
@@ -114,14 +88,29 @@ def blocks(
         yield held.release(b"", 0)
 
 
+def scanned_blocks(
+    chunks: Iterator[bytes], blank: RawBlock, find_end: Callable[[bytes], int]
+) -> Iterator[tuple[RawBlock, bool]]:
+    """Yield blocks of records whose ends can be found only by scanning from a record's start, and which is the last."""
+    held, next_try = _Held(blank), 0
+    for chunk in chunks:
+        # A long record is scanned again only when it has doubled, which keeps the cost linear.
+        if held.size + len(chunk) >= min(next_try, MAX_RECORD_BYTES):
+            data = held.tail(held.size) + chunk
+            next_try = 2 * len(data) * (len(data) > _BOUNDARY_CONTEXT)
+            if end := find_end(data):
+                yield held.release(chunk, end - held.size), False
+                next_try = 0
+                continue
+        held.add(chunk)
+    yield held.release(b"", 0), True
+
+
 class _Held:
     """The bytes that have been read and not yet handed on."""
 
-    def __init__(self, name: str, offset: int, lines_before: Callable[[], int]) -> None:
-        self._name = name
-        self._lines_before = lines_before
-        self._line = 1
-        self._offset = offset
+    def __init__(self, blank: RawBlock) -> None:
+        self._blank, self._line, self._offset = blank, blank.line, blank.offset
         self._bytes = bytearray()
         self.resumes = False
 
@@ -135,16 +124,18 @@ class _Held:
     def add(self, chunk: bytes) -> None:
         self._bytes += chunk
         if self.size > MAX_RECORD_BYTES:
-            raise too_large(self._name, self._lines_before() + self._line, self._offset)
+            raise too_large(self._blank.name, self._blank.lines_before() + self._line, self._offset)
 
-    def release(self, chunk: bytes, end: int, *, continues: bool = False) -> Block:
+    def release(self, chunk: bytes, end: int, *, continues: bool = False) -> RawBlock:
         """All that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
         if end < 0:
             chunk = self.tail(-end) + chunk
             del self._bytes[end:]
             end = 0
         data = b"".join((self._bytes, memoryview(chunk)[:end]))
-        block = Block(self._name, self._line, self._offset, data, self.resumes, continues, self._lines_before)
+        block = RawBlock(
+            *self._blank[:3], data, self._offset, self._line, self._blank.lines_before, self.resumes, continues
+        )
         self._line += count_lines(data)
         self._offset += len(data)
         self._bytes = bytearray(memoryview(chunk)[end:])

@@ -1,17 +1,35 @@
 """How input is to be read."""
 
 import codecs
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypedDict
 
+from tokcli.corpus.sources import COLUMNAR_SUFFIXES
 from tokcli.errors import UsageError, quote, require_choice
 
-RECORD_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
+RECORD_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
 INPUT_FORMATS = ("text", *RECORD_FORMATS, "raw")
 UNITS = ("line", "paragraph", "file")
 ERROR_POLICIES = ("strict", "replace", "skip", "bytes")
 DEFAULT_FIELD = "text"
-BLOCK_SIZE = 1 << 20
+# A record that is a conversation has its messages in one of the first three.
+CONVERSATION_FIELDS = (
+    "messages",
+    "conversations",
+    "conversation",
+    "system",
+    "tools",
+    "documents",
+    "chat_template_kwargs",
+)
+BLOCK_SIZE = 1 << 19
+# Saved batch positions and the result of --max-words count blocks of this size, so it can never change.
+COUNTED_BLOCK_SIZE = 1 << 20
+
+_FORMAT_OF_SUFFIX = (
+    {f".{name}": name for name in RECORD_FORMATS} | COLUMNAR_SUFFIXES | {".ndjson": "jsonl", ".tab": "tsv"}
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,7 @@ class ReadOptions:
     block_size: int = BLOCK_SIZE
     target_field: str | None = None  # each record then gives two documents: its field, and this one
     whole_records: bool = False  # each record's document is its JSON, or that of its field if one is named
+    delimiter: str | None = None  # of a table; None leaves it to the first lines
 
     @classmethod
     def chosen(cls, *, unit: str | None, default_unit: str = "line", **options: Any) -> "ReadOptions":
@@ -40,6 +59,8 @@ class ReadOptions:
         require_choice("error policy", self.errors, ERROR_POLICIES)
         if "" in (self.separator, self.field, self.target_field):
             raise UsageError("--separator and --field cannot be empty; give some text")
+        if self.delimiter is not None and not re.fullmatch(r"[!#-~\t]", self.delimiter):
+            raise UsageError(f"--delimiter cannot be {quote(self.delimiter)}; give one ASCII character, such as ';'")
         if self.encoding is None:
             return
         try:
@@ -48,6 +69,22 @@ class ReadOptions:
             raise UsageError(f"unknown encoding {quote(self.encoding)}; give one such as utf-8 or cp1252") from None
         if self.errors == "bytes" and codecs.lookup(self.encoding).name != "utf-8":
             raise UsageError("--errors bytes passes bytes through as they are; leave out --encoding")
+
+    def in_blocks_of(self, size: int) -> "ReadOptions":
+        return replace(self, block_size=size)
+
+    def format_of(self, suffix: str) -> str:
+        return self.input_format or _FORMAT_OF_SUFFIX.get(suffix, "jsonl" if self.whole_records else "text")
+
+    def described(self) -> dict[str, Any]:
+        """Return the options as manifests and batch positions store them. One that is newer appears only if set."""
+        return {name: value for name, value in asdict(self).items() if name != "delimiter" or value}
+
+    @property
+    def takes_binary(self) -> bool:
+        """Whether a file with NULs in it is expected."""
+        is_wide = bool(self.encoding) and b"\0" in "a".encode(self.encoding or "")
+        return is_wide or self.input_format in ("raw", *COLUMNAR_SUFFIXES.values())
 
     @property
     def fields(self) -> tuple[str | None, ...]:
@@ -66,6 +103,7 @@ class ReadingOptions(TypedDict, total=False):
     separator: str
     field: str | int
     header: bool
+    delimiter: str
     encoding: str
     errors: str
 

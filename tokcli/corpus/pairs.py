@@ -1,15 +1,17 @@
-"""Parallel text from two files, read side by side. In a batch of pairs, each source is followed by its target."""
+"""Parallel text from two files, read side by side. In a block of pairs, each source is followed by its target."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tokcli.corpus.batch import Batch, Repairs, Task
+from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
+from tokcli.corpus.listing import open_sources
+from tokcli.corpus.losses import Location, Loss, Losses
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import format_of, read
+from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, UsageError, plural
 from tokcli.kernels.blocks import Documents, is_utf8
+from tokcli.keywords import respelled
 
 
 def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
@@ -18,25 +20,42 @@ def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
     return source, replace(source, field=options.target_field or options.field)
 
 
-def check_sides(sources: Sequence[Source], targets: Sequence[Source]) -> None:
+def open_pairs(
+    paths: Sequence[str], target_paths: Sequence[str], globs: Sequence[str], options: ReadOptions
+) -> list[Source]:
+    """List both sides. The targets are the second half of the result."""
+    sources, targets = map(open_sources, (paths, target_paths), (globs, globs), side_options(options))
     if len(sources) != len(targets):
         counts = f"{plural(len(sources), 'source file')} and {plural(len(targets), 'target file')}"
         raise UsageError(f"there are {counts}; give one target for each source, in the same order")
     if sum(source.path is None for source in (*sources, *targets)) > 1:
         raise UsageError("only one side can come from stdin; name a file for the other")
+    return sources + targets
 
 
-def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator[Task]:
+def file_pairs(sources: Sequence[Source]) -> Iterator[tuple[Source, Source]]:
+    return zip(sources[: len(sources) // 2], sources[len(sources) // 2 :], strict=True)
+
+
+def pair_places(sources: Sequence[Source], options: ReadOptions) -> Iterator[Place]:
+    for pair in file_pairs(sources):
+        yield Stream(read_pairs(*pair, options), is_live=not all(side.is_repeatable for side in pair))
+
+
+def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator[ParsedBlock]:
     sides = [_Side(*arguments) for arguments in zip((source, target), side_options(options), strict=True)]
     while count := min([side.fill() for side in sides]):
-        lines = sides[0].lines[:count]
-        pairs = zip(lines, *(side.take(count) for side in sides), strict=True)
-        kept = [pair for pair in pairs if options.errors != "skip" or (is_utf8(pair[1]) and is_utf8(pair[2]))]
-        repairs: Repairs = sum((side.take_repairs() for side in sides), Counter())
-        repairs["skipped", "bad pair"] += count - len(kept)
+        kept, losses = [], Losses()
+        for side in sides:
+            losses.update(side.take_losses())
+        for pair in zip(sides[0].lines[:count], *(side.take(count) for side in sides), strict=True):
+            if options.errors != "skip" or (is_utf8(pair[1]) and is_utf8(pair[2])):
+                kept.append(pair)
+            else:
+                losses.add(Loss("skipped {}", "bad pair"), 1, Location(source.name, pair[0]))
         documents = Documents.of([text for pair in kept for text in pair[1:]])
-        places = [pair[0] for pair in kept for _ in sides]
-        yield Batch(documents, source.name, places, len(documents.data) + 2 * count, repairs).as_task()
+        origin = Origin(source.name, [pair[0] for pair in kept for _ in sides], source.input)
+        yield ParsedBlock(documents, (origin,), len(documents.data) + 2 * count, losses)
     if any(side.texts for side in sides):
         first, second = (plural(side.count_all(), "line" if side.is_by_line else "document") for side in sides)
         raise InputError(f"{source.name} has {first} and {target.name} has {second}; make them line up")
@@ -44,28 +63,29 @@ def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator
 
 class _Side:
     def __init__(self, source: Source, options: ReadOptions) -> None:
-        is_text = format_of(source, options) in ("text", "raw")
+        is_text = options.format_of(source.suffix) in ("text", "raw")
         self.is_by_line = is_text and options.unit == "line" and options.separator is None
         self._skips = options.errors == "skip"
         # A broken record cannot be skipped, since its partner would have no place.
-        self._tasks = read([source], replace(options, errors="bytes") if self._skips else options)
+        self._blocks = Reader(replace(options, errors="bytes") if self._skips else options).blocks(source)
         self.texts: list[bytes] = []
         self.lines: list[int] = []
-        self._repairs: Repairs = Counter()
+        self._losses = Losses()
         self._taken = 0
 
     def fill(self) -> int:
-        while not self.texts and (batch := self._next_batch()):
-            self.texts, self.lines = list(batch.documents.texts()), list(batch.lines)
-            self._repairs += Counter() if self._skips else batch.repairs
+        while not self.texts and (block := self._next_block()):
+            self.texts = list(block.documents.texts())
+            self.lines = [line for origin in block.origins for line in origin.lines]
+            self._losses.update(Losses() if self._skips else block.losses)
         return len(self.texts)
 
-    def _next_batch(self) -> Batch | None:
+    def _next_block(self) -> ParsedBlock | None:
         try:
-            task = next(self._tasks, None)
-            return task and task()
+            block = next(self._blocks, None)
+            return None if block is None else block.parse()
         except InputError as error:
-            raise InputError(str(error).replace(", or use --errors skip", "")) from None
+            raise InputError(str(error).replace(respelled(", or use --errors skip"), "")) from None
 
     def take(self, count: int) -> list[bytes]:
         taken = self.texts[:count]
@@ -73,9 +93,9 @@ class _Side:
         self._taken += count
         return taken
 
-    def take_repairs(self) -> Repairs:
-        repairs, self._repairs = self._repairs, Counter()
-        return repairs
+    def take_losses(self) -> Losses:
+        losses, self._losses = self._losses, Losses()
+        return losses
 
     def count_all(self) -> int:
         while count := self.fill():

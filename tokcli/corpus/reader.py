@@ -1,198 +1,197 @@
-"""The one reader that training and encoding share.
+"""The one reader that every job shares. It divides sources into places, whose blocks workers read and parse."""
 
-Framing is serial, and threads take turns at it. Each block comes as a task that checks and parses it, and for a
-plain file reads it too, which any thread may run.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
-from tokcli.corpus.batch import Batch, Task
-from tokcli.corpus.framing import (
-    BLANK_LINE,
-    LINE_END,
-    NO_DELIMITER,
-    Block,
-    Delimiter,
-    FindBoundary,
-    blocks,
-    drop_bom,
-    no_boundary,
-    with_line_feeds,
-)
+from tokcli.corpus.blocks import Block, Place, RawBlock, Stream
+from tokcli.corpus.framing import LINE_END, NO_DELIMITER, Delimiter, FindBoundary, blocks, no_boundary, with_line_feeds
+from tokcli.corpus.listing import pair_needs_records
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
-from tokcli.corpus.plain_files import PlainFile, plain_file
-from tokcli.corpus.readers.json_records import has_json_lines, looks_like_json_lines, parse_json_lines
-from tokcli.corpus.readers.text import parse_delimited, parse_document, parse_lines, separator_delimiter
-from tokcli.corpus.sources import COUNTS_MARK, Source, Span, open_paths
-from tokcli.errors import InputError, UsageError, warn
+from tokcli.corpus.ranges import PlainFile, plain_head
+from tokcli.corpus.readers.json_lines import has_json_lines, looks_like_json_lines, parse_json_lines
+from tokcli.corpus.readers.text import delimiter_of, parse_delimited, parse_document, parse_lines
+from tokcli.corpus.small_files import is_small, shared_blocks
+from tokcli.corpus.sources import (
+    COLUMNAR_SUFFIXES,
+    COUNTS_MARK,
+    HEAD_SIZE,
+    LFS_MARK,
+    Source,
+    is_binary,
+    refuse_lfs_pointer,
+)
+from tokcli.errors import InputError, warn
+from tokcli.storage.archives import TAR_HEAD_SIZE, ZIP_MARKS, is_tar
 from tokcli.storage.chunks import peek, tells_apart
 from tokcli.storage.compression import decompressed
-from tokcli.storage.text import as_utf8
+from tokcli.storage.text import BOM, as_utf8, drop_bom
 
-_FORMAT_OF_SUFFIX = {f".{name}": name for name in RECORD_FORMATS} | {
-    ".ndjson": "jsonl",
-    ".tab": "tsv",
-    ".pq": "parquet",
-}
+_FILE_COST = 256  # bytes that each small file counts for beyond its own, so that a run of empty ones ends too
 
 
-def format_of(source: Source, options: ReadOptions) -> str:
-    return options.input_format or _FORMAT_OF_SUFFIX.get(source.suffix, "jsonl" if options.whole_records else "text")
+class _Layout(NamedTuple):
+    """How text or JSON Lines is cut into blocks."""
+
+    blank: RawBlock  # a block with no data, at the offset where the text starts
+    delimiter: Delimiter
+    find_boundary: FindBoundary
 
 
-def open_sources(
-    paths: Sequence[str], globs: Sequence[str], options: ReadOptions, *, takes_counts: bool = False
-) -> list[Source]:
-    is_wide = bool(options.encoding) and b"\0" in "a".encode(options.encoding or "")
-    sources = open_paths(
-        paths, globs, takes_binary=is_wide or options.input_format in ("raw", "parquet"), takes_counts=takes_counts
-    )
-    check_formats(sources, options)
-    return sources
+class Reader:
+    def __init__(self, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False):
+        """`find_boundary` says where a long document may be parted. With `keep_lf`, a line keeps its line end."""
+        self._options, self._find_boundary, self._keep_lf = options, find_boundary, keep_lf
 
+    def places(self, sources: Sequence[Source]) -> Iterator[Place]:
+        """Divide the sources so that as many workers as possible can read at once."""
+        options = self._options
+        for are_small, group in groupby(sources, lambda source: source.is_repeatable and is_small(source, options)):
+            if are_small:
+                yield from (Stream(self.shared_blocks(run)) for run in _runs(group, options.block_size))
+            else:
+                yield from (place for source in group for place in self._places_of(source))
 
-def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
-    """What can be found wrong before anything is read."""
-    formats = {format_of(source, options): source for source in sources}
-    if options.field is not None and not options.target_field and not formats.keys() & set(RECORD_FORMATS):
-        raise UsageError(
-            "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
-        )
-    if options.target_field and (plain := formats.get("text") or formats.get("raw")):
-        raise UsageError(f"a pair of fields needs records, and {plain.name} is plain text; give its input format")
-    if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
-        raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
-    if options.header is not None and not formats.keys() & {"csv", "tsv"}:
-        raise UsageError("--header is for CSV and TSV; leave it out, or add --input-format csv")
-    if "parquet" in formats:
-        from tokcli.corpus.readers.parquet import require_pyarrow
+    def shared_blocks(self, sources: Iterable[Source]) -> Iterator[Block]:
+        return shared_blocks(sources, self._options, self.blocks, keep_lf=self._keep_lf)
 
-        require_pyarrow(formats["parquet"].name)
-
-
-def read(
-    sources: Sequence[Source],
-    options: ReadOptions,
-    find_boundary: FindBoundary = no_boundary,
-    *,
-    for_training: bool = False,
-    in_any_blocks: bool = False,
-) -> Iterator[Task]:
-    """With `in_any_blocks`, a large plain file's tasks do their own reading, in blocks that differ from a pipe's."""
-    for source in sources:
-        kind = format_of(source, options)
-        framer = _Framer(source, options, in_any_blocks)
-        if kind == "parquet":
-            from tokcli.corpus.readers.parquet import parquet_batches
-
-            yield from (batch.as_task() for batch in parquet_batches(source, options))
-        elif kind in RECORD_FORMATS:
-            yield from _record_tasks(framer, kind)
-        else:
-            yield from _text_tasks(framer, find_boundary, is_raw=kind == "raw", keep_lf=for_training)
-
-
-def read_texts(texts: Iterable[bytes], name: str, errors: str) -> Iterator[Task]:
-    for text in texts:
-        yield partial(parse_document, Block(name, 1, 0, text), errors)
-
-
-class _Framer:
-    """One source on its way to blocks."""
-
-    def __init__(self, source: Source, options: ReadOptions, in_any_blocks: bool) -> None:
-        self.source, self.options = source, options
-        self.chunks = source.chunks(options.block_size)
-        self.offset = source.span.start if source.span else 0
-        self.is_at_start = not self.offset
-        is_large = (source.size or 0) > 2 * options.block_size
-        self._shares_reading = in_any_blocks and is_large and not source.is_checksummed
-
-    def decode(self, *, is_raw: bool = False) -> None:
-        if self.source.is_decoded or not self.is_at_start:
+    def blocks(self, source: Source) -> Iterator[Block]:
+        """Read one source from its start to its end."""
+        options, kind = self._options, self._options.format_of(source.suffix)
+        chunks = source.chunks(options.block_size)
+        if source.span and source.span.start:
+            yield from self._framed(source, chunks, self._layout(source, kind, source.span.start))
             return
-        if not is_raw:
-            chunks = decompressed(self.chunks, self.source.name, self.options.block_size)
-            head, self.chunks = peek(chunks, tells_apart([COUNTS_MARK]))
-            if head.startswith(COUNTS_MARK):
-                raise InputError(f"{self.source.name} holds word counts, not text; give them to train, as a file")
-        encoding = self.options.encoding or ("utf-8" if is_raw else None)
-        self.chunks = as_utf8(self.chunks, self.source.name, encoding, strict=self.options.errors == "strict")
+        if kind != "raw" and not source.is_decoded:
+            head, chunks = peek(decompressed(chunks, source.name, options.block_size), _is_told)
+            if head[:4] in ZIP_MARKS or is_tar(head):
+                from tokcli.corpus.members import members
 
-    def prepare_lines(self) -> None:
-        if self.is_at_start:
-            self.offset, chunks = drop_bom(self.chunks)
-            self.chunks = with_line_feeds(chunks)
+                yield from self.shared_blocks(members(source, head, chunks, options))
+                return
+            self._check_head(source, kind, head)
+        if kind in COLUMNAR_SUFFIXES.values():
+            from tokcli.corpus.readers.arrow import columnar_blocks
 
-    def tasks(
-        self, parse: Callable[[Block], Batch], delimiter: Delimiter, find_boundary: FindBoundary
-    ) -> Iterator[Task]:
-        source, size = self.source, self.options.block_size
-        span = source.span or Span(0, source.size or 0)
+            yield from columnar_blocks(source, chunks, kind, options)
+            return
+        if not source.is_decoded:
+            encoding = options.encoding or ("utf-8" if kind == "raw" else None)
+            chunks = as_utf8(chunks, source.name, encoding, strict=options.errors == "strict")
+        yield from self._text_blocks(source, kind, chunks)
 
-        def run(load: Callable[[], Block]) -> Batch:
-            block = load()
-            block = block._replace(resumes=block.resumes or span.resumes, continues=block.continues or span.continues)
-            return parse(block)._replace(lines_before=block.lines_before)
+    def _text_blocks(self, source: Source, kind: str, chunks: Iterator[bytes]) -> Iterator[Block]:
+        options, offset = self._options, 0
+        if kind == "text":
+            head, chunks = peek(chunks, lambda head: True)
+            self._warn_if_records(source, head)
+        if self._has_lines(kind):
+            offset, chunks = drop_bom(chunks)
+            chunks = with_line_feeds(chunks)
+        layout = self._layout(source, kind, offset)
+        if kind in ("csv", "tsv"):
+            from tokcli.corpus.readers.tables import table_blocks
 
-        loads: Iterator[Callable[[], Block]]
-        if (
-            self._shares_reading
-            and (delimiter is LINE_END or delimiter is NO_DELIMITER)
-            and (file := plain_file(source, self.options))
-        ):
-            next(self.chunks)  # the first bytes may be worth a warning
-            loads = file.blocks(self.offset, span.end, delimiter, find_boundary, size)
-        else:
-            before = int if self.is_at_start else PlainFile(source).lines_before(self.offset)
-            found = blocks(self.chunks, source.name, self.offset, delimiter, find_boundary, size, before)
-            loads = (block._replace for block in found)
-        return (partial(run, load) for load in loads)
+            return table_blocks(chunks, layout.blank, options, is_tsv=kind == "tsv")
+        if kind in RECORD_FORMATS and not source.span:
+            is_by_line, chunks = has_json_lines(chunks)
+            if not is_by_line:
+                from tokcli.corpus.readers.json_values import json_blocks
 
+                return json_blocks(chunks, layout.blank, options)
+        return self._framed(source, chunks, layout)
 
-def _record_tasks(framer: _Framer, kind: str) -> Iterator[Task]:
-    name, options = framer.source.name, framer.options
-    framer.decode()
-    framer.prepare_lines()
-    if kind in ("csv", "tsv"):
-        from tokcli.corpus.readers.tables import table_batches
+    def _framed(self, source: Source, chunks: Iterator[bytes], layout: _Layout) -> Iterator[Block]:
+        span = source.span
+        blank = layout.blank._replace(lines_before=source.lines_before(span.start)) if span else layout.blank
+        for block in blocks(chunks, blank, layout.delimiter, layout.find_boundary, self._options.block_size):
+            if span:
+                block = block._replace(
+                    resumes=block.resumes or span.resumes, continues=block.continues or span.continues
+                )
+            yield block
 
-        batches = table_batches(framer.chunks, name, framer.offset, options, is_tsv=kind == "tsv")
-        return (batch.as_task() for batch in batches)
-    is_by_line, framer.chunks = (True, framer.chunks) if framer.source.span else has_json_lines(framer.chunks)
-    if is_by_line:
-        return framer.tasks(partial(parse_json_lines, options=options), LINE_END, no_boundary)
-    from tokcli.corpus.readers.json_values import json_batches
+    def _places_of(self, source: Source) -> Iterable[Place]:
+        options, kind = self._options, self._options.format_of(source.suffix)
+        if kind == "parquet" and source.file and source.is_repeatable and source.file.read(0, 4) == b"PAR1":
+            from tokcli.corpus.readers.arrow import parquet_places
 
-    return (batch.as_task() for batch in json_batches(framer.chunks, name, framer.offset, options))
+            return parquet_places(source, options)
+        head = plain_head(source, options) if kind in ("text", "raw", "json", "jsonl") else None
+        if head is None or not (kind in ("text", "raw") or source.span or holds_json_lines(source)):
+            return [Stream(self.blocks(source), is_live=not source.is_repeatable)]
+        offset = source.span.start if source.span else 0
+        if not offset and kind != "raw":
+            self._check_head(source, kind, head)
+            offset = len(BOM) * (self._has_lines(kind) and head.startswith(BOM))
+            if kind == "text":
+                self._warn_if_records(source, head)
+        return PlainFile(source, *self._layout(source, kind, offset), options.block_size).ranges()
 
+    def _has_lines(self, kind: str) -> bool:
+        """A file that is one document, or is read raw, keeps its BOM and its CRs."""
+        return kind in RECORD_FORMATS or (kind == "text" and not self._options.reads_whole_files)
 
-def _text_tasks(framer: _Framer, find_boundary: FindBoundary, *, is_raw: bool, keep_lf: bool) -> Iterator[Task]:
-    source, options, errors = framer.source, framer.options, framer.options.errors
-    framer.decode(is_raw=is_raw)
-    if not options.input_format and source.suffix != ".txt" and framer.is_at_start:
-        head, framer.chunks = peek(framer.chunks, lambda head: True)
-        if looks_like_json_lines(head):
-            warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
-    delimiter = delimiter_of(options, is_raw=is_raw)
-    if delimiter is NO_DELIMITER:
-        return framer.tasks(partial(parse_document, errors=errors), delimiter, find_boundary)
-    if not is_raw:
-        framer.prepare_lines()
-    if errors == "skip":
-        find_boundary = no_boundary  # a document has to be seen whole before any of it is written
-
-    def parse(block: Block) -> Batch:
+    def _layout(self, source: Source, kind: str, offset: int) -> _Layout:
+        options, is_raw = self._options, kind == "raw"
+        blank = RawBlock(source.name, partial(parse_json_lines, options=options), source.input, offset=offset)
+        if kind in RECORD_FORMATS:
+            return _Layout(blank, LINE_END, no_boundary)
+        if options.target_field:
+            raise pair_needs_records(source.name)
+        delimiter, errors = delimiter_of(options, is_raw=is_raw), options.errors
+        if delimiter is NO_DELIMITER:
+            return _Layout(
+                blank._replace(parser=partial(parse_document, errors=errors)), delimiter, self._find_boundary
+            )
         if delimiter is LINE_END:
-            return parse_lines(block, errors, keep_cr=is_raw, keep_lf=keep_lf)
-        is_first = framer.is_at_start and block.offset == framer.offset
-        return parse_delimited(block, errors, delimiter, keep_cr=is_raw, is_first=is_first)
+            parser = partial(parse_lines, errors=errors, keep_cr=is_raw, keep_lf=self._keep_lf)
+        else:
+            start = None if source.span and source.span.start else offset
+            parser = partial(parse_delimited, options=options, keep_cr=is_raw, text_start=start)
+        # To be skipped, a document has to be seen whole before any of it is written.
+        return _Layout(
+            blank._replace(parser=parser), delimiter, no_boundary if errors == "skip" else self._find_boundary
+        )
 
-    return framer.tasks(parse, delimiter, find_boundary)
+    def _check_head(self, source: Source, kind: str, head: bytes) -> None:
+        refuse_lfs_pointer(source.name, head)
+        if head.startswith(COUNTS_MARK):
+            raise InputError(f"{source.name} holds word counts, not text; give them to train, as a file")
+        expects_nul = self._options.encoding or "\0" in (self._options.separator or "")
+        if is_binary(head[:HEAD_SIZE]) and not expects_nul and kind not in COLUMNAR_SUFFIXES.values():
+            warn(
+                f"{source.name} does not look like text, but is read as UTF-8; check the path, "
+                "or name its charset with --encoding utf-16-le, utf-16-be or utf-8"
+            )
+
+    def _warn_if_records(self, source: Source, head: bytes) -> None:
+        if not self._options.input_format and source.suffix != ".txt" and looks_like_json_lines(head):
+            warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
 
 
-def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:
-    if options.separator is not None:
-        return separator_delimiter(options.separator, keep_cr=is_raw)
-    return {"file": NO_DELIMITER, "line": LINE_END, "paragraph": BLANK_LINE}[options.unit]
+def given_texts(texts: Sequence[bytes], errors: str) -> list[Place]:
+    """Make a document of each text that was given in place of files."""
+    return [[RawBlock("--text", partial(parse_document, errors=errors), data=text)] for text in texts]
+
+
+def holds_json_lines(source: Source) -> bool:
+    assert source.file
+    return has_json_lines(drop_bom(source.file.chunks(1 << 16))[1])[0]
+
+
+def _is_told(head: bytes) -> bool:
+    """Tell whether the first bytes show what kind of file this is. A line from a pipe has to be enough."""
+    return tells_apart([COUNTS_MARK, LFS_MARK])(head) and (len(head) >= TAR_HEAD_SIZE or b"\n" in head or b"\r" in head)
+
+
+def _runs(sources: Iterable[Source], size: int) -> Iterator[list[Source]]:
+    run, total = [], 0
+    for source in sources:
+        run.append(source)
+        if (total := total + (source.size or 0) + _FILE_COST) >= size:
+            yield run
+            run, total = [], 0
+    if run:
+        yield run

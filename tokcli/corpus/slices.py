@@ -6,21 +6,20 @@ starts, by a rule that its neighbours apply too.
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokcli.corpus.framing import BLANK_LINE, LINE_END, NO_DELIMITER, Delimiter, FindBoundary, drop_bom, no_boundary
-from tokcli.corpus.options import BLOCK_SIZE, RECORD_FORMATS, ReadOptions
-from tokcli.corpus.plain_files import PlainFile, plain_file
-from tokcli.corpus.reader import delimiter_of, format_of
-from tokcli.corpus.readers.json_records import has_json_lines
-from tokcli.corpus.sources import Source, Span, holds_counts, open_paths
+from tokcli.corpus.framing import LINE_END, NO_DELIMITER, Delimiter, FindBoundary, no_boundary
+from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
+from tokcli.corpus.ranges import WINDOW, next_start, plain_head
+from tokcli.corpus.reader import holds_json_lines
+from tokcli.corpus.readers.text import delimiter_of
+from tokcli.corpus.sources import Source, Span
 from tokcli.errors import InputError, UsageError, quote
+from tokcli.storage.input import InputFile
 
 _FILE_COST = 256  # bytes that each file counts for beyond its own, so that empty ones have a place too
-_WINDOW = 1 << 14
 
 
 class Slice(NamedTuple):
@@ -46,6 +45,13 @@ class Share(NamedTuple):
     size: int
     start: int
     end: int
+    input: int
+    globs: Sequence[str]
+
+    @classmethod
+    def of(cls, index: int, source: Source, start: int = 0, end: int | None = None) -> "Share":
+        size = source.size or 0
+        return cls(index, source.path or "", size, start, size if end is None else end, source.input, source.globs)
 
 
 class Division:
@@ -60,7 +66,7 @@ class Division:
             source, origin = self._sources[index], self._starts[index]
             size, start = source.size or 0, max(first - origin, 0)
             if first < last and start < max(size, 1):
-                shares.append(Share(index, source.path or "", size, start, min(last - origin, size)))
+                shares.append(Share.of(index, source, start, min(last - origin, size)))
         return shares
 
 
@@ -80,66 +86,48 @@ def slice_of(
     return [source for share in shares if (source := documents_of(share, options))]
 
 
-def reopened(path: str, size: int) -> Source:
-    """A file that another process has listed."""
-    (source,) = open_paths([path], takes_binary=True)
-    if source.size != size:
-        raise InputError(f"{path} no longer has {size:,} bytes, or is another file here; run again when it is the same")
+def reopened(share: Share) -> Source:
+    """Open the file of a share that another process has listed."""
+    source = Source.of_file(share.path, share.input)._replace(globs=share.globs)
+    if source.size != share.size:
+        problem = f"no longer has {share.size:,} bytes, or is another file here"
+        raise InputError(f"{share.path} {problem}; run again when it is the same")
     return source
 
 
 def documents_of(share: Share, options: ReadOptions, find_boundary: FindBoundary = no_boundary) -> Source | None:
-    """Those that start in the share, if any. With `find_boundary`, a file that is one document is divided too."""
-    source = reopened(share.path, share.size)
+    """Open the documents that start in the share. With `find_boundary`, a file that is one document is divided too."""
+    source = reopened(share)
     if (share.start, share.end) == (0, share.size):
         return source
-    file = None if holds_counts(source) else plain_file(source, options)
-    delimiter = file and _delimiter(source, options)
+    file, delimiter = source.file, None if plain_head(source, options) is None else _delimiter(source, options)
     if not file or not delimiter or (delimiter is NO_DELIMITER and find_boundary is no_boundary):
         return None if share.start else source
-    find: Callable[[int], int] = (
-        partial(_next_boundary, file, share.size, find_boundary)
-        if delimiter is NO_DELIMITER
-        else partial(_next_start, file, share.size, delimiter)
-    )
-    start, end = (offset and find(offset) for offset in (share.start, share.end))
+    is_parted = delimiter is NO_DELIMITER
+
+    def moved(offset: int) -> int:
+        if is_parted:
+            return _next_boundary(file, share.size, find_boundary, offset)
+        return next_start(file, delimiter, offset, share.size) or share.size
+
+    start, end = (offset and moved(offset) for offset in (share.start, share.end))
     if start == end or (start, end) == (0, share.size):
         return source if end > start else None
-    is_parted = delimiter is NO_DELIMITER
     span = Span(start, end, is_parted and start > 0, is_parted and end < share.size)
-    return source._replace(chunks=partial(file.chunks, start, end), size=end - start, span=span)
+    return source._replace(size=end - start, span=span)
 
 
 def _delimiter(source: Source, options: ReadOptions) -> Delimiter | None:
-    """None where a record's start cannot be told without reading all that comes before it."""
-    kind = format_of(source, options)
+    """Return None where a record's start cannot be told without reading all that comes before it."""
+    kind = options.format_of(source.suffix)
     if kind not in RECORD_FORMATS:
         return delimiter_of(options, is_raw=kind == "raw")
-    return LINE_END if kind in ("json", "jsonl") and has_json_lines(drop_bom(source.chunks(BLOCK_SIZE))[1])[0] else None
+    return LINE_END if kind in ("json", "jsonl") and holds_json_lines(source) else None
 
 
-def _next_start(file: PlainFile, size: int, delimiter: Delimiter, offset: int) -> int:
-    """The end of the first delimiter from `offset` on that a reader from the file's start is sure to take as one."""
-    assert delimiter.pattern
-    reach = delimiter.reach + 2
-    for at in range(offset, size, _WINDOW):
-        origin = max(at - reach, 0)
-        data = file.read(origin, min(at + _WINDOW + reach, size))
-        position = at - origin
-        while (match := delimiter.pattern.search(data, position)) and origin + match.start() < at + _WINDOW:
-            earlier = (
-                delimiter.pattern.match(data, start) for start in range(max(match.start() - reach, 0), match.start())
-            )
-            # Blank lines may overlap, as any further ones are dropped.
-            if delimiter is BLANK_LINE or not any(other and other.end() > match.start() for other in earlier):
-                return origin + match.end()
-            position = match.start() + 1
-    return size
-
-
-def _next_boundary(file: PlainFile, size: int, find_boundary: FindBoundary, offset: int) -> int:
-    """The windows are the same for every offset, so a later offset never gives an earlier seam."""
-    for at in range(offset + -offset % _WINDOW, size - _WINDOW, _WINDOW):
-        if boundary := find_boundary(file.read(at, at + _WINDOW)):
+def _next_boundary(file: InputFile, size: int, find_boundary: FindBoundary, offset: int) -> int:
+    """The windows are the same for every offset, so a later offset never gives an earlier boundary."""
+    for at in range(offset + -offset % WINDOW, size - WINDOW, WINDOW):
+        if boundary := find_boundary(file.read(at, at + WINDOW)):
             return at + boundary
     return size

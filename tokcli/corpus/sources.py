@@ -1,25 +1,27 @@
-"""Files and streams, as chunks of bytes."""
+"""A source is one file or stream of input, with what is known of it before it is read."""
 
-import contextlib
-import errno
 import os
-import select
-import stat
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import IO, Any, NamedTuple
 
-from tokcli.dataset.target import is_manifest
-from tokcli.errors import InputError, UsageError, plural, warn
-from tokcli.storage.compression import SUFFIXES as ARCHIVE_SUFFIXES
-from tokcli.storage.compression import decompressed
-from tokcli.storage.directories import files_under
-from tokcli.storage.text import bom_encoding
+from tokcli.errors import InputError
+from tokcli.storage.checksums import Checksum
+from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed
+from tokcli.storage.input import InputFile
+from tokcli.storage.text import WIDE_BOMS
 
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
-_PIPE_SIZE = 1 << 20
-_BINARY_SAMPLE = 8192
-_NAMES_SHOWN = 20
+LFS_MARK = b"version https://git-lfs"
+HEAD_SIZE = 8192
+COLUMNAR_SUFFIXES = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+}
 
 
 class Span(NamedTuple):
@@ -33,191 +35,111 @@ class Span(NamedTuple):
 
 class Source(NamedTuple):
     name: str
-    chunks: Callable[[int], Iterator[bytes]]  # given a size to aim for
-    size: int | None = None
+    suffix: str  # in lower case, and from under that of a compression
+    size: int | None  # of the span, if there is one
+    file: InputFile | None
+    input: int = 0  # which of the named inputs it belongs to
+    read: Callable[[int], Iterator[bytes]] | None = None  # in place of the file; it is given a size to aim for
     is_decoded: bool = False  # it was text already, so its bytes are UTF-8 whatever the options say
-    path: str | None = None
-    identity: tuple[int, int] | None = None  # the device and inode of a regular file
-    is_checksummed: bool = False  # so every byte has to pass through `chunks`
-    span: Span | None = None  # what `chunks` and `size` are of, if not all of the file
+    span: Span | None = None
+    checksum: Checksum | None = None  # of the file or the span, which every byte that is read is added to
+    globs: Sequence[str] = ()  # they narrow an archive's members
+
+    @classmethod
+    def of_file(cls, path: str, input_: int = 0) -> "Source":
+        file = InputFile.at(None if path == STDIN else path)
+        return cls(file.name, suffix_of(path), file.size, file, input_)
+
+    @classmethod
+    def of_stream(cls, stream: IO[Any]) -> "Source":
+        """Wrap a binary or text stream, which is read in pieces and left open."""
+
+        def chunks(size: int) -> Iterator[bytes]:
+            while chunk := stream.read(size):
+                yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
+
+        name = name if isinstance(name := getattr(stream, "name", None), str) else "<stream>"
+        return cls(name, suffix_of(name), None, None, read=chunks, is_decoded=isinstance(stream.read(0), str))
+
+    @property
+    def path(self) -> str | None:
+        return self.file and self.file.path
 
     @property
     def is_repeatable(self) -> bool:
-        return self.path is not None and self.size is not None
+        return self.size is not None and self.path is not None
 
     @property
-    def has_archive_suffix(self) -> bool:
-        return self.name.lower().endswith(ARCHIVE_SUFFIXES)
+    def has_compression_suffix(self) -> bool:
+        return self.name.lower().endswith(SUFFIXES)
 
-    @property
-    def inner_name(self) -> str:
-        """Without the suffix of its compression."""
-        return os.path.splitext(self.name)[0] if self.has_archive_suffix else self.name
+    def chunks(self, size: int) -> Iterator[bytes]:
+        offset = 0
+        for chunk in self._chunks(size):
+            if self.checksum:
+                self.checksum.add(offset, chunk)
+                offset += len(chunk)
+            yield chunk
 
-    @property
-    def suffix(self) -> str:
-        return os.path.splitext(self.inner_name)[1].lower()
+    def _chunks(self, size: int) -> Iterator[bytes]:
+        if self.read:
+            return self.read(size)
+        assert self.file
+        return self.file.chunks_of_range(*self.span[:2], size) if self.span else self.file.chunks(size)
 
+    def lines_before(self, offset: int) -> Callable[[], int]:
+        return partial(self.file.lines_before, offset) if self.file and offset else int
 
-def open_paths(
-    paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False, takes_counts: bool = False
-) -> list[Source]:
-    """Every path is checked now, so that a missing one stops the job before it starts."""
-    if globs and not any(map(os.path.isdir, paths)):
-        raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
-    sources = []
-    for path in paths or [STDIN]:
-        if path != STDIN and os.path.isdir(path):
-            sources += _directory(path, globs, takes_binary, takes_counts)
-        else:
-            sources.append(_standard_input() if path == STDIN else _file(path))
-    return sources
+    def head(self) -> bytes:
+        """Return the first bytes of a regular file, from under its compression."""
+        assert self.file
+        head = self.file.read(0, HEAD_SIZE)
+        if head.startswith(MAGIC_NUMBERS):
+            return next(decompressed(self.file.chunks(HEAD_SIZE), self.name, HEAD_SIZE), b"")
+        return head
 
-
-def _directory(directory: str, globs: Sequence[str], takes_binary: bool, takes_counts: bool) -> list[Source]:
-    with reporting(directory):
-        paths = list(files_under(directory, globs))
-        ours = _our_files(paths, with_shards=not takes_binary)
-        sources = [_file(path) for path in paths if path not in ours]
-    unread = (source for source in sources if source.size is None or (not takes_binary and _is_binary(source)))
-    skipped = [source.name for source in unread if not (takes_counts and holds_counts(source))]
-    if skipped:
-        more = f" and {len(skipped) - _NAMES_SHOWN:,} more" * (len(skipped) > _NAMES_SHOWN)
-        warn(f"skipped {plural(len(skipped), 'binary file')}: {', '.join(skipped[:_NAMES_SHOWN])}{more}")
-    if len(skipped) == len(sources):
-        raise InputError(
-            f"{directory} holds no text files" + (" that match; check --glob" if globs else "; check the path")
-        )
-    names = set(skipped)
-    return [source for source in sources if source.name not in names]
+    def holds_counts(self) -> bool:
+        """Tell whether this is a file of `train --save-counts`."""
+        try:
+            return self.is_repeatable and not self.span and self.head().startswith(COUNTS_MARK)
+        except InputError:
+            return False  # it may be meant to be read raw
 
 
-def _our_files(paths: list[str], *, with_shards: bool) -> set[str]:
-    """What an earlier `encode` has written among its own input."""
-    ours = set(filter(is_manifest, paths))
-    for path in sorted(ours) if with_shards else ():
-        from tokcli.dataset.manifest import read_manifest
-
-        with contextlib.suppress(InputError):
-            ours |= {os.path.join(os.path.dirname(path), file.name) for file in read_manifest(path).files}
-    return ours
+def suffix_of(name: str) -> str:
+    stem, dot, suffix = name.lower().rpartition(".")
+    if dot + suffix in SUFFIXES:
+        stem, dot, suffix = stem.rpartition(".")
+    return dot + suffix if dot and os.sep not in suffix else ""
 
 
-def _is_binary(source: Source) -> bool:
-    if source.suffix in (".parquet", ".pq"):
-        return False
-    head = _head(source)
-    return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not bom_encoding(head))
+def is_binary(head: bytes) -> bool:
+    return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not head.startswith(WIDE_BOMS))
 
 
-def holds_counts(source: Source) -> bool:
-    """Whether it is a file of `train --save-counts`."""
-    try:
-        return source.is_repeatable and not source.span and _head(source).startswith(COUNTS_MARK)
-    except InputError:
-        return False  # it may be meant to be read raw
-
-
-def _head(source: Source) -> bytes:
-    return next(decompressed(source.chunks(_BINARY_SAMPLE), source.name, _BINARY_SAMPLE), b"")
+def refuse_lfs_pointer(name: str, head: bytes) -> None:
+    if head.startswith(LFS_MARK):
+        raise InputError(f"{name} is a Git LFS pointer, not the data itself; run git lfs pull")
 
 
 def relative_names(sources: Sequence[Source]) -> list[str]:
-    """From the directory that holds them all, so that an output does not depend on where it was made."""
-    paths = [os.path.abspath(source.path) for source in sources if source.path]
-    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
-    return [os.path.relpath(source.path, root) if source.path else source.name for source in sources]
+    """Name the files from the directory that holds them all, so that no output depends on where it was made."""
+    parts = [source.name.rpartition(os.sep) if source.path else None for source in sources]
+    directories = {part[0] + part[1] for part in parts if part}
+    root = os.path.commonpath(list(map(os.path.abspath, directories))) if directories else ""
+    prefixes = {name: os.path.relpath(name or ".", root) for name in directories}
+    prefixes = {name: "" if prefix == "." else prefix + os.sep for name, prefix in prefixes.items()}
+    return [
+        prefixes[part[0] + part[1]] + part[2] if part else source.name
+        for source, part in zip(sources, parts, strict=True)
+    ]
 
 
 def total_size(sources: Sequence[Source]) -> int | None:
-    """The size of the text, where the files' own sizes tell it."""
-    plain = (source for source in sources if not source.has_archive_suffix and source.suffix != ".parquet")
-    sizes = [source.size for source in plain if source.size is not None]
-    return sum(sizes) if len(sizes) == len(sources) else None
-
-
-def in_even_chunks(source: Source) -> Source:
-    """Blocks then fall at the same offsets however a pipe happens to deliver the bytes."""
-
-    def chunks(size: int) -> Iterator[bytes]:
-        held = bytearray()
-        for chunk in source.chunks(size):
-            held += chunk
-            while len(held) >= size:
-                yield bytes(held[:size])
-                del held[:size]
-        yield bytes(held)
-
-    return source._replace(chunks=chunks)
-
-
-def open_stream(stream: IO[Any]) -> Source:
-    """A binary or text stream, which is read in pieces and left open."""
-
-    def chunks(size: int) -> Iterator[bytes]:
-        while chunk := stream.read(size):
-            yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
-
-    name = getattr(stream, "name", None)
-    return Source(name if isinstance(name, str) else "<stream>", chunks, is_decoded=isinstance(stream.read(0), str))
-
-
-def _standard_input() -> Source:
-    def chunks(size: int) -> Iterator[bytes]:
-        with reporting("<stdin>"):
-            yield from _read(0, size)
-
-    with reporting("<stdin>"):
-        status = os.fstat(0)
-    return Source("<stdin>", chunks, _size(status), identity=identity(status))
-
-
-def _file(path: str) -> Source:
-    def chunks(size: int) -> Iterator[bytes]:
-        with reporting(path), open(path, "rb", buffering=0) as stream:
-            yield from _read(stream.fileno(), size)
-
-    with reporting(path):
-        status = os.stat(path)
-        if not os.access(path, os.R_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    return Source(path, chunks, _size(status), path=path, identity=identity(status))
-
-
-def identity(status: os.stat_result) -> tuple[int, int] | None:
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
-
-
-def _size(status: os.stat_result) -> int | None:
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
-
-
-@contextlib.contextmanager
-def reporting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise InputError(f"{name}: no such file; check the path") from None
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename or name}: {error.strerror}; check the path and its permissions"
-        ) from None
-
-
-def _read(descriptor: int, size: int) -> Iterator[bytes]:
-    """From a pipe or a terminal, whatever has arrived goes on at once."""
-    may_wait = os.name == "posix" and _size(os.fstat(descriptor)) is None
-    if may_wait:
-        import fcntl
-
-        with contextlib.suppress(OSError, AttributeError):  # only Linux, and only for a pipe
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-    while True:
-        try:
-            chunk = os.read(descriptor, size)
-        except BlockingIOError:
-            select.select([descriptor], [], [])
-            continue
-        if not chunk:
-            return
-        yield chunk
+    """Return the size of the text, where the files' own sizes tell it."""
+    total = 0
+    for source in sources:
+        if source.size is None or source.suffix in COLUMNAR_SUFFIXES or source.has_compression_suffix:
+            return None
+        total += source.size
+    return total

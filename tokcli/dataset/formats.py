@@ -1,16 +1,28 @@
 """The formats that ids are stored in, and the width of binary ones."""
 
-import os
-
-from tokcli.errors import UsageError, require_choice
+from tokcli.corpus.sources import suffix_of
+from tokcli.errors import UsageError, require_choice, warn
 
 FLAT_FORMATS = ("bin", "npy", "llmc")  # one run of ids, which does not say where documents end
 BINARY_FORMATS = (*FLAT_FORMATS, "megatron")
-FORMATS = ("ids", "tokens", "jsonl", *BINARY_FORMATS)
+RECORD_FORMATS = ("jsonl", "parquet")  # they have a place for labels and other columns
+FORMATS = ("ids", "tokens", *RECORD_FORMATS, *BINARY_FORMATS)
 WIDTHS = {"uint16": 2, "uint32": 4}
 SUFFIXES = {name: f".{name}" for name in FORMATS} | {"llmc": ".bin", "megatron": ".bin"}
 
-_OF_SUFFIX = {".jsonl": "jsonl", ".bin": "bin", ".npy": "npy"}
+_OF_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".bin": "bin",
+    ".npy": "npy",
+}
+# Other programs would take a file with one of these suffixes for something that tokcli does not write.
+_FOREIGN_SUFFIXES = (
+    ".7z .arrow .avro .br .csv .db .ds .feather .gguf .h5 .hdf5 .idx .json .lz4 .lzma .mds .npz .orc .pickle .pkl .pt "
+    ".pth .safetensors .sqlite .tar .tfrecord .tgz .tsv .xlsx .zip"
+)
 _MEGATRON_16_BIT_SIZE = 65499
 
 
@@ -18,7 +30,23 @@ def format_for(path: str | None, chosen: str | None) -> str:
     if chosen:
         require_choice("format", chosen, FORMATS)
         return chosen
-    return _OF_SUFFIX.get(os.path.splitext(path or "")[1].lower(), "ids")
+    return _OF_SUFFIX.get(suffix_of(path or ""), "ids")
+
+
+def warn_of_suffix(path: str, format_: str | None) -> None:
+    """Warn if an output's suffix promises another format. None is for decoded text."""
+    suffix = suffix_of(path)
+    promised = _OF_SUFFIX.get(suffix)
+    if promised:
+        is_true = format_ is not None and SUFFIXES[format_] == SUFFIXES[promised]
+    elif suffix == ".txt":
+        is_true = format_ in (None, "ids", "tokens", "jsonl")
+    else:
+        is_true = suffix not in _FOREIGN_SUFFIXES.split() or (format_, suffix) == ("megatron", ".idx")
+    if not is_true:
+        content = {None: "plain text", "ids": "lines of ids"}.get(format_, f"the format {format_}")
+        better = ".txt" if format_ in (None, "ids", "tokens") else SUFFIXES[format_ or ""]
+        warn(f"{path} will hold {content}, which is not what {suffix} promises; name it {better}")
 
 
 def width_for(dtype: str | None, vocab_size: int, format_: str = "bin") -> int:

@@ -24,7 +24,7 @@ class Header(NamedTuple):
 
 
 def header(format_: str, tokens: int, width: int) -> bytes:
-    """Its size does not depend on `tokens`, so it can be written last."""
+    """Return the header. Its size does not depend on `tokens`, so it can be written last."""
     if format_ == "npy":
         fields = f"{{'descr': '<u{width}', 'fortran_order': False, 'shape': ({tokens},), }}"
         start = NPY_MAGIC + struct.pack("<2BH", 1, 0, _NPY_HEADER_SIZE - 10)

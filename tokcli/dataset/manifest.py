@@ -1,13 +1,17 @@
 """The manifest: what an encoded corpus was made from, and each shard's checksum."""
 
-import hashlib
 import json
 import os
+import re
 from typing import Any, NamedTuple
 
+import orjson
+
+from tokcli.corpus.own_files import MANIFEST_FORMAT
 from tokcli.dataset.formats import FORMATS
-from tokcli.dataset.target import MANIFEST_FORMAT
 from tokcli.errors import InputError
+from tokcli.storage import files
+from tokcli.storage.checksums import CHECKSUM_KEYS, hash_of_file
 
 VERSION = 1
 
@@ -17,15 +21,25 @@ _DTYPES = (None, "uint16", "uint32", "int32")
 class StoredFile(NamedTuple):
     name: str
     bytes: int
-    sha256: str
+    checksum: str
+    algorithm: str = "sha256"
 
-    def is_intact(self, directory: str) -> bool:
+    def is_at(self, path: str) -> bool:
+        """Tell whether the file at this path has this size and checksum."""
         try:
-            with open(os.path.join(directory, self.name), "rb") as stream:
-                is_whole = os.fstat(stream.fileno()).st_size == self.bytes
-                return is_whole and hashlib.file_digest(stream, "sha256").hexdigest() == self.sha256
+            return files.size(path) == self.bytes and hash_of_file(path, self.algorithm) == self.checksum
         except OSError:
             return False
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "bytes": self.bytes, CHECKSUM_KEYS[self.algorithm]: self.checksum}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "StoredFile":
+        name, algorithm = str(entry["name"]), "xxh3" if CHECKSUM_KEYS["xxh3"] in entry else "sha256"
+        if os.path.basename(name) != name or "\0" in name:
+            raise ValueError("a shard lies beside its manifest")
+        return cls(name, int(entry["bytes"]), str(entry[CHECKSUM_KEYS[algorithm]]), algorithm)
 
 
 class Shard(NamedTuple):
@@ -35,14 +49,12 @@ class Shard(NamedTuple):
     files: tuple[StoredFile, ...]  # the ids, and Megatron's index
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"files": [file._asdict() for file in self.files]}
+        return self._asdict() | {"files": [file.to_json() for file in self.files]}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Shard":
-        files = tuple(StoredFile(str(file["name"]), int(file["bytes"]), str(file["sha256"])) for file in entry["files"])
-        if not files or any(os.path.basename(file.name) != file.name or "\0" in file.name for file in files):
-            raise ValueError("a shard lies beside its manifest")
-        return cls(str(entry["split"]), int(entry["tokens"]), entry["documents"], files)
+        first, *others = map(StoredFile.from_json, entry["files"])
+        return cls(str(entry["split"]), int(entry["tokens"]), entry["documents"], (first, *others))
 
 
 class Manifest(NamedTuple):
@@ -51,33 +63,58 @@ class Manifest(NamedTuple):
     inputs: list[dict[str, Any]]
     documents: dict[str, int]  # by split
     shards: list[Shard]
+    spelled_special_tokens: int = 0  # that the text spells out, where they can be taken for those that were added
+    slice_totals: Any = None  # in the manifest of a slice on Ray, the figures that a resumed run reports for it
+
+    @property
+    def slice(self) -> tuple[int, int] | None:
+        """The slice's number and how many there are, if this is one slice of a job array."""
+        match = re.fullmatch("([0-9]+)/([0-9]+)", str(self.settings.get("slice")))
+        return (int(match[1]), int(match[2])) if match else None
 
     @property
     def files(self) -> list[StoredFile]:
         return [file for shard in self.shards for file in shard.files]
 
+    @property
+    def splits(self) -> dict[str, dict[str, int]]:
+        return {name: {"documents": count, "tokens": self.tokens(name)} for name, count in self.documents.items()}
+
     def tokens(self, split: str | None = None) -> int:
         return sum(shard.tokens for shard in self.shards if split in (None, shard.split))
 
     def to_bytes(self) -> bytes:
-        splits = {name: {"documents": count, "tokens": self.tokens(name)} for name, count in self.documents.items()}
+        occasional = {"spelled_special_tokens": self.spelled_special_tokens, "slice_totals": self.slice_totals}
         document = {
             "format": MANIFEST_FORMAT,
             "version": VERSION,
             "tokenizer": self.tokenizer,
             "settings": self.settings,
-            "inputs": self.inputs,
+            "inputs": [],
             "documents": sum(self.documents.values()),
             "tokens": self.tokens(),
-            "splits": splits,
+            **{name: value for name, value in occasional.items() if value},
+            "splits": self.splits,
             "shards": [shard.to_json() for shard in self.shards],
         }
-        return json.dumps(document, indent=2).encode() + b"\n"
+        text = json.dumps(document, indent=2).encode()
+        return text.replace(b'\n  "inputs": []', b'\n  "inputs": ' + _listed(self.inputs), 1) + b"\n"
+
+
+def _listed(inputs: list[dict[str, Any]]) -> bytes:
+    """Spell the inputs as `json` does. It takes 20 microseconds to indent each, so orjson does it where they agree."""
+    try:
+        text = orjson.dumps(inputs, option=orjson.OPT_INDENT_2)
+    except orjson.JSONEncodeError:
+        text = b"\x7f"
+    if not text.isascii() or b"\x7f" in text:
+        text = json.dumps(inputs, indent=2).encode()
+    return text.replace(b"\n", b"\n  ")
 
 
 def read_manifest(path: str) -> Manifest:
     try:
-        with open(path, "rb") as stream:
+        with files.open_binary(path) as stream:
             document = json.loads(stream.read())
         if document["version"] > VERSION:
             raise InputError(f"{path}: this manifest has version {document['version']}; upgrade tokcli to read it")
@@ -87,6 +124,8 @@ def read_manifest(path: str) -> Manifest:
             list(document["inputs"]),
             {name: int(split["documents"]) for name, split in document["splits"].items()},
             list(map(Shard.from_json, document["shards"])),
+            int(document.get("spelled_special_tokens", 0)),
+            document.get("slice_totals"),
         )
         if manifest.settings["format"] not in FORMATS or manifest.settings["dtype"] not in _DTYPES:
             raise ValueError("unknown settings")

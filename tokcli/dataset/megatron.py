@@ -2,13 +2,13 @@
 
 import os
 import struct
-import tempfile
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.errors import InputError, OutputError
+from tokcli.storage import files
 from tokcli.storage.output import Write, reporting_failure
 
 MAGIC = b"MMIDIDX\0\0"
@@ -26,7 +26,7 @@ class IndexWriter:
     def __init__(self, name: str, width: int) -> None:
         self._name, self._width = name, width
         with reporting_failure(name):
-            self._lengths = tempfile.TemporaryFile(dir=os.path.dirname(name) or ".")  # noqa: SIM115
+            self._lengths = files.temporary_file(os.path.dirname(name) or ".")
         self._documents = self._sequences = self._unfinished = 0
 
     def add(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:
@@ -69,7 +69,7 @@ class Index:
     def __init__(self, path: str) -> None:
         self._path = path
         try:
-            data = np.memmap(path, np.uint8, "r")
+            data = np.frombuffer(files.mapped(path), np.uint8)
             magic, version, code, sequences = _START.unpack(data[: _START.size].tobytes())
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}; Megatron's ids need their .idx file") from None
@@ -89,8 +89,8 @@ class Index:
         self._boundaries = None if is_fairseq else np.frombuffer(data, "<i8", boundaries, at + 12 * sequences)
         self.tokens = self._checked_total()
 
-    def document_ends(self) -> Iterator[int]:
-        """In tokens."""
+    def document_ends(self) -> Iterator[NDArray[np.int64]]:
+        """Yield where the documents end, in tokens, many at a time."""
         count, previous = len(self._lengths), 0
         last = count if self._boundaries is None else len(self._boundaries) - 1
         for at in range(1, last + 1, _SLICE):
@@ -100,7 +100,7 @@ class Index:
                 raise self._damaged("its documents are out of order")
             ends = np.full(len(bounds), self.tokens)
             ends[bounds < count] = self._starts[bounds[bounds < count]] // self._width
-            yield from ends.tolist()
+            yield ends
             previous = int(bounds[-1])
         if previous != count:
             raise self._damaged("its documents leave out sequences")

@@ -4,12 +4,13 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from tokcli.dataset.formats import SUFFIXES
+from tokcli.corpus.own_files import MANIFEST
+from tokcli.dataset.formats import SUFFIXES, dtype_name
+from tokcli.storage.compression import compression_of, without_compression
 from tokcli.storage.output import names_directory
 
-MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
-JOURNAL_SUFFIX = "manifest.journal"
 TRAIN, VAL = "train", "val"
 
 
@@ -23,7 +24,9 @@ class Target:
     shard_tokens: int | None = None
     val_fraction: float | None = None
     seed: int = 0
-    threads: int = 1  # that the job has
+    columns: tuple[str, ...] = ("input_ids",)  # of Parquet
+    checksum: str = "sha256"
+    syncs: bool = True
     is_numbered: bool = False  # even with no limit on a shard
 
     @property
@@ -35,21 +38,52 @@ class Target:
         return (TRAIN, VAL) if self.val_fraction else (TRAIN,)
 
     @cached_property
-    def names_directory(self) -> bool:
+    def is_directory(self) -> bool:
         return names_directory(self.path)
 
     @property
     def directory(self) -> str:
-        return self.path if self.names_directory else os.path.dirname(self.path)
+        return self.path if self.is_directory else os.path.dirname(self.path)
 
     @property
     def manifest_path(self) -> str:
-        return self.beside(MANIFEST if self.names_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
+        return self.beside(MANIFEST if self.is_directory else f"{''.join(self._stem_and_suffix)}.{MANIFEST}")
 
     @property
     def slices_directory(self) -> str:
         """Where a cluster's workers write."""
-        return self.beside(f".{os.path.basename(self.manifest_path).removesuffix(MANIFEST)}slices")
+        return self._hidden("slices")
+
+    @property
+    def lock_path(self) -> str:
+        return self._hidden("lock")
+
+    def described(self) -> dict[str, Any]:
+        """Return the layout as a manifest's settings have it. A choice that is newer appears only if it is made."""
+        layout = {
+            "format": self.format,
+            "dtype": dtype_name(self.width, self.format) if self.width else None,
+            "shard_tokens": self.shard_tokens,
+            "val_fraction": self.val_fraction,
+            "seed": self.seed,
+        }
+        newer = {"compression": compression_of(self.shard_name(TRAIN, 0)), "checksum": self.checksum}
+        return layout | {name: value for name, value in newer.items() if value not in (None, "sha256")}
+
+    def is_shard(self, name: str) -> bool:
+        """Tell whether this very run could write a file of this name."""
+        match = re.search(r"_([0-9]{6,})\.?[^_]*\Z", name)
+        names = [self.shard_name(split, int(match[1]) if match else 0) for split in self.splits]
+        return name in names or (self.format == "megatron" and name in map(index_name, names))
+
+    def is_named(self, name: str) -> bool:
+        """Tell whether the command itself names this file."""
+        named = "".join(self._stem_and_suffix)
+        return not self.is_directory and name in (named, index_name(named) if self.format == "megatron" else named)
+
+    def name_for_slice(self, number: int) -> str:
+        """Suggest an output beside this one that no other slice has."""
+        return self.beside(f"part{number}{self._stem_and_suffix[1]}")
 
     def beside(self, name: str) -> str:
         return os.path.join(self.directory, name)
@@ -64,17 +98,20 @@ class Target:
         """Whether a run with this -o could write such a file, in any format and however it is divided."""
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
-        suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.names_directory else ())}))
+        suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
         return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", name))
+
+    def _hidden(self, name: str) -> str:
+        return self.beside(f".{os.path.basename(self.manifest_path).removesuffix(MANIFEST)}{name}")
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:
         name = os.path.basename(self.path)
-        if self.names_directory:
+        if self.is_directory:
             return TRAIN, SUFFIXES[self.format]
         if self.format == "megatron":
             return re.sub(r"\.(bin|idx)\Z", "", name), ".bin"
-        return os.path.splitext(name)
+        return _split_name(name)
 
 
 def index_name(name: str) -> str:
@@ -83,21 +120,17 @@ def index_name(name: str) -> str:
 
 
 def manifest_paths(shard_path: str) -> list[str]:
-    """Where the manifest that lists this file may be."""
+    """Return where the manifest that lists this file may be."""
     directory, name = os.path.split(shard_path)
-    stem, suffix = os.path.splitext(name)
-    whole = re.sub(r"_[0-9]{6,}\Z", "", stem)
-    stems = (stem, whole, TRAIN if whole == VAL else re.sub(rf"_({TRAIN}|{VAL})\Z", "", whole))
-    names = (*(f"{stem}{suffix}.{MANIFEST}" for stem in dict.fromkeys(stems)), MANIFEST)
-    return [os.path.join(directory, name) for name in names]
+    names = []
+    for stem, suffix in (_split_name(name), os.path.splitext(name)):  # shards were once numbered before a final .gz
+        whole = re.sub(r"_[0-9]{6,}\Z", "", stem)
+        stems = (stem, whole, TRAIN if whole == VAL else re.sub(rf"_({TRAIN}|{VAL})\Z", "", whole))
+        names += [f"{stem}{suffix}.{MANIFEST}" for stem in stems]
+    return [os.path.join(directory, name) for name in dict.fromkeys((*names, MANIFEST))]
 
 
-def is_manifest(path: str) -> bool:
-    """Other programs' files may have the same name."""
-    if not path.endswith(MANIFEST) or not os.path.isfile(path):
-        return False
-    try:
-        with open(path, "rb") as stream:
-            return f'"{MANIFEST_FORMAT}"'.encode() in stream.read().replace(b"\0", b"")  # in UTF-16 too
-    except OSError:
-        return False
+def _split_name(name: str) -> tuple[str, str]:
+    """The suffix includes that of a compression, as in .jsonl.gz."""
+    stem = os.path.splitext(without_compression(name))[0]
+    return stem, name[len(stem) :]

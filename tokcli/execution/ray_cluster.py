@@ -9,14 +9,18 @@ import socket
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from tokcli.errors import TokcliError, UsageError, plural, quote, warn
+from tokcli.corpus.blocks import Place, blocks_in
+from tokcli.errors import TokcliError, UsageError, plural, quote
 from tokcli.execution import worker
+from tokcli.execution.task import Task
 
 try:
+    # Under `uv run`, Ray would upload the working directory, which is the root while tokcli joins a cluster.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
@@ -28,26 +32,27 @@ _CHECK_SECONDS = 30
 _POLL_SECONDS = 2
 _RETRIES = 8
 _FAN_IN = 8
-_MAX_WARNINGS = 20
 
-# The number of a task that has finished, and its result.
-OnDone = Callable[[int, Any], None]
+Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
-def connected(address: str, job: object, threads: int) -> Iterator["Cluster"]:
-    """Each task gets `job` as its first argument, and `threads` CPUs."""
+def connected(address: str, threads: int) -> Iterator["RayExecutor"]:
+    """Join a cluster, on which each block gets `threads` CPUs."""
+    is_callers = ray.is_initialized()  # a program that uses Ray itself keeps its connection
     _require_listener(address)
     with _stdout_on_stderr():
-        _join(address)
+        if not is_callers:
+            _join(address)
         try:
-            yield Cluster(job, threads)
+            yield RayExecutor(threads)
         except ray.exceptions.RayError as error:
             raise TokcliError(
                 f"Ray gave up on a task ({_first_line(error)}); see the cluster's logs, then run again"
             ) from None
         finally:
-            ray.shutdown()
+            if not is_callers:
+                ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -76,13 +81,15 @@ def _join(address: str) -> None:
         except Exception as error:  # Ray has no one kind for this
             failures.append(error)
 
+    ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # the caller may have imported Ray already
     on_terminate = signal.getsignal(signal.SIGTERM)
     thread = threading.Thread(target=join, daemon=True)
     # Ray has workers look for modules in the working directory first. In a clone they would find tokcli's sources.
     with contextlib.chdir(os.sep):
         thread.start()
         thread.join(_JOIN_SECONDS)
-    signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
     if failures:
         raise _unreachable(address, _first_line(failures[0]))
     if thread.is_alive():
@@ -117,7 +124,10 @@ def _first_line(error: Exception) -> str:
 
 def _remote_function() -> Any:
     # A nested function travels as code, so it runs even where tokcli is absent or different.
-    def run(wanted: str, key: str, job: bytes, call: bytes, *tables: bytes) -> tuple[tuple[str, str, bytes], bytes]:
+    def run(wanted: str, key: str, task: bytes, call: bytes, *tables: bytes) -> tuple[tuple[str, str, bytes], bytes]:
+        import contextlib
+        import os
+        import pickle
         import socket
 
         try:
@@ -128,26 +138,30 @@ def _remote_function() -> Any:
             from tokcli.execution.worker import build, perform
         except ImportError:
             return (socket.gethostname(), f"an earlier tokcli {tokcli.__version__}", b""), b""
-        outcome, table = perform(key, job, call, tables) if build() == wanted else (b"", b"")
-        return (socket.gethostname(), f"tokcli {build()}", outcome), table
+        if build() != wanted:
+            return (socket.gethostname(), f"tokcli {build()}", b""), b""
+        directory, block, has_table = pickle.loads(call)
+        with contextlib.suppress(OSError):  # absolute paths work without it, and the others get their own error
+            os.chdir(directory)
+        outcome, table = perform(key, task, tables or block), b""
+        if has_table and outcome.value:  # it then need not pass through the driver
+            outcome, table = outcome._replace(value=outcome.value[0]), outcome.value[1]
+        return (socket.gethostname(), "", pickle.dumps(outcome)), table
 
     return ray.remote(num_returns=2, max_retries=_RETRIES)(run)
 
 
-class Cluster:
-    def __init__(self, job: object, threads: int) -> None:
-        self._threads = threads
-        self._job = os.urandom(8).hex(), ray.put(pickle.dumps((os.getcwd(), job)))
-        self._remote = _remote_function()
-        self._said: set[str] = set()
+class RayExecutor:
+    def __init__(self, threads: int) -> None:
+        self._threads, self._remote, self._relay = threads, _remote_function(), worker.Relay()
 
-    def check_nodes(self, check: Callable[..., None], *arguments: object) -> None:
-        """Run it on every node that can take a task. One that is lost or slow meanwhile is left to the tasks."""
-        nodes = self._nodes()
+    def check_nodes(self, task: Task[None], block: object) -> None:
+        """Run a task on every node that can take one. A node that is lost or slow meanwhile is passed over."""
+        nodes, sent = self._nodes(), _sent(task)
         if not nodes and any(node["Alive"] and node["Resources"].get("CPU") for node in ray.nodes()):
             raise UsageError(f"no node has {self._threads} CPUs for a task; lower --jobs")
         places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
-        waiting = [self._start(check, arguments, num_cpus=0, scheduling_strategy=place)[0] for place in places]
+        waiting = [self._start(sent, block, num_cpus=0, scheduling_strategy=place)[0] for place in places]
         while waiting:
             done, waiting = ray.wait(waiting, timeout=_CHECK_SECONDS)
             if not done:
@@ -155,47 +169,49 @@ class Cluster:
             with contextlib.suppress(ray.exceptions.RayError):
                 self._result(done[0])
 
-    def map(
-        self, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], on_done: OnDone | None = None
-    ) -> list[Any]:
-        results: dict[int, Any] = {}
-        for number, result, _ in self._run(deque((number, function, call, ()) for number, call in enumerate(calls))):
-            results[number] = result
-            if on_done:
-                on_done(number, result)
-        return [results[number] for number in range(len(calls))]
+    def map(self, task: Task[Result], places: Iterable[Place]) -> Generator[Result, None, None]:
+        early: dict[int, Result] = {}
+        due = 0
+        for number, result, _ in self._run(task, deque((n, block, ()) for n, block in enumerate(blocks_in(places)))):
+            early[number] = result
+            while due in early:
+                yield early.pop(due)
+                due += 1
 
     def reduce(
-        self, make: Callable[..., Any], combine: Callable[..., Any], calls: Sequence[tuple[Any, ...]], on_done: OnDone
+        self, task: Task[tuple[Any, bytes]], blocks: Sequence[Any], on_done: Callable[[int, Any], None]
     ) -> bytes:
-        """Both functions give a result and a table. Tables are combined as a tree, and only the root comes here."""
-        queue: deque[Any] = deque((number, make, call, ()) for number, call in enumerate(calls))
+        """Run a task that gives a result and a table for a block, or for a tuple of tables, which it combines.
+
+        The tables are combined as a tree, and only its root comes here. `on_done` gets each block's number and result.
+        """
+        queue: deque[Any] = deque((number, block, ()) for number, block in enumerate(blocks))
         by_level: defaultdict[int, list[Any]] = defaultdict(list)
-        unfinished, table = len(calls), None
-        for number, result, table in self._run(queue, has_table=True):
+        unfinished, table = len(blocks), None
+        for number, result, table in self._run(task, queue, has_table=True):
             unfinished -= 1
             if number >= 0:
                 on_done(number, result)
-            level = max(-number, 0)  # a task that combines has minus its level as its number
+            level = max(-number, 0)  # a call that combines has minus its level as its number
             by_level[level].append(table)
             if len(by_level[level]) < _FAN_IN and unfinished:
                 continue
             held = by_level.pop(level) if unfinished else [ref for key in list(by_level) for ref in by_level.pop(key)]
             if len(held) > 1:
-                queue.appendleft((-level - 1, combine, (), held))  # first, so that tables do not pile up
+                queue.appendleft((-level - 1, None, held))  # first, so that tables do not pile up
                 unfinished += 1
         assert table is not None
         root: bytes = ray.get(table)
         return root
 
-    def _run(self, queue: deque[Any], *, has_table: bool = False) -> Iterator[tuple[int, Any, Any]]:
-        """Each task's number, result and table, as it finishes. The queue may grow meanwhile."""
+    def _run(self, task: Task[Any], queue: deque[Any], *, has_table: bool = False) -> Iterator[tuple[int, Any, Any]]:
+        """Yield each call's number, result and table as it finishes. The queue may grow meanwhile."""
         running: dict[Any, tuple[int, Any]] = {}
-        room = self._room()
+        room, sent = self._room(), _sent(task)
         while queue or running:
             while queue and len(running) < room:
-                number, function, arguments, tables = queue.popleft()
-                report, table = self._start(function, arguments, tables, has_table, num_cpus=self._threads)
+                number, block, tables = queue.popleft()
+                report, table = self._start(sent, block, tables, has_table, num_cpus=self._threads)
                 running[report] = number, table
             done, _ = ray.wait(list(running), timeout=_POLL_SECONDS)
             if done:
@@ -208,21 +224,16 @@ class Cluster:
         return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= self._threads]
 
     def _room(self) -> int:
-        """More tasks than can run, so that no worker waits and an autoscaler sees the need."""
+        """More calls are started than can run, so that no worker waits and an autoscaler sees the need."""
         if not (nodes := self._nodes()):
-            self._warn(f"no node of the cluster has {plural(self._threads, 'CPU')}; waiting for one to join")
+            self._relay.warn(f"no node of the cluster has {plural(self._threads, 'CPU')}; waiting for one to join")
         return 2 * sum(int(node["Resources"]["CPU"]) // self._threads for node in nodes) + _FAN_IN
 
     def _start(
-        self,
-        function: Callable[..., Any],
-        arguments: object,
-        tables: Sequence[Any] = (),
-        has_table: bool = False,
-        **options: Any,
+        self, task: tuple[str, Any], block: object, tables: Sequence[Any] = (), has_table: bool = False, **options: Any
     ) -> Any:
-        call = pickle.dumps((function, arguments, has_table))
-        return self._remote.options(**options).remote(worker.build(), *self._job, call, *tables)
+        call = pickle.dumps((os.getcwd(), block, has_table))
+        return self._remote.options(**options).remote(worker.build(), *task, call, *tables)
 
     def _result(self, report: Any) -> Any:
         node, found, pickled = ray.get(report)
@@ -230,15 +241,9 @@ class Cluster:
             raise TokcliError(
                 f"the node {node} has {found}, and this is {worker.build()}; install the same on every node"
             )
-        outcome: worker.Outcome = pickle.loads(pickled)
-        for message in outcome.warnings:
-            self._warn(message)
-        if outcome.error:
-            raise type(outcome.error)(f"on the node {node}: {outcome.error}")
-        return outcome.value
+        return self._relay.value_of(pickle.loads(pickled), f"on the node {node}: ")
 
-    def _warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            if len(self._said) <= _MAX_WARNINGS + 1:
-                warn(message if len(self._said) <= _MAX_WARNINGS else "the workers have more warnings than are shown")
+
+def _sent(task: Task[Any]) -> tuple[str, Any]:
+    """Put a task in Ray's object store, with a key under which each worker keeps its tables."""
+    return os.urandom(8).hex(), ray.put(pickle.dumps(task))

@@ -1,112 +1,227 @@
-"""Sharing work among threads while keeping its order."""
+"""Running a task on threads, with the results in input order.
 
+Workers read as well as work. Each takes the earliest place that has a block to give, so a single stream feeds every
+worker, and a worker that finds it busy begins on the next place.
+"""
+
+import atexit
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from itertools import islice
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokcli.errors import UsageError, warn
-from tokcli.kernels import backend
+from tokcli.corpus.blocks import Place, Stream, blocks_in
+from tokcli.storage.background import start_thread
 
-Item = TypeVar("Item")
+if TYPE_CHECKING:
+    from tokcli.execution.spool import Spool
+
 Result = TypeVar("Result")
+# It receives a list of results, an error, or a function that reads the results from a spool.
+_Outcome = SimpleQueue[list[Any] | BaseException | Callable[[], list[Any]]]
 
-_LARGE_INPUT = 4 << 20
 _PATIENCE = 0.25  # seconds to wait for threads after a failure; one may be stuck reading a pipe
 
-
-def thread_count(jobs: int | None, *, is_compiled: bool) -> int:
-    if jobs is not None and jobs < 1:
-        raise UsageError(f"cannot run {jobs} jobs; give 1 or more")
-    if not is_compiled:
-        return 1  # Python threads would only take turns
-    return jobs or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+_pools: "set[_Pool]" = set()  # those that may still have threads
 
 
-class SlowBackendWarning:
-    """Says once, when the input has grown large, that the kernels are missing."""
-
-    def __init__(self, place: str = "here") -> None:
-        self._place = place
-        self._is_due = not backend.is_native() and not backend.is_forced()
-
-    def note(self, total_bytes: int) -> None:
-        if self._is_due and total_bytes >= _LARGE_INPUT:
-            self._is_due = False
-            warn(f"tokcli has no compiled kernels {self._place}, which is very slow; {backend.HOW_TO_GET_NATIVE}")
-
-
-def ordered_map(
-    new_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item], threads: int
+def map_on_threads(
+    new_worker: Callable[[], Callable[[Any], Result]], places: Iterable[Place], threads: int
 ) -> Generator[Result, None, None]:
-    """Results in the order of the items, each as soon as it is ready. Each thread has a worker of its own."""
-    if threads == 1:
-        yield from map(new_worker(), items)
-        return
-    pool = _Pool(new_worker, items, threads)
+    """Yield the result of each block, as soon as it and those before it are ready."""
+    pool = _Pool(new_worker, places, threads) if threads > 1 else None
     try:
-        while (outcome := pool.outcomes.get()) is not None:
-            result = outcome.get()
-            if isinstance(result, BaseException):
-                raise result
-            yield result
-            pool.room.release()
+        yield from pool.results() if pool and pool.start() else map(new_worker(), blocks_in(places))
     finally:
-        pool.stop()
+        if pool:
+            pool.stop(_PATIENCE)
 
 
-class _Pool(Generic[Item, Result]):
-    """Threads take turns at reading, so a block is worked on by the core that has it in cache.
+@atexit.register
+def _stop_pools() -> None:
+    """A thread that is inside a kernel when the interpreter ends would abort the process."""
+    for pool in list(_pools):
+        pool.stop(None)
 
-    They are daemons, unlike those of concurrent.futures, so that one waiting for input cannot delay an exit.
-    """
 
-    def __init__(self, new_worker: Callable[[], Callable[[Item], Result]], items: Iterable[Item], threads: int) -> None:
-        self.outcomes: SimpleQueue[SimpleQueue[Result | BaseException] | None] = SimpleQueue()
-        self.room = threading.Semaphore(2 * threads + 2)  # bounds memory when results are taken slowly
-        self._new_worker = new_worker
-        self._items = iter(items)
-        self._limit = threads
-        self._reading = threading.Lock()
-        self._is_over = False
+class _Lane:
+    """One place, and the outcomes of its blocks."""
+
+    __slots__ = ("held", "is_busy", "is_live", "is_stream", "outcomes", "place", "spool")
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.is_stream = isinstance(place, Stream)
+        self.is_live = isinstance(place, Stream) and place.is_live
+        self.outcomes: SimpleQueue[_Outcome | None] = SimpleQueue()
+        self.held = 0  # blocks whose results are in memory, or will be
+        self.is_busy = False  # a worker is reading its next block
+        self.spool: Spool | None = None
+
+
+class _Pool:
+    """The threads are daemons, unlike those of concurrent.futures, so one that waits for input cannot delay an exit."""
+
+    def __init__(self, new_worker: Callable[[], Callable[[Any], Any]], places: Iterable[Place], threads: int) -> None:
+        self._new_worker, self._places, self._limit = new_worker, iter(places), threads
+        self._room = 2 * threads + 2  # bounds memory when results are taken slowly
+        self._lanes: SimpleQueue[_Lane | BaseException | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._start_thread()
+        self._on_pipes: set[threading.Thread] = set()
+        self._process = os.getpid()
+        self._changed = threading.Condition(threading.Lock())  # it guards all that follows
+        self._streams: list[_Lane] = []  # that have not ended, in order
+        self._head: _Lane | None = None  # whose results are being taken
+        self._held = self._open_lanes = self._waiting = 0
+        self._is_planned = self._is_stopped = False
 
-    def stop(self) -> None:
-        self._is_over = True
-        self.room.release(self._limit)
-        deadline = time.monotonic() + _PATIENCE
-        for thread in list(self._threads):
-            if thread.is_alive():
-                thread.join(max(0.0, deadline - time.monotonic()))
+    def start(self) -> bool:
+        _pools.add(self)
+        with self._changed:
+            self._start_thread()
+        return bool(self._threads)
+
+    def results(self) -> Generator[Any, None, None]:
+        while (lane := self._lanes.get()) is not None:
+            if isinstance(lane, BaseException):
+                raise lane
+            if lane.is_stream:
+                with self._changed:
+                    self._head = lane
+                    self._changed.notify()
+            while (outcome := lane.outcomes.get()) is not None:
+                results = outcome.get()
+                if isinstance(results, BaseException):
+                    raise results
+                yield from results if isinstance(results, list) else results()
+                with self._changed:
+                    if isinstance(results, list):
+                        lane.held, self._held = lane.held - 1, self._held - 1
+                    self._open_lanes -= not lane.is_stream
+                    if self._waiting:
+                        self._changed.notify()
+            if lane.spool:
+                lane.spool.close()
+            if lane.is_stream:
+                with self._changed:
+                    self._open_lanes -= 1
+                    self._changed.notify()
+
+    def stop(self, patience: float | None) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has none of the threads, and its copy of the lock may be held
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify_all()
+        deadline = None if patience is None else time.monotonic() + patience
+        for thread in self._threads:
+            if thread is not threading.current_thread() and thread not in self._on_pipes:
+                thread.join(deadline and max(deadline - time.monotonic(), 0))
+        if not any(thread.is_alive() for thread in self._threads):
+            _pools.discard(self)
 
     def _start_thread(self) -> None:
-        self._threads.append(threading.Thread(target=self._work, daemon=True))
-        self._threads[-1].start()
+        if thread := start_thread(self._work):
+            self._threads.append(thread)
+        else:
+            self._limit = len(self._threads)  # the job goes on with those that it has
 
     def _work(self) -> None:
         worker = None
-        while True:
-            outcome: SimpleQueue[Result | BaseException] = SimpleQueue()
-            with self._reading:
-                if not self._is_over:
-                    self.room.acquire()
-                if self._is_over:
-                    return
-                try:
-                    item = next(self._items)
-                    if len(self._threads) < self._limit:  # so a short input starts few threads
-                        self._start_thread()
-                except BaseException as error:
-                    self._is_over = True
-                    outcome.put(error)
-                    self.outcomes.put(None if isinstance(error, StopIteration) else outcome)
-                    return
-                self.outcomes.put(outcome)
+        while turn := self._take_turn():
+            lane, spool = turn
+            outcome: _Outcome = SimpleQueue()
+            lane.outcomes.put(outcome)
             try:
-                worker = worker or self._new_worker()
-                outcome.put(worker(item))
+                blocks = self._read(lane)
+                if blocks and not self._is_stopped:
+                    worker = worker or self._new_worker()
+                    blocks = list(map(worker, blocks))
+                outcome.put(spool.put(blocks) if spool else blocks)
             except BaseException as error:
                 outcome.put(error)
+            blocks = []  # so that a waiting thread holds no block
+
+    def _read(self, lane: _Lane) -> list[Any]:
+        if not lane.is_stream:
+            lane.outcomes.put(None)
+            return list(lane.place)
+        blocks = []
+        try:
+            if lane.is_live:
+                self._on_pipes.add(threading.current_thread())
+            blocks = list(islice(lane.place, 1))
+            return blocks
+        finally:
+            self._on_pipes.discard(threading.current_thread())
+            with self._changed:
+                lane.is_busy = False
+                if not blocks:
+                    self._streams.remove(lane)
+                    lane.outcomes.put(None)
+                if self._waiting:
+                    self._changed.notify()
+
+    def _take_turn(self) -> "tuple[_Lane, Spool | None] | None":
+        """Wait for a place to read a block from. With a spool, that block's result is to wait on disk."""
+        with self._changed:
+            while not self._is_stopped and (self._streams or not self._is_planned):
+                if turn := self._choose():
+                    if self._waiting:
+                        self._changed.notify()
+                    elif len(self._threads) < self._limit:  # so a short input starts few threads
+                        self._start_thread()
+                    return turn
+                if self._streams or not self._is_planned:
+                    self._waiting += 1
+                    self._changed.wait()
+                    self._waiting -= 1
+            self._changed.notify_all()
+        return None
+
+    def _choose(self) -> "tuple[_Lane, Spool | None] | None":
+        head = self._head
+        # Results wait on disk only while it is the reading of the first stream that holds the workers up.
+        may_spool = head is not None and head.is_busy and head.held < self._room and not head.is_live
+        for lane in self._streams:
+            if not lane.is_busy and (turn := self._claim(lane, may_spool)):
+                return turn
+        if (
+            not self._is_planned
+            and self._open_lanes < self._room
+            and len(self._streams) < self._limit
+            and (self._held < self._room or may_spool)
+            and not (self._streams and self._streams[-1].is_live)
+            and (opened := self._open_lane())
+        ):
+            return self._claim(opened, may_spool)
+        return None
+
+    def _claim(self, lane: _Lane, may_spool: bool) -> "tuple[_Lane, Spool | None] | None":
+        if lane.is_live and lane is not self._head:
+            return None
+        if not lane.is_stream or (lane.held if lane is self._head else self._held) < self._room:
+            lane.held, self._held, lane.is_busy = lane.held + 1, self._held + 1, True
+            return lane, None
+        if not may_spool:
+            return None
+        from tokcli.execution.spool import Spool
+
+        lane.spool = lane.spool or Spool(self._room)
+        lane.is_busy = lane.spool.has_room
+        return (lane, lane.spool) if lane.is_busy else None
+
+    def _open_lane(self) -> _Lane | None:
+        try:
+            lane = _Lane(next(self._places))
+        except BaseException as error:
+            self._is_planned = True
+            self._lanes.put(None if isinstance(error, StopIteration) else error)
+            return None
+        self._open_lanes += 1
+        self._streams += [lane] * lane.is_stream
+        self._lanes.put(lane)
+        return lane

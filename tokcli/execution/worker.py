@@ -1,19 +1,16 @@
-"""What a worker process does with a task. It knows nothing of Ray."""
+"""What another process does with a task, and how its warnings and errors come back. It knows nothing of Ray."""
 
-import contextlib
-import hashlib
-import os
 import pickle
-import warnings
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import tokcli
-from tokcli.errors import TokcliError, TokcliWarning
+from tokcli.errors import TokcliError, logging_warnings, warn
+from tokcli.keywords import spelling_options
 
-_jobs: dict[str, Any] = {}  # the latest only; its tables and its word cache serve one task after another
+_MAX_WARNINGS = 20
+
+_workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables and its word cache serve many blocks
 
 
 class Outcome(NamedTuple):
@@ -22,37 +19,54 @@ class Outcome(NamedTuple):
     error: TokcliError | None = None
 
 
+def capture(function: Callable[[], Any]) -> Outcome:
+    with spelling_options("flags"), logging_warnings(is_shown=False) as messages:
+        try:
+            return Outcome(function(), messages)
+        except TokcliError as error:
+            return Outcome(None, messages, error)
+
+
+def perform(key: str, task: bytes, block: Any) -> Outcome:
+    """Run a pickled task on a block, or with no block only build its tables. `key` tells one task from another."""
+
+    def work() -> Any:
+        if key not in _workers:
+            _workers.clear()
+            _workers[key] = pickle.loads(task).new_worker()
+        return None if block is None else _workers[key](block)
+
+    return capture(work)
+
+
+class Relay:
+    """Repeats in this process what workers had to say. Each of them gives the same warnings, which are shown once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def value_of(self, outcome: Outcome, place: str = "") -> Any:
+        for message in outcome.warnings:
+            self.warn(message)
+        if outcome.error:
+            raise type(outcome.error)(f"{place}{outcome.error}")
+        return outcome.value
+
+    def warn(self, message: str) -> None:
+        if message not in self._said and len(self._said) <= _MAX_WARNINGS:
+            self._said.add(message)
+            warn(message if len(self._said) <= _MAX_WARNINGS else "the workers have more warnings than are shown")
+
+
 @cache
 def build() -> str:
-    """Installs from different commits may have the same version, so the code is hashed too."""
+    """Name this build of tokcli. Installs from different commits may have the same version, so the code is hashed."""
+    import hashlib
+    from pathlib import Path
+
+    import tokcli
+
     digest = hashlib.sha256()
     for path in sorted(Path(tokcli.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes().replace(b"\r", b""))
     return f"{tokcli.__version__} (build {digest.hexdigest()[:8]})"
-
-
-def perform(key: str, job: bytes, call: bytes, tables: tuple[bytes, ...]) -> tuple[bytes, bytes]:
-    """An `Outcome`, and the table if the function gives one, which then need not pass through the driver."""
-    value, table, error = None, b"", None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TokcliWarning)
-        try:
-            function: Callable[..., Any]
-            function, arguments, has_table = pickle.loads(call)
-            value = function(_job(key, job), *arguments, *tables)
-            if has_table:
-                value, table = value
-        except TokcliError as refusal:
-            error = refusal
-    said = [str(warning.message) for warning in caught if issubclass(warning.category, TokcliWarning)]
-    return pickle.dumps(Outcome(value, said, error)), table
-
-
-def _job(key: str, pickled: bytes) -> Any:
-    if key not in _jobs:
-        _jobs.clear()
-        directory, job = pickle.loads(pickled)
-        with contextlib.suppress(OSError):  # absolute paths work without it, and the others get their own error
-            os.chdir(directory)
-        _jobs[key] = job
-    return _jobs[key]

@@ -2,12 +2,14 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tokcli.corpus.slices import Division, Share, Slice
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, OutputError
-from tokcli.execution.threads import SlowBackendWarning
+from tokcli.execution.meter import warn_if_slow
+from tokcli.execution.task import Task
+from tokcli.storage import files
 
 # The number of slices follows from the input alone, so the output is the same on any cluster.
 _USUAL_SLICES = 64
@@ -29,16 +31,25 @@ def sample_of(slices: Sequence[Sequence[Share]]) -> list[Share]:
     return [shares[0] for shares in slices[:: -(-len(slices) // _CHECKED_FILES)]] + [slices[-1][-1]]
 
 
-def check_node(job: object, shares: Sequence[Share], directory: str | None = None) -> None:
-    require_visible(shares, directory)
-    SlowBackendWarning(f"on the node {socket.gethostname()}").note(sum(share.size for share in shares))
+class NodeCheck(Task[None]):
+    """Sees that a node has a sample of the inputs, the output's directory, and the kernels."""
+
+    def __init__(self, directory: str | None) -> None:
+        self._directory = directory
+
+    def new_worker(self) -> Callable[[Sequence[Share]], None]:
+        return self._check
+
+    def _check(self, shares: Sequence[Share]) -> None:
+        require_visible(shares, self._directory)
+        warn_if_slow(sum(share.size for share in shares), f"on the node {socket.gethostname()}")
 
 
 def require_visible(shares: Sequence[Share], directory: str | None = None) -> None:
     """`directory` has been made by the driver."""
     remedy = "put it on a file system that every node has at the same path"
     for share in shares:
-        if not os.path.exists(share.path):
+        if not files.exists(share.path):
             raise InputError(f"{share.path} is not there; {remedy}")
-    if directory and not os.path.isdir(directory):
+    if directory and not files.is_directory(directory):
         raise OutputError(f"the output's directory {os.path.dirname(directory) or '.'} is not there; {remedy}")

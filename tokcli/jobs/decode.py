@@ -1,169 +1,159 @@
-"""Decoding files of ids."""
+"""The decode job: files of ids back to text."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import NamedTuple
 
-from tokcli.corpus.framing import Block
-from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import total_size
-from tokcli.dataset.formats import BINARY_FORMATS, width_for
-from tokcli.dataset.reading.blocks import BinaryBlock, binary_blocks, detected, text_blocks
-from tokcli.dataset.reading.files import IdFile
-from tokcli.dataset.reading.parsers import BadLineError, NotAnIdError, new_parser, read_integers
-from tokcli.errors import InputError, warn
-from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_count
-from tokcli.kernels.backend import is_native
-from tokcli.kernels.blocks import unpack
-from tokcli.kernels.id_formatter import UnknownIdError
-from tokcli.kernels.rows import Rows, drop_ids
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, warn_of_suffix, width_for
+from tokcli.dataset.reading.blocks import IdReader
+from tokcli.dataset.reading.files import IdFile, open_id_files, other_tokenizers
+from tokcli.dataset.target import index_name
+from tokcli.errors import UsageError, require_choice, warn
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor
+from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
+from tokcli.jobs.settings import (
+    JobSettings,
+    Paths,
+    Texts,
+    TokenizerName,
+    argument_bytes,
+    listed,
+    optional_path,
+    paths_in,
+    tokenizer_files,
+    tokenizer_name,
+    with_dictionary,
+)
 from tokcli.progress import Progress, no_progress
-from tokcli.runtime.decoder import RowDecoder, unknown_id_message
-from tokcli.storage.output import Write
+from tokcli.storage.background import Background
+from tokcli.storage.files import StrPath
+from tokcli.storage.output import STDOUT, is_stream
+from tokcli.tasks.decode import DecodedBlock, DecodeTask
+from tokcli.tasks.parts import DecodedRow
 
 
-@dataclass(frozen=True)
-class DecodeOptions:
-    width: int | None  # of bin files; None leaves it to the manifest, or else to the vocabulary
-    ends_lines: bool
-    skip_special: bool
-    block_size: int = BLOCK_SIZE
+@dataclass(frozen=True, eq=False, repr=False)
+class DecodeSettings(JobSettings):
+    inputs: Paths = ()
+    tokenizer: "TokenizerName | None" = None
+    _: KW_ONLY
+    dictionary: "TokenizerName | None" = None
+    text: Texts = ()
+    format: str | None = None
+    dtype: str | None = None
+    output: StrPath | None = None
+    no_sync: bool = False
+    unit: str = "line"
+    skip_special: bool = False
     cleanup: bool = False
 
 
-class DecodeTotals(NamedTuple):
+@dataclass(kw_only=True)
+class DecodeSummary(Summary):
+    """What `decode_files` returns."""
+
+    documents: int  # in the formats that mark where they end
+    bytes: int  # of text
     tokens: int
-    text_bytes: int
 
 
-class _Output(NamedTuple):
-    block: Block
-    tokens: int
-    text: bytes | None  # None for a part of a row whose text depends on the other parts
-    ids: bytes
-    closing: bytes
+def decode(settings: DecodeSettings, progress: Progress = no_progress) -> DecodeSummary:
+    return run_job(settings, partial(_decode, settings, progress))
 
 
-class DecodeJob:
-    def __init__(self, pipeline: Pipeline, options: DecodeOptions) -> None:
-        self._pipeline = pipeline
-        self._options = options
-        self._decoder = RowDecoder(pipeline)
-
-    def run(
-        self,
-        files: Sequence[IdFile],
-        write: Write,
-        *,
-        jobs: int | None = None,
-        progress: Progress = no_progress,
-    ) -> DecodeTotals:
-        self._check_tokenizer(files)
-        tasks = (task for file in files for task in self._tasks(file))
-        cleaner = None
-        if self._options.cleanup:
-            from tokcli.text.cleanup import Cleaner
-
-            cleaner = Cleaner()
-        threads = thread_count(jobs, is_compiled=is_native() and self._decoder.takes_parts)
-        tokens = text_bytes = bytes_read = 0
-        slow, total = SlowBackendWarning(), total_size([file.source for file in files])
-        with closing(ordered_map(lambda: lambda task: task(), tasks, threads)) as outputs:
-            for output, text in self._joined(outputs):
-                text = cleaner.feed(text, is_last=not output.block.continues) if cleaner else text
-                write(text)
-                tokens, text_bytes = tokens + output.tokens, text_bytes + len(text)
-                bytes_read += len(output.block.data)
-                slow.note(total or bytes_read)
-                progress("decoding", bytes_read, total)
-        return DecodeTotals(tokens, text_bytes)
-
-    def _check_tokenizer(self, files: Sequence[IdFile]) -> None:
-        makers = {file.listing.path: file.listing.manifest.tokenizer for file in files if file.listing}
-        if not makers:
-            return
+def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
+    output, files = _checked_output(settings), _files(settings)
+    pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
+    if any(file.listing for file in files):
         from tokcli.formats.fingerprint import fingerprint
 
-        ours = fingerprint(self._pipeline)
-        for path, maker in makers.items():
-            if maker["sha256"] != ours["sha256"]:
-                warn(
-                    f"{path} says that another tokenizer made these ids (hash {maker['sha256'][:12]}, "
-                    f"{maker['vocab_size']:,} tokens), so the text may be wrong; name that one with -t"
-                )
+        for problem in other_tokenizers(files, fingerprint(pipeline)):
+            warn(f"{problem}, so the text may be wrong; name that one with -t")
+    formats = frozenset(file.format for file in files)
+    task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
+    total, totals = total_size([file.source for file in files]), Totals()
+    executor, meter = LocalExecutor(settings.jobs, total), Meter(progress, "decoding", total)
 
-    def _tasks(self, file: IdFile) -> Iterator[Callable[[], _Output]]:
-        options = self._options
-        file = detected(file, options.block_size)
-        if file.format in BINARY_FORMATS:
-            width = options.width or file.width or width_for(None, self._pipeline.vocab_size)
-            for binary in binary_blocks(file, width, options.block_size):
-                yield partial(self._decode_binary, binary)
-            return
-        parse = new_parser(file.format, self._pipeline)
-        for block in text_blocks(file.source, options.block_size, may_part=file.format != "jsonl"):
-            yield partial(self._decode_lines, block, parse)
+    def width(file: IdFile) -> int:
+        return WIDTHS[settings.dtype] if settings.dtype else file.width or width_for(None, pipeline.vocab_size)
 
-    def _decode_binary(self, binary: BinaryBlock) -> _Output:
-        block, dtype, ends = binary
+    background = Background(executor.workers)
+    files = [file.checksummed(background) for file in files]
+    with background, plain_output(output, background, syncs=not settings.no_sync) as writer:
+        with closing(executor.map(task, IdReader(width, task.block_size).places(files))) as blocks:
+            joined = _joined(blocks, task, files)
+            for block, texts in _cleaned_up(joined) if settings.cleanup else joined:
+                for text in texts:
+                    writer.write(text)
+                totals.count(files[block.file].source.input, block.rows, sum(map(len, texts)), block.tokens)
+                meter.advance(block.bytes_read)
+        writer.flush()
+        for file in files:
+            for problem in file.checksum_problems():
+                warn(problem)
+    return DecodeSummary(
+        documents=totals.documents,
+        bytes=totals.text_bytes,
+        tokens=totals.tokens,
+        files=[output] * (output != STDOUT),
+        sources=sources_summary(paths_in(settings.inputs) or ["<text>"], totals),
+    )
 
-        def place(row: int, index: int) -> str:
-            before = unpack(ends)[row - 1] if ends and row else 0
-            return f"byte {block.offset + (before + index) * int(dtype[2:])}"
 
-        try:
-            ids = read_integers(block.data, dtype)
-        except NotAnIdError as error:
-            problem = unknown_id_message(self._pipeline, error.value)
-            raise InputError(f"{block.name}: {place(0, error.index)}: {problem}") from None
-        closing = b"\n" * (ends is not None and self._options.ends_lines and not block.continues)
-        return self._decode(block, Rows.single(ids) if ends is None else Rows(ids, ends), closing, place)
+def _checked_output(settings: DecodeSettings) -> str:
+    require_choice("unit", settings.unit, ("line", "file"))
+    require_choice("format", settings.format or "ids", FORMATS)
+    require_choice("dtype", settings.dtype or "uint16", WIDTHS)
+    if settings.text and settings.inputs:
+        raise UsageError("give --text or files, not both")
+    if not settings.text and not settings.inputs:
+        raise UsageError('there is no input; name its files, or "-" for stdin')
+    if not (output := optional_path(settings.output)):
+        raise UsageError('the text has no place to go; give -o a file, or "-" for stdout')
+    if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
+        warn_of_suffix(output, None)
+    return output
 
-    def _decode_lines(self, block: Block, parse: Callable[[bytes], Rows]) -> _Output:
-        try:
-            rows = parse(block.data if block.data.endswith(b"\n") else block.data + b"\n")
-        except BadLineError as error:
-            raise InputError(f"{block.name}: line {block.line + error.index}: {error}") from None
-        closing = b"\n" * (self._options.ends_lines and not block.continues)
-        return self._decode(block, rows, closing, lambda row, index: f"line {block.line + row}")
 
-    def _decode(self, block: Block, rows: Rows, closing: bytes, place: Callable[[int, int], str]) -> _Output:
-        kept = drop_ids(rows, self._pipeline.special_ids) if self._options.skip_special else rows
-        decoder = self._decoder
-        try:
-            if (block.resumes or block.continues) and (decoder.depends_on_place or not decoder.takes_parts):
-                decoder.check(kept)
-                return _Output(block, rows.total, None, kept.ids, closing)
-            return _Output(block, rows.total, decoder.decode(kept, closing), b"", closing)
-        except UnknownIdError:
-            known = self._pipeline.decoder_inputs
-            row, index, id_ = next(
-                (row, index, id_)
-                for row, ids in enumerate(rows.lists())
-                for index, id_ in enumerate(ids)
-                if id_ not in known
-            )
-            raise InputError(f"{block.name}: {place(row, index)}: {unknown_id_message(self._pipeline, id_)}") from None
+def _files(settings: DecodeSettings) -> list[IdFile]:
+    def typed(text: str) -> Source:
+        return Source("--text", "", None, None, read=lambda size: iter([argument_bytes(text) + b"\n"]))
 
-    def _joined(self, outputs: Iterable[_Output]) -> Iterator[tuple[_Output, bytes]]:
-        """Decode, in order, the parts that depend on their place in a row."""
-        held, is_first = bytearray(), True
-        for output in outputs:
-            if output.text is not None:
-                yield output, output.text
-                continue
-            held += output.ids
-            is_last = not output.block.continues
-            # The latest id is held back, since it may turn out to be the last.
-            ready = len(held) if is_last else max(len(held) - 4, 0) * self._decoder.takes_parts
-            rows = Rows.single(bytes(held[:ready]))
-            del held[:ready]
-            is_due = is_last or ready > 0
-            yield (
-                output,
-                self._decoder.decode(rows, output.closing, has_first=is_first, has_last=is_last) if is_due else b"",
-            )
-            is_first = is_last or (is_first and not ready)
+    paths = paths_in(settings.inputs)
+    files = [IdFile(typed(text), settings.format or "ids") for text in listed(settings.text)]
+    files = files or open_id_files(paths, settings.format)
+    others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, *paths]
+    others += [tokenizer_name(settings.dictionary)] if settings.dictionary else []
+    others += [index_name(file.source.name) for file in files if file.format == "megatron"]
+    others += {file.listing.path for file in files if file.listing}
+    protect_inputs([optional_path(settings.output)], [file.source for file in files], others)
+    if settings.dtype and all(file.format not in BINARY_FORMATS for file in files):
+        raise UsageError("--dtype is for binary input; add --format bin")
+    return files
+
+
+_Joined = Iterator[tuple[DecodedBlock, list[bytes]]]
+
+
+def _joined(blocks: Iterable[DecodedBlock], task: DecodeTask, files: list[IdFile]) -> _Joined:
+    row = None
+    for block in blocks:
+        if isinstance(block.text, bytes):
+            yield block, [block.text]
+            continue
+        row = row or DecodedRow(task.decoder, files[block.file].source.name)
+        texts = [*row.add(block.text, is_last=not block.continues), block.closing]
+        yield block, [text for text in texts if text]
+        row = row if block.continues else None
+
+
+def _cleaned_up(joined: _Joined) -> _Joined:
+    from tokcli.text.cleanup import Cleaner
+
+    cleaner = Cleaner()
+    for block, texts in joined:
+        yield block, [cleaner.feed(b"".join(texts), is_last=not block.continues)]

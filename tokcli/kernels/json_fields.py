@@ -1,6 +1,9 @@
-"""One field of each line of JSON Lines."""
+"""One field of each JSON record, and where records end."""
 
 import io
+import re
+from array import array
+from collections.abc import Sequence
 
 import orjson
 
@@ -18,3 +21,36 @@ def field_texts(lines: bytes, field: str) -> Documents | None:
         return Documents.of([orjson.loads(line)[field].encode() for line in io.BytesIO(lines)])
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
+
+
+def records_end(data: bytes, in_array: bool) -> tuple[int, bool]:
+    """Return where the last whole record ends, or 0, and whether that is inside a top-level array.
+
+    The data starts between records. Inside an array, a record's end includes its comma.
+    """
+    if is_native():
+        return native.records_end(data, in_array)
+    depth, end = int(in_array), (0, in_array)
+    for match in re.finditer(rb'(?s)"(?:[^"\\]++|\\.)*+"|["\[\]{},]', data):
+        mark = match[0]
+        if mark == b'"':  # a string that does not end yet
+            break
+        if mark in (b"[", b"{"):
+            depth, in_array = depth + 1, in_array if depth else mark == b"["
+        elif mark == b",":
+            end = (match.end(), True) if depth == 1 and in_array else end
+        else:
+            depth = max(depth - (mark in (b"]", b"}")), 0)
+            end = end if depth else (match.end(), False)
+    return end
+
+
+def value_texts(
+    data: bytes, field: str, in_array: bool, ends_in_array: bool, line: int
+) -> tuple[Documents, Sequence[int]] | None:
+    """Return that field of each record between two of `records_end`'s places, and the line of each.
+
+    This is a short cut through corpus/readers/json_values.py, which defines it. None leaves the block to that.
+    """
+    found = native.value_texts(data, to_bytes(field), in_array, ends_in_array, line) if is_native() else None
+    return found and (Documents(found[0], found[1]), array("Q", found[2]))

@@ -3,15 +3,17 @@
 import re
 import sys
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack, unpack
 
 MAX_LENGTH = 1 << 26  # that a row can be cut or padded to
 IGNORED = -100  # the label that loss functions leave out
+
+Value = TypeVar("Value")
 
 _ID_LINE = re.compile(rb"[\[\] ,\t\r]*+(?:[0-9]{1,10}+(?![0-9])[\] ,\t\r]*+)*+")
 _DIGITS = re.compile(rb"[0-9]+")
@@ -76,42 +78,53 @@ class RowTemplate(NamedTuple):
         template = self if opens else self._replace(before=[], bos=None)
         return template if closes else template._replace(after=[], eos=None)
 
-    def kept(self, row: list[int]) -> tuple[range, int]:
-        """Where the row's own ids are, less a BOS or EOS that the frame supplies; and how many are cut off."""
+    def _kept(self, row: list[int]) -> tuple[range, int]:
+        """Find the row's own ids, less a BOS or EOS that the template supplies, and count those that are cut off."""
         start = int(not self.before and row[:1] == [self.bos])
         end = len(row) - (not self.after and len(row) > start and row[-1] == self.eos)
         room = end if self.max_length is None else self.max_length - len(self.head) - len(self.tail)
         return range(start, min(end, start + room)), max(0, end - start - room)
 
-    def padding(self, length: int) -> list[int]:
-        return [] if self.pad is None or self.max_length is None else [self.pad] * (self.max_length - length)
+    def arrange(self, ids: list[int], values: list[Value], filler: Callable[[int], Value]) -> tuple[list[Value], int]:
+        """Cut and pad a column that has a value for each id, and return it with the number that were cut off.
+
+        `filler` gives the value of an inserted id. A BOS or EOS that the row has itself keeps its own value.
+        """
+        kept, cut_off = self._kept(ids)
+        head, tail = list(map(filler, self.head)), list(map(filler, self.tail))
+        head[: kept.start] = values[: kept.start]
+        if kept.stop + cut_off < len(ids):
+            tail[-1] = values[-1]
+        row = head + values[kept.start : kept.stop] + tail
+        if self.pad is not None and self.max_length is not None:
+            row += [filler(self.pad)] * (self.max_length - len(row))
+        return row, cut_off
 
 
 def apply_template(rows: Rows, template: RowTemplate) -> tuple[Rows, int]:
-    """The framed rows, and the number of ids that were cut off."""
+    """Cut and pad every row, and count the ids that were cut off. This equals `RowTemplate.arrange` on each."""
     if not template.head and not template.tail and template.max_length is None:
         return rows, 0
     if is_native():
         ids, ends, removed = native.apply_template(rows.ids, rows.ends, *template)
         return Rows(ids, ends), removed
-    framed, removed = [], 0
+    arranged, removed = [], 0
     for row in rows.lists():
-        kept, cut_off = template.kept(row)
-        row = template.head + row[kept.start : kept.stop] + template.tail
-        framed.append(row + template.padding(len(row)))
+        row, cut_off = template.arrange(row, row, int)
+        arranged.append(row)
         removed += cut_off
-    return Rows.of(framed), removed
+    return Rows.of(arranged), removed
 
 
-def keep_empty(framed: Rows, rows: Rows) -> Rows:
-    """The framed rows, but with nothing in those that were empty before."""
+def keep_empty(arranged: Rows, rows: Rows) -> Rows:
+    """Take the template out again of the rows that were empty before it was applied."""
     import numpy as np
 
     is_empty = np.diff(unpack(rows.ends), prepend=0) == 0
     if not is_empty.any():
-        return framed
-    lengths = np.diff(unpack(framed.ends), prepend=0)
-    ids = np.frombuffer(framed.ids, np.uint32)[~np.repeat(is_empty, lengths)]
+        return arranged
+    lengths = np.diff(unpack(arranged.ends), prepend=0)
+    ids = np.frombuffer(arranged.ids, np.uint32)[~np.repeat(is_empty, lengths)]
     return Rows(ids.tobytes(), np.cumsum(lengths * ~is_empty).astype(np.uint32).tobytes())
 
 

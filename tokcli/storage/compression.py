@@ -1,9 +1,10 @@
-"""gzip, bzip2, xz and zstd, known by their first bytes.
+"""gzip, bzip2, xz and zstd. Input is known by its first bytes, and output by its suffix.
 
 The standard library's file objects ignore damage after the first member of a bzip2 or xz file, which
 would give a shorter corpus, so the members are walked here.
 """
 
+import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -12,7 +13,8 @@ from typing import Any
 from tokcli.errors import InputError
 from tokcli.storage.chunks import peek, tells_apart
 
-SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_OF_SUFFIX = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+SUFFIXES = tuple(_OF_SUFFIX)
 
 _MAGIC = {
     b"\x1f\x8b\x08": "gzip",
@@ -21,6 +23,8 @@ _MAGIC = {
     **{bytes([0x50 + number]) + b"\x2a\x4d\x18": "zstd" for number in range(16)},  # a frame of metadata
     **{b"BZh%d%b" % (level, mark): "bzip2" for level in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P\x90")},
 }
+
+MAGIC_NUMBERS = tuple(_MAGIC)
 
 
 class _Gzip:
@@ -39,16 +43,43 @@ class _Gzip:
         return output
 
 
+def _zstd() -> Any:
+    return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+def compression_of(name: str) -> str | None:
+    """Return the compression that a file's suffix promises."""
+    return _OF_SUFFIX.get(os.path.splitext(name)[1].lower())
+
+
+def without_compression(name: str) -> str:
+    return os.path.splitext(name)[0] if compression_of(name) else name
+
+
+def compress(data: bytes, kind: str) -> bytes:
+    """Make one member, with a checksum and no time in it. Members that follow one another are one valid file."""
+    if kind == "zstd":
+        member: bytes = _zstd().compress(data, options={_zstd().CompressionParameter.checksum_flag: 1})
+    elif kind == "gzip":
+        member = import_module("zlib").compress(data, 4, wbits=31)
+    else:
+        member = (
+            import_module("bz2").compress(data) if kind == "bzip2" else import_module("lzma").compress(data, preset=1)
+        )
+    return member
+
+
 def _new_decompressor(kind: str) -> Any:
     if kind == "gzip":
         return _Gzip()
     if kind == "zstd":
-        return import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd").ZstdDecompressor()
+        # Large dumps are packed with `zstd --long=31`, whose window is over the library's default limit.
+        return _zstd().ZstdDecompressor(options={_zstd().DecompressionParameter.window_log_max: 31})
     return import_module("bz2").BZ2Decompressor() if kind == "bzip2" else import_module("lzma").LZMADecompressor()
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith(tuple(_MAGIC))
+    return head.startswith(MAGIC_NUMBERS)
 
 
 def decompressed(chunks: Iterator[bytes], name: str, size: int) -> Iterator[bytes]:

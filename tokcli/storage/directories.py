@@ -1,32 +1,34 @@
-"""The files of a directory, in an order that does not depend on the file system."""
+"""Listing the files of a directory, in an order that does not depend on the file system."""
 
 import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from operator import attrgetter
 
 
 def files_under(directory: str, globs: Sequence[str]) -> Iterator[str]:
-    """Hidden files and directories are left out. Links are followed, but never round in a circle."""
-    for parts in _walk(directory, (), {os.path.realpath(directory)}):
-        if not globs or any(_matches(parts, glob) for glob in globs):
-            yield os.path.join(directory, *parts)
+    """Yield each file's path. Hidden names are left out, and links are followed, but never round in a circle."""
+    for path, parts in _walk(directory, (), {os.path.realpath(directory)}):
+        if not globs or matches_any(parts, globs):
+            yield path
 
 
-def _walk(directory: str, parts: tuple[str, ...], ancestors: set[str]) -> Iterator[tuple[str, ...]]:
-    for name in sorted(os.listdir(directory)):
-        path = os.path.join(directory, name)
-        if name.startswith("."):
-            continue
-        if not os.path.isdir(path):
-            yield (*parts, name)
-        elif (real := os.path.realpath(path)) not in ancestors:
-            yield from _walk(path, (*parts, name), ancestors | {real})
-
-
-def _matches(parts: tuple[str, ...], glob: str) -> bool:
+def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
     """A pattern with no slash is for a file's name, at any depth. Letter case is ignored."""
-    patterns = glob.lower().split("/") if "/" in glob else ["**", glob.lower()]
-    return _match_parts([part.lower() for part in parts], patterns)
+    lowered = [part.lower() for part in parts]
+    return any(
+        _match_parts(lowered, glob.lower().split("/") if "/" in glob else ["**", glob.lower()]) for glob in globs
+    )
+
+
+def _walk(directory: str, parts: tuple[str, ...], ancestors: set[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    for entry in sorted(os.scandir(directory), key=attrgetter("name")):
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            yield entry.path, (*parts, entry.name)
+        elif (real := os.path.realpath(entry.path)) not in ancestors:
+            yield from _walk(entry.path, (*parts, entry.name), ancestors | {real})
 
 
 def _match_parts(parts: list[str], patterns: list[str]) -> bool:

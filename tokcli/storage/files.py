@@ -7,7 +7,7 @@ They raise OSError, which each caller words for its own kind of file.
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+import stat
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ def is_directory(path: str) -> bool:
     return os.path.isdir(path)
 
 
+def size(path: str) -> int:
+    return os.path.getsize(path)
+
+
 def list_directory(path: str) -> list[str]:
     """Return the names in a directory, sorted. An empty path is the working directory."""
     return sorted(os.listdir(path or "."))
@@ -46,13 +50,33 @@ def read_start(path: str, size: int) -> bytes:
     return b""
 
 
-@contextlib.contextmanager
-def mapped(path: str) -> Iterator["mmap.mmap"]:
-    """Map a file into memory. An empty file raises ValueError."""
+def mapped(path: str) -> "mmap.mmap":
+    """Map a file into memory, until the result is closed or dropped. An empty file raises ValueError."""
     import mmap
 
-    with open_binary(path) as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        yield data
+    with open_binary(path) as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def identity(file: str | int) -> tuple[int, int] | None:
+    """Return the device and inode of a regular file, which tell whether two names are one file."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def temporary_place() -> str:
+    import tempfile
+
+    return tempfile.gettempdir()
+
+
+def free_temporary_space() -> int:
+    import shutil
+
+    return shutil.disk_usage(temporary_place()).free
 
 
 def temporary_file(directory: str | None = None) -> IO[bytes]:

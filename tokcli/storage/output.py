@@ -1,134 +1,131 @@
-"""Writing files so that a reader finds the old content or the whole new one, never a part."""
+"""Writing files so that a reader finds the old content or the whole new one, even after a power loss."""
 
 import contextlib
+import errno
 import io
 import os
+import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
 
-from tokcli.errors import OutputError
+from tokcli.errors import OutputError, stop_if_strict
+from tokcli.storage.checksums import Bytes
+from tokcli.storage.compression import compress, compression_of
 from tokcli.storage.files import StrPath
 
-Write = Callable[[bytes], None]
+STDOUT = "-"
+Write = Callable[[Bytes], None]
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+
+
+def partial_path(name: str, tag: str) -> str:
+    """Return the hidden path at which a file with this tag waits for its name."""
+    directory, base = os.path.split(_resolved(name))
+    return os.path.join(directory, f".tokcli-{tag}-{base[-48:]}.partial")  # shards' names differ near their ends
 
 
 class PendingFile:
-    """A file under a hidden name, until `publish`. The `tag` lets a later run find what a killed one left."""
+    """A file under a hidden name, until `publish`. Threads may write to it at once, each at its own position."""
 
-    def __init__(self, name: str, tag: str = "") -> None:
+    def __init__(self, name: str, tag: str | None = None, *, syncs: bool = True) -> None:
+        """A writer that holds a lock gives a `tag`, by which a later run finds what a killed one left."""
         require_file_name(name)
-        self.name = name
-        self._target = os.path.realpath(name)  # through a symbolic link, replace the file and keep the link
-        _require_replaceable(self._target, name)
-        self._temporary = _temporary_name(os.path.dirname(self._target), tag)
-        self.stream = _open(self._temporary, "xb+", name)
-        self.write = writer(self.stream, name)
+        _require_replaceable(name)
+        self.name, self.syncs = name, syncs
+        self.path = partial_path(name, os.urandom(6).hex() if tag is None else tag)
+        self._seeking = threading.Lock()
+        with reporting_failure(name):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.path)
+            # It is never more readable than the file that it replaces.
+            mode = 0o600 if os.path.exists(name) else 0o666
+            self._stream = io.FileIO(self.path, "xb+", opener=lambda path, flags: os.open(path, flags, mode))
+
+    def write_at(self, offset: int, data: Bytes) -> None:
+        rest = memoryview(data)
+        with reporting_failure(self.name):
+            while rest:
+                if hasattr(os, "pwrite"):
+                    written = os.pwrite(self._stream.fileno(), rest, offset)
+                else:
+                    with self._seeking:
+                        self._stream.seek(offset)
+                        written = self._stream.write(rest)
+                rest, offset = rest[written:], offset + written
+
+    def read(self, start: int, end: int) -> bytes:
+        with reporting_failure(self.name), open(self.path, "rb") as stream:
+            stream.seek(start)
+            return stream.read(end - start)
+
+    def begin_sync(self, start: int, end: int) -> None:
+        """Have the disk start on a range now, so that the sync at the end has little left to wait for."""
+        if self.syncs and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._stream.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
+        """Sync the file, and give it the permissions of the one that it will replace."""
         with reporting_failure(self.name):
-            self.stream.close()  # a network file system may report a full disk only now
+            if os.path.exists(self.name):
+                os.chmod(self.path, stat.S_IMODE(os.stat(self.name).st_mode))
+            if self.syncs:
+                _sync(self._stream.fileno())
+            self._stream.close()  # a network file system may report a full disk only now
 
     def publish(self) -> None:
         self.close()
-        with reporting_failure(self.name):
-            if os.path.exists(self._target):
-                os.chmod(self._temporary, stat.S_IMODE(os.stat(self._target).st_mode))
-            os.replace(self._temporary, self._target)
+        stop_if_strict()
+        move(self.path, self.name)
+        if self.syncs:
+            sync_directory(os.path.dirname(self.path))
 
     def discard(self) -> None:
-        """It does nothing once the file is published."""
+        """Remove the hidden file. This does nothing once it is published."""
         with contextlib.suppress(OSError):
-            self.stream.close()
+            self._stream.close()
         with contextlib.suppress(OSError):
-            os.unlink(self._temporary)
+            os.unlink(self.path)
 
 
 @contextlib.contextmanager
 def atomic_output(path: StrPath) -> Iterator[Write]:
-    """Yield a write function; the file takes its name only if the block ends without an error.
+    """Yield a write function for a small output. The file takes its name only if the block ends without an error.
 
-    Devices and pipes cannot be renamed over, so they are written in place.
+    A suffix such as .gz compresses it. Devices and pipes cannot be renamed over, so they are written in place.
     """
-    name = os.fspath(path)
+    name, pieces = os.fspath(path), list[Bytes]()
     require_file_name(name)
-    if is_stream(name):
-        with _open(name, "ab", name) as stream:
-            yield writer(stream, name)
-        return
-    file = PendingFile(name)
+    file = None if is_stream(name) else PendingFile(name)
     try:
-        yield file.write
-        file.publish()
+        yield pieces.append
+        data, kind = b"".join(pieces), compression_of(name)
+        data = compress(data, kind) if kind else data
+        if file:
+            file.write_at(0, data)
+            file.publish()
+        else:
+            stop_if_strict()
+            with stream_output(name) as write:
+                write(data)
     finally:
-        file.discard()
+        if file:
+            file.discard()
 
 
-def remove_partial_files(directory: str, tag: str) -> None:
-    for name in os.listdir(directory or "."):
-        if name.startswith(f".tokcli-{tag}") and name.endswith(".partial"):
-            remove(os.path.join(directory, name))
+@contextlib.contextmanager
+def stream_output(name: str, *, escapes: bool = True) -> Iterator[Write]:
+    """Yield a write function for stdout, a pipe or a device. With `escapes`, text cannot drive a terminal."""
+    shown = "<stdout>" if name == STDOUT else name
+    with reporting_failure(shown):
+        stream = io.FileIO(1, "wb", closefd=False) if name == STDOUT else io.FileIO(name, "ab")
+    escapes = escapes and stream.isatty()
 
-
-def remove(path: str) -> None:
-    with reporting_failure(path), contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def make_directories(path: str) -> None:
-    with reporting_failure(path):
-        os.makedirs(path, exist_ok=True)
-
-
-def move(path: str, name: str) -> None:
-    _require_replaceable(name, name)
-    with reporting_failure(name):
-        os.replace(path, name)
-
-
-def names_directory(path: str) -> bool:
-    return path.endswith(("/", os.sep)) or os.path.isdir(path)
-
-
-def is_stream(name: str) -> bool:
-    if name in ("/dev/stdout", "/dev/stderr") or name.startswith("/dev/fd/"):
-        return True  # even where the shell has pointed them at a regular file
-    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
-
-
-def check_writable(path: str, *, makes_directories: bool = False) -> None:
-    if is_stream(path) and not makes_directories:
-        return
-    directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
-    while makes_directories and not os.path.exists(directory):
-        directory = os.path.dirname(directory)
-    if not makes_directories:
-        _require_replaceable(path, path)
-    trial = _temporary_name(directory)
-    _open(trial, "xb", path).close()
-    os.unlink(trial)
-
-
-def _require_replaceable(path: str, name: str) -> None:
-    """A rename would get past the file's own permissions."""
-    if os.path.exists(path) and not os.access(path, os.W_OK):
-        raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")
-
-
-def require_file_name(name: str) -> None:
-    if names_directory(name):
-        raise OutputError(f"cannot write {name}: it is a directory; name a file")
-
-
-def _temporary_name(directory: str, tag: str = "") -> str:
-    return os.path.join(directory, f".tokcli-{tag}{os.urandom(6).hex()}.partial")
-
-
-def writer(stream: io.FileIO, name: str) -> Write:
-    """A function that writes all of its argument to an unbuffered stream."""
-
-    def write(data: bytes) -> None:
-        rest = memoryview(data)
-        with reporting_failure(name):
+    def write(data: Bytes) -> None:
+        rest = memoryview(_escaped(data) if escapes else data)
+        with reporting_failure(shown):
             while rest:
                 written = stream.write(rest)
                 if written is None:  # a non-blocking pipe is full
@@ -137,7 +134,114 @@ def writer(stream: io.FileIO, name: str) -> Write:
                     select.select([], [stream], [])
                 rest = rest[written:]
 
-    return write
+    with stream:
+        yield write
+
+
+def _escaped(data: Bytes) -> bytes:
+    controls = rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]"
+    return re.sub(controls, lambda match: b"\\x%02x" % match[0][-1], data)
+
+
+def append(path: str, data: bytes, *, syncs: bool) -> None:
+    with reporting_failure(path), open(path, "ab") as stream:
+        stream.write(data)
+        stream.flush()
+        if syncs:
+            _sync(stream.fileno())
+
+
+def sync_directory(directory: str) -> None:
+    """Make the renames and removals in a directory survive a power loss."""
+    with reporting_failure(directory), contextlib.suppress(PermissionError):  # it may be writable and not readable
+        descriptor = os.open(directory or ".", os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+def remove_partial_files(directory: str, tag: str, *, but: frozenset[str] = frozenset()) -> None:
+    with reporting_failure(directory):
+        names = os.listdir(directory or ".")
+    for name in names:
+        if name.startswith(f".tokcli-{tag}") and name.endswith(".partial") and name not in but:
+            remove(os.path.join(directory, name))
+
+
+def remove(path: str) -> None:
+    with reporting_failure(path), contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(path)
+    if not only_if_empty and os.path.isdir(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def make_directories(path: str) -> None:
+    with reporting_failure(path):
+        os.makedirs(path, exist_ok=True)
+
+
+def move(path: str, name: str) -> None:
+    """Rename a file over another. Through a symbolic link, this replaces the file and keeps the link."""
+    _require_replaceable(name)
+    with reporting_failure(name):
+        os.replace(path, _resolved(name))
+
+
+def names_directory(path: str) -> bool:
+    return path.endswith(("/", os.sep)) or os.path.isdir(path)
+
+
+def is_stream(name: str) -> bool:
+    if name in (STDOUT, "/dev/stdout", "/dev/stderr") or name.startswith("/dev/fd/"):
+        return True  # even where the shell has pointed them at a regular file
+    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
+
+
+def check_writable(path: str, *, makes_directories: bool = False) -> None:
+    """Find out before the work whether its result can be written."""
+    if is_stream(path) and not makes_directories:
+        return
+    with reporting_failure(path):
+        directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
+    while makes_directories and not os.path.exists(directory):
+        directory = os.path.dirname(directory)
+    if not makes_directories:
+        _require_replaceable(path)
+    trial = partial_path(os.path.join(directory, "trial"), os.urandom(6).hex())
+    with reporting_failure(path):
+        open(trial, "xb").close()
+        os.unlink(trial)
+
+
+def require_file_name(name: str) -> None:
+    if names_directory(name):
+        raise OutputError(f"cannot write {name}: it is a directory; name a file")
+
+
+def _resolved(name: str) -> str:
+    return os.path.realpath(name) if os.path.islink(name) else name
+
+
+def _require_replaceable(name: str) -> None:
+    """A rename would get past the file's own permissions."""
+    if os.path.exists(name) and not os.access(name, os.W_OK):
+        raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")
 
 
 @contextlib.contextmanager
@@ -150,8 +254,3 @@ def reporting_failure(name: str) -> Iterator[None]:
         raise OutputError(f"cannot write {name}: its directory does not exist; create it first") from None
     except OSError as error:
         raise OutputError(f"cannot write {name}: {error.strerror}; choose another place") from None
-
-
-def _open(path: str, mode: str, name: str) -> io.FileIO:
-    with reporting_failure(name):
-        return io.FileIO(path, mode)

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
-from tokcli.errors import InputError, warn
+from tokcli.errors import InputError
 from tokcli.storage.chunks import peek, tells_apart
 from tokcli.text.byte_alphabet import to_bytes
 
@@ -17,6 +17,7 @@ _BOMS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+WIDE_BOMS = tuple(_BOMS)
 
 # What cannot be decoded becomes a byte that is not UTF-8 either, so that one policy deals with both.
 _MARK = "tokcli-mark"
@@ -32,8 +33,6 @@ def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict:
     if encoding is None:
         head, chunks = peek(chunks, tells_apart(_BOMS))
         encoding = bom_encoding(head) or "utf-8"
-        if encoding == "utf-8" and (order := _unmarked_utf16(head[:64])):
-            warn(f"{name} looks like UTF-16 with no BOM but is read as UTF-8; add --encoding utf-16-{order}, or utf-8")
     if codecs.lookup(encoding).name == "utf-8":
         yield from chunks
         return
@@ -55,17 +54,16 @@ def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict:
         yield to_bytes(text)
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    """The byte order, where every second byte is mostly NUL and the others never are."""
-    for order, low, high in (("le", head[::2], head[1::2]), ("be", head[1::2], head[::2])):
-        if len(head) >= 8 and 0 not in low and high.count(0) > len(high) * 3 // 4:
-            return order
-    return None
+def drop_bom(chunks: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
+    """Return the size of a leading UTF-8 BOM, and the chunks that follow it."""
+    head, chunks = peek(chunks, tells_apart([BOM]))
+    rest = next(chunks).removeprefix(BOM)
+    return len(head) - len(rest), chain([rest], chunks)
 
 
 def bom_encoding(head: bytes) -> str | None:
     """Return the UTF-16 or UTF-32 codec that a leading BOM names. It leaves the BOM in the text."""
-    return next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), None)
+    return next(_BOMS[bom] for bom in _BOMS if head.startswith(bom)) if head.startswith(WIDE_BOMS) else None
 
 
 def decode_whole(data: bytes, encoding: str = "utf-8") -> str:

@@ -1,8 +1,6 @@
-"""Measuring several tokenizers on corpora, in one pass over the text."""
+"""The task that measures several tokenizers on a block, and the sums of its results over a corpus."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -10,21 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.analysis.tally import Tally, TextCounts
-from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
-from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import read
-from tokcli.corpus.sources import Source, total_size
-from tokcli.errors import InputError
-from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_count
+from tokcli.corpus.blocks import Block, ParsedBlock
+from tokcli.corpus.losses import Location
+from tokcli.corpus.totals import Totals
+from tokcli.execution.task import Task
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.rows import Rows
 from tokcli.kernels.text_counts import SEPARATOR, count_changed, count_text
-from tokcli.pipeline.safe_boundaries import find_common_boundary
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import white_space
-from tokcli.progress import Progress
 from tokcli.runtime.decoder import RowDecoder
-from tokcli.runtime.encoder import Encoder, EncoderPlan, UnencodableError
+from tokcli.runtime.encoder import Encoder, EncoderPlan
+from tokcli.tasks.parts import DecodedPart, DecodedRow
+from tokcli.tasks.text import encode_block
 from tokcli.text.byte_alphabet import to_text
 from tokcli.text.readable import contrasted
 
@@ -36,86 +33,87 @@ class Measured(NamedTuple):
     tallies: list[Tally]  # for each tokenizer
 
 
-class _Result(NamedTuple):
-    """One tokenizer's, for one block."""
+class _Change(NamedTuple):
+    """A document that decodes to another text: both texts, from a little before where they differ."""
+
+    place: Location
+    text: str
+    decoded: str
+
+    @classmethod
+    def of(cls, place: Location, text: bytes, decoded: bytes) -> "_Change":
+        texts = to_text(text), to_text(decoded)
+        start = max(len(commonprefix(texts)) - _CONTEXT, 0)
+        end = start + 3 * _CONTEXT
+        return cls(place, *contrasted(*("…" * (start > 0) + one[start:end] + "…" * (len(one) > end) for one in texts)))
+
+    def to_json(self) -> Json:
+        return {"place": str(self.place), "text": self.text, "decoded": self.decoded}
+
+
+class _Figures(NamedTuple):
+    """One tokenizer's figures for one block."""
 
     uses: NDArray[np.int64]
     lengths: dict[int, int]
     dropped: int
     changed: int = 0
-    first_change: Json | None = None
-    part: Rows | None = None  # of a long document, whose round trip takes all its parts
+    first_change: _Change | None = None
+    part: tuple[int, DecodedPart] | None = None  # the tokens and the text of a long document's part
 
 
-class Measurer:
-    def __init__(self, plans: Sequence[EncoderPlan], options: ReadOptions, jobs: int | None) -> None:
-        self._plans, self._options = plans, options
-        self._decoders = [RowDecoder(plan.pipeline) for plan in plans]
-        self._threads = thread_count(jobs, is_compiled=any(plan.is_compiled for plan in plans))
+class _Part(NamedTuple):
+    text: bytes
+    place: Location
+    resumes: bool
+    continues: bool
 
-    def run(self, corpora: Sequence[Sequence[Source]], progress: Progress) -> list[Measured]:
-        tasks = (
-            (number, task)
-            for number, sources in enumerate(corpora)
-            for task in read(sources, self._options, self._boundary)
-        )
-        sums = [_Sum(self._decoders, [plan.pipeline.vocab_size for plan in self._plans]) for _ in corpora]
-        total, done, slow = total_size([source for sources in corpora for source in sources]), 0, SlowBackendWarning()
-        repairs: Repairs = Counter()
-        with closing(ordered_map(self._new_worker, tasks, self._threads)) as outputs:
-            current = 0
-            for number, batch, counts, results in outputs:
-                if number != current:
-                    sums[current].close()
-                sums[current := number].add(batch, counts, results)
-                repairs += batch.repairs
-                slow.note(done := done + batch.bytes_read)
-                progress("encoding", done, total)
-        warn_of_repairs(repairs)
-        return [corpus.close() for corpus in sums]
 
-    def _boundary(self, data: bytes) -> int:
-        if not all(decoder.takes_parts for decoder in self._decoders):
-            return 0
-        return find_common_boundary(
-            [plan.stages.before_cache for plan in self._plans], data, errors=self._options.errors
-        )
+class MeasuredBlock(NamedTuple):
+    corpus: int
+    totals: Totals
+    text: TextCounts
+    figures: list[_Figures]
+    part: _Part | None
 
-    def _new_worker(self) -> Callable[[tuple[int, Task]], tuple[int, Batch, TextCounts, list[_Result]]]:
-        encoders = [plan.new_encoder() for plan in self._plans]
 
-        def work(item: tuple[int, Task]) -> tuple[int, Batch, TextCounts, list[_Result]]:
-            batch = item[1]()
-            documents = batch.documents
-            size = len(documents.data) - documents.size * documents.terminator_size
-            counts = TextCounts(documents.size - documents.continues, size, *count_text(documents))
-            return (
-                item[0],
-                batch,
-                counts,
-                [_measure(batch, *pair) for pair in zip(encoders, self._decoders, strict=True)],
-            )
+class MeasureTask(Task[MeasuredBlock]):
+    """A block's input number is that of its corpus."""
+
+    def __init__(self, plans: Sequence[EncoderPlan], pipelines: Sequence[Pipeline]) -> None:
+        self.plans = list(plans) or list(map(EncoderPlan, pipelines))
+        self._arguments = ((), pipelines), {}  # the plans are not pickled, but made again
+        self.decoders = [RowDecoder(plan.pipeline) for plan in self.plans]
+        self.holds_gil = not all(plan.is_compiled for plan in self.plans)
+
+    def new_worker(self) -> Callable[[Block], MeasuredBlock]:
+        encoders = [plan.new_encoder() for plan in self.plans]
+
+        def work(block: Block) -> MeasuredBlock:
+            parsed = block.parse()
+            documents, totals, part = parsed.documents, Totals.of(parsed), None
+            if documents.resumes or documents.continues:
+                part = _Part(b"".join(documents.texts()), parsed.locate(0), documents.resumes, documents.continues)
+            text = TextCounts(totals.documents, totals.text_bytes, *count_text(documents))
+            figures = [_measure(parsed, *pair) for pair in zip(encoders, self.decoders, strict=True)]
+            return MeasuredBlock(parsed.origins[0].input, totals, text, figures, part)
 
         return work
 
 
-def _measure(batch: Batch, encoder: Encoder, decoder: RowDecoder) -> _Result:
-    documents = batch.documents
-    try:
-        encoded = encoder.encode(documents)
-    except UnencodableError as error:
-        raise InputError(f"{batch.place(error.document)}: {error}") from None
+def _measure(block: ParsedBlock, encoder: Encoder, decoder: RowDecoder) -> _Figures:
+    documents, encoded = block.documents, encode_block(encoder, block)
     rows, uses = encoded.rows, np.bincount(np.frombuffer(encoded.rows.ids, np.uint32)).astype(np.int64, copy=False)
     if documents.resumes or documents.continues:
-        return _Result(uses, {}, encoded.dropped, part=rows)
+        return _Figures(uses, {}, encoded.dropped, part=(rows.total, DecodedPart.of(rows.ids, decoder)))
     lengths, counts = np.unique(np.diff(unpack(rows.ends), prepend=0), return_counts=True)
     changed, first = _changes(documents, rows, decoder)
     example = None
     if changed:
         ends = [0, *unpack(documents.ends)[: first + 1]]
         text = documents.data[ends[-2] : ends[-1] - documents.terminator_size]
-        example = _change(batch.place(first), text, decoder.decode(rows.select([first]), b""))
-    return _Result(uses, dict(zip(lengths.tolist(), counts.tolist(), strict=True)), encoded.dropped, changed, example)
+        example = _Change.of(block.locate(first), text, decoder.decode(rows.select([first]), b""))
+    return _Figures(uses, dict(zip(lengths.tolist(), counts.tolist(), strict=True)), encoded.dropped, changed, example)
 
 
 def _changes(documents: Documents, rows: Rows, decoder: RowDecoder) -> tuple[int, int]:
@@ -126,59 +124,47 @@ def _changes(documents: Documents, rows: Rows, decoder: RowDecoder) -> tuple[int
     return len(changed), changed[0] if changed else 0
 
 
-def _change(place: str, text: bytes, decoded: bytes) -> Json:
-    """Both from a little before where they part."""
-    texts = to_text(text), to_text(decoded)
-    start = max(len(commonprefix(texts)) - _CONTEXT, 0)
-    end = start + 3 * _CONTEXT
-    shown = contrasted(*("…" * (start > 0) + one[start:end] + "…" * (len(one) > end) for one in texts))
-    return {"place": place, "text": shown[0], "decoded": shown[1]}
+class _RoundTrip:
+    """Compares a document that comes in parts with one tokenizer's decoding of it."""
 
-
-class _LongDocument:
-    """One tokenizer's round trip of a document that comes in parts. The last id waits, in case it ends the row."""
-
-    def __init__(self, decoder: RowDecoder, place: str) -> None:
-        self._decoder, self._place = decoder, place
-        self._held = self._text = self._decoded = b""
+    def __init__(self, decoder: RowDecoder, place: Location) -> None:
+        self._row, self._place = DecodedRow(decoder, place.name), place
+        self._text = self._decoded = b""
         self.tokens = 0
-        self.change: Json | None = None
+        self.change: _Change | None = None
 
-    def add(self, text: bytes, rows: Rows, *, is_last: bool) -> None:
-        is_first = self.tokens * 4 == len(self._held)
-        self.tokens += rows.total
+    def add(self, part: _Part, tokens: int, decoded: DecodedPart) -> None:
+        self.tokens += tokens
         if self.change:
             return
-        ids = self._held + rows.ids
-        ready, self._held = (ids, b"") if is_last else (ids[:-4], ids[-4:])
-        self._text += text
-        self._decoded += self._decoder.decode(Rows.single(ready), b"", has_first=is_first, has_last=is_last)
-        size = max(len(self._text), len(self._decoded)) if is_last else min(len(self._text), len(self._decoded))
+        self._text += part.text
+        self._decoded = b"".join((self._decoded, *self._row.add(decoded, is_last=not part.continues)))
+        size = (min if part.continues else max)(len(self._text), len(self._decoded))
         if self._text[:size] != self._decoded[:size]:
-            self.change = _change(self._place, self._text, self._decoded)
+            self.change = _Change.of(self._place, self._text, self._decoded)
         self._text, self._decoded = self._text[size:], self._decoded[size:]
 
 
-class _Sum:
-    """One corpus's counts, as its blocks come in order."""
+class CorpusSum:
+    """Adds up one corpus's blocks, as they come in order."""
 
-    def __init__(self, decoders: list[RowDecoder], sizes: list[int]) -> None:
-        self._decoders, self._sizes = decoders, sizes
-        self._measured = Measured(TextCounts(), [Tally() for _ in sizes])
+    def __init__(self, task: MeasureTask) -> None:
+        self._task = task
+        self._measured = Measured(TextCounts(), [Tally() for _ in task.plans])
         self._uses: list[NDArray[np.int64]] = []
-        self._long: list[_LongDocument] = []
+        self._round_trips: list[_RoundTrip] = []
         self._ends_in_word = False
 
-    def add(self, batch: Batch, counts: TextCounts, results: list[_Result]) -> None:
-        self._uses = self._uses or [np.zeros(size, np.int64) for size in self._sizes]
-        self._measured.text.add(counts)
-        for tally, uses, result in zip(self._measured.tallies, self._uses, results, strict=True):
-            uses[: len(result.uses)] += result.uses
-            tally.lengths.update(result.lengths)
-            tally.dropped, tally.changed = tally.dropped + result.dropped, tally.changed + result.changed
-            tally.first_change = tally.first_change or result.first_change
-        if batch.documents.resumes or batch.documents.continues:
-            self._add_part(batch, (result.part or Rows(b"", b"") for result in results))
+    def add(self, block: MeasuredBlock) -> None:
+        self._uses = self._uses or [np.zeros(plan.pipeline.vocab_size, np.int64) for plan in self._task.plans]
+        self._measured.text.add(block.text)
+        for tally, uses, figures in zip(self._measured.tallies, self._uses, block.figures, strict=True):
+            uses[: len(figures.uses)] += figures.uses
+            tally.lengths.update(figures.lengths)
+            tally.dropped += figures.dropped
+            _note_changes(tally, figures.changed, figures.first_change)
+        if block.part:
+            self._add_part(block.part, block.figures)
 
     def close(self) -> Measured:
         for tally, uses in zip(self._measured.tallies, self._uses, strict=False):
@@ -186,21 +172,21 @@ class _Sum:
         self._uses = []
         return self._measured
 
-    def _add_part(self, batch: Batch, parts: Iterator[Rows]) -> None:
-        documents, text = batch.documents, b"".join(batch.documents.texts())
-        if not documents.resumes:
-            self._long, self._ends_in_word = (
-                [_LongDocument(decoder, batch.place(0)) for decoder in self._decoders],
-                False,
-            )
-        if text:  # a word that runs on from the part before has been counted twice
-            self._measured.text.words -= self._ends_in_word and to_text(text[:4])[0] not in white_space()
-            self._ends_in_word = to_text(text[-4:])[-1] not in white_space()
-        for tally, document, rows in zip(self._measured.tallies, self._long, parts, strict=True):
-            document.add(text, rows, is_last=not documents.continues)
-            if not documents.continues:
-                tally.lengths[document.tokens] += 1
-                tally.changed, tally.first_change = (
-                    tally.changed + bool(document.change),
-                    tally.first_change or document.change,
-                )
+    def _add_part(self, part: _Part, all_figures: list[_Figures]) -> None:
+        if not part.resumes:
+            self._round_trips = [_RoundTrip(decoder, part.place) for decoder in self._task.decoders]
+            self._ends_in_word = False
+        if part.text:  # a word that runs on from the part before has been counted twice
+            self._measured.text.words -= self._ends_in_word and to_text(part.text[:4])[0] not in white_space()
+            self._ends_in_word = to_text(part.text[-4:])[-1] not in white_space()
+        for tally, round_trip, figures in zip(self._measured.tallies, self._round_trips, all_figures, strict=True):
+            assert figures.part
+            round_trip.add(part, *figures.part)
+            if not part.continues:
+                tally.lengths[round_trip.tokens] += 1
+                _note_changes(tally, bool(round_trip.change), round_trip.change)
+
+
+def _note_changes(tally: Tally, count: int, first: _Change | None) -> None:
+    tally.changed += count
+    tally.first_change = tally.first_change or (first and first.to_json())

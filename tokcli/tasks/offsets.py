@@ -1,62 +1,57 @@
-"""Encoding a corpus to JSON Lines with tokens and offsets. This runs in Python, on whole documents."""
+"""The task that gives each token's text and offsets beside its id. It runs in Python, on whole documents."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable
+from typing import Any
 
-import orjson
-
-from tokcli.corpus.batch import Task
-from tokcli.dataset.chunk import Chunk
+from tokcli.corpus.blocks import ParsedBlock
+from tokcli.corpus.losses import Losses
+from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError
-from tokcli.kernels.blocks import pack
-from tokcli.kernels.rows import RowTemplate
+from tokcli.kernels.rows import Rows
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.encoding import Entry, entries, trimmed
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.tasks.encode import Totals
+from tokcli.tasks.columns import CUT_OFF, DROPPED, SPELLED, Columns, ColumnTask
 
 
-def records(
-    pipeline: Pipeline, tasks: Iterable[Task], frame: RowTemplate, dropout: Dropout | None, number: int = 0
-) -> Generator[tuple[Totals, Chunk], None, None]:
-    """`number` is that of the first document."""
-    for task in tasks:
-        batch = task()
-        totals, lines, ends = Totals.of(batch), [], []
-        for index, text in enumerate(batch.documents.texts()):
-            if dropout:
-                dropout.begin_document(number + index)
-            try:
-                found, dropped = entries(pipeline, text.decode(), dropout)
-            except InputError as error:
-                raise InputError(f"{batch.place(index)}: {error}") from None
-            totals.dropped += dropped
-            lines.append(_record(pipeline, found, frame, totals))
-            ends.append(totals.tokens)
-        number += batch.documents.size
-        yield totals, Chunk(b"".join(lines), pack(ends))
+class OffsetsTask(ColumnTask):
+    holds_gil = True
 
+    def described_kind(self) -> dict[str, Any]:
+        return {"offsets": True}
 
-def _record(pipeline: Pipeline, found: list[Entry], frame: RowTemplate, totals: Totals) -> bytes:
-    def inserted(ids: list[int]) -> list[Entry]:
-        return [Entry(id_, pipeline.tokens.get(id_, "")) for id_ in ids]
+    def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
+        dropout = self.dropout and self.dropout.copy()
 
-    kept, cut_off = frame.kept([entry.id for entry in found])
-    found = trimmed(pipeline, found)
-    head, tail = inserted(frame.head), inserted(frame.tail)
-    # A BOS or EOS that the text spells out keeps its place in the text.
-    head[: kept.start] = found[: kept.start]
-    if kept.stop + cut_off < len(found):
-        tail[-1] = found[-1]
-    row = head + found[kept.start : kept.stop] + tail
-    row += inserted(frame.padding(len(row)))
-    totals.tokens += len(row)
-    totals.cut_off += cut_off
-    totals.special_tokens += sum(
-        entry.id in pipeline.special_ids and entry.id != pipeline.model.unk_id for entry in found
-    )
-    record = {
-        "input_ids": [entry.id for entry in row],
-        "tokens": [entry.token for entry in row],
-        "offsets": [entry.offsets for entry in row],
-    }
-    return orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+        def encode(block: ParsedBlock) -> Columns:
+            losses = Losses()
+            rows = [
+                self._row(block, index, text, dropout, losses) for index, text in enumerate(block.documents.texts())
+            ]
+            ids = Rows.of([[entry.id for entry in row] for row in rows])
+            details: dict[str, list[list[Any]]] = {
+                "tokens": [[entry.token for entry in row] for row in rows],
+                "offsets": [[entry.offsets for entry in row] for row in rows],
+            }
+            totals = Totals.of(block, ids.ends)
+            totals.losses.update(losses)
+            return Columns(ids, totals, details=details)
+
+        return encode
+
+    def _row(self, block: ParsedBlock, index: int, text: bytes, dropout: Dropout | None, losses: Losses) -> list[Entry]:
+        pipeline, template, place = self.pipeline, self.template, block.locate(index)
+        if dropout:
+            dropout.begin_document(block.first_number + index)
+        try:
+            found, dropped = entries(pipeline, text.decode(), dropout)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        ids = [entry.id for entry in found]
+        row, cut_off = template.arrange(
+            ids, trimmed(pipeline, found), lambda id_: Entry(id_, pipeline.tokens.get(id_, ""))
+        )
+        inner = ids[ids[:1] == [template.bos] : len(ids) - (ids[-1:] == [template.eos])]
+        losses.add(SPELLED, sum(id_ in pipeline.special_ids and id_ != pipeline.model.unk_id for id_ in inner), place)
+        losses.add(DROPPED, dropped, place)
+        losses.add(CUT_OFF, cut_off, place)
+        return row

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tokcli.analysis.report.blocks import Bars, Cell, Chart, Facts, Heading, Note, Section, Table, Text
 from tokcli.analysis.report.names import short_names
-from tokcli.cli.console import size
-from tokcli.errors import plural
+from tokcli.errors import byte_size, plural
 from tokcli.pipeline.spec import Json
 from tokcli.text.readable import readable
 
@@ -104,9 +103,8 @@ def _details(title: str, corpora: Named) -> Iterator[Section]:
         (f"Length, {key}", *(f"{c['lengths'][key]:,}" for c in corpora.values()))
         for key in ("p50", "p90", "p99", "max")
     ]
-    yield Heading(
-        f"{title}: {plural(first['documents'], 'document')}, {size(first['bytes'])}, {plural(first['words'], 'word')}"
-    )
+    sizes = plural(first["documents"], "document"), byte_size(first["bytes"]), plural(first["words"], "word")
+    yield Heading(f"{title}: {', '.join(sizes)}")
     yield Table(("", *corpora), [*((label, *map(cell, corpora.values())) for label, cell in rows.items()), *lengths])
     if title != "All corpora" and (len(corpora) > 1 or first["loses_text"]):
         yield Note(_RANKING)

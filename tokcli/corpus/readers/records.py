@@ -1,12 +1,11 @@
 """What all record formats share: choosing the field, and dealing with bad records."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from tokcli.corpus.batch import Batch, Repairs
-from tokcli.corpus.framing import Block
+from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
+from tokcli.corpus.losses import Location, Loss, Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.readers.text import mend
 from tokcli.errors import InputError, quote
@@ -64,7 +63,11 @@ def select(record: Any, field: str | None) -> str:
 def _value(record: Any, field: str) -> Any:
     """`field` is a name, a dotted path, or a number from 1 for a list."""
     value = record
-    for key in [field] if isinstance(record, dict) and find_name(record, field) else field.split("."):
+    keys = field.split(".")
+    if isinstance(record, dict) and len(keys) > 1:  # a name may hold dots itself
+        count = next((n for n in range(len(keys), 1, -1) if find_name(record, ".".join(keys[:n]))), 1)
+        keys[:count] = [".".join(keys[:count])]
+    for key in keys:
         if isinstance(value, dict):
             if (name := find_name(value, key)) is None:
                 raise missing_field(field, value)
@@ -81,46 +84,52 @@ def _kind(value: Any) -> str:
     return kinds.get(type(value)) or quote(value)
 
 
-class BatchBuilder:
-    def __init__(self, name: str, errors: str, line_noun: str = "line", lines_before: Callable[[], int] = int) -> None:
-        self._lines_before = lines_before
-        self._name, self._errors, self._line_noun = name, errors, line_noun
+class RecordCollector:
+    """Gathers the documents of one block's records, under an error policy."""
+
+    def __init__(self, block: RawBlock, errors: str, noun: str = "line") -> None:
+        self._block, self._errors, self._noun = block, errors, noun
         self._texts: list[bytes] = []
         self._lines: list[int] = []
-        self.repairs: Repairs = Counter()
+        self._losses = Losses()
 
-    def mend(self, block: Block) -> bytes:
-        """The block under the error policy. `skip` leaves bad bytes in, for `add` to refuse their record."""
+    def mend(self, block: RawBlock) -> bytes:
+        """Apply the policy to these bytes. `skip` leaves bad bytes in, for `add` to refuse their record."""
         if self._errors == "skip":
             return block.data
-        data, repairs = mend(block, self._errors)
-        self.repairs.update(repairs)
+        data, losses = mend(block, self._errors, self._noun)
+        self._losses.update(losses)
         return data
 
     def add(self, texts: list[str], line: int) -> None:
-        """One record's documents: all of them, or none."""
+        """Add one record's documents: all of them, or none."""
         try:
             self._texts += [text.encode() for text in texts]
         except UnicodeEncodeError:
-            self._texts += [self._mended(text) for text in texts]
+            self._texts += [self._mended(text, line) for text in texts]
         self._lines += [line] * len(texts)
+
+    def note(self, loss: Loss, count: int, line: int) -> None:
+        self._losses.add(loss, count, self._locate(line))
 
     def reject(self, error: BadRecordError, line: int, offset: int | None) -> None:
         if self._errors != "skip":
-            place = f"{self._line_noun} {self._lines_before() + line}" + ("" if offset is None else f", byte {offset}")
-            raise InputError(f"{self._name}: {place}: {error}") from None
-        self.repairs["skipped", "bad record"] += 1
+            byte = "" if offset is None else f", byte {offset}"
+            raise InputError(f"{self._locate(line)}{byte}: {error}") from None
+        self.note(Loss("skipped {}", "bad record"), 1, line)
 
-    def finish(self, bytes_read: int) -> Batch:
-        """What has been added since the last call."""
-        batch = Batch(Documents.of(self._texts), self._name, self._lines, bytes_read, self.repairs, self._line_noun)
-        self._texts, self._lines, self.repairs = [], [], Counter()
-        return batch
+    def finish(self) -> ParsedBlock:
+        block = self._block
+        origin = Origin(block.name, self._lines, block.input, 0, self._noun, block.lines_before)
+        return ParsedBlock(Documents.of(self._texts), (origin,), len(block.data), self._losses)
 
-    def _mended(self, text: str) -> bytes:
+    def _locate(self, line: int) -> Location:
+        return Location(self._block.name, line, self._noun, self._block.lines_before)
+
+    def _mended(self, text: str, line: int) -> bytes:
         if self._errors == "replace":
             text, count = _SURROGATE.subn("\ufffd", text)
-            self.repairs["replaced", "lone surrogate"] += count
+            self.note(Loss("replaced {}", "lone surrogate"), count, line)
         elif found := (_NOT_A_RAW_BYTE if self._errors == "bytes" else _SURROGATE).search(text):
             problem = f"the lone surrogate {quote(found[0])} is not text in any --encoding"
             raise BadRecordError(problem, "use --errors replace or skip")

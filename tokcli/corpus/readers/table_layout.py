@@ -1,4 +1,7 @@
-"""What the first lines of a CSV or TSV file say about the rest: its delimiter, header and column."""
+"""What the first lines of a CSV or TSV file say about the rest: its delimiter, its header and its columns.
+
+A file that is valid by RFC 4180 is read by it. Only for the others are a delimiter and title rows guessed.
+"""
 
 import csv
 import re
@@ -7,115 +10,209 @@ from typing import NamedTuple
 
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, column_number, find_name, missing_field
+from tokcli.errors import InputError, plural, quote, warn
+
+CR = "\ud800"  # stands in for a lone CR, which is text to us and a line end to the csv module
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 10
+_ENOUGH_ROWS = 4  # that agree on another delimiter, for it not to be chance
 _NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
 
 
 class Layout(NamedTuple):
     delimiter: str
-    column: int
+    columns: tuple[int, ...]
     width: int
     first_line: int  # the index of the first line of data
-    title_lines: int = 0
-    has_header: bool = False
-    pads_cells: bool = False  # a space follows each delimiter
-    trusts_quotes: bool = False  # a TSV has shown that it quotes cells as CSV does
+    is_tsv: bool
+    pads_cells: bool  # a space follows each delimiter
+    trusts_quotes: bool  # a TSV has shown that it quotes cells as CSV does
 
 
 class _Row(NamedTuple):
     cells: list[str]
-    start: int
-    end: int
+    end: int  # the index of the line after it
 
     @property
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def find_layout(lines: list[str], options: ReadOptions, *, is_tsv: bool) -> Layout:
-    hint = re.fullmatch(r"sep=(.)\n", lines[0])  # Excel's
-    delimiters = hint[1] if hint else "\t" if is_tsv else _DELIMITERS
-    tables = {mark: _rows(lines, mark, bool(hint), is_tsv) for mark in delimiters}
-    number = column_number(options.field)
-    if number and not any(rows and str(number) in rows[0].cells and options.header for rows in tables.values()):
-        delimiter = max(tables, key=lambda mark: _regularity(tables[mark]))
-        layout = _by_number(tables[delimiter], delimiter, number, options.header)
-    else:
-        layout = _by_name(tables, options.field or DEFAULT_FIELD)
-    top = lines[max(layout.first_line - 1, 0)].rstrip("\n").split(layout.delimiter)
-    data = [line for line in lines[layout.first_line :] if layout.delimiter in line][:1]
-    is_padded = len(top) > 1 and all(cell.startswith(" ") for cell in top[1:])
-    return layout._replace(
-        pads_cells=layout.has_header and is_padded and all(layout.delimiter + " " in line for line in data),
-        trusts_quotes=all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in top)
-        and (layout.has_header or len(top) > 1),
-    )
+class _Sample(NamedTuple):
+    """The first rows, as one delimiter divides them."""
+
+    delimiter: str
+    rows: list[_Row]
+    is_valid: bool  # its quoting is strictly right, and all rows have one width
+
+    @property
+    def usual_width(self) -> tuple[int, int]:
+        """The commonest number of cells, and how many rows have it."""
+        widths = Counter(len(row.cells) for row in self.rows)
+        return max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
+
+    @property
+    def regularity(self) -> tuple[bool, float, int]:
+        width, count = self.usual_width
+        return width > 1, count / max(len(self.rows), 1), width
 
 
-def _rows(lines: list[str], delimiter: str, skip: int, is_tsv: bool) -> list[_Row]:
-    """Those that are not empty."""
-    if is_tsv:
-        split = (line.rstrip("\n").split(delimiter) for line in lines)
-        rows = [_Row([cell.strip('"') for cell in cells], at, at + 1) for at, cells in enumerate(split)][skip:]
-    else:
+def for_csv_module(line: str) -> str:
+    return line[:-2].replace("\r", CR) + "\r\n" if line.endswith("\r\n") else line.replace("\r", CR)
+
+
+def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bool) -> Layout | None:
+    """Return None if the lines are all blank."""
+    fields = [field or ("messages" if options.whole_records else DEFAULT_FIELD) for field in options.fields]
+    names = [field for field in fields if not column_number(field)]
+    if not any(line.strip(None if names else "\r\n") for line in lines):
+        return None
+    if names and re.fullmatch(r"[^\t]*[,;][^\t]*", lines[0]):
+        is_tsv = is_tsv and any("\t" in line for line in lines)  # a spreadsheet saved it as CSV
+    hint = re.fullmatch(r"sep=([!#-~\t])\r?\n", lines[0])  # Excel's
+    delimiters = options.delimiter or (hint[1] if hint else "\t" if is_tsv else _DELIMITERS)
+    samples = [_sample(lines, delimiter, bool(hint)) for delimiter in delimiters]
+    trusts_quotes = is_tsv and _shows_quoting(lines[bool(hint) :], samples[0])
+    if is_tsv and not trusts_quotes:
+        samples = [_plain_sample(lines, delimiters, bool(hint))]
+    top: int | None
+    try:
+        if names:
+            sample, top = _by_name(samples, names[0])
+        else:
+            sample = _by_number(samples, max(map(int, fields)), name)
+            top = _header_row(sample, options.header)
+        header = None if top is None else sample.rows[top]
+        width = len(header.cells) if names and header else sample.usual_width[0]
+        columns = tuple(_column(field, header, width, options) for field in fields)
+    except BadRecordError as error:
+        raise InputError(f"{name}: line 1, byte 0: {error}") from None
+    if titles := sum(row.filled > 0 for row in sample.rows[: top or 0]):
+        warn(f"{name}: left out {plural(titles, 'row')} above the header")
+    if header and options.header is None and not names:
+        warn(f"{name}: took line {header.end} for a header; --header no reads it as data")
+    first_line = header.end if header else int(bool(hint))
+    pads_cells = bool(header) and not is_tsv and _is_padded(lines[first_line - 1 :], sample.delimiter, fields)
+    return Layout(sample.delimiter, columns, width, first_line, is_tsv, pads_cells, trusts_quotes)
+
+
+def _sample(lines: list[str], delimiter: str, skip: int) -> _Sample:
+    def read(*, strict: bool) -> list[_Row]:
         reader = csv.reader(
-            (line.replace("\r", " ") for line in lines[skip:]), delimiter=delimiter, skipinitialspace=True
+            map(for_csv_module, lines[skip:]), delimiter=delimiter, strict=strict, skipinitialspace=not strict
         )
         rows = []
-        for cells in reader:
-            rows.append(_Row(cells, rows[-1].end if rows else skip, skip + reader.line_num))
-    return [row for row in rows if row.filled]
+        try:
+            for cells in reader:
+                rows += [_Row([cell.replace(CR, "\r") for cell in cells], skip + reader.line_num)] * bool(cells)
+        except csv.Error as error:
+            if "end of data" not in str(error) or not rows:  # the sample may end inside a quoted cell
+                raise
+        return rows
+
+    try:
+        rows = read(strict=True)
+        if len({len(row.cells) for row in rows}) == 1:
+            return _Sample(delimiter, rows, True)
+    except csv.Error:
+        pass
+    return _Sample(delimiter, [row for row in read(strict=False) if row.filled], False)
 
 
-def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
-    return max(Counter(len(row.cells) for row in rows).items(), key=lambda item: item[::-1], default=(1, 0))
+def _plain_sample(lines: list[str], delimiter: str, skip: int) -> _Sample:
+    split = enumerate((line.rstrip("\r\n").split(delimiter) for line in lines[skip:]), skip + 1)
+    rows = (_Row([cell.strip('"') for cell in cells], end) for end, cells in split)
+    return _Sample(delimiter, [row for row in rows if row.filled or len(row.cells) > 1], False)
 
 
-def _regularity(rows: list[_Row]) -> tuple[bool, float, int]:
-    width, count = _usual_width(rows)
-    return width > 1, count / max(len(rows), 1), width
+def _shows_quoting(lines: list[str], sample: _Sample) -> bool:
+    """Tell whether a TSV quotes as CSV does: its first row is all quoted, or a column is, or its rows need that."""
+    rows = [line.rstrip("\r\n").split(sample.delimiter) for line in lines if line.strip("\r\n")]
+
+    def are_quoted(cells: list[str] | tuple[str, ...]) -> bool:
+        return all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)
+
+    if not rows or (len(rows[0]) > 1 and are_quoted(rows[0])):
+        return bool(rows)
+    is_irregular = len(set(map(len, rows))) > 1 or len(rows[0]) != sample.usual_width[0]
+    return sample.is_valid and (is_irregular or any(map(are_quoted, zip(*rows, strict=True))))
 
 
-def _by_name(tables: dict[str, list[_Row]], field: str) -> Layout:
+def _by_name(samples: list[_Sample], field: str) -> tuple[_Sample, int]:
+    """Return the sample that has a header with this name, and that row's index."""
+    if samples[0].is_valid and find_name(samples[0].rows[0].cells, field) is not None:
+        return samples[0], 0
     found = []
-    for delimiter, rows in tables.items():
-        for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-            name = find_name(row.cells, field)
+    for sample in samples:
+        for index, row in enumerate(sample.rows[:_MAX_TITLE_ROWS]):
             # A title is narrower than its table; a row of data that happens to hold the name is not.
-            if name is not None and all(above.filled < max(row.filled, 2) for above in rows[:index]):
-                fits = all(len(below.cells) <= len(row.cells) for below in rows[index:])
-                layout = Layout(delimiter, row.cells.index(name), len(row.cells), row.end, index, has_header=True)
-                found.append(((layout.width, fits), layout))
+            has_titles_only = all(above.filled < max(row.filled, 2) for above in sample.rows[:index])
+            if has_titles_only and find_name(row.cells, field) is not None:
+                fits = all(len(below.cells) <= len(row.cells) for below in sample.rows[index:])
+                found.append(((len(row.cells), fits), (sample, index)))
                 break
     if found:
         return max(found, key=lambda item: item[0])[1]
-    rows = max(tables.values(), key=_regularity)
-    header = next((row for row in rows[:_MAX_TITLE_ROWS] if row.filled > 1), rows[0] if rows else _Row([], 0, 0))
+    rows = max(samples, key=lambda sample: sample.regularity).rows
+    header = next((row for row in rows[:_MAX_TITLE_ROWS] if row.filled > 1), rows[0] if rows else _Row([], 0))
     raise missing_field(field, header.cells, "give --field a name, or a column number from 1 if there is no header")
 
 
-def _by_number(rows: list[_Row], delimiter: str, number: int, has_header: bool | None) -> Layout:
-    width = _usual_width(rows)[0]
-    if number > width:
-        raise BadRecordError(f"there is no column {number}, only {width}", "give --field one of them")
-    top = next((index for index, row in enumerate(rows[:_MAX_TITLE_ROWS]) if row.filled > 1), 0) if width > 1 else 0
-    if has_header is None:
-        has_header = bool(rows) and _looks_like_header(rows[top], rows[top + 1 :])
-    if not has_header or not rows:
-        return Layout(delimiter, number - 1, width, rows[0].start if rows and width > 1 else 0)
-    return Layout(delimiter, number - 1, width, rows[top].end, top, has_header=True)
+def _by_number(samples: list[_Sample], number: int, name: str) -> _Sample:
+    standard, best = samples[0], max(samples, key=lambda sample: sample.regularity)
+    width = standard.usual_width[0]
+    if not standard.is_valid or width < number:
+        return best
+    rivals = [sample for sample in samples[1:] if sample.regularity[:2] > (True, 0.8)]
+    rival = max(rivals, key=lambda sample: sample.regularity, default=None)
+    if rival is None or (width > 1 and not rival.is_valid):
+        return standard
+    choice = f"commas or {quote(rival.delimiter)} may divide its columns"
+    if width > 1:
+        warn(f"{name}: {choice}, and commas are taken, as the standard says; --delimiter settles it")
+        return standard
+    if len(rival.rows) < _ENOUGH_ROWS:
+        raise BadRecordError(f"the table is ambiguous, since {choice}", "name one with --delimiter")
+    warn(f"{name}: {choice}, and it has no commas, so {quote(rival.delimiter)} is taken; --delimiter settles it")
+    return rival
 
 
-def _looks_like_header(top: _Row, below: list[_Row]) -> bool:
-    """It names the default field, or has a word above a column of numbers."""
+def _header_row(sample: _Sample, has_header: bool | None) -> int | None:
+    """Return the header's index where no name shows it. It holds the default field, or stands above numbers."""
+    rows = sample.rows
+    if not rows or has_header is False:
+        return None
+    is_title = (len(row.cells) < 2 or not any(row.cells[1:]) for row in rows[:_MAX_TITLE_ROWS])
+    top = next((index for index, title in enumerate(is_title) if not title), 0)
 
     def is_number(row: _Row, column: int) -> bool:
         return column < len(row.cells) and bool(_NUMBER.fullmatch(row.cells[column]))
 
-    return find_name(top.cells, DEFAULT_FIELD) is not None or any(
-        not is_number(top, column) and len(below) > 1 and all(is_number(row, column) for row in below)
-        for column in range(len(top.cells))
+    below = [row for row in rows[top + 1 :] if row.filled]
+    is_above_numbers = len(below) > 1 and any(
+        not is_number(rows[top], column) and all(is_number(row, column) for row in below)
+        for column in range(len(rows[top].cells))
     )
+    return top if has_header or is_above_numbers or find_name(rows[top].cells, DEFAULT_FIELD) is not None else None
+
+
+def _column(field: str, header: _Row | None, width: int, options: ReadOptions) -> int:
+    number, cells = column_number(field), header.cells if header else []
+    if number and not (options.header and field in cells):
+        if number > width:
+            raise BadRecordError(f"there is no column {number}, only {width}", "give --field one of them")
+        return number - 1
+    if (name := find_name(cells, field)) is None:
+        raise missing_field(field, cells)
+    if cells.count(name) > 1:
+        raise BadRecordError(f"the name {quote(name)} is ambiguous, as several columns have it", "give a column number")
+    return cells.index(name)
+
+
+def _is_padded(lines: list[str], delimiter: str, fields: list[str]) -> bool:
+    """Tell whether a person has typed a space after each delimiter. `lines` start with the header."""
+    header = lines[0].rstrip("\r\n").split(delimiter)
+    if len(header) < 2 or not all(cell.startswith(" ") and cell not in fields for cell in header[1:]):
+        return False
+    return all(delimiter + " " in line for line in [line for line in lines[1:] if delimiter in line][:1])

@@ -1,107 +1,120 @@
-"""CSV and TSV: a column of each row is a document."""
+"""CSV and TSV: a column of each row is a document.
+
+The stream only finds where a row ends. Workers parse the blocks, in a kernel where the rows are regular.
+"""
 
 import csv
 import io
 import re
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, count, islice
 from typing import NamedTuple
 
 from tokcli.corpus import framing
-from tokcli.corpus.batch import Batch
-from tokcli.corpus.framing import LINE_END, blocks, no_boundary, too_large
+from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
+from tokcli.corpus.framing import scanned_blocks
+from tokcli.corpus.losses import Loss, Losses
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.readers.records import BadRecordError, BatchBuilder, column_number
-from tokcli.corpus.readers.table_layout import Layout, find_layout
-from tokcli.errors import InputError, plural, warn
+from tokcli.corpus.readers.records import BadRecordError, RecordCollector
+from tokcli.corpus.readers.table_layout import CR, Layout, find_layout, for_csv_module
+from tokcli.corpus.readers.text import mend
+from tokcli.errors import InputError, plural
+from tokcli.kernels.table_cells import cell_texts, rows_end
+from tokcli.storage.chunks import peek
 from tokcli.text.byte_alphabet import to_text
 
 _SAMPLE_LINES = 200
 _MAX_QUOTED_TSV_LINES = 10_000
-_CR = "\ud800"  # stands in for a lone CR, which is text to us and a line end to the csv module
+_EMPTY_ROWS = Loss("left out {}", "empty row")
 
 
 class _Line(NamedTuple):
     text: str
     number: int
     offset: int
-    end: int
 
 
-# A row's first line, where it ends, and its cells or what is wrong with it.
-_Row = tuple[_Line, int, list[str] | BadRecordError]
+# A row is its first line, and its cells or what is wrong with it.
+_Row = tuple[_Line, list[str] | BadRecordError]
 
 
-def table_batches(
-    chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions, *, is_tsv: bool
-) -> Iterator[Batch]:
-    csv.field_size_limit(max(csv.field_size_limit(), framing.MAX_RECORD_BYTES))
-    if options.whole_records:  # a cell holds the JSON
-        options = replace(options, field=options.field or "messages")
-    builder = BatchBuilder(name, options.errors)
-    lines = _lines(chunks, name, offset, options, builder)
-    sample = list(islice(lines, _SAMPLE_LINES))
-    if not any(line.text.strip() for line in sample):
+def table_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions, *, is_tsv: bool) -> Iterator[Block]:
+    _allow_long_cells()
+    head, chunks = peek(chunks, lambda head: head.count(b"\n") >= _SAMPLE_LINES or len(head) > framing.MAX_RECORD_BYTES)
+    sample = list(islice(io.BytesIO(head), _SAMPLE_LINES))
+    mended = mend(blank._replace(data=b"".join(sample)), "bytes" if options.errors == "skip" else options.errors)[0]
+    layout = find_layout(list(map(to_text, io.BytesIO(mended))), blank.name, options, is_tsv=is_tsv)
+    if layout is None:
+        if any(map(bytes.strip, chunks)):
+            raise InputError(f"{blank.name}: its first {_SAMPLE_LINES} lines are blank; remove them")
         return
-    if not column_number(options.field) and re.fullmatch(r"[^\t]*[,;][^\t]*", sample[0].text):
-        is_tsv = is_tsv and any("\t" in line.text for line in sample)  # a spreadsheet saved it as CSV
-    layout = _layout([line.text for line in sample], name, options, is_tsv)
-    columns = [layout.column]
-    if options.target_field:
-        other = _layout([line.text for line in sample], name, replace(options, field=options.target_field), is_tsv)
-        layout = max(layout, other, key=lambda found: found.first_line)  # a name shows that there is a header
-        columns.append(other.column)
-    _warn_of_left_out(layout, name, options)
-    data = chain(sample[layout.first_line :], lines)
-    done = end = offset
-    for line, end, cells in _tsv_rows(data, layout) if is_tsv else _csv_rows(data, layout, name):
+    skipped, size = sum(map(len, sample[: layout.first_line])), options.block_size
+    rest = next(chunks)
+    chunks = chain((rest[at : at + size] for at in range(skipped, len(rest), size)), chunks)
+    parser = partial(_parse, layout=layout, errors=options.errors)
+    blank = blank._replace(parser=parser, offset=blank.offset + skipped, line=layout.first_line + 1)
+    if layout.is_tsv:
+        found = (block for block, _ in scanned_blocks(chunks, blank, lambda data: data.rfind(b"\n") + 1))
+        yield from _TsvStream(found, layout, options.errors).blocks()
+    else:
+        find_end = partial(rows_end, delimiter=layout.delimiter, skips_spaces=layout.pads_cells)
+        yield from (block for block, _ in scanned_blocks(chunks, blank, find_end))
+
+
+def _allow_long_cells() -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
+
+
+def _parse(block: RawBlock, layout: Layout, errors: str) -> ParsedBlock:
+    """Parse a block of CSV, or one of TSV in which no cell starts with a quote."""
+    if regular := _parse_regular(block, layout):
+        return regular
+    _allow_long_cells()
+    collector = RecordCollector(block, errors)
+    lines = _lines(block, collector.mend(block))
+    plain = ((line, _plain_cells(line, layout)) for line in lines)
+    return _collect(plain if layout.is_tsv else _csv_rows(lines, layout, block.name), layout, collector)
+
+
+def _parse_regular(block: RawBlock, layout: Layout) -> ParsedBlock | None:
+    found = not layout.pads_cells and cell_texts(block.data, layout.delimiter, layout.columns, layout.width, block.line)
+    return block.parsed(*found, Losses()) if found else None
+
+
+def _lines(block: RawBlock, mended: bytes) -> Iterator[_Line]:
+    offset = block.offset
+    for number, line, source in zip(count(block.line), io.BytesIO(mended), io.BytesIO(block.data)):
+        yield _Line(to_text(line), number, offset)
+        offset += len(source)
+
+
+def _collect(rows: Iterable[_Row], layout: Layout, collector: RecordCollector) -> ParsedBlock:
+    for line, cells in rows:
         try:
             if isinstance(cells, BadRecordError):
                 raise cells
-            if "".join(cells).strip() or (layout.width == 1 and line.text.strip()):
-                builder.add([_cell(cells, column, layout) for column in columns], line.number)
+            if line.text in ("\n", "\r\n") or (len(cells) < 2 <= layout.width and not line.text.strip()):
+                continue
+            if len(cells) > 1 and not any(cells) and '"' not in line.text:  # a spreadsheet saves an empty row so
+                collector.note(_EMPTY_ROWS, 1, line.number)
+            else:
+                collector.add([_cell(cells, column, layout) for column in layout.columns], line.number)
         except BadRecordError as error:
-            builder.reject(error, line.number, line.offset)
-        if end - done >= options.block_size:
-            yield builder.finish(end - done)
-            done = end
-    yield builder.finish(end - done)
-
-
-def _layout(sample: list[str], name: str, options: ReadOptions, is_tsv: bool) -> Layout:
-    try:
-        return find_layout(sample, options, is_tsv=is_tsv)
-    except BadRecordError as error:
-        raise InputError(f"{name}: line 1, byte 0: {error}") from None
-
-
-def _warn_of_left_out(layout: Layout, name: str, options: ReadOptions) -> None:
-    if layout.title_lines:
-        warn(f"{name}: left out {plural(layout.title_lines, 'row')} above the header")
-    if layout.has_header and options.header is None and all(map(column_number, options.fields)):
-        warn(f"{name}: took line {layout.first_line} for a header; --header no reads it as data")
-
-
-def _lines(
-    chunks: Iterator[bytes], name: str, offset: int, options: ReadOptions, builder: BatchBuilder
-) -> Iterator[_Line]:
-    for block in blocks(chunks, name, offset, LINE_END, no_boundary, options.block_size):
-        data = builder.mend(block)
-        start = block.offset
-        for number, line, source in zip(count(block.line), io.BytesIO(data), io.BytesIO(block.data)):
-            text = to_text(line)
-            yield _Line(
-                text[:-2] + "\n" if text.endswith("\r\n") else text, number, start, start := start + len(source)
-            )
+            collector.reject(error, line.number, line.offset)
+    return collector.finish()
 
 
 def _cell(cells: list[str], column: int, layout: Layout) -> str:
     # With more cells than usual, a delimiter in the text has not been quoted, and part of the text would be lost.
     if len(cells) <= column or any(cells[layout.width :]):
         raise BadRecordError(f"the row has {plural(len(cells), 'cell')}, and the table {layout.width}")
-    return cells[column].replace(_CR, "\r")
+    return cells[column].replace(CR, "\r")
+
+
+def _plain_cells(line: _Line, layout: Layout) -> list[str]:
+    return line.text.removesuffix("\r\n").removesuffix("\n").split(layout.delimiter)
 
 
 def _csv_rows(lines: Iterator[_Line], layout: Layout, name: str) -> Iterator[_Row]:
@@ -110,9 +123,7 @@ def _csv_rows(lines: Iterator[_Line], layout: Layout, name: str) -> Iterator[_Ro
     def feed() -> Iterator[str]:
         for line in lines:
             taken[1:] = [line]  # the first and the latest
-            if line.end - taken[0].offset > framing.MAX_RECORD_BYTES:
-                raise too_large(name, taken[0].number, taken[0].offset)
-            yield line.text.replace("\r", _CR)
+            yield for_csv_module(line.text)
 
     reader = csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=layout.pads_cells, strict=True)
     while True:
@@ -126,48 +137,68 @@ def _csv_rows(lines: Iterator[_Line], layout: Layout, name: str) -> Iterator[_Ro
                 place = f"line {taken[0].number}, byte {taken[0].offset}"
                 raise InputError(f"{name}: {place}: a quote is never closed; mend the row") from None
             cells = BadRecordError("a quoted cell holds a quote that is not doubled")
-        yield taken[0], taken[-1].end, cells
+        yield taken[0], cells
         taken.clear()
 
 
-def _tsv_rows(lines: Iterator[_Line], layout: Layout) -> Iterator[_Row]:
-    """Some programs quote cells as in CSV; others leave quotes as text. Quotes count once one was needed."""
-    ahead: deque[_Line] = deque()
-    while line := ahead.popleft() if ahead else next(lines, None):
-        cells, end = line.text.removesuffix("\n").split(layout.delimiter), line.end
-        if any(cell.startswith('"') for cell in cells) and (quoted := _quoted_row(line, ahead, lines, layout)):
-            unquoted, used = quoted
-            if (
-                used
-                or layout.trusts_quotes
-                or len(cells) != layout.width
-                or ('"' in "".join(unquoted) and '""' in line.text)
-            ):
-                cells, layout = unquoted, layout._replace(trusts_quotes=True)
-            for _ in range(used):
-                end = ahead.popleft().end
-        yield line, end, cells
+class _TsvStream:
+    """Some programs quote cells as in CSV, and others leave quotes as text. Quotes count once one was needed.
 
+    So a block in which a cell starts with a quote depends on those before it, and is parsed here, in order.
+    """
 
-def _quoted_row(
-    first: _Line, ahead: deque[_Line], lines: Iterator[_Line], layout: Layout
-) -> tuple[list[str], int] | None:
-    """The row as CSV would read it and how many more lines that takes, unless plain rows fit as well."""
+    def __init__(self, blocks: Iterator[RawBlock], layout: Layout, errors: str) -> None:
+        self._blocks, self._layout, self._errors = blocks, layout, errors
+        self._trusts_quotes = layout.trusts_quotes
+        self._ahead: deque[_Line] = deque()
 
-    def is_plain_row(line: _Line) -> bool:
-        return layout.width > 1 and line.text.count(layout.delimiter) == layout.width - 1 and not layout.trusts_quotes
+    def blocks(self) -> Iterator[Block]:
+        quoted_cell = re.compile(b'"(?<![^\n' + re.escape(self._layout.delimiter.encode()) + b']")')
+        for block in self._blocks:
+            if not quoted_cell.search(block.data):
+                yield block
+            elif self._trusts_quotes and (regular := _parse_regular(block, self._layout)):
+                yield regular
+            else:
+                self._collector, self._size = RecordCollector(block, self._errors), len(block.data)
+                self._ahead.extend(_lines(block, self._collector.mend(block)))
+                yield _collect(self._rows(), self._layout, self._collector)._replace(bytes_read=self._size)
 
-    def feed() -> Iterator[str]:
-        yield first.text.replace("\r", _CR)
-        for index in range(_MAX_QUOTED_TSV_LINES):
-            ahead.extend(islice(lines, index >= len(ahead)))
-            if index >= len(ahead) or (index == 0 and is_plain_row(first) and is_plain_row(ahead[0])):
-                return
-            yield ahead[index].text.replace("\r", _CR)
+    def _rows(self) -> Iterator[_Row]:
+        while self._ahead:
+            line = self._ahead.popleft()
+            cells = _plain_cells(line, self._layout)
+            if '"' in line.text and any(cell.startswith('"') for cell in cells) and (quoted := self._quoted_row(line)):
+                unquoted, more_lines = quoted
+                has_doubled_quote = '"' in "".join(unquoted) and '""' in line.text
+                if more_lines or self._trusts_quotes or len(cells) != self._layout.width or has_doubled_quote:
+                    cells, self._trusts_quotes = unquoted, True
+                for _ in range(more_lines):
+                    self._ahead.popleft()
+            yield line, cells
 
-    reader = csv.reader(feed(), delimiter=layout.delimiter, strict=True)
-    try:
-        cells = next(reader)
-    except csv.Error:
-        return None
-    return (cells, reader.line_num - 1) if len(cells) == layout.width else None
+    def _quoted_row(self, first: _Line) -> tuple[list[str], int] | None:
+        """Return the row as CSV would read it and how many more lines that takes, unless plain rows fit as well."""
+        layout, ahead = self._layout, self._ahead
+
+        def is_plain_row(line: _Line) -> bool:
+            return (
+                layout.width > 1 and line.text.count(layout.delimiter) == layout.width - 1 and not self._trusts_quotes
+            )
+
+        def feed() -> Iterator[str]:
+            yield for_csv_module(first.text)
+            for index in range(_MAX_QUOTED_TSV_LINES):
+                if index >= len(ahead) and (block := next(self._blocks, None)):
+                    ahead.extend(_lines(block, self._collector.mend(block)))
+                    self._size += len(block.data)
+                if index >= len(ahead) or (index == 0 and is_plain_row(first) and is_plain_row(ahead[0])):
+                    return
+                yield for_csv_module(ahead[index].text)
+
+        reader = csv.reader(feed(), delimiter=layout.delimiter, strict=True)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            return None
+        return (cells, reader.line_num - 1) if len(cells) == layout.width else None

@@ -1,130 +1,227 @@
-"""Files of ids, in blocks. A row too long for one block comes in parts, each alone in its block."""
+"""Files of ids, as places that workers read. A row too long for one block comes in parts, each alone in its block."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokcli.corpus.framing import LINE_END, Block, blocks, drop_bom, no_boundary, with_line_feeds
-from tokcli.corpus.sources import Source
+from tokcli.corpus.blocks import Place, RawBlock, Stream
+from tokcli.corpus.framing import LINE_END, blocks, no_boundary, with_line_feeds
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.ranges import PlainFile, plain_head
+from tokcli.corpus.sources import Source, refuse_lfs_pointer
+from tokcli.dataset.formats import BINARY_FORMATS
 from tokcli.dataset.headers import LLMC_HEADER_SIZE, MAX_HEADER_SIZE, Header, format_by_header, read_header
 from tokcli.dataset.reading.files import IdFile
 from tokcli.dataset.target import index_name
 from tokcli.errors import InputError, UsageError
 from tokcli.kernels.blocks import pack
 from tokcli.storage.chunks import peek
-from tokcli.storage.compression import decompressed
-from tokcli.storage.text import as_utf8
+from tokcli.storage.compression import decompressed, without_compression
+from tokcli.storage.text import BOM, as_utf8, drop_bom
 
 _HEADER_STARTS = (b"\x93", b"\x88", b"\xa1")  # none of which starts UTF-8 text
+_ROWS_AT_A_TIME = 1 << 18
 
 
-class BinaryBlock(NamedTuple):
-    block: Block
-    dtype: str
-    ends: bytes | None = None  # of its documents, in tokens; None where the format has no documents
+class IdBlock(NamedTuple):
+    name: str
+    file: int  # its place among the files
+    format: str
+    dtype: str = ""  # in NumPy's spelling; none for lines of text
+    data: bytes = b""
+    offset: int = 0
+    ends: bytes | None = None  # of binary rows, in tokens; None where the format does not mark them
+    resumes: bool = False
+    continues: bool = False
+    line: int = 1
+    lines_before: Callable[[], int] = int
+
+    def parse(self) -> "IdBlock":
+        return self
 
 
-def detected(file: IdFile, size: int) -> IdFile:
-    """With the format that its first bytes show. This begins to read it."""
-    source = file.source
-    if not file.may_have_header:
-        return file
-    chunks = source.chunks(size)
-    head, chunks = peek(chunks, lambda head: not head.startswith(_HEADER_STARTS) or len(head) >= LLMC_HEADER_SIZE)
-    return file._replace(
-        source=source._replace(chunks=lambda size: chunks), format=format_by_header(head) or file.format
-    )
+class _Extent(NamedTuple):
+    """The tokens of one block."""
+
+    start: int
+    stop: int
+    ends: bytes | None
+    resumes: bool
+    continues: bool
 
 
-def binary_blocks(file: IdFile, width: int, size: int) -> Iterator[BinaryBlock]:
-    source = file.source
-    chunks = source.chunks(size)
-    if source.has_archive_suffix:  # ids can spell any magic number, so here only the name counts
-        head, chunks = peek(decompressed(chunks, source.name, size), lambda head: len(head) >= LLMC_HEADER_SIZE)
-        file = file._replace(format=(file.may_have_header and format_by_header(head)) or file.format)
-    if file.format == "bin":
-        if source.size is not None and source.size % width and not source.has_archive_suffix:
-            raise _ragged(source, source.size, width)
-        return _one_row(file, chunks, f"<u{width}", 0)
-    if file.format == "megatron":
-        from tokcli.dataset.megatron import Index
+class IdReader:
+    def __init__(self, width: Callable[[IdFile], int], size: int, *, keeps_records: bool = False) -> None:
+        """`width` gives that of a file of bare ids. With `keeps_records`, lines are whole and Parquet is JSON Lines."""
+        self._width, self._size, self._keeps_records = width, size, keeps_records
 
-        if not source.path:
-            raise UsageError("Megatron's ids cannot come from a pipe, since they need their .idx; name the file")
-        index = Index(index_name(source.inner_name))
-        chunks = _counted(source, chunks, Header(0, index.dtype, index.tokens))
-        return _rows(source, chunks, index.dtype, 0, index.document_ends(), size)
-    head, chunks = peek(chunks, lambda head: len(head) >= MAX_HEADER_SIZE)
-    try:
-        header = read_header(file.format, head)
-    except InputError as error:
-        raise InputError(f"{source.name}: {error}") from None
-    chunks = _counted(source, chain([next(chunks)[header.size :]], chunks), header)
-    if header.row_length is None:
-        return _one_row(file, chunks, header.dtype, header.size)
-    ends = range(header.row_length, header.tokens + 1, header.row_length)
-    return _rows(source, chunks, header.dtype, header.size, ends, size)
+    def places(self, files: Iterable[IdFile]) -> Iterator[Place]:
+        for number, file in enumerate(files):
+            source = file.source
+            if file.format == "parquet":
+                from tokcli.dataset.reading.parquet import parquet_ids, parquet_records
 
+                read = parquet_records if self._keeps_records else parquet_ids
+                yield Stream(read(source, number, self._size), is_live=not source.is_repeatable)
+            elif source.file and source.is_repeatable and not source.has_compression_suffix:
+                yield from self._ranges(file, number, source.file.read(0, MAX_HEADER_SIZE))
+            else:
+                yield Stream(self._stream(file, number), is_live=not source.is_repeatable)
 
-def _counted(source: Source, chunks: Iterator[bytes], header: Header) -> Iterator[bytes]:
-    """The ids, which have to be as many as the header or the index says."""
-    expected = header.tokens * int(header.dtype[2:])
-    found = expected if source.size is None or source.has_archive_suffix else source.size - header.size
-    if found == expected:
-        found = 0
-        for chunk in chunks:
-            found += len(chunk)
-            yield chunk
-    if found != expected:
-        raise InputError(
-            f"{source.name}: it should hold {expected:,} bytes of ids, and has {found:,}; copy the file again"
+    def _ranges(self, file: IdFile, number: int, head: bytes) -> Iterable[Place]:
+        source, file = file.source, _with_format(file, head)
+        if file.format not in BINARY_FORMATS:
+            if plain_head(source, ReadOptions()) is None:
+                return [Stream(self._stream(file, number))]
+            blank, find_boundary = self._lines(file, number, len(BOM) * head.startswith(BOM))
+            return PlainFile(source, blank, LINE_END, find_boundary, self._size).ranges()
+        header, ends = self._layout(file, head)
+        size, width = (source.size or 0) - header.size, int(header.dtype[2:])
+        if file.format == "bin" and size % width:
+            raise _ragged(source, size, width)
+        if file.format != "bin" and size != header.tokens * width:
+            raise _wrong_length(source, header, size)
+        if source.checksum:
+            source.checksum.add(0, head[: header.size])
+        extents = self._extents(ends, width) if ends else self._flat_extents(size // width, width, file.continues)
+        blank_ids = IdBlock(source.name, number, file.format, header.dtype, offset=header.size)
+        return (_read_range(source, blank_ids, width, extent) for extent in extents)
+
+    def _stream(self, file: IdFile, number: int) -> Iterator[Any]:
+        source = file.source
+        chunks = source.chunks(self._size)
+        if source.has_compression_suffix:  # ids can spell any magic number, so for binary ids only the name counts
+            chunks = decompressed(chunks, source.name, self._size)
+        head, chunks = peek(chunks, lambda head: not head.startswith(_HEADER_STARTS) or len(head) >= LLMC_HEADER_SIZE)
+        file = _with_format(file, head)
+        if file.format not in BINARY_FORMATS:
+            chunks = chunks if source.has_compression_suffix else decompressed(chunks, source.name, self._size)
+            offset, chunks = drop_bom(as_utf8(chunks, source.name, None, strict=True))
+            blank, find_boundary = self._lines(file, number, offset)
+            yield from blocks(with_line_feeds(chunks), blank, LINE_END, find_boundary, self._size)
+            return
+        head, chunks = peek(chunks, lambda head: file.format == "bin" or len(head) >= MAX_HEADER_SIZE)
+        header, ends = self._layout(file, head)
+        chunks, width = chain([next(chunks)[header.size :]], chunks), int(header.dtype[2:])
+        chunks = chunks if file.format == "bin" else _counted(source, chunks, header)
+        blank_ids = IdBlock(source.name, number, file.format, header.dtype, offset=header.size)
+        yield from (
+            _take_extents(blank_ids, chunks, self._extents(ends, width)) if ends else _one_row(file, blank_ids, chunks)
         )
 
+    def _lines(self, file: IdFile, number: int, offset: int) -> tuple[RawBlock, Callable[[bytes], int]]:
+        blank = RawBlock(file.source.name, partial(_lines_of_ids, format_=file.format), number, offset=offset)
+        return blank, no_boundary if self._keeps_records or file.format == "jsonl" else _after_space
 
-def _one_row(file: IdFile, chunks: Iterator[bytes], dtype: str, offset: int) -> Iterator[BinaryBlock]:
-    name, width, rest = file.source.name, int(dtype[2:]), b""
+    def _layout(self, file: IdFile, head: bytes) -> tuple[Header, Iterator[Any] | None]:
+        """Return a binary file's header, and arrays of its rows' ends if it has rows."""
+        source = file.source
+        if file.format == "bin":
+            return Header(0, f"<u{self._width(file)}", 0), None
+        if file.format == "megatron":
+            from tokcli.dataset.megatron import Index
+
+            if not source.path:
+                raise UsageError("Megatron's ids cannot come from a pipe, since they need their .idx; name the file")
+            index = Index(index_name(without_compression(source.name)))
+            return Header(0, index.dtype, index.tokens), index.document_ends()
+        try:
+            header = read_header(file.format, head)
+        except InputError as error:
+            raise InputError(f"{source.name}: {error}") from None
+        return header, _even_ends(header.row_length, header.tokens) if header.row_length else None
+
+    def _flat_extents(self, tokens: int, width: int, continues: bool) -> Iterator[_Extent]:
+        room = max(self._size // width, 1)
+        for start in range(0, max(tokens, 1), room):
+            yield _Extent(start, min(start + room, tokens), None, True, continues or start + room < tokens)
+
+    def _extents(self, all_ends: Iterator[Any], width: int) -> Iterator[_Extent]:
+        room, done = max(self._size // width, 1), 0
+        for ends in all_ends:
+            while len(ends):
+                count = int(ends[:room].searchsorted(done + room, "right"))
+                stop = int(ends[max(count, 1) - 1])
+                if count:
+                    yield _Extent(done, stop, (ends[:count] - done).astype("uint32").tobytes(), False, False)
+                for start in range(done, stop, room) if not count else ():
+                    end = min(start + room, stop)
+                    yield _Extent(start, end, pack([end - start]), start > done, end < stop)
+                done, ends = stop, ends[max(count, 1) :]
+
+
+def _with_format(file: IdFile, head: bytes) -> IdFile:
+    refuse_lfs_pointer(file.source.name, head)
+    return file._replace(format=(file.may_have_header and format_by_header(head)) or file.format)
+
+
+def _lines_of_ids(block: RawBlock, format_: str) -> IdBlock:
+    place = block.resumes, block.continues, block.line, block.lines_before
+    return IdBlock(block.name, block.input, format_, "", block.data, block.offset, None, *place)
+
+
+def _after_space(data: bytes) -> int:
+    # Tokens may hold commas, but never spaces.
+    return data.rfind(b" ") + 1
+
+
+def _even_ends(length: int, tokens: int) -> Iterator[Any]:
+    import numpy as np
+
+    step = length * _ROWS_AT_A_TIME
+    return (np.arange(start + length, min(start + step, tokens) + 1, length) for start in range(0, tokens, step))
+
+
+def _read_range(source: Source, blank: IdBlock, width: int, extent: _Extent) -> Iterator[IdBlock]:
+    """This is a generator, so the worker that takes the place does the reading."""
+    assert source.file
+    offset = blank.offset + extent.start * width
+    data = source.file.read(offset, blank.offset + extent.stop * width)
+    if source.checksum:
+        source.checksum.add(offset, data)
+    yield IdBlock(*blank[:4], data, offset, *extent[2:])
+
+
+def _take_extents(blank: IdBlock, chunks: Iterator[bytes], extents: Iterator[_Extent]) -> Iterator[IdBlock]:
+    width, held = int(blank.dtype[2:]), bytearray()
+    for extent in extents:
+        size = (extent.stop - extent.start) * width
+        while len(held) < size:
+            held += next(chunks)
+        yield IdBlock(*blank[:4], bytes(held[:size]), blank.offset + extent.start * width, *extent[2:])
+        del held[:size]
+    for _ in chunks:  # to its end, where its length is checked
+        pass
+
+
+def _one_row(file: IdFile, blank: IdBlock, chunks: Iterator[bytes]) -> Iterator[IdBlock]:
+    width, offset, rest = int(blank.dtype[2:]), blank.offset, b""
     for chunk in chunks:
         data = rest + chunk
         end = len(data) - len(data) % width
-        yield BinaryBlock(Block(name, 1, offset, data[:end], resumes=True, continues=True), dtype)
+        yield IdBlock(*blank[:4], data[:end], offset, None, True, True)
         offset, rest = offset + end, data[end:]
     if rest:
         raise _ragged(file.source, offset + len(rest), width)
-    yield BinaryBlock(Block(name, 1, offset, b"", resumes=True, continues=file.continues), dtype)
+    yield IdBlock(*blank[:4], b"", offset, None, True, file.continues)
 
 
-def _rows(
-    source: Source, chunks: Iterator[bytes], dtype: str, offset: int, ends: Iterable[int], size: int
-) -> Iterator[BinaryBlock]:
-    width, held, done = int(dtype[2:]), bytearray(), 0
-    room = max(size // width, 1)
+def _counted(source: Source, chunks: Iterator[bytes], header: Header) -> Iterator[bytes]:
+    """Pass the ids on, which have to be as many as the header or the index says."""
+    found = 0
+    for chunk in chunks:
+        found += len(chunk)
+        yield chunk
+    if found != header.tokens * int(header.dtype[2:]):
+        raise _wrong_length(source, header, found)
 
-    def take(row_ends: list[int], *, resumes: bool = False, continues: bool = False) -> BinaryBlock:
-        nonlocal done
-        count = (row_ends[-1] - done) * width
-        while len(held) < count:
-            held.extend(next(chunks))
-        block = Block(source.name, 1, offset + done * width, bytes(held[:count]), resumes, continues)
-        taken = BinaryBlock(block, dtype, pack(end - done for end in row_ends))
-        del held[:count]
-        done = row_ends[-1]
-        return taken
 
-    waiting: list[int] = []
-    for end in ends:
-        if waiting and (end - done > room or len(waiting) >= room):
-            yield take(waiting)
-            waiting = []
-        if end - done <= room:
-            waiting.append(end)
-            continue
-        start = done
-        while done < end:
-            yield take([min(done + room, end)], resumes=done > start, continues=done + room < end)
-    if waiting:
-        yield take(waiting)
-    for _ in chunks:  # to its end, where its length and its checksum are checked
-        pass
+def _wrong_length(source: Source, header: Header, found: int) -> InputError:
+    expected = header.tokens * int(header.dtype[2:])
+    return InputError(
+        f"{source.name}: it should hold {expected:,} bytes of ids, and has {found:,}; copy the file again"
+    )
 
 
 def _ragged(source: Source, size: int, width: int) -> InputError:
@@ -132,16 +229,3 @@ def _ragged(source: Source, size: int, width: int) -> InputError:
         f"{source.name}: {size} bytes are not a whole number of {width}-byte ids; "
         "check --dtype, and that the file is complete"
     )
-
-
-def text_blocks(source: Source, size: int, *, may_part: bool) -> Iterator[Block]:
-    chunks = decompressed(source.chunks(size), source.name, size)
-    offset, chunks = drop_bom(as_utf8(chunks, source.name, None, strict=True))
-    return blocks(
-        with_line_feeds(chunks), source.name, offset, LINE_END, _after_space if may_part else no_boundary, size
-    )
-
-
-def _after_space(data: bytes) -> int:
-    # Tokens may hold commas, but never spaces.
-    return data.rfind(b" ") + 1

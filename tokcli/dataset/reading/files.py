@@ -1,22 +1,29 @@
 """What each file of ids is: its format, its width, its manifest, and whether it goes on from the file before."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from hashlib import sha256
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokcli.corpus.sources import Source, open_paths
+from tokcli.corpus.listing import open_paths
+from tokcli.corpus.own_files import MANIFEST, is_manifest
+from tokcli.corpus.sources import Source
 from tokcli.dataset.formats import FLAT_FORMATS, format_for
-from tokcli.dataset.manifest import Manifest, Shard, StoredFile, read_manifest
-from tokcli.dataset.target import JOURNAL_SUFFIX, MANIFEST, index_name, is_manifest, manifest_paths
+from tokcli.dataset.manifest import Manifest, Shard, read_manifest
+from tokcli.dataset.reading.folders import manifests_in, refuse_unfinished, shards_of, slice_problems
+from tokcli.dataset.target import index_name, manifest_paths
 from tokcli.errors import InputError, plural, warn
+from tokcli.storage import files as storage
+from tokcli.storage.background import Background
+from tokcli.storage.checksums import Checksum
 
 _INDEX_MAGIC = b"MMIDIDX"
 
 
 class Listing(NamedTuple):
+    """A shard's place in its manifest."""
+
     path: str
     manifest: Manifest
     number: int
@@ -26,7 +33,7 @@ class Listing(NamedTuple):
         return self.manifest.shards[self.number]
 
     def precedes(self, other: "Listing") -> bool:
-        """Whether a document may run on from this shard into the other."""
+        """Tell whether a document may run on from this shard into the other."""
         is_next = (self.path, self.number + 1, self.shard.split) == (other.path, other.number, other.shard.split)
         return is_next and self.manifest.settings["format"] in FLAT_FORMATS
 
@@ -39,57 +46,81 @@ class IdFile(NamedTuple):
     listing: Listing | None = None
     continues: bool = False
 
+    def checksummed(self, background: Background | None) -> "IdFile":
+        """Have the file hashed as it is read, if a manifest lists it."""
+        if not (self.listing and self.source.file):
+            return self
+        checksum = Checksum(self.listing.shard.files[0].algorithm, self.source.file.read, background)
+        return self._replace(source=self.source._replace(checksum=checksum))
+
+    def checksum_problems(self) -> Iterator[str]:
+        """Compare the file with its manifest, once all of it has been read."""
+        if self.listing and self.source.checksum:
+            first, *others = self.listing.shard.files
+            wrong = [self.source.name] * (self.source.checksum.so_far()[1] != first.checksum)
+            paths = ((os.path.join(os.path.dirname(self.source.name), file.name), file) for file in others)
+            for name in (*wrong, *(path for path, file in paths if not file.is_at(path))):
+                yield f"{name} does not have the checksum in {self.listing.path}; it is damaged or replaced"
+
 
 def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFile]:
-    """A manifest stands for its shards, and Megatron's .idx or its bare prefix for the .bin."""
-    listings = cache(_listings)
-    sources = open_paths([name for path in paths for name in _data_files(path)], takes_binary=True)
-    files = []
-    for source in sources:
-        if source.path and _is_index(source.path):
-            continue  # met in a directory, beside its ids
-        places = manifest_paths(source.path) if source.path else []
-        found = (listings(place).get(os.path.basename(source.name)) for place in places)
-        files.append(_identified(source, chosen_format, next(filter(None, found), None)))
+    """A manifest or a folder stands for its shards, and Megatron's .idx or its bare prefix for the .bin."""
+    listings, files = cache(_listings), []
+    for number, path in enumerate(paths):
+        for source in open_paths(_data_files(path), takes_binary=True):
+            if source.path and _is_index(source.path):
+                continue  # it was met in a directory, beside its ids
+            name, places = os.path.basename(source.name), manifest_paths(source.path) if source.path else []
+            for place in places:
+                refuse_unfinished(place, name)
+            listing = next(filter(None, (listings(place).get(name) for place in places)), None)
+            files.append(_identified(source._replace(input=number), chosen_format, listing))
     for index, (file, following) in enumerate(pairwise(files)):
         if file.listing and following.listing and file.listing.precedes(following.listing):
             files[index] = file._replace(continues=file.format in FLAT_FORMATS)
+    _warn_of_gaps([file.listing for file in files if file.listing], any(map(storage.is_directory, paths)))
     return files
 
 
+def other_tokenizers(files: Iterable[IdFile], ours: dict[str, Any]) -> Iterator[str]:
+    """Name the manifests that another tokenizer than the one with this fingerprint has made."""
+    makers = {file.listing.manifest.tokenizer["sha256"]: file.listing for file in files if file.listing}
+    for sha256, listing in makers.items():
+        if sha256 != ours["sha256"]:
+            size = listing.manifest.tokenizer["vocab_size"]
+            yield f"{listing.path} says that another tokenizer made these ids (hash {sha256[:12]}, {size:,} tokens)"
+
+
 def _data_files(path: str) -> list[str]:
+    if path.endswith(MANIFEST):
+        refuse_unfinished(path)
     if is_manifest(path):
-        return [os.path.join(os.path.dirname(path), shard.files[0].name) for shard in read_manifest(path).shards]
-    if os.path.isdir(path) and os.access(path, os.R_OK):
-        return _listed_in(path) or [path]
+        return [name for name, _ in shards_of({path: read_manifest(path)})]
+    if storage.is_directory(path):
+        return [name for name, _ in shards_of(manifests_in(path))] or [path]
     if _is_index(path):
         return [path.removesuffix(".idx") + ".bin"]
-    return [path + ".bin" if not os.path.exists(path) and _is_index(path + ".idx") else path]
+    return [path + ".bin" if not storage.exists(path) and _is_index(path + ".idx") else path]
 
 
-def _listed_in(directory: str) -> list[str]:
-    """Where there are manifests, they say what belongs to the corpus and what is missing from it."""
-    names = sorted(os.listdir(directory))
-    if any(name.startswith(".") and name.endswith(JOURNAL_SUFFIX) for name in names):
-        warn(f"{directory} holds the shards of a run that did not finish; finish it with encode --resume")
-    manifests = list(filter(is_manifest, (os.path.join(directory, name) for name in names)))
-    known = {
-        *map(os.path.basename, manifests),
-        *(file.name for path in manifests for file in read_manifest(path).files),
-    }
-    others = [name for name in names if name not in known and not name.startswith(".")]
-    if os.path.join(directory, MANIFEST) not in manifests and others:
-        return []
-    if others:
-        warn(f"left out {plural(len(others), 'file')} that the manifest does not list, such as {others[0]}")
-    return [name for path in manifests for name in _data_files(path)]
+def _warn_of_gaps(listings: list[Listing], is_folder: bool) -> None:
+    """One shard or one slice may be wanted alone. Several are taken to be meant as a whole."""
+    manifests = {listing.path: listing.manifest for listing in listings}
+    given: dict[str, set[int]] = {path: set() for path in manifests}
+    for listing in listings:
+        given[listing.path].add(listing.number)
+    for path, numbers in given.items():
+        shards, low, high = shards_of({path: manifests[path]}), min(numbers), max(numbers)
+        left_out = (at for at in range(len(shards)) if at not in numbers and len(numbers) > 1)
+        if missing := [shards[at][0] for at in left_out if low < at < high or not storage.exists(shards[at][0])]:
+            warn(f"{path} lists {plural(len(missing), 'more shard')}, such as {missing[0]}, so text is missing")
+    slices = {path: manifest for path, manifest in manifests.items() if manifest.slice}
+    for problem in slice_problems(slices) if len(slices) > 1 or is_folder else ():
+        warn(problem)
 
 
 def _is_index(path: str) -> bool:
-    if not (path.endswith(".idx") and os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with open(path, "rb") as stream:
-        return stream.read(len(_INDEX_MAGIC)) == _INDEX_MAGIC
+    return path.endswith(".idx") and storage.read_start(path, len(_INDEX_MAGIC)) == _INDEX_MAGIC
 
 
 def _listings(path: str) -> dict[str, Listing]:
@@ -109,20 +140,7 @@ def _identified(source: Source, chosen: str | None, listing: Listing | None) -> 
         listing = None
     if listing:
         settings = listing.manifest.settings
-        source = _verified(source, listing.shard.files[0], listing.path)
         return IdFile(source, chosen or settings["format"], False, 2 if settings["dtype"] == "uint16" else 4, listing)
     if not chosen and source.path and source.path.endswith(".bin") and _is_index(index_name(source.path)):
         return IdFile(source, "megatron")
-    return IdFile(source, format_for(source.inner_name, chosen), may_have_header=not chosen)
-
-
-def _verified(source: Source, stored: StoredFile, manifest_path: str) -> Source:
-    def chunks(size: int) -> Iterator[bytes]:
-        digest = sha256()
-        for chunk in source.chunks(size):
-            digest.update(chunk)
-            yield chunk
-        if digest.hexdigest() != stored.sha256:
-            warn(f"{source.name} does not have the checksum in {manifest_path}; it is damaged or replaced")
-
-    return source._replace(chunks=chunks)
+    return IdFile(source, format_for(source.name, chosen), may_have_header=not chosen)

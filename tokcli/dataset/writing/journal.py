@@ -1,24 +1,27 @@
-"""The notes that a sharded run keeps until it has written its manifest, from which --resume goes on.
+"""The notes that a run keeps until its manifest is in place, from which --resume goes on.
 
-The first line says what is being made. Each later line is a finished shard and the place where the next begins.
+The first line says what is being made. Each later line is a finished shard and the place where the next begins. A last
+line says that all files are complete, and are being given their names.
 """
 
 import json
-import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from tokcli.corpus.own_files import journal_path, listed_names
+from tokcli.corpus.totals import Totals
 from tokcli.dataset.manifest import Shard
-from tokcli.dataset.target import JOURNAL_SUFFIX, MANIFEST, Target
 from tokcli.dataset.writing.inputs import InputsRead
-from tokcli.storage.output import atomic_output, remove, reporting_failure
+from tokcli.storage import files
+from tokcli.storage.output import PendingFile, append, remove
 
-FORMAT, VERSION = "tokcli-journal", 1
+FORMAT, VERSION = "tokcli-journal", 2
 
 
 class Mark(NamedTuple):
-    """A place in one split: a chunk's number, and how many of its tokens (if flat) or documents come before."""
+    """A place in one split: a block's number, and how many of its tokens (if flat) or documents come before."""
 
-    chunk: int = 0
+    block: int = 0
     taken: int = 0
 
 
@@ -26,46 +29,68 @@ class JournalEntry(NamedTuple):
     shard: Shard
     end: Mark
     read: InputsRead
+    totals: Totals  # of the blocks since the entry before
+    blocks_counted: int  # in this entry's totals and those before
 
 
 class Notes(NamedTuple):
-    job: Any
-    earlier_files: list[str]  # of the runs before, to be removed unless they are written again
-    entries: list[JournalEntry]
+    job: Any = None
+    entries: tuple[JournalEntry, ...] = ()
+    is_swapping: bool = False
 
 
 class Journal:
-    def __init__(self, target: Target) -> None:
-        self._path = target.beside(f".{os.path.basename(target.manifest_path).removesuffix(MANIFEST)}{JOURNAL_SUFFIX}")
+    def __init__(self, manifest_path: str, tag: str, *, syncs: bool) -> None:
+        self.path, self._tag, self._syncs = journal_path(manifest_path), tag, syncs
+
+    def names(self) -> set[str]:
+        """Return the files that this run and those before it have written, in any version of the journal."""
+        return listed_names(self.path)
 
     def read(self) -> Notes:
-        """As far as it can be read: a kill may have cut the last line short."""
-        notes = Notes(None, [], [])
+        """Read as much as is whole, since a kill may have cut the last line short."""
+        job, entries, is_swapping = None, [], False
         try:
-            with open(self._path, "rb") as stream:
+            with files.open_binary(self.path) as stream:
                 first = json.loads(next(stream))
                 if (first["format"], first["version"]) == (FORMAT, VERSION):
-                    notes = Notes(first["job"], list(map(str, first["earlier_files"])), [])
-                    for entry in map(json.loads, stream):
-                        whole, later, checksum = entry["read"]
-                        read = InputsRead(whole, tuple(map(tuple, later)), checksum)
-                        notes.entries.append(JournalEntry(Shard.from_json(entry), Mark(*entry["end"]), read))
+                    job = first["job"]
+                    for line in map(json.loads, stream):
+                        if not (is_swapping := "is_swapping" in line):
+                            entries.append(_entry(line))
         except (OSError, StopIteration, ValueError, LookupError, TypeError):
             pass
-        return notes
+        return Notes(job, tuple(entries), is_swapping)
 
-    def start(self, notes: Notes) -> None:
-        first = {"format": FORMAT, "version": VERSION, "job": notes.job, "earlier_files": notes.earlier_files}
-        with atomic_output(self._path) as write:
-            write(b"".join([json.dumps(first).encode() + b"\n", *map(_line, notes.entries)]))
+    def start(self, job: Any, earlier_files: Iterable[str], entries: Iterable[JournalEntry]) -> None:
+        first = {"format": FORMAT, "version": VERSION, "job": job, "earlier_files": sorted(earlier_files)}
+        file = PendingFile(self.path, self._tag, syncs=self._syncs)
+        try:
+            file.write_at(0, b"".join(map(_line, (first, *map(_entry_json, entries)))))
+            file.publish()
+        finally:
+            file.discard()
 
     def add(self, entry: JournalEntry) -> None:
-        with reporting_failure(self._path), open(self._path, "ab") as stream:
-            stream.write(_line(entry))
+        append(self.path, _line(_entry_json(entry)), syncs=self._syncs)
+
+    def note_swap(self, names: Iterable[str]) -> None:
+        append(self.path, _line({"is_swapping": True, "earlier_files": list(names)}), syncs=self._syncs)
 
     def remove(self) -> None:
-        remove(self._path)
+        remove(self.path)
 
 
-def _line(entry: JournalEntry) -> bytes:
-    return json.dumps(entry.shard.to_json() | {"end": entry.end, "read": entry.read}).encode() + b"\n"
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _entry_json(entry: JournalEntry) -> dict[str, Any]:
+    figures = {"totals": entry.totals.to_json(), "blocks_counted": entry.blocks_counted}
+    return entry.shard.to_json() | {"end": entry.end, "read": entry.read} | figures
+
+
+def _entry(line: dict[str, Any]) -> JournalEntry:
+    whole, sizes, checksum = line["read"]
+    read, totals = InputsRead(whole, tuple(sizes), checksum), Totals.from_json(line["totals"])
+    return JournalEntry(Shard.from_json(line), Mark(*line["end"]), read, totals, int(line["blocks_counted"]))

@@ -1,80 +1,77 @@
 """One shard while it is being written: its header, its index and its checksums."""
 
-import hashlib
 import os
-import threading
+from collections.abc import Callable
 
 from tokcli.dataset.formats import FLAT_FORMATS
 from tokcli.dataset.headers import check_capacity, header
 from tokcli.dataset.manifest import Shard, StoredFile
 from tokcli.dataset.target import Target, index_name
+from tokcli.dataset.writing.containers import in_container
+from tokcli.storage import files
+from tokcli.storage.background import Background, Pending
+from tokcli.storage.checksums import Bytes, Checksum, hash_of_file
+from tokcli.storage.compression import compression_of
 from tokcli.storage.output import PendingFile, reporting_failure
-
-_WORTH_A_THREAD = 1 << 18  # bytes
+from tokcli.storage.writers import FileWriter, compressed_by_suffix
 
 
 class ShardFile:
-    def __init__(self, target: Target, split: str, number: int, tag: str) -> None:
-        self._target, self._split = target, split
+    def __init__(
+        self, target: Target, split: str, number: int, new_file: Callable[[str], PendingFile], background: Background
+    ) -> None:
+        self._target, self._split, self._background = target, split, background
         self.tokens = self._documents = 0
-        name = target.beside(target.shard_name(split, number))
-        self._files = [PendingFile(name, tag)]
+        name = target.shard_name(split, number)
+        self._file = new_file(name)
+        # A header is filled in at the end, so such a file can be hashed only then.
+        self._header = b"" if compression_of(name) else header(target.format, 0, target.width)
+        self._checksum = None if self._header else Checksum(target.checksum, self._file.read)
+        self._bytes = FileWriter(self._file, background, self._checksum)
+        self._writer = compressed_by_suffix(name, self._bytes, background)
+        if self._header:
+            self._writer.write(self._header)
+        else:
+            self._writer = in_container(self._writer, target.format, target.width, target.columns, background)
         self._index = None
-        self._digest = hashlib.sha256()
-        try:
-            self._header = header(target.format, 0, target.width)
-            self._files[0].write(self._header)
-            if target.format == "megatron":
-                from tokcli.dataset.megatron import IndexWriter
+        if target.format == "megatron":
+            from tokcli.dataset.megatron import IndexWriter
 
-                self._files.append(PendingFile(index_name(name), tag))
-                self._index = IndexWriter(index_name(name), target.width)
-        except BaseException:
-            self.discard()
-            raise
+            self._index_file = new_file(index_name(name))
+            self._index = IndexWriter(self._index_file.name, target.width)
 
-    def write(self, data: bytes, tokens: int) -> None:
+    def write(self, data: Bytes, tokens: int) -> None:
         self.tokens += tokens
         check_capacity(self._target.format, self.tokens)
-        # On many cores, writing is what the rest wait for; the checksum would make it twice as slow.
-        is_beside = not self._header and self._target.threads > 2 and len(data) >= _WORTH_A_THREAD
-        if is_beside:
-            (hashing := threading.Thread(target=self._digest.update, args=(data,))).start()
-        self._files[0].write(data)
-        if is_beside:
-            hashing.join()
-        elif not self._header:
-            self._digest.update(data)
+        self._writer.write(data)
 
     def note_documents(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:
         self._documents += len(ends) * closes
         if self._index:
             self._index.add(ends, start, closes=closes)
 
-    def finish(self) -> Shard:
-        ids = self._files[0]
+    def finish(self) -> Pending[Shard]:
+        """Have the background complete the shard, so that the job can go on with the next meanwhile."""
+        self._writer.flush()
+        return self._background.submit(self._complete)
+
+    def _complete(self) -> Shard:
+        self._bytes.wait()
         if self._header:
-            ids.stream.seek(0)
-            ids.write(header(self._target.format, self.tokens, self._target.width))
+            self._file.write_at(0, header(self._target.format, self.tokens, self._target.width))
+        stored = [self._stored(self._file, self._checksum)]
         if self._index:
-            self._index.write(self._files[1].write)
-        files = tuple(self._stored(file, is_hashed=file is ids and not self._header) for file in self._files)
-        return Shard(self._split, self.tokens, None if self._target.format in FLAT_FORMATS else self._documents, files)
-
-    def publish(self) -> None:
-        for file in self._files:
-            file.publish()
-
-    def discard(self) -> None:
-        for file in self._files:
-            file.discard()
-        if self._index:
+            self._index.write(FileWriter(self._index_file, Background()).write)
             self._index.close()
+            stored.append(self._stored(self._index_file, None))
+        documents = None if self._target.format in FLAT_FORMATS else self._documents
+        return Shard(self._split, self.tokens, documents, tuple(stored))
 
-    def _stored(self, file: PendingFile, *, is_hashed: bool) -> StoredFile:
+    def _stored(self, file: PendingFile, checksum: Checksum | None) -> StoredFile:
+        algorithm = self._target.checksum
         with reporting_failure(file.name):
-            size = file.stream.seek(0, os.SEEK_END)
-            file.stream.seek(0)
-            digest = self._digest if is_hashed else hashlib.file_digest(file.stream, "sha256")
+            size, digest = (
+                checksum.so_far() if checksum else (files.size(file.path), hash_of_file(file.path, algorithm))
+            )
         file.close()
-        return StoredFile(os.path.basename(file.name), size, digest.hexdigest())
+        return StoredFile(os.path.basename(file.name), size, digest, algorithm)

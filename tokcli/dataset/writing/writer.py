@@ -1,132 +1,137 @@
-"""Writing an encoded corpus with its manifest, from the start or from where a killed run stopped."""
+"""The sink that writes an encoded corpus with its manifest, from the start or from where a killed run stopped."""
 
-import os
+import json
 import sys
-import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import tokcli
-from tokcli.corpus.sources import Source
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.encoded import EncodedBlock
 from tokcli.dataset.manifest import Manifest, Shard
 from tokcli.dataset.target import Target
-from tokcli.dataset.writing.directory import OutputDirectory, as_json, with_layout
-from tokcli.dataset.writing.inputs import Inputs
-from tokcli.dataset.writing.journal import JournalEntry, Mark, Notes
+from tokcli.dataset.writing.inputs import Inputs, InputsRead
+from tokcli.dataset.writing.journal import JournalEntry, Mark
 from tokcli.dataset.writing.shard_file import ShardFile
 from tokcli.dataset.writing.splits import SplitRouter, SplitWriter
+from tokcli.dataset.writing.transaction import Transaction
 from tokcli.errors import UsageError
-from tokcli.storage.output import atomic_output, remove, remove_partial_files
+from tokcli.storage.background import Background, Pending
 
-Produce = Callable[[Sequence[Source], SplitRouter], None]
+_MOST_UNFINISHED = 32  # shards, each of which holds a file open
 
 
-class Written(NamedTuple):
-    manifest: Manifest
-    kept_shards: int  # that an earlier run had finished
-    was_up_to_date: bool = False
+def as_json(value: Any) -> Any:
+    """Return a value as it will be when it is read back."""
+    return json.loads(json.dumps(value))
+
+
+class _FullShard(NamedTuple):
+    """A shard that has all its tokens, and is being hashed and synced."""
+
+    shard: Pending[Shard]
+    end: Mark
+    read: InputsRead
+    totals: Totals
+    blocks_counted: int
 
 
 class DatasetWriter:
     def __init__(
-        self,
-        target: Target,
-        inputs: Inputs,
-        tokenizer: dict[str, Any],
-        settings: dict[str, Any],
-        first_document: int = 0,
+        self, opened: Transaction, target: Target, inputs: Inputs, tokenizer: dict[str, Any], settings: dict[str, Any]
     ) -> None:
         """`settings` are all that the bytes depend on, besides the tokenizer, the inputs and the target."""
-        self._target, self._inputs, self._tokenizer = target, inputs, tokenizer
-        self._settings = with_layout(target, settings)
-        self._first_document = first_document
-        self._directory = OutputDirectory(target)
-        self._journal = self._directory.journal
-        self._tag = f"{zlib.crc32(os.fsencode(os.path.basename(target.manifest_path))):08x}-"
-        self._resumes = self._has_begun = False
-        self._notes = Notes(None, [], [])
+        self._transaction, self._target, self.inputs, self._tokenizer = opened, target, inputs, tokenizer
+        self._settings = as_json(target.described() | settings)
+        self._full: deque[_FullShard] = deque()
+        self._shards: list[Shard] = []
+        self.totals, self._uncounted = Totals(), Totals()  # those in the journal, and those since
+        self.kept_shards = self._blocks_counted = 0
 
-    def write(self, produce: Produce, *, resume: bool) -> Written:
-        target, self._resumes = self._target, resume
-        if resume and (pipe := next((source for source in self._inputs.sources if not source.is_repeatable), None)):
+    def find_current(self) -> Manifest | None:
+        """Return the manifest at the target if this job would only write the same dataset again."""
+        if pipe := next((source for source in self.inputs.sources if not source.is_repeatable), None):
             raise UsageError(f"--resume has to read {pipe.name} twice, to see that it is the same; save it to a file")
-        self._directory.check(self._inputs.sources)
-        earlier, notes = self._directory.earlier_manifest(), self._journal.read()
-        if resume and earlier and self._is_current(earlier):
-            self._directory.clean_up(notes.earlier_files, earlier)
-            return Written(earlier, len(earlier.shards), was_up_to_date=True)
-        # Chunks are numbered by block, which only the same build is sure to repeat.
-        job = as_json([tokcli.__version__, sys.version, self._tokenizer, self._settings, self._inputs.outline])
-        kept = self._finished(notes.entries) if resume and notes.job == job else []
-        self._notes = Notes(job, self._directory.earlier_files(), list(kept))
-        if resume or target.shard_tokens:
-            remove_partial_files(target.directory, self._tag)
-        splits = {name: self._split(name, kept) for name in target.splits}
-        try:
-            produce(self._inputs.sources, SplitRouter(target, splits, self._first_document))
-            manifest = self._finish(splits)
-        finally:
-            for split in splits.values():
-                split.discard()
-        self._directory.clean_up(self._notes.earlier_files, manifest)
-        return Written(manifest, len(kept))
+        earlier = self._transaction.earlier
+        if (
+            earlier
+            and (earlier.tokenizer, earlier.settings) == (self._tokenizer, self._settings)
+            and earlier.inputs == self.inputs.afresh().entries()
+            and all(file.is_at(self._target.beside(file.name)) for file in earlier.files)
+        ):
+            self._transaction.clean_up()
+            return earlier
+        return None
 
-    def _is_current(self, manifest: Manifest) -> bool:
-        return (
-            (manifest.tokenizer, manifest.settings) == (self._tokenizer, self._settings)
-            and manifest.inputs == self._inputs.afresh().entries()
-            and all(file.is_intact(self._target.directory) for file in manifest.files)
-        )
+    def begin(self, background: Background, block_size: int, *, resumes: bool, first_row: int = 0) -> SplitRouter:
+        """Start writing. The result says which documents finished shards hold already."""
+        # Blocks are known by their numbers, which only the same build is sure to repeat.
+        build = [tokcli.__version__, sys.version, block_size]
+        job = as_json([build, self._tokenizer, self._settings, self.inputs.outline()])
+        notes, self._resumes = self._transaction.notes, resumes
+        kept = self._finished(notes.entries) if resumes and notes.job == job else []
+        self._transaction.begin(job, kept)
+        for entry in kept:
+            self._shards.append(entry.shard)
+            self.totals.add(entry.totals)
+            self.kept_shards, self._blocks_counted = self.kept_shards + 1, entry.blocks_counted
+        self._splits = {name: self._split(name, kept, background) for name in self._target.splits}
+        self._router = SplitRouter(self._target, self._splits, first_row)
+        return self._router
 
-    def _finished(self, entries: list[JournalEntry]) -> list[JournalEntry]:
-        """Those that can stay: each split's up to the first that is missing or changed, if the input is the same."""
-        intact = {
-            entry
-            for split in self._target.splits
-            for entry in takewhile(self._is_intact, (entry for entry in entries if entry.shard.split == split))
-        }
-        kept = [entry for entry in entries if entry in intact]
-        return kept if kept and self._inputs.start_with(kept[-1].read) else []
+    def put(self, block: EncodedBlock, split: str | None = None) -> None:
+        if self._router.blocks >= self._blocks_counted:
+            self._uncounted.add(block.totals)
+        self._router.put(block, split)
+        while self._full and self._full[0].shard.is_done:
+            self._note_next_shard()
 
-    def _is_intact(self, entry: JournalEntry) -> bool:
-        return all(file.is_intact(self._target.directory) for file in entry.shard.files)
+    def finish(self) -> Manifest:
+        """Complete all shards, and return their manifest, which the transaction has yet to commit."""
+        last = [file.finish() for split in self._splits.values() if (file := split.last_shard())]
+        inputs = self.inputs.entries()
+        while self._full:
+            self._note_next_shard()
+        self.totals.add(self._uncounted)
+        shards = [*self._shards, *map(self._completed, last)]
+        shards.sort(key=lambda shard: self._target.splits.index(shard.split))
+        documents = {name: split.documents for name, split in self._splits.items()}
+        return Manifest(self._tokenizer, self._settings, inputs, documents, shards)
 
-    def _split(self, name: str, kept: list[JournalEntry]) -> SplitWriter:
+    def _finished(self, entries: Iterable[JournalEntry]) -> list[JournalEntry]:
+        """Find the shards that can stay: those up to the first that is missing or changed, if the input is the same."""
+        kept = list(takewhile(lambda entry: all(map(self._transaction.has, entry.shard.files)), entries))
+        return kept if kept and self.inputs.start_with(kept[-1].read) else []
+
+    def _split(self, name: str, kept: list[JournalEntry], background: Background) -> SplitWriter:
+        new_shard: Callable[[int], ShardFile]
+        new_shard = partial(ShardFile, self._target, name, new_file=self._transaction.new_file, background=background)
         ends = [entry.end for entry in kept if entry.shard.split == name]
-        return SplitWriter(self._target, name, self._tag, self._on_full, len(ends), ends[-1] if ends else Mark())
+        return SplitWriter(self._target, new_shard, self._on_full, len(ends), ends[-1] if ends else Mark())
 
     def _on_full(self, file: ShardFile, end: Mark) -> None:
-        entry = JournalEntry(file.finish(), end, self._inputs.prefix())
-        self._begin()
-        self._journal.add(entry)  # first, so that no shard is ever there without a note of it
-        self._notes.entries.append(entry)
-        self._publish(file, entry.shard)
+        totals, self._uncounted = self._uncounted, Totals()
+        counted = max(self._router.blocks + 1, self._blocks_counted)
+        self._full.append(_FullShard(file.finish(), end, self.inputs.read_so_far(), totals, counted))
+        if len(self._full) > _MOST_UNFINISHED:
+            self._note_next_shard()
 
-    def _begin(self) -> None:
-        """Until the first shard is whole, what an earlier run left stays as it was."""
-        if not self._has_begun:
-            self._has_begun = True
-            self._journal.start(self._notes)
-            remove(self._target.manifest_path)
+    def _note_next_shard(self) -> None:
+        full = self._full.popleft()
+        # Only the first place of each loss is kept, since working one out reads the file up to there.
+        losses = full.totals.losses
+        losses.first = {
+            loss: str(place) for loss, place in losses.first.items() if loss not in self.totals.losses.first
+        }
+        self._shards.append(shard := self._completed(full.shard))
+        self._transaction.add(JournalEntry(shard, *full[1:]))
+        self.totals.add(full.totals)
 
-    def _publish(self, file: ShardFile, shard: Shard) -> None:
-        if not (self._resumes and all(stored.is_intact(self._target.directory) for stored in shard.files)):
-            file.publish()
-        file.discard()
-
-    def _finish(self, splits: dict[str, SplitWriter]) -> Manifest:
-        last = [(file, file.finish()) for split in splits.values() if (file := split.last_shard())]
-        shards = [*(entry.shard for entry in self._notes.entries), *(shard for _, shard in last)]
-        manifest = Manifest(
-            self._tokenizer,
-            self._settings,
-            self._inputs.entries(),
-            {name: split.documents for name, split in splits.items()},
-            sorted(shards, key=lambda shard: self._target.splits.index(shard.split)),
-        )
-        with atomic_output(self._target.manifest_path) as write:
-            write(manifest.to_bytes())
-            for file, shard in last:
-                self._publish(file, shard)
-        return manifest
+    def _completed(self, pending: Pending[Shard]) -> Shard:
+        shard = pending.result()
+        if self._resumes:
+            self._transaction.keep_if_same(shard)
+        return shard

@@ -1,167 +1,208 @@
-"""Encoding on a cluster.
+"""Encoding on a Ray cluster.
 
-Each slice is a run of its own with `--resume`, into a hidden directory. So a task may be run again at any point, by
-Ray or by a later command. At the end the driver renames all shards into one sequence, and writes the manifest.
+Each slice is a run of its own with `--resume`, into a hidden directory. So a slice may be run again at any point, by
+Ray or by a later command. At the end the driver takes all shards into one dataset.
 """
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, count
+from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.framing import no_boundary
 from tokcli.corpus.slices import Share, documents_of, reopened, whole_files
 from tokcli.corpus.sources import Source, relative_names
+from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import FLAT_FORMATS
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile
 from tokcli.dataset.target import Target, index_name
-from tokcli.dataset.writing.directory import OutputDirectory, as_json, with_layout
 from tokcli.dataset.writing.inputs import Inputs
-from tokcli.dataset.writing.splits import SplitRouter
-from tokcli.dataset.writing.writer import DatasetWriter, Written
+from tokcli.dataset.writing.transaction import Transaction, transaction
+from tokcli.dataset.writing.writer import DatasetWriter, as_json
 from tokcli.errors import InputError
+from tokcli.execution.task import Task
 from tokcli.formats.fingerprint import fingerprint
-from tokcli.jobs.cluster import bytes_of, check_node, plan_slices, require_visible, sample_of
-from tokcli.jobs.encode.producers import Producer
+from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
+from tokcli.jobs.encode.corpus import CorpusEncoder
+from tokcli.jobs.encode.summary import EncodeSummary, Reporter
 from tokcli.progress import Progress
-from tokcli.storage.output import reporting_failure
-from tokcli.tasks.encode import Totals, tally, warn_of_losses
+from tokcli.storage.output import make_directories, remove_directory
+from tokcli.tasks.text import TextTask
 
 if TYPE_CHECKING:
-    from tokcli.execution.ray_cluster import Cluster
-
-Entries = list[dict[str, Any]]
+    from tokcli.execution.ray_cluster import RayExecutor
 
 
-class _Slice(NamedTuple):
+class EncodedSlice(NamedTuple):
+    """The block that a Ray task gets."""
+
+    number: int
     shares: list[Share]
-    partners: list[tuple[str, int]]  # for pairs in two files: the path and the size of each share's other side
+    partners: list[Share]  # for pairs in two files, each share's other side
     names: list[str]  # of each share's file in the manifest, then of the partners
+    first: tuple[int, int] = (0, 0)  # the numbers of its first document and its first row
 
 
-@dataclass
-class _Job:
-    new_producer: Callable[[], Producer]
-    target: Target | None
-    tokenizer: dict[str, Any]
-    settings: dict[str, Any]
+class _Written(NamedTuple):
+    totals: Totals
+    manifest: Manifest
+    kept_shards: int
 
-    @cached_property
-    def producer(self) -> Producer:
-        producer = self.new_producer()
-        if as_json(producer.settings()) != self.settings:
-            raise InputError("a template, tools or a target's tokenizer differ from the driver's; make them the same")
-        return producer
 
-    def sources(self, slice_: _Slice) -> tuple[list[Source], list[str]]:
-        """With their names in the manifest."""
+class _SliceTask(Task[Any]):
+    """Runs one of its own methods on each slice. Tasks are built again on workers, which `settings` checks."""
+
+    def __init__(self, step: str, encoder: CorpusEncoder, settings: dict[str, Any], target: Target | None) -> None:
+        self._step, self._encoder, self._settings, self._target = step, encoder, settings, target
+
+    def new_worker(self) -> Callable[[Any], Any]:
+        if as_json(self._encoder.described()) != self._settings:
+            raise InputError("the chat template gives another date here than on the driver; set SOURCE_DATE_EPOCH")
+        step: Callable[[Any], Any] = getattr(self, self._step)
+        return step
+
+    def count_documents(self, slice_: EncodedSlice) -> tuple[int, int]:
+        """Count the documents that are read, and the rows that they give."""
+        encoder, sources = self._encoder, self._inputs(slice_).originals
+        blocks = (block.parse().documents for block in blocks_in(encoder.places(sources)))
+        documents = sum(found.size - found.continues for found in blocks)
+        if isinstance(encoder.task.columns, TextTask):
+            return documents, documents
+        return documents, encoder.stream(sources, len).documents
+
+    def count_tokens(self, slice_: EncodedSlice) -> Totals:
+        totals = self._encoder.stream(self._inputs(slice_).originals, len, first_number=slice_.first[0])
+        totals.losses.fix_places()
+        return totals
+
+    def write_shards(self, slice_: EncodedSlice) -> _Written:
+        assert self._target
+        require_visible([], self._target.slices_directory)
+        target, inputs = _slice_target(self._target, slice_.number), self._inputs(slice_)
+        tokenizer = fingerprint(self._encoder.task.columns.pipeline)
+        # A task of a run that was killed may still be at work here for a moment.
+        with transaction(target, inputs.originals, waits=True) as opened:
+            writer = DatasetWriter(opened, target, inputs, tokenizer, self._settings | {"first": slice_.first})
+            if (current := writer.find_current()) and current.slice_totals:
+                return _Written(Totals.from_json(current.slice_totals), current, len(current.shards))
+            manifest = self._encoder.write_shards(writer, resumes=True, first=slice_.first)
+            writer.totals.losses.fix_places()
+            opened.commit(manifest._replace(slice_totals=writer.totals.to_json()))
+        return _Written(writer.totals, manifest, writer.kept_shards)
+
+    def describe_inputs(self, slice_: EncodedSlice) -> list[dict[str, Any]]:
+        return self._inputs(slice_).entries()
+
+    def is_intact(self, file: StoredFile) -> bool:
+        assert self._target
+        return file.is_at(self._target.beside(file.name))
+
+    def _inputs(self, slice_: EncodedSlice) -> Inputs:
         require_visible(slice_.shares)
-        producer = self.producer
+        encoder = self._encoder
         if slice_.partners:
-            files = [*((share.path, share.size) for share in slice_.shares), *slice_.partners]
-            return [reopened(*file) for file in files], slice_.names
+            return Inputs(list(map(reopened, (*slice_.shares, *slice_.partners))), slice_.names, are_pairs=True)
         # Only where documents run on from one shard into the next can a slice end inside one.
-        boundary = producer.boundary_finder() if not self.target or self.target.format in FLAT_FORMATS else no_boundary
-        found = [documents_of(share, producer.options, boundary) for share in slice_.shares]
-        return [source for source in found if source], [
-            name for name, source in zip(slice_.names, found, strict=True) if source
-        ]
+        is_flat = not self._target or self._target.format in FLAT_FORMATS
+        may_part = is_flat and not (encoder.has_linked_parts or encoder.task.columns.dropout)
+        finder = encoder.boundary_finder() if may_part else no_boundary
+        found = [documents_of(share, encoder.options, finder) for share in slice_.shares]
+        names = [name for name, source in zip(slice_.names, found, strict=True) if source]
+        return Inputs(list(filter(None, found)), names)
 
 
-class ClusterEncoding:
+class _Driver:
     def __init__(
         self,
-        address: str,
-        producer: Producer,
-        new_producer: Callable[[], Producer],
+        executor: "RayExecutor",
+        encoder: CorpusEncoder,
         sources: Sequence[Source],
-        threads: int,
+        target: Target | None,
         progress: Progress,
     ) -> None:
-        """`new_producer` is pickled, and makes the like of `producer` on a worker."""
-        self._address, self._threads, self._progress = address, threads, progress
-        self._producer, self._sources = producer, sources
-        self._slices = _slices(sources, producer.has_two_files)
-        self._job = _Job(new_producer, None, fingerprint(producer.pipeline), as_json(producer.settings()))
+        self._executor, self._encoder, self._target, self._progress = executor, encoder, target, progress
+        self.slices, self.settings = _slices(sources, encoder.has_two_files), as_json(encoder.described())
+        sample = sample_of([slice_.shares for slice_ in self.slices])
+        executor.check_nodes(NodeCheck(target.slices_directory if target else None), sample)
 
-    def count(self) -> Totals:
-        from tokcli.execution.ray_cluster import connected
-
-        with connected(self._address, self._job, self._threads) as cluster:
-            cluster.check_nodes(check_node, self._sample)
-            return _summed(self._encode_all(cluster, _count_tokens))
-
-    def write(self, target: Target, *, resume: bool) -> tuple[Totals, Written]:
-        from tokcli.execution.ray_cluster import connected
-
-        final = replace(target, is_numbered=True)
-        directory = OutputDirectory(final)
-        settings = with_layout(target, self._job.settings) | {"slices": len(self._slices)}
-        directory.check(self._sources)
-        with (
-            connected(self._address, replace(self._job, target=target), self._threads) as cluster,
-            directory.slices_in_progress(keeps_earlier=resume),
-        ):
-            cluster.check_nodes(check_node, self._sample, final.slices_directory)
-            earlier = directory.earlier_manifest()
-            if resume and earlier and self._is_current(cluster, earlier, settings):
-                directory.clean_up(directory.earlier_files(), earlier)
-                return Totals(), Written(earlier, len(earlier.shards), was_up_to_date=True)
-            results = self._encode_all(cluster, _write_shards, numbers_rows=bool(target.val_fraction))
-        parts = [written.manifest for _, written in results]
-        moves, shards = _numbered(final, parts)
-        documents = {split: sum(part.documents[split] for part in parts) for split in final.splits}
-        manifest = Manifest(
-            self._job.tokenizer, settings, [entry for part in parts for entry in part.inputs], documents, shards
-        )
-        directory.move_in(moves, manifest)
-        return _summed([totals for totals, _ in results]), Written(
-            manifest, sum(done.kept_shards for _, done in results)
-        )
-
-    @property
-    def _sample(self) -> list[Share]:
-        return sample_of([slice_.shares for slice_ in self._slices])
-
-    def _encode_all(self, cluster: "Cluster", function: Callable[..., Any], *, numbers_rows: bool = False) -> list[Any]:
+    def encode(self, step: str) -> list[Any]:
         """Dropout and the held-out split go by a document's number, so for those the input is read twice."""
-        counted = [(0, 0)] * len(self._slices)
-        if numbers_rows or self._producer.dropout:
-            counted = self._map(cluster, "numbering", _count_documents, [(slice_,) for slice_ in self._slices])
-        firsts = (accumulate(column[:-1], initial=0) for column in zip(*counted, strict=True))
-        return self._map(cluster, "encoding", function, list(zip(self._slices, count(), *firsts, strict=False)))
+        slices = self.slices
+        if self._encoder.task.columns.dropout or (self._target and self._target.val_fraction):
+            counted = self._map("numbering", "count_documents", slices)
+            firsts = zip(*(accumulate(column, initial=0) for column in zip(*counted, strict=True)), strict=True)
+            slices = [slice_._replace(first=first) for slice_, first in zip(slices, firsts, strict=False)]
+        return self._map("encoding", step, slices)
 
-    def _map(self, cluster: "Cluster", stage: str, function: Callable[..., Any], calls: list[Any]) -> list[Any]:
-        sizes, done = [bytes_of(slice_.shares) for slice_ in self._slices], 0
-        total = sum(sizes)
+    def has_same_files(self, manifest: Manifest) -> bool:
+        inputs = [entry for found in self._map("checking", "describe_inputs", self.slices) for entry in found]
+        return inputs == manifest.inputs and all(list(self._executor.map(self._task("is_intact"), [manifest.files])))
 
-        def on_done(number: int, result: object) -> None:
-            nonlocal done
-            self._progress(stage, done := done + sizes[number], total)
+    def _task(self, step: str) -> _SliceTask:
+        return _SliceTask(step, self._encoder, self.settings, self._target)
 
-        return cluster.map(function, calls, on_done)
-
-    def _is_current(self, cluster: "Cluster", manifest: Manifest, settings: dict[str, Any]) -> bool:
-        if (manifest.tokenizer, manifest.settings) != (self._job.tokenizer, settings):
-            return False
-        entries = self._map(cluster, "checking", _input_entries, [(slice_,) for slice_ in self._slices])
-        has_same_inputs = [entry for found in entries for entry in found] == manifest.inputs
-        return has_same_inputs and all(cluster.map(_is_intact, [(file,) for file in manifest.files]))
+    def _map(self, stage: str, step: str, slices: list[EncodedSlice]) -> list[Any]:
+        done, results = list(accumulate(bytes_of(slice_.shares) for slice_ in slices)), []
+        for size, result in zip(done, self._executor.map(self._task(step), [slices]), strict=True):
+            results.append(result)
+            self._progress(stage, size, done[-1])
+        return results
 
 
-def _slices(sources: Sequence[Source], has_two_files: bool) -> list[_Slice]:
-    names = relative_names(sources)
-    if not has_two_files:
-        return [_Slice(shares, [], [names[share.file] for share in shares]) for shares in plan_slices(sources)]
-    half, slices = len(sources) // 2, []
-    for shares in plan_slices(sources[:half]):
-        if whole := whole_files(shares):
-            others = [share.file + half for share in whole]
-            partners = [(sources[file].path or "", sources[file].size or 0) for file in others]
+def count_on_cluster(address: str, encoder: CorpusEncoder, sources: Sequence[Source], progress: Progress) -> Totals:
+    from tokcli.execution.ray_cluster import connected
+
+    with connected(address, encoder.workers) as executor:
+        return _summed(_Driver(executor, encoder, sources, None, progress).encode("count_tokens"))
+
+
+def write_on_cluster(
+    address: str,
+    encoder: CorpusEncoder,
+    sources: Sequence[Source],
+    target: Target,
+    reporter: Reporter,
+    progress: Progress,
+    *,
+    resumes: bool,
+) -> EncodeSummary:
+    from tokcli.execution.ray_cluster import connected
+
+    final, tokenizer = replace(target, is_numbered=True), fingerprint(encoder.task.columns.pipeline)
+    with transaction(final, sources) as opened:
+        if not resumes:
+            remove_directory(final.slices_directory)
+        try:
+            with connected(address, encoder.workers) as executor:
+                make_directories(final.slices_directory)
+                driver, earlier = _Driver(executor, encoder, sources, target, progress), opened.earlier
+                settings = as_json(target.described()) | driver.settings | {"slices": len(driver.slices)}
+                is_same_job = resumes and earlier and (earlier.tokenizer, earlier.settings) == (tokenizer, settings)
+                if is_same_job and earlier and driver.has_same_files(earlier):
+                    opened.clean_up()
+                    return reporter.up_to_date(final, earlier)
+                results: list[_Written] = driver.encode("write_shards")
+        finally:
+            remove_directory(final.slices_directory, only_if_empty=True)
+        parts = [written.manifest for written in results]
+        documents = {split: sum(part.documents[split] for part in parts) for split in final.splits}
+        inputs = [entry for part in parts for entry in part.inputs]
+        manifest = Manifest(tokenizer, settings, inputs, documents, _take_shards(opened, final, parts))
+        totals = _summed([written.totals for written in results])
+        return reporter.commit(opened, final, manifest, totals, sum(written.kept_shards for written in results))
+
+
+def _slices(sources: Sequence[Source], has_two_files: bool) -> list[EncodedSlice]:
+    names, half = relative_names(sources), len(sources) // 2
+    slices: list[EncodedSlice] = []
+    for found in plan_slices(sources[:half] if has_two_files else sources):
+        shares = whole_files(found) if has_two_files else found
+        partners = [Share.of(share.file + half, sources[share.file + half]) for share in shares if has_two_files]
+        if shares:
             slices.append(
-                _Slice(whole, partners, [names[file] for file in (*(share.file for share in whole), *others)])
+                EncodedSlice(len(slices), shares, partners, [names[one.file] for one in (*shares, *partners)])
             )
     return slices
 
@@ -170,13 +211,12 @@ def _summed(results: list[Totals]) -> Totals:
     totals = Totals()
     for result in results:
         totals.add(result)
-    warn_of_losses(totals)
     return totals
 
 
-def _numbered(target: Target, parts: list[Manifest]) -> tuple[dict[str, str], list[Shard]]:
-    """Each file's new name by its present path, and the shards under their new names."""
-    moves: dict[str, str] = {}
+def _take_shards(opened: Transaction, target: Target, parts: list[Manifest]) -> list[Shard]:
+    """Number the slices' shards in one sequence, and hand their files to the transaction."""
+    opened.begin(None)
     shards = []
     for split in target.splits:
         found = [(at, shard) for at, part in enumerate(parts) for shard in part.shards if shard.split == split]
@@ -184,51 +224,14 @@ def _numbered(target: Target, parts: list[Manifest]) -> tuple[dict[str, str], li
         for number, (at, shard) in enumerate(kept):
             name = target.shard_name(split, number)
             renamed = list(zip(shard.files, (name, index_name(name)), strict=False))
-            moves |= {_slice_target(target, at).beside(file.name): new for file, new in renamed}
+            for file, new in renamed:
+                opened.take_in(_slice_target(target, at).beside(file.name), new)
             shards.append(shard._replace(files=tuple(file._replace(name=new) for file, new in renamed)))
-    return moves, shards
+    return shards
 
 
 def _slice_target(target: Target, number: int) -> Target:
-    return replace(target, path=os.path.join(target.slices_directory, f"{number:06}", ""), is_numbered=False)
-
-
-# The rest run on workers.
-
-
-def _count_documents(job: _Job, slice_: _Slice) -> tuple[int, int]:
-    return job.producer.count_documents(job.sources(slice_)[0])
-
-
-def _count_tokens(job: _Job, slice_: _Slice, number: int, first_document: int, first_row: int) -> Totals:
-    return tally(job.producer.chunks(job.sources(slice_)[0], None, first_document), lambda chunk: None)
-
-
-def _write_shards(
-    job: _Job, slice_: _Slice, number: int, first_document: int, first_row: int
-) -> tuple[Totals, Written]:
-    assert job.target
-    require_visible([], job.target.slices_directory)
-    target, totals = _slice_target(job.target, number), Totals()
-    with reporting_failure(target.path):
-        os.makedirs(target.path, exist_ok=True)
-    sources, names = job.sources(slice_)
-
-    def produce(checksummed: Sequence[Source], router: SplitRouter) -> None:
-        totals.add(tally(job.producer.chunks(checksummed, router, first_document), router.put))
-
-    settings = job.settings | {"first": [first_document, first_row]}
-    written = DatasetWriter(target, Inputs(sources, names), job.tokenizer, settings, first_row).write(
-        produce, resume=True
-    )
-    totals.documents, totals.tokens = sum(written.manifest.documents.values()), written.manifest.tokens()
-    return totals, written
-
-
-def _input_entries(job: _Job, slice_: _Slice) -> Entries:
-    return Inputs(*job.sources(slice_)).entries()
-
-
-def _is_intact(job: _Job, file: StoredFile) -> bool:
-    assert job.target
-    return file.is_intact(job.target.directory)
+    directory = os.path.join(target.slices_directory, f"{number:06}", "")
+    # A directory cannot say that its shards are compressed, so then they keep the output's own name.
+    name = os.path.basename(target.path) if "compression" in target.described() else ""
+    return replace(target, path=directory + name, is_numbered=bool(name))

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from functools import cached_property
+from itertools import chain
 
 from tokcli.analysis import segments
 from tokcli.analysis.profile import outline, profile
@@ -11,8 +13,12 @@ from tokcli.analysis.sweep import Sweep
 from tokcli.analysis.tally import Tally, TextCounts, figures, pooled, ratio
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError, UsageError, warn
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor
 from tokcli.formats.export import kind_of
 from tokcli.kernels.blocks import utf8
 from tokcli.models.bpe import Bpe
@@ -20,7 +26,8 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Json
 from tokcli.progress import Progress
 from tokcli.runtime.encoder import EncoderPlan
-from tokcli.tasks.measure import Measured, Measurer
+from tokcli.tasks.columns import safe_boundaries
+from tokcli.tasks.measure import CorpusSum, Measured, MeasureTask
 
 VERSION = 1
 ALL_CORPORA = "all corpora"
@@ -121,8 +128,7 @@ class Inspection:
     def add_corpora(
         self, corpora: list[tuple[str, list[Source]]], options: ReadOptions, jobs: int | None, progress: Progress
     ) -> None:
-        measurer = Measurer([subject.plan for subject in self.subjects], options, jobs)
-        measured = measurer.run([sources for _, sources in corpora], progress)
+        measured = self._measure([sources for _, sources in corpora], options, jobs, progress)
         for (name, _), corpus in zip(corpora, measured, strict=True):
             if not corpus.text.bytes:
                 raise InputError(f"{name}: there is no text to measure; give a corpus that is not empty")
@@ -132,6 +138,30 @@ class Inspection:
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found
+
+    def _measure(
+        self, corpora: list[list[Source]], options: ReadOptions, jobs: int | None, progress: Progress
+    ) -> list[Measured]:
+        """Measure all tokenizers in one pass over the text."""
+        task = MeasureTask([subject.plan for subject in self.subjects], [subject.pipeline for subject in self.subjects])
+        reader = Reader(options.in_blocks_of(task.block_size), safe_boundaries(task.plans, options.errors))
+        numbered = ([source._replace(input=number) for source in sources] for number, sources in enumerate(corpora))
+        total = total_size([source for sources in corpora for source in sources])
+        sums, totals, meter, current = (
+            [CorpusSum(task) for _ in corpora],
+            Totals(),
+            Meter(progress, "encoding", total),
+            0,
+        )
+        with closing(LocalExecutor(jobs, total).map(task, chain.from_iterable(map(reader.places, numbered)))) as blocks:
+            for block in blocks:
+                if block.corpus != current:
+                    sums[current].close()
+                sums[current := block.corpus].add(block)
+                totals.add(block.totals)
+                meter.advance(block.totals.bytes_read)
+        totals.losses.warn()
+        return [corpus.close() for corpus in sums]
 
     def _ranked(self, name: str, corpus: Measured) -> list[Json]:
         """Lost text makes a tokenizer look efficient, so only one that keeps it all can be best."""

@@ -1,76 +1,77 @@
-"""Counting words on a cluster."""
+"""Counting words on a Ray cluster."""
 
 import pickle
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokcli.corpus.batch import Repairs, warn_of_repairs
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.slices import Share, documents_of
 from tokcli.corpus.sources import Source
-from tokcli.jobs.cluster import bytes_of, check_node, plan_slices, require_visible, sample_of
+from tokcli.corpus.totals import Totals
+from tokcli.execution.task import Task
+from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
 from tokcli.jobs.train.counts import Counts
-from tokcli.progress import Progress
+from tokcli.progress import Progress, no_progress
+from tokcli.tasks.counting import WordRules
 
 
-class _Job:
-    def __init__(self, new_counts: Callable[[], Counts], options: ReadOptions) -> None:
-        self._new_counts, self.options = new_counts, options
-        self._first: Counts | None = None
+class CountedSlice(NamedTuple):
+    """The block that a Ray task gets."""
 
-    def empty_counts(self) -> Counts:
-        self._first = self._first or self._new_counts()
-        return self._first.emptied()
+    shares: list[Share]
+    weights: list[float]
 
 
-class _Weighted(NamedTuple):
-    share: Share
-    weight: float
+class _SliceTask(Task[tuple[Totals, bytes]]):
+    """Counts a slice, or combines the tables of several."""
+
+    def __init__(self, rules: WordRules, pipeline: dict[str, Any], options: ReadOptions, threads: int) -> None:
+        self._rules, self._pipeline, self._options, self._threads = rules, pipeline, options, threads
+
+    def new_worker(self) -> Callable[[CountedSlice | tuple[bytes, ...]], tuple[Totals, bytes]]:
+        return self._count
+
+    def _count(self, block: CountedSlice | tuple[bytes, ...]) -> tuple[Totals, bytes]:
+        counts, totals = Counts(self._rules, self._pipeline, None, self._threads, no_progress), Totals()
+        if isinstance(block, CountedSlice):
+            require_visible(block.shares)
+            finder = counts.boundary_finder(self._options)
+            sources = (documents_of(share, self._options, finder) for share in block.shares)
+            found = [(source, weight) for source, weight in zip(sources, block.weights, strict=True) if source]
+            totals = counts.add_weighted(found, self._options)
+            totals.losses.fix_places()
+        else:
+            for table in block:
+                counts.add_packed(*pickle.loads(table))
+        return totals, pickle.dumps((counts.counter.table.packed(False), counts.amounts))
 
 
 def count_on_cluster(
     address: str,
     counts: Counts,
-    new_counts: Callable[[], Counts],
     sources: Sequence[Source],
     weights: Sequence[float],
     options: ReadOptions,
     threads: int,
     progress: Progress,
-) -> None:
-    """`new_counts` is pickled, and makes on a worker the like of `counts`, to which the result is added."""
+) -> Totals:
+    """Add the sources' words to `counts`."""
     from tokcli.execution.ray_cluster import connected
 
     slices = plan_slices(sources)
-    total, done, repairs = sum(map(bytes_of, slices)), 0, Repairs()
+    total, done, results = sum(map(bytes_of, slices)), 0, dict[int, Totals]()
 
-    def on_done(number: int, found: Repairs) -> None:
+    def on_done(number: int, found: Totals) -> None:
         nonlocal done
-        repairs.update(found)
+        results[number] = found
         progress("counting", done := done + bytes_of(slices[number]), total)
 
-    calls = [([_Weighted(share, weights[share.file]) for share in shares],) for shares in slices]
-    with connected(address, _Job(new_counts, options), threads) as cluster:
-        cluster.check_nodes(check_node, sample_of(slices))
-        counts.add_packed(*pickle.loads(cluster.reduce(_count, _combine, calls, on_done)))
-    warn_of_repairs(repairs)
-
-
-def _count(job: _Job, shares: list[_Weighted]) -> tuple[Repairs, bytes]:
-    require_visible([share for share, _ in shares])
-    counts = job.empty_counts()
-    boundary = counts.boundary_finder(job.options)
-    found = [(source, weight) for share, weight in shares if (source := documents_of(share, job.options, boundary))]
-    return counts.add_weighted(found, job.options), _packed(counts)
-
-
-def _combine(job: _Job, *tables: bytes) -> tuple[Repairs, bytes]:
-    counts = job.empty_counts()
-    for table in tables:
-        counts.add_packed(*pickle.loads(table))
-    return Counter(), _packed(counts)
-
-
-def _packed(counts: Counts) -> bytes:
-    return pickle.dumps((counts.counter.table.packed(False), counts.amounts))
+    blocks = [CountedSlice(shares, [weights[share.file] for share in shares]) for shares in slices]
+    with connected(address, threads) as executor:
+        executor.check_nodes(NodeCheck(None), sample_of(slices))
+        table = executor.reduce(_SliceTask(counts.rules, counts.pipeline, options, threads), blocks, on_done)
+    counts.add_packed(*pickle.loads(table))
+    totals = Totals()
+    for number in sorted(results):
+        totals.add(results[number])
+    return totals

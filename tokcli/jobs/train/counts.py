@@ -1,60 +1,50 @@
 """Counting the words of a corpus, source by source."""
 
-import copy
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import chain, groupby, islice
-from operator import call
 from typing import Any
 
-from tokcli.corpus.batch import Batch, Repairs, Task, warn_of_repairs
+from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
 from tokcli.corpus.framing import FindBoundary
-from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
-from tokcli.corpus.reader import read
-from tokcli.corpus.sources import Source, holds_counts, in_even_chunks
+from tokcli.corpus.losses import Losses
+from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError, UsageError, quote
-from tokcli.execution.threads import SlowBackendWarning, ordered_map, thread_count
+from tokcli.execution.cpus import worker_count
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor
 from tokcli.kernels.blocks import Documents
 from tokcli.pipeline.safe_boundaries import find_boundary
-from tokcli.pipeline.stages import Stages
 from tokcli.progress import Progress
-from tokcli.runtime.counter import CounterPlan, WordCounter
+from tokcli.runtime.counter import WordCounter
+from tokcli.storage.background import Background
+from tokcli.tasks.counting import MARKERS, WordCountTask, WordRules
 from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
 
 BLOCKS_BETWEEN_DROPS = 32
 _MAX_WEIGHT = 1000
+_FREQUENT_MARKERS = 3  # fewer are hardly worth a token
 
 
 class Counts:
     """Word counts that grow with each call. A fractional weight scales all of them, so none is rounded."""
 
     def __init__(
-        self, stages: Stages, pipeline: dict[str, Any], max_words: int | None, jobs: int | None, progress: Progress
+        self, rules: WordRules, pipeline: dict[str, Any], max_words: int | None, jobs: int | None, progress: Progress
     ) -> None:
-        """`pipeline` describes the stages, as saved counts do."""
-        self._plan, self.pipeline = CounterPlan(stages), pipeline
-        self._max_words = max_words
-        self._threads = thread_count(jobs, is_compiled=self._plan.before_cache is not None)
-        self._progress = progress
-        self._slow = SlowBackendWarning()
-        self.expected_bytes: int | None = None
-        self._start()
-
-    def _start(self) -> None:
-        self.counter = WordCounter(self._plan)
+        """`pipeline` describes the rules, as saved counts do."""
+        self.rules, self.pipeline, self._max_words = rules, pipeline, max_words
+        self._workers, self.meter = worker_count(jobs), Meter(progress, "counting")
+        self.counter = WordCounter(rules.plan)
         self.scale = 1  # what one occurrence at weight 1 counts as
         self.bytes_read = self.weighted_bytes = self._bytes_since_drop = 0
         self.dropped_words = self.dropped_count = 0
-
-    def emptied(self) -> "Counts":
-        counts = copy.copy(self)
-        counts._start()
-        return counts
 
     @property
     def amounts(self) -> Amounts:
@@ -68,28 +58,31 @@ class Counts:
         whole_weight = self._whole_weight(weight)
         self.counter.count(Documents.of([text]), whole_weight)
         self._note(len(text), len(text) * whole_weight)
-        if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * BLOCK_SIZE:
+        self.meter.advance(len(text))
+        if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * COUNTED_BLOCK_SIZE:
             self.drop_rarest()
 
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
         """The texts are drawn on this thread, since a database cursor or the like may belong to it."""
-        batches = (Batch(docs, "", (), len(docs.data), Counter()) for docs in Documents.batches(texts, BLOCK_SIZE))
-        while group := [batch.as_task() for batch in islice(batches, BLOCKS_BETWEEN_DROPS)]:
-            self._add(group, weight)
+        blocks, totals = text_blocks(texts), Totals()
+        while group := list(islice(blocks, BLOCKS_BETWEEN_DROPS)):
+            totals.add(self._count([[block] for block in group], weight, sum(block.bytes_read for block in group)))
+        self.warn_of_losses(totals)
 
-    def add_sources(self, sources: Sequence[Source], options: ReadOptions, weight: float) -> None:
-        warn_of_repairs(self.add_weighted([(source, weight) for source in sources], options))
+    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
+        """Add sources of text or of saved counts. The caller warns of the losses."""
+        totals = Totals()
+        for (weight, are_counts), group in groupby(sources, key=lambda pair: (pair[1], pair[0].holds_counts())):
+            run = [source for source, _ in group]
+            for source in run if are_counts else ():
+                totals.count(source.input, 0, self._add_saved(source, weight), 0)
+            for places in () if are_counts else self._between_drops(run, options):
+                totals.add(self._count(places, weight, None if self._max_words else total_size(run)))
+        return totals
 
-    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Repairs:
-        """Each source is text, or saved counts."""
-        repairs: Repairs = Counter()
-        for (weight, are_counts), group in groupby(sources, key=lambda pair: (pair[1], holds_counts(pair[0]))):
-            if are_counts:
-                for source, _ in group:
-                    self._add_saved(source, weight)
-            else:
-                repairs += self._add(self._read([source for source, _ in group], options), weight)
-        return repairs
+    def warn_of_losses(self, totals: Totals) -> None:
+        is_rare = totals.losses.counts.get(MARKERS, 0) < _FREQUENT_MARKERS
+        totals.losses.warn(but=(MARKERS,) * is_rare)
 
     def add_packed(self, words: bytes, amounts: Amounts, weight: float = 1) -> None:
         factor = self._whole_weight(weight, amounts.scale)
@@ -109,16 +102,22 @@ class Counts:
             )
 
     def boundary_finder(self, options: ReadOptions) -> FindBoundary:
-        return partial(find_boundary, self._plan.stages.before_cache, errors=options.errors)
+        return partial(find_boundary, self.rules.plan.stages.before_cache, errors=options.errors)
 
-    def _read(self, sources: list[Source], options: ReadOptions) -> Iterator[Task]:
-        if self._max_words:
-            sources, options = list(map(in_even_chunks, sources)), replace(options, block_size=BLOCK_SIZE)
-        return read(
-            sources, options, self.boundary_finder(options), for_training=True, in_any_blocks=not self._max_words
-        )
+    def _between_drops(self, sources: list[Source], options: ReadOptions) -> Iterator[Iterable[Place]]:
+        """Yield the places of each stretch of input after which the rarest words are dropped."""
+        finder = self.boundary_finder(options)
+        if not self._max_words:
+            size = WordCountTask(self.rules, 1).block_size
+            yield Reader(options.in_blocks_of(size), finder, keep_lf=True).places(sources)
+            return
+        reader = Reader(options.in_blocks_of(COUNTED_BLOCK_SIZE), finder, keep_lf=True)
+        blocks = (block for source in sources for block in reader.blocks(_in_even_chunks(source)))
+        for first in blocks:
+            yield [Stream(chain([first], islice(blocks, BLOCKS_BETWEEN_DROPS - 1)), is_live=True)]
 
-    def _add_saved(self, source: Source, weight: float) -> None:
+    def _add_saved(self, source: Source, weight: float) -> int:
+        """Return the size of the text that was counted."""
         header = read_header(source)
         self.check_pipeline(source, header)
         words = read_words(source)
@@ -126,7 +125,8 @@ class Counts:
             self.add_packed(words, header.amounts, weight)
         except (ValueError, TypeError):
             raise damaged(source) from None
-        self._progress("counting", self.bytes_read, self.expected_bytes)
+        self.meter.advance(header.amounts.bytes_read)
+        return header.amounts.bytes_read
 
     def drop_rarest(self) -> None:
         self._bytes_since_drop = 0
@@ -134,47 +134,28 @@ class Counts:
             self.dropped_words += len(self.counter.table) - self._max_words
             self.dropped_count += self.counter.table.keep_most_frequent(self._max_words)
 
-    def _add(self, tasks: Iterable[Task], weight: float) -> Repairs:
+    def _count(self, places: Iterable[Place], weight: float, expected_bytes: int | None) -> Totals:
+        """The counts are kept only if all of the blocks succeed."""
         whole_weight = self._whole_weight(weight)
-        repairs: Repairs = Counter()
-        remaining = iter(tasks)
-        for first in remaining:
-            group = chain([first], islice(remaining, BLOCKS_BETWEEN_DROPS - 1 if self._max_words else None))
-            repairs += self._count(group, whole_weight)
-            self.drop_rarest()
-        return repairs
-
-    def _count(self, tasks: Iterator[Task], weight: int) -> Repairs:
-        """The counts are kept only if all of the tasks succeed."""
-        totals = WordCounter(self._plan)
-        flushes: list[Callable[[], None]] = []
-
-        def new_worker() -> Callable[[Task], Batch]:
-            counter = totals.for_thread()
-            flushes.append(counter.flush)
-
-            def work(task: Task) -> Batch:
-                batch = task()
-                counter.count(*batch.documents[:4], weight)
-                return batch
-
-            return work
-
-        repairs: Repairs = Counter()
-        with closing(ordered_map(new_worker, tasks, self._threads)) as batches:
-            for batch in batches:
-                repairs += batch.repairs
-                self._note(batch.bytes_read, len(batch.documents.data) * weight)
-        deque(ordered_map(lambda: call, flushes, self._threads), maxlen=0)
-        self.counter.absorb(totals)
-        return repairs
+        task, totals = WordCountTask(self.rules, whole_weight), Totals()
+        with closing(LocalExecutor(self._workers, expected_bytes).map(task, places)) as results:
+            for counted in results:
+                if counted.words:
+                    task.counter.table.add_packed(counted.words, 1)
+                totals.add(counted.totals)
+                self.meter.advance(counted.totals.bytes_read)
+        with Background(len(task.flushes)) as background:
+            for pending in [background.submit(flush) for flush in task.flushes]:
+                pending.result()
+        self.counter.absorb(task.counter)
+        self._note(totals.bytes_read, totals.text_bytes * whole_weight)
+        self.drop_rarest()
+        return totals
 
     def _note(self, bytes_read: int, weighted_bytes: int) -> None:
         self.bytes_read += bytes_read
         self.weighted_bytes += weighted_bytes
         self._bytes_since_drop += bytes_read
-        self._slow.note(self.expected_bytes or self.bytes_read)
-        self._progress("counting", self.bytes_read, self.expected_bytes)
 
     def _whole_weight(self, weight: float, of_scale: int = 1) -> int:
         if weight == of_scale == 1:
@@ -188,6 +169,28 @@ class Counts:
             self.weighted_bytes *= factor
             self.dropped_count *= factor
         return int(exact * self.scale)
+
+
+def text_blocks(texts: Iterable[bytes]) -> Iterator[ParsedBlock]:
+    first = 0
+    for documents in Documents.batches(texts, COUNTED_BLOCK_SIZE):
+        origin = Origin("texts", range(first, first := first + documents.size), noun="item")
+        yield ParsedBlock(documents, (origin,), len(documents.data), Losses())
+
+
+def _in_even_chunks(source: Source) -> Source:
+    """Blocks then fall at the same offsets however a pipe happens to deliver the bytes."""
+
+    def chunks(size: int) -> Iterator[bytes]:
+        held = bytearray()
+        for chunk in source.chunks(size):
+            held += chunk
+            while len(held) >= size:
+                yield bytes(held[:size])
+                del held[:size]
+        yield bytes(held)
+
+    return source._replace(read=chunks)
 
 
 def check_weight(weight: float) -> None:

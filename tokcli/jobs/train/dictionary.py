@@ -1,26 +1,28 @@
 """Training a dictionary: count the tokens that a tokenizer gives for one language's text."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
 from itertools import groupby
 
-import numpy as np
-
-from tokcli.corpus.batch import Batch, Repairs, Task
-from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
-from tokcli.corpus.sources import Source
-from tokcli.dataset.chunk import Chunk
-from tokcli.dataset.formatters import BinaryWriter
+from tokcli.corpus.blocks import Place, Stream
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError, UsageError, require_range
-from tokcli.jobs.train.counts import check_weight
-from tokcli.kernels.blocks import Documents
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor
+from tokcli.jobs.train.counts import check_weight, text_blocks
 from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
 from tokcli.runtime.encoder import warn_of_dropped
-from tokcli.tasks.encode import EncodeJob, collect
+from tokcli.tasks.columns import SPELLED
+from tokcli.tasks.counting import TokenCountTask
+from tokcli.tasks.text import TextTask
 from tokcli.training.adapt.base import check_ids
 from tokcli.training.dictionary import make_dictionary, special_tokens
 from tokcli.training.goal import Result
@@ -33,13 +35,11 @@ class TokenCounts:
     """The counterpart of `Counts`. Documents are seen as `encode` sees them, with no line end added."""
 
     def __init__(self, base: Pipeline, jobs: int | None, progress: Progress) -> None:
-        self._job = EncodeJob(base, RowTemplate([], []), BinaryWriter(4), None)
-        self._encoder = self._job.plan.new_encoder()
-        self._jobs, self._progress = jobs, progress
-        self._size = base.vocab_size
+        self._task = TokenCountTask(TextTask(base, RowTemplate([], [])))
+        self._encoder = self._task.columns.plan.new_encoder()
+        self._jobs, self.meter = jobs, Meter(progress, "counting")
         self.by_id: dict[int, float] = {}  # in order of first appearance
         self.bytes_read = 0
-        self.expected_bytes: int | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -48,39 +48,38 @@ class TokenCounts:
     def add_text(self, text: bytes, weight: float) -> None:
         check_weight(weight)
         ids, dropped = self._encoder.encode_text(text)
-        self._absorb(Counter(ids).items(), weight)
+        self._absorb(Counter(ids), weight)
         if dropped:
             warn_of_dropped(dropped)
 
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
-        batches = (Batch(docs, "", range(docs.size), 0, Counter()) for docs in Documents.batches(texts, BLOCK_SIZE))
-        self._add((batch.as_task() for batch in batches), ReadOptions(), weight, 1)
+        self.warn_of_losses(self._count([Stream(text_blocks(texts))], weight, LocalExecutor(1)))
 
-    def add_sources(self, sources: Sequence[Source], options: ReadOptions, weight: float) -> None:
-        self._add(self._job.read(sources, options), options, weight, self._jobs)
-
-    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Repairs:
+    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
+        reader = Reader(options.in_blocks_of(self._task.block_size), self._task.columns.boundary_finder(options.errors))
+        totals = Totals()
         for weight, group in groupby(sources, key=lambda pair: pair[1]):
-            self.add_sources([source for source, _ in group], options, weight)
-        return Counter()  # they have been warned of
+            run = [source for source, _ in group]
+            totals.add(self._count(reader.places(run), weight, LocalExecutor(self._jobs, total_size(run))))
+        return totals
 
-    def _add(self, tasks: Iterable[Task], options: ReadOptions, weight: float, jobs: int | None) -> None:
+    def warn_of_losses(self, totals: Totals) -> None:
+        totals.losses.warn(but=(SPELLED,))
+
+    def _count(self, places: Iterable[Place], weight: float, executor: LocalExecutor) -> Totals:
         check_weight(weight)
-        counts, order = np.zeros(self._size, np.int64), list[int]()
+        counts, totals = Counter[int](), Totals()
+        with closing(executor.map(self._task, places)) as results:
+            for counted in results:
+                counts.update(counted.counts)
+                totals.add(counted.totals)
+                self.meter.advance(counted.totals.bytes_read)
+        self.bytes_read += totals.bytes_read
+        self._absorb(counts, weight)
+        return totals
 
-        def count(chunk: Chunk) -> None:
-            ids = np.frombuffer(chunk.data, "<u4")
-            order.extend(dict.fromkeys(ids[counts[ids] == 0].tolist()))
-            np.add.at(counts, ids, 1)
-
-        def progress(stage: str, done: int, total: int | None) -> None:
-            self._progress("counting", self.bytes_read + done, self.expected_bytes)
-
-        self.bytes_read += collect(self._job.chunks(tasks, options, jobs), count, progress).bytes_read
-        self._absorb(zip(order, counts[order].tolist(), strict=True), weight)
-
-    def _absorb(self, counts: Iterable[tuple[int, int]], weight: float) -> None:
-        for id_, count in counts:
+    def _absorb(self, counts: Mapping[int, int], weight: float) -> None:
+        for id_, count in counts.items():
             self.by_id[id_] = self.by_id.get(id_, 0) + count * weight
 
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import IO, Any, Unpack
 
+from tokcli.corpus.listing import check_formats, open_sources
 from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
-from tokcli.corpus.reader import check_formats, open_sources
-from tokcli.corpus.sources import Source, open_stream
+from tokcli.corpus.sources import Source
 from tokcli.errors import UsageError
 from tokcli.jobs.train.vocabulary import new_job
 from tokcli.kernels.blocks import utf8
@@ -105,7 +105,7 @@ class Trainer:
 
     def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
         """A binary or text stream, read to its end in pieces and left open."""
-        source, reading = open_stream(stream), read_options(options)
+        source, reading = Source.of_stream(stream), read_options(options)
         if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
         check_formats([source], reading)
@@ -120,4 +120,5 @@ class Trainer:
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float) -> None:
         self._job.check_errors_policy(options.errors)
-        self._job.counts.add_sources(sources, options, weight)
+        counts = self._job.counts
+        counts.warn_of_losses(counts.add_weighted([(source, weight) for source in sources], options))

@@ -7,13 +7,12 @@ from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.jobs.train.counts import Counts
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
-from tokcli.pipeline.stages import divide
 from tokcli.progress import Progress, no_progress
+from tokcli.tasks.counting import WordRules
 from tokcli.training import fresh
 from tokcli.training.adapt import extend, prune
 from tokcli.training.adapt.base import check_ids, with_specials
 from tokcli.training.counts.statistics import count_tokens
-from tokcli.training.counts.word_rules import training_stages
 from tokcli.training.goal import Result, TrainingGoal
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
 from tokcli.training.recipe import make_recipe
@@ -61,13 +60,8 @@ class TrainJob:
             extend.check_extensible(extending)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
-        if pruning:
-            stages = divide(pruning.steps, pruning.model)
-        else:
-            stages = training_stages(
-                self.pipeline, has_own_pattern=options.pattern is not None, is_extending=bool(extending)
-            )
-        self.counts = Counts(stages, self._described(), max_words, jobs, progress)
+        rules = WordRules(self.pipeline, options.pattern is not None, bool(extending), bool(pruning))
+        self.counts = Counts(rules, self._described(), max_words, jobs, progress)
 
     def _described(self) -> dict[str, Any]:
         """All that decides which words are counted. Saved counts hold it, so its form belongs to their format."""

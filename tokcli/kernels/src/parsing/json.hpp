@@ -150,6 +150,17 @@ class JsonReader {
   Buffer<u8> scratch_;
 };
 
+// Appends the text in one field of the next value. False unless that is an object with the field once.
+inline bool read_field(JsonReader& json, std::string_view field, Buffer<u8>& texts, Buffer<u32>& ends) {
+  bool is_found = false;
+  auto value = [&](std::string_view key) {
+    return key == field ? !std::exchange(is_found, true) && json.string(texts) : json.skip_value();
+  };
+  if (!json.object(value) || !is_found) return false;
+  ends.push_back(static_cast<u32>(texts.size()));
+  return true;
+}
+
 // Equal to kernels.json_fields.field_texts. The lines are an object each.
 inline bool field_texts(std::string_view lines, std::string_view field, Buffer<u8>& texts, Buffer<u32>& ends) {
   JsonReader json({});
@@ -158,14 +169,58 @@ inline bool field_texts(std::string_view lines, std::string_view field, Buffer<u
     const std::string_view line = lines.substr(0, lines.find('\n'));
     lines.remove_prefix(std::min(line.size() + 1, lines.size()));
     json.restart(line);
-    bool is_found = false;
-    auto value = [&](std::string_view key) {
-      return key == field ? !std::exchange(is_found, true) && json.string(texts) : json.skip_value();
-    };
-    if (!json.object(value) || !is_found || !json.is_over()) return false;
-    ends.push_back(static_cast<u32>(texts.size()));
+    if (!read_field(json, field, texts, ends) || !json.is_over()) return false;
   }
   return true;
+}
+
+// Equal to kernels.json_fields.records_end.
+inline std::pair<size_t, bool> records_end(std::string_view data, bool in_array) {
+  std::pair<size_t, bool> end{0, in_array};
+  size_t depth = in_array;
+  for (size_t at = 0; at < data.size(); ++at) {
+    const char mark = data[at];
+    if (mark == '"') {
+      // A quote ends the string if an even number of backslashes stands before it.
+      size_t backslashes = 1;
+      while (backslashes % 2) {
+        at = data.find('"', at + 1);
+        if (at == data.npos) return end;
+        backslashes = 0;
+        while (data[at - 1 - backslashes] == '\\') ++backslashes;
+      }
+      if (!depth) end = {at + 1, false};
+    } else if (mark == '[' || mark == '{') {
+      if (!depth) in_array = mark == '[';
+      ++depth;
+    } else if (mark == ']' || mark == '}') {
+      if (depth) --depth;
+      if (!depth) end = {at + 1, false};
+    } else if (mark == ',' && depth == 1 && in_array) {
+      end = {at + 1, true};
+    }
+  }
+  return end;
+}
+
+// Gives what corpus/readers/json_values.py gives, where every record is an object with text in the field.
+inline bool value_texts(std::string_view data, std::string_view field, bool in_array, bool ends_in_array, u64 line,
+                        Buffer<u8>& texts, Buffer<u32>& ends, Buffer<u64>& lines) {
+  JsonReader json(data);
+  texts.room(data.size());
+  const u8* counted = json.at;
+  while (!json.is_over()) {
+    if (json.take(in_array ? ']' : '[')) {
+      in_array = !in_array;
+      continue;
+    }
+    line += std::count(counted, json.at, '\n');
+    counted = json.at;
+    lines.push_back(line);
+    if (!read_field(json, field, texts, ends)) return false;
+    if (in_array && !json.take(',') && json.peek() != ']') return false;
+  }
+  return in_array == ends_in_array;
 }
 
 }  // namespace tokcli

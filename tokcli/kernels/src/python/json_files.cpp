@@ -1,7 +1,8 @@
-// The Python face of the kernels that read JSON. kernels/_native.pyi gives the types.
+// The Python face of the kernels that read JSON and tables. kernels/_native.pyi gives the types.
 #include <future>
 
 #include "parsing/model_tables.hpp"
+#include "parsing/tables.hpp"
 #include "python/python_values.hpp"
 
 namespace tokcli {
@@ -30,6 +31,17 @@ nb::object lift_tables(const nb::bytes& file) {
                         decimals, scores);
 }
 
+// Returns the texts, their ends and their lines that `read` finds in UTF-8 data, or None if it declines.
+template <class Read>
+nb::object records_in(std::string_view data, Read read) {
+  Buffer<u8> texts;
+  Buffer<u32> ends;
+  Buffer<u64> lines;
+  auto checked = [&] { return is_utf8(bytes_of(data), bytes_of(data) + data.size()) && read(texts, ends, lines); };
+  if (data.size() >= kMaxText || !unlocked_if_large(data.size(), checked)) return nb::none();
+  return nb::make_tuple(to_bytes(texts), to_bytes(ends), to_bytes(lines));
+}
+
 }  // namespace
 
 void bind_json(nb::module_& m) {
@@ -43,6 +55,22 @@ void bind_json(nb::module_& m) {
     };
     if (lines.size() >= kNone || !unlocked_if_large(lines.size(), read)) return nb::none();
     return nb::make_tuple(to_bytes(texts), to_bytes(ends));
+  });
+  m.def("records_end", [](const nb::bytes& data, bool in_array) {
+    const std::string_view text = view_of(data);
+    return unlocked_if_large(text.size(), [&] { return records_end(text, in_array); });
+  });
+  m.def("value_texts", [](const nb::bytes& data, const nb::bytes& field, bool in_array, bool ends_in_array, u64 line) {
+    const std::string_view text = view_of(data), name = view_of(field);
+    return records_in(text, [&](auto&... out) { return value_texts(text, name, in_array, ends_in_array, line, out...); });
+  });
+  m.def("rows_end", [](const nb::bytes& data, u8 delimiter, bool skips_spaces) {
+    const std::string_view text = view_of(data);
+    return unlocked_if_large(text.size(), [&] { return rows_end(text, delimiter, skips_spaces); });
+  });
+  m.def("cell_texts", [](const nb::bytes& data, u8 delimiter, const std::vector<u32>& columns, size_t width, u64 line) {
+    const std::string_view text = view_of(data);
+    return records_in(text, [&](auto&... out) { return cell_texts(text, delimiter, columns, width, line, out...); });
   });
 }
 

@@ -1,17 +1,16 @@
-"""JSON records: one on each line, in an array, or one after another. The content says which."""
+"""JSON Lines, and telling it from JSON that has its records in an array or spread over lines."""
 
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
-from tokcli.corpus.batch import Batch
-from tokcli.corpus.framing import Block
+from tokcli.corpus.blocks import ParsedBlock, RawBlock
+from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
-from tokcli.corpus.readers.records import BadRecordError, BatchBuilder, documents_of
+from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
 from tokcli.kernels.json_fields import field_texts
 from tokcli.storage.chunks import peek
 from tokcli.text.byte_alphabet import to_text
@@ -59,26 +58,26 @@ def looks_like_json_lines(head: bytes) -> bool:
     return first.startswith(b'{"') and first.endswith(b"}") and _is_json(first)
 
 
-def parse_json_lines(block: Block, options: ReadOptions) -> Batch:
+def parse_json_lines(block: RawBlock, options: ReadOptions) -> ParsedBlock:
     is_plain = not (options.whole_records or options.target_field)
     if is_plain and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
-        return Batch(documents, block.name, range(block.line, block.line + documents.size), len(block.data), Counter())
+        return block.parsed(documents, range(block.line, block.line + documents.size), Losses())
     return _parse_with_care(block, options)
 
 
-def _parse_with_care(block: Block, options: ReadOptions) -> Batch:
-    builder = BatchBuilder(block.name, options.errors, lines_before=block.lines_before)
+def _parse_with_care(block: RawBlock, options: ReadOptions) -> ParsedBlock:
+    collector = RecordCollector(block, options.errors)
     offset = block.offset
     for number, line in enumerate(io.BytesIO(block.data), block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
-        data = builder.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
+        data = collector.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
         try:
             if data.strip():
-                builder.add(documents_of(_load(data, keeps_numbers=options.whole_records), options), number)
+                collector.add(documents_of(_load(data, keeps_numbers=options.whole_records), options), number)
         except BadRecordError as error:
-            builder.reject(error, number, offset)
+            collector.reject(error, number, offset)
         offset += len(line)
-    return builder.finish(len(block.data))
+    return collector.finish()
 
 
 def _load(line: bytes, *, keeps_numbers: bool = False) -> Any:

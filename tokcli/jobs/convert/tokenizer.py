@@ -1,14 +1,17 @@
 """Converting a tokenizer: write it aside, load that, compare it with the source, and only then put it in place."""
 
 import os
-import tempfile
-import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokcli.analysis.equivalence import Comparison, spelled_row, vocabulary_difference
-from tokcli.corpus.batch import Task
-from tokcli.errors import OutputError, TokcliWarning, TokenizerError, quote, warn
+from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
+from tokcli.errors import OutputError, TokenizerError, logging_warnings, quote, warn
+from tokcli.execution.meter import Meter
 from tokcli.formats.companion import SUFFIX
 from tokcli.formats.detection import is_gguf
 from tokcli.formats.export import Export
@@ -19,8 +22,8 @@ from tokcli.formats.targets import FORMATS, Destination
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress
+from tokcli.storage import files
 from tokcli.storage.output import check_writable, reporting_failure
-from tokcli.tasks.encode import Totals, warn_of_losses
 
 _SHOWN_ROLES = ("bos", "eos", "pad")
 
@@ -33,6 +36,7 @@ class Conversion(NamedTuple):
     excused: int  # texts on which the libraries differ
     problems: list[str]  # none if the result is the same tokenizer
     notes: list[str]
+    read: Totals  # of the corpus
 
     @property
     def paths(self) -> list[str]:
@@ -48,7 +52,7 @@ class Conversion(NamedTuple):
 
 
 def try_conversion(
-    source: Pipeline, destination: Destination, corpus: Iterable[Task], progress: Progress, total: int | None
+    source: Pipeline, destination: Destination, corpus: Sequence[Source], options: ReadOptions, progress: Progress
 ) -> Conversion:
     """Nothing is written to the destination yet."""
     export = destination.export(source)
@@ -56,12 +60,12 @@ def try_conversion(
     result = _loaded(export, destination)
     comparison, read = Comparison(source, result), Totals()
     comparison.check_built_in()
-    for task in corpus:
-        batch = task()
-        comparison.check(batch.documents)
-        read.add(Totals.of(batch))
-        progress("encoding", read.bytes_read, total)
-    warn_of_losses(read)
+    meter = Meter(progress, "encoding", total_size(corpus))
+    for block in blocks_in(Reader(options).places(corpus)):
+        comparison.check((parsed := block.parse()).documents)
+        read.add(Totals.of(parsed))
+        meter.advance(parsed.bytes_read)
+    read.losses.warn()
     problems = [*export.losses, *filter(None, [vocabulary_difference(source, result)])]
     if isinstance(source.model, Bpe) and source.model.dropout != getattr(result.model, "dropout", 0):
         problems.append("the tokenizer's own dropout would be lost")
@@ -71,7 +75,7 @@ def try_conversion(
     notes = [f"ids differ for {kind}, as in {quote(text)}" for kind, text in comparison.library_differences()]
     notes += [*export.notes, *_lost_settings(source, result, destination, has_notes=bool(export.notes))]
     return Conversion(
-        source, destination, export, comparison.texts - comparison.excused, comparison.excused, problems, notes
+        source, destination, export, comparison.texts - comparison.excused, comparison.excused, problems, notes, read
     )
 
 
@@ -84,12 +88,12 @@ def _check_destination(source: Pipeline, destination: Destination, export: Expor
     )
     if is_gguf(main) and _holds_weights(main):
         raise OutputError(f"{main} holds a model's weights, which would be lost; name another file")
-    if os.path.exists(main + SUFFIX) and destination.name + SUFFIX not in export.files:
+    if files.exists(main + SUFFIX) and destination.name + SUFFIX not in export.files:
         raise OutputError(f"{main + SUFFIX} would be read along with the new file; remove it, or name another file")
     if (
         destination.makes_directory
         and "tokenizer.json" not in export.files
-        and os.path.exists(destination.path("tokenizer.json"))
+        and files.exists(destination.path("tokenizer.json"))
     ):
         warn(f"{destination.path('tokenizer.json')} is read in place of the new files if the directory is named")
 
@@ -103,11 +107,10 @@ def _holds_weights(path: str) -> bool:
 
 def _loaded(export: Export, destination: Destination) -> Pipeline:
     with (
-        reporting_failure(tempfile.gettempdir()),
-        tempfile.TemporaryDirectory() as directory,
-        warnings.catch_warnings(),
+        reporting_failure(files.temporary_place()),
+        files.temporary_directory() as directory,
+        logging_warnings(is_shown=False),  # they would name these files; the comparison finds what matters
     ):
-        warnings.simplefilter("ignore", TokcliWarning)  # they would name these files; the comparison finds what matters
         write_files({os.path.join(directory, name): content for name, content in export.files.items()}, "")
         try:
             return load_pipeline(os.path.join(directory, destination.name))

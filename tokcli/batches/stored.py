@@ -1,0 +1,177 @@
+"""A dataset that `encode` wrote, read as documents of ids, with what was put around each taken off again."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import orjson
+
+from tokcli.batches.feed import ReadFile
+from tokcli.corpus.blocks import Origin, ParsedBlock, blocks_in
+from tokcli.corpus.framing import FindBoundary, no_boundary
+from tokcli.corpus.losses import Losses
+from tokcli.corpus.options import COUNTED_BLOCK_SIZE
+from tokcli.dataset.formats import FLAT_FORMATS, RECORD_FORMATS
+from tokcli.dataset.reading.blocks import IdBlock, IdReader
+from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.target import TRAIN
+from tokcli.errors import InputError, UsageError
+from tokcli.formats.fingerprint import fingerprint
+from tokcli.kernels.blocks import Documents, pack
+from tokcli.kernels.rows import Rows, RowTemplate
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.tasks.decode import IdParser
+
+_USES = {
+    "text": "texts; use causal_batches, or padded_batches",
+    "chat": "conversations; use padded_batches with chat=True",
+    "pairs": "pairs; use pair_batches",
+}
+
+
+class StoredDataset(NamedTuple):
+    files: list[IdFile]
+    kind: str
+
+    @classmethod
+    def open(cls, paths: list[str], kind: str) -> "StoredDataset":
+        """Held-out shards are read only if they are named by themselves."""
+        files = open_id_files(paths, None)
+        for file in files:
+            if not file.listing:
+                raise InputError(f"{file.source.name} does not agree with its manifest; encode it again")
+            settings = _settings(file)
+            is_chat = "chat" in settings and file.format in RECORD_FORMATS  # the other formats have no labels
+            if kind != (held := "pairs" if "target" in settings else "chat" if is_chat else "text"):
+                raise UsageError(f"{file.listing.path} is a dataset of {_USES[held]}")
+        chosen = [file for file in files if _split(file) == TRAIN or file.source.name in paths]
+        return cls(chosen, kind)
+
+    def require_tokenizers(self, pipelines: list[Pipeline]) -> None:
+        """The first is the source's, and the last is the target's."""
+        source, target = (fingerprint(pipeline)["sha256"] for pipeline in (pipelines[0], pipelines[-1]))
+        for listing in filter(None, (file.listing for file in self.files)):
+            stored = listing.manifest.tokenizer, listing.manifest.settings.get("target", listing.manifest.tokenizer)
+            if [source, target] != [side["sha256"] for side in stored]:
+                raise UsageError(f"{listing.path} says that another tokenizer made these ids; give that one")
+
+    def readers(self, pipeline: Pipeline) -> list[ReadFile]:
+        """Shards whose documents run on from one into the next are read as one file."""
+        runs: list[list[IdFile]] = []
+        for file in self.files:
+            if runs and runs[-1][-1].continues:
+                runs[-1].append(file)
+            else:
+                runs.append([file])
+        if self.kind == "text":
+            return [partial(_read_texts, run, IdParser(pipeline)) for run in runs]
+        return [partial(_read_records, run[0], self.kind) for run in runs]
+
+
+class _Around:
+    """The ids that were put around each row."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        template = RowTemplate(**stored["around"])
+        self.head, self.tail = pack(template.head), pack(template.tail)
+        self.pad = b"" if template.pad is None else pack([template.pad])
+        self._row_size = len(self.pad) * (template.max_length or 0)
+
+    def row_end(self, data: bytes, start: int, skipped: int) -> int:
+        """Find where the row at `start` ends in bare ids, or return 0. Its first `skipped` bytes are no end."""
+        if self._row_size:
+            return start + self._row_size if start + self._row_size <= len(data) else 0
+        found = data.find(between := self.tail + self.head, start + skipped) if self.tail or self.head else -1
+        while found > 0 and found % 4:
+            found = data.find(between, found + 1)
+        return 0 if found < 0 else found + len(self.tail)
+
+    def stripped(self, row: bytes, *, opens: bool = True, closes: bool = True) -> bytes:
+        end = len(row)
+        while closes and self.pad and row.endswith(self.pad, 0, end):
+            end -= 4
+        row = row[:end].removeprefix(self.head) if opens else row[:end]
+        return row.removesuffix(self.tail) if closes else row
+
+
+def _read_texts(files: list[IdFile], parser: IdParser, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+    around, is_flat = _Around(_settings(files[0])), files[0].format in FLAT_FORMATS
+    held, number, resumes = b"", 1, False
+
+    def block(rows: list[bytes], name: str, *, continues: bool = False) -> ParsedBlock:
+        nonlocal number, resumes
+        texts = [around.stripped(row, opens=not resumes, closes=not continues) for row in rows]
+        documents = Documents.of(texts)._replace(resumes=resumes, continues=continues)
+        origin = Origin(name, range(number, number + len(rows)), noun="document")
+        number, resumes = number + len(rows) - continues, continues
+        return ParsedBlock(documents, [origin], 0, Losses())
+
+    for read in _blocks(files, keeps_records=False):
+        parsed = parser.parse(read)
+        data, start, rows = held + parsed.ids, 0, list[bytes]()
+        if is_flat:
+            while end := around.row_end(data, start, 0 if resumes and not rows else len(around.head)):
+                rows.append(data[start:end])
+                start = end
+        else:
+            ends = memoryview(parsed.ends).cast("I")
+            for end in (len(held) + 4 * end for end in ends[: len(ends) - read.continues]):
+                rows.append(data[start:end])
+                start = end
+        held = data[start:]
+        if resumes and rows:
+            yield block([rows.pop(0)], read.name)
+        if rows:
+            yield block(rows, read.name)
+        if find_boundary is not no_boundary and len(held) > COUNTED_BLOCK_SIZE and not around.pad:
+            kept = len(around.tail) + len(around.head) + 4  # since the row's end may lie across the next block's start
+            yield block([held[:-kept]], read.name, continues=True)
+            held = held[-kept:]
+    if held:
+        yield block([held], files[-1].source.name)
+
+
+def _read_records(file: IdFile, kind: str, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+    settings, number = _settings(file), 1
+    source, target = _Around(settings), _Around(settings.get("target", settings))
+    for read in _blocks([file], keeps_records=True):
+        texts, lines = list[bytes](), read.data.splitlines()
+        for line in lines:
+            try:
+                record = orjson.loads(line)
+                ids, labels = (Rows.of([record[name]], signed=True).ids for name in ("input_ids", "labels"))
+            except (ValueError, LookupError, TypeError, OverflowError):
+                raise InputError(f"{read.name}: a row has no ids and labels; encode it again") from None
+            if kind == "pairs":
+                texts += source.stripped(ids), target.stripped(labels)
+            else:
+                size = _unpadded_size(ids, labels, source.pad)
+                texts.append(ids[:size] + labels[:size])
+        numbers = [number + index * len(lines) // len(texts) for index in range(len(texts))]
+        yield ParsedBlock(Documents.of(texts), [Origin(read.name, numbers, noun="row")], 0, Losses())
+        number += len(lines)
+
+
+def _unpadded_size(ids: bytes, labels: bytes, pad: bytes) -> int:
+    """Padding has no label, which tells it from an EOS with the same id."""
+    size = len(ids)
+    while pad and ids.endswith(pad, 0, size) and labels[size - 1] == 0xFF:
+        size -= 4
+    return size
+
+
+def _blocks(files: Iterable[IdFile], *, keeps_records: bool) -> Iterator[IdBlock]:
+    reader = IdReader(lambda file: file.width or 4, COUNTED_BLOCK_SIZE, keeps_records=keeps_records)
+    for file in (file.checksummed(None) for file in files):
+        yield from (block.parse() for block in blocks_in(reader.places([file])))
+        for problem in file.checksum_problems():
+            raise InputError(problem)
+
+
+def _settings(file: IdFile) -> dict[str, Any]:
+    assert file.listing
+    return file.listing.manifest.settings
+
+
+def _split(file: IdFile) -> str | None:
+    return file.listing and file.listing.shard.split

@@ -1,0 +1,23 @@
+"""The task that a stream of batches runs: a column task, on the groups of a feed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokcli.batches.feed import FeedPosition, Group
+from tokcli.execution.task import Task
+from tokcli.tasks.columns import Columns, ColumnTask
+
+
+class EncodedGroup(NamedTuple):
+    start: FeedPosition
+    resumes: bool  # its row goes on with a document that the group before began
+    columns: Columns
+
+
+class GroupTask(Task[EncodedGroup]):
+    def __init__(self, columns: ColumnTask) -> None:
+        self._columns, self.holds_gil = columns, columns.holds_gil
+
+    def new_worker(self) -> Callable[[Group], EncodedGroup]:
+        encode, each = self._columns.new_encoder(), self._columns.documents_each
+        return lambda group: EncodedGroup(group.start, group.documents.resumes, encode(group.block(each)))

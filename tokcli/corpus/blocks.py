@@ -1,0 +1,93 @@
+"""Blocks, which are the unit of work in every job, and the places that they are read from."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+from tokcli.corpus.losses import Location, Losses
+from tokcli.kernels.blocks import Documents
+
+
+class Origin(NamedTuple):
+    """The file that some of a block's documents come from."""
+
+    name: str
+    lines: Sequence[int]  # where each of the documents starts
+    input: int = 0  # which of the named inputs the file belongs to
+    first: int = 0  # the index of its first document in the block
+    noun: str = "line"
+    lines_before: Callable[[], int] = int
+
+
+class ParsedBlock(NamedTuple):
+    """Whole documents; or, alone in its block, one part of a long one."""
+
+    documents: Documents
+    origins: Sequence[Origin]
+    bytes_read: int
+    losses: Losses
+    first_number: int = 0  # how many documents come before these, in a job that counts them
+
+    def parse(self) -> "ParsedBlock":
+        return self
+
+    def locate(self, document: int) -> Location:
+        origin = self.origins[bisect_right(self.origins, document, key=attrgetter("first")) - 1]
+        return Location(origin.name, origin.lines[document - origin.first], origin.noun, origin.lines_before)
+
+
+class RawBlock(NamedTuple):
+    """Bytes as they were read, with the function that parses them. It can be pickled."""
+
+    name: str
+    parser: Callable[["RawBlock"], Any]
+    input: int = 0
+    data: bytes = b""
+    offset: int = 0
+    line: int = 1
+    lines_before: Callable[[], int] = int  # to be added to `line`, where the file was not read from its start
+    resumes: bool = False  # it goes on with a document that the block before began
+    continues: bool = False  # its document goes on in the next block
+
+    def parse(self) -> Any:
+        return self.parser(self)
+
+    def locate(self, line: int) -> Location:
+        return Location(self.name, line, "line", self.lines_before)
+
+    def parsed(self, documents: Documents, lines: Sequence[int], losses: Losses) -> ParsedBlock:
+        origin = Origin(self.name, lines, self.input, 0, "line", self.lines_before)
+        return ParsedBlock(documents, (origin,), len(self.data), losses)
+
+
+class Block(Protocol):
+    def parse(self) -> ParsedBlock: ...
+
+
+class Stream:
+    """A place that can be read only in order, such as a compressed file. Workers take turns at its next block."""
+
+    def __init__(self, blocks: Iterable[Any], *, is_live: bool = False) -> None:
+        """A live stream is a pipe, which may keep its reader waiting, and is not read ahead of its turn."""
+        self._blocks, self.is_live = iter(blocks), is_live
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._blocks
+
+
+# A place is a Stream, or a small iterable that one worker reads all at once, such as a byte range.
+Place = Iterable[Any]
+
+
+def blocks_in(places: Iterable[Place]) -> Iterator[Any]:
+    """Read the places one after another, on the caller's thread."""
+    return (block for place in places for block in place)
+
+
+def numbered(blocks: Iterable[Block], number: int = 0) -> Iterator[ParsedBlock]:
+    """Give each block the number of documents before it, for which the blocks have to be parsed in order."""
+    for block in blocks:
+        parsed = block.parse()
+        yield parsed._replace(first_number=number)
+        number += parsed.documents.size - parsed.documents.continues

@@ -1,0 +1,161 @@
+"""From the paths that a user names to the sources that a job reads."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
+from tokcli.corpus.own_files import own_files
+from tokcli.corpus.sources import COLUMNAR_SUFFIXES, COUNTS_MARK, LFS_MARK, STDIN, Source, is_binary
+from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.storage import files
+from tokcli.storage.archives import ARCHIVE_SUFFIXES, ZIP_MARKS, is_tar
+from tokcli.storage.directories import files_under
+from tokcli.storage.input import reporting
+
+_NAMES_SHOWN = 20
+# These stand beside the data in a dataset from the Hub, or from `save_to_disk`.
+DESCRIPTIONS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_CARD = rb"(?s)---\r?\n(?:.*?\n)?(?:dataset_info|configs|task_categories|size_categories):"
+_SPLIT = r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])"
+
+
+def open_sources(
+    paths: Sequence[str], globs: Sequence[str], options: ReadOptions, *, takes_counts: bool = False
+) -> list[Source]:
+    """List a corpus, and refuse what can be found wrong before any of it is read."""
+    sources = open_paths(paths, globs, takes_binary=options.takes_binary, takes_counts=takes_counts)
+    check_formats(sources, options)
+    return sources
+
+
+def open_paths(
+    paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False, takes_counts: bool = False
+) -> list[Source]:
+    if globs and not any(map(has_members, paths)):
+        raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
+    sources = []
+    for number, path in enumerate(paths):
+        if path != STDIN and files.is_directory(path):
+            sources += _directory(path, number, globs, takes_binary, takes_counts)
+        else:
+            source = Source.of_file(path, number)
+            sources.append(source._replace(globs=globs) if globs else source)
+    return sources
+
+
+def has_members(path: str) -> bool:
+    return files.is_directory(path) or path.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
+    by_suffix = {source.suffix: source for source in sources}
+    formats = {options.format_of(suffix): source for suffix, source in by_suffix.items()}
+    if columnar := next((name for name in formats if name in COLUMNAR_SUFFIXES.values()), None):
+        from tokcli.corpus.readers.arrow import require_pyarrow
+
+        require_pyarrow(formats[columnar].name)
+    if not options.input_format and any(suffix in ARCHIVE_SUFFIXES for suffix in by_suffix):
+        return  # the formats of an archive's members are not known yet
+    if options.field is not None and not options.target_field and not formats.keys() & set(RECORD_FORMATS):
+        raise UsageError(
+            "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
+        )
+    if options.target_field and (plain := formats.get("text") or formats.get("raw")):
+        raise pair_needs_records(plain.name)
+    if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
+        raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
+    if (options.header is not None or options.delimiter) and not formats.keys() & {"csv", "tsv"}:
+        flag = "--delimiter" if options.delimiter else "--header"
+        raise UsageError(f"{flag} is for CSV and TSV; leave it out, or add --input-format csv")
+
+
+def pair_needs_records(name: str) -> UsageError:
+    return UsageError(f"a pair of fields needs records, and {name} is plain text; give its input format")
+
+
+def _directory(
+    directory: str, number: int, globs: Sequence[str], takes_binary: bool, takes_counts: bool
+) -> list[Source]:
+    with reporting(directory):
+        paths = list(files_under(directory, globs))
+        ours = own_files(paths, with_shards=not takes_binary)
+    sources, skipped = [], Skipped()
+    for source in (Source.of_file(path, number) for path in paths if path not in ours):
+        if source.size is None:
+            skipped.add(source.name, "binary file")
+        elif takes_binary or source.suffix in COLUMNAR_SUFFIXES:
+            sources.append(source)
+        else:
+            head = source.head()
+            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(source.name, head):
+                sources.append(source)
+    skipped.warn()
+    if not sources:
+        remedy = " that match; check --glob" if globs else "; check the path"
+        raise InputError(f"{directory} holds no text files{remedy}")
+    return _without_descriptions(directory, sources)
+
+
+class Skipped:
+    """The files of a directory or an archive that are not read."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = {}
+        self._counts: dict[str, int] = {}
+
+    def takes(self, name: str, head: bytes) -> bool:
+        """Tell whether a file with these first bytes is read, and note it if it is not."""
+        if head.startswith(LFS_MARK):
+            self.add(name, "Git LFS pointer")
+            return False
+        # Many kinds of file are zip archives inside, so here the name has to agree.
+        if is_binary(head) and not (
+            name.lower().endswith(ARCHIVE_SUFFIXES) and (is_tar(head) or head[:4] in ZIP_MARKS)
+        ):
+            self.add(name, "binary file")
+            return False
+        return True
+
+    def add(self, name: str, noun: str) -> None:
+        self._counts[noun] = self._counts.get(noun, 0) + 1
+        if self._counts[noun] <= _NAMES_SHOWN:
+            self._names.setdefault(noun, []).append(name)
+
+    def warn(self) -> None:
+        for noun, count in self._counts.items():
+            more = f" and {count - _NAMES_SHOWN:,} more" * (count > _NAMES_SHOWN)
+            remedy = "; run git lfs pull" * noun.startswith("Git LFS")
+            warn(f"skipped {plural(count, noun)}: {', '.join(self._names[noun])}{more}{remedy}")
+
+
+def is_dataset_card(name: str, head: bytes) -> bool:
+    return os.path.basename(name) == DESCRIPTIONS[0] and bool(re.match(_CARD, head))
+
+
+def _without_descriptions(directory: str, sources: list[Source]) -> list[Source]:
+    """In a dataset's folder, the card and the metadata describe the data and are no part of it."""
+    described = [source for source in sources if source.name.endswith(DESCRIPTIONS)]
+    described = [source for source in described if os.path.basename(source.name) in DESCRIPTIONS]
+    data = [source for source in sources if source not in described] if len(described) < _NAMES_SHOWN else []
+    is_dataset = all(ReadOptions().format_of(source.suffix) in RECORD_FORMATS for source in data)
+    if not data or not (is_dataset or any(is_dataset_card(source.name, source.head()) for source in described)):
+        return sources
+    # The metadata of Arrow files is always there and holds no text, so only a card is worth a warning.
+    has_arrow = any(source.suffix == ".arrow" for source in data)
+    cards = [source for source in described if source.name.endswith(DESCRIPTIONS[0])]
+    left_out = described if has_arrow else [source for source in described if not source.name.endswith("state.json")]
+    if named := cards if has_arrow else left_out:
+        names = ", ".join(source.name for source in named)
+        warn(f"left out {names}, as a description of the dataset; name it by itself to have it read")
+    warn_of_splits(directory, [source.name[len(directory) :] for source in data])
+    return [source for source in sources if source not in left_out]
+
+
+def warn_of_splits(directory: str, names: Sequence[str]) -> None:
+    splits = dict.fromkeys(match[1] for name in names if (match := re.search(_SPLIT, name.lower())))
+    if "train" in splits and len(splits) > 1:
+        warn(
+            f"{directory} holds the splits {', '.join(splits)}, and all are read as one; "
+            "name the files of one split, or choose them with --glob"
+        )

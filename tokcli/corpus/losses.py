@@ -1,0 +1,59 @@
+"""What a job left out or changed: how often, and where it first happened."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tokcli.errors import plural, warn
+
+
+class Location(NamedTuple):
+    """A line or a row of an input. A block from the middle of a file learns its line only when it is shown."""
+
+    name: str
+    line: int
+    noun: str = "line"
+    lines_before: Callable[[], int] = int
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.noun} {self.lines_before() + self.line}"
+
+
+class Loss(NamedTuple):
+    """A kind of loss. Its message has {} for the count with the noun, as in "skipped {}" and "bad record"."""
+
+    message: str
+    noun: str
+    remedy: str = ""
+
+
+class Losses:
+    __slots__ = ("counts", "first")
+
+    def __init__(self) -> None:
+        self.counts: dict[Loss, int] = {}
+        self.first: dict[Loss, Location | str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.counts)
+
+    def add(self, loss: Loss, count: int, place: Location | str | None) -> None:
+        if count:
+            self.counts[loss] = self.counts.get(loss, 0) + count
+            if place is not None:
+                self.first.setdefault(loss, place)
+
+    def update(self, later: "Losses") -> None:
+        for loss, count in later.counts.items():
+            self.add(loss, count, later.first.get(loss))
+
+    def fix_places(self) -> None:
+        """Work out the places' line numbers now, for a reader that cannot see the files."""
+        self.first = {loss: str(place) for loss, place in self.first.items()}
+
+    def message(self, loss: Loss) -> str:
+        place = f", first at {self.first[loss]}" if loss in self.first else ""
+        return loss.message.format(plural(self.counts[loss], loss.noun)) + place + (loss.remedy and f"; {loss.remedy}")
+
+    def warn(self, *, but: tuple[Loss, ...] = ()) -> None:
+        for loss in sorted(self.counts.keys() - but):
+            warn(self.message(loss))

@@ -1,0 +1,55 @@
+"""Recognising what an earlier `encode` wrote, so that it is never read as a part of its own input."""
+
+import json
+import os
+from collections.abc import Iterable
+
+from tokcli.storage import files
+
+MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
+JOURNAL = "manifest.journal"
+
+_MARKED_WITHIN = 1 << 24  # bytes. tokcli puts the mark first, but another program may have sorted the keys
+
+
+def is_manifest(path: str) -> bool:
+    """Other programs' files may have the same name, so this looks for our format's name, in UTF-16 too."""
+    mark = f'"{MANIFEST_FORMAT}"'.encode()
+    return path.endswith(MANIFEST) and any(
+        mark in files.read_start(path, size).replace(b"\0", b"") for size in (256, _MARKED_WITHIN)
+    )
+
+
+def journal_path(manifest_path: str) -> str:
+    """Return where a run keeps its notes until it has written this manifest."""
+    directory, name = os.path.split(manifest_path)
+    return os.path.join(directory, f".{name.removesuffix(MANIFEST)}{JOURNAL}")
+
+
+def journals_in(directory: str) -> list[str]:
+    names = (name for name in files.list_directory(directory) if name.startswith(".") and name.endswith(JOURNAL))
+    return [os.path.join(directory, name) for name in names]
+
+
+def listed_names(path: str) -> set[str]:
+    """Return the names of the files that a manifest or a journal lists, as far as it can be read."""
+    names: set[str] = set()
+    try:
+        with files.open_binary(path) as stream:
+            for entry in map(json.loads, stream if path.endswith(JOURNAL) else [stream.read()]):
+                shards = entry.get("shards", [entry])
+                names.update(entry.get("earlier_files", ()), (f["name"] for s in shards for f in s.get("files", ())))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    return {name for name in names if isinstance(name, str) and os.path.basename(name) == name}
+
+
+def own_files(paths: Iterable[str], *, with_shards: bool) -> set[str]:
+    """Find the manifests among these paths; and the shards of finished and unfinished runs too, if asked."""
+    paths = list(paths)
+    ours = {path for path in paths if path.endswith(MANIFEST) and is_manifest(path)}
+    if with_shards:
+        directories = {path[: path.rfind(os.sep) + 1] for path in paths}
+        for path in [*ours, *(journal for directory in directories for journal in journals_in(directory))]:
+            ours.update(path[: path.rfind(os.sep) + 1] + name for name in listed_names(path))
+    return ours

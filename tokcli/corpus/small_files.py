@@ -1,0 +1,116 @@
+"""Small files share a block, since a block's fixed cost is far more than that of encoding a few kilobytes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+from tokcli.corpus.blocks import Block, Origin, ParsedBlock
+from tokcli.corpus.losses import Losses
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import COUNTS_MARK, HEAD_SIZE, LFS_MARK, Source
+from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack, unpack
+from tokcli.storage.compression import MAGIC_NUMBERS
+from tokcli.storage.text import BOM, WIDE_BOMS
+
+# A file that starts with one of these, or holds a NUL, takes the general reader.
+_UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
+_FIRST_LINE = (1,)
+
+
+def is_small(source: Source, options: ReadOptions) -> bool:
+    return source.size is not None and source.size <= options.block_size // 4 and not source.span
+
+
+def shared_blocks(
+    sources: Iterable[Source], options: ReadOptions, read: Callable[[Source], Iterator[Block]], *, keep_lf: bool
+) -> Iterator[Block]:
+    """Yield the sources' blocks, with those of small files joined. `read` is the general reader."""
+    block, texts = _SharedBlock(options.block_size), _PlainTexts(options, keep_lf)
+    for source in sources:
+        if not is_small(source, options):
+            yield from block.add(texts.take())
+            yield from block.take()
+            yield from read(source)
+            continue
+        data = source.file.read(0, source.size) if source.file and source.size else b"".join(source.chunks(HEAD_SIZE))
+        if source.checksum:
+            source.checksum.add(0, data)
+        if not texts.add(source, data):
+            yield from block.add(texts.take())
+            loaded = source._replace(read=lambda size, data=data: iter([data]), checksum=None)  # type: ignore[misc]
+            yield from block.add(found.parse() for found in read(loaded))
+        elif texts.size >= options.block_size:
+            yield from block.add(texts.take())
+    yield from block.add(texts.take())
+    yield from block.take()
+
+
+class _PlainTexts:
+    """The quick way for ordinary UTF-8 text files. It gives the documents that the general reader gives."""
+
+    def __init__(self, options: ReadOptions, keep_lf: bool) -> None:
+        self._options, self._terminator_size = options, 0 if keep_lf else 1
+        self._is_by_line = options.unit == "line"
+        self._applies = options.unit != "paragraph" and not (options.separator or options.encoding)
+        self._applies &= not options.target_field
+        self._texts: list[bytes] = []
+        self._origins: list[Origin] = []
+        self.size = self._documents = 0
+
+    def add(self, source: Source, data: bytes) -> bool:
+        is_text = self._applies and self._options.format_of(source.suffix) == "text"
+        is_unusual = data.startswith(_UNUSUAL_STARTS) or b"\0" in data or (self._is_by_line and b"\r" in data)
+        may_be_records = source.suffix != ".txt" and data[:64].lstrip()[:1] in (b"{", b"")
+        if not is_text or is_unusual or may_be_records or source.has_compression_suffix:
+            return False
+        if not (data.isascii() or is_utf8(data)):
+            return False
+        self.size += len(data)
+        if self._is_by_line and data and not data.endswith(b"\n"):
+            data += b"\n"
+        lines = range(1, data.count(b"\n") + 1) if self._is_by_line else _FIRST_LINE
+        self._texts.append(data)
+        self._origins.append(Origin(source.name, lines, source.input, self._documents))
+        self._documents += len(lines)
+        return True
+
+    def take(self) -> Iterator[ParsedBlock]:
+        if self._texts:
+            documents = Documents.of(self._texts)
+            if self._is_by_line:
+                documents = Documents(documents.data, line_ends(documents.data), self._terminator_size)
+            yield ParsedBlock(documents, self._origins, self.size, Losses())
+            self._texts, self._origins, self.size, self._documents = [], [], 0, 0
+
+
+class _SharedBlock:
+    def __init__(self, size: int) -> None:
+        self._limit, self._size = size, 0
+        self._blocks: list[ParsedBlock] = []
+
+    def add(self, blocks: Iterable[ParsedBlock]) -> Iterator[ParsedBlock]:
+        """Take these blocks in, and yield those that are full."""
+        for block in blocks:
+            documents = block.documents
+            is_alone = documents.resumes or documents.continues or block.bytes_read >= self._limit // 2
+            if is_alone or (self._blocks and self._blocks[0].documents.terminator_size != documents.terminator_size):
+                yield from self.take()
+            self._blocks.append(block)
+            self._size += block.bytes_read
+            if is_alone or self._size >= self._limit:
+                yield from self.take()
+
+    def take(self) -> Iterator[ParsedBlock]:
+        blocks, self._blocks, self._size = self._blocks, [], 0
+        if len(blocks) < 2:
+            yield from blocks
+            return
+        origins: list[Origin] = []
+        ends: list[int] = []
+        losses = Losses()
+        for block, start in zip(blocks, accumulate((len(b.documents.data) for b in blocks), initial=0), strict=False):
+            origins += [origin._replace(first=origin.first + len(ends)) for origin in block.origins]
+            ends += map(start.__add__, unpack(block.documents.ends))
+            losses.update(block.losses)
+        data = b"".join(block.documents.data for block in blocks)
+        documents = Documents(data, pack(ends), blocks[0].documents.terminator_size)
+        yield ParsedBlock(documents, origins, sum(block.bytes_read for block in blocks), losses)

@@ -1,0 +1,27 @@
+"""A block on its way to disk."""
+
+from typing import NamedTuple
+
+from tokcli.corpus.losses import Location
+from tokcli.corpus.totals import Totals
+from tokcli.kernels.blocks import unpack
+
+
+class EncodedBlock(NamedTuple):
+    """Whole documents as they are to be written, or one part of a long one."""
+
+    data: bytes
+    ends: bytes  # where each document ends, in tokens
+    totals: Totals
+    resumes: bool = False
+    continues: bool = False
+    is_blank: bool = False  # the text gave no ids of its own
+    uncut: tuple[bytes, Location] | None = None  # in place of the data, the ids of a part whose row has yet to be cut
+
+    @property
+    def size(self) -> int:
+        return len(self.ends) // 4
+
+    @property
+    def tokens(self) -> int:
+        return unpack(self.ends)[-1] if self.ends else 0

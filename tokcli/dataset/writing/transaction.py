@@ -1,0 +1,171 @@
+"""A dataset is replaced as a whole, by one writer at a time.
+
+New files wait under hidden names until all are complete and synced. Then the journal notes the swap, the old manifest
+is removed, the files take their names, and the new manifest comes last. So a manifest always describes a whole dataset,
+readers refuse a journal that has no manifest beside it, and the next run completes a swap that was cut short.
+
+Where there is no finished dataset to keep, each shard takes its name as soon as it is whole.
+"""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokcli.corpus.own_files import is_manifest
+from tokcli.corpus.sources import Source
+from tokcli.dataset.manifest import Manifest, Shard, StoredFile, read_manifest
+from tokcli.dataset.target import Target
+from tokcli.dataset.writing.journal import Journal, JournalEntry
+from tokcli.dataset.writing.ownership import Ownership
+from tokcli.errors import InputError, plural, stop_if_strict, warn
+from tokcli.storage import files, output
+from tokcli.storage.locks import locked
+from tokcli.storage.output import PendingFile
+
+
+@contextlib.contextmanager
+def transaction(
+    target: Target, sources: Sequence[Source], slice_: tuple[int, int] | None = None, *, waits: bool = False
+) -> Iterator["Transaction"]:
+    """Lock the target, and refuse it if anything there would be lost. With `waits`, wait for another writer."""
+    if target.directory and (target.has_numbers or target.val_fraction or target.is_directory):
+        output.make_directories(target.directory)
+    with locked(target.lock_path, target.path, waits=waits):
+        opened = Transaction(target)
+        opened.ownership.check(sources, slice_)
+        try:
+            yield opened
+        finally:
+            opened.discard_unnoted()
+
+
+class Transaction:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._tag = f"{zlib.crc32(os.fsencode(os.path.basename(target.manifest_path))):08x}-dataset"
+        self._journal = Journal(target.manifest_path, self._tag, syncs=target.syncs)
+        self._unnoted: dict[str, PendingFile] = {}  # these are of no use to a later run
+        self._job: Any = None
+        self._kept: Sequence[JournalEntry] = ()
+        self._has_begun = False
+        self._look()
+        if self.notes.is_swapping:
+            self._complete_earlier_swap()
+            self._look()
+
+    def begin(self, job: Any, kept: Sequence[JournalEntry] = ()) -> None:
+        """Start on a job. Of the hidden files that earlier runs left, only the `kept` shards stay."""
+        self._job, self._kept = job, kept
+        names = (os.path.basename(self._hidden(file.name)) for entry in kept for file in entry.shard.files)
+        output.remove_partial_files(self._target.directory, self._tag, but=frozenset(names))
+
+    def has(self, file: StoredFile) -> bool:
+        """Tell whether a finished file is there, under its hidden name or its own."""
+        hidden = self._hidden(file.name)
+        return file.is_at(hidden if files.exists(hidden) else self._target.beside(file.name))
+
+    def new_file(self, name: str) -> PendingFile:
+        self.ownership.require_free(name)
+        file = self._unnoted[name] = PendingFile(self._target.beside(name), self._tag, syncs=self._target.syncs)
+        return file
+
+    def take_in(self, path: str, name: str) -> None:
+        """Make a finished file from elsewhere one of the new dataset's."""
+        self.ownership.require_free(name)
+        output.move(path, self._hidden(name))
+
+    def keep_if_same(self, shard: Shard) -> None:
+        """Leave untouched the files that have come out as they were."""
+        for file in shard.files:
+            if file.is_at(self._target.beside(file.name)):
+                self._unnoted.pop(file.name).discard()
+
+    def add(self, entry: JournalEntry) -> None:
+        """Note a finished shard before it takes its name, so that none is ever there without a note of it."""
+        stop_if_strict()
+        self._start_journal()
+        self._journal.add(entry)
+        for file in entry.shard.files:
+            self._unnoted.pop(file.name, None)
+            if not self._has_manifest:
+                self._publish(file.name)
+
+    def commit(self, manifest: Manifest) -> None:
+        target, names = self._target, [file.name for file in manifest.files]
+        others = set(self.ownership.namesakes()) - set(names) - set(self._outdated(manifest))
+        if left := sorted(name for name in others if target.is_shard(name) or name in self.ownership.names):
+            count, first = plural(len(left), "file"), target.beside(left[0])
+            warn(f"kept {count} of an earlier run, such as {first}; remove what is outdated")
+        stop_if_strict()
+        name = os.path.basename(target.manifest_path)
+        file = self._unnoted[name] = PendingFile(target.manifest_path, self._tag, syncs=target.syncs)
+        file.write_at(0, manifest.to_bytes())
+        file.close()
+        if self._has_begun:
+            self._sync()
+        self._start_journal()
+        self._unnoted.clear()
+        self._journal.note_swap(names)
+        self._swap(manifest)
+
+    def clean_up(self) -> None:
+        """Remove what unfinished runs have left beside a finished dataset."""
+        output.remove_partial_files(self._target.directory, self._tag)
+        output.remove_directory(self._target.slices_directory)
+        self._journal.remove()
+
+    def discard_unnoted(self) -> None:
+        for file in self._unnoted.values():
+            file.discard()
+
+    def _look(self) -> None:
+        self._has_manifest = is_manifest(self._target.manifest_path)
+        self.earlier, self.notes = _manifest_at(self._target.manifest_path), self._journal.read()
+        self.ownership = Ownership(self._target, self.earlier, self._journal.names())
+
+    def _complete_earlier_swap(self) -> None:
+        manifest = _manifest_at(self._hidden(os.path.basename(self._target.manifest_path)))
+        if manifest and all(map(self.has, manifest.files)):
+            self._swap(manifest)
+
+    def _swap(self, manifest: Manifest) -> None:
+        if files.exists(self._target.manifest_path):
+            output.remove(self._target.manifest_path)
+            self._sync()
+        for file in manifest.files:
+            self._publish(file.name)
+        for name in self._outdated(manifest):
+            output.remove(self._target.beside(name))
+        self._sync()
+        self._publish(os.path.basename(self._target.manifest_path))
+        self._sync()
+        self.clean_up()
+
+    def _outdated(self, manifest: Manifest) -> list[str]:
+        """A loader that takes train_*.bin would read an earlier run's spare shards with the new ones."""
+        return list(filter(self._target.is_shard, self.ownership.names - {file.name for file in manifest.files}))
+
+    def _start_journal(self) -> None:
+        if not self._has_begun:
+            self._journal.start(self._job, self.ownership.names, self._kept)
+            self._has_begun = True
+
+    def _publish(self, name: str) -> None:
+        if files.exists(self._hidden(name)):
+            output.move(self._hidden(name), self._target.beside(name))
+
+    def _hidden(self, name: str) -> str:
+        return output.partial_path(self._target.beside(name), self._tag)
+
+    def _sync(self) -> None:
+        if self._target.syncs:
+            output.sync_directory(self._target.directory)
+
+
+def _manifest_at(path: str) -> Manifest | None:
+    try:
+        return read_manifest(path)
+    except InputError:
+        return None

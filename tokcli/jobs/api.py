@@ -1,0 +1,82 @@
+"""The jobs as Python functions. Their keywords are the fields of their settings, and so the flags of the commands."""
+
+import inspect as signatures
+import json
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from tokcli.errors import InputError, plural, warn
+from tokcli.jobs.convert import job as converting
+from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
+from tokcli.jobs.decode import DecodeSettings, DecodeSummary, decode
+from tokcli.jobs.encode.job import encode
+from tokcli.jobs.encode.settings import EncodeSettings
+from tokcli.jobs.encode.summary import EncodeSummary
+from tokcli.jobs.inspect import job as inspecting
+from tokcli.jobs.inspect.job import InspectSettings
+
+Arguments = ParamSpec("Arguments")
+Settings = TypeVar("Settings")
+Result = TypeVar("Result")
+
+
+def _taking(
+    settings: Callable[Arguments, Settings],
+) -> Callable[[Callable[[Settings], Result]], Callable[Arguments, Result]]:
+    """Make a function of a settings value take that value's fields, for type checkers and for `help` too."""
+
+    def decorate(run: Callable[[Settings], Result]) -> Callable[Arguments, Result]:
+        def function(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            return run(settings(*arguments, **keywords))
+
+        for name in ("__name__", "__qualname__", "__doc__"):
+            setattr(function, name, getattr(run, name))
+        signature = signatures.signature(settings).replace(return_annotation=run.__annotations__["return"])
+        function.__signature__ = signature  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+@_taking(EncodeSettings)
+def encode_files(settings: EncodeSettings) -> EncodeSummary:
+    """Encode files or directories, as `tokcli encode` does, and return the run's figures and warnings.
+
+    The keywords are the command's flags, with a list for one that is repeatable. `tokenizer` is a Tokenizer, or what
+    `load` takes. `output` is needed unless `count=True`; "-" is stdin among the inputs, and stdout as the output.
+    """
+    return encode(settings)
+
+
+@_taking(DecodeSettings)
+def decode_files(settings: DecodeSettings) -> DecodeSummary:
+    """Decode files of ids, a manifest or a folder of shards to the file `output`, as `tokcli decode` does.
+
+    The keywords are the command's flags. The result has the run's figures and warnings.
+    """
+    return decode(settings)
+
+
+@_taking(ConvertSettings)
+def convert(settings: ConvertSettings) -> ConvertSummary:
+    """Write a tokenizer in another format, or join the slices of a dataset, as `tokcli convert` does.
+
+    The keywords are the command's flags. Nothing is written unless the result proves to give the same ids.
+    """
+    return converting.convert(settings)
+
+
+@_taking(InspectSettings)
+def inspect(settings: InspectSettings) -> dict[str, Any]:
+    """Describe one tokenizer or a list of them, and return what `tokcli inspect --json` prints.
+
+    The keywords are the command's flags. A `check` that fails is a warning, and is marked in the result's "checks".
+    """
+    summary = inspecting.inspect(settings)
+    if failed := [check["check"] for check in summary.checks if not check["passed"]]:
+        message = f"{len(failed):,} of {plural(len(summary.checks), 'check')} failed, such as {failed[0]}"
+        if settings.strict:
+            raise InputError(message)
+        warn(message)
+    report: dict[str, Any] = json.loads(json.dumps(summary.report))
+    return report

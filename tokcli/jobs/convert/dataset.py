@@ -1,0 +1,143 @@
+"""Joining the slices of a job array, or the shards of a dataset, into one file for each split."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import fields
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from tokcli.corpus.sources import total_size
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.encoded import EncodedBlock
+from tokcli.dataset.formats import FLAT_FORMATS, RECORD_FORMATS, SUFFIXES, format_for, warn_of_suffix
+from tokcli.dataset.manifest import Manifest
+from tokcli.dataset.reading.blocks import IdBlock, IdReader
+from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.target import Target
+from tokcli.dataset.writing.inputs import Inputs
+from tokcli.dataset.writing.transaction import transaction
+from tokcli.dataset.writing.writer import DatasetWriter
+from tokcli.errors import InputError, UsageError, logging_warnings, warn
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor, Task
+from tokcli.jobs.running import protect_inputs
+from tokcli.kernels.blocks import pack
+from tokcli.progress import Progress
+from tokcli.storage.background import Background
+from tokcli.storage.compression import compression_of
+
+if TYPE_CHECKING:
+    from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
+
+_APPLICABLE = ("source", "dest", "allow_lossy", "jobs", "strict", "summary")
+_OF_THE_PARTS = ("slice", "slices", "format", "dtype", "shard_tokens", "compression", "checksum")
+
+
+class _CopyTask(Task[tuple[int, EncodedBlock]]):
+    """Gives each block's bytes as they are, with its file's number and where its rows end."""
+
+    def __init__(self, format_: str, counted_columns: tuple[str, ...]) -> None:
+        self._format, self._counted = format_, counted_columns
+
+    def new_worker(self) -> Callable[[Any], tuple[int, EncodedBlock]]:
+        return lambda block: self._copy(block.parse())
+
+    def _copy(self, block: IdBlock) -> tuple[int, EncodedBlock]:
+        if block.dtype:
+            ends = pack([len(block.data) // int(block.dtype[2:])]) if block.ends is None else block.ends
+        else:
+            try:
+                ends = pack(accumulate(map(self._tokens, block.data.split(b"\n")[:-1])))
+            except (ValueError, LookupError, TypeError):
+                raise InputError(f"{block.name}: a line is not a row of ids; encode that slice again") from None
+        return block.file, EncodedBlock(block.data, ends, Totals(len(block.data)), block.resumes, block.continues)
+
+    def _tokens(self, line: bytes) -> int:
+        if self._format not in RECORD_FORMATS:
+            return len(line.split())
+        return sum(map(len, map(orjson.loads(line).__getitem__, self._counted)))
+
+
+def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress) -> "ConvertSummary":
+    from tokcli.jobs.convert.job import ConvertSummary
+
+    for entry in fields(settings):
+        if entry.name not in _APPLICABLE and getattr(settings, entry.name) != entry.default:
+            raise UsageError(
+                f"--{entry.name.replace('_', '-')} is for tokenizers, and {source} is a dataset; leave it out"
+            )
+    files, manifests, is_whole = _open(source, allows_gaps=settings.allow_lossy)
+    first, sources = manifests[0], [file.source for file in files]
+    target = _target(dest, first)
+    protect_inputs([dest], sources, {file.listing.path for file in files if file.listing})
+    task = _CopyTask(first.settings["format"], target.columns if "target" in first.settings else ("input_ids",))
+    total, executor = total_size(sources), LocalExecutor(settings.jobs)
+    described = {name: value for name, value in first.settings.items() if name not in _OF_THE_PARTS}
+    with transaction(target, sources) as opened, Background(executor.workers) as background:
+        files = [file.checksummed(background) for file in files]
+        writer, meter = (
+            DatasetWriter(opened, target, Inputs([]), first.tokenizer, described),
+            Meter(progress, "joining", total),
+        )
+        places = IdReader(lambda file: target.width, task.block_size, keeps_records=True).places(files)
+        writer.begin(background, task.block_size, resumes=False)
+        with closing(executor.map(task, places)) as blocks:
+            for number, block in blocks:
+                listing = files[number].listing
+                writer.put(block, listing and listing.shard.split)
+                meter.advance(block.totals.bytes_read)
+        for problem in (problem for file in files for problem in file.checksum_problems()):
+            raise InputError(f"nothing written, since {problem}. Encode that slice again")
+        joined = writer.finish()._replace(
+            inputs=[entry for manifest in manifests for entry in manifest.inputs],
+            documents={split: sum(manifest.documents[split] for manifest in manifests) for split in target.splits},
+            spelled_special_tokens=sum(manifest.spelled_special_tokens for manifest in manifests),
+        )
+        opened.commit(joined)
+    documents, tokens = sum(joined.documents.values()), joined.tokens()
+    return ConvertSummary(
+        output_format=target.format,
+        vocab_size=first.tokenizer["vocab_size"],
+        is_exact=is_whole,
+        documents=documents,
+        tokens=tokens,
+        files=[target.beside(file.name) for file in joined.files],
+        sources=[{"name": source, "documents": documents, "bytes": total, "tokens": tokens}],
+    )
+
+
+def _open(source: str, *, allows_gaps: bool) -> tuple[list[IdFile], list[Manifest], bool]:
+    """Return the shards, their manifests, and whether they are the whole dataset."""
+    with logging_warnings(is_shown=False) as said:
+        files = open_id_files([source], None)
+    manifests = list({file.listing.path: file.listing.manifest for file in files if file.listing}.values())
+    problems = [message for message in said if not message.startswith("left out")]
+    if len(files) != sum(len(manifest.shards) for manifest in manifests) or not all(file.listing for file in files):
+        problem = problems[0] if problems else f"{source} is only a part of a dataset; name its folder or its manifest"
+        raise InputError(f"nothing written, since {problem}")
+    if problems and not (allows_gaps and all(" lacks " in problem for problem in problems)):
+        raise InputError(
+            f"nothing written, since {problems[0]}" + ", or add --allow-lossy" * (" lacks " in problems[0])
+        )
+    for message in said:
+        warn(message)
+    return files, manifests, not problems
+
+
+def _target(dest: str, manifest: Manifest) -> Target:
+    """The result has the slices' format, unless the suffix asks for another that holds the same."""
+    settings = manifest.settings
+    old, asked = settings["format"], format_for(dest, None)
+    format_ = old if asked == "ids" or SUFFIXES[asked] == SUFFIXES[old] else asked
+    if format_ != old and not ({old, format_} <= set(FLAT_FORMATS) or {old, format_} <= set(RECORD_FORMATS)):
+        raise UsageError(f"a dataset in the format {old} cannot be joined as {format_}; name it {SUFFIXES[old]}")
+    if format_ == "megatron" and compression_of(dest):
+        raise UsageError("Megatron maps its files, so they cannot be compressed; give DEST no such suffix")
+    warn_of_suffix(dest, format_)
+    columns = ("input_ids", *(("tokens", "offsets") if settings.get("offsets") else ()))
+    columns += ("labels",) * bool(settings.keys() & {"chat", "target"})
+    width = {None: 0, "uint16": 2}.get(settings["dtype"], 4)
+    layout = settings.get("val_fraction"), settings.get("seed", 0)
+    return Target(dest, format_, width, None, *layout, columns, settings.get("checksum", "sha256"))

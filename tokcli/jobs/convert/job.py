@@ -1,0 +1,121 @@
+"""The convert job: from its settings to its summary."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+from tokcli.corpus.listing import open_sources
+from tokcli.errors import TokenizerError, UsageError, require_choice, warn
+from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
+from tokcli.formats.targets import FORMATS, Destination
+from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
+from tokcli.jobs.settings import (
+    CorpusSettings,
+    Paths,
+    Texts,
+    TokenizerName,
+    listed,
+    path_of,
+    paths_in,
+    roles_of,
+    tokenizer_files,
+    tokenizer_name,
+)
+from tokcli.progress import Progress, no_progress
+from tokcli.storage import files
+from tokcli.storage.files import StrPath
+from tokcli.training.adapt.edits import Edits
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConvertSettings(CorpusSettings):
+    source: "TokenizerName"
+    dest: StrPath
+    _: KW_ONLY
+    to: str | None = None
+    verify: Paths = ()
+    allow_lossy: bool = False
+    add_token: Texts = ()
+    special: Texts = ()
+    chat_template: StrPath | None = None
+    bos: bool = False
+    eos: bool = False
+    pad_to_multiple_of: int | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+
+
+@dataclass(kw_only=True)
+class ConvertSummary(Summary):
+    """What `convert` returns. Joining a dataset compares no texts, and a tokenizer has no documents."""
+
+    output_format: str
+    vocab_size: int
+    is_exact: bool  # nothing was lost, and no id changed
+    same_texts: int = 0  # that were compared, and give the same ids
+    excused_texts: int = 0  # on which the formats' own libraries differ
+    documents: int | None = None
+    tokens: int | None = None
+
+
+def convert(settings: ConvertSettings, progress: Progress = no_progress) -> ConvertSummary:
+    return run_job(settings, partial(_convert, settings, progress))
+
+
+def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
+    from tokcli.dataset.reading.folders import holds_dataset
+    from tokcli.jobs.convert.tokenizer import try_conversion
+
+    name, dest, corpus = tokenizer_name(settings.source), path_of(settings.dest), paths_in(settings.verify)
+    if dest in ("", "-"):
+        raise UsageError("convert needs a DEST to write to; name a file or a directory")
+    if name and holds_dataset(name):
+        from tokcli.jobs.convert.dataset import join
+
+        return join(settings, name, dest, progress)
+    require_choice("format", settings.to or "hf", FORMATS)
+    destination = Destination.of(dest, settings.to)
+    if not corpus:
+        settings.refuse_input_options("--verify")
+    options = settings.read_options()
+    sources = open_sources(corpus, listed(settings.glob), options) if corpus else []
+    source = _edits(settings, destination).apply(settings.load(settings.source))
+    conversion = try_conversion(source, destination, sources, options, progress)
+    protect_inputs(conversion.paths, sources, [*_source_files(name), settings.vocab, settings.chat_template])
+    if conversion.problems and not settings.allow_lossy:
+        problems = "; ".join(conversion.problems)
+        raise TokenizerError(f"nothing written, since {problems}. Choose another format, or add --allow-lossy")
+    for problem in conversion.problems:
+        warn(problem)
+    conversion.write()
+    return ConvertSummary(
+        output_format=destination.format,
+        vocab_size=source.vocab_size,
+        is_exact=not conversion.problems,
+        same_texts=conversion.texts,
+        excused_texts=conversion.excused,
+        files=conversion.paths,
+        sources=sources_summary(corpus, conversion.read, has_tokens=False),
+    )
+
+
+def _edits(settings: ConvertSettings, destination: Destination) -> Edits:
+    template = None
+    if settings.chat_template is not None:
+        from tokcli.chat.template import compile_template
+
+        if not (FORMATS[destination.format].holds_settings or settings.allow_lossy):
+            raise TokenizerError(f"{destination.name} has no place for a chat template; write a directory, DEST/")
+        compile_template(template := read_chat_template(path_of(settings.chat_template)))
+    roles = roles_of(settings.bos_token, settings.eos_token, settings.pad_token)
+    tokens = listed(settings.add_token), listed(settings.special)
+    return Edits(*tokens, roles, template, settings.pad_to_multiple_of, settings.bos, settings.eos)
+
+
+def _source_files(name: str | None) -> Sequence[str]:
+    """A config beside the source holds what a conversion would not put back, such as the model's class."""
+    if name is None or files.is_directory(name) or os.path.basename(name) in ("vocab.json", "merges.txt"):
+        return tokenizer_files(name)
+    return [name, *(os.path.join(os.path.dirname(name), file) for file in CONFIG_FILES if files.exists(name))]

@@ -1,0 +1,157 @@
+"""The settings of the encode job, and which of them go together."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+
+from tokcli.dataset.formats import BINARY_FORMATS, RECORD_FORMATS, format_for
+from tokcli.errors import UsageError, require_choice, require_range
+from tokcli.jobs.settings import CorpusSettings, Paths, Texts, TokenizerName, optional_path
+from tokcli.kernels.rows import MAX_LENGTH
+from tokcli.storage.checksums import CHECKSUM_KEYS
+from tokcli.storage.compression import compression_of
+from tokcli.storage.files import StrPath
+from tokcli.storage.output import STDOUT, is_stream
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EncodeSettings(CorpusSettings):
+    inputs: Paths = ()
+    tokenizer: "TokenizerName | None" = None
+    _: KW_ONLY
+    dictionary: "TokenizerName | None" = None
+    text: Texts = ()
+    output: StrPath | None = None
+    format: str | None = None
+    dtype: str | None = None
+    count: bool = False
+    offsets: bool = False
+    no_sync: bool = False
+    shard_tokens: int | None = None
+    val_fraction: float | None = None
+    resume: bool = False
+    checksum: str | None = None
+    bos: bool = False
+    eos: bool = False
+    no_add_special: bool = False
+    literal_special: bool = False
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    max_length: int | None = None
+    pad: bool = False
+    dropout: float | None = None
+    seed: int = 0
+    chat: bool = False
+    chat_template: StrPath | None = None
+    tools: StrPath | None = None
+    add_generation_prompt: bool = False
+    target: Paths = ()
+    target_field: str | int | None = None
+    target_tokenizer: "TokenizerName | None" = None
+    target_dictionary: "TokenizerName | None" = None
+    target_lang: str | None = None
+    min_length: int | None = None
+    slice: str | None = None
+    ray: str | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.chat_template is not None
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.target) or self.target_field is not None
+
+    @property
+    def is_divided(self) -> bool:
+        return bool(self.shard_tokens or self.val_fraction or (self.ray is not None and not self.count))
+
+    @property
+    def output_path(self) -> str | None:
+        return optional_path(self.output)
+
+    @property
+    def writes_to_stream(self) -> bool:
+        return is_stream(self.output_path or STDOUT)
+
+    def has_manifest(self, format_: str) -> bool:
+        is_listed = (
+            format_ in (*BINARY_FORMATS, "parquet") or self.is_divided or self.resume or self.slice or self.checksum
+        )
+        return bool(is_listed) and not (self.count or self.writes_to_stream)
+
+    def checked_format(self) -> str:
+        is_implied = (self.offsets and self.output in (None, STDOUT)) or (self.has_pairs and not self.count)
+        format_ = format_for(self.output_path, self.format)
+        format_ = "jsonl" if is_implied and not self.format and format_ == "ids" else format_
+        require_choice("checksum", self.checksum or "sha256", CHECKSUM_KEYS)
+        require_range("--shard-tokens", self.shard_tokens, 1, 1 << 60)
+        require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
+        require_range("--max-length", self.max_length, 1, MAX_LENGTH)
+        require_range("--min-length", self.min_length, 0, self.max_length or MAX_LENGTH)
+        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
+            raise UsageError(f"--val-fraction cannot be {self.val_fraction}; give a share such as 0.001")
+        for conflicts in (self._input_conflicts(), self._output_conflicts(format_), self._example_conflicts(format_)):
+            for is_present, message in conflicts:
+                if is_present:
+                    raise UsageError(message)
+        return format_
+
+    def _input_conflicts(self) -> list[tuple[object, str]]:
+        reading = (self.field, self.input_format, self.encoding, self.separator, self.delimiter, self.glob)
+        return [
+            (self.text and self.inputs, "give --text or files, not both"),
+            (not self.text and not self.inputs, 'there is no input; name its files, or "-" for stdin'),
+            (
+                self.text and (any(reading) or self.has_pairs),
+                "--text is taken as it is; leave out the options for reading files",
+            ),
+        ]
+
+    def _output_conflicts(self, format_: str) -> list[tuple[object, str]]:
+        needs_files, is_stream_ = self.is_divided or self.resume, self.writes_to_stream
+        is_binary = format_ in (*BINARY_FORMATS, "parquet")
+        return [
+            (not self.output and not self.count, 'the ids have no place to go; give -o a file, or "-" for stdout'),
+            (
+                self.count and (self.format or self.offsets or format_ != "ids"),
+                "--count writes no ids; leave out --format and --offsets",
+            ),
+            (
+                self.count and needs_files,
+                "--count writes no ids; leave out --shard-tokens, --val-fraction and --resume",
+            ),
+            (self.offsets and format_ not in RECORD_FORMATS, "--offsets needs jsonl or parquet; add --format jsonl"),
+            (self.offsets and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
+            (self.pad and self.max_length is None, "--pad needs a length; add --max-length N"),
+            (self.ray is not None and needs_files and is_stream_, "--ray writes shards; add -o DIR/"),
+            (needs_files and is_stream_, "--shard-tokens, --val-fraction and --resume need files; add -o FILE"),
+            (self.checksum and (self.count or is_stream_), "--checksum is for the manifest of files; add -o FILE"),
+            (format_ == "megatron" and is_stream_, "Megatron's format is two files; add -o PREFIX"),
+            (
+                format_ == "megatron" and compression_of(self.output_path or ""),
+                "Megatron maps its files, so they cannot be compressed; give -o a name without that suffix",
+            ),
+            (
+                is_binary and self.output == STDOUT and os.isatty(1),
+                "binary ids would garble the terminal; add -o FILE or a pipe",
+            ),
+        ]
+
+    def _example_conflicts(self, format_: str) -> list[tuple[object, str]]:
+        for_pairs = self.target_tokenizer or self.target_dictionary or self.target_lang or self.min_length is not None
+        return [
+            (
+                (self.tools or self.add_generation_prompt) and not self.is_chat,
+                "--tools and --add-generation-prompt are for conversations; add --chat",
+            ),
+            (
+                self.is_chat and (self.has_pairs or self.offsets or self.dropout or self.errors == "bytes"),
+                "--chat does not go with pairs, --offsets, --dropout or --errors bytes; leave those out",
+            ),
+            (for_pairs and not self.has_pairs, "there are no pairs; add --target FILE or --target-field NAME"),
+            (
+                self.has_pairs and (self.offsets or self.pad or (format_ not in RECORD_FORMATS and not self.count)),
+                "pairs are written as plain jsonl or parquet; leave out --format, --offsets and --pad",
+            ),
+        ]

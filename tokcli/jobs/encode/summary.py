@@ -1,0 +1,132 @@
+"""What the encode job has to say when its work is done: figures, warnings and notes."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, RECORD_FORMATS, dtype_name
+from tokcli.errors import plural, warn
+from tokcli.jobs.encode.settings import EncodeSettings
+from tokcli.jobs.running import Summary, sources_summary
+from tokcli.jobs.settings import paths_in
+from tokcli.kernels.rows import RowTemplate
+from tokcli.keywords import respelled
+from tokcli.storage.output import STDOUT
+from tokcli.tasks.columns import SPELLED
+
+if TYPE_CHECKING:
+    from tokcli.dataset.manifest import Manifest
+    from tokcli.dataset.target import Target
+    from tokcli.dataset.writing.transaction import Transaction
+
+_LLMC_USUAL_BATCH = 64 * 1024
+
+
+@dataclass(kw_only=True)
+class EncodeSummary(Summary):
+    """What `encode_files` returns. When a dataset is up to date, only its manifest's figures are known."""
+
+    documents: int  # or conversations, or pairs
+    bytes: int | None  # of text
+    tokens: int
+    output_format: str | None
+    dtype: str | None
+    manifest: str | None = None
+    shards: int = 0
+    splits: dict[str, dict[str, int]] = field(default_factory=dict)  # the documents and tokens of train and val
+    kept_shards: int = 0  # that an earlier run had finished
+    is_up_to_date: bool = False
+
+
+class Reporter(NamedTuple):
+    settings: EncodeSettings
+    format: str
+    width: int
+    template: RowTemplate
+
+    def report(self, totals: Totals) -> EncodeSummary:
+        """Give the warnings that are due at the end. This comes before any output is replaced."""
+        settings, losses = self.settings, totals.losses
+        losses.warn(but=() if self._spelled_tokens(totals) else (SPELLED,))
+        self._warn_of_separators(totals.documents)
+        summary = self._summary(totals)
+        if settings.is_chat and not (self.format in RECORD_FORMATS or settings.count or settings.text):
+            summary.notes += [f"{self.format} has no place for labels; --format jsonl keeps them"] * (
+                not settings.add_generation_prompt
+            )
+        if SPELLED in losses.counts and not (self._spelled_tokens(totals) or settings.text):
+            summary.notes.append(
+                f"The text spells out {plural(losses.counts[SPELLED], SPELLED.noun)}; {SPELLED.remedy}"
+            )
+        summary.notes = list(map(respelled, summary.notes))
+        return summary
+
+    def commit(
+        self, opened: "Transaction", target: "Target", manifest: "Manifest", totals: Totals, kept_shards: int
+    ) -> EncodeSummary:
+        summary = self._with_dataset(self.report(totals), target, manifest, kept_shards)
+        summary.notes[:0] = map(respelled, self._dataset_notes(manifest, kept_shards))
+        if self.settings.val_fraction and not all(manifest.documents.values()):
+            empty = min(manifest.documents, key=manifest.documents.__getitem__)
+            is_by_file = self.format in FLAT_FORMATS and not (self.settings.unit or self.settings.separator)
+            remedy = "a text file is one document unless you add --unit line, --unit paragraph or --separator"
+            count = plural(summary.documents, "document")
+            warn(f"{empty} is empty, with only {count} to divide; {remedy if is_by_file else 'add more text'}")
+        opened.commit(manifest._replace(spelled_special_tokens=self._spelled_tokens(totals)))
+        return summary
+
+    def up_to_date(self, target: "Target", manifest: "Manifest") -> EncodeSummary:
+        summary = self._with_dataset(self._summary(Totals()), target, manifest, len(manifest.shards))
+        summary.bytes, summary.sources, summary.is_up_to_date = None, [], True
+        return summary
+
+    def _summary(self, totals: Totals) -> EncodeSummary:
+        settings = self.settings
+        return EncodeSummary(
+            documents=totals.documents,
+            bytes=totals.text_bytes,
+            tokens=totals.tokens,
+            output_format=None if settings.count else self.format,
+            dtype=dtype_name(self.width, self.format) if self.width else None,
+            files=[settings.output_path] if settings.output_path and settings.output != STDOUT else [],
+            sources=sources_summary(paths_in(settings.inputs) or ["<text>"], totals),
+        )
+
+    def _with_dataset(self, summary: EncodeSummary, target: "Target", manifest: "Manifest", kept: int) -> EncodeSummary:
+        summary.documents, summary.tokens = sum(manifest.documents.values()), manifest.tokens()
+        summary.files, summary.manifest = [target.beside(file.name) for file in manifest.files], target.manifest_path
+        summary.splits, summary.shards, summary.kept_shards = manifest.splits, len(manifest.shards), kept
+        return summary
+
+    def _spelled_tokens(self, totals: Totals) -> int:
+        """Count the special tokens in the text, where a model could take them for those that mark the documents."""
+        has_marks = (self.template.head or self.template.tail) and not self.settings.text
+        return totals.losses.counts.get(SPELLED, 0) if has_marks else 0
+
+    def _warn_of_separators(self, documents: int) -> None:
+        format_, head, tail = self.format, self.template.head, self.template.tail
+        if format_ not in BINARY_FORMATS or documents < 2 or self.settings.pad or self.settings.is_chat:
+            return
+        if not (head or tail):
+            flag = "--bos" if format_ == "llmc" else "--eos"
+            warn(f"{documents:,} documents are joined with nothing between them; {flag} separates them")
+        elif format_ == "llmc" and not head:
+            warn("llm.c's data has its separator before each document, and this has it after; use --bos")
+        elif format_ == "megatron" and not tail:
+            warn("Megatron looks for a separator after each document, and this has it before; add --eos")
+
+    def _dataset_notes(self, manifest: "Manifest", kept_shards: int) -> list[str]:
+        settings, notes = self.settings, []
+        if kept_shards:
+            notes.append(f"--resume kept {plural(kept_shards, 'finished shard')}")
+        if settings.val_fraction:
+            documents, tokens = manifest.documents["val"], manifest.tokens("val")
+            notes.append(f"Held out {plural(documents, 'document')} with {plural(tokens, 'token')}")
+        if self.format == "llmc" and (settings.shard_tokens or settings.ray):
+            least = min(shard.tokens for shard in manifest.shards)
+            if least <= _LLMC_USUAL_BATCH < (settings.shard_tokens or least + 1):
+                notes.append(f"One shard has only {plural(least, 'token')}; llm.c needs more than a batch in each")
+        if self.width == 4 and self.format in ("bin", "llmc") and not settings.dtype:
+            reader = "nanoGPT" if self.format == "bin" else "llm.c's C trainer"
+            notes.append(f"The ids need 32 bits, and {reader} reads only 16")
+        return notes

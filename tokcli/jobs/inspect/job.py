@@ -1,0 +1,177 @@
+"""The inspect job: from its settings to its report."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tokcli.corpus.listing import has_members, open_sources
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source
+from tokcli.errors import InputError, UsageError, quote, require_choice
+from tokcli.formats.hf.config import read_chat_template
+from tokcli.jobs.running import Summary, protect_inputs, run_job
+from tokcli.jobs.settings import (
+    CorpusSettings,
+    Paths,
+    Texts,
+    TokenizerName,
+    listed,
+    optional_path,
+    paths_in,
+    tokenizer_files,
+    tokenizer_name,
+)
+from tokcli.kernels.blocks import utf8
+from tokcli.progress import Progress, no_progress
+from tokcli.storage.files import StrPath
+from tokcli.storage.output import STDOUT, atomic_output, check_writable, require_file_name
+
+if TYPE_CHECKING:
+    from tokcli.jobs.inspect.report import Subject
+
+Corpora = list[tuple[str, list[Source]]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InspectSettings(CorpusSettings):
+    tokenizer: "TokenizerName | Sequence[TokenizerName] | None" = None
+    _: KW_ONLY
+    list: str | None = None
+    find: Texts = ()
+    id: int | Sequence[int] = ()
+    text: Texts = ()
+    explain: bool = False
+    chat: bool = False
+    chat_template: StrPath | None = None
+    no_add_special: bool = False
+    literal_special: bool = False
+    corpus: Paths = ()
+    per_file: bool = False
+    sweep: bool = False
+    sizes: str | Sequence[int] | None = None
+    html: StrPath | None = None
+    check: Texts = ()
+
+    @property
+    def is_overview(self) -> bool:
+        return not (self.list or self.find or listed(self.id) or self.text or self.corpus)
+
+
+@dataclass(kw_only=True)
+class InspectSummary(Summary):
+    checks: list[dict[str, Any]]
+    report: dict[str, Any] = field(repr=False)  # what --json prints
+
+
+def inspect(settings: InspectSettings, progress: Progress = no_progress, *, is_whole: bool = True) -> InspectSummary:
+    """Unless the report `is_whole`, it has the profiles only where they are shown or checked."""
+    return run_job(settings, partial(_inspect, settings, progress, is_whole))
+
+
+def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> InspectSummary:
+    from tokcli.analysis.checks import Check, require_figures, run_checks
+    from tokcli.jobs.inspect.report import Inspection, Subject
+
+    _refuse_conflicts(settings)
+    checks, options = list(map(Check.parse, listed(settings.check))), settings.read_options()
+    corpora, tokenizers = _corpora(settings, options), listed(settings.tokenizer) or (tokenizer_name(None),)
+    sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
+    protect_inputs([page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template])
+    if page:
+        require_file_name(page)
+        check_writable(page)
+    names = [tokenizer_name(one) or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
+    pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
+    inspection = Inspection(list(map(Subject, names, pipelines)))
+    for subject in inspection.subjects:
+        _look_at(settings, subject)
+    for id_ in listed(settings.id):
+        if not any(id_ in subject.pipeline.tokens for subject in inspection.subjects):
+            last = max(subject.pipeline.vocab_size for subject in inspection.subjects) - 1
+            raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
+    if is_whole or settings.is_overview or page or checks:
+        inspection.add_profiles()
+    if settings.sweep or settings.sizes:
+        inspection.plan_sweep(_sizes(settings.sizes))
+    if checks:
+        require_figures(checks, inspection.sample(len(corpora)), bool(corpora))
+    if corpora:
+        inspection.add_corpora(corpora, options, settings.jobs, progress)
+    report = inspection.report
+    report["checks"] = run_checks(checks, report)
+    if page:
+        _write_page(page, names, report)
+    figures = ("name", "documents", "bytes", "tokens")
+    read = [{name: corpus[name] for name in figures} for corpus in report["tokenizers"][0]["corpora"]]
+    return InspectSummary(
+        checks=report["checks"], report=report, sources=read, files=[page] if page and page != STDOUT else []
+    )
+
+
+def _refuse_conflicts(settings: InspectSettings) -> None:
+    require_choice("list", settings.list or "vocab", ("vocab", "merges"))
+    needs_text = settings.explain or settings.chat or settings.chat_template
+    conflicts = [
+        (needs_text and not listed(settings.text), "--explain and --chat need --text"),
+        (
+            (settings.sweep or settings.sizes or settings.per_file) and not settings.corpus,
+            "--sweep and --per-file need --corpus",
+        ),
+        (settings.html == "", "--html needs a file's name; give one"),
+        ("" in listed(settings.find), "--find needs some text; --list vocab shows every token"),
+        (paths_in(settings.corpus).count("-") > 1, "stdin can be only one corpus; name files for the others"),
+    ]
+    for is_present, message in conflicts:
+        if is_present:
+            raise UsageError(message)
+    if not settings.corpus:
+        settings.refuse_input_options("--corpus")
+
+
+def _corpora(settings: InspectSettings, options: ReadOptions) -> Corpora:
+    paths = paths_in(settings.corpus)
+    globs = [listed(settings.glob) if has_members(path) else () for path in paths]
+    if settings.glob and not any(globs):
+        raise UsageError("--glob narrows a directory, and no --corpus is one; name the directory too")
+    corpora = [(path, open_sources([path], glob, options)) for path, glob in zip(paths, globs, strict=True)]
+    return [(source.name, [source]) for _, sources in corpora for source in sources] if settings.per_file else corpora
+
+
+def _sizes(sizes: str | Sequence[int] | None) -> list[int]:
+    try:
+        return list(map(int, sizes.split(",") if isinstance(sizes, str) else listed(sizes))) if sizes else []
+    except ValueError:
+        raise UsageError(f"--sizes {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
+
+
+def _look_at(settings: InspectSettings, subject: "Subject") -> None:
+    from tokcli.jobs.inspect.report import is_conversation
+
+    vocabulary, data, ids = subject.vocabulary, subject.data, listed(settings.id)
+    if settings.errors == "bytes" and not subject.pipeline.carries_bytes:
+        raise UsageError(f"--errors bytes needs a token for every byte, which {subject.name} lacks; use replace")
+    if settings.list:
+        data[settings.list] = vocabulary.entries() if settings.list == "vocab" else vocabulary.merges()
+        if data["model"] != "BPE" and settings.list == "merges":
+            raise UsageError(f"{subject.name} is {data['model']}, which has no merges; use --list vocab")
+    if texts := listed(settings.find):
+        data["found"] = [{"text": text, "tokens": vocabulary.entries(vocabulary.find(text))} for text in texts]
+    if ids:
+        data["ids"] = vocabulary.entries(id_ for id_ in ids if id_ in subject.pipeline.tokens)
+    template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
+    for text in listed(settings.text):
+        if settings.chat or template or is_conversation(text):
+            from tokcli.tasks.chat import conversation_json
+
+            subject.add_conversation(conversation_json(utf8(text)).decode(), template, explain=settings.explain)
+        else:
+            subject.add_text(text, add_special=not settings.no_add_special, explain=settings.explain)
+
+
+def _write_page(path: str, names: list[str], report: dict[str, Any]) -> None:
+    from tokcli.analysis.report import layout, page
+    from tokcli.analysis.report.names import short_names
+
+    with atomic_output(path) as write:
+        write(page.render(", ".join(short_names(names)), layout.blocks(report, with_profiles=True, with_lists=True)))

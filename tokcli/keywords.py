@@ -1,0 +1,66 @@
+"""Messages name an option as its flag. In Python they are respelled, so that `--vocab-size` reads `vocab_size`."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Literal
+
+# "flags" is for a shell, and "keywords" for the jobs, whose keywords are the flags. "library" is for the Trainer, the
+# Tokenizer and the batches, which keep HF's names for a few options.
+Spelling = Literal["flags", "keywords", "library"]
+
+SWITCHES = (
+    "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain literal-special lowercase "
+    "no-add-special no-default-specials no-sync offsets pad per-file resume skip-special split-digits strict sweep"
+)
+WITH_VALUES = (
+    "add add-token bos-token character-coverage chat-template check checksum corpus delimiter dictionary "
+    "dictionary-for dropout dtype encoding eos-token errors extend field find format glob header html id input-format "
+    "jobs lang like list max-length max-token-length max-words min-frequency min-length model normalize output "
+    "pad-to-multiple-of pad-token pattern preset prune ray save-counts seed separator shard-tokens sizes slice "
+    "special summary target target-dictionary target-field target-lang target-tokenizer text to tokenizer tools unit "
+    "val-fraction verify vocab vocab-size weight"
+)
+_SHORT = {"o": "output", "t": "tokenizer", "j": "jobs"}
+_IN_LIBRARY = {
+    "special": "special_tokens",
+    "no-add-special": "add_special_tokens=False",
+    "no-default-specials": "default_specials=False",
+}
+# Words that are values where they follow a flag.
+_VALUES = (
+    r"strict|replace|skip|bytes|line|paragraph|file|text|raw|jsonl|csv|tsv|parquet|ids|tokens|bin|uint16|uint32|"
+    r"utf-[\w-]*\w|vocab|merges|yes|no"
+)
+# The first alternative passes over quoted text, which is the user's.
+_FLAG = rf"""(?<!\w)(['"]).*?\1(?!\w)|(?<![^\s(])--?([a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUES})(?![\w-]))?"""
+
+_spelling: ContextVar[Spelling] = ContextVar("spelling", default="library")
+
+
+@contextlib.contextmanager
+def spelling_options(spelling: Spelling) -> Iterator[None]:
+    """Choose the spelling for messages made in this block. Once it is "flags", it stays so."""
+    token = _spelling.set("flags" if _spelling.get() == "flags" else spelling)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
+
+
+def respelled(message: str) -> str:
+    return message if _spelling.get() == "flags" else re.sub(_FLAG, _as_keyword, message)
+
+
+def _as_keyword(match: re.Match[str]) -> str:
+    name, value = _SHORT.get(match[2], match[2]), match[3]
+    is_switch = name in SWITCHES.split()
+    if not (is_switch or name in WITH_VALUES.split()) or (name == match[2]) != match[0].startswith("--"):
+        return match[0]
+    keyword = name.replace("-", "_") + "=True" * is_switch
+    if _spelling.get() == "library":
+        keyword = _IN_LIBRARY.get(name, keyword)
+    if value is None or is_switch:
+        return f"{keyword} {value}" if value else keyword
+    return f"{keyword}={value == 'yes'}" if value in ("yes", "no") else f'{keyword}="{value}"'

@@ -1,0 +1,125 @@
+"""The task that encodes plain documents."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokcli.corpus.blocks import ParsedBlock
+from tokcli.corpus.framing import FindBoundary
+from tokcli.corpus.losses import Loss, Losses
+from tokcli.corpus.totals import Totals
+from tokcli.errors import InputError
+from tokcli.kernels.blocks import Documents, pack, unpack
+from tokcli.kernels.rows import Rows, RowTemplate, apply_template, keep_empty
+from tokcli.models.dropout import Dropout
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.encoder import Encoded, Encoder, UnencodableError
+from tokcli.tasks.columns import CUT_OFF, DROPPED, SPELLED, UNKNOWN, Columns, ColumnTask, safe_boundaries
+
+_TWO_BOS = Loss(
+    "two BOS tokens start {}, one from the text and one from the tokenizer",
+    "document",
+    "for text that a chat template has rendered already, add --no-add-special",
+)
+
+
+class TextTask(ColumnTask):
+    def __init__(
+        self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, *, keeps_empty: bool = False
+    ) -> None:
+        """With `keeps_empty`, a document with no ids gets no EOS either, as in Megatron."""
+        super().__init__(pipeline, template, dropout)
+        self.holds_gil = not self.plan.is_compiled
+        self.keeps_empty = keeps_empty and not template.head and not template.after and template.pad is None
+
+    def boundary_finder(self, errors: str) -> FindBoundary:
+        return safe_boundaries([self.plan], errors)
+
+    def described_kind(self) -> dict[str, Any]:
+        return {"offsets": False}
+
+    def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
+        encoder = self.plan.new_encoder(self.dropout)
+        return lambda block: self._encode(encoder, block)
+
+    def finish_rows(self, rows: Rows) -> tuple[Rows, int]:
+        """Apply the template to whole rows, and count the ids that it cuts off."""
+        finished, cut_off = apply_template(rows, self.template)
+        return keep_empty(finished, rows) if self.keeps_empty else finished, cut_off
+
+    def _encode(self, encoder: Encoder, block: ParsedBlock) -> Columns:
+        documents, encoded = block.documents, encode_block(encoder, block)
+        if not (documents.resumes or documents.continues):
+            rows, cut_off = self.finish_rows(encoded.rows)
+        elif self.template.max_length is None:
+            template = self.template.for_part(opens=not documents.resumes, closes=not documents.continues)
+            rows, cut_off = apply_template(encoded.rows, template)
+        else:
+            rows, cut_off = encoded.rows, 0  # the row is cut where its parts are joined
+        totals = Totals.of(block, rows.ends)
+        if cut_off or encoded.special_tokens or encoded.dropped or encoded.unknown:
+            self._note_losses(totals.losses, block, encoded, cut_off)
+        return Columns(rows, totals, is_blank=not encoded.rows.ids)
+
+    def _note_losses(self, losses: Losses, block: ParsedBlock, encoded: Encoded, cut_off: int) -> None:
+        def note(loss: Loss, count: int, find_first: Callable[[], int]) -> None:
+            losses.add(loss, count, None if not count or loss in self.located else block.locate(find_first()))
+
+        def first_with(count_in: Callable[[Documents], int]) -> Callable[[], int]:
+            return lambda: _first_document(block.documents, count_in)
+
+        def again(documents: Documents) -> Encoded:
+            return self.plan.new_encoder(self.dropout).encode(documents, block.first_number)
+
+        def spelled(documents: Documents, found: Encoded) -> int:
+            return found.special_tokens and found.special_tokens - self._expected_specials(documents, found.rows)
+
+        note(CUT_OFF, cut_off, first_with(lambda some: apply_template(again(some).rows, self.template)[1]))
+        note(DROPPED, encoded.dropped, first_with(lambda some: again(some).dropped))
+        note(UNKNOWN, encoded.unknown, first_with(lambda some: again(some).unknown))
+        note(SPELLED, spelled(block.documents, encoded), first_with(lambda some: spelled(some, again(some))))
+        if encoded.special_tokens and not block.documents.resumes and (repeated := self._repeated_bos()) is not None:
+            count = _count_at_edge(encoded.rows, repeated, 0)
+            note(_TWO_BOS, count, first_with(lambda some: _count_at_edge(again(some).rows, repeated, 0)))
+
+    def _repeated_bos(self) -> int | None:
+        bos = self.pipeline.role_id("bos")
+        return bos if self.template.before[:1] == [bos] else None
+
+    def _expected_specials(self, documents: Documents, rows: Rows) -> int:
+        """Count the BOS and EOS tokens at the rows' own ends, where the template has a place for one."""
+        template, special_ids = self.template, self.pipeline.special_ids
+        bos = None if documents.resumes else self._repeated_bos() if template.before else template.bos
+        eos = None if documents.continues or template.after else template.eos
+        count = sum(_count_at_edge(rows, id_, edge) for id_, edge in ((bos, 0), (eos, -1)) if id_ in special_ids)
+        return count - (_count_at_edge(rows, bos, 0, only_alone=True) if bos == eos and count else 0)
+
+
+def encode_block(encoder: Encoder, block: ParsedBlock) -> Encoded:
+    try:
+        return encoder.encode(block.documents, block.first_number)
+    except UnencodableError as error:
+        raise InputError(f"{block.locate(error.document)}: {error}") from None
+
+
+def _count_at_edge(rows: Rows, id_: int | None, edge: int, *, only_alone: bool = False) -> int:
+    """Count the rows whose first id (edge 0) or last id (edge -1) is this one."""
+    if len(rows.ends) == 4:  # a long document's parts are counted without importing NumPy
+        return int(rows.total > 0 and unpack(rows.ids)[edge] == id_ and not (only_alone and rows.total > 1))
+    import numpy as np
+
+    ends = np.frombuffer(rows.ends, np.uint32).astype(np.int64)
+    lengths = np.diff(ends, prepend=0)
+    places = (ends - 1 if edge else ends - lengths)[lengths == 1 if only_alone else lengths > 0]
+    return int((np.frombuffer(rows.ids, np.uint32)[places] == id_).sum())
+
+
+def _first_document(documents: Documents, count_in: Callable[[Documents], int]) -> int:
+    """The kernels count for a whole block, so the first document with a loss is found by halving."""
+    ends, low, high = unpack(documents.ends), 0, documents.size - 1
+    while low < high:
+        middle = min((low + high) // 2, 2 * low + 1)  # a frequent loss is found near the start
+        start = ends[low - 1] if low else 0
+        some = Documents(documents.data[start : ends[middle]], pack(end - start for end in ends[low : middle + 1]))
+        is_among = count_in(some._replace(terminator_size=documents.terminator_size))
+        low, high = (low, middle) if is_among else (middle + 1, high)
+    return low
