@@ -25,7 +25,7 @@ $(VENV)/tools.stamp: pyproject.toml | $(VENV)/package.stamp
 
 setup: $(VENV)/package.stamp $(VENV)/tools.stamp
 
-# Also PyTorch and Ray, without which their tests skip.
+# Also PyTorch, Ray and datasets, without which their tests skip.
 setup-all: setup
 	$(BIN)/python -m pip install --quiet --group heavy
 

@@ -31,10 +31,10 @@ _IN_LIBRARY = {
 # Words that are values where they follow a flag.
 _VALUES = (
     r"strict|replace|skip|bytes|line|paragraph|file|text|raw|jsonl|csv|tsv|parquet|ids|tokens|bin|uint16|uint32|"
-    r"utf-[\w-]*\w|vocab|merges|yes|no"
+    r"utf-[\w-]*\w|vocab|merges|yes|no|[0-9]+(?:\.[0-9]+)?"
 )
 # The first alternative passes over quoted text, which is the user's.
-_FLAG = rf"""(?<!\w)(['"]).*?\1(?!\w)|(?<![^\s(])--?([a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUES})(?![\w-]))?"""
+_FLAG = rf"""(?<!\w)(['"]).*?\1(?!\w)|(?<![^\s(])--?([a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUES})(?![\w/-]))?"""
 
 _spelling: ContextVar[Spelling] = ContextVar("spelling", default="library")
 
@@ -63,4 +63,6 @@ def _as_keyword(match: re.Match[str]) -> str:
         keyword = _IN_LIBRARY.get(name, keyword)
     if value is None or is_switch:
         return f"{keyword} {value}" if value else keyword
-    return f"{keyword}={value == 'yes'}" if value in ("yes", "no") else f'{keyword}="{value}"'
+    if value in ("yes", "no"):
+        return f"{keyword}={value == 'yes'}"
+    return f"{keyword}={value}" if value[0].isdigit() else f'{keyword}="{value}"'

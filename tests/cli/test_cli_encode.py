@@ -122,7 +122,10 @@ def test_bad_records(record, problem, gpt2):
     assert problem in message
     assert "--errors" in message
     skipped = run(*options, "--errors", "skip", stdin=data)
-    assert (skipped.out, skipped.err) == ("64\n65\n", "tokcli: warning: skipped 1 bad record\n")
+    assert (skipped.out, skipped.err) == (
+        "64\n65\n",
+        "tokcli: warning: skipped 1 bad record, first at <stdin>: line 3\n",
+    )
 
 
 def test_a_lone_surrogate_can_be_replaced(gpt2):
@@ -139,9 +142,13 @@ def test_bad_bytes(gpt2, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     for options, lines, warning in [
         (["--encoding", "cp1252"], ["ok", "café"], ""),
-        (["--errors", "replace"], ["ok", "caf\ufffd"], "replaced 1 bad byte"),
-        (["--errors", "skip"], ["ok"], "skipped 1 bad line"),
-        (["--encoding", "ascii", "--errors", "replace"], ["ok", "caf\ufffd"], "replaced 1 bad byte"),
+        (["--errors", "replace"], ["ok", "caf\ufffd"], f"replaced 1 bad byte, first at {path}: line 2"),
+        (["--errors", "skip"], ["ok"], f"skipped 1 bad line, first at {path}: line 2"),
+        (
+            ["--encoding", "ascii", "--errors", "replace"],
+            ["ok", "caf\ufffd"],
+            f"replaced 1 bad byte, first at {path}: line 2",
+        ),
     ]:
         result = run("encode", path, "-t", gpt2, "-q", *options)
         assert id_rows(result.out) == tokcli.load(gpt2).encode_batch(lines)

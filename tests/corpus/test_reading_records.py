@@ -97,7 +97,7 @@ def test_every_policy_in_every_format(input_format, data):
         ("csv", table(ROWS, delimiter=";")),
         ("csv", table(ROWS, delimiter="\t")),
         ("csv", table(ROWS, quoting=csv.QUOTE_ALL)),
-        ("csv", "\ufeff" + table(ROWS).replace("\n", "\r\n")),
+        ("csv", "\ufeff" + table(ROWS, lineterminator="\r\n")),
         ("csv", "sep=;\n" + table(ROWS, delimiter=";")),
         ("csv", table([[], ["ID", " Text "], [], *ROWS[1:], ["", ""], []])),
         ("csv", table([[*row, ""] for row in ROWS]).rstrip("\n")),
@@ -115,7 +115,7 @@ def test_tables_in_any_dialect(input_format, text):
 
 @pytest.mark.parametrize(("input_format", "delimiter"), [("csv", ","), ("tsv", "\t")])
 def test_hard_strings_in_a_table(input_format, delimiter):
-    texts = [text.replace("\r", "") + ending for text in hard_strings(300) for ending in ("", '"')]
+    texts = [text + ending for text in hard_strings(300) for ending in ("", '"')]
     assert read(table([["text", "id"], *((text, 1) for text in texts)], delimiter=delimiter), input_format) == texts
 
 
@@ -138,7 +138,7 @@ def test_a_tsv_with_no_header_and_bare_quotes():
 
 
 def test_a_column_number_with_a_header():
-    with pytest.warns(tokcli.TokcliWarning, match="--header no"):
+    with pytest.warns(tokcli.TokcliWarning, match="header=False"):
         assert read(table([["n", "body"], *ROWS[1:]]), "csv", field="2") == TEXTS
     assert read(table(ROWS), "csv", field="2", header=False) == ["text", *TEXTS]
     assert read("en,fr\nyes,oui\n", "csv", field="2", header=True) == ["oui"]

@@ -125,7 +125,7 @@ def test_llmc_header(trained, tmp_path, dtype, magic, version):
     ids, data = [1, *hf(trained).encode(PROSE.read_text()).ids], (tmp_path / "a.bin").read_bytes()
     assert np.frombuffer(data, "<i4", 256).tolist() == [magic, version, len(ids)] + [0] * 253
     assert np.frombuffer(data, dtype, offset=1024).tolist() == ids
-    with pytest.raises(OutputError, match="--shard-tokens"):
+    with pytest.raises(OutputError, match="shard_tokens="):
         header("llmc", 1 << 31, 2)
 
 

@@ -25,8 +25,6 @@ from support import (
 )
 
 import tokcli
-from tokcli.cli.inspect import Inspect
-from tokcli.corpus.options import ReadOptions
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.text_counts import count_changed, count_text
 from tokcli.text.byte_alphabet import ALPHABET
@@ -119,7 +117,7 @@ def test_figures_do_not_depend_on_blocks_threads_or_backend(trained, tmp_path, m
     monkeypatch.setattr("tokcli.jobs.inspect.report.Inspection.add_profiles", lambda self: None)
     whole = figures("-j", 1)
     assert {corpus["loses_text"] for corpus in whole} == {True, False}
-    monkeypatch.setattr(Inspect, "read_options", lambda self, default: ReadOptions(unit=unit, block_size=90))
+    monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "90")
     assert figures("-j", 3) == whole
     with using_backend("python"):
         assert figures() == whole

@@ -14,8 +14,8 @@ from tokcli.formats import text_files
 
 @pytest.fixture
 def old(tmp_path):
-    (tmp_path / "out.json").write_text("old")
-    return tmp_path / "out.json"
+    (tmp_path / "out").write_text("old")
+    return tmp_path / "out"
 
 
 def visible(directory):
@@ -41,7 +41,7 @@ def test_a_killed_job_leaves_only_a_hidden_partial_file(old, trained):
     with subprocess.Popen([*TOKCLI, "encode", "-t", trained, "-o", old], stdin=subprocess.PIPE, bufsize=0) as process:
         process.stdin.write(PROSE.read_bytes() * 2000)
         process.send_signal(signal.SIGKILL)
-    assert visible(old.parent) == {"out.json": "old"}
+    assert visible(old.parent) == {"out": "old"}
     assert [path.suffix for path in old.parent.iterdir() if path != old] == [".partial"]
 
 

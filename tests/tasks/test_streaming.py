@@ -15,7 +15,7 @@ from tokcli.formats.loading import load_pipeline
 from tokcli.kernels import blocks, rows
 from tokcli.kernels import id_formatter as id_formatter
 
-pytestmark = pytest.mark.filterwarnings("ignore:(replaced|skipped|passed through) ")
+pytestmark = pytest.mark.filterwarnings("ignore:(replaced|skipped|passed through|.* does not look like text)")
 
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=120).map("".join)
 mostly_text = st.lists(st.sampled_from(FRAGMENTS).map(str.encode) | st.binary(max_size=4), max_size=120).map(b"".join)

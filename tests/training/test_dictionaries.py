@@ -76,7 +76,7 @@ def test_from_python(trained):
     assert tokenizer.encode("xqz") == tokenizer.encode_detailed("xqz").ids == [6, 1, 4]
     with pytest.raises(tokcli.UsageError, match="save each"):
         tokenizer.save("never.json")
-    with pytest.raises(tokcli.UsageError, match="--lowercase"):
+    with pytest.raises(tokcli.UsageError, match="lowercase=True"):
         tokcli.Trainer(dictionary_for=base, lowercase=True)
 
 

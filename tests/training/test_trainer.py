@@ -95,7 +95,7 @@ def test_max_words_keeps_the_commonest_and_says_so(tmp_path, backend):
 
 
 def test_max_words_repeats_however_the_input_arrives(monkeypatch):
-    monkeypatch.setattr(counting, "BLOCK_SIZE", 500)
+    monkeypatch.setattr(counting, "COUNTED_BLOCK_SIZE", 500)
     monkeypatch.setattr(counting, "BLOCKS_BETWEEN_DROPS", 3)
     rng = random.Random(0)
     data = "".join("".join(rng.choices("abcdef", k=3)) + rng.choice(" \n") for _ in range(5000)).encode()

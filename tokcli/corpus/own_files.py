@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from tokcli.storage import files
@@ -9,6 +10,7 @@ from tokcli.storage import files
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL = "manifest.journal"
 
+_NAME = rb'\{"name": ("(?:[^"\\]|\\.)*"), "bytes"'
 _MARKED_WITHIN = 1 << 24  # bytes. tokcli puts the mark first, but another program may have sorted the keys
 
 
@@ -36,7 +38,10 @@ def listed_names(path: str) -> set[str]:
     names: set[str] = set()
     try:
         with files.open_binary(path) as stream:
-            for entry in map(json.loads, stream if path.endswith(JOURNAL) else [stream.read()]):
+            for line in stream if path.endswith(JOURNAL) else [stream.read()]:
+                if path.endswith(JOURNAL):  # its last line may have been cut short
+                    names.update(map(json.loads, re.findall(_NAME, line)))
+                entry = json.loads(line)
                 shards = entry.get("shards", [entry])
                 names.update(entry.get("earlier_files", ()), (f["name"] for s in shards for f in s.get("files", ())))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

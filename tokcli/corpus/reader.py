@@ -19,7 +19,7 @@ from tokcli.corpus.sources import (
     HEAD_SIZE,
     LFS_MARK,
     Source,
-    is_binary,
+    is_far_from_text,
     refuse_lfs_pointer,
 )
 from tokcli.errors import InputError, warn
@@ -160,7 +160,7 @@ class Reader:
         if head.startswith(COUNTS_MARK):
             raise InputError(f"{source.name} holds word counts, not text; give them to train, as a file")
         expects_nul = self._options.encoding or "\0" in (self._options.separator or "")
-        if is_binary(head[:HEAD_SIZE]) and not expects_nul and kind not in COLUMNAR_SUFFIXES.values():
+        if is_far_from_text(head[:HEAD_SIZE]) and not expects_nul and kind not in COLUMNAR_SUFFIXES.values():
             warn(
                 f"{source.name} does not look like text, but is read as UTF-8; check the path, "
                 "or name its charset with --encoding utf-16-le, utf-16-be or utf-8"

@@ -117,6 +117,11 @@ def is_binary(head: bytes) -> bool:
     return head.startswith((b"%PDF-", COUNTS_MARK)) or (b"\0" in head and not head.startswith(WIDE_BOMS))
 
 
+def is_far_from_text(head: bytes) -> bool:
+    """A file that the user has named is given more credit than one in a directory, so a stray NUL is let pass."""
+    return is_binary(head) and (b"\0" not in head or head.count(0) > max(len(head) // 16, 3))
+
+
 def refuse_lfs_pointer(name: str, head: bytes) -> None:
     if head.startswith(LFS_MARK):
         raise InputError(f"{name} is a Git LFS pointer, not the data itself; run git lfs pull")

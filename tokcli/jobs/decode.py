@@ -67,6 +67,8 @@ def decode(settings: DecodeSettings, progress: Progress = no_progress) -> Decode
 
 def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     output, files = _checked_output(settings), _files(settings)
+    if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
+        warn_of_suffix(output, None)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
     if any(file.listing for file in files):
         from tokcli.formats.fingerprint import fingerprint
@@ -114,8 +116,6 @@ def _checked_output(settings: DecodeSettings) -> str:
         raise UsageError('there is no input; name its files, or "-" for stdin')
     if not (output := optional_path(settings.output)):
         raise UsageError('the text has no place to go; give -o a file, or "-" for stdout')
-    if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
-        warn_of_suffix(output, None)
     return output
 
 

@@ -53,6 +53,11 @@ class _Sample(NamedTuple):
         return max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
 
     @property
+    def splits_quotes(self) -> bool:
+        """Whether a cell that is quoted between commas has been taken apart."""
+        return any(re.search(',"|",', cell) for row in self.rows for cell in row.cells)
+
+    @property
     def regularity(self) -> tuple[bool, float, int]:
         width, count = self.usual_width
         return width > 1, count / max(len(self.rows), 1), width
@@ -164,7 +169,7 @@ def _by_number(samples: list[_Sample], number: int, name: str) -> _Sample:
     width = standard.usual_width[0]
     if not standard.is_valid or width < number:
         return best
-    rivals = [sample for sample in samples[1:] if sample.regularity[:2] > (True, 0.8)]
+    rivals = [sample for sample in samples[1:] if sample.regularity[:2] > (True, 0.8) and not sample.splits_quotes]
     rival = max(rivals, key=lambda sample: sample.regularity, default=None)
     if rival is None or (width > 1 and not rival.is_valid):
         return standard

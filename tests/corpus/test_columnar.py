@@ -1,0 +1,97 @@
+"""Parquet, Arrow, and the folders that datasets come in."""
+
+import datetime
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from in_memory import documents
+from support import call, optional_module
+
+import tokcli
+from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source
+
+TEXTS = ["the quick fox", "", "two\r\nlines", "猫"] * 50
+
+
+@pytest.mark.parametrize(
+    "kind", [pyarrow.string(), pyarrow.large_string(), pyarrow.string_view(), "dictionary"], ids=str
+)
+def test_arrow_is_read_like_parquet(kind, tmp_path):
+    column = pyarrow.array(TEXTS).dictionary_encode() if kind == "dictionary" else pyarrow.array(TEXTS, kind)
+    table = pyarrow.table({"id": range(len(TEXTS)), "text": column})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=30)
+    pyarrow.feather.write_feather(table, tmp_path / "b.feather", chunksize=70)
+    with pyarrow.ipc.new_stream(tmp_path / "c.arrow", table.schema) as stream:
+        stream.write_table(table.slice(0, 3))
+        stream.write_table(table.slice(3))
+    assert documents(tmp_path, block_size=100) == documents(tmp_path) == TEXTS * 3
+
+
+def test_a_folder_from_save_to_disk(tmp_path):
+    datasets = optional_module("datasets")
+    data = datasets.Dataset.from_dict({"text": TEXTS})
+    data.save_to_disk(tmp_path / "one", num_shards=3)
+    assert documents(tmp_path / "one") == TEXTS
+    datasets.DatasetDict(train=data, test=data).save_to_disk(tmp_path / "two")
+    with pytest.warns(tokcli.TokcliWarning, match="splits test, train"):
+        assert documents(tmp_path / "two") == TEXTS * 2
+
+
+def test_a_dataset_card_is_left_out_and_the_splits_are_named(trained, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "README.md").write_text("# A dataset\n")
+    for split in ("train", "test"):
+        pyarrow.parquet.write_table(pyarrow.table({"text": [split[1]]}), tmp_path / f"data/{split}-0.parquet")
+    command = ["encode", tmp_path, "-t", trained, "--format", "tokens", "-q"]
+    result = call(*command)
+    assert result.out == "e\nr\n"
+    assert f"left out {tmp_path}/README.md" in result.err
+    assert "splits test, train" in result.err
+    assert call(*command, "--glob", "**/train*", "--strict").out == "r\n"
+
+
+def test_a_readme_among_texts_is_a_text(tmp_path):
+    (tmp_path / "README.md").write_text("read me\n")
+    (tmp_path / "a.py").write_text("pass\n")
+    assert documents(tmp_path) == ["read me", "pass"]
+
+
+def test_a_damaged_page_is_an_error(tmp_path):
+    path, table = tmp_path / "a.parquet", pyarrow.table({"text": TEXTS})
+    pyarrow.parquet.write_table(table, path, compression="none", write_page_checksum=True, write_statistics=False)
+    path.write_bytes(path.read_bytes().replace(b"quick", b"quack"))
+    with pytest.raises(tokcli.InputError, match=r"a\.parquet: row 1: .*copy it again"):
+        documents(path)
+
+
+def test_only_the_needed_columns_are_read(tmp_path):
+    columns = {
+        "when": pyarrow.array([1 << 62, 0], pyarrow.timestamp("us")),
+        "day": [datetime.date(2020, 1, 1), None],
+        "blob": [b"\xff", None],
+        "tags": [["a"], []],
+        "text": ["a", "b"],
+        "meta": [{"title": "c", "raw": b"\xff"}, {"title": "d", "raw": b""}],
+        "pairs": pyarrow.array([[("en", "e")], [("de", "x"), ("en", "f")]], pyarrow.map_(*[pyarrow.string()] * 2)),
+    }
+    table = pyarrow.table(columns).append_column("tags", [[1, 2]])
+    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet")
+    found = [documents(path, field=field) for field in (None, "meta.title", "pairs.en")]
+    assert found == [["a", "b"], ["c", "d"], ["e", "f"]]
+
+
+@pytest.mark.parametrize("texts", [["x" * 400_000] * 300, ["short"] * 50_000 + [f"{n}" * 100_000 for n in range(300)]])
+def test_batches_are_bounded_by_their_decoded_bytes(texts, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path := tmp_path / "a.parquet", compression="zstd")
+    sizes, peak, before = [], 0, pyarrow.total_allocated_bytes()
+    for block in blocks_in(Reader(ReadOptions()).places([Source.of_file(str(path))])):
+        sizes.append(len(block.parse().documents.data))
+        peak = max(peak, pyarrow.total_allocated_bytes() - before)
+    assert sum(sizes) == sum(map(len, texts))
+    assert max(sizes) < 2 << 20
+    assert peak < max(sum(sizes) // 2, 1) or len(set(texts)) > 1  # distinct rows have to be held as their page is

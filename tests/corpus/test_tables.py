@@ -1,0 +1,114 @@
+"""A valid table is read by its standard, whatever its cells hold."""
+
+import csv
+import io
+import json
+import random
+import warnings
+
+import pyarrow
+import pyarrow.csv
+import pytest
+from in_memory import documents
+from support import using_backend
+
+import tokcli
+from tokcli.kernels.json_fields import records_end
+from tokcli.kernels.table_cells import cell_texts, rows_end
+
+PIECES = ["a", "word", " ", " ", ",", ";", "; ", "\t", "|", '"', '""', "\n", "\r\n", "\r", "é猫", "1", "2.5", "'", "\\"]
+
+
+def by_csv(rows, **dialect):
+    stream = io.StringIO()
+    csv.writer(stream, **dialect).writerows(rows)
+    return stream.getvalue().encode()
+
+
+def by_pyarrow(rows, names, delimiter):
+    stream, columns = io.BytesIO(), list(zip(*rows, strict=True))
+    options = pyarrow.csv.WriteOptions(include_header=names is not None, delimiter=delimiter)
+    pyarrow.csv.write_csv(pyarrow.table(columns, names=names or list(map(str, range(len(columns))))), stream, options)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.parametrize("writer", ["csv", "csv, all quoted", "pyarrow", "pyarrow, tabs"])
+def test_random_tables_come_back_or_are_refused_as_ambiguous(writer, by_name):
+    rng, refused, trials = random.Random(f"{writer} {by_name}"), 0, 400
+    for _ in range(trials):
+        width, pieces = rng.randint(1, 4), rng.sample(PIECES, rng.randint(1, 8))
+        rows = [
+            ["".join(rng.choices(pieces, k=rng.randint(0, 5))) for _ in range(width)] for _ in range(rng.randint(1, 9))
+        ]
+        column, names = rng.randrange(width), [f"name{at}" for at in range(width)] if by_name else None
+        if writer.startswith("csv"):
+            data = by_csv([names] * by_name + rows, quoting=csv.QUOTE_ALL if "all" in writer else csv.QUOTE_MINIMAL)
+        else:
+            data = by_pyarrow(rows, names, "\t" if "tabs" in writer else ",")
+        options = {"field": names[column]} if by_name else {"field": str(column + 1), "header": False}
+        options |= {"input_format": "tsv" if "tabs" in writer else "csv", "block_size": rng.choice([5, 1 << 20])}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* commas are taken")
+            try:
+                assert documents(data, **options) == [row[column] for row in rows], data
+            except tokcli.InputError as error:
+                refused += 1
+                assert "ambiguous" in str(error), data  # noqa: PT017
+    assert refused < trials / 20
+
+
+def test_another_delimiter_inside_quotes_is_text():
+    assert documents(b'1,"a; b; c"\n2,"d; e; f"\n', input_format="csv", field="2") == ["a; b; c", "d; e; f"]
+
+
+def test_a_quoted_line_end_is_kept():
+    assert documents(b'id,text\r\n1,"a\r\nb"\r\n', input_format="csv") == ["a\r\nb"]
+
+
+def test_the_delimiter_settles_an_ambiguous_table():
+    options = {"input_format": "csv", "field": "1", "header": False}
+    with pytest.raises(tokcli.InputError, match=r"ambiguous.*delimiter"):
+        documents(b"a;b\nc;d\n", **options)
+    assert documents(b"a;b\nc;d\n", delimiter=";", **options) == ["a", "c"]
+    assert documents(b"a;b\nc;d\n", delimiter=",", **options) == ["a;b", "c;d"]
+
+
+def test_the_table_kernels_equal_their_definitions():
+    rng, parts = (
+        random.Random(0),
+        [b"a", b"bc", b",", b",", b'"', b'""', b'"x,\n"', b"\n", b"\r\n", b"\r", b" ", b"\xff"],
+    )
+    samples = [b"".join(rng.choices(parts, k=rng.randint(0, 9))) for _ in range(6000)]
+
+    def results():
+        for data in samples:
+            found = cell_texts(data, ",", [1, 0], 2, 5)
+            cells = found and (list(found[0].texts()), list(found[1]))
+            yield rows_end(data, ",", False), rows_end(data, ",", True), cells
+
+    native = list(results())
+    assert sum(bool(cells and cells[0]) for *_, cells in native) > 100
+    with using_backend("python"):
+        assert list(results()) == native
+
+
+def test_the_json_kernels_equal_their_definitions():
+    rng = random.Random(0)
+
+    def outcome(data, size):
+        try:
+            return documents(data, input_format="json", block_size=size)
+        except tokcli.InputError as error:
+            return str(error)
+
+    for _ in range(400):
+        records = [{"n": [1, {"text": "]"}], "text": "".join(rng.choices([*PIECES, "]", "}"], k=4))} for _ in range(4)]
+        data = bytearray(json.dumps(records, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5).encode())
+        if is_damaged := rng.random() < 0.5:
+            data[rng.randrange(len(data))] = rng.choice(b'[]{},"\\ x')
+        data, size, end = bytes(data), rng.choice([9, 60, 1 << 20]), rng.randrange(len(data))
+        native = outcome(data, size), records_end(data[:end], False), records_end(data[1:end], True)
+        with using_backend("python"):
+            assert (outcome(data, size), records_end(data[:end], False), records_end(data[1:end], True)) == native
+        assert is_damaged or native[0] == [record["text"] for record in records]
