@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/kernels/src/*/*)
 
-.PHONY: setup setup-all demo test test-slow lint test-sanitized fuzz check-install check-unicode bench format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads fuzz check-install check-unicode bench format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -48,6 +48,9 @@ lint: setup
 
 test-sanitized: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh test
+
+test-threads: setup
+	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh threads
 
 fuzz: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)

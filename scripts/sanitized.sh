@@ -1,6 +1,7 @@
 #!/bin/sh
-# usage: sanitized.sh test | fuzz SECONDS
-# Builds the kernels with the address and undefined-behaviour sanitizers, apart from the usual build.
+# usage: sanitized.sh test | threads | fuzz SECONDS
+# This builds the kernels apart from the usual build, and runs them under sanitizers: `threads` under ThreadSanitizer,
+# and the others under the address and undefined-behaviour sanitizers.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -13,6 +14,10 @@ if [ "$1" = fuzz ]; then
     export CC=clang CXX=clang++
     flags="$flags -fsanitize=fuzzer-no-link -fno-sanitize=vptr,function"
     runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+elif [ "$1" = threads ]; then
+    # The sanitizer does not see a memcpy that the compiler has expanded in place.
+    flags="-O1 -g1 -fsanitize=thread -fno-builtin-memcpy"
+    runtime="$(c++ -print-file-name=libtsan.so) $(c++ -print-file-name=libstdc++.so)"
 else
     runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
 fi
@@ -22,6 +27,13 @@ rm -rf "$target"
 python -m pip install --quiet --no-deps --target "$target" . \
     -Ccmake.build-type=Debug -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
 kernels=$(ls "$target"/tokcli/kernels/_native*.so)
+
+if [ "$1" = threads ]; then
+    # The first report ends the run with status 66. GCC's runtime cannot map its memory among fully random addresses.
+    exec setarch "$(uname -m)" --addr-no-randomize env LD_PRELOAD="$runtime" TSAN_OPTIONS="halt_on_error=1 exitcode=66" \
+        TOKCLI_BACKEND=native python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
+        tests/kernels/test_threads.py
+fi
 
 # The interpreter leaks by design, and its own allocator would hide overruns of Python objects.
 export LD_PRELOAD="$runtime" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc

@@ -77,6 +77,11 @@ class EncoderPlan:
     def is_compiled(self) -> bool:
         return self.before_cache is not None and self.after_cache is not None and self.model is not None
 
+    @property
+    def cache_restarts(self) -> int:
+        """The word cache has been full at its largest size, and started again, this many times."""
+        return self._cache.restarts if self._cache else 0
+
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
         if self.before_cache is None or self.after_cache is None or self.model is None or self._cache is None:

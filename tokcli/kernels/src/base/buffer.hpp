@@ -42,7 +42,7 @@ class Buffer {
     if (count) std::memcpy(room(count), values, count * sizeof(T));
     size_ += count;
   }
-  // Quicker where there are few. It may read 32 bytes past them.
+  // This is quicker where there are few. It may read 32 bytes past them, so no other thread may be writing there.
   void append_few(const T* values, size_t count) {
     constexpr size_t kStep = 32 / sizeof(T);
     T* const out = room(count);

@@ -100,9 +100,13 @@ class Encoder {
         encode_mark(piece);
         continue;
       }
-      const auto row = filling.ids.empty() ? new_words_.ids(filling.new_word) : filling.ids;
+      if (!filling.ids.empty()) {
+        WordCache::append_found(filling.ids, ids);
+        continue;
+      }
+      const auto row = new_words_.ids(filling.new_word);
       ids.append_few(row.data(), row.size());
-      if (filling.ids.empty()) dropped += new_words_.dropped(filling.new_word);
+      dropped += new_words_.dropped(filling.new_word);
     }
     ids.append_few(done, usual_end_ - done);
   }

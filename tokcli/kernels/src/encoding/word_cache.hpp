@@ -55,6 +55,17 @@ class WordCache {
     return {};
   }
 
+  // This appends what `find` gave, four ids at a time. Another thread may be writing the next slot or record, so the
+  // last four overlap those before them. Fewer than four are in a slot, whose count fills the sixteen bytes.
+  static void append_found(std::span<const u32> found, Buffer<u32>& ids) {
+    constexpr size_t kStep = kInline + 1;
+    u32* const out = ids.room(found.size());
+    const size_t last = std::max(found.size(), kStep) - kStep;
+    for (size_t at = 0; at < last; at += kStep) std::memcpy(out + at, found.data() + at, kStep * sizeof(u32));
+    std::memcpy(out + last, found.data() + last, kStep * sizeof(u32));
+    ids.set_end(out + found.size());
+  }
+
   // Two threads may add the same word, which only wastes a slot. Only a long word's text is looked at.
   void add(WordKey key, std::string_view word, std::span<const u32> ids) {
     if (is_full()) return void(refused_.fetch_add(1, std::memory_order_relaxed));
@@ -131,9 +142,16 @@ class SharedCache {
     if (due <= slots && !table_->is_outgrown()) return table_;
     if (due >= kLarge) return_freed_memory();
     auto table = std::make_shared<WordCache>(due > slots ? due : std::min(slots * 2, kLargest));
-    if (slots < kLargest) table->add_all(*table_);
+    if (slots < kLargest) {
+      table->add_all(*table_);
+    } else {
+      ++restarts_;
+    }
     return table_ = table;
   }
+
+  // This counts the times that the largest table was full, and gave way to an empty one.
+  u64 restarts() const { return restarts_; }
 
  private:
   static constexpr u64 kFewBytes = 1 << 12, kManyBytes = 1 << 19;
@@ -141,7 +159,7 @@ class SharedCache {
   static constexpr size_t kLeast = 1 << 10, kMiddling = 1 << 16, kLarge = 1 << 20, kLargest = 1 << 21;
 
   std::shared_ptr<WordCache> table_ = std::make_shared<WordCache>(kLeast);
-  u64 bytes_seen_ = 0;
+  u64 bytes_seen_ = 0, restarts_ = 0;
 };
 
 }  // namespace tokcli

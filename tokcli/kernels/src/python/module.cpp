@@ -132,7 +132,7 @@ void run(Encoder& encoder, const Documents& documents, u64 first_number) {
 }
 
 void bind_encoder(nb::module_& m) {
-  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>());
+  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>()).def_prop_ro("restarts", &SharedCache::restarts);
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
            [](Encoder* self, const Stages& before_cache, const Stages& after_cache, std::shared_ptr<const Model> model,

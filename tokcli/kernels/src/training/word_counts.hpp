@@ -20,7 +20,10 @@ class WordCounts {
 
   size_t size() const {
     size_t words = 0;
-    for (const Shard& shard : shards_) words += shard.table.size();
+    for (const Shard& shard : shards_) {
+      const std::lock_guard locked(shard.lock);
+      words += shard.table.size();
+    }
     return words;
   }
 
@@ -32,7 +35,7 @@ class WordCounts {
     table.add(key, table.home(key), word, count);
   }
 
-  // The only function that several threads may be in at once.
+  // Several threads may be in this function and in `size` at once, and in no other.
   void add_all(const WordTable& from) {
     std::array<std::vector<const WordTable::Slot*>, kShards> dealt;
     from.for_each([&](const WordTable::Slot& slot) { dealt[shard_of(slot.key)].push_back(&slot); });
@@ -147,7 +150,7 @@ class WordCounts {
   static constexpr size_t kShards = 1 << kShardBits;
 
   struct Shard {
-    std::mutex lock;
+    mutable std::mutex lock;
     WordTable table{kShardBits};
   };
 
