@@ -9,8 +9,8 @@
 #endif
 
 // A function with this mark is compiled twice, and the loader takes the AVX2 one where the processor has that.
-// It must not throw.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
+// It must not throw. ThreadSanitizer crashes in the code that makes the choice.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12 && !defined(__SANITIZE_THREAD__)
 #define TOKCLI_WITH_AVX2 __attribute__((flatten, target_clones("arch=x86-64-v3", "default")))
 #else
 #define TOKCLI_WITH_AVX2

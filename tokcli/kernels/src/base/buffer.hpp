@@ -33,6 +33,8 @@ class Buffer {
     size_ = size;
   }
   void clear() { size_ = 0; }
+  // This gives the memory back too.
+  void release() { Buffer().swap(*this); }
 
   void push_back(T value) {
     *room(1) = value;

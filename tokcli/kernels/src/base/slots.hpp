@@ -30,6 +30,15 @@ inline void return_freed_memory() {
 #endif
 }
 
+// This gives the pages within the bytes back to the system. They read as zeros afterwards.
+inline void discard_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  constexpr size_t kPage = 1 << 16;  // No system has larger ones.
+  const size_t skipped = -reinterpret_cast<std::uintptr_t>(start) % kPage;
+  if (bytes >= skipped + kPage) madvise(static_cast<u8*>(start) + skipped, (bytes - skipped) & -kPage, MADV_DONTNEED);
+#endif
+}
+
 // Where a hash table's slots are: a power of two of them. Inner loops take a copy, which stays in registers.
 template <class T>
 class SlotView {
@@ -57,7 +66,10 @@ class Slots : public SlotView<T> {
     memory_ = std::calloc(rounded + alignment + kLine, 1);
     if (!memory_) throw std::bad_alloc();
     this->data_ = reinterpret_cast<T*>((reinterpret_cast<std::uintptr_t>(memory_) + alignment) & ~(alignment - 1));
-    if (alignment == kHugePage) prefer_huge_pages(this->data_, rounded);
+    if (alignment != kHugePage) return;
+    // Where calloc reuses memory it writes all of it, even the 2 MB that are there only for the alignment.
+    discard_pages(memory_, rounded + alignment);
+    prefer_huge_pages(this->data_, rounded);
   }
   Slots(const Slots&) = delete;
   Slots& operator=(const Slots&) = delete;

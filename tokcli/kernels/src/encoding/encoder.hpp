@@ -25,17 +25,29 @@ class Encoder {
     ids.clear();
     ends.clear();
     dropped = space_.dropped = 0;
+    space_.short_merges.clear();
+    pieces_since_poll_ = 0;
+    high_water_.note(documents.data.size());
     block_.load(documents);
-    run(before_cache_, block_);
-    if (space_.dropout.is_on()) return encode_with_dropout(first_number);
-    for (size_t first = 0; first < block_.pieces.size(); first += kTile) {
-      if (first % (kTile << 9) == kTile << 8) space_.poll();
-      const std::span<const Piece> tile(&block_.pieces[first], std::min(kTile, block_.pieces.size() - first));
-      take_usual(tile, table.slots());
-      find_unusual(table);
-      new_words_.encode(space_, table);
-      fill_holes();
+    if (!space_.dropout.is_on()) {
+      run(before_cache_, block_, [&](std::span<const Piece> pieces) { encode_cached(pieces, table); });
+      return;
     }
+    is_at_document_start_ = !documents.resumes;
+    run(before_cache_, block_, [&](std::span<const Piece> pieces) { encode_with_dropout(pieces, first_number); });
+    dropped = space_.dropped;
+  }
+
+  // The caller has taken the results of a block.
+  void finish_block() {
+    if (!high_water_.is_due()) return;
+    ids.release();
+    ends.release();
+    block_.release();
+    word_block_.release();
+    new_words_.release();
+    space_.release();
+    return_freed_memory();
   }
 
   u64 special_tokens() const { return block_.special_tokens; }
@@ -46,6 +58,8 @@ class Encoder {
 
  private:
   static constexpr size_t kTile = 2048;
+  // A longer word is encoded where it lies, since NewWords would copy its text and its ids.
+  static constexpr size_t kLongestGathered = 1 << 16;
 
   struct Hole {
     Piece piece;
@@ -56,6 +70,25 @@ class Encoder {
     std::span<const u32> ids;  // none for a new word
     u32 new_word;
   };
+
+  void encode_cached(std::span<const Piece> pieces, WordCache& table) {
+    for (size_t first = 0; first < pieces.size(); first += kTile) {
+      const auto tile = pieces.subspan(first, std::min(kTile, pieces.size() - first));
+      poll_after(tile.size());
+      take_usual(tile, table.slots());
+      find_unusual(table);
+      new_words_.encode(space_, table);
+      fill_holes();
+    }
+  }
+
+  // A poll waits for the interpreter lock, so a block of the usual size has none.
+  void poll_after(size_t pieces) {
+    pieces_since_poll_ += pieces;
+    if (pieces_since_poll_ < 4 * kPollMask) return;
+    pieces_since_poll_ = 0;
+    space_.poll();
+  }
 
   // A usual word is short, has few ids, and is at its first place in the table.
   TOKCLI_WITH_AVX2 void take_usual(std::span<const Piece> tile, SlotView<WordCache::Slot> slots) {
@@ -72,10 +105,13 @@ class Encoder {
     fillings_.resize(hole - holes_.data());
   }
 
+  // Marks look like very long pieces, so this leaves them out too.
+  static bool is_gathered(Piece piece) { return piece.size() <= kLongestGathered; }
+
   void find_unusual(const WordCache& table) {
     auto for_each_word = [&](auto visit) {
       for (size_t i = 0; i < fillings_.size(); ++i) {
-        if (const Piece piece = holes_[i].piece; piece.is_text()) visit(fillings_[i], block_.view(piece));
+        if (const Piece piece = holes_[i].piece; is_gathered(piece)) visit(fillings_[i], block_.view(piece));
       }
     };
     for_each_word([&](Filling& filling, std::string_view word) {
@@ -96,8 +132,9 @@ class Encoder {
       ids.append_few(done, place - done);
       done = place;
       const Filling& filling = fillings_[i];
-      if (!piece.is_text()) {
-        encode_mark(piece);
+      if (!is_gathered(piece)) {
+        encode_alone(piece);
+        dropped += std::exchange(space_.dropped, 0);
         continue;
       }
       if (!filling.ids.empty()) {
@@ -111,28 +148,33 @@ class Encoder {
     ids.append_few(done, usual_end_ - done);
   }
 
+  void encode_alone(Piece piece) {
+    if (!piece.is_text()) return encode_mark(piece);
+    refine(after_cache_, block_.view(piece), word_block_,
+           [&](std::string_view word) { model_->encode(bytes_of(word), bytes_of(word) + word.size(), ids, space_); });
+  }
+
   void encode_mark(Piece piece) {
     if (piece.end != Piece::kDocumentEnd) return ids.push_back(piece.token_id());
     if (ids.size() >= kNone) throw std::overflow_error("too many ids in a block");
     ends.push_back(static_cast<u32>(ids.size()));
   }
 
-  void encode_with_dropout(u64 number) {
-    auto encode = [&](std::string_view word) {
-      model_->encode(bytes_of(word), bytes_of(word) + word.size(), ids, space_);
-    };
-    Block word_block;
-    for (const Piece& piece : block_.pieces) {
-      if (((&piece - block_.pieces.begin() + 1) & kPollMask) == 0) space_.poll();
-      if (block_.starts_document(piece)) space_.dropout.begin_document(number + ends.size());
-      piece.is_text() ? refine(after_cache_, block_.view(piece), word_block, encode) : encode_mark(piece);
+  void encode_with_dropout(std::span<const Piece> pieces, u64 first_number) {
+    for (const Piece piece : pieces) {
+      poll_after(4);  // A word that no cache has takes several times as long.
+      if (is_at_document_start_) space_.dropout.begin_document(first_number + ends.size());
+      is_at_document_start_ = piece.end == Piece::kDocumentEnd;
+      encode_alone(piece);
     }
-    dropped = space_.dropped;
   }
 
   Stages before_cache_, after_cache_;
   std::shared_ptr<const Model> model_;
-  Block block_;
+  Block block_, word_block_;
+  HighWater high_water_;
+  size_t pieces_since_poll_ = 0;
+  bool is_at_document_start_ = false;
   ModelSpace space_;
   NewWords new_words_;
   std::array<u32, kTile * WordCache::kInline + Buffer<u32>::kSlack> usual_;

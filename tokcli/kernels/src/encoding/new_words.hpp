@@ -12,6 +12,10 @@ class NewWords {
       : after_cache_(std::move(after_cache)), model_(std::move(model)) {}
 
   void clear() { words_.clear(); }
+  void release() {
+    block_.release();
+    ids_.release();
+  }
 
   // The word's number. One that has just been added gets the same again, as a rule.
   u32 add(std::string_view text, WordKey key) {
@@ -27,7 +31,6 @@ class NewWords {
     for (const Word& word : words_) block_.add_word(word.text);
     run(after_cache_, block_);
     ids_.clear();
-    space.short_merges.clear();
     Word* word = words_.begin();
     for (const Piece& piece : block_.pieces) {
       if (piece.is_text()) {

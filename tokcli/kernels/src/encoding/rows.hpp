@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "base/utf8.hpp"
+#include "stages/block.hpp"
 
 namespace tokcli {
 
@@ -121,7 +121,7 @@ struct UnknownId : std::runtime_error {
   UnknownId() : std::runtime_error("an id with no text") {}
 };
 
-// Equal to kernels.id_formatter.PythonSpeller.
+// Equal to kernels.id_formatter.IdFormatter.
 class IdFormatter {
  public:
   // Tables for ids in the middle of a row, and for the first, the last and the only one.
@@ -141,20 +141,25 @@ class IdFormatter {
 
   void spell(Rows rows, std::string_view opening, std::string_view closing, bool has_first, bool has_last,
              Buffer<u8>& out) const {
-    require(std::has_single_bit(tables_.size()), "a table is missing");
-    const size_t places = ((has_first ? kFirst : 0) | (has_last ? kLast : 0)) & (tables_.size() - 1);
     rows.for_each([&](std::span<const u32> row) {
       out.append(bytes_of(opening), opening.size());
-      if (row.size() == 1 || (!places && !row.empty())) {
-        write(tables_[places], row, out);
-      } else if (!row.empty()) {
-        write(tables_[places & kFirst], row.first(1), out);
-        write(tables_[0], row.subspan(1, row.size() - 2), out);
-        write(tables_[places & kLast], row.last(1), out);
-      }
-      if (!row.empty()) out.set_end(out.end() - separator_.size());
+      write_row(row, has_first, has_last, out);
       out.append(bytes_of(closing), closing.size());
     });
+  }
+
+  // Each row's text goes through the stages before it is closed.
+  void spell_through(const Stages& stages, Rows rows, std::string_view closing, bool has_first, bool has_last,
+                     Buffer<u8>& out) const {
+    Block block;
+    rows.for_each([&](std::span<const u32> row) {
+      block.add_document([&](Buffer<u8>& text) { write_row(row, has_first, has_last, text); });
+    });
+    run(stages, block);
+    for (const Piece piece : block.pieces) {
+      const std::string_view text = piece.is_text() ? block.view(piece) : closing;
+      out.append(bytes_of(text), text.size());
+    }
   }
 
  private:
@@ -176,6 +181,20 @@ class IdFormatter {
       std::ranges::copy(text, entry.bytes.begin());
     }
     return entry;
+  }
+
+  void write_row(std::span<const u32> row, bool has_first, bool has_last, Buffer<u8>& out) const {
+    require(std::has_single_bit(tables_.size()), "a table is missing");
+    if (row.empty()) return;
+    const size_t places = ((has_first ? kFirst : 0) | (has_last ? kLast : 0)) & (tables_.size() - 1);
+    if (row.size() == 1 || !places) {
+      write(tables_[places], row, out);
+    } else {
+      write(tables_[places & kFirst], row.first(1), out);
+      write(tables_[0], row.subspan(1, row.size() - 2), out);
+      write(tables_[places & kLast], row.last(1), out);
+    }
+    out.set_end(out.end() - separator_.size());
   }
 
   void write(const std::vector<Entry>& table, std::span<const u32> ids, Buffer<u8>& text) const {

@@ -45,6 +45,14 @@ struct ModelSpace {
   std::vector<Link> links;
   std::vector<u64> queue, skipped;
   std::vector<PathEnd> best;
+
+  void release() {
+    short_merges.release();
+    links = std::vector<Link>();
+    queue = std::vector<u64>();
+    skipped = std::vector<u64>();
+    best = std::vector<PathEnd>();
+  }
 };
 
 class Model {

@@ -29,6 +29,13 @@ class ShortMerges {
     cells_.clear();
   }
 
+  void release() {
+    words_.release();
+    merging_.release();
+    cells_.release();
+    keys_.release();
+  }
+
   // It leaves kNone after each word's ids, in the room that its symbols had.
   void finish(u32* ids, const MergeRanks& ranks) {
     merging_.clear();

@@ -63,12 +63,32 @@ class Unigram : public Model {
         scores_(std::move(scores)),
         unk_score_(unk_score),
         is_single_precision_(is_single_precision) {
-    for (auto [piece, id] : pieces) require(id < scores_.size(), "a piece with no score");
+    for (auto [piece, id] : pieces) {
+      require(id < scores_.size(), "a piece with no score");
+      longest_ = std::max(longest_, piece.size());
+    }
   }
 
+  // SentencePiece has a whole text as one word. It is searched a stretch at a time, and only the total score is carried
+  // on, which decides how later sums are rounded.
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    is_single_precision_ ? find_best_paths<float>(word, end, space) : find_best_paths<double>(word, end, space);
-    const auto& best = space.best;
+    double total = 0;
+    for (size_t stretches = 1; word < end; ++stretches) {
+      if (stretches % (4 * kPollMask / kStretch) == 0) space.poll();
+      const u8* const stop = is_single_precision_ ? find_best_paths<float>(word, end, total, space)
+                                                  : find_best_paths<double>(word, end, total, space);
+      write_best_path(word, stop, space.best, ids);
+      total = space.best[stop - word].total;
+      word = stop;
+    }
+  }
+
+ private:
+  static constexpr double kResetTotal = 100000;
+  static constexpr size_t kStretch = 2048;
+
+  void write_best_path(const u8* word, const u8* end, const std::vector<ModelSpace::PathEnd>& best,
+                       Buffer<u32>& ids) const {
     size_t first = ids.size();
     // The path is followed from its end, so the ids are written backwards and then turned round.
     for (u32 stop = static_cast<u32>(end - word), start; stop > 0; stop = start) {
@@ -89,18 +109,23 @@ class Unigram : public Model {
     std::reverse(&ids[first], ids.end());
   }
 
- private:
-  static constexpr double kResetTotal = 100000;
-
+  // This returns the end of the word or, past kStretch bytes, a place that neither a piece nor a run of unknowns spans.
   template <class Total>
-  void find_best_paths(const u8* word, const u8* end, ModelSpace& space) const {
+  const u8* find_best_paths(const u8* word, const u8* end, double first_total, ModelSpace& space) const {
+    constexpr ModelSpace::PathEnd kUnreached{0.0, kNone, kNone};
     auto& best = space.best;
-    best.assign(end - word + 1, {0.0, kNone, kNone});
+    const size_t places = end - word + 1;
+    best.assign(std::min(places, kStretch + longest_), kUnreached);
+    best[0].total = first_total;
     size_t step = 0;
     const u8* reached = word;
     for (const u8* at = word; at < end;) {
       if ((++step & kPollMask) == 0) space.poll();
       const u32 start = static_cast<u32>(at - word);
+      if (start >= kStretch) [[unlikely]] {
+        if (reached == at && best[start].id != unk_id_) return at;
+        best.resize(std::min(places, start + longest_ + 1), kUnreached);
+      }
       if (const double offset = best[start].total; std::is_same_v<Total, float> && std::abs(offset) > kResetTotal) {
         for (auto i = start; i <= reached - word; ++i) best[i].total = static_cast<float>(best[i].total - offset);
       }
@@ -119,12 +144,14 @@ class Unigram : public Model {
       if (!is_known) offer(kNone, unk_score_, next);
       at = next;
     }
+    return end;
   }
 
   Trie trie_;
   std::vector<double> scores_;
   double unk_score_;
   bool is_single_precision_;
+  size_t longest_ = 4;  // The longest piece, or else character, has so many bytes.
 };
 
 }  // namespace tokcli

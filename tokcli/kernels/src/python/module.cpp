@@ -126,9 +126,14 @@ void bind_models(nb::module_& m) {
   });
 }
 
-void run(Encoder& encoder, const Documents& documents, u64 first_number) {
+// `results` makes Python's values of what the encoder holds.
+template <class Results>
+nb::tuple run(Encoder& encoder, const Documents& documents, u64 first_number, Results results) {
   const auto table = encoder.cache->table_for(documents.data.size());
   unlocked_if_large(documents.data.size(), [&] { encoder.encode(documents, first_number, *table); });
+  nb::tuple values = results();
+  encoder.finish_block();
+  return values;
 }
 
 void bind_encoder(nb::module_& m) {
@@ -144,14 +149,15 @@ void bind_encoder(nb::module_& m) {
            [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
               u64 first_number) {
              Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
-             run(self, documents, first_number);
-             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
+             return run(self, documents, first_number, [&] {
+               return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
+             });
            })
       .def("encode_text", [](Encoder& self, const nb::bytes& data) {
         u32 end = static_cast<u32>(data.size());
         Documents document{view_of(data), {&end, 1}, 0, false};
-        run(self, document, 0);
-        return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped);
+        return run(self, document, 0,
+                   [&] { return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped); });
       });
 }
 
@@ -238,6 +244,15 @@ void bind_rows(nb::module_& m) {
                views.push_back(text.is_none() ? std::nullopt : std::optional(view_of(nb::cast<nb::bytes>(text))));
              }
              self.add_table(views);
+           })
+      .def("spell_through",
+           [](const IdFormatter& self, const Stages& stages, const nb::bytes& ids, const nb::bytes& ends,
+              const nb::bytes& closing, bool has_first, bool has_last) {
+             Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+             std::string_view after = view_of(closing);
+             Buffer<u8> out;
+             unlocked_if_large(ids.size(), [&] { self.spell_through(stages, rows, after, has_first, has_last, out); });
+             return to_bytes(out);
            })
       .def("spell", [](const IdFormatter& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
                        const nb::bytes& closing, bool has_first, bool has_last) {

@@ -34,16 +34,23 @@ struct Documents {
 
 class Stage;
 
+// A sink takes the last stage's pieces in order, some at a time.
+using Sink = std::function<void(std::span<const Piece>)>;
+
 struct Block {
+  // A split writes the parts of so many bytes, and then offers them to the sink.
+  static constexpr u32 kWindow = 1 << 15;
+
   Buffer<u8> text;
   Buffer<Piece> pieces;
   bool resumes = false;
   u64 special_tokens = 0;
 
-  // Room for the stages to work in, kept from block to block.
+  // The stages work in this room, which is kept from block to block. A scanner may use `new_text` as it likes.
   Buffer<u8> new_text;
   Buffer<Piece> new_pieces;
-  Buffer<u8> outlooks, marks;
+  Buffer<u8> marks;
+  const Sink* sink = nullptr;  // It is set while the last stage runs.
   std::unordered_map<const Stage*, std::unordered_map<std::string, std::string>> rewritten;
 
   void load(const Documents& documents) {
@@ -58,6 +65,15 @@ struct Block {
     }
   }
 
+  void release() {
+    text.release();
+    new_text.release();
+    marks.release();
+    pieces.release();
+    new_pieces.release();
+    decltype(rewritten)().swap(rewritten);
+  }
+
   void load_word(std::string_view word) {
     load_text(word);
     pieces.push_back({0, static_cast<u32>(word.size())});
@@ -69,6 +85,16 @@ struct Block {
     const u32 begin = static_cast<u32>(text.size());
     text.append_few(bytes_of(word), word.size());
     pieces.push_back({begin, static_cast<u32>(text.size())});
+    pieces.push_back({0, Piece::kDocumentEnd});
+  }
+
+  // The document is what `write(text)` appends.
+  template <class Write>
+  void add_document(Write write) {
+    const size_t begin = text.size();
+    write(text);
+    check_size(text.size());
+    if (text.size() > begin) pieces.push_back({static_cast<u32>(begin), static_cast<u32>(text.size())});
     pieces.push_back({0, Piece::kDocumentEnd});
   }
 
@@ -93,6 +119,13 @@ struct Block {
       }
     }
     pieces.swap(new_pieces);
+  }
+
+  // A split calls this between windows. The words of a whole block would take four times the room of its text.
+  void offer_new_pieces() {
+    if (!sink || new_pieces.size() < kWindow / 8) return;
+    (*sink)({new_pieces.data(), new_pieces.size()});
+    new_pieces.clear();
   }
 
   // Calls `write(piece, new_text)` for each stretch of text, which becomes what was written.
@@ -129,7 +162,29 @@ struct Block {
     text.append(bytes_of(data), data.size());
     pieces.clear();
     special_tokens = 0;
+    sink = nullptr;
   }
+};
+
+// This says when a thread should give back the room that a large block has made it take.
+class HighWater {
+ public:
+  static constexpr size_t kUsual = 2 << 20, kHuge = 8 << 20;
+
+  void note(size_t block_size) {
+    latest_ = block_size;
+    largest_ = std::max(largest_, block_size);
+  }
+
+  // Taking room again costs page faults, so it is kept for a run of large blocks, though never for huge ones.
+  bool is_due() {
+    if (largest_ <= kUsual || (largest_ < kHuge && latest_ * 2 > largest_)) return false;
+    largest_ = 0;
+    return true;
+  }
+
+ private:
+  size_t latest_ = 0, largest_ = 0;
 };
 
 // Stages hold only tables, so threads share them.
@@ -143,6 +198,21 @@ using Stages = std::vector<std::shared_ptr<const Stage>>;
 
 inline void run(const Stages& stages, Block& block) {
   for (const auto& stage : stages) stage->run(block);
+}
+
+// The sink gets all the pieces, and `block.pieces` ends up with only the last of them.
+inline void run(const Stages& stages, Block& block, const Sink& sink) {
+  for (const auto& stage : stages) {
+    if (&stage == &stages.back()) block.sink = &sink;
+    stage->run(block);
+  }
+  block.sink = nullptr;
+  if (block.text.size() >= HighWater::kHuge) {
+    // The text may be one word, for which the model needs room in its turn.
+    block.new_text.release();
+    block.marks.release();
+  }
+  sink({block.pieces.data(), block.pieces.size()});
 }
 
 // Equal to pipeline.stages.Stages.refine.

@@ -63,7 +63,12 @@ class QuickSplit : public Stage {
   void run(Block& block) const override {
 #ifdef TOKCLI_AVX2
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && is_mostly_ascii(block.text)) {
-      return block.cut_each([&](Piece piece, Buffer<Piece>& words) { cut(block.text.data(), piece, words); });
+      return block.cut_each([&](Piece piece, Buffer<Piece>& words) {
+        while (piece.begin < piece.end) {
+          piece.begin = cut(block.text.data(), piece, words);
+          block.offer_new_pieces();
+        }
+      });
     }
 #endif
     general_->run(block);
@@ -114,9 +119,12 @@ class QuickSplit : public Stage {
     return starts & ~u64{0} >> std::countl_zero(solid | 1);
   }
 
-  TOKCLI_AVX2 __attribute__((flatten)) void cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
-    Piece* out = words.room(piece.size());
-    for (u32 begin = piece.begin; begin < piece.end;) {
+  // This writes the words of about Block::kWindow bytes, and returns where the next word begins.
+  TOKCLI_AVX2 __attribute__((flatten)) u32 cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
+    const u32 stop = std::min(piece.begin + Block::kWindow, piece.end);
+    Piece* out = words.room(stop - piece.begin + 64);
+    u32 begin = piece.begin;
+    while (begin < stop) {
       const u32 origin = begin;
       const u64 found = settled(text + origin, piece.end - origin);
       if (!found) {
@@ -135,6 +143,7 @@ class QuickSplit : public Stage {
       if (found & 1) out++->end = begin = piece.end;
     }
     words.set_end(out);
+    return begin;
   }
 #endif
 

@@ -21,13 +21,20 @@ class Scanner {
   // Calls `visit(part, is_gap)` for the parts of a piece that has been marked.
   template <class Visit>
   static void for_each_part(const u8* marks, Piece piece, Visit visit) {
-    u32 begin = piece.begin;
+    for_each_part_within(marks, piece, piece, visit);
+  }
+
+  // This visits only the parts of `rest` whose last byte is in the window, and returns where the next part begins.
+  template <class Visit>
+  static u32 for_each_part_within(const u8* marks, Piece rest, Piece window, Visit visit) {
+    u32 begin = rest.begin;
     auto part_before = [&](const u8* mark) {
       const u32 end = static_cast<u32>(mark - marks);
       visit(Piece{std::exchange(begin, end), end}, (mark[-1] & ~kCut) == kGap);
     };
-    for_each_top_bit(marks + piece.begin + 1, marks + piece.end, part_before);
-    part_before(marks + piece.end);
+    for_each_top_bit(marks + window.begin + 1, marks + std::min(window.end + 1, rest.end), part_before);
+    if (window.end == rest.end) part_before(marks + rest.end);
+    return begin;
   }
 };
 
@@ -64,8 +71,8 @@ class TwoWayScanner : public PatternScanner {
   void mark(Block& block) const override {
     const size_t size = block.text.size();
     block.marks.resize(size);
-    block.outlooks.resize(size);
-    u8 *const marks = block.marks.data(), *const outlooks = block.outlooks.data();
+    block.new_text.resize(size);
+    u8 *const marks = block.marks.data(), *const outlooks = block.new_text.data();
     const bool is_ascii = skip_ascii(block.text.begin(), block.text.end()) == block.text.end();
     const u8* const codes = is_ascii ? block.text.data() : write_codes(block, marks);
     // A long text is run as if it were one piece, and then mended from the edges of each.

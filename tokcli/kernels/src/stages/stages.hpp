@@ -15,17 +15,23 @@ class Split : public Stage {
 
   void run(Block& block) const override {
     scanner_->mark(block);
-    block.cut_each([&](Piece piece, Buffer<Piece>& pieces) {
-      pieces.set_end(write_parts(block.marks.data(), piece, kept_, pieces.room(piece.size())));
+    block.cut_each([&](Piece rest, Buffer<Piece>& pieces) {
+      for (u32 at = rest.begin; at < rest.end; at += Block::kWindow) {
+        const Piece window{at, std::min(at + Block::kWindow, rest.end)};
+        pieces.set_end(write_parts(block.marks.data(), rest, window, kept_, pieces.room(window.size())));
+        block.offer_new_pieces();
+      }
     });
   }
 
  private:
-  TOKCLI_WITH_AVX2 static Piece* write_parts(const u8* marks, Piece piece, std::array<bool, 2> kept, Piece* out) {
+  // The parts that end in the window are taken off `rest`.
+  TOKCLI_WITH_AVX2 static Piece* write_parts(const u8* marks, Piece& rest, Piece window, std::array<bool, 2> kept,
+                                             Piece* out) {
     if (kept[0] && kept[1]) {
-      Scanner::for_each_part(marks, piece, [&](Piece part, bool) { *out++ = part; });
+      rest.begin = Scanner::for_each_part_within(marks, rest, window, [&](Piece part, bool) { *out++ = part; });
     } else {
-      Scanner::for_each_part(marks, piece, [&](Piece part, bool is_gap) {
+      rest.begin = Scanner::for_each_part_within(marks, rest, window, [&](Piece part, bool is_gap) {
         *out = part;
         out += kept[is_gap];
       });
@@ -39,20 +45,26 @@ class Split : public Stage {
 
 class Replace : public Stage {
  public:
-  Replace(std::shared_ptr<const Scanner> scanner, std::string content)
-      : scanner_(std::move(scanner)), content_(std::move(content)) {}
+  Replace(std::shared_ptr<const Scanner> scanner, const std::string& content) : scanner_(std::move(scanner)) {
+    append(content_, content);
+  }
 
   void run(Block& block) const override {
     scanner_->mark(block);
     block.rewrite_each([&](Piece piece, Buffer<u8>& out) {
-      Scanner::for_each_part(block.marks.data(), piece,
-                             [&](Piece part, bool is_gap) { append(out, is_gap ? block.view(part) : content_); });
+      Scanner::for_each_part(block.marks.data(), piece, [&](Piece part, bool is_gap) {
+        if (is_gap) {
+          out.append_few(&block.text[part.begin], part.size());
+        } else {
+          out.append_few(content_.data(), content_.size());
+        }
+      });
     });
   }
 
  private:
   std::shared_ptr<const Scanner> scanner_;
-  std::string content_;
+  Buffer<u8> content_;
 };
 
 class Prefix : public Stage {

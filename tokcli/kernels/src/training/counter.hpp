@@ -12,14 +12,14 @@ class Counter {
       : before_cache_(std::move(before_cache)), totals_(std::move(totals)) {}
 
   void count(const Documents& documents, u64 weight) {
+    high_water_.note(documents.data.size());
     block_.load(documents);
-    run(before_cache_, block_);
-    for (size_t first = 0; first < block_.pieces.size(); first += kTile) {
-      const std::span<const Piece> tile(&block_.pieces[first], std::min(kTile, block_.pieces.size() - first));
-      if (recent_.size() >= kMostRecent) flush();
-      recent_.make_room(recent_.size() + tile.size());  // twice the need keeps most words at their first place
-      count_unusual(count_usual(tile, weight), weight);
-    }
+    run(before_cache_, block_, [&](std::span<const Piece> pieces) { count_pieces(pieces, weight); });
+    if (!high_water_.is_due()) return;
+    flush();
+    WordTable().swap(recent_);
+    block_.release();
+    return_freed_memory();
   }
 
   size_t held() const { return recent_.size(); }
@@ -30,7 +30,19 @@ class Counter {
   }
 
  private:
-  static constexpr size_t kTile = 1024, kMostRecent = 190'000;
+  static constexpr size_t kTile = 1024;
+  // The table then takes 3 MB, and its long words a quarter of one. With half as many, English is 8% slower to count.
+  static constexpr size_t kMostRecent = 70'000, kMostLongBytes = 1 << 18;
+
+  void count_pieces(std::span<const Piece> pieces, u64 weight) {
+    for (size_t first = 0; first < pieces.size(); first += kTile) {
+      const auto tile = pieces.subspan(first, std::min(kTile, pieces.size() - first));
+      if (recent_.size() >= kMostRecent || recent_.long_bytes() >= kMostLongBytes) flush();
+      // Twice the need keeps most words at their first place.
+      recent_.make_room(std::min(recent_.size(), kMostRecent - recent_.size()) + tile.size());
+      count_unusual(count_usual(tile, weight), weight);
+    }
+  }
 
   // A usual word is short and at its first place in the table. Returns the other pieces.
   TOKCLI_WITH_AVX2 std::span<const Piece> count_usual(std::span<const Piece> tile, u64 weight) {
@@ -56,6 +68,7 @@ class Counter {
   Stages before_cache_;
   std::shared_ptr<WordCounts> totals_;
   Block block_;
+  HighWater high_water_;
   WordTable recent_;
   std::array<Piece, kTile> unusual_;
 };

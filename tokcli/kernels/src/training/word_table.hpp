@@ -16,6 +16,7 @@ class WordTable {
   explicit WordTable(int shared_bits = 0) : shared_bits_(shared_bits) {}
 
   size_t size() const { return size_; }
+  size_t long_bytes() const { return long_words_.size(); }
   SlotView<Slot> slots() const { return slots_; }
 
   // Makes sure that `add` can take so many new words.
@@ -86,8 +87,11 @@ class WordTable {
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (Slot& slot : slots_) {
-      if (slot.key.high) visit(slot);
+    // No branch could foresee which slots are taken, so they are found as bits, sixteen at a time.
+    for (Slot* slots = slots_.begin(); slots < slots_.end(); slots += 16) {
+      u32 taken = 0;
+      for (int i = 0; i < 16; ++i) taken |= u32{slots[i].key.high != 0} << i;
+      for (; taken; taken &= taken - 1) visit(slots[std::countr_zero(taken)]);
     }
   }
 
