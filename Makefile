@@ -3,11 +3,20 @@ VENV ?= .venv
 FUZZ_SECONDS ?= 600
 BENCHMARKS ?= race scaling calls batches reports limits cluster
 BENCH := build/bench
+LOWEST := build/lowest
+# These run with the lowest versions: the help, the directories that transformers reads, and the use of `regex`.
+LOWEST_TESTS := \
+	tests/cli/test_cli_process.py \
+	tests/jobs/test_convert.py::test_a_version_2_file_becomes_usable_in_transformers \
+	tests/text/test_patterns.py \
+	tests/training/test_train_recipes.py
+# transformers 4.57 lower-cases XLM's text a character at a time, and so differs from version 5, which tokcli follows.
+LOWEST_LEFT_OUT := tests/training/test_train_recipes.py::test_exact_size_same_bytes_and_the_same_ids_everywhere[{'preset': 'xlm'}]
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/kernels/src/*/*)
 
-.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads fuzz check-install check-unicode bench format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest fuzz check-install check-unicode bench format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -51,6 +60,16 @@ test-sanitized: setup
 
 test-threads: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh threads
+
+# Every dependency is at its lower bound, beside transformers 4.57. The oldest wheels need PYTHON to be 3.11.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --group lowest --editable ".[parquet,xlm]"
+	$(LOWEST)/bin/python -m pip install --quiet --no-deps --target $(LOWEST)/tokenizers-1 "tokenizers>=1,<2"
+	$(LOWEST)/bin/python scripts/main_job.py native
+	$(LOWEST)/bin/python -m pytest --quiet -m "not slow" --deselect "$(LOWEST_LEFT_OUT)" $(LOWEST_TESTS)
 
 fuzz: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)

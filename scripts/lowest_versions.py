@@ -1,0 +1,13 @@
+"""Print pip constraints that hold each dependency, the extras' too, at the lowest version that pyproject.toml allows."""
+
+import sys
+import tomllib
+from itertools import chain
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).resolve().parent.parent / "pyproject.toml").read_text("utf-8"))["project"]
+for requirement in chain(project["dependencies"], *project["optional-dependencies"].values()):
+    versions, semicolon, marker = requirement.partition(";")
+    if ">=" not in versions:
+        sys.exit(f"{requirement} has no lower bound in pyproject.toml; give it one with >=")
+    print(versions.replace(">=", "==") + semicolon + marker)
