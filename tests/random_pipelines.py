@@ -1,5 +1,6 @@
 """Seeded, randomly assembled small tokenizers."""
 
+import contextlib
 import json
 import random
 
@@ -21,6 +22,48 @@ PATTERNS = [
     r"(?<=a)b",
 ]
 PATTERNS += [r"\s+(?!\S)|\s+| ?\p{L}+", r"\p{N}{1,3}+", r"a+?b", r"[0-9][0-9][0-9]", r".{1,3}"]
+
+
+UNUSUAL_FRAGMENTS = [*"aaabbé  \n1", "\r\n", "\u0301"]
+
+
+def unusual_pattern(rng):
+    """Make a pattern of the parts that no plain automaton has: lookaround, anchors, backreferences and the like."""
+    opened, closed = [0], []
+
+    def letter():
+        return rng.choice(["a", "a", "b", "é", " ", r"\s", r"\w", r"\d", "[ab]", "[^a]", "."])
+
+    def item(depth):
+        kind = rng.random()
+        if kind < 0.08:
+            return rng.choice([r"\b", r"\b", r"\B", "^", "$", r"\A", r"\z", r"\Z"])
+        if kind < 0.13:
+            return f"(?<{rng.choice('=!')}{letter()}{rng.choice(['', '', '+', '{2}', letter(), '|' + letter() * 2])})"
+        if kind < 0.28 and depth < 2:
+            return f"(?{rng.choice('=!')}{options(depth + 1)})"
+        if kind < 0.36 and depth < 2:
+            opened[0] = number = opened[0] + 1
+            atom = f"({letter()}{options(depth + 1)})"
+            closed.append(number)
+        elif kind < 0.42 and depth < 2:
+            atom = f"(?{rng.choice('::>')}{letter()}{rng.choice(['', '?', '*'])}{options(depth + 1)})"
+        elif kind < 0.55 and closed:
+            atom = rf"\k<{rng.choice(closed)}>"
+        else:
+            atom = rng.choice([r"\R", r"\X"]) if kind > 0.98 else letter()
+        return atom + rng.choice(["", "", "", "", "?", "*", "+", "{1,3}", "{2}", "+?", "*?", "++"])
+
+    def options(depth):
+        return "|".join("".join(item(depth) for _ in range(rng.randint(1, 3))) for _ in range(rng.choice([1, 1, 1, 2])))
+
+    while True:
+        opened[0], closed[:] = 0, []
+        source = options(0)
+        # Oniguruma refuses some of these, such as a repeated group that has an anchor as an alternative.
+        with contextlib.suppress(Exception):
+            tokenizers.Regex(source)
+            return source
 
 
 def pattern(rng):

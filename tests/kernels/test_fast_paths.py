@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hard_text import hard_string, hard_strings
+from random_pipelines import unusual_pattern
 from support import CODE, PROSE, hf, read_json, using_backend, write_json
 from test_patterns import USUAL, hf_words, random_pattern
 
@@ -57,10 +58,7 @@ def test_a_long_text_is_split_as_in_hf(source):
 def test_random_patterns_on_long_texts_with_bad_bytes():
     rng, tried = random.Random(2), Counter()
     for _ in range(150):
-        try:
-            pattern = Pattern.parse(random_pattern(rng) + rng.choice(["", "", "", "|a{130}"]))
-        except TokenizerError:
-            continue
+        pattern = Pattern.parse(random_pattern(rng) + rng.choice(["", "", "", "|a{130}"]))
         if pattern.automaton:
             tried[type(scanner(pattern.automaton))] += 1
             cut = Split(pattern, rng.choice(list(BEHAVIORS)), invert=rng.random() < 0.5)
@@ -68,6 +66,18 @@ def test_random_patterns_on_long_texts_with_bad_bytes():
             texts = list(map(to_text, data))
             assert kernel_words(cut, texts) == defined_words(cut, texts), pattern.source
     assert min(tried[native.TwoWayScanner], tried[native.PlainScanner]) > 10
+
+
+def test_random_lookaheads_on_long_texts_with_bad_bytes():
+    rng, tried = random.Random(3), 0
+    for _ in range(400):
+        pattern = Pattern.parse(unusual_pattern(rng))
+        split = Split(pattern, rng.choice(list(BEHAVIORS)), invert=rng.random() < 0.5)
+        if not pattern.automaton and lowering.lower_steps([split]):
+            tried += 1
+            texts = [to_text(to_bytes(runs(rng, "aabbé 1\n\udce2\udc80", size))) for size in (1, 5, 400)]
+            assert kernel_words(split, texts) == defined_words(split, texts), pattern.source
+    assert tried > 20
 
 
 @pytest.mark.parametrize("source", lowering._QUICK_SPLITS)

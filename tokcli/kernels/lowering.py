@@ -70,26 +70,27 @@ def _lower_step(step: Step) -> "native.Stage | None":
         return native.Strip(spaces, step.left, step.right)
     if isinstance(step, ByteLevel):
         return native.ByteLevel(list(ALPHABET))
-    if isinstance(step, Replace) and step.pattern.automaton:
-        return native.Replace(scanner(step.pattern.automaton), step.content)
+    if isinstance(step, Replace) and (finder := scanner(step.pattern.any_automaton)):
+        return native.Replace(finder, step.content)
     if isinstance(step, Split):
         return _lower_split(step, None)
     return _lower_split(step.after, step) if isinstance(step, VocabSplit) else None
 
 
-def _lower_split(cut: Split | None, vocab_split: VocabSplit | None) -> "native.Stage | None":
-    if cut is None:
+def _lower_split(split: Split | None, vocab_split: VocabSplit | None) -> "native.Stage | None":
+    if split is None:
         assert vocab_split
         return native.Split(_vocab_scanner(None, vocab_split), [True, True])
-    if not (automaton := cut.pattern.automaton):
+    if split.pattern.between_matches and not split.joined and GAP in split.kept:
+        split = Split(split.pattern.between_matches)  # The scanners know no empty matches.
+    if not (finder := scanner(split.pattern.any_automaton, split.joined)):
         return None
-    finder = scanner(automaton, cut.joined)
     general = native.Split(
-        _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in cut.kept for kind in (MATCH, GAP)]
+        _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in split.kept for kind in (MATCH, GAP)]
     )
-    style = _QUICK_SPLITS.get(cut.pattern.source or "")
+    style = _QUICK_SPLITS.get(split.pattern.source or "")
     # These patterns leave no gaps, so only what becomes of matches counts.
-    if style and MATCH in cut.kept and (MATCH, MATCH) not in cut.joined:
+    if style and (automaton := split.pattern.automaton) and MATCH in split.kept and (MATCH, MATCH) not in split.joined:
         return native.QuickSplit(general, plain_scanner(automaton), *style)
     return general
 

@@ -1,6 +1,7 @@
 """Documents to ids, with no template around them."""
 
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
 from functools import cached_property
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Encoded(NamedTuple):
 
 
 class UnencodableError(InputError):
-    """A word needs an unknown token that the model lacks."""
+    """A document cannot be encoded, as when a word needs an unknown token that the model lacks."""
 
     def __init__(self, message: str, document: int = 0) -> None:
         super().__init__(message)
@@ -117,25 +118,24 @@ class PythonEncoder(Encoder):
         )
 
     def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
-        rows: list[list[int]] = []
+        ids, ends = array("I"), array("I")
         special_tokens = dropped = 0
         for data in documents.texts():
             if self._dropout and not documents.resumes:
-                self._dropout.begin_document(first_number + len(rows))
-            row: list[int] = []
-            for word in self._stages.words(to_text(data), resumes=documents.resumes):
-                if word.token_id is not None:
-                    row.append(word.token_id)
-                    special_tokens += word.token_id in self._pipeline.special_ids
-                    continue
-                try:
-                    ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
-                except InputError as error:
-                    raise UnencodableError(str(error), len(rows)) from None
-                row += ids
-                dropped += lost
-            rows.append(row)
-        return Encoded(Rows.of(rows), special_tokens, dropped)
+                self._dropout.begin_document(first_number + len(ends))
+            try:
+                for word in self._stages.words(to_text(data), resumes=documents.resumes):
+                    if word.token_id is not None:
+                        ids.append(word.token_id)
+                        special_tokens += word.token_id in self._pipeline.special_ids
+                        continue
+                    word_ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
+                    ids.fromlist(word_ids)
+                    dropped += lost
+            except InputError as error:
+                raise UnencodableError(str(error), len(ends)) from None
+            ends.append(len(ids))
+        return Encoded(Rows(ids.tobytes(), ends.tobytes()), special_tokens, dropped)
 
     def _encode_word(self, word: str) -> tuple[list[int], int]:
         results = [self._run_model(piece) for piece in self._stages.refine(word)]

@@ -25,31 +25,36 @@ class Move(NamedTuple):
 class Automaton(NamedTuple):
     partition: Partition
     moves: list[list[Move]]  # by state, then by class; the last column is the end of the text
+    arrivals: list[frozenset[int]]  # Each class has the live states that it leads to.
 
     def move(self, state: int, char: str) -> Move:
         return self.moves[state][self.partition[ord(char)]]
 
-    def spans(self, classes: str) -> Iterator[tuple[int, int]]:
-        """The matches in a string of classes. An attempt that meets the trail of an earlier one fails as that did."""
-        columns = [*map(ord, classes), self.partition.size]
-        trail = [DEAD] * (len(columns) + 1)
-        start = 0
-        while start < len(classes):
-            state, at, end = START, start, start
-            while state != DEAD:
-                state, accepts = self.moves[state][columns[at]]
-                end, at = at if accepts else end, at + 1
-                state, trail[at] = DEAD if trail[at] == state else state, state or trail[at]
-            if end > start:
-                yield start, end
-            start = max(end, start + 1)
+    def spans(self, text: str, start: int) -> Iterator[tuple[int, int]]:
+        columns = [*map(ord, text[start:].translate(self.partition)), self.partition.size]
+        return matches_in(self.moves, columns, start)
 
-    def states_after(self, char: str) -> set[int]:
-        """Where an attempt that has just taken `char` can be, whatever came before."""
-        return {self.move(state, char).state for state in range(len(self.moves))} - {DEAD}
+    def states_after(self, char: str) -> frozenset[int]:
+        """Tell where an attempt that has just taken `char` can be, whatever came before."""
+        return self.arrivals[self.partition[ord(char)]]
 
 
-class _NeedsBacktrackingError(Exception):
+def matches_in(moves: list[list[Move]], columns: list[int], offset: int) -> Iterator[tuple[int, int]]:
+    """Yield the matches in a text, given its columns. An attempt that meets an earlier one's trail fails as that did."""
+    trail = [DEAD] * (len(columns) + 1)
+    start = 0
+    while start < len(columns) - 1:
+        state, at, end = START, start, start
+        while state != DEAD:
+            state, accepts = moves[state][columns[at]]
+            end, at = at if accepts else end, at + 1
+            state, trail[at] = DEAD if trail[at] == state else state, state or trail[at]
+        if end > start:
+            yield offset + start, offset + end
+        start = max(end, start + 1)
+
+
+class NeedsBacktrackingError(Exception):
     pass
 
 
@@ -60,19 +65,23 @@ class _Position(NamedTuple):
 
 
 def compile_automaton(tree: Tree, partition: Partition) -> Automaton | None:
-    """None where the pattern looks behind or far ahead, may match nothing, or is very large."""
+    """Return None where the pattern looks behind or far ahead, refers back, may match nothing, or is very large."""
     if partition.size > MAX_CLASSES or can_be_empty(tree):
         return None
     try:
-        return Automaton(partition, _Builder(partition).determinize(tree))
-    except _NeedsBacktrackingError:
+        moves = Builder(partition, partition.size).determinize(tree)
+    except NeedsBacktrackingError:
         return None
+    arrivals = [frozenset(move.state for move in column) - {DEAD} for column in zip(*moves, strict=True)]
+    return Automaton(partition, moves, arrivals)
 
 
-class _Builder:
-    def __init__(self, partition: Partition) -> None:
+class Builder:
+    def __init__(self, partition: Partition, columns: int) -> None:
+        """The automaton has so many columns, and then one for the end of the text. Here each is a class."""
         self._partition = partition
-        self._anything = (2 << partition.size) - 1
+        self._columns = columns
+        self._anything = (2 << columns) - 1
         self._positions = [_Position(self._anything, False, [])]
 
     def determinize(self, tree: Tree) -> list[list[Move]]:
@@ -81,9 +90,9 @@ class _Builder:
         moves, work = [], 0
         for state in states:
             choices = self._choices(state)
-            work += len(choices) * self._partition.size + len(self._positions)
+            work += len(choices) * self._columns + len(self._positions)
             row = []
-            for column in range(self._partition.size + 1):
+            for column in range(self._columns + 1):
                 targets, accepts = _targets(choices, column)
                 if targets not in numbers:
                     numbers[targets] = len(states)
@@ -91,7 +100,7 @@ class _Builder:
                 row.append(Move(numbers[targets], accepts))
             moves.append(row)
             if len(states) > MAX_STATES or work > MAX_WORK:
-                raise _NeedsBacktrackingError
+                raise NeedsBacktrackingError
         return moves
 
     def _choices(self, state: tuple[int, ...]) -> list[tuple[int, int | None]]:
@@ -114,7 +123,7 @@ class _Builder:
 
     def _new(self, following: list[int], classes: int | None = None, *, consumes: bool = False) -> int:
         if len(self._positions) > MAX_POSITIONS:
-            raise _NeedsBacktrackingError
+            raise NeedsBacktrackingError
         self._positions.append(_Position(self._anything if classes is None else classes, consumes, following))
         return len(self._positions) - 1
 
@@ -131,19 +140,23 @@ class _Builder:
             return following
         if isinstance(tree, Repeat):
             return self._add_repeat(tree, following, following)
-        return self._add_possessive(tree, following)
+        if isinstance(tree, Atomic):
+            return self._add_possessive(tree, following)
+        raise NeedsBacktrackingError
 
     def _add_possessive(self, tree: Atomic, following: int) -> int:
         """A possessive repeat of one class stops early only before a character outside the class."""
         repeat = tree.item
         if not (isinstance(repeat, Repeat) and isinstance(repeat.item, Chars)) or repeat.lazy:
-            raise _NeedsBacktrackingError
+            raise NeedsBacktrackingError
         return self._add_repeat(repeat, following, self._add(Look(repeat.item, negated=True), following))
 
     def _add_repeat(self, repeat: Repeat, following: int, early_exit: int) -> int:
         def choice(again: int) -> list[int]:
             return [early_exit, again] if repeat.lazy else [again, early_exit]
 
+        if repeat.most != 1 and can_be_empty(repeat.item):
+            raise NeedsBacktrackingError  # An empty round ends the repeat, which positions cannot tell.
         if repeat.most is None:
             following = self._new([])
             self._positions[following].following.extend(choice(self._add(repeat.item, following)))
@@ -166,7 +179,7 @@ class _Builder:
             for item in tree.items:
                 classes |= self._next_classes(item)
             return classes
-        raise _NeedsBacktrackingError
+        raise NeedsBacktrackingError
 
 
 def _targets(choices: list[tuple[int, int | None]], column: int) -> tuple[tuple[int, ...], bool]:

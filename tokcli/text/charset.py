@@ -95,3 +95,22 @@ class Partition(dict[int, int]):
     def __missing__(self, code_point: int) -> int:
         number = self[code_point] = self.classes[bisect_right(self.starts, code_point) - 1]
         return number
+
+
+class Renumbering(dict[int, int]):
+    """This gives the code points new numbers, one each, so that every class of a partition is a single range."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._starts = partition.starts
+        self._shifts = [0] * len(self._starts)
+        self.ranges: dict[int, tuple[int, int]] = {}  # Each class has its first number and its last.
+        ends, taken = [*self._starts[1:], CODE_POINTS], 0
+        for index in sorted(range(len(ends)), key=partition.classes.__getitem__):
+            number, first = partition.classes[index], taken
+            self._shifts[index] = first - self._starts[index]
+            taken += ends[index] - self._starts[index]
+            self.ranges[number] = self.ranges.get(number, (first,))[0], taken - 1
+
+    def __missing__(self, code_point: int) -> int:
+        number = self[code_point] = code_point + self._shifts[bisect_right(self._starts, code_point) - 1]
+        return number

@@ -8,13 +8,6 @@ from tokcli.text.charset import CharSet
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_tree import Chars, Concat, Either, Repeat, Tree
 
-_ZERO_WIDTH_JOINER = CharSet.of("\u200d")
-_LEADING_JAMO = CharSet.of_ranges([(0x1100, 0x115F), (0xA960, 0xA97C)])
-_VOWEL_JAMO = CharSet.of_ranges([(0x1160, 0x11A7), (0xD7B0, 0xD7C6), (0x16D63, 0x16D63), (0x16D67, 0x16D6A)])
-_TRAILING_JAMO = CharSet.of_ranges([(0x11A8, 0x11FF), (0xD7CB, 0xD7FB)])
-_SYLLABLES = CharSet.of_ranges([(0xAC00, 0xD7A3)])
-_REGIONAL_INDICATORS = CharSet.of_ranges([(0x1F1E6, 0x1F1FF)])
-
 
 def graphemes(text: str) -> Iterator[tuple[int, int]]:
     return _grapheme().spans(text)
@@ -22,13 +15,13 @@ def graphemes(text: str) -> Iterator[tuple[int, int]]:
 
 def joiners() -> CharSet:
     """Characters that may belong to the grapheme before them."""
-    return unicode.chars("grapheme_extend") | _VOWEL_JAMO | _TRAILING_JAMO | _REGIONAL_INDICATORS
+    return unicode.chars("grapheme_extend") | unicode.VOWEL_JAMO | unicode.TRAILING_JAMO | unicode.REGIONAL_INDICATORS
 
 
 def leaders() -> CharSet:
     """Characters that may draw the next character that is not a joiner into their grapheme."""
     linking = unicode.chars("grapheme_prepend") | unicode.chars("grapheme_linker")
-    return linking | _ZERO_WIDTH_JOINER | _LEADING_JAMO | CharSet.of("\r")
+    return linking | unicode.ZERO_WIDTH_JOINER | unicode.LEADING_JAMO | CharSet.of("\r")
 
 
 @cache
@@ -42,19 +35,19 @@ def _grapheme() -> Pattern:
     def any_number(item: Tree) -> Repeat:
         return Repeat(item, 0, None)
 
-    leading, vowel, trailing = Chars(_LEADING_JAMO), Chars(_VOWEL_JAMO), Chars(_TRAILING_JAMO)
-    open_syllables = CharSet.of(map(chr, range(0xAC00, 0xD7A4, 28)))
-    vowels = sequence(Chars(open_syllables | _VOWEL_JAMO), any_number(vowel))
-    nucleus = Either((vowels, Chars(_SYLLABLES - open_syllables)))
+    leading, vowel, trailing = Chars(unicode.LEADING_JAMO), Chars(unicode.VOWEL_JAMO), Chars(unicode.TRAILING_JAMO)
+    open_syllables = unicode.open_syllables()
+    vowels = sequence(Chars(open_syllables | unicode.VOWEL_JAMO), any_number(vowel))
+    nucleus = Either((vowels, Chars(unicode.SYLLABLES - open_syllables)))
     pictograph, consonant, linker = named("pictograph"), named("consonant"), named("linker")
-    emoji_link = sequence(any_number(named("pictograph_extend")), Chars(_ZERO_WIDTH_JOINER), pictograph)
+    emoji_link = sequence(any_number(named("pictograph_extend")), Chars(unicode.ZERO_WIDTH_JOINER), pictograph)
     filler = named("conjunct_extend")
     conjunct_link = sequence(any_number(Chars(filler.chars - linker.chars)), linker, any_number(filler), consonant)
     core = (
         sequence(any_number(leading), nucleus, any_number(trailing)),
         Repeat(leading, 1, None),
         Repeat(trailing, 1, None),
-        Repeat(Chars(_REGIONAL_INDICATORS), 2, 2),
+        Repeat(Chars(unicode.REGIONAL_INDICATORS), 2, 2),
         sequence(pictograph, any_number(emoji_link)),
         sequence(consonant, any_number(conjunct_link)),
         Chars(~named("control").chars),

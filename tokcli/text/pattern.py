@@ -1,30 +1,32 @@
-"""Patterns that match as Oniguruma's do, on our own Unicode tables.
+"""Patterns that match as Oniguruma's do, on our own Unicode tables."""
 
-Text is translated to character classes and matched by `re` over that small alphabet. That is quicker
-than sets of a thousand ranges, and leaves `re` no Unicode question to answer.
-"""
-
-import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
-from tokcli.errors import TokenizerError, quote
+from tokcli.errors import InputError, TokenizerError, plural, quote
 from tokcli.text.automaton import Automaton, compile_automaton
-from tokcli.text.charset import CharSet, Partition
+from tokcli.text.charset import EVERYTHING, CharSet, Partition
+from tokcli.text.pattern_shorthands import TEXT_END, TEXT_START
 from tokcli.text.pattern_syntax import Parser
 from tokcli.text.pattern_tree import (
-    Atomic,
     Chars,
     Concat,
-    Either,
+    Look,
     Repeat,
     Tree,
     backtracking_degree,
-    can_be_empty,
     char_sets,
+    unrolled_size,
 )
 
+if TYPE_CHECKING:
+    from tokcli.text.backtracking import Backtracker
+    from tokcli.text.lookahead import LookaheadAutomaton
+    from tokcli.text.pattern_reach import Reach
+
 MAX_BACKTRACKING_DEGREE = 3
+MAX_UNROLLED_SIZE = 1_000_000  # `regex` compiles a copy of a repeat's item for each time that it must match.
 
 
 class Pattern:
@@ -32,8 +34,8 @@ class Pattern:
         self.source: str | None = None
         self._tree = tree
         self._partition = Partition(list(dict.fromkeys(char_sets(tree))))
-        self._can_be_empty = can_be_empty(tree)
-        self._may_backtrack = True
+        items = tree.items if isinstance(tree, Concat) and tree.items else (tree,)
+        self.matches_only_at_start, self.matches_only_at_end = items[0] is TEXT_START, items[-1] is TEXT_END
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -41,20 +43,11 @@ class Pattern:
         tree = Parser(source).parse()
         pattern = Pattern(tree)
         pattern.source = source
-        pattern._may_backtrack = backtracking_degree(tree) <= MAX_BACKTRACKING_DEGREE
-        if not pattern._may_backtrack and not pattern.automaton:
+        if unrolled_size(tree) > MAX_UNROLLED_SIZE:
             raise TokenizerError(
-                f"the pattern {quote(source)} is over the limit on a pattern's cost: it nests or chains repeats, and "
-                "cannot be compiled to a table; simplify it"
+                f"the pattern {quote(source)} is over the limit of {MAX_UNROLLED_SIZE:,} items with its counted "
+                "repeats written out; give them lower counts"
             )
-        try:
-            if "(?<" in source:
-                pattern.spans("")  # `re` is the one to know whether a lookbehind has a fixed width
-        except re.error:
-            raise TokenizerError(
-                f"the pattern {quote(source)} looks behind by a varying length, "
-                "which tokcli cannot run exactly; give each alternative one length"
-            ) from None
         return pattern
 
     @staticmethod
@@ -65,44 +58,44 @@ class Pattern:
     def automaton(self) -> Automaton | None:
         return compile_automaton(self._tree, self._partition)
 
-    def spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """Where each match starts and ends."""
-        classes = text.translate(self._partition)
-        if not self._may_backtrack and self.automaton:
-            return self.automaton.spans(classes)
-        if self._can_be_empty:
-            return _spans_with_empty_matches(self._regex, classes)
-        return map(re.Match.span, self._regex.finditer(classes))
+    @cached_property
+    def any_automaton(self) -> "Automaton | LookaheadAutomaton | None":
+        """This is the pattern's automaton, or else one that also reads the text backwards, to look far ahead."""
+        if self.automaton:
+            return self.automaton
+        from tokcli.text.lookahead import compile_with_lookahead
+
+        return compile_with_lookahead(self._tree)
 
     @cached_property
-    def _regex(self) -> re.Pattern[str]:
-        return re.compile(self._spell(self._tree))
+    def between_matches(self) -> "Pattern | None":
+        """Where the pattern is nothing but a lookahead, this one matches the stretches between its empty matches."""
+        if not isinstance(self._tree, Look) or self._tree.behind:
+            return None
+        elsewhere = Concat((self._tree._replace(negated=not self._tree.negated), Chars(EVERYTHING)))
+        return Pattern(Concat((Chars(EVERYTHING), Repeat(elsewhere, 0, None))))
 
-    def _spell(self, tree: Tree) -> str:
-        if isinstance(tree, Chars):
-            members = "".join(f"\\U{number:08x}" for number in sorted(self._partition.members[tree.chars]))
-            return f"[{members}]" if members else r"[^\s\S]"
-        if isinstance(tree, Concat):
-            return "".join(map(self._spell, tree.items))
-        if isinstance(tree, Either):
-            return f"(?:{'|'.join(map(self._spell, tree.items))})"
-        if isinstance(tree, Repeat):
-            counts = f"{tree.least},{'' if tree.most is None else tree.most}"
-            return f"(?:{self._spell(tree.item)}){{{counts}}}{'?' * tree.lazy}"
-        if isinstance(tree, Atomic):
-            return f"(?>{self._spell(tree.item)})"
-        # `re` wants one width for a lookbehind, so each alternative gets its own.
-        options = tree.item.items if tree.behind and isinstance(tree.item, Either) else (tree.item,)
-        looks = "|".join(f"(?{'<' * tree.behind}={self._spell(option)})" for option in options)
-        return f"(?!{looks})" if tree.negated else f"(?:{looks})"
+    @cached_property
+    def reach(self) -> "Reach":
+        from tokcli.text.pattern_reach import Reach
 
+        return Reach(self._tree, self._partition)
 
-def _spans_with_empty_matches(regex: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
-    """Unlike `re`, Oniguruma moves on by a character when an empty match touches the one before."""
-    position, last_end = 0, -1
-    while position <= len(text) and (match := regex.search(text, position)):
-        if match.start() == match.end() == last_end:
-            position += 1
-        else:
-            position = last_end = match.end()
-            yield match.span()
+    def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
+        """Yield where each match starts and ends. The text before `start` is only looked behind at."""
+        try:
+            yield from self._engine.spans(text, start)
+        except (TimeoutError, MemoryError):
+            raise InputError(
+                f"the pattern {quote(self.source)} is over its limit of time or memory on a text of "
+                f"{plural(len(text), 'character')} that begins {quote(text[:40])}; simplify the pattern's repeats"
+            ) from None
+
+    @cached_property
+    def _engine(self) -> "Automaton | LookaheadAutomaton | Backtracker":
+        """Automata take linear time, but `re` is quicker on the usual patterns, and on those that tokcli builds."""
+        from tokcli.text.backtracking import Backtracker
+
+        if self.source is None or (backtracking_degree(self._tree) <= MAX_BACKTRACKING_DEGREE and self.automaton):
+            return Backtracker(self._tree, self._partition, is_timed=False)
+        return self.any_automaton or Backtracker(self._tree, self._partition, is_timed=True)

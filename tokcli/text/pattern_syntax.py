@@ -9,20 +9,39 @@ from typing import NoReturn
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.text import unicode
-from tokcli.text.charset import CODE_POINTS, EVERYTHING, NOTHING, CharSet
-from tokcli.text.pattern_tree import Atomic, Chars, Concat, Either, Look, Repeat, Tree, can_be_empty
+from tokcli.text.charset import CODE_POINTS, EVERYTHING, CharSet
+from tokcli.text.pattern_shorthands import (
+    LAST_LINE_END,
+    LINE_BREAK,
+    LINE_END,
+    LINE_START,
+    NEWLINE,
+    TEXT_END,
+    TEXT_START,
+    grapheme,
+    word_boundary,
+)
+from tokcli.text.pattern_tree import (
+    Atomic,
+    Backreference,
+    Chars,
+    Concat,
+    Either,
+    Group,
+    Look,
+    Repeat,
+    Tree,
+    can_be_empty,
+    char_sets,
+)
 
 MAX_LENGTH = 20_000
 MAX_NESTING = 50
 MAX_REPEAT = 100_000
 
-_NEWLINE = CharSet.of("\n")
-_TEXT_START = Look(Chars(EVERYTHING), behind=True, negated=True)
-_TEXT_END = Look(Chars(EVERYTHING), negated=True)
-_LINE_START = Either((_TEXT_START, Concat((Look(Chars(_NEWLINE), behind=True), Look(Chars(EVERYTHING))))))
-_LINE_END = Look(Chars(~_NEWLINE), negated=True)
-_ANCHORS = {"A": _TEXT_START, "z": _TEXT_END, "Z": Look(Concat((Repeat(Chars(_NEWLINE), 0, 1), _TEXT_END)))}
+_ANCHORS = {"A": TEXT_START, "z": TEXT_END, "Z": LAST_LINE_END}
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v", "a": "\a", "e": "\x1b"}
+_COMMENT = r"\(\?#(?:[^)\\]|\\[\s\S])*\)"
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -30,13 +49,19 @@ class Parser:
     def __init__(self, source: str, *, fancy: bool = False) -> None:
         self._source = source
         self._fancy = fancy
-        self._at = 0
-        self._depth = 0
-        self._ignore_case = False
-        self._dot_matches_all = False
-        self._respellings: list[tuple[int, int, str]] = []
+        self._referenced: set[int] = set()
 
     def parse(self) -> Tree:
+        tree = self._read()
+        # Only after one reading is it known which groups have to capture.
+        return self._read() if self._referenced else tree
+
+    def _read(self) -> Tree:
+        self._at = self._depth = 0
+        self._ignore_case = self._dot_matches_all = self._ignore_spaces = False
+        self._respellings: list[tuple[int, int, str]] = []
+        self._groups: list[tuple[str | None, Tree | None]] = []  # Each has its name, and its tree once it is closed.
+        self._is_behind = False
         if len(self._source) > MAX_LENGTH:
             self._refuse(f"a length over the limit of {MAX_LENGTH:,}")
         tree = self._alternatives()
@@ -91,6 +116,7 @@ class Parser:
 
     def _sequence(self) -> Tree:
         items: list[Tree] = []
+        self._skip_comments()
         while self._at < len(self._source) and self._source[self._at] not in "|)":
             atom_start = self._at
             items.append(self._repeats(self._atom(), atom_start))
@@ -108,10 +134,11 @@ class Parser:
 
     def _repeats(self, item: Tree, start: int) -> Tree:
         depth = self._depth
+        self._skip_comments()
         while found := self._take_match(r"[*+?]|\{(?=,?[0-9])([0-9]{0,9})(,?)([0-9]{0,9})\}"):
             self._descend()
             least, most = _COUNTS.get(found[0]) or self._interval(*found.groups())
-            if most != 1 and can_be_empty(item):
+            if self._fancy and most != 1 and can_be_empty(item):
                 self._refuse("a repeat of something that may be empty")
             # To Oniguruma, x{2}? and x{1,3}+ are repeats of repeats.
             exact = found[0] not in _COUNTS and not found[2]
@@ -126,8 +153,15 @@ class Parser:
                     self._respell_from(self._at - 1, ")")
             else:
                 item = Repeat(item, least, most)
+            self._skip_comments()
         self._depth = depth
         return item
+
+    def _skip_comments(self) -> None:
+        if self._ignore_spaces:
+            self._take_match(rf"(?:[ \t\n\r\f]|#.*|{_COMMENT})*")
+        elif not self._fancy and self._source.startswith("(?#", self._at):
+            self._take_match(f"(?:{_COMMENT})*")
 
     def _interval(self, first: str, comma: str, last: str) -> tuple[int, int | None]:
         least = int(first or 0)
@@ -144,12 +178,12 @@ class Parser:
         if char == "[":
             return Chars(self._bracket(outermost=True))
         if char == ".":
-            return Chars(EVERYTHING if self._dot_matches_all else ~_NEWLINE)
+            return Chars(EVERYTHING if self._dot_matches_all else ~NEWLINE)
         if char in "^$" and self._fancy:
             self._respell_from(start, r"\A" if char == "^" else r"\z")
-            return _TEXT_START if char == "^" else _TEXT_END
+            return TEXT_START if char == "^" else TEXT_END
         if char in "^$":
-            return _LINE_START if char == "^" else _LINE_END
+            return LINE_START if char == "^" else LINE_END
         if char in _COUNTS:
             self._refuse(f"a {char} with nothing to repeat")
         if char != "\\":
@@ -157,7 +191,14 @@ class Parser:
         if anchor := self._take_match("[AzZ]" if not self._fancy else "[Az]"):
             return _ANCHORS[anchor[0]]
         if not self._fancy and (boundary := self._take_match("[bB]")):
-            return _word_boundary(negated=boundary[0] == "B")
+            return word_boundary(negated=boundary[0] == "B")
+        if not self._fancy and self._source.startswith(("R", "X", "N", "O"), self._at):
+            letter = self._next()
+            if letter in "NO":
+                return Chars(~NEWLINE if letter == "N" else EVERYTHING)
+            return LINE_BREAK if letter == "R" else grapheme()
+        if reference := self._take_match(r"([1-9][0-9]*)|k<(-?\w+)>|k'(-?\w+)'"):
+            return self._backreference("".join(reference.groups("")))
         escaped = self._escape(bracketed=False)
         if isinstance(escaped, str):
             return Chars(self._with_other_cases(CharSet.of(escaped)))
@@ -165,21 +206,45 @@ class Parser:
             self._refuse("a class of one case while case is ignored")
         return Chars(escaped)
 
+    def _backreference(self, name: str) -> Tree:
+        names = [known for known, _ in self._groups]
+        if not re.fullmatch("-?[0-9]{1,9}", name):
+            index = names.index(name) if names.count(name) == 1 else -1
+        else:
+            index = -1 if any(names) else int(name) - 1 if int(name) >= 0 else len(names) + int(name)
+        group = self._groups[index][1] if 0 <= index < len(names) else None
+        if group is None:
+            self._refuse("a backreference that does not name one finished group")
+        if self._ignore_case or self._is_behind:
+            self._refuse("a backreference in a lookbehind or while case is ignored")
+        self._referenced.add(index)
+        return Backreference(index, frozenset(char_sets(group)), can_be_empty(group))
+
     def _group(self) -> Tree:
         self._descend()
-        outer_flags = self._ignore_case, self._dot_matches_all
-        opening = self._take_match(r"\?(?:[=!>]|<[=!]|<\w+>|([a-z]*)(?:-([a-z]+))?([:)]))")
+        outer_flags = self._ignore_case, self._dot_matches_all, self._ignore_spaces, self._is_behind
+        opening = self._take_match(r"\?(?:[=!>]|<[=!]|<\w+>|'\w+'|([a-z]*)(?:-([a-z]+))?([:)]))")
         if not opening and self._take("?"):
             self._refuse("an unusual kind of group")
         kind = opening[0] if opening else ""
         if opening and opening[3]:
             self._set_flags(opening)
+        self._is_behind |= kind in ("?<=", "?<!")
+        name = kind[2:-1] if len(kind) > 3 and kind[1] in "<'" else None
+        index, captures = len(self._groups), not opening or name is not None
+        if captures:
+            self._groups.append((name, None))
         tree = self._alternatives()
+        if captures and index in self._referenced and self._is_behind:
+            self._refuse("a backreference to a group in a lookbehind")
         # A bare (?i) lasts to the end of the group around it, which takes its own closing bracket.
         if not kind.endswith(")") and not self._take(")"):
             self._refuse("a ( that is never closed")
-        self._ignore_case, self._dot_matches_all = outer_flags
+        self._ignore_case, self._dot_matches_all, self._ignore_spaces, self._is_behind = outer_flags
         self._depth -= 1
+        if captures:
+            self._groups[index] = name, tree
+            return Group(tree, index) if index in self._referenced else tree
         if kind in ("?=", "?!", "?<=", "?<!"):
             return Look(tree, behind="<" in kind, negated="!" in kind)
         return Atomic(tree) if kind == "?>" else tree
@@ -194,6 +259,8 @@ class Parser:
                     self._ignore_case = value
                 elif flag == dot_flag:
                     self._dot_matches_all = value
+                elif flag == "x" and not self._fancy:
+                    self._ignore_spaces = value
                 else:
                     self._refuse(f"the flag {flag}")
         self._respell_from(opening.start(), opening[0].replace(dot_flag, "m"))
@@ -275,10 +342,3 @@ class Parser:
         if self._ignore_case and any(char in chars for char in unicode.long_case_folds()):
             self._refuse("a character such as ß while case is ignored")
         return self._add_cases(chars)
-
-
-def _word_boundary(*, negated: bool) -> Tree:
-    word = Chars(unicode.pattern_class(r"\w") or NOTHING)
-    after_word = Concat((Look(word, behind=True), Look(word, negated=not negated)))
-    after_other = Concat((Look(word, behind=True, negated=True), Look(word, negated=negated)))
-    return Either((after_word, after_other))

@@ -37,22 +37,54 @@ class Look(NamedTuple):
     negated: bool = False
 
 
-Tree = Chars | Concat | Either | Repeat | Atomic | Look
+class Group(NamedTuple):
+    """Only a group that a backreference names is kept as one."""
+
+    item: "Tree"
+    number: int
+
+
+class Backreference(NamedTuple):
+    number: int
+    sets: frozenset[CharSet]  # Each character that the group matches is in one of these.
+    may_be_empty: bool
+
+
+Tree = Chars | Concat | Either | Repeat | Atomic | Look | Group | Backreference
+
+
+def subtrees(tree: Tree) -> Iterator[Tree]:
+    """Yield the tree and all that is within it, in the order of the pattern."""
+    waiting = [tree]
+    while waiting:
+        yield (tree := waiting.pop())
+        if isinstance(tree, Concat | Either):
+            waiting += reversed(tree.items)
+        elif not isinstance(tree, Chars | Backreference):
+            waiting.append(tree.item)
 
 
 def char_sets(tree: Tree) -> Iterator[CharSet]:
-    if isinstance(tree, Chars):
-        yield tree.chars
-    elif isinstance(tree, Concat | Either):
-        for item in tree.items:
-            yield from char_sets(item)
-    else:
-        yield from char_sets(tree.item)
+    for node in subtrees(tree):
+        if isinstance(node, Chars):
+            yield node.chars
+        elif isinstance(node, Backreference):
+            yield from node.sets
+
+
+def unrolled_size(tree: Tree) -> int:
+    """Count the tree's items, with a repeat's once for each time that they must match."""
+    if isinstance(tree, Chars | Backreference):
+        return 1
+    if isinstance(tree, Concat | Either):
+        return sum(map(unrolled_size, tree.items)) or 1
+    copies = tree.least + (tree.most != tree.least) if isinstance(tree, Repeat) else 1
+    return max(copies, 1) * unrolled_size(tree.item)
 
 
 def backtracking_degree(tree: Tree) -> int:
     """A bound on the power of a text's length that one failing attempt may cost a backtracking engine."""
-    if isinstance(tree, Chars):
+    if isinstance(tree, Chars | Backreference):
         return 0
     if isinstance(tree, Concat):
         choices = sum(map(_has_choices, tree.items))
@@ -77,6 +109,8 @@ def _has_choices(tree: Tree) -> bool:
 def can_be_empty(tree: Tree) -> bool:
     if isinstance(tree, Chars):
         return False
+    if isinstance(tree, Backreference):
+        return tree.may_be_empty
     if isinstance(tree, Concat):
         return all(map(can_be_empty, tree.items))
     if isinstance(tree, Either):

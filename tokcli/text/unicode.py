@@ -13,6 +13,18 @@ from tokcli.text.charset import CharSet
 
 TABLES_PATH = os.path.join(os.path.dirname(__file__), "unicode_tables.json")
 
+ZERO_WIDTH_JOINER = CharSet.of("\u200d")
+LEADING_JAMO = CharSet.of_ranges([(0x1100, 0x115F), (0xA960, 0xA97C)])
+VOWEL_JAMO = CharSet.of_ranges([(0x1160, 0x11A7), (0xD7B0, 0xD7C6), (0x16D63, 0x16D63), (0x16D67, 0x16D6A)])
+TRAILING_JAMO = CharSet.of_ranges([(0x11A8, 0x11FF), (0xD7CB, 0xD7FB)])
+SYLLABLES = CharSet.of_ranges([(0xAC00, 0xD7A3)])
+REGIONAL_INDICATORS = CharSet.of_ranges([(0x1F1E6, 0x1F1FF)])
+
+
+def open_syllables() -> CharSet:
+    """These Hangul syllables have no trailing consonant."""
+    return CharSet.of(map(chr, range(0xAC00, 0xD7A4, 28)))
+
 
 @cache
 def _tables() -> Any:
