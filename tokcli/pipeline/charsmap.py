@@ -147,7 +147,13 @@ class LongestKeys(Rewrite):
         self.leaders = CharSet.of(char for text in (*keys, *self._kept) for char in text[:-1])
 
     def rewrite(self, text: str) -> str:
+        if text.isascii() and self.ascii_leaders.isdisjoint(text):
+            return text.translate(self._ascii)
         return Piece(text).edited(self._edits(text)).text
+
+    @cached_property
+    def _ascii(self) -> dict[int, str]:
+        return {point: new for point in range(128) for _, _, new in self._edits(chr(point))}
 
     def track(self, piece: Piece) -> Piece:
         return piece.edited(self._edits(piece.text))

@@ -40,6 +40,15 @@ class Moses(Step):
     def check(self) -> None:
         _moses(self.lang)
 
+    def always_splits(self, left: str, right: str) -> bool:
+        """Tell whether the two sides give the words that they give together, whatever stands around them.
+
+        That is so at a space between two letters on either side. Every rule of Moses needs a mark, a digit or another
+        kind of space, and reads at most one letter past that. A line end will not do, since XLM deletes it.
+        """
+        letters = left[-2:] + right[1:3]
+        return right[0] == " " and len(letters) == 4 and letters.isalpha()
+
     def apply(self, piece: Piece) -> Iterator[Piece]:
         words = self._words(piece.text)
         if piece.spans is None:
@@ -52,7 +61,7 @@ class Moses(Step):
     def _words(self, text: str) -> list[str]:
         normalizer, tokenizer = _moses(self.lang)
         text = normalizer.normalize(_WIDE_STOP.sub(". ", text).translate(_TO_ASCII))
-        text = "".join(char for char in text if unicodedata.category(char)[0] != "C")
+        text = _without(text, "C")
         if self.lang == "ro":
             text = text.translate(_ROMANIAN)
         return self._fold(" ".join(tokenizer.tokenize(text, escape=False))).split(" ")
@@ -61,7 +70,7 @@ class Moses(Step):
         if not self.lowercase:
             return text
         decomposed = unicodedata.normalize("NFD", text.lower())
-        return "".join(char for char in decomposed if unicodedata.category(char) != "Mn").lower()
+        return _without(decomposed, "Mn").lower()
 
     def _sources(self, text: str, output: str) -> Iterator[Span]:
         """Moses keeps no offsets, so each output character is matched to the nearest input like it."""
@@ -79,6 +88,10 @@ class Moses(Step):
             index = inputs[min(at, len(inputs) - 1)][1]
             yield index, index + 1
             at += bool(ahead) and (char in ahead or char.isalnum() == ahead[0].isalnum())
+
+
+def _without(text: str, category: str) -> str:
+    return text.translate({ord(char): None for char in set(text) if unicodedata.category(char).startswith(category)})
 
 
 @cache

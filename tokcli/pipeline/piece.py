@@ -1,6 +1,7 @@
 """A stretch of a document on its way to the model, and where it came from."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 # The characters from a start to an end become this text.
 Edit = tuple[int, int, str]
@@ -42,7 +43,7 @@ class Piece:
         parts: list[str] = []
         spans: list[Span] = []
         lead = done = 0
-        for start, end, text in (*edits, (len(self.text), len(self.text), "")):
+        for start, end, text in chain(edits, [(len(self.text), len(self.text), "")]):
             parts += (self.text[done:start], text)
             if done <= self.lead:
                 anchors = (end - 1 if anchor_at_end else min(start + i, end - 1) for i in range(len(text)))

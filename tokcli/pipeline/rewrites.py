@@ -7,6 +7,7 @@ distinct one, and remembers the answer.
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Literal
@@ -38,6 +39,11 @@ class Rewrite(Step):
 
     def apply(self, piece: Piece) -> Iterator[Piece]:
         yield self.track(piece) if piece.is_tracked else piece.with_text(self.rewrite(piece.text))
+
+    @cached_property
+    def ascii_leaders(self) -> frozenset[str]:
+        """No ASCII character is a joiner, so in ASCII text without these each character is a cluster."""
+        return frozenset(filter(self.leaders.__contains__, map(chr, range(128))))
 
     def cluster_starts(self, text: str) -> Iterator[int]:
         """Where a cluster starts, whatever stands before the text."""

@@ -1,12 +1,13 @@
 """Where the word cache goes: the steps before it run on all the text, those after it on new words."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.added_tokens import FindTokens
 from tokcli.pipeline.piece import Piece
-from tokcli.pipeline.steps import Prefix, Split, Step, run_steps
+from tokcli.pipeline.steps import Prefix, Split, Step, run_steps, stream_steps
 from tokcli.text.charset import EVERYTHING, CharSet
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_tree import Chars, Concat, Either, Repeat
@@ -22,16 +23,16 @@ class Stages(NamedTuple):
     def depends_on_document_start(self) -> bool:
         return any(map(_depends_on_document_start, self.before_cache))
 
-    def words(self, text: str, *, resumes: bool = False) -> list[Piece]:
+    def words(self, text: str, *, resumes: bool = False) -> Iterable[Piece]:
         lead = int(self.depends_on_document_start and not resumes)
-        return run_steps(self.before_cache, Piece(text, lead=lead, resumes=resumes))
+        return stream_steps(self.before_cache, Piece(text, lead=lead, resumes=resumes))
 
     def refine(self, word: str) -> list[str]:
         return [piece.text for piece in run_steps(self.after_cache, Piece(word))]
 
 
 def divide(steps: list[Step], model: Model | None) -> Stages:
-    """Divide after the first cut that parts words at spaces.
+    """Divide after the first split that parts words at spaces.
 
     Where none does, `model` may allow one more. Any division gives the same ids; this one is quick.
     """
@@ -42,8 +43,8 @@ def divide(steps: list[Step], model: Model | None) -> Stages:
             pieces = [result for piece in pieces for result in run_steps([step], piece)]
         if isinstance(step, Split) and len(pieces) >= 3 and at > max(fixed, default=-1):
             return Stages(steps[: at + 1], steps[at + 1 :])
-    cut = _cut_between_tokens(model, unsplit_marker(steps)) if isinstance(model, Bpe) else None
-    return Stages([*steps, cut] if cut else steps, [])
+    split = _split_between_tokens(model, unsplit_marker(steps)) if isinstance(model, Bpe) else None
+    return Stages([*steps, split] if split else steps, [])
 
 
 def unsplit_marker(steps: list[Step]) -> str:
@@ -56,8 +57,8 @@ def _depends_on_document_start(step: Step) -> bool:
     return isinstance(step, Prefix) and step.only_first
 
 
-def _cut_between_tokens(model: Bpe, marker: str) -> Split | None:
-    """Cut before the space marker wherever no token could span the place, and so no merge either.
+def _split_between_tokens(model: Bpe, marker: str) -> Split | None:
+    """Split before the space marker wherever no token could span the place, and so no merge either.
 
     SentencePiece-style BPE has no pre-tokenizer, and would otherwise see each document as one word.
     """

@@ -8,8 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import starmap
 
-from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.piece import Piece, Span
 from tokcli.text import byte_alphabet, unicode
 from tokcli.text.pattern import Pattern
 
@@ -32,11 +33,22 @@ class Step(ABC):
 
 def run_steps(steps: Sequence[Step], piece: Piece) -> list[Piece]:
     """Added tokens pass through untouched, and empty pieces are dropped."""
-    pieces = [piece] if piece.text else []
+    return list(stream_steps(steps, piece))
+
+
+def stream_steps(steps: Sequence[Step], piece: Piece) -> Iterable[Piece]:
+    """Yield what `run_steps` returns. A long text's words, held all at once, would take some 40 times its size."""
+    pieces: Iterable[Piece] = [piece] if piece.text else []
     for step in steps:
-        outputs = ((piece,) if piece.token_id is not None else step.apply(piece) for piece in pieces)
-        pieces = [piece for output in outputs for piece in output if piece.text]
+        pieces = _through(step, pieces)
     return pieces
+
+
+def _through(step: Step, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        for result in (piece,) if piece.token_id is not None else step.apply(piece):
+            if result.text:
+                yield result
 
 
 @cache
@@ -53,26 +65,28 @@ class Split(Step):
         self.joined = {(left != invert, right != invert) for left, right in BEHAVIORS[behavior]}
 
     def apply(self, piece: Piece) -> Iterator[Piece]:
-        start = done = 0
-        kind = None
-        for end, next_kind in self._parts(piece.text):
+        return starmap(piece.slice, self.words(self.pattern.spans(piece.text), 0, len(piece.text)))
+
+    def words(self, matches: Iterable[Span], start: int, stop: int) -> Iterator[Span]:
+        """Yield the words of the text from `start` to `stop`, which has these matches. Some may be empty."""
+        done, kind = start, None
+        for end, next_kind in self._parts(matches, start, stop):
             if kind is not None and (kind, next_kind) not in self.joined:
                 if kind in self.kept:
-                    yield piece.slice(start, done)
+                    yield start, done
                 start = done
             done, kind = end, next_kind
         if kind in self.kept:
-            yield piece.slice(start, done)
+            yield start, done
 
-    def _parts(self, text: str) -> Iterator[tuple[int, bool]]:
-        done = 0
-        for start, end in self.pattern.spans(text):
+    def _parts(self, matches: Iterable[Span], done: int, stop: int) -> Iterator[tuple[int, bool]]:
+        for start, end in matches:
             if start > done:
                 yield start, GAP
             yield end, MATCH
             done = end
-        if done < len(text):
-            yield len(text), GAP
+        if done < stop:
+            yield stop, GAP
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,9 @@ class Replace(Step):
     content: str
 
     def apply(self, piece: Piece) -> Iterator[Piece]:
+        if piece.resumes and self.pattern.matches_only_at_start:
+            yield piece
+            return
         edits = ((start, end, self.content) for start, end in self.pattern.spans(piece.text))
         yield piece.edited(edits, anchor_at_end=True)
 
