@@ -29,6 +29,16 @@ def offsets_are_comparable(document):
     return not slips and not any(name in str(document["normalizer"]) for name in MERGING_NORMALIZERS)
 
 
+def hf_trims_a_prefix(document, token, source, ours, theirs):
+    """HF trims a space that a step has put in as if the source had it, and so cuts off the character that is there."""
+    steps = str([document["normalizer"], document["pre_tokenizer"]])
+    inserts = "'add_prefix_space': True" in steps or "'prepend': ' '" in steps
+    trims = "'trim_offsets': True" in str(document["post_processor"])
+    if not (inserts and trims and token[0] in " Ġ" and ours[0] < theirs[0]):
+        return False
+    return ours[0] == ours[1] or (source[ours[0]] != " " and theirs[1] == max(ours[1], theirs[0]))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_same_result_as_hf(seed, charsmap, tmp_path):
     document, new_text = random_tokenizer(seed, charsmap)
@@ -55,7 +65,10 @@ def test_same_result_as_hf(seed, charsmap, tmp_path):
         assert found.type_ids == expected.type_ids
         assert found.special_tokens_mask == expected.special_tokens_mask
         if offsets_are_comparable(document):
-            assert found.offsets == expected.offsets, text
+            for at, (span, their_span) in enumerate(zip(found.offsets, expected.offsets, strict=True)):
+                if span != their_span:
+                    source = text[found.sequence_ids[at]]
+                    assert hf_trims_a_prefix(document, found.tokens[at], source, span, their_span), text
         plain = [id_ for id_ in ids if id_ not in added]
         assert ours.decode(plain) == oracle.decode(plain, skip_special_tokens=False)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from tokcli.errors import InputError, UsageError, require_choice
@@ -43,6 +44,7 @@ class Entry(NamedTuple):
     sequence_id: int | None = None
     type_id: int = 0
     attention: int = 1
+    added_spaces: int = 0  # So many of the token's leading spaces were put in by a step, and are not in the source.
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def entries(
         ids = [pipeline.renumbered(entry.id) for entry in found_entries]
         pairs = zip(ids, found_entries, strict=True)
         return [entry._replace(id=id_, token=pipeline.tokens[id_]) for id_, entry in pairs], lost
-    model, tokens = pipeline.model, pipeline.tokens
+    model, tokens, trims = pipeline.model, pipeline.tokens, pipeline.template.trims
     result: list[Entry] = []
     dropped = 0
     spans = [(index, index + 1) for index in range(len(text))]
@@ -111,8 +113,19 @@ def entries(
         for id_, start, end in found:
             shows_source = id_ == model.unk_id and isinstance(model, Unigram)
             token = word.text[start:end] if shows_source else model.tokens.get(id_, tokens[id_])
-            result.append(Entry(id_, token, word.source(start, end), word_id))
+            added = _added_spaces(word, start, end) if trims else 0
+            result.append(Entry(id_, token, word.source(start, end), word_id, added_spaces=added))
     return result, dropped
+
+
+def _added_spaces(word: Piece, start: int, end: int) -> int:
+    """A prefix has no source of its own, and shares that of the character after it."""
+    spans, spaces = word.spans or [], takewhile(lambda at: word.text[at] in _spaces(), range(start, end))
+    return sum(spans[at : at + 1] == spans[at + 1 : at + 2] for at in spaces)
+
+
+def _spaces() -> str:
+    return "Ġ" + white_space()
 
 
 def arrange(
@@ -161,19 +174,19 @@ def _fill(item: Item, texts: tuple[list[Entry], list[Entry]]) -> list[Entry]:
 
 
 def trimmed(pipeline: Pipeline, window: list[Entry]) -> list[Entry]:
-    """With offsets that leave out each token's outer spaces, if the post-processor asks for that."""
+    """Give offsets that leave out each token's outer spaces, if the post-processor asks for that."""
     for spare_prefix in pipeline.template.trims:
         window = list(_trim_once(window, spare_prefix))
     return window
 
 
 def _trim_once(window: list[Entry], spare_prefix: bool) -> Iterable[Entry]:
-    spaces = "Ġ" + white_space()
+    spaces = _spaces()
     for index, entry in enumerate(window):
         (start, end), token = entry.offsets, entry.token
         leading, trailing = len(token) - len(token.lstrip(spaces)), len(token) - len(token.rstrip(spaces))
         if not (spare_prefix and leading == 1 and (index == 0 or start == 0)):
-            start = min(start + leading, end)
+            start = min(start + max(leading - entry.added_spaces, 0), end)
         yield entry._replace(offsets=(start, max(end - trailing, start) if end >= trailing else end))
 
 
