@@ -1,4 +1,4 @@
-"""Print pip constraints that hold each dependency, the extras' too, at the lowest version that pyproject.toml allows."""
+"""Print pip constraints that hold each dependency, even an extra's, at its lower bound in pyproject.toml."""
 
 import sys
 import tomllib

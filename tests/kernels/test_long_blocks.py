@@ -18,7 +18,7 @@ from tokcli.runtime.counter import CounterPlan, WordCounter
 
 
 def long_texts():
-    """One text is mostly ASCII and one is not, since they take different paths. Both have words longer than a window."""
+    """One text is mostly ASCII and one is not, since they take different paths. Some words exceed a window."""
     rng = random.Random(0)
     words = (PROSE.read_text() + CODE.read_text()).encode("ascii", "ignore").decode().split(" ")
     plain = [" ".join(rng.choices(words, k=9000)) for _ in range(3)]

@@ -1,11 +1,17 @@
 """Rows of ids to bytes, where each id has a text: as decimals, as tokens, or decoded."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 
 from tokcli.kernels.backend import is_native, native
+from tokcli.kernels.blocks import unpack
+from tokcli.kernels.lowering import lower_steps
 from tokcli.kernels.rows import Rows
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.steps import Replace, run_steps
+from tokcli.text.byte_alphabet import to_bytes, to_text
 
 # An id's text, given whether it is the first of its row and whether it is the last; None if it has none.
 TextOf = Callable[[int, bool, bool], bytes | None]
@@ -15,6 +21,11 @@ _WORTH_A_TABLE = 4096  # ids; for fewer, asking about each is quicker than askin
 
 class UnknownIdError(Exception):
     """The caller knows where the rows came from, and words the error."""
+
+
+def _lower_replacements(steps: tuple[Replace, ...]) -> "list[native.Stage] | None":
+    # A deletion can bring raw bytes together, which a later stage would read as one character, unlike Python.
+    return lower_steps(list(steps)) if all(step.content for step in steps[:-1]) else None
 
 
 class IdFormatter:
@@ -34,6 +45,7 @@ class IdFormatter:
         self._tables = 4 if depends_on_last else 2 if depends_on_first else 1
         self._native: native.IdFormatter | None = None
         self._building = threading.Lock()
+        self.lowered = cache(_lower_replacements)
 
     def spell(
         self,
@@ -57,6 +69,21 @@ class IdFormatter:
             if None in texts:
                 raise UnknownIdError
             parts += (opening, self._separator.encode().join(text or b"" for text in texts), closing)
+        return b"".join(parts)
+
+    def spell_through(
+        self, steps: Sequence[Replace], rows: Rows, closing: bytes, *, has_first: bool, has_last: bool
+    ) -> bytes:
+        """Spell each row, and make these replacements in its text before it is closed."""
+        if (self._native or rows.total >= _WORTH_A_TABLE) and (stages := self.lowered(tuple(steps))) is not None:
+            try:
+                return self._compiled().spell_through(stages, *rows, closing, has_first, has_last)
+            except native.UnknownIdError:
+                raise UnknownIdError from None
+        parts: list[bytes] = []
+        for start, end in pairwise((0, *unpack(rows.ends))):
+            data = self.spell(Rows.single(rows.ids[4 * start : 4 * end]), has_first=has_first, has_last=has_last)
+            parts += (*(to_bytes(piece.text) for piece in run_steps(steps, Piece(to_text(data)))), closing)
         return b"".join(parts)
 
     def _compiled(self) -> "native.IdFormatter":

@@ -1,119 +1,102 @@
-"""tokenizer.json's decoders: steps from tokens to tokens, whose last result is joined."""
+"""tokenizer.json's decoders are steps from tokens to tokens, whose last result is joined."""
 
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable
+from functools import cached_property
 
+from tokcli.pipeline.decoder_steps import (
+    CLEANUPS,
+    ByteFallback,
+    ByteLevel,
+    Ctc,
+    DecoderStep,
+    Fuse,
+    Respell,
+    Spell,
+    Verbatim,
+    clean_up,
+    literal_replacements,
+)
+from tokcli.pipeline.local_matches import through_replace
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pre_tokenizers import byte_level_settings, metaspace_settings
 from tokcli.pipeline.spec import Spec
-from tokcli.text.byte_alphabet import to_bytes, to_text, unspell
+from tokcli.pipeline.steps import Replace, run_steps
+from tokcli.text.byte_alphabet import to_bytes
+from tokcli.text.charset import CharSet
+from tokcli.text.pattern import Pattern
+from tokcli.text.pattern_shorthands import TEXT_END, TEXT_START
+from tokcli.text.pattern_tree import Chars, Concat, Repeat
 
-# A token's text, given whether it is the first of its document and whether it is the last.
-Spell = Callable[[str, bool, bool], str]
+__all__ = ["Decoder", "Verbatim", "for_piece"]
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f+][0-9A-Fa-f])>")
-_CLEANUPS = [(" .", "."), (" ?", "?"), (" !", "!"), (" ,", ","), (" ' ", "'"), (" n't", "n't"), (" 'm", "'m")]
-_CLEANUPS += [(" do not", " don't"), (" 's", "'s"), (" 've", "'ve"), (" 're", "'re")]
-
-
-class Verbatim(str):
-    """An added token, which stands for its own text."""
-
-    __slots__ = ()
-
-
-class _Step(ABC):
-    @abstractmethod
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]: ...
-
-
-@dataclass(frozen=True)
-class _Respell(_Step):
-    """A rule for each token alone."""
-
-    rule: Spell
-    separator: str = ""  # what an added token gets before it, in place of the rule
-    depends_on_first: bool = False
-    depends_on_last: bool = False
-    keeps_length: bool = False  # no token becomes empty
-    strips_head: bool = False  # it removes at most one leading ASCII character
-
-    def spell(self, token: str, first: bool, last: bool) -> str:
-        if isinstance(token, Verbatim):
-            return token if first or not self.separator else Verbatim(self.separator + token)
-        return self.rule(token, first, last)
-
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]:
-        return [self.spell(token, at == 0, at == len(tokens) - 1) for at, token in enumerate(tokens)]
-
-
-class _Fuse(_Step):
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]:
-        return [str("".join(tokens))]
-
-
-class _ByteLevel(_Step):
-    def spell(self, token: str, first: bool, last: bool) -> str:
-        return token if isinstance(token, Verbatim) else to_text(unspell(token))
-
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]:
-        data = b"".join([token.encode() if isinstance(token, Verbatim) else unspell(token) for token in tokens])
-        return [to_text(data) if keep_bytes else data.decode(errors="replace")]
-
-
-class _ByteFallback(_Step):
-    def spell(self, token: str, first: bool, last: bool) -> str:
-        return to_text(self._byte(token)) or token
-
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]:
-        result: list[str] = []
-        for are_bytes, run in groupby(tokens, lambda token: bool(self._byte(token))):
-            if not are_bytes:
-                result += run
-                continue
-            data = b"".join(map(self._byte, run))
-            try:
-                result.append(to_text(data) if keep_bytes else data.decode())
-            except UnicodeDecodeError:
-                result += "\ufffd" * len(data)
-        return result
-
-    def _byte(self, token: str) -> bytes:
-        match = _BYTE_TOKEN.fullmatch(token)
-        return bytes([int(match[1], 16)]) if match else b""
-
-
-@dataclass(frozen=True)
-class _Ctc(_Step):
-    pad_token: str
-    word_delimiter: str
-    cleanup: bool
-
-    def apply(self, tokens: list[str], keep_bytes: bool) -> list[str]:
-        texts = (str(token).replace(self.pad_token, "") for token, _ in groupby(tokens))
-        if self.cleanup:
-            texts = (_clean_up(text).replace(self.word_delimiter, " ") for text in texts)
-        return [text for text in texts if text]
+_BYTE_TOKEN_LENGTH = len("<0x00>")
+_MOST_STRIPPED = 1 << 31  # No row is longer, and `re` takes no count that is much higher.
 
 
 class Decoder:
+    """Once a step has fused a row into one token, the later steps come down to replacements in its text."""
+
     def __init__(self, spec: Spec | None) -> None:
-        with_spaces = _Respell(lambda token, first, last: token if first else " " + token, " ", depends_on_first=True)
-        self._steps: Sequence[_Step] = [with_spaces] if spec is None else _steps(spec)
+        with_spaces = Respell(
+            lambda token, first, last: token if first else " " + token, list, " ", depends_on_first=True
+        )
+        self._steps: list[DecoderStep] = [with_spaces] if spec is None else _steps(spec)
+        for at, step in enumerate(self._steps):
+            if isinstance(step, ByteFallback) and isinstance([*self._steps, Fuse()][at + 1], Fuse):
+                self._steps[at] = ByteFallback(is_joined_next=True)
+        fusing = (at + 1 for at, step in enumerate(self._steps) if isinstance(step, Fuse | ByteLevel))
+        self._fused_at = next(fusing, len(self._steps))
         self._spells: list[Spell] = []
         self.depends_on_first = self.depends_on_last = False
-        # Whether `spell` gives the bytes of `decode_bytes`, token by token, so that a table can.
-        self.is_tokenwise = self._take_apart()
+        self._spelled_steps = self._take_apart()
+        # This says whether `spell` gives the bytes of `decode_bytes`, token by token, so that a table can.
+        self.is_tokenwise = self._spelled_steps == len(self._steps)
 
     def decode(self, tokens: list[str]) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
         return self._run(tokens, keep_bytes=False)
 
-    def decode_bytes(self, tokens: list[str]) -> bytes:
-        return to_bytes(self._run(tokens, keep_bytes=True))
+    def decode_bytes(self, tokens: list[str], *, has_first: bool = True, has_last: bool = True) -> bytes:
+        """Decode a row, or a piece of one that was cut where `is_safe_cut` allows."""
+        if has_first and has_last:
+            return to_bytes(self._run(tokens, keep_bytes=True))
+        for step in self._steps[: self._fused_at]:
+            tokens = step.apply(tokens, True, has_first, has_last)
+        replacements = [step for steps in self._replacements for step in steps or ()]
+        pieces = run_steps(for_piece(replacements, has_first, has_last), Piece("".join(tokens)))
+        return b"".join(to_bytes(piece.text) for piece in pieces)
+
+    def is_safe_cut(self, left: list[str], right: list[str]) -> bool:
+        """Tell whether any row with these tokens side by side may be decoded in two pieces that meet between them."""
+        for step in self._steps[: self._fused_at]:
+            # With tokens on both sides, the row's first and last are sure to be in the pieces that are told so.
+            if not (left and right and (sides := step.carry(left, right))):
+                return False
+            left, right = sides
+        before, after = "".join(left), "".join(right)
+        for step, replacements in zip(self._steps[self._fused_at :], self._replacements, strict=True):
+            if replacements is None or (isinstance(step, ByteFallback) and len(before + after) <= _BYTE_TOKEN_LENGTH):
+                return False
+            for replacement in replacements:
+                if (texts := through_replace(replacement, before, after, continues=True)) is None:
+                    return False
+                before, after = texts
+        return True
+
+    @cached_property
+    def after_spelling(self) -> list[Replace] | None:
+        """These replacements turn what `spell` gives for a row's tokens into `decode_bytes`. None says that none do."""
+        if self._spelled_steps < self._fused_at:
+            return None
+        rest = self._steps[self._spelled_steps :]
+        if any(isinstance(step, ByteFallback | ByteLevel) for step in rest):
+            return None
+        # An empty token between two runs of bytes keeps them from forming a character, which spelled text cannot show.
+        spelled = self._steps[: self._fused_at]
+        may_be_empty = any(isinstance(step, Respell) and not step.keeps_length for step in spelled)
+        if rest and may_be_empty and any(isinstance(step, ByteFallback) for step in spelled):
+            return None
+        return [replacement for step in rest for replacement in step.replacements() or ()]
 
     def spell(self, token: str, first: bool, last: bool) -> bytes:
         for spell in self._spells:
@@ -121,7 +104,7 @@ class Decoder:
         return to_bytes(token)
 
     def spell_alone(self, token: str) -> bytes:
-        """In the middle of a text. Where tokens depend on one another, this is as near as one token can tell."""
+        """Spell a token in mid-text. Where tokens depend on one another, this is as near as one token can tell."""
         if self.is_tokenwise:
             return self.spell(token, False, False)
         filler = Verbatim("\ue000")
@@ -132,65 +115,79 @@ class Decoder:
             tokens = step.apply(tokens, keep_bytes)
         return str("".join(tokens))
 
-    def _take_apart(self) -> bool:
+    @cached_property
+    def _replacements(self) -> list[list[Replace] | None]:
+        return [step.replacements() for step in self._steps[self._fused_at :]]
+
+    def _take_apart(self) -> int:
+        """Gather the rules of the first steps, as long as each token's text can be told alone, and count them."""
         grouped = fused = may_be_empty = False
-        for step in self._steps:
-            if isinstance(step, _Fuse):
+        for at, step in enumerate(self._steps):
+            if isinstance(step, Fuse):
                 fused = True
-            elif isinstance(step, _ByteLevel | _ByteFallback) and not grouped and not fused:
+            elif isinstance(step, ByteLevel | ByteFallback) and not grouped and not fused:
                 self._spells.append(step.spell)
-                grouped, fused = True, isinstance(step, _ByteLevel)
-            elif isinstance(step, _Respell) and not grouped and not fused:
+                grouped, fused = True, isinstance(step, ByteLevel)
+            elif isinstance(step, Respell) and not grouped and not fused:
                 self._spells.append(step.spell)
                 self.depends_on_first |= step.depends_on_first
                 self.depends_on_last |= step.depends_on_last
                 may_be_empty |= not step.keeps_length
-            elif isinstance(step, _Respell) and step.strips_head and fused and not may_be_empty:
+            elif isinstance(step, Respell) and step.strips_head and fused and not may_be_empty:
                 self._spells.append(_on_first_token(step.rule))
                 self.depends_on_first = may_be_empty = True
             else:
-                return False
-        return True
+                return at
+        return len(self._steps)
+
+
+def for_piece(replacements: list[Replace], has_first: bool, has_last: bool) -> list[Replace]:
+    """Leave out those that match only at an end of the row which the piece lacks."""
+    return [
+        step
+        for step in replacements
+        if (has_first or not step.pattern.matches_only_at_start) and (has_last or not step.pattern.matches_only_at_end)
+    ]
 
 
 def _on_first_token(rule: Spell) -> Spell:
     return lambda token, first, last: rule(token, first, last) if first else token
 
 
-def _steps(spec: Spec) -> list[_Step]:
+def _steps(spec: Spec) -> list[DecoderStep]:
     return spec.build(_BUILDERS, _TELLTALES)
 
 
-def _clean_up(text: str) -> str:
-    for old, new in _CLEANUPS:
-        text = text.replace(old, new)
-    return text
-
-
-def _bpe(spec: Spec) -> list[_Step]:
+def _bpe(spec: Spec) -> list[DecoderStep]:
     suffix = spec.get("suffix", str, "</w>")
-    return [_Respell(lambda token, first, last: token.replace(suffix, "" if last else " "), depends_on_last=True)]
+
+    def end_word(token: str, first: bool, last: bool) -> str:
+        return token.replace(suffix, "" if last else " ")
+
+    return [Respell(end_word, lambda: literal_replacements((suffix, "")), depends_on_last=True)]
 
 
-def _byte_level(spec: Spec) -> list[_Step]:
+def _byte_level(spec: Spec) -> list[DecoderStep]:
     byte_level_settings(spec)
-    return [_ByteLevel()]
+    return [ByteLevel()]
 
 
-def _ctc(spec: Spec) -> list[_Step]:
+def _ctc(spec: Spec) -> list[DecoderStep]:
     pad_token, delimiter = spec.get("pad_token", str, "<pad>"), spec.get("word_delimiter_token", str, "|")
-    return [_Ctc(pad_token, delimiter, spec.get("cleanup", bool, True))]
+    return [Ctc(pad_token, delimiter, spec.get("cleanup", bool, True))]
 
 
-def _metaspace(spec: Spec) -> list[_Step]:
+def _metaspace(spec: Spec) -> list[DecoderStep]:
     marker, scheme, _ = metaspace_settings(spec)
     at_start = " " if scheme == "never" else ""
-    return [
-        _Respell(lambda token, first, last: token.replace(marker, at_start if first else " "), depends_on_first=True)
-    ]
+
+    def unmark(token: str, first: bool, last: bool) -> str:
+        return token.replace(marker, at_start if first else " ")
+
+    return [Respell(unmark, lambda: literal_replacements((marker, at_start)), depends_on_first=True)]
 
 
-def _replace(spec: Spec) -> list[_Step]:
+def _replace(spec: Spec) -> list[DecoderStep]:
     pattern, literal = spec.pattern()
     content = spec.get("content", str)
 
@@ -199,36 +196,41 @@ def _replace(spec: Spec) -> list[_Step]:
             return token.replace(literal, content) if literal else token
         return Piece(token).edited((start, end, content) for start, end in pattern.spans(token)).text
 
-    return [_Respell(replace, keeps_length=bool(content))]
+    return [Respell(replace, lambda: [Replace(pattern, content)], keeps_length=bool(content))]
 
 
-def _strip(spec: Spec) -> list[_Step]:
+def _strip(spec: Spec) -> list[DecoderStep]:
     char, start, stop = spec.char("content", " "), spec.get("start", int, 0), spec.get("stop", int, 0)
 
     def strip(token: str, first: bool, last: bool) -> str:
         head, tail = len(token) - len(token.lstrip(char)), len(token) - len(token.rstrip(char))
         return token[min(start, head) : len(token) - min(stop, tail)]
 
-    return [_Respell(strip, strips_head=start <= 1 and stop == 0 and char.isascii())]
+    def on_whole_text() -> list[Replace]:
+        head, tail = (Repeat(Chars(CharSet.of(char)), 1, min(count, _MOST_STRIPPED)) for count in (start, stop))
+        ends = [Concat((TEXT_START, head))] * bool(start) + [Concat((tail, TEXT_END))] * bool(stop)
+        return [Replace(Pattern(end), "") for end in ends]
+
+    return [Respell(strip, on_whole_text, strips_head=start <= 1 and stop == 0 and char.isascii())]
 
 
-def _wordpiece(spec: Spec) -> list[_Step]:
+def _wordpiece(spec: Spec) -> list[DecoderStep]:
     prefix, cleanup = spec.get("prefix", str, "##"), spec.get("cleanup", bool, True)
 
     def join(token: str, first: bool, last: bool) -> str:
         if not first:
             token = token[len(prefix) :] if token.startswith(prefix) else " " + token
-        return _clean_up(token) if cleanup else token
+        return clean_up(token) if cleanup else token
 
-    return [_Respell(join, " ", depends_on_first=True)]
+    return [Respell(join, lambda: literal_replacements(*CLEANUPS * cleanup), " ", depends_on_first=True)]
 
 
-_BUILDERS: dict[str, Callable[[Spec], list[_Step]]] = {
+_BUILDERS: dict[str, Callable[[Spec], list[DecoderStep]]] = {
     "BPEDecoder": _bpe,
-    "ByteFallback": lambda spec: [_ByteFallback()],
+    "ByteFallback": lambda spec: [ByteFallback()],
     "ByteLevel": _byte_level,
     "CTC": _ctc,
-    "Fuse": lambda spec: [_Fuse()],
+    "Fuse": lambda spec: [Fuse()],
     "Metaspace": _metaspace,
     "Replace": _replace,
     "Sequence": lambda spec: [step for item in spec.children("decoders") for step in _steps(item)],

@@ -41,10 +41,11 @@ def _matches(pattern: Pattern, left: str, right: str, *, resumes: bool, continue
     return _Matches(start, end, before_end(pattern.spans(left + right, start)), list(on_left), before_end(shifted))
 
 
-def through_replace(step: Replace, left: str, right: str, *, continues: bool = False) -> tuple[str, str]:
+def through_replace(step: Replace, left: str, right: str, *, continues: bool = False) -> tuple[str, str] | None:
+    """None says that the cut may change the text."""
     found = _matches(step.pattern, left, right, resumes=True, continues=continues)
     if not found or found.together != found.left + found.right:
-        return UNKNOWN
+        return None
 
     def replaced(start: int, end: int, spans: list[Span]) -> str:
         # An empty match at the first barrier counts only if no other ends there, which is out of sight.

@@ -35,7 +35,7 @@ class _Search(NamedTuple):
 # The candidates are the start of a space after a word, any change between kinds of character, and any place at all.
 _ANYWHERE = (r"(?<=\s)(?=\S)", r"\b|(?<=\d)(?=\D)", "")
 _AS_RELEASED = (_Search(1 << 8, _ANYWHERE, 64, 24), _Search(1 << 14, _ANYWHERE, 64, 24))
-# A short context is as sure as a long one, and as a rule enough. A pattern that matches whole lines needs some in sight.
+# A short context is as sure as a long one, and as a rule enough. A pattern of whole lines needs some in sight.
 _SEARCHES = (_Search(64, _ANYWHERE[:1], 4, 6), *_AS_RELEASED, _Search(1 << 14, (r"(?<=\n)|(?=\n)",), 32, 512))
 
 
@@ -116,7 +116,7 @@ def _carry_further(step: Step, left: str, right: str) -> tuple[str, str] | None:
     if isinstance(step, Split):
         return through_split(step, left, right)
     if isinstance(step, Replace):
-        return through_replace(step, left, right)
+        return through_replace(step, left, right) or UNKNOWN
     return None if isinstance(step, Moses) and step.always_splits(left, right) else UNKNOWN
 
 

@@ -1,11 +1,17 @@
-"""Ids back to text."""
+"""The decoder turns rows of ids back into text."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from tokcli.errors import InputError, quote
+from tokcli.kernels.blocks import unpack
 from tokcli.kernels.id_formatter import IdFormatter, UnknownIdError
 from tokcli.kernels.rows import Rows
+from tokcli.pipeline.decoders import for_piece
 from tokcli.pipeline.pipeline import Pipeline
+
+_CONTEXTS = (8, 48)  # A cut is proved from so many ids on each side. Each replacement uses up some of their text.
+_TRIES = 32
 
 
 def unknown_id_message(pipeline: Pipeline, id_: object) -> str:
@@ -16,7 +22,7 @@ def unknown_id_message(pipeline: Pipeline, id_: object) -> str:
 
 
 def tokens_of(pipeline: Pipeline, ids: Iterable[int]) -> list[str]:
-    """What the pipeline's decoder takes."""
+    """Return what the pipeline's decoder takes."""
     try:
         return list(map(pipeline.decoder_inputs.__getitem__, ids))
     except (KeyError, TypeError) as error:
@@ -25,14 +31,13 @@ def tokens_of(pipeline: Pipeline, ids: Iterable[int]) -> list[str]:
 
 
 class RowDecoder:
-    """Rows to bytes, which are not always UTF-8. It equals `Decoder.decode_bytes` on each row."""
+    """This turns rows into bytes, which are not always UTF-8. It equals `Decoder.decode_bytes` on each row."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._inputs = pipeline.decoder_inputs
         decoder = pipeline.decoder
-        self.takes_parts = decoder.is_tokenwise and "" not in pipeline.model.vocab
-        self.depends_on_place = decoder.depends_on_first or decoder.depends_on_last
+        self._after_table = None if "" in pipeline.model.vocab else decoder.after_spelling
         self._formatter = IdFormatter(
             self._text_of,
             pipeline.vocab_size,
@@ -40,25 +45,56 @@ class RowDecoder:
             depends_on_last=decoder.depends_on_last,
         )
         self._blanks = IdFormatter(lambda id_, first, last: b"" if id_ in self._inputs else None, pipeline.vocab_size)
+        # A table alone gives the text, so a row may be cut between any two ids.
+        self.cuts_anywhere = self._after_table == []
+        # The kernels do all of the work, without the GIL.
+        self.takes_parts = self.cuts_anywhere or (
+            self._after_table is not None and self._formatter.lowered(tuple(self._after_table)) is not None
+        )
+        self.depends_on_place = decoder.depends_on_first or decoder.depends_on_last or not self.cuts_anywhere
 
     def decode(self, rows: Rows, closing: bytes, *, has_first: bool = True, has_last: bool = True) -> bytes:
         """Decode whole rows, or a piece of one row that was cut where `inner_span` allows."""
-        if self.takes_parts:
+        if self.cuts_anywhere:
             return self._formatter.spell(rows, b"", closing, has_first=has_first, has_last=has_last)
+        if self._after_table is not None:
+            steps = for_piece(self._after_table, has_first, has_last)
+            return self._formatter.spell_through(steps, rows, closing, has_first=has_first, has_last=has_last)
         try:
             token_rows = [[self._inputs[id_] for id_ in row] for row in rows.lists()]
         except KeyError:
             raise UnknownIdError from None
-        return b"".join(self._pipeline.decoder.decode_bytes(tokens) + closing for tokens in token_rows)
+        decode = self._pipeline.decoder.decode_bytes
+        return b"".join(decode(tokens, has_first=has_first, has_last=has_last) + closing for tokens in token_rows)
 
     def inner_span(self, ids: bytes) -> tuple[int, int] | None:
         """Find a stretch of these ids whose text is the same whatever stands before and after them in their row.
 
         The row may be cut at both ends of the stretch, and the pieces decoded apart. The stretch leaves out at
-        least the first id and the last. None says that no such place is known.
+        least the first id and the last, and may be empty. None says that no such place is known.
         """
-        count = len(ids) // 4
-        return (1, count - 1) if self.takes_parts and count >= 2 else None
+        numbers = unpack(ids)
+        if self.cuts_anywhere:
+            return (1, len(numbers) - 1) if len(numbers) >= 2 else None
+        if not (start := self._safe_cut(numbers, range(1, len(numbers)))):
+            return None
+        # The second cut is proved within what the first leaves, so that they hold together.
+        rest = numbers[start:]
+        return start, start + self._safe_cut(rest, range(len(rest) - 1, 0, -1))
+
+    def _safe_cut(self, ids: "memoryview[int]", places: range) -> int:
+        """Try the first of these places, and then some from all over. Return 0 if none is known to be safe."""
+        for context in _CONTEXTS:
+            inner = places[min(context, len(places) // 2) :]
+            for at in chain(inner[:_TRIES], places[:: len(places) // _TRIES + 1]):
+                try:
+                    left = [self._inputs[id_] for id_ in ids[max(at - context, 0) : at]]
+                    right = [self._inputs[id_] for id_ in ids[at : at + context]]
+                except KeyError:
+                    continue  # It is for `check` and `decode` to report an unknown id.
+                if self._pipeline.decoder.is_safe_cut(left, right):
+                    return at
+        return 0
 
     def check(self, rows: Rows) -> None:
         """Raise UnknownIdError if `decode` would."""

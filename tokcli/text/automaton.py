@@ -40,7 +40,7 @@ class Automaton(NamedTuple):
 
 
 def matches_in(moves: list[list[Move]], columns: list[int], offset: int) -> Iterator[tuple[int, int]]:
-    """Yield the matches in a text, given its columns. An attempt that meets an earlier one's trail fails as that did."""
+    """Yield the matches in a text, given its columns. An attempt that meets an earlier one's trail fails too."""
     trail = [DEAD] * (len(columns) + 1)
     start = 0
     while start < len(columns) - 1:
