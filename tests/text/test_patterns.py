@@ -119,7 +119,9 @@ def test_random_patterns_split_like_hf():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_patterns_that_no_plain_table_runs_split_like_hf(seed):
+def test_random_patterns_that_no_plain_table_runs_split_like_hf(seed, monkeypatch):
+    if seed % 2:  # These texts are short, so `re` would else run many of the patterns.
+        monkeypatch.setattr(backtracking, "_LONG_RUN", 0)
     rng, engines = random.Random(seed), Counter()
     for _ in range(150):
         source = unusual_pattern(rng)
@@ -187,9 +189,17 @@ def test_a_costly_pattern_with_no_table_meets_the_time_limit(source, monkeypatch
         list(Pattern.parse(source).spans("x" + "a" * 3000 + " b"))
 
 
-@pytest.mark.parametrize("source", [r"\b\w", r"\b"])
+def test_one_repeat_meets_the_time_limit_on_a_long_run(monkeypatch):
+    """Each of these spaces starts an attempt that reads all the rest."""
+    monkeypatch.setattr(backtracking, "BASE_SECONDS", 0.05)
+    monkeypatch.setattr(backtracking, "SECONDS_PER_CHARACTER", 0)
+    with pytest.raises(InputError, match="over its limit of time"):
+        list(Pattern.parse(r"\B\s+\d").spans(" " * 100_000 + "x1"))
+
+
+@pytest.mark.parametrize("source", [r"\b\w+", r"\b", r"\b\w*?", r"\b(?:a+b*)?"])
 def test_matches_run_on_from_batch_to_batch(source):
-    assert_splits_like_hf(source, ["ab c, " * 2000])
+    assert_splits_like_hf(source, ["ab c, " * 2000, "ab c, " * 2000 + "a" * 600])
 
 
 @pytest.mark.parametrize("source", ["[" + "a" * 30_000 + "]", r"\b(?:a{10000}){10000}"], ids=["long", "unrolled"])

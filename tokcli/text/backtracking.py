@@ -1,4 +1,4 @@
-"""Trees run by a backtracking engine: `re` where the cost is known to be small, and else `regex` with a time limit.
+"""Two backtracking engines run trees: `re` where the cost is known to be small, and else `regex` with a time limit.
 
 Text is translated to character classes and matched over that small alphabet. That is quicker than sets of a thousand
 ranges, and leaves the engine no Unicode question to answer.
@@ -7,8 +7,10 @@ ranges, and leaves the engine no Unicode question to answer.
 import re
 import time
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from functools import cached_property
+from itertools import chain, islice
+from operator import methodcaller
+from typing import TYPE_CHECKING
 
 from tokcli.text.charset import Partition, Renumbering
 from tokcli.text.pattern_tree import (
@@ -20,69 +22,90 @@ from tokcli.text.pattern_tree import (
     Group,
     Repeat,
     Tree,
+    backtracking_degree,
     can_be_empty,
+    char_sets,
     subtrees,
 )
 
-# One text may take this long, which is some fifty times what a pattern needs if its cost is linear.
+if TYPE_CHECKING:
+    import regex
+
+# One text may take this long, which is some twenty times what a pattern needs if its cost is linear.
 BASE_SECONDS, SECONDS_PER_CHARACTER = 10.0, 2e-5
+_LONG_RUN = 512  # A repeat that matches fewer characters in a row keeps a scan linear.
 _BATCH = 1024  # So many matches are found between two readings of the clock.
 
 
 class Backtracker:
-    def __init__(self, tree: Tree, partition: Partition, *, is_timed: bool) -> None:
+    def __init__(self, tree: Tree, partition: Partition, *, is_cheap: bool) -> None:
+        """With `is_cheap` the caller vouches for the cost, and there is no time limit."""
+        self._tree = tree
         self._partition = partition
-        self._is_timed = is_timed
+        self._is_cheap = is_cheap
         self._can_be_empty = can_be_empty(tree)
         # A backreference must tell the characters of one class apart.
         has_references = any(isinstance(node, Backreference) for node in subtrees(tree))
         self._renumbering = Renumbering(partition) if has_references else None
-        if is_timed:
-            import regex
-
-            self._compiled: Any = regex.compile(self._spell(tree), regex.VERSION0)
-        else:
-            self._compiled = re.compile(self._spell(tree))
+        self._has_one_repeat = not has_references and backtracking_degree(tree) <= 1
 
     def spans(self, text: str, start: int) -> Iterator[tuple[int, int]]:
         """Yield the matches from `start` on. TimeoutError says that the time limit has passed."""
         symbols = text.translate(self._partition if self._renumbering is None else self._renumbering)
-        if self._is_timed:
-            return self._timed_spans(symbols, start)
-        return self._spans(symbols, start, -1, {})
+        # Reading the clock makes `regex` four times slower than `re`, so it is spared where no attempt can be long.
+        is_cheap = self._is_cheap or (self._has_one_repeat and not self._has_long_run(symbols))
+        untimed = self._untimed if is_cheap else None
+        if untimed and not self._can_be_empty:
+            return map(re.Match.span, untimed.finditer(symbols, start))
+        return chain.from_iterable(self._batches(symbols, start, untimed))
 
-    def _timed_spans(self, symbols: str, start: int) -> Iterator[tuple[int, int]]:
+    def _has_long_run(self, symbols: str) -> bool:
+        return len(symbols) >= _LONG_RUN and any(run.search(symbols) for run in self._long_runs)
+
+    @cached_property
+    def _long_runs(self) -> list[re.Pattern[str]]:
+        repeats = (node for node in subtrees(self._tree) if isinstance(node, Repeat) and node.most != 1)
+        items = {self._spell(Either(tuple(map(Chars, dict.fromkeys(char_sets(node)))))) for node in repeats}
+        return [re.compile(f"{item}(?<!{item}{item}){item}{{{_LONG_RUN}}}") for item in items if item != "(?:)"]
+
+    @cached_property
+    def _untimed(self) -> re.Pattern[str] | None:
+        try:
+            return re.compile(self._spell(self._tree))
+        except re.error:
+            return None  # `re` looks behind only by a fixed width.
+
+    @cached_property
+    def _timed(self) -> "regex.Pattern[str]":
+        import regex
+
+        return regex.compile(self._spell(self._tree), regex.VERSION0)
+
+    def _batches(self, symbols: str, position: int, untimed: re.Pattern[str] | None) -> Iterator[list[tuple[int, int]]]:
         """Matches are found in batches, so that the time which the caller spends on them does not count."""
         seconds, last_end = BASE_SECONDS + SECONDS_PER_CHARACTER * len(symbols), -1
-        while seconds > 0:
-            began, batch = time.thread_time(), []
-            for span in islice(self._spans(symbols, start, last_end, {"timeout": seconds}), _BATCH):
-                batch.append(span)
-                # Each search for a match that may be empty has a timeout of its own.
-                if self._can_be_empty and time.thread_time() - began > seconds:
-                    raise TimeoutError
+        while position <= len(symbols):
+            began, batch, searched_from = time.thread_time(), [], position
+            if untimed:
+                spans = map(re.Match.span, untimed.finditer(symbols, position))
+            elif seconds > 0:
+                matches = self._timed.finditer(symbols, position, concurrent=False, timeout=seconds)
+                spans = map(methodcaller("span"), matches)
+            else:
+                raise TimeoutError
+            for start, end in islice(spans, _BATCH):
+                # After an empty match, Python's engines try for a longer one in its place. Oniguruma moves on.
+                if start < position:
+                    break
+                position = end + (start == end)
+                # Nor does Oniguruma report an empty match that touches the one before.
+                if end != last_end:
+                    last_end = end
+                    batch.append((start, end))
             seconds -= time.thread_time() - began
-            yield from batch
-            if len(batch) < _BATCH:
+            if position == searched_from:
                 return
-            start = last_end = batch[-1][1]
-        raise TimeoutError
-
-    def _spans(self, symbols: str, start: int, last_end: int, limit: dict[str, float]) -> Iterator[tuple[int, int]]:
-        if not self._can_be_empty:
-            return (match.span() for match in self._compiled.finditer(symbols, start, **limit))
-        return self._spans_with_empty_matches(symbols, start, last_end, limit)
-
-    def _spans_with_empty_matches(
-        self, symbols: str, position: int, last_end: int, limit: dict[str, float]
-    ) -> Iterator[tuple[int, int]]:
-        """Unlike Python's engines, Oniguruma moves on by a character when an empty match touches the one before."""
-        while position <= len(symbols) and (match := self._compiled.search(symbols, position, **limit)):
-            start, end = match.span()
-            position = end + (start == end)
-            if end != last_end:
-                last_end = end
-                yield start, end
+            yield batch
 
     def _spell(self, tree: Tree) -> str:
         if isinstance(tree, Chars):

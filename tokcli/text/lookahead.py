@@ -46,7 +46,7 @@ class LookaheadAutomaton(NamedTuple):
 
 def compile_with_lookahead(tree: Tree) -> LookaheadAutomaton | None:
     """Return None where the pattern must look behind its match, refers back, may match nothing, or is very large."""
-    if can_be_empty(tree):
+    if can_be_empty(tree) or not any(isinstance(node, Look) for node in subtrees(tree)):
         return None
     try:
         tree = _without_lookbehind(tree, None)

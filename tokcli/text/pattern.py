@@ -97,5 +97,5 @@ class Pattern:
         from tokcli.text.backtracking import Backtracker
 
         if self.source is None or (backtracking_degree(self._tree) <= MAX_BACKTRACKING_DEGREE and self.automaton):
-            return Backtracker(self._tree, self._partition, is_timed=False)
-        return self.any_automaton or Backtracker(self._tree, self._partition, is_timed=True)
+            return Backtracker(self._tree, self._partition, is_cheap=True)
+        return self.any_automaton or Backtracker(self._tree, self._partition, is_cheap=False)
