@@ -42,10 +42,12 @@ if [ "$1" = fuzz ]; then
         -max_total_time="$2" -timeout=20 -max_len=600 -len_control=0 -rss_limit_mb=4000 \
         -artifact_prefix=build/
 fi
+# The sanitizer holds on to freed memory, so the test that measures it is left out.
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
+    --deselect tests/kernels/test_long_blocks.py::test_the_room_for_a_huge_document_is_given_back \
     tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
-    tests/kernels/test_long_blocks.py -k "not given_back" \
+    tests/kernels/test_long_blocks.py tests/runtime/test_row_decoder.py \
     tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
     tests/batches/test_batches.py::test_packed tests/batches/test_batches.py::test_long_documents_are_packed_in_parts \
     tests/formats/test_tiktoken.py::test_the_kernel_equals_its_definition tests/formats/test_sentencepiece.py::test_each_option \

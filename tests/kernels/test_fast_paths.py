@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from hard_text import hard_string, hard_strings
@@ -24,7 +25,7 @@ from tokcli.kernels.scan_tables import scanner
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import Stages
-from tokcli.pipeline.steps import BEHAVIORS, Split, run_steps
+from tokcli.pipeline.steps import BEHAVIORS, Replace, Split, run_steps
 from tokcli.pipeline.vocab_split import VocabSplit, with_vocab_split
 from tokcli.runtime.counter import CounterPlan, WordCounter
 from tokcli.text.byte_alphabet import to_bytes, to_text
@@ -66,6 +67,15 @@ def test_random_patterns_on_long_texts_with_bad_bytes():
             texts = list(map(to_text, data))
             assert kernel_words(cut, texts) == defined_words(cut, texts), pattern.source
     assert min(tried[native.TwoWayScanner], tried[native.PlainScanner]) > 10
+
+
+def test_a_replacement_at_the_start_equals_its_definition():
+    rng = random.Random(4)
+    for source, content in product(["a+", " ", "é{1,2}", "[ab]+(?!é)", "(?:a|ab)"], ["", "▁"]):
+        step = Replace(Pattern.parse(r"\A" + source), content)
+        assert lowering.lower_steps([step])
+        texts = [hard_string(rng, "aabé ", 4) for _ in range(60)]
+        assert kernel_words(step, texts) == defined_words(step, texts)
 
 
 def test_random_lookaheads_on_long_texts_with_bad_bytes():

@@ -114,7 +114,7 @@ def test_moses(lang):
 
 @pytest.mark.parametrize("adds_prefix", [True, False])
 @pytest.mark.parametrize("removes_spaces", [True, False])
-def test_sentencepiece_bpe_in_parts(adds_prefix, removes_spaces, tmp_path):
+def test_sentencepiece_bpe_in_parts(adds_prefix, removes_spaces, backend, tmp_path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines_of(PROSE) + lines_of(CODE)),
@@ -127,8 +127,11 @@ def test_sentencepiece_bpe_in_parts(adds_prefix, removes_spaces, tmp_path):
     )
     (path := tmp_path / "bpe.model").write_bytes(model.getvalue())
     text = TEXT + hard_string(random.Random(0), [*FRAGMENTS, *[" the cat", " of it"] * 20], 5000)
-    ids, longest = ids_in_parts(EncoderPlan(load_pipeline(str(path))), text, 200)
-    assert ids == sentencepiece.SentencePieceProcessor(model_file=str(path)).encode(text)
+    oracle = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    plan = EncoderPlan(load_pipeline(str(path)))
+    assert plan.is_compiled == (backend == "native")
+    ids, longest = ids_in_parts(plan, "  " + text, 200)
+    assert ids == oracle.encode("  " + text)
     assert longest < 1000
 
 

@@ -102,7 +102,7 @@ def test_random_decoders(seed, tmp_path):
         ([BYTES, FUSE, strip(0, 1)], True),
         ([BYTES, FUSE, strip(1, 1)], False),
         ([FUSE, replace(" +", " ")], True),
-        ([FUSE, strip(2, 0)], False),
+        ([FUSE, strip(2, 0)], True),
         ([FUSE, replace(r"\ba\b", "b")], False),
         ([FUSE, {"type": "WordPiece", "prefix": "##", "cleanup": True}], True),
         ([BYTES, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}], False),

@@ -40,6 +40,9 @@ class QuickSplit(Stage):
 class Replace(Stage):
     def __init__(self, scanner: Scanner, content: str, /) -> None: ...
 
+class ReplaceStart(Stage):
+    def __init__(self, scanner: PlainScanner, content: str, /) -> None: ...
+
 class Prefix(Stage):
     def __init__(self, text: str, unless_before: Sequence[str], only_first: bool, /) -> None: ...
 

@@ -70,6 +70,8 @@ def _lower_step(step: Step) -> "native.Stage | None":
         return native.Strip(spaces, step.left, step.right)
     if isinstance(step, ByteLevel):
         return native.ByteLevel(list(ALPHABET))
+    if isinstance(step, Replace) and (automaton := step.pattern.automaton_after_start):
+        return native.ReplaceStart(plain_scanner(automaton), step.content)
     if isinstance(step, Replace) and (finder := scanner(step.pattern.any_automaton)):
         return native.Replace(finder, step.content)
     if isinstance(step, Split):

@@ -1,4 +1,4 @@
-"""Cutting words wherever no token could span the place, and so no merge of BPE either.
+"""Words are split wherever no token could span the place, and so no merge of BPE either.
 
 The parts repeat far more often than long words do, so the word cache has their ids. That matters for Chinese and
 Japanese, and for SentencePiece's BPE, which has no split of its own.
@@ -66,9 +66,11 @@ def with_vocab_split(steps: list[Step], model: Model) -> Stages | None:
         return None
     before_cache, after_cache = divide(steps, None)
     # An unknown character is dropped or fused, after which its neighbours might merge; so none may be unknown.
-    if [type(step) for step in after_cache] == [ByteLevel] and isinstance(cut := before_cache[-1], Split):
+    if [type(step) for step in after_cache] == [ByteLevel] and isinstance(split := before_cache[-1], Split):
         is_whole = all(char in model.pieces for char in ALPHABET)
-        return Stages([*before_cache[:-1], VocabSplit(model, cut, is_spelled=True)], after_cache) if is_whole else None
+        return (
+            Stages([*before_cache[:-1], VocabSplit(model, split, is_spelled=True)], after_cache) if is_whole else None
+        )
     byte_ids = set(model.byte_ids()) if model.byte_fallback else {None}
     if (
         after_cache

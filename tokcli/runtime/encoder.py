@@ -63,7 +63,7 @@ class EncoderPlan:
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
         self._dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
-        self._model_to_cut_by = None if for_dropout else pipeline.model
+        self._model_to_split_by = None if for_dropout else pipeline.model
         compiled = (is_native() and not for_dropout and with_vocab_split(pipeline.steps, pipeline.model)) or self.stages
         self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
         self.model = lower_model(pipeline.model)
@@ -71,8 +71,8 @@ class EncoderPlan:
 
     @cached_property
     def stages(self) -> Stages:
-        """As Python runs them. The kernels may cut words finer, which pays only there."""
-        return divide(self.pipeline.steps, self._model_to_cut_by)
+        """These are the stages that Python runs. The kernels may split words finer, which pays only there."""
+        return divide(self.pipeline.steps, self._model_to_split_by)
 
     @property
     def is_compiled(self) -> bool:

@@ -68,6 +68,13 @@ class Pattern:
         return compile_with_lookahead(self._tree)
 
     @cached_property
+    def automaton_after_start(self) -> Automaton | None:
+        """Where the pattern matches only at the start of a text, this is the automaton of the rest of it."""
+        if not (self.matches_only_at_start and isinstance(self._tree, Concat)):
+            return None
+        return compile_automaton(Concat(self._tree.items[1:]), self._partition)
+
+    @cached_property
     def between_matches(self) -> "Pattern | None":
         """Where the pattern is nothing but a lookahead, this one matches the stretches between its empty matches."""
         if not isinstance(self._tree, Look) or self._tree.behind:

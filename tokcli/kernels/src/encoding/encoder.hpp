@@ -162,7 +162,7 @@ class Encoder {
 
   void encode_with_dropout(std::span<const Piece> pieces, u64 first_number) {
     for (const Piece piece : pieces) {
-      poll_after(4);  // A word that no cache has takes several times as long.
+      poll_after(4);  // Without the cache, a word takes several times as long.
       if (is_at_document_start_) space_.dropout.begin_document(first_number + ends.size());
       is_at_document_start_ = piece.end == Piece::kDocumentEnd;
       encode_alone(piece);

@@ -65,6 +65,7 @@ void bind_stages(nb::module_& m) {
                                    {splits_on_lines, splits_on_case, has_end_rule, most_digits});
            });
   nb::class_<Replace, Stage>(m, "Replace").def(nb::init<ScannerPointer, string>());
+  nb::class_<ReplaceStart, Stage>(m, "ReplaceStart").def(nb::init<std::shared_ptr<const PlainScanner>, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
   nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
   nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());

@@ -108,8 +108,8 @@ struct Block {
   }
 
   // Calls `cut(piece, new_pieces)` for each stretch of text; the rest pass through.
-  template <class Split>
-  void cut_each(Split cut) {
+  template <class Cut>
+  void cut_each(Cut cut) {
     new_pieces.clear();
     for (const Piece& piece : pieces) {
       if (piece.is_text()) {

@@ -67,6 +67,26 @@ class Replace : public Stage {
   Buffer<u8> content_;
 };
 
+// This is Replace for a pattern that matches only at the start of a text. The scanner runs the rest of the pattern.
+class ReplaceStart : public Stage {
+ public:
+  ReplaceStart(std::shared_ptr<const PlainScanner> scanner, std::string content)
+      : scanner_(std::move(scanner)), content_(std::move(content)) {}
+
+  void run(Block& block) const override {
+    block.rewrite_each([&](const Piece& piece, Buffer<u8>& out) {
+      const u8 *const begin = &block.text[piece.begin], *const end = begin + piece.size();
+      const u32 matched = block.is_resumed(piece) ? 0 : scanner_->match_size(begin, end, nullptr);
+      if (matched) append(out, content_);
+      append(out, view_of(begin + matched, end));
+    });
+  }
+
+ private:
+  std::shared_ptr<const PlainScanner> scanner_;
+  std::string content_;
+};
+
 class Prefix : public Stage {
  public:
   Prefix(std::string text, std::vector<std::string> unless_before, bool only_first)
