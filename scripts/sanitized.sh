@@ -1,6 +1,7 @@
 #!/bin/sh
-# usage: sanitized.sh test | fuzz SECONDS
-# Builds the kernels with the address and undefined-behaviour sanitizers, apart from the usual build.
+# usage: sanitized.sh test | threads | fuzz SECONDS
+# This builds the kernels apart from the usual build, and runs them under sanitizers: `threads` under ThreadSanitizer,
+# and the others under the address and undefined-behaviour sanitizers.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -13,6 +14,10 @@ if [ "$1" = fuzz ]; then
     export CC=clang CXX=clang++
     flags="$flags -fsanitize=fuzzer-no-link -fno-sanitize=vptr,function"
     runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+elif [ "$1" = threads ]; then
+    # The sanitizer does not see a memcpy that the compiler has expanded in place.
+    flags="-O1 -g1 -fsanitize=thread -fno-builtin-memcpy"
+    runtime="$(c++ -print-file-name=libtsan.so) $(c++ -print-file-name=libstdc++.so)"
 else
     runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
 fi
@@ -23,6 +28,13 @@ python -m pip install --quiet --no-deps --target "$target" . \
     -Ccmake.build-type=Debug -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
 kernels=$(ls "$target"/tokcli/kernels/_native*.so)
 
+if [ "$1" = threads ]; then
+    # The first report ends the run with status 66. GCC's runtime cannot map its memory among fully random addresses.
+    exec setarch "$(uname -m)" --addr-no-randomize env LD_PRELOAD="$runtime" TSAN_OPTIONS="halt_on_error=1 exitcode=66" \
+        TOKCLI_BACKEND=native python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
+        tests/kernels/test_threads.py
+fi
+
 # The interpreter leaks by design, and its own allocator would hide overruns of Python objects.
 export LD_PRELOAD="$runtime" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc
 if [ "$1" = fuzz ]; then
@@ -30,9 +42,12 @@ if [ "$1" = fuzz ]; then
         -max_total_time="$2" -timeout=20 -max_len=600 -len_control=0 -rss_limit_mb=4000 \
         -artifact_prefix=build/
 fi
+# The sanitizer holds on to freed memory, so the test that measures it is left out.
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
+    --deselect tests/kernels/test_long_blocks.py::test_the_room_for_a_huge_document_is_given_back \
     tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
+    tests/kernels/test_long_blocks.py tests/runtime/test_row_decoder.py \
     tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
     tests/batches/test_batches.py::test_packed tests/batches/test_batches.py::test_long_documents_are_packed_in_parts \
     tests/formats/test_tiktoken.py::test_the_kernel_equals_its_definition tests/formats/test_sentencepiece.py::test_each_option \

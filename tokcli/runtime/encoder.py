@@ -1,6 +1,7 @@
 """Documents to ids, with no template around them."""
 
 from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
 from functools import cached_property
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Encoded(NamedTuple):
 
 
 class UnencodableError(InputError):
-    """A word needs an unknown token that the model lacks."""
+    """A document cannot be encoded, as when a word needs an unknown token that the model lacks."""
 
     def __init__(self, message: str, document: int = 0) -> None:
         super().__init__(message)
@@ -62,7 +63,7 @@ class EncoderPlan:
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
         self._dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
-        self._model_to_cut_by = None if for_dropout else pipeline.model
+        self._model_to_split_by = None if for_dropout else pipeline.model
         compiled = (is_native() and not for_dropout and with_vocab_split(pipeline.steps, pipeline.model)) or self.stages
         self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
         self.model = lower_model(pipeline.model)
@@ -70,12 +71,17 @@ class EncoderPlan:
 
     @cached_property
     def stages(self) -> Stages:
-        """As Python runs them. The kernels may cut words finer, which pays only there."""
-        return divide(self.pipeline.steps, self._model_to_cut_by)
+        """These are the stages that Python runs. The kernels may split words finer, which pays only there."""
+        return divide(self.pipeline.steps, self._model_to_split_by)
 
     @property
     def is_compiled(self) -> bool:
         return self.before_cache is not None and self.after_cache is not None and self.model is not None
+
+    @property
+    def cache_restarts(self) -> int:
+        """The word cache has been full at its largest size, and started again, this many times."""
+        return self._cache.restarts if self._cache else 0
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
@@ -112,25 +118,24 @@ class PythonEncoder(Encoder):
         )
 
     def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
-        rows: list[list[int]] = []
+        ids, ends = array("I"), array("I")
         special_tokens = dropped = 0
         for data in documents.texts():
             if self._dropout and not documents.resumes:
-                self._dropout.begin_document(first_number + len(rows))
-            row: list[int] = []
-            for word in self._stages.words(to_text(data), resumes=documents.resumes):
-                if word.token_id is not None:
-                    row.append(word.token_id)
-                    special_tokens += word.token_id in self._pipeline.special_ids
-                    continue
-                try:
-                    ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
-                except InputError as error:
-                    raise UnencodableError(str(error), len(rows)) from None
-                row += ids
-                dropped += lost
-            rows.append(row)
-        return Encoded(Rows.of(rows), special_tokens, dropped)
+                self._dropout.begin_document(first_number + len(ends))
+            try:
+                for word in self._stages.words(to_text(data), resumes=documents.resumes):
+                    if word.token_id is not None:
+                        ids.append(word.token_id)
+                        special_tokens += word.token_id in self._pipeline.special_ids
+                        continue
+                    word_ids, lost = self._cache.get(word.text) or self._encode_word(word.text)
+                    ids.fromlist(word_ids)
+                    dropped += lost
+            except InputError as error:
+                raise UnencodableError(str(error), len(ends)) from None
+            ends.append(len(ids))
+        return Encoded(Rows(ids.tobytes(), ends.tobytes()), special_tokens, dropped)
 
     def _encode_word(self, word: str) -> tuple[list[int], int]:
         results = [self._run_model(piece) for piece in self._stages.refine(word)]

@@ -33,6 +33,8 @@ class Buffer {
     size_ = size;
   }
   void clear() { size_ = 0; }
+  // This gives the memory back too.
+  void release() { Buffer().swap(*this); }
 
   void push_back(T value) {
     *room(1) = value;
@@ -42,7 +44,7 @@ class Buffer {
     if (count) std::memcpy(room(count), values, count * sizeof(T));
     size_ += count;
   }
-  // Quicker where there are few. It may read 32 bytes past them.
+  // This is quicker where there are few. It may read 32 bytes past them, so no other thread may be writing there.
   void append_few(const T* values, size_t count) {
     constexpr size_t kStep = 32 / sizeof(T);
     T* const out = room(count);

@@ -65,6 +65,7 @@ void bind_stages(nb::module_& m) {
                                    {splits_on_lines, splits_on_case, has_end_rule, most_digits});
            });
   nb::class_<Replace, Stage>(m, "Replace").def(nb::init<ScannerPointer, string>());
+  nb::class_<ReplaceStart, Stage>(m, "ReplaceStart").def(nb::init<std::shared_ptr<const PlainScanner>, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
   nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
   nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());
@@ -126,13 +127,18 @@ void bind_models(nb::module_& m) {
   });
 }
 
-void run(Encoder& encoder, const Documents& documents, u64 first_number) {
+// `results` makes Python's values of what the encoder holds.
+template <class Results>
+nb::tuple run(Encoder& encoder, const Documents& documents, u64 first_number, Results results) {
   const auto table = encoder.cache->table_for(documents.data.size());
   unlocked_if_large(documents.data.size(), [&] { encoder.encode(documents, first_number, *table); });
+  nb::tuple values = results();
+  encoder.finish_block();
+  return values;
 }
 
 void bind_encoder(nb::module_& m) {
-  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>());
+  nb::class_<SharedCache>(m, "SharedCache").def(nb::init<>()).def_prop_ro("restarts", &SharedCache::restarts);
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
            [](Encoder* self, const Stages& before_cache, const Stages& after_cache, std::shared_ptr<const Model> model,
@@ -144,14 +150,15 @@ void bind_encoder(nb::module_& m) {
            [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
               u64 first_number) {
              Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
-             run(self, documents, first_number);
-             return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
+             return run(self, documents, first_number, [&] {
+               return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
+             });
            })
       .def("encode_text", [](Encoder& self, const nb::bytes& data) {
         u32 end = static_cast<u32>(data.size());
         Documents document{view_of(data), {&end, 1}, 0, false};
-        run(self, document, 0);
-        return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped);
+        return run(self, document, 0,
+                   [&] { return nb::make_tuple(to_list({self.ids.begin(), self.ids.end()}), self.dropped); });
       });
 }
 
@@ -238,6 +245,15 @@ void bind_rows(nb::module_& m) {
                views.push_back(text.is_none() ? std::nullopt : std::optional(view_of(nb::cast<nb::bytes>(text))));
              }
              self.add_table(views);
+           })
+      .def("spell_through",
+           [](const IdFormatter& self, const Stages& stages, const nb::bytes& ids, const nb::bytes& ends,
+              const nb::bytes& closing, bool has_first, bool has_last) {
+             Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+             std::string_view after = view_of(closing);
+             Buffer<u8> out;
+             unlocked_if_large(ids.size(), [&] { self.spell_through(stages, rows, after, has_first, has_last, out); });
+             return to_bytes(out);
            })
       .def("spell", [](const IdFormatter& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
                        const nb::bytes& closing, bool has_first, bool has_last) {
