@@ -17,10 +17,11 @@ $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
 	$(BIN)/python -P -m tokcli --version
 	touch $@
 
-# tokenizers 1.x has the same import name as 0.23, so it gets a directory of its own.
+# tokenizers 1.x has the same import name as 0.23, and transformers 4 as 5, so each gets a directory of its own.
 $(VENV)/tools.stamp: pyproject.toml | $(VENV)/package.stamp
 	$(BIN)/python -m pip install --quiet --group dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/tokenizers-1 "tokenizers>=1,<2"
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/transformers-4 --group transformers-4
 	touch $@
 
 setup: $(VENV)/package.stamp $(VENV)/tools.stamp

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokcli.errors import UsageError, plural, quote, require_choice, require_range
-from tokcli.formats.loading import load_pipeline, with_language
+from tokcli.formats.loading import load_pipeline, target_side, with_language
 from tokcli.kernels.blocks import Documents, utf8
 from tokcli.kernels.rows import MAX_LENGTH, RowTemplate, apply_template
 from tokcli.models.bpe import Bpe
@@ -46,18 +46,23 @@ def load(
     vocab: StrPath | None = None,
     lang: str | None = None,
 ) -> "Tokenizer":
-    """Load a tokenizer file, a model directory or a Hub model (`[owner/]name[@revision]`). A local path wins.
+    """Load a tokenizer file, a model directory, an OpenAI encoding or model, or a Hub model.
+
+    A Hub model is `[owner/]name[/folder][@revision]`. A local path wins over any name.
 
     `preset` or `pattern` gives the split rule of bare files such as merges.txt and tiktoken's ranks, and `vocab`
-    the vocabulary that goes with bare merges. `lang` is the language of the text, for XLM tokenizers.
+    the vocabulary that goes with bare merges. `lang` is the language of the text, for XLM, NLLB, mBART and Whisper.
     """
     vocab_path = None if vocab is None else os.fspath(vocab)
     return Tokenizer(load_pipeline(os.fspath(name), preset=preset, pattern=pattern, vocab=vocab_path, lang=lang))
 
 
-def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None) -> Pipeline:
+def pipeline_of(tokenizer: "Tokenizer | StrPath", lang: str | None = None, *, as_target: bool = False) -> Pipeline:
+    """With `as_target`, return the pipeline for the target side of a pair, whose language `lang` then is."""
     if not isinstance(tokenizer, Tokenizer):
-        return load_pipeline(os.fspath(tokenizer), lang=lang)
+        return load_pipeline(os.fspath(tokenizer), lang=lang, as_target=as_target)
+    if as_target:
+        return target_side(tokenizer._pipeline, lang)
     return Pipeline(with_language(tokenizer._pipeline.definition, lang, "this")) if lang else tokenizer._pipeline
 
 
@@ -300,7 +305,11 @@ class Tokenizer:
         return self._pipeline.role_id("mask")
 
     def save(self, path: StrPath) -> None:
-        """Write a tokenizer.json; or, to a directory or a path that ends in "/", what AutoTokenizer loads."""
+        """Write what AutoTokenizer loads to a directory, or to a path that ends in "/"; else write one file.
+
+        The suffixes .gguf, .model and .tiktoken choose those formats, and any other a tokenizer.json. A format that
+        would change ids is refused with a `TokenizerError`.
+        """
         from tokcli.formats.saving import save
 
         save(self._pipeline, os.fspath(path))

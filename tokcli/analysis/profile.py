@@ -4,6 +4,7 @@ from tokcli.analysis.equivalence import encode_or_none, shrunk
 from tokcli.analysis.faults import find_faults
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.formats.export import kind_of
+from tokcli.formats.hf.classes.fit import warn_of_forced_class
 from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.lowering import lower_steps
@@ -30,6 +31,7 @@ def outline(name: str, pipeline: Pipeline) -> Json:
 
 def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
     pipeline, model = vocabulary.pipeline, vocabulary.pipeline.model
+    warn_of_forced_class(pipeline, pipeline.definition.model_type)
     scripts, lengths = vocabulary.make_up()
     roles = {role: pipeline.role_id(role) for role in ROLES}
     merges = (
@@ -61,7 +63,7 @@ def _pipeline(pipeline: Pipeline) -> Json:
     parts = {name: list(map(_stage, stages(pipeline.components[name], key))) for name, key in _LISTS.items()}
     if pipeline.definition.segmenter:
         parts["pre_tokenizer"].append("Moses")
-    if pipeline.definition.dialect:
+    if pipeline.definition.dialect and not pipeline.definition.dialect.keeps_split:
         parts["pre_tokenizer"] = []  # that one is only for HF
     before, after = ([readable(pipeline.tokens.get(id_, "?")) for id_ in ids] for ids in pipeline.template.around(True))
     return parts | {"template": [*before, "TEXT", *after]}

@@ -33,6 +33,7 @@ class ChatTemplate:
         self._compiled = compile_template(source)
         roles = {role: pipeline.role_id(role) for role in (*ROLES, *pipeline.definition.roles)}
         self.tokens = {f"{role}_token": pipeline.tokens[id_] for role, id_ in roles.items() if id_ is not None}
+        self.tokens = pipeline.definition.settings.get("extra_special_tokens", {}) | self.tokens
 
     def render(self, conversation: Conversation, now: datetime, *, add_generation_prompt: bool = False) -> str:
         """`now` is given, since the renderings of one conversation are compared."""

@@ -1,15 +1,28 @@
 """Which format a tokenizer file is in, by its content. A name settles only what the content leaves open."""
 
+import os
 import re
 
 from tokcli.storage import files
+from tokcli.storage.text import BOM
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _SAMPLE_BYTES = 200, 1 << 14
 _PIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", re.DOTALL)  # protobuf: a list's first text
 _RANK = re.compile(rb"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)[ \t]+[0-9]+")
 _COUNTED = re.compile(rb"\S+[ \t]+[0-9]+(?: #fairseq:overwrite)?")
 _MERGE = re.compile(rb"#version|\S+ \S+( [0-9]+)?[ \t]*(\r|\n|\Z)")
 _JSON_START = re.compile(rb'\s*\{\s*"')
+_TEKKEN_RANK = re.compile(rb'"token_bytes"\s*:\s*"AA=="')
+# Files that users may take for a tokenizer, by how they start.
+_FOREIGN = {
+    rb"(?s).{4}\0{4}\{\s*\"": "a safetensors file of weights",
+    rb"PK\x03\x04": "a zip archive, such as PyTorch's weights",
+    rb"\x80[\x02-\x05]": "a Python pickle",
+    rb"\x1f\x8b": "a gzip archive",
+    rb"lmgg|fmgg|tjgg": "a GGML file, from before GGUF",
+    rb"[01] b?'\\x00' 1\s": "an RWKV vocabulary",
+    rb"<\w+>\t-?0\r?\n\S+\t-?[0-9]": "SentencePiece's listing of a model's pieces",
+}
 
 
 def is_gguf(path: str) -> bool:
@@ -21,14 +34,30 @@ def is_json(name: str, data: bytes) -> bool:
     return name.lower().endswith(".json") or bool(_JSON_START.match(data))
 
 
+def foreign_format(path: str) -> str | None:
+    """Return what a file is, if it is of a known kind that tokcli does not read."""
+    start = files.read_start(path, 64)
+    return next((name for pattern, name in _FOREIGN.items() if re.match(pattern, start)), None)
+
+
+def format_of_file(path: str) -> str | None:
+    """Like `format_of`, but by the file's start alone, and with gguf among the answers."""
+    if is_gguf(path):
+        return "gguf"
+    start = files.read_start(path, _SAMPLE_BYTES + 1).removeprefix(BOM)
+    return format_of(os.path.basename(path), start) if start and not foreign_format(path) else None
+
+
 def format_of(name: str, data: bytes) -> str:
-    """One of sentencepiece, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
+    """One of sentencepiece, tekken, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
     if _PIECE.match(data):
         return "sentencepiece"
+    if _JSON_START.match(data) and _TEKKEN_RANK.search(data, 0, _SAMPLE_BYTES * 64):
+        return "tekken"
     if re.search(rb'"model"\s*:\s*\{', data):
         return "whole"
-    lines = [line.strip() for line in data[: 1 << 14].splitlines()[:_SAMPLE_LINES] if line.strip()]
-    lines = lines[:-1] if len(data) > 1 << 14 else lines  # the last may be cut
+    lines = [line.strip() for line in data[:_SAMPLE_BYTES].splitlines()[:_SAMPLE_LINES] if line.strip()]
+    lines = lines[:-1] if len(data) > _SAMPLE_BYTES else lines  # the last may be cut
     has_ranks = lines and all(map(_RANK.fullmatch, lines[:20])) and any(b"=" in line for line in lines)
     if has_ranks or (name.lower().endswith(".tiktoken") and not _JSON_START.match(data)):
         return "tiktoken"

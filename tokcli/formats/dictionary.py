@@ -6,12 +6,12 @@ from tokcli.errors import TokenizerError, UsageError, quote, warn
 from tokcli.formats.codes import fairseq
 from tokcli.formats.detection import is_json
 from tokcli.formats.hf.model_json import checked_vocab
-from tokcli.formats.loading import load_pipeline
+from tokcli.formats.loading import load_pipeline, with_language
 from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.models.fastbpe import WORD_END
 from tokcli.models.word_level import WordLevel
 from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.definition import DICTIONARY_LANGUAGE, Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Spec
 from tokcli.storage import files
@@ -29,9 +29,11 @@ _FILLER = re.compile(r"madeupword[0-9]{4}")  # fairseq's, up to a multiple of 8
 def with_dictionary(base: Pipeline, dictionary: str | Pipeline) -> Pipeline:
     """A pipeline that finds the base's tokens and gives the dictionary's ids, with no template around them."""
     if base.base:
-        raise UsageError("this tokenizer has a dictionary already; start from the one without it")
+        raise UsageError("this tokenizer has a dictionary already, as Marian's have; start from the one without it")
     name = dictionary if isinstance(dictionary, str) else "the dictionary"
-    vocab, roles, specials = _read(dictionary, base) if isinstance(dictionary, str) else _parts(dictionary)
+    read = _read(dictionary, base) if isinstance(dictionary, str) else dictionary
+    vocab, roles, specials = _parts(read) if isinstance(read, Pipeline) else read
+    splitter = _in_its_language(base.definition, read, name) if isinstance(read, Pipeline) else base.definition
     roles = {role: next((n for n in names if n in vocab), None) for role, names in _NAMES.items()} | roles
     specials = {*specials, *filter(None, roles.values())} & vocab.keys()
     if len(set(vocab.values())) < len(vocab):
@@ -43,8 +45,19 @@ def with_dictionary(base: Pipeline, dictionary: str | Pipeline) -> Pipeline:
     added += [token for token in base.added.values() if token.content in vocab and token.content not in specials]
     model = WordLevel(vocab, roles["unk"])
     components = {"decoder": base.components["decoder"]}
-    definition = Definition(model, components, tuple(added), roles, base=base.definition, renumbering=renumbering)
+    definition = Definition(model, components, tuple(added), roles, base=splitter, renumbering=renumbering)
     return Pipeline(definition, literal_special=base.literal_special)
+
+
+def _in_its_language(base: Definition, dictionary: Pipeline, name: str) -> Definition:
+    """Moses splits each language in its own way, so a dictionary holds the tokens of one language's rules."""
+    lang = dictionary.definition.settings.get(DICTIONARY_LANGUAGE)
+    if not (lang and base.segmenter) or lang == base.lang:
+        return base
+    if base.lang:
+        warn(f"{name} was made with --lang {lang}, and may lack tokens of --lang {base.lang}; leave the flag out")
+        return base
+    return with_language(base, lang, name)
 
 
 def _renumbering(base: Pipeline, vocab: dict[str, int], specials: set[str], name: str) -> dict[int, int]:
@@ -71,7 +84,7 @@ def _parts(dictionary: Pipeline) -> tuple[dict[str, int], dict[str, str | None],
     return vocab, roles, {dictionary.tokens[id_] for id_ in dictionary.special_ids}
 
 
-def _read(path: str, base: Pipeline) -> tuple[dict[str, int], dict[str, str | None], set[str]]:
+def _read(path: str, base: Pipeline) -> Pipeline | tuple[dict[str, int], dict[str, str | None], set[str]]:
     if not files.is_directory(path):
         with naming(path):
             data = read_utf8(path)
@@ -80,7 +93,7 @@ def _read(path: str, base: Pipeline) -> tuple[dict[str, int], dict[str, str | No
             document = Spec(parse_json(data), "").value
             if not isinstance(document.get("model"), dict):
                 return _respelled(checked_vocab(document, ""), base), {}, set()
-    return _parts(load_pipeline(path))
+    return load_pipeline(path)
 
 
 def _respelled(vocab: dict[str, int], base: Pipeline) -> dict[str, int]:

@@ -6,17 +6,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokcli.errors import TokenizerError, UsageError, quote, require_choice
-from tokcli.formats.detection import format_of, is_gguf
-from tokcli.formats.hf.config import read_config
+from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
+from tokcli.formats.directory import class_refusal, listing, refuse_python_class, vocabulary_files
+from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_switches
+from tokcli.formats.hf.classes.table import family_of
+from tokcli.formats.hf.config import Config, read_config
 from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
+from tokcli.formats.languages import target_side, with_language
 from tokcli.formats.text_files import naming, read_utf8
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
 from tokcli.storage import files
 
-_OTHER_SUFFIXES = (".model", ".gguf", ".tiktoken")
-_HUB_NAME = r"(?a)(\w[\w.-]*/)?\w[\w.-]*(@\S+)?"
+__all__ = ["load_pipeline", "target_side", "with_language"]
+
+_FILE_SUFFIXES = (".json", ".txt", ".model", ".gguf", ".tiktoken", ".spm")
+_HUB_NAME = r"(?a)(\w[\w.-]*/)*\w[\w.-]*(@\S+)?"
 
 
 class _Hints(NamedTuple):
@@ -35,37 +41,55 @@ def load_pipeline(
     vocab: str | None = None,
     lang: str | None = None,
     literal_special: bool = False,
+    as_target: bool = False,
 ) -> Pipeline:
+    """With `as_target`, return the pipeline for the target side of a pair, whose language `lang` then is."""
     if not name:
         raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
     if preset:
         require_choice("preset", preset, READABLE)
     hints = _Hints(preset, pattern, vocab)
-    path = name if files.exists(name) else _fetch(name)
-    definition = _read_directory(path, hints) if files.is_directory(path) else _read_file(path, hints)
-    definition = with_language(definition, lang, name)
+    definition = _read(name, hints, lang)
+    definition = with_language(definition, None if as_target else lang, name)
     with naming(os.path.join(name, "tokenizer.json") if files.is_directory(name) else name):
-        return Pipeline(definition, literal_special=literal_special)
+        pipeline = Pipeline(definition, literal_special=literal_special)
+    return target_side(pipeline, lang) if as_target else pipeline
 
 
-def with_language(definition: Definition, lang: str | None, name: str) -> Definition:
-    if not definition.segmenter:
-        if lang:
-            raise UsageError(f"--lang applies only to XLM tokenizers, and {name} is not one; leave it out")
-        return definition
-    from tokcli.pipeline.moses import Moses
+def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
+    if not files.exists(name):
+        from tokcli.formats.tiktoken.known import encoding_named
 
-    assert isinstance(definition.segmenter, Moses)
-    moses = replace(definition.segmenter, lang=lang or definition.segmenter.lang)
-    moses.check()
-    return replace(definition, segmenter=moses)
+        if "/" not in name and not name.lower().endswith(_FILE_SUFFIXES) and (encoding := encoding_named(name)):
+            from tokcli.formats.tiktoken.download import ranks_of
+            from tokcli.formats.tiktoken.ranks import read_tiktoken
+
+            _refuse_hints(name, hints.vocab)
+            return read_tiktoken(name, ranks_of(encoding), hints.preset, hints.pattern, known=encoding)
+        name = _fetch(name)
+    if not files.is_directory(name):
+        return _read_file(name, hints)
+    definition = _read_directory(name, hints)
+    family = family_of(definition.settings.get("tokenizer_class"))
+    if family == "whisper" and files.is_file(spellings := os.path.join(name, "normalizer.json")):
+        definition = replace(definition, files=(("normalizer.json", _read_bytes(spellings)),))
+    if family in ("mbart", "mbart50", "nllb", "whisper") and not (hints.preset or hints.pattern):
+        from tokcli.formats.hf.classes.languages import with_language_token
+
+        with naming(name):
+            return with_language_token(definition, lang if family == "whisper" else None)
+    return definition
 
 
 def _fetch(name: str) -> str:
-    is_beside_local_files = files.is_directory(os.path.dirname(name))
+    is_beside_local_files = "/" in name and files.is_directory(name.partition("/")[0])
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
-        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith((".json", ".txt", *_OTHER_SUFFIXES)):
+        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith(_FILE_SUFFIXES):
+            from tokcli.formats.hf.hub_cache import recorded_directory
+
+            if directory := recorded_directory(name):
+                return directory
             from tokcli.formats.hf.hub import fetch
 
             return fetch(name)
@@ -82,32 +106,73 @@ def _fetch(name: str) -> str:
 
 
 def _read_directory(directory: str, hints: _Hints) -> Definition:
-    def find(*patterns: str) -> str | None:
-        found = (name for pattern in patterns for name in names if re.fullmatch(pattern, name))
-        return next((os.path.join(directory, name) for name in found), None)
+    names, config = listing(directory), read_config(directory)
+    if not (hints.preset or hints.pattern):
+        refuse_python_class(directory, config, names)
+    is_marian = config.family == "marian" or (not config.class_name and "target.spm" in names)
+    if is_marian and "source.spm" in names:
+        from tokcli.formats.hf.classes.marian import read_marian
 
-    try:
-        names = sorted(name for name in files.list_directory(directory) if not name.endswith(".tokcli.json"))
-    except OSError as error:
-        raise TokenizerError(f"{directory}: {error.strerror}; check its permissions") from None
-    if whole := find(r"tokenizer\.json"):
-        return read_config(directory).apply(_read_whole(whole, _read_bytes(whole), hints))
-    merges = find(r"merges\.txt", r"(?:.*\.)?codes.*")
-    if main := merges or (hints.vocab or find(r"vocab\.txt")):
-        return _read_bare(
-            main, _read_bytes(main), hints if merges else hints._replace(vocab=None), has_merges=bool(merges)
-        )
-    others = [name for name in names if name.endswith(_OTHER_SUFFIXES) or name == "dict.txt"]
-    if len(others) != 1:
-        problem = (
-            f"has several tokenizers, {quote(others, 100)}"
-            if others
-            else "has no tokenizer.json, nor other tokenizer files"
-        )
-        raise TokenizerError(f"{directory} {problem}; name a model directory or a tokenizer file")
-    from tokcli.formats.hf.assemble import with_config
+        _refuse_hints(directory, *hints)
+        return read_marian(directory, replace(config, class_name="MarianTokenizer"))
+    if "tokenizer.json" in names:
+        whole = os.path.join(directory, "tokenizer.json")
+        definition = _read_whole(whole, _read_bytes(whole), hints)
+        with naming(whole):
+            return with_switches(config.with_class_roles(definition).apply(definition), config)
+    if config.family == "byt5":
+        from tokcli.formats.hf.classes.byt5 import byt5_definition
 
-    return with_config(_read_file(os.path.join(directory, others[0]), hints), directory, others[0])
+        _refuse_hints(directory, *hints)
+        with naming(directory):
+            return byt5_definition(config)
+    found = vocabulary_files(directory, names, config)
+    kinds = [format_of_file(os.path.join(directory, name)) for name in found]
+    if hints.vocab and found != ["merges.txt"] and kinds != ["merges"]:
+        return _read_bare(hints.vocab, _read_bytes(hints.vocab), hints._replace(vocab=None), has_merges=False)
+    if len(found) > 1:
+        raise TokenizerError(f"{directory} has several tokenizers, {quote(found, 100)}; name one of them")
+    if found:
+        return _read_with_config(directory, found[0], config, hints)
+    if config.known_class:
+        problem = f"has no tokenizer.json, nor the {config.known_class.file} that {config.class_name} needs"
+        raise TokenizerError(f"{directory} {problem}; download it, or name the directory that has it")
+    if config.class_name:
+        raise class_refusal(directory, config, None)
+    others = ((name, foreign_format(os.path.join(directory, name))) for name in names if "vocab" in name)
+    if foreign := next((f"{name} is {kind}" for name, kind in others if kind), None):
+        raise TokenizerError(f"{directory}: {foreign}, which tokcli does not read; use the model's own library")
+    raise TokenizerError(
+        f"{directory} has no tokenizer.json, nor other tokenizer files; name a model directory or a tokenizer file"
+    )
+
+
+def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) -> Definition:
+    """Read the file of a directory's vocabulary, as the directory's class runs it."""
+    path = os.path.join(directory, name)
+    kind = format_of_file(path)
+    if kind and (name in ("merges.txt", "vocab.txt") or kind == "merges"):
+        return _read_bare(path, _read_bytes(path), hints, has_merges=name != "vocab.txt")
+    if config.is_empty and not config.model_type:
+        return _read_file(path, hints)
+    if kind == "tiktoken":
+        from tokcli.formats.tiktoken.ranks import read_tiktoken
+
+        return read_tiktoken(path, _read_bytes(path), hints.preset, hints.pattern, config)
+    if kind == "tekken":
+        return with_bos_and_eos(
+            config.apply(replace(_read_file(path, hints), dialect=None, departs_from_class=True)), config, adds_bos=True
+        )
+    if kind != "sentencepiece":
+        return _read_file(path, hints)
+    from tokcli.formats.hf.classes.from_sentencepiece import FAMILIES, from_sentencepiece
+
+    _refuse_hints(path, *hints)
+    if (config.class_name or config.model_type) and config.family not in FAMILIES:
+        raise class_refusal(directory, config, name)
+    data = _read_bytes(path)
+    with naming(path):
+        return from_sentencepiece(data, config)
 
 
 def _read_bytes(path: str) -> bytes:
@@ -126,6 +191,8 @@ def _read_file(path: str, hints: _Hints) -> Definition:
         _refuse_hints(path, hints.vocab)
         with naming(path):
             return read_gguf(path, hints.preset, hints.pattern)
+    if foreign := foreign_format(path):
+        raise TokenizerError(f"{path} is {foreign}, which tokcli does not read; name a tokenizer file or its directory")
     data = _read_bytes(path)
     format_ = format_of(base, data)
     if format_ == "whole":
@@ -133,8 +200,13 @@ def _read_file(path: str, hints: _Hints) -> Definition:
         if base != "tokenizer.json":
             return definition
         # The ids are those of the file alone, but it cannot say which token has which role.
-        config = read_config(directory)
-        return replace(definition, roles=definition.roles | config.roles, settings=config.settings)
+        return read_config(directory).with_class_roles(definition).describe(definition)
+    if format_ == "tekken":
+        from tokcli.formats.tiktoken.tekken import read_tekken
+
+        _refuse_hints(path, *hints)
+        with naming(path):
+            return read_tekken(data)
     if format_ == "sentencepiece":
         from tokcli.formats.sentencepiece.model_file import read_sentencepiece
 
@@ -183,7 +255,8 @@ def _read_bare(path: str, data: bytes, hints: _Hints, *, has_merges: bool) -> De
     if not (hints.preset or hints.pattern) and (companion := read_companion(path, data)):
         with naming(path + SUFFIX):
             return read_with_companion(path, merges, hints.vocab, companion)
-    return assemble(hints.vocab or _vocab_beside(path) if merges else path, merges, hints.preset, hints.pattern)
+    definition = assemble(hints.vocab or _vocab_beside(path) if merges else path, merges, hints.preset, hints.pattern)
+    return replace(definition, departs_from_class=bool(hints.preset or hints.pattern))
 
 
 def _vocab_beside(merges: str) -> str | None:

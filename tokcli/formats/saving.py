@@ -1,50 +1,64 @@
-"""A tokenizer to a tokenizer.json, or to a directory that transformers loads."""
+"""A tokenizer to a directory that transformers loads, or to a file in the format that its name implies."""
 
 import contextlib
 import os
 
-import orjson
-
-from tokcli.errors import OutputError, UsageError, warn
-from tokcli.formats.export import Export
-from tokcli.formats.hf.bare_files import merges_txt, vocab_json
+from tokcli.errors import OutputError, TokenizerError, UsageError, warn
+from tokcli.formats.export import Export, kind_of
+from tokcli.formats.hf.classes.fit import warn_of_forced_class
+from tokcli.formats.hf.config import TEMPLATE_DIRECTORY, read_model_type
+from tokcli.formats.hf.model_directory import directory_files
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
-from tokcli.models.fastbpe import FastBpe
+from tokcli.formats.targets import Destination, implied_format
+from tokcli.models.bpe import Bpe
+from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
-from tokcli.pipeline.moses import Moses
-from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.pipeline.spec import Json
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.storage.files import exists
 from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
 
-_CARRIED_SETTINGS = (
-    "chat_template",
-    "model_input_names",
-    "model_max_length",
-    "padding_side",
-    "truncation_side",
-    "lang2id",
-    "id2lang",
-)
+_SPLIT_SPECIALS = "tokenizer.json cannot hold the config's split_special_tokens"
 
 
 def check_target(pipeline: Pipeline, path: str) -> None:
     """Find out before the work whether its result can be saved."""
-    if pipeline.base:
+    definition = pipeline.definition
+    if names_directory(path):
+        check_directory(pipeline, path)
+    elif pipeline.base and not definition.files:
         raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
-    if pipeline.definition.segmenter and not names_directory(path):
-        raise UsageError(f"{path} cannot hold XLM's Moses rules; name a directory, with a final /")
-    if pipeline.definition.segmenter and exists(os.path.join(path, "tokenizer.json")):
-        raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
+    elif definition.segmenter or pipeline.base:
+        what = "XLM's Moses rules" if definition.segmenter else "Marian's two SentencePiece models"
+        raise UsageError(f"{path} cannot hold {what}; name a directory, with a final /")
+    elif (format_ := _other_format(path)) and (obstacle := _obstacle(pipeline, format_)):
+        raise UsageError(f"{path} cannot hold {obstacle}; name a .json file or a directory, with a final /")
+    elif not format_ and definition.literal_special:
+        raise UsageError(f"{_SPLIT_SPECIALS}; name a directory, with a final /")
+    elif format_ == "gguf":
+        from tokcli.formats.proof import refuse_to_replace_weights
+
+        refuse_to_replace_weights(path)
     check_writable(path, makes_directories=names_directory(path))
 
 
+def check_directory(pipeline: Pipeline, path: str) -> None:
+    definition = pipeline.definition
+    if pipeline.base and not definition.files:
+        raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
+    if (definition.segmenter or pipeline.base) and exists(os.path.join(path, "tokenizer.json")):
+        raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
+
+
 def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None) -> None:
+    """A format other than HF's is proved as `convert` proves it, and is refused if it would change any id."""
     check_target(pipeline, path)
+    if format_ := _other_format(path):
+        _save_proved(pipeline, Destination.of(path, format_), companions or {})
+        return
     if pipeline.definition.dialect:
         warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
     if names_directory(path):
-        files = {os.path.join(path, name): content for name, content in _directory_files(pipeline).items()}
+        files = {os.path.join(path, name): content for name, content in directory_files(pipeline).items()}
         warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
     else:
         files = {path: tokenizer_json(pipeline)}
@@ -62,55 +76,57 @@ def write_files(files: dict[str, bytes], new_directory: str) -> None:
 
 def write_json(pipeline: Pipeline, name: str) -> Export:
     losses = ["tokenizer.json cannot hold XLM's Moses rules"] * bool(pipeline.definition.segmenter)
-    return Export({name: tokenizer_json(pipeline)}, losses)
+    return Export({name: tokenizer_json(pipeline)}, losses + [_SPLIT_SPECIALS] * pipeline.definition.literal_special)
 
 
 def write_directory(pipeline: Pipeline, name: str) -> Export:
-    return Export(_directory_files(pipeline))
+    warn_of_forced_class(pipeline, pipeline.definition.model_type)
+    return Export(directory_files(pipeline))
 
 
 def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
-    names = ["config.json", "chat_template.jinja", "id_map.json"]
+    names = ["config.json", "chat_template.jinja", "chat_template.json", TEMPLATE_DIRECTORY, "id_map.json"]
     names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
     paths = (os.path.join(directory, name) for name in names)
     if leftovers := [path for path in paths if path not in written and exists(path)]:
         warn(f"kept {', '.join(leftovers)}, which may be read along with the new tokenizer; remove what is outdated")
+    with contextlib.suppress(TokenizerError):  # a broken config.json has just been named
+        warn_of_forced_class(pipeline, read_model_type(directory))
 
 
-def _directory_files(pipeline: Pipeline) -> dict[str, bytes]:
-    definition = pipeline.definition
-    # A model's own class would rebuild the pipeline from the vocabulary; the generic one runs the file.
-    config: Json = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    config |= {key: definition.settings[key] for key in _CARRIED_SETTINGS if key in definition.settings}
-    for role in dict.fromkeys((*ROLES, *definition.roles)):
-        id_ = pipeline.role_id(role)
-        # transformers makes a special token of whatever has a role, which could change ids.
-        config[f"{role}_token"] = pipeline.added[id_].content if id_ in pipeline.added else None
-    with_roles = {value for key, value in config.items() if key.endswith("_token")}
-    specials = (token.content for id_, token in sorted(pipeline.added.items()) if token.special)
-    config["additional_special_tokens"] = [token for token in specials if token not in with_roles]
-    if _uses_type_ids(pipeline):  # the generic class leaves them out, and a pair would run as one segment
-        config.setdefault("model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
-    # This also makes readers ignore an older added_tokens.json or special_tokens_map.json.
-    config["added_tokens_decoder"] = {str(id_): token._asdict() for id_, token in pipeline.added.items()}
-    if isinstance(definition.model, FastBpe) and isinstance(definition.segmenter, Moses):
-        config["tokenizer_class"] = "XLMTokenizer"
-        config["do_lowercase_and_remove_accent"] = definition.segmenter.lowercase
-        config["moses_lang"] = definition.segmenter.lang  # ours; transformers always applies English rules
-        files = {
-            "vocab.json": vocab_json(definition.model.vocab),
-            "merges.txt": merges_txt(definition.model.merges),
-        }
-    else:
-        files = {"tokenizer.json": tokenizer_json(pipeline)}
-    if isinstance(template := config.get("chat_template"), str):
-        files["chat_template.jinja"] = template.encode()  # an older one would win over the config
-    return files | {"tokenizer_config.json": orjson.dumps(config, option=orjson.OPT_INDENT_2) + b"\n"}
+def _other_format(path: str) -> str | None:
+    """Return the format that the name implies, unless it is HF's. A dictionary may well be called vocab.json."""
+    return None if names_directory(path) or path.lower().endswith(".json") else implied_format(path)
 
 
-def _uses_type_ids(pipeline: Pipeline) -> bool:
-    """Templates of all kinds number their texts, but only BERT's family has embeddings for that."""
-    if not isinstance(pipeline.model, WordPiece) or not pipeline.components["post_processor"]:
-        return False
-    is_distilled = "Distil" in str(pipeline.definition.settings.get("tokenizer_class"))
-    return not is_distilled and any(item.type_id for item in pipeline.template.items(2, True))
+def _obstacle(pipeline: Pipeline, format_: str) -> str | None:
+    """Return what the format has no place for, as far as that shows before a tokenizer has its vocabulary."""
+    model, is_byte_level = pipeline.definition.model, pipeline.is_byte_level
+    is_plain_bpe = isinstance(model, Bpe) and not (model.prefix or model.suffix)
+    is_scored = not is_byte_level and (is_plain_bpe or isinstance(model, Unigram))
+    runs_in_llamacpp = is_scored and model.byte_fallback == is_plain_bpe
+    holds = {
+        "gguf": (is_plain_bpe and is_byte_level) or runs_in_llamacpp or isinstance(model, WordPiece),
+        "sentencepiece": is_scored,
+        "tiktoken": is_plain_bpe and is_byte_level,
+        "vocab-merges": isinstance(model, Bpe),
+        "vocab-txt": isinstance(model, WordPiece),
+    }
+    if not holds.get(format_, True):
+        return f"this {'byte-level ' * is_byte_level}{kind_of(model)} model"
+    has_no_normalizer = is_byte_level and format_ in ("gguf", "tiktoken")
+    return "the normalizer of a byte-level model" if has_no_normalizer and pipeline.components["normalizer"] else None
+
+
+def _save_proved(pipeline: Pipeline, destination: Destination, companions: dict[str, bytes]) -> None:
+    from tokcli.formats.proof import prove
+
+    proof = prove(pipeline, destination)
+    if proof.problems:
+        raise TokenizerError(
+            f"{destination.path(destination.name)} was not written, since {'; '.join(proof.problems)}. "
+            "Name a .json file or a directory, which tokcli convert --allow-lossy can then convert"
+        )
+    for note in proof.notes:
+        warn(note)
+    write_files({destination.path(name): data for name, data in proof.export.files.items()} | companions, "")

@@ -34,6 +34,11 @@ _OF_NAME = {"vocab.json": "vocab-merges", "merges.txt": "vocab-merges", "vocab.t
 _OF_SUFFIX = {".json": "hf", ".tiktoken": "tiktoken", ".model": "sentencepiece", ".gguf": "gguf"}
 
 
+def implied_format(path: str) -> str | None:
+    name = os.path.basename(path)
+    return "dir" if names_directory(path) else _OF_NAME.get(name) or _OF_SUFFIX.get(os.path.splitext(name)[1].lower())
+
+
 class Destination(NamedTuple):
     format: str
     directory: str
@@ -43,9 +48,7 @@ class Destination(NamedTuple):
     @classmethod
     def of(cls, path: str, chosen: str | None) -> "Destination":
         directory, name = os.path.split(path)
-        implied = (
-            "dir" if names_directory(path) else _OF_NAME.get(name) or _OF_SUFFIX.get(os.path.splitext(name)[1].lower())
-        )
+        implied = implied_format(path)
         format_ = chosen or implied
         if format_ is None:
             raise UsageError(f"{path} does not say which format to write; give --to {'|'.join(FORMATS)}")
@@ -59,6 +62,8 @@ class Destination(NamedTuple):
         return os.path.join(self.directory, name)
 
     def export(self, pipeline: Pipeline) -> Export:
+        if pipeline.base and self.format != "dir":
+            raise UsageError("only a directory holds Marian's two SentencePiece models; name one, with a final /")
         module, _, function = FORMATS[self.format].writer.rpartition(".")
         write: Callable[[Pipeline, str], Export] = getattr(import_module(f"tokcli.formats.{module}"), function)
         return write(pipeline, self.name)

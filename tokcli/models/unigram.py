@@ -4,6 +4,7 @@ import copy
 from array import array
 from functools import cached_property
 from itertools import count
+from typing import Any
 
 from tokcli.models.base import Model, Token
 from tokcli.text.byte_alphabet import to_bytes
@@ -34,6 +35,12 @@ def parse_score(decimal: str) -> float:
     return -value if decimal[0] == "-" else value
 
 
+def spell_score(score: float) -> str:
+    """Return a JSON number that HF reads as this very score, which the shortest spelling often is not."""
+    spellings = (repr(score), *(f"{score:.{digits}e}" for digits in (16, 17, 18, 19)))
+    return next((spelling for spelling in spellings if parse_score(spelling) == score), repr(score))
+
+
 def _to_single(value: float) -> float:
     return array("f", [value])[0]
 
@@ -44,7 +51,7 @@ class Unigram(Model):
     def __init__(
         self,
         entries: list[str],
-        decimals: list[str],
+        decimals: list[str] | None,
         *,
         unk_id: int | None,
         byte_fallback: bool,
@@ -53,14 +60,36 @@ class Unigram(Model):
         """Scores are kept as they were written, since writing a parsed one again could change it.
 
         `derived` is the vocabulary and the parsed scores, if they are at hand. Of equal entries, the last counts.
+        With `derived`, `decimals` may be None, and they are then spelled when they are needed.
         """
-        vocab, self.scores = derived or (dict(zip(entries, count())), list(map(parse_score, decimals)))
+        vocab, self.scores = derived or (dict(zip(entries, count())), list(map(parse_score, decimals or ())))
         super().__init__(vocab, None if unk_id is None else entries[unk_id])
         self.entries = entries
-        self.decimals = decimals
+        self._decimals = decimals
         self.unk_score = min(self.scores, default=0.0) - UNKNOWN_PENALTY
         self.byte_fallback = byte_fallback
         self._unk_id = unk_id
+
+    @classmethod
+    def of_scores(cls, entries: list[str], scores: list[float], unk_id: int | None) -> "Unigram":
+        """Make a model of scores that never passed through JSON, and so were never rounded."""
+        derived = dict(zip(entries, count())), scores
+        return cls(entries, None, unk_id=unk_id, byte_fallback=False, derived=derived)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_decimals" if name == "decimals" else name: value for name, value in state.items()})
+
+    @property
+    def decimals(self) -> list[str]:
+        if self._decimals is None:
+            self._decimals = list(map(spell_score, self.scores))
+        return self._decimals
+
+    def with_fallbacks(self, tokens: list[str]) -> "Unigram":
+        """Return a copy with more entries, each of which scores as one unknown character does."""
+        model = Unigram.of_scores(self.entries + tokens, self.scores + [self.unk_score] * len(tokens), self.unk_id)
+        model.unk_score = self.unk_score
+        return model
 
     def in_single_precision(self) -> "Unigram":
         """A copy that rounds each sum to 32 bits, as SentencePiece does. That decides some ties."""

@@ -1,15 +1,18 @@
 """SentencePiece's compiled normalization rules, as HF applies them and as SentencePiece does."""
 
+import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 
 from tokcli.errors import TokenizerError
 from tokcli.pipeline.piece import Edit, Piece
 from tokcli.pipeline.rewrites import CharMap, Rewrite
+from tokcli.pipeline.steps import Step
 from tokcli.text import graphemes
 from tokcli.text.byte_alphabet import to_bytes, to_text
-from tokcli.text.charset import CharSet
+from tokcli.text.charset import NOTHING, CharSet
 from tokcli.text.double_array import HAS_LEAF, LABEL, VALUE, edges_by_base, offset_of
 
 _WHOLE_GRAPHEME_BYTES = 5
@@ -164,20 +167,75 @@ class LongestKeys(Rewrite):
             waiting |= nodes
         return later
 
+    def longest_key(self, text: str, start: int) -> Edit | None:
+        node, longest = self._rules.root, None
+        for at in range(start, len(text)):
+            if (step := self._rules.next_characters(node).get(text[at])) is None:
+                break
+            node, longest = step[0], longest if step[1] is None else (start, at + 1, step[1])
+        return longest
+
     def _edits(self, text: str) -> Iterator[Edit]:
-        start, root = 0, self._rules.root
+        start = 0
         while start < len(text):
             if kept := next((kept for kept in self._kept if text.startswith(kept, start)), None):
                 start += len(kept)
                 continue
-            node, longest = root, None
-            for at in range(start, len(text)):
-                if (step := self._rules.next_characters(node).get(text[at])) is None:
-                    break
-                node, longest = step[0], longest if step[1] is None else (start, at + 1, step[1])
-            if longest:
+            if longest := self.longest_key(text, start):
                 yield longest
             start = longest[1] if longest else start + 1
+
+
+class SpacesByChunk(Step):
+    """SentencePiece's removal of extra spaces, for a model with a run of spaces in a user-defined symbol.
+
+    SentencePiece takes the text in chunks: a symbol, a key of the rules, or a character. It drops the spaces that
+    start a chunk after a space, so those inside a symbol stay. No kernel does this.
+    """
+
+    def __init__(self, rules: LongestKeys | None, symbols: Sequence[str]) -> None:
+        self._rules = rules
+        self._symbols = re.compile("|".join(map(re.escape, sorted(symbols, key=len, reverse=True))))
+
+    def apply(self, piece: Piece) -> Iterator[Piece]:
+        yield piece.edited(self._edits(piece.text))
+
+    def _edits(self, text: str) -> Iterator[Edit]:
+        start, follows_space = 0, True
+        while start < len(text):
+            if symbol := self._symbols.match(text, start):
+                end, chunk = symbol.end(), symbol[0]
+            else:
+                key = self._rules.longest_key(text, start) if self._rules else None
+                end, chunk = key[1:] if key else (start + 1, text[start])
+            chunk = chunk.lstrip(" ") if follows_space else chunk
+            if chunk != text[start:end]:
+                yield start, end, chunk
+            start, follows_space = end, chunk.endswith(" ") if chunk else follows_space
+
+
+class UnknownRuns(Rewrite):
+    """Marian looks a run of unknown characters up as a whole. This keeps a part of a longer run from being found."""
+
+    changes = NOTHING
+
+    def __init__(self, pieces: Iterable[str], strays: Sequence[str]) -> None:
+        self._strays = frozenset(strays)
+        known = {piece for piece in pieces if len(piece) == 1} - self._strays
+        self.leaders = ~CharSet.of(known)
+        self._runs = re.compile(f"[^{re.escape(''.join(sorted(known)))}]{{2,}}")
+        taken = known.union(*strays)
+        self._blank = next(char for char in map(chr, count(0xE000)) if char not in taken)
+
+    def rewrite(self, text: str) -> str:
+        return Piece(text).edited(self._edits(text)).text
+
+    def track(self, piece: Piece) -> Piece:
+        return piece.edited(self._edits(piece.text))
+
+    def _edits(self, text: str) -> Iterator[Edit]:
+        runs = (run for run in self._runs.finditer(text) if run[0] not in self._strays)
+        return ((at, at + 1, self._blank) for run in runs for at in range(*run.span()))
 
 
 def _character_size(first_byte: int) -> int:

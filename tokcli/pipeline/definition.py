@@ -1,5 +1,6 @@
 """A tokenizer as plain data: what the file formats read and write, and what gets pickled."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokcli.models.base import Model
@@ -9,6 +10,9 @@ from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import Step
 
 COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+# These are keys of `Definition.settings`.
+LISTED_TOKENS = "additional_special_tokens"  # it is there whenever the tokenizer came with a config
+DICTIONARY_LANGUAGE = "dictionary_lang"
 
 
 @dataclass(frozen=True)
@@ -27,3 +31,15 @@ class Definition:
     # For a dictionary: the tokenizer that finds the tokens, to which `model` then gives other ids.
     base: "Definition | None" = None
     renumbering: dict[int, int] = field(default_factory=dict)  # from the base's ids; the rest are unknown
+    literal_special: bool = False  # the config's split_special_tokens
+    lang: str | None = None  # the language that the user chose, where one was chosen
+    model_type: str | None = None  # that of the config.json beside the tokenizer
+    departs_from_class: bool = False  # the class in `settings` would undo a change, so it must not be saved
+    # Files that transformers reads and tokenizer.json has no place for, by name. They are saved again as they are.
+    files: tuple[tuple[str, bytes], ...] = ()
+
+    def with_listed(self, tokens: Iterable[str]) -> Json:
+        """Return the settings, with more tokens in the config's list of special tokens."""
+        if LISTED_TOKENS not in self.settings:
+            return self.settings
+        return self.settings | {LISTED_TOKENS: list(dict.fromkeys((*self.settings[LISTED_TOKENS], *tokens)))}

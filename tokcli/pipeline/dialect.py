@@ -10,7 +10,7 @@ from tokcli.models.base import Model, byte_token
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, FindTokens
-from tokcli.pipeline.steps import Step
+from tokcli.pipeline.steps import Replace, Step
 
 
 @dataclass(frozen=True)
@@ -19,20 +19,35 @@ class Dialect:
 
     finds_special_tokens: bool  # llama.cpp does; for SentencePiece they are always text
     user_symbols: tuple[str, ...] = ()  # SentencePiece's user-defined pieces, which its normalizer leaves alone
+    hidden: tuple[str, ...] = ()  # control pieces that are no added tokens, and that text never becomes either
+    strays: tuple[str, ...] = ()  # Marian's tokens that stand for a whole run of unknown characters
+    keeps_split: bool = False  # mistral-common differs from HF only in taking special tokens for text
 
     def model(self, model: Model, special_tokens: list[str]) -> Model:
-        model = model.hiding([*special_tokens, *map(byte_token, range(256) if model.byte_fallback else ())])
+        model = model.hiding(
+            [*special_tokens, *self.hidden, *map(byte_token, range(256) if model.byte_fallback else ())]
+        )
         if isinstance(model, Bpe):
             model = copy.copy(model)
             model.ignore_merges = False  # which only HF needs, for the user's symbols
         return model.in_single_precision() if isinstance(model, Unigram) else model
 
-    def normalizer(self, steps: list[Step]) -> list[Step]:
-        from tokcli.pipeline.charsmap import Charsmap, LongestKeys
+    def normalizer(self, steps: list[Step], model: Model) -> list[Step]:
+        from tokcli.pipeline.charsmap import Charsmap, LongestKeys, SpacesByChunk, UnknownRuns
 
-        return [LongestKeys(step, self.user_symbols) if isinstance(step, Charsmap) else step for step in steps]
+        rules = [LongestKeys(step, self.user_symbols) for step in steps if isinstance(step, Charsmap)]
+        if any("  " in symbol for symbol in self.user_symbols) and any(map(_collapses_spaces, steps)):
+            rest = [step for step in steps if not isinstance(step, Charsmap) and not _collapses_spaces(step)]
+            steps = [SpacesByChunk(rules[0] if rules else None, self.user_symbols), *rest]
+        else:
+            steps = [rules.pop(0) if isinstance(step, Charsmap) else step for step in steps]
+        return [*steps, UnknownRuns(model.pieces, self.strays)] if self.strays else steps
 
     def symbol_finder(self, model: Model) -> list[Step]:
         """SentencePiece's BPE looks for them in the normalized text, so what follows one gets no prefix."""
         tokens = {text: (model.vocab[text], AddedToken(text, special=False)) for text in self.user_symbols}
         return [FindTokens(tokens, literal_special=True)] if tokens and isinstance(model, Bpe) else []
+
+
+def _collapses_spaces(step: Step) -> bool:
+    return isinstance(step, Replace) and step.pattern.source == " {2,}"

@@ -23,15 +23,17 @@ _CONVENTIONAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
     "unk": ("<unk>", "[UNK]", "<|unk|>"),
     "mask": ("<mask>", "[MASK]"),
+    "cls": ("[CLS]",),
+    "sep": ("[SEP]",),
 }
-ROLES = tuple(_CONVENTIONAL_NAMES)
+ROLES = ("bos", "eos", "pad", "unk", "mask")
 
 
 class Pipeline:
     def __init__(self, definition: Definition, *, literal_special: bool = False) -> None:
         """With `literal_special`, text that spells a special token is encoded as ordinary text."""
         self.definition = definition
-        self.literal_special = literal_special
+        self.literal_special = literal_special = literal_special or definition.literal_special
         self.base = definition.base and Pipeline(definition.base, literal_special=literal_special)
         self.added = assign_ids(definition.added_tokens, definition.model)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
@@ -49,10 +51,14 @@ class Pipeline:
             *splitter,
             *([definition.segmenter] if definition.segmenter else []),
         ]
-        if dialect := definition.dialect:
-            self.model, self.steps = dialect.model(definition.model, specials), dialect.normalizer(self.normalizer)
+        if (dialect := definition.dialect) and dialect.keeps_split:
+            self.model, self.steps = definition.model.hiding(specials), [*self.normalizer, *splitter]
+        elif dialect:
+            self.model = dialect.model(definition.model, specials)
+            self.steps = dialect.normalizer(self.normalizer, self.model)
             if dialect.finds_special_tokens:
-                self.steps[:0] = self._finder(normalized=False, literal_special=literal_special)
+                tokens = {token.content: (id_, token) for id_, token in self.added.items()}
+                self.steps[:0] = [FindTokens(tokens, literal_special=literal_special)] * bool(tokens)
             else:
                 self.steps += dialect.symbol_finder(self.model)
         self.template = Template.read(specs["post_processor"]) if "post_processor" in specs else Template()

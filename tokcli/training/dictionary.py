@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tokcli.errors import UsageError
 from tokcli.models.word_level import WordLevel
 from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.definition import DICTIONARY_LANGUAGE, Definition
+from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import Pipeline
 
 ROLES = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"}
@@ -30,4 +31,6 @@ def make_dictionary(
     model = WordLevel({token: id_ for id_, token in enumerate(tokens)}, ROLES["unk"])
     # By itself, the file reads the base's tokens with spaces between them.
     components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": base.components["decoder"]}
-    return Definition(model, components, tuple(map(AddedToken, specials)), {**ROLES})
+    moses = base.definition.segmenter
+    settings = {DICTIONARY_LANGUAGE: moses.lang} if isinstance(moses, Moses) else {}
+    return Definition(model, components, tuple(map(AddedToken, specials)), {**ROLES}, settings)

@@ -11,7 +11,7 @@ from tokcli.models.unigram import Unigram
 from tokcli.models.word_level import WordLevel
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.definition import LISTED_TOKENS, Definition
 from tokcli.pipeline.moses import Moses
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import DEFAULTS, PRESETS, Preset, wrap_roles, wrapping
@@ -89,7 +89,8 @@ def _empty_model(preset: Preset, vocab: dict[str, int], unk: str | None, options
 def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
     old = like.definition.model
     roles = {role: like.tokens.get(id_) if (id_ := like.role_id(role)) is not None else None for role in ROLES}
-    roles = like.definition.roles | roles | options.roles
+    has_config = LISTED_TOKENS in like.definition.settings  # which has settled the roles
+    roles = like.definition.roles | ({} if has_config else roles) | options.roles
     used = {*like.added, *template_ids(like.components), *([] if old.unk_id is None else [old.unk_id])}
     tokens = {like.tokens[id_]: like.added.get(id_, AddedToken(like.tokens[id_])) for id_ in sorted(used)}
     for token in (*options.special_tokens, *filter(None, roles.values())):
@@ -117,7 +118,14 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
         model = old.with_vocab(vocab)
     components = renumbered(like.components, new_id)
     definition = replace(
-        like.definition, model=model, components=components, added_tokens=tuple(tokens.values()), roles=roles
+        like.definition,
+        model=model,
+        components=components,
+        added_tokens=tuple(tokens.values()),
+        roles=roles,
+        settings=like.definition.with_listed(options.special_tokens),
+        departs_from_class=True,
+        model_type=None,
     )
     algorithms = {Bpe: "bpe", Unigram: "unigram", WordPiece: "wordpiece", WordLevel: "word"}
     is_char = isinstance(old, Bpe) and not old.merge_ids and not like.is_byte_level and len(old.vocab) > len(vocab)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from tokcli.errors import TokenizerError, UsageError
+from tokcli.errors import TokenizerError, UsageError, quote, warn
 from tokcli.formats.export import filler
+from tokcli.formats.gguf import control
 from tokcli.formats.gguf.metadata import read_metadata
 from tokcli.formats.gguf.splits import SplitRule, rule_named
+from tokcli.formats.hf.classes.pipelines import metaspace
 from tokcli.formats.hf.model_json import checked_merge_ids
 from tokcli.formats.sentencepiece import pieces as sp
 from tokcli.models.bpe import Bpe
@@ -14,7 +16,7 @@ from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.dialect import Dialect
-from tokcli.pipeline.presets import PRESETS, byte_level, template_around, wrapping
+from tokcli.pipeline.presets import PRESETS, byte_level, replacing, sequence, template_around, wrapping
 from tokcli.pipeline.spec import Json, Spec, refuse
 
 PREFIX = "tokenizer.ggml."
@@ -22,6 +24,7 @@ ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "
 # What llama.cpp assumes where the file is silent.
 _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "gpt2": {},
+    "gemma4": {},
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "t5": {"pad": 0, "eos": 1, "unk": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
@@ -35,7 +38,10 @@ def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
     )
     if "tokens" not in spec.value:
         raise TokenizerError("this GGUF file holds no tokenizer; of a model in several parts, name the first")
-    kind, tokens = spec.choice("model", _DEFAULT_ROLES), _listed(spec, "tokens", str, [])
+    if (kind := spec.get("model", str)) not in _DEFAULT_ROLES:
+        raise TokenizerError(f"tokcli cannot run llama.cpp's tokenizer model {quote(kind)}; use llama.cpp for it")
+    tokens = _listed(spec, "tokens", str, [])
+    tokens = [token or f"[EMPTY_{id_}]" for id_, token in enumerate(tokens)] if "" in tokens else tokens
     if kind != "gpt2" and (preset or pattern):
         raise UsageError(f"{path} holds its whole tokenizer; leave out --preset and --pattern")
     types = _listed(spec, "token_type", int, [sp.NORMAL] * len(tokens))
@@ -43,17 +49,19 @@ def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
         role: spec.value[f"{key}_token_id"] for role, key in ROLE_KEYS.items() if f"{key}_token_id" in spec.value
     }
     ids = {role: id_ for role, id_ in ids.items() if type(id_) is int and 0 <= id_ < len(tokens)}
-    adds_bos = kind == "llama"
+    adds_bos, needs_bos = kind == "llama", False
     if kind == "bert":
-        definition = _wordpiece(tokens, types, ids)
-    elif kind == "gpt2":
-        rule = None if preset or pattern else rule_named(spec.optional("pre", str))
-        definition, adds_bos = _byte_level(spec, tokens, types, rule, preset, pattern), bool(rule and rule.adds_bos)
+        definition = _wordpiece(spec, tokens, types, ids)
+    elif kind in ("gpt2", "gemma4"):
+        rule = None if preset or pattern else rule_named("gemma4" if kind == "gemma4" else spec.optional("pre", str))
+        definition, adds_bos = _bpe(spec, tokens, types, rule, preset, pattern), bool(rule and rule.adds_bos)
+        needs_bos = bool(rule and "gemma4" in rule.names)  # llama.cpp overrules the file
     else:
-        definition = _scored(spec, tokens, types, ids.get("unk"), str(values.get("general.name", "")).lower())
+        definition = _scored(spec, tokens, types, ids.get("unk"))
+    definition = _with_stripping(_with_control_tokens(definition, spec, path), values)
     if kind != "bert":
         wanted = {
-            "bos": spec.get("add_bos_token", bool, adds_bos),
+            "bos": spec.get("add_bos_token", bool, adds_bos) or needs_bos,
             "eos": spec.get("add_eos_token", bool, kind == "t5"),
         }
         before, after = ({tokens[ids[role]]: ids[role]} if wanted[role] and role in ids else {} for role in wanted)
@@ -80,41 +88,82 @@ def _added(tokens: list[str], types: list[int]) -> tuple[AddedToken, ...]:
     return tuple(AddedToken(token, special=kind != sp.USER_DEFINED) for token, kind in pairs if kind in found)
 
 
-def _byte_level(
+def _bpe(
     spec: Spec, tokens: list[str], types: list[int], rule: SplitRule | None, preset: str | None, pattern: str | None
 ) -> Definition:
     gaps = {id_ for id_, kind in enumerate(types[:-1]) if kind == sp.UNUSED and tokens[id_] == filler(id_)}
     vocab = {token: id_ for id_, token in enumerate(tokens) if id_ not in gaps}
     merges = checked_merge_ids(vocab, spec.get("merges", list), "", lambda index: f"{spec.path}.merges[{index}]")
+    if rule and not rule.is_byte_level:
+        return _marked_spaces(spec, Bpe(vocab, merges, byte_fallback=True), rule, _added(tokens, types))
+    if spec.get("metaspace.prepend_scheme", str, "never") != "never":
+        refuse(spec.path_of("metaspace.prepend_scheme"), "it is set for byte-level BPE", "tokcli cannot run it exactly")
     rule = rule or SplitRule((), (pattern or "",))
     pre_tokenizer = PRESETS[preset].components.get("pre_tokenizer") if preset and not pattern else rule.pre_tokenizer
     model = Bpe(vocab, merges, ignore_merges=rule.ignores_merges)
     return Definition(model, {"pre_tokenizer": pre_tokenizer, "decoder": byte_level()}, _added(tokens, types))
 
 
-def _scored(spec: Spec, tokens: list[str], types: list[int], unk_id: int | None, model_name: str) -> Definition:
+def _marked_spaces(spec: Spec, model: Bpe, rule: SplitRule, added: tuple[AddedToken, ...]) -> Definition:
+    scheme = spec.choice("metaspace.prepend_scheme", ("never", "first"), "never")
+    splitter = sequence("pretokenizers", [metaspace(scheme, split=False), rule.pre_tokenizer])
+    decoders = [replacing("String", sp.MARKER, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * (scheme == "first")
+    return Definition(model, {"pre_tokenizer": splitter, "decoder": sequence("decoders", decoders)}, added)
+
+
+def _with_control_tokens(definition: Definition, spec: Spec, path: str) -> Definition:
+    vocab = definition.model.vocab
+    spared = control.demoted(vocab)
+    kept = [token for token in definition.added_tokens if token.content not in spared]
+    known = {token.content for token in kept}
+    new = [name for name in control.promoted(vocab, spec.value, spec.value.get("pre")) if name not in known]
+    if new:
+        warn(
+            f"{path}: as in llama.cpp, text that spells {' or '.join(map(quote, new))} becomes one control token, "
+            "though the file lists it as ordinary; the model's own tokenizer.json may give other ids"
+        )
+    return replace(definition, added_tokens=(*kept, *map(AddedToken, new)))
+
+
+def _with_stripping(definition: Definition, values: dict[str, Any]) -> Definition:
+    """GGUF has no place for the tokens that take in spaces, so llama.cpp goes by the names of a few models."""
+    name = str(values.get("general.name", "")).lower()
+    kinds = f"{values.get(PREFIX + 'pre')} {values.get('general.architecture')}"
+    added = definition.added_tokens
+    if any(kind in kinds for kind in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "nomic-bert-moe", "jina-bert-v3")):
+        added = tuple(token._replace(lstrip=token.content == "<mask>") for token in added)
+    elif "phi-3" in name or "phi3" in name:
+        added = tuple(token._replace(rstrip=token.content not in ("<unk>", "<s>", "<|endoftext|>")) for token in added)
+    elif "modern-bert" in name:
+        added = tuple(token._replace(lstrip=token.content == "[MASK]") for token in added)
+    return replace(definition, added_tokens=added)
+
+
+def _scored(spec: Spec, tokens: list[str], types: list[int], unk_id: int | None) -> Definition:
     is_unigram, charsmap = spec.value["model"] == "t5", spec.value.get("precompiled_charsmap", b"")
     if not isinstance(charsmap, bytes):
         refuse(spec.path_of("precompiled_charsmap"), "this is not an array of bytes")
     removes_extra_spaces = is_unigram and spec.get("remove_extra_whitespaces", bool, False)
+    if is_unigram and spec.get("normalizer.nfc", bool, False):
+        refuse(spec.path_of("normalizer.nfc"), "tokcli cannot run it exactly", "name the model's tokenizer.json")
+    are_whole = all(type(score) is int for score in spec.get("scores", list, [0.0]))
     pieces = sp.Pieces(
         is_unigram,
         tokens,
-        _listed(spec, "scores", float, [0.0] * len(tokens)),
+        list(map(float, _listed(spec, "scores", int if are_whole else float, [0.0] * len(tokens)))),
         types,
         charsmap if is_unigram else b"",
         adds_prefix=spec.get("add_space_prefix", bool, not is_unigram) or removes_extra_spaces,  # as in llama.cpp
         removes_extra_spaces=removes_extra_spaces,
     )
     added = _added(tokens, types)
-    if "phi-3" in model_name or "phi3" in model_name:  # llama.cpp goes by the model's name for this
-        added = tuple(token._replace(rstrip=token.content not in ("<unk>", "<s>", "<|endoftext|>")) for token in added)
     pieces.types = [sp.CONTROL if kind == sp.USER_DEFINED else kind for kind in types]  # both are added tokens here
     return replace(sp.to_definition(pieces, unk_id), added_tokens=added, dialect=Dialect(True) if is_unigram else None)
 
 
-def _wordpiece(tokens: list[str], types: list[int], ids: dict[str, int]) -> Definition:
-    """GGUF marks the first piece of a word, where BERT marks the others. llama.cpp always lower-cases."""
+def _wordpiece(spec: Spec, tokens: list[str], types: list[int], ids: dict[str, int]) -> Definition:
+    """GGUF marks the first piece of a word, where BERT marks the others."""
     preset = PRESETS["bert"]
     tokens = [
         token
@@ -130,6 +179,10 @@ def _wordpiece(tokens: list[str], types: list[int], ids: dict[str, int]) -> Defi
     model = WordPiece(words, unk_token=roles.get("unk") or "[UNK]", prefix="##", max_word_length=100)
     added = {vocab[token.content]: token for token in _added(tokens, types)}
     components = preset.components | {"post_processor": wrapping(preset, roles, vocab.get)}
+    lowercase = spec.get("normalizer.lowercase", bool, True)
+    strip_accents = spec.get("normalizer.strip_accents", bool, lowercase)
+    switches = {"lowercase": lowercase, "strip_accents": None if strip_accents == lowercase else strip_accents}
+    components["normalizer"] = preset.components["normalizer"] | switches
     return Definition(with_ids(model, added), components, tuple(added.values()), roles)
 
 

@@ -29,6 +29,8 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
         )
         notes.append("llama.cpp has rules of its own for Hangul, combining marks, controls and very long words")
         fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
+        fields |= _bert_switches(pipeline)
+        notes += ["older releases of llama.cpp always lower-case text and strip its accents"] * (len(fields) > 4)
     elif isinstance(model, Bpe) and pipeline.is_byte_level:
         if model.prefix or model.suffix:
             cannot_hold("GGUF", "byte-level BPE with word markers")
@@ -51,6 +53,14 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
     architecture = {"bert": "bert", "t5": "t5"}.get(fields["model"], "llama")  # llama.cpp loads no file without one
     values = {"general.architecture": architecture} | {PREFIX + key: value for key, value in fields.items()}
     return Export({name: metadata_file(values | _chat_values(pipeline))}, losses, notes)
+
+
+def _bert_switches(pipeline: Pipeline) -> dict[str, bool]:
+    """Return the keys of the normalizer, where it does not do what llama.cpp assumes."""
+    normalizer = pipeline.components["normalizer"] or {}
+    lowercase, strip_accents = normalizer.get("lowercase", True), normalizer.get("strip_accents")
+    switches = {"lowercase": lowercase, "strip_accents": lowercase if strip_accents is None else strip_accents}
+    return {} if all(switches.values()) else {f"normalizer.{key}": value for key, value in switches.items()}
 
 
 def _type_of(pipeline: Pipeline, id_: int) -> int:

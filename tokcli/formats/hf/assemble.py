@@ -6,28 +6,21 @@ from dataclasses import replace
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.formats.hf.bare_files import Merges, read_vocab
+from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_class_template, with_components
+from tokcli.formats.hf.classes.pipelines import class_components
 from tokcli.formats.hf.config import Config, read_config
 from tokcli.formats.hf.model_json import checked_merge_ids
-from tokcli.formats.text_files import naming, parse_json, read_utf8
+from tokcli.formats.text_files import naming
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import WORD_END, FastBpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import PRESETS, READABLE, Preset, bytes_split_by, template_around, wrapping
-from tokcli.pipeline.spec import Json, Spec
-from tokcli.storage import files
+from tokcli.pipeline.presets import PRESETS, READABLE, Preset, bytes_split_by, wrapping
 
-# By transformers' class or model type, in lower case and without "Tokenizer" or "Fast".
-_FAMILIES = {
-    **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "codegen"), "gpt2"),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "qwen2"),
-    **dict.fromkeys(("roberta", "bart", "longformer", "led"), "roberta"),
-    **dict.fromkeys(("bert", "distilbert", "electra", "mobilebert", "convbert", "squeezebert"), "bert"),
-    "clip": "clip",
-    "xlm": "xlm",
-}
+_FAMILIES = ("bert", "clip", "gpt2", "mpnet", "qwen2", "roberta", "whisper", "xlm")
+_PRESET_OF = {"mpnet": "bert", "whisper": "gpt2"}
 # The CRC-32 of the first thousand merges.
 _KNOWN_MERGES = {0x562466B7: "gpt2", 0xE3209583: "qwen2", 0xF50BADEF: "clip"}
 
@@ -56,6 +49,8 @@ def assemble(vocab_path: str | None, merges: Merges | None, preset_name: str | N
         needs = "takes no merges" if merges else "needs a merges file too"
         raise TokenizerError(f"{vocab_path}: this kind of tokenizer {needs}; choose another --preset")
 
+    if family == config.family and not preset_name:
+        config = config.with_class_roles()
     roles = preset.roles | config.roles
     definition = Definition(_model(preset, vocab, merges, roles), preset.components, roles=preset.roles)
     if preset.model == "fastbpe":
@@ -65,8 +60,13 @@ def assemble(vocab_path: str | None, merges: Merges | None, preset_name: str | N
         definition = replace(definition, segmenter=Moses(str(config.settings.get("moses_lang", "en")), bool(lowercase)))
     definition = config.apply(definition, preset.specials)
     with naming(vocab_path):
-        post_processor = wrapping(preset, roles, Pipeline(definition).token_to_id)
-    return replace(definition, components=definition.components | {"post_processor": post_processor})
+        if family == "mpnet":
+            return with_class_template(definition, family)
+        if family in ("gpt2", "qwen2") and not preset_name:
+            return with_bos_and_eos(definition, config, adds_bos=False)
+        if family == "roberta":  # the class goes by these two roles, which as a rule are BOS and EOS too
+            roles |= {role: roles[other] for role, other in (("bos", "cls"), ("eos", "sep")) if roles.get(other)}
+        return with_components(definition, post_processor=wrapping(preset, roles, Pipeline(definition).token_to_id))
 
 
 def _model(preset: Preset, vocab: dict[str, int], merges: Merges | None, roles: dict[str, str | None]) -> Model:
@@ -79,10 +79,9 @@ def _model(preset: Preset, vocab: dict[str, int], merges: Merges | None, roles: 
 
 
 def _family(directory: str, config: Config, vocab: dict[str, int], merges: Merges | None, is_counted: bool) -> str:
-    declared = config.settings.get("tokenizer_class") or _model_type(directory)
-    name = str(declared).lower().removesuffix("fast").removesuffix("tokenizer")
-    if name in _FAMILIES:
-        return _FAMILIES[name]
+    declared = config.class_name or config.model_type
+    if config.family in _FAMILIES:
+        return str(config.family)
     if not declared and merges is None and {"[UNK]", "[CLS]", "[SEP]"} <= vocab.keys():
         return "bert-cased" if not config.settings and _has_capitals(vocab) else "bert"
     if not declared and merges:
@@ -94,7 +93,10 @@ def _family(directory: str, config: Config, vocab: dict[str, int], merges: Merge
             return "roberta" if known == "gpt2" and vocab.get("<s>") == 0 else known or "xlm"
     if not vocab:
         return "gpt2"  # whichever it is, the vocabulary has to be asked for first
-    problem = f"the tokenizer class {quote(declared)} is unknown" if declared else "nothing says how to split text"
+    what = "the class" if config.class_name else "the model type"
+    problem = (
+        f"tokcli cannot run {what} {quote(declared)} from these files" if declared else "nothing says how to split text"
+    )
     raise TokenizerError(f"{directory or '.'}: {problem}; name the rule with --preset {'|'.join(READABLE)}")
 
 
@@ -106,46 +108,11 @@ def _has_capitals(vocab: dict[str, int]) -> bool:
     return any("A" <= token <= "Z" for token in vocab if len(token) == 1)
 
 
-def _model_type(directory: str) -> str | None:
-    path = os.path.join(directory, "config.json")
-    if not files.is_file(path):
-        return None
-    with naming(path):
-        return Spec(parse_json(read_utf8(path)), "").optional("model_type", str)
-
-
 def _configured(family: str, config: Config) -> Preset:
     """The family's preset, with the switches of tokenizer_config.json."""
-    preset, settings = PRESETS[family], config.settings
-    changes: Json = {}
-    if preset.model == "wordpiece":
-        switches = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
-        chosen = {key: settings[name] for key, name in switches.items() if name in settings}
-        changes["normalizer"] = (
-            preset.components["normalizer"] | chosen | {"strip_accents": settings.get("strip_accents")}
-        )
-    elif settings.get("add_prefix_space") and family in ("gpt2", "roberta"):
-        changes["pre_tokenizer"] = preset.components["pre_tokenizer"] | {"add_prefix_space": True}
-    elif settings.get("add_prefix_space") and family == "qwen2":
-        split, byte_level = preset.components["pre_tokenizer"]["pretokenizers"]
-        stages = [split, byte_level | {"add_prefix_space": True}]
-        changes["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": stages}
-    if family == "gpt2" and settings.get("add_bos_token"):
-        preset = replace(preset, wrap="bos")
-    return replace(preset, components=preset.components | changes)
-
-
-def with_config(definition: Definition, directory: str, name: str) -> Definition:
-    """A model directory is run as transformers runs it, where that takes no more than its config."""
-    config = read_config(directory)
-    if not config.settings or not name.endswith(".model"):
-        return definition
-    declared = config.settings.get("tokenizer_class")
-    if not str(declared).startswith(("Llama", "Gemma", "PreTrained", "None")):
-        problem = f"its class {quote(declared)} may give other ids than {name} does"
-        raise TokenizerError(f"{directory}: {problem}; name that file to have SentencePiece's")
-    pipeline = Pipeline(config.apply(replace(definition, dialect=None)))
-    wanted = {role: config.settings.get(f"add_{role}_token", role == "bos") for role in ("bos", "eos")}
-    ids = [pipeline.role_id(role) if wanted[role] else None for role in wanted]
-    template = template_around(*({} if id_ is None else {pipeline.tokens[id_]: id_} for id_ in ids))
-    return replace(pipeline.definition, components=definition.components | {"post_processor": template})
+    preset = PRESETS[_PRESET_OF.get(family, family)]
+    if family == "mpnet":
+        preset = replace(preset, specials=(), roles={}, wrap=None)
+    if family in ("bert-cased", "xlm", "fastbpe"):
+        return preset
+    return replace(preset, components=class_components(family, config.settings, []))

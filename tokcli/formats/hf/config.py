@@ -1,14 +1,16 @@
 """What transformers keeps beside a tokenizer: tokenizer_config.json and its companions."""
 
+import json
 import os
 from dataclasses import dataclass, field, replace
 
 from tokcli.errors import TokenizerError, quote
-from tokcli.formats.hf.tokenizer_json import read_added_token, warn_of_moved_ids
+from tokcli.formats.hf.classes.table import CLASS_OF_MODEL_TYPE, TokenizerClass, class_named
+from tokcli.formats.hf.tokenizer_json import ESCAPED_SURROGATE, read_added_token, warn_of_moved_ids
 from tokcli.formats.text_files import decode, naming, parse_json, read_utf8
 from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.definition import Definition
-from tokcli.pipeline.spec import Json, Spec, refuse
+from tokcli.pipeline.definition import LISTED_TOKENS, Definition
+from tokcli.pipeline.spec import Json, Spec, checked_id, refuse
 from tokcli.storage import files
 
 CONFIG_FILES = (
@@ -16,55 +18,117 @@ CONFIG_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
 )
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
-_EXTRA_SPECIALS = ("additional_special_tokens", "extra_special_tokens")
+TEMPLATE_DIRECTORY = "additional_chat_templates"
+# transformers adds the tokens of these roles in this order.
+STANDARD_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+NAMED_TOKENS = "extra_special_tokens"  # a list in transformers 5, and an object of further roles in both versions
+_SWITCHES = (
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "keep_accents", "legacy"),
+    *("legacy_behaviour", "split_by_punct", "split_special_tokens", "strip_accents", "tokenize_chinese_chars"),
+)
 
 
 @dataclass
 class Config:
     settings: Json = field(default_factory=dict)
-    roles: dict[str, str | None] = field(default_factory=dict)
+    class_name: str | None = None  # from either config, or the usual one of the model type
+    model_type: str | None = None
+    role_tokens: dict[str, AddedToken | None] = field(default_factory=dict)
+    listed: list[AddedToken] = field(default_factory=list)  # special tokens with no role
     numbered: list[tuple[int | None, AddedToken]] = field(default_factory=list)
-    named: list[AddedToken] = field(default_factory=list)  # by a role or in a list, with no id
+    has_flags: bool = False  # `numbered` is from added_tokens_decoder, whose flags win over a tokenizer.json's
+
+    @property
+    def roles(self) -> dict[str, str | None]:
+        return {role: token.content if token else None for role, token in self.role_tokens.items()}
+
+    @property
+    def known_class(self) -> TokenizerClass | None:
+        return class_named(self.class_name)
+
+    @property
+    def family(self) -> str | None:
+        return self.known_class.family if self.known_class else None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.settings or self.class_name or self.role_tokens or self.listed or self.numbered)
+
+    def switch(self, key: str, default: bool) -> bool:
+        return default if self.settings.get(key) is None else bool(self.settings[key])
+
+    def with_class_roles(self, definition: Definition | None = None) -> "Config":
+        """Return a copy with the class's own tokens for the roles left open: all, or those that a definition has."""
+        usual = self.known_class.roles if self.known_class else {}
+        if definition:
+            added = {token.content for token in definition.added_tokens}
+            usual = {role: text for role, text in usual.items() if text in added or text in definition.model.vocab}
+        return replace(self, role_tokens={role: AddedToken(text) for role, text in usual.items()} | self.role_tokens)
+
+    def describe(self, definition: Definition) -> Definition:
+        """Give the definition the roles and settings, and leave its ids as they are."""
+        if self.is_empty:
+            return definition
+        settings = definition.settings | self.settings | {LISTED_TOKENS: [token.content for token in self.listed]}
+        settings |= {"tokenizer_class": self.class_name} if self.class_name else {}
+        return replace(definition, roles=definition.roles | self.roles, settings=settings, model_type=self.model_type)
 
     def apply(self, definition: Definition, defaults: tuple[str, ...] = ()) -> Definition:
         """Add the tokens that the definition lacks; then those of `defaults` that the vocabulary has."""
+        flagged = {token.content: token for _, token in self.numbered if self.has_flags}
         known = {token.content for token in definition.added_tokens}
+        with_roles = filter(None, map(self.role_tokens.get, (*STANDARD_ROLES, *self.role_tokens)))
         in_vocab = [AddedToken(token) for token in defaults if token in definition.model.vocab]
         new: dict[str, AddedToken] = {}
-        for token in (*(token for _, token in self.numbered), *self.named, *in_vocab):
+        for token in (*(token for _, token in self.numbered), *with_roles, *self.listed, *in_vocab):
             if token.content not in known:
                 new.setdefault(token.content, token)
+        old = (_with_flags(token, flagged.get(token.content, token)) for token in definition.added_tokens)
         definition = replace(
-            definition,
-            added_tokens=(*definition.added_tokens, *new.values()),
-            roles=definition.roles | self.roles,
-            settings=self.settings,
+            self.describe(definition),
+            added_tokens=(*old, *new.values()),
+            literal_special=self.switch("split_special_tokens", False),
         )
         warn_of_moved_ids(definition, [entry for entry in self.numbered if entry[1].content in new])
         return definition
 
 
+def _with_flags(token: AddedToken, flagged: AddedToken) -> AddedToken:
+    return flagged._replace(special=token.special or flagged.special)
+
+
 def read_config(directory: str) -> Config:
     config = Config()
-    main, roles, added, template = (os.path.join(directory, name) for name in CONFIG_FILES)
+    main, roles, added = (os.path.join(directory, name) for name in CONFIG_FILES[:3])
     if files.is_file(main):
         with naming(main):
-            _read_main(Spec(parse_json(read_utf8(main)), ""), config)
+            _read_main(_read_object(main), config)
     if files.is_file(roles) and not config.numbered:
         with naming(roles):
-            _read_roles(Spec(parse_json(read_utf8(roles)), ""), config)
+            _read_roles(_read_object(roles), config)
     if files.is_file(added) and not config.numbered:
         with naming(added):
-            ids = Spec(parse_json(read_utf8(added)), "")
-            specials = {token.content: token for token in config.named}
-            for id_, name in sorted((ids.get(name, int), name) for name in ids.value):
+            ids = _read_object(added)
+            specials = {token.content: token for token in (*config.listed, *config.role_tokens.values()) if token}
+            for id_, name in sorted((checked_id(ids.get(name, int), quote(name)), name) for name in ids.value):
                 config.numbered.append((id_, specials.get(name, AddedToken(name, normalized=True, special=False))))
-    if files.is_file(template):
-        with naming(template):
-            config.settings["chat_template"] = read_utf8(template).decode(errors="replace")
+    _read_templates(directory, config.settings)
+    if files.is_file(model := os.path.join(directory, "config.json")):
+        with naming(model):
+            spec = _read_object(model)
+            config.model_type = spec.optional("model_type", str)
+            config.class_name = config.class_name or spec.optional("tokenizer_class", str)
+    config.class_name = config.class_name or CLASS_OF_MODEL_TYPE.get(config.model_type or "")
     return config
+
+
+def read_model_type(directory: str) -> str | None:
+    path = os.path.join(directory, "config.json")
+    with naming(path):
+        return _read_object(path).optional("model_type", str) if files.is_file(path) else None
 
 
 def read_chat_template(path: str) -> str:
@@ -78,16 +142,61 @@ def read_chat_template(path: str) -> str:
         return decode(data, "utf-8")
 
 
+def _read_object(path: str) -> Spec:
+    """Python's own parser wrote these files, with numbers such as 10**30 and Infinity that orjson would not keep."""
+    data = read_utf8(path)
+    if ESCAPED_SURROGATE.search(data):
+        parse_json(data)  # it refuses a lone one, which `json` lets through
+    try:
+        return Spec(json.loads(data.decode()), "")
+    except (ValueError, RecursionError):
+        return Spec(parse_json(data), "")  # orjson words the error
+
+
+def _read_templates(directory: str, settings: Json) -> None:
+    """Jinja files win over tokenizer_config.json, which wins over the files of a model's processor."""
+    more = os.path.join(directory, TEMPLATE_DIRECTORY)
+    names = [name for name in files.list_directory(more) if name.endswith(".jinja")] if files.is_directory(more) else []
+    paths = {"default": os.path.join(directory, "chat_template.jinja")}
+    paths |= {name.removesuffix(".jinja"): os.path.join(more, name) for name in names}
+    templates = {}
+    for name, path in paths.items():
+        if files.is_file(path):
+            with naming(path):  # transformers reads these in text mode, which turns every line end into LF
+                templates[name] = decode(read_utf8(path), "utf-8").replace("\r\n", "\n").replace("\r", "\n")
+    if templates:
+        settings["chat_template"] = templates["default"] if list(templates) == ["default"] else templates
+    for path in (os.path.join(directory, name) for name in CONFIG_FILES[4:]):
+        if not settings.get("chat_template") and files.is_file(path):
+            with naming(path):
+                if template := _read_object(path).value.get("chat_template"):
+                    settings["chat_template"] = template
+    if isinstance(named := settings.get("chat_template"), dict):
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]
+
+
 def _read_main(spec: Spec, config: Config) -> None:
     _read_roles(spec, config)
     if spec.value.get("added_tokens_decoder"):
         table = spec.child("added_tokens_decoder")
         for key in table.value:
-            if not (key.isascii() and key.isdigit()):
+            if not (key.isascii() and key.isdigit() and len(key) < 10):
                 refuse(table.path, f"{quote(key)} is not an id")
-        config.numbered = [(int(key), read_added_token(table.child(key))) for key in sorted(table.value, key=int)]
-    read = {"added_tokens_decoder", *_EXTRA_SPECIALS, *(f"{role}_token" for role in _ROLES)}
-    config.settings = {key: value for key, value in spec.value.items() if key not in read}
+        keys = sorted(table.value, key=int)
+        config.numbered = [(checked_id(int(key), table.path), read_added_token(table.child(key))) for key in keys]
+        config.has_flags = True
+    for key in _SWITCHES:
+        if isinstance(spec.value.get(key), str):  # "false" would count as true
+            refuse(key, f"expected true or false, found {quote(spec.value[key])}")
+    read = {"added_tokens_decoder", LISTED_TOKENS, NAMED_TOKENS, *(f"{role}_token" for role in config.role_tokens)}
+    config.settings |= {key: value for key, value in spec.value.items() if key not in read}
+    config.class_name = spec.optional("tokenizer_class", str) or _custom_class(spec.value.get("auto_map"))
+
+
+def _custom_class(auto_map: object) -> str | None:
+    """A model that brings its own code names the class as "module.Class"."""
+    names = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    return next((str(name).rpartition(".")[2] for name in names if name), None) if isinstance(names, list) else None
 
 
 def _read_roles(spec: Spec, config: Config) -> None:
@@ -96,14 +205,21 @@ def _read_roles(spec: Spec, config: Config) -> None:
             return AddedToken(value)
         return read_added_token(Spec(value, path), special=True)._replace(special=True)
 
-    for role in _ROLES:
-        key = f"{role}_token"
-        if spec.value.get(key):
-            config.named.append(token(spec.value[key], key))
-            config.roles[role] = config.named[-1].content
-        elif key in spec.value:
-            config.roles.setdefault(role, None)
-    for key in _EXTRA_SPECIALS:
-        listed = spec.value.get(key)
-        values = listed.values() if isinstance(listed, dict) else spec.get(key, list, [])
-        config.named += [token(value, key) for value in values]
+    named = spec.value.get(NAMED_TOKENS)
+    named = named if isinstance(named, dict) else {}
+    for key, value in (spec.value | named).items():
+        role = key.removesuffix("_token")
+        is_token = isinstance(value, str) or (isinstance(value, dict) and "content" in value)
+        if role == key or key in _SWITCHES or not (role in STANDARD_ROLES or is_token):
+            continue
+        if value:
+            config.role_tokens[role] = token(value, key)
+        else:
+            config.role_tokens.setdefault(role, None)
+    if named:
+        config.settings[NAMED_TOKENS] = {key: token(value, key).content for key, value in named.items()}
+    unnamed = [token(value, key) for key, value in named.items() if not key.endswith("_token")]
+    for key in (LISTED_TOKENS, NAMED_TOKENS):
+        values = [] if isinstance(spec.value.get(key), dict) else spec.get(key, list, [])
+        unnamed += [token(value, key) for value in values]
+    config.listed = list({token.content: token for token in (*config.listed, *unnamed)}.values())

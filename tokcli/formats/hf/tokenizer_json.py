@@ -11,13 +11,14 @@ from tokcli.formats.hf.model_json import Decimal, model_json, read_model
 from tokcli.formats.text_files import parse_json
 from tokcli.kernels.model_tables import Tables, lift_tables
 from tokcli.pipeline.added_tokens import AddedToken, assign_ids
-from tokcli.pipeline.definition import COMPONENTS, Definition
+from tokcli.pipeline.definition import COMPONENTS, DICTIONARY_LANGUAGE, Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Json, Spec, refuse
 
+_OWN_KEY, _OWN_VERSION = "tokcli", 1
 _KEPT = ("truncation", "padding")  # never applied, but saved again
 _KEYS = {"version", "added_tokens", "model", *_KEPT, *COMPONENTS}
-_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
 
 
@@ -35,7 +36,7 @@ def _parse_document(data: bytes) -> Any:
     if _LIST_VOCAB.search(data):  # Unigram's scores have to be seen as they were written
         import json
 
-        if _ESCAPED_SURROGATE.search(data):
+        if ESCAPED_SURROGATE.search(data):
             parse_json(data)  # it refuses a lone one, which `json` lets through
         try:
             return json.loads(data.decode(), parse_float=Decimal)
@@ -59,9 +60,20 @@ def _read_definition(document: Any, tables: Tables | None = None) -> Definition:
     model = read_model(spec.child("model"), tables)
     declared = [(token.optional("id", int), read_added_token(token)) for token in spec.children("added_tokens", [])]
     components = {name: spec.value.get(name) for name in (*_KEPT, *COMPONENTS)}
-    definition = Definition(model, components, tuple(token for _, token in declared), roles)
+    definition = Definition(model, components, tuple(token for _, token in declared), roles, _own_settings(spec))
     warn_of_moved_ids(definition, declared)
     return definition
+
+
+def _own_settings(spec: Spec) -> Json:
+    """A dictionary's language is kept inside "model", where HF passes over keys that it does not know."""
+    model = spec.child("model")
+    if _OWN_KEY not in model.value:
+        return {}
+    own = model.child(_OWN_KEY)
+    if own.get("version", int) > _OWN_VERSION:
+        refuse(own.path, f"it has version {own.get('version', int)}", "upgrade tokcli to read it")
+    return {DICTIONARY_LANGUAGE: own.get("lang", str)}
 
 
 def read_added_token(spec: Spec, *, special: bool = False) -> AddedToken:
@@ -96,10 +108,12 @@ def tokenizer_document(pipeline: Pipeline) -> Json:
     # In the order given, which the ids depend on. A token whose id another has taken still uses up a number.
     ids = {token.content: id_ for id_, token in pipeline.added.items()}
     added = [{"id": ids.get(token.content, 0), **token._asdict()} for token in definition.added_tokens]
+    lang = definition.settings.get(DICTIONARY_LANGUAGE)
+    own = {_OWN_KEY: {"version": _OWN_VERSION, "lang": lang}} if lang else {}
     return {
         "version": "1.0",
         **{name: definition.components.get(name) for name in _KEPT},
         "added_tokens": added,
         **pipeline.components,
-        "model": model_json(definition.model),
+        "model": model_json(definition.model) | own,
     }

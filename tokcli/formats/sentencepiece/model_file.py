@@ -1,5 +1,6 @@
 """SentencePiece's .model files, with Unigram or BPE."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -54,6 +55,13 @@ _MESSAGES: dict[str, list[tuple[str, int, str, str]]] = {
 
 
 def read_sentencepiece(data: bytes) -> Definition:
+    pieces, roles = read_pieces(data)
+    definition = to_definition(pieces, pieces.types.index(UNKNOWN))
+    return replace(definition, roles=roles, dialect=Dialect(False, tuple(pieces.of_type(USER_DEFINED))))
+
+
+def read_pieces(data: bytes) -> tuple[Pieces, dict[str, str | None]]:
+    """Return the checked pieces, and the token of each role."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -73,13 +81,10 @@ def read_sentencepiece(data: bytes) -> Definition:
         normalizer.escape_whitespaces,
     )
     _check(model, pieces)
-    definition = to_definition(pieces, pieces.types.index(UNKNOWN))
     named = {role: getattr(trainer, f"{role}_piece").decode(errors="replace") for role in _ROLES}
     controls = set(pieces.of_type(CONTROL))
-    roles = {role: token if token in controls else None for role, token in named.items()} | {
-        "unk": definition.model.unk_token
-    }
-    return replace(definition, roles=roles, dialect=Dialect(False, tuple(pieces.of_type(USER_DEFINED))))
+    roles = {role: token if token in controls else None for role, token in named.items()}
+    return pieces, roles | {"unk": pieces.of_type(UNKNOWN)[0]}
 
 
 def _check(model: Any, pieces: Pieces) -> None:
@@ -87,6 +92,8 @@ def _check(model: Any, pieces: Pieces) -> None:
         raise TokenizerError("this SentencePiece model is cut short or damaged; download it again")
     if len(set(pieces.texts)) < len(pieces.texts) or not all(pieces.texts):
         raise TokenizerError("a piece is empty or is listed twice, which SentencePiece refuses too; mend the model")
+    if not all(map(math.isfinite, pieces.scores)):
+        raise TokenizerError("a piece's score is not a number; download the file again")
     unsupported = {
         "a model of words or characters": model.trainer.model_type not in (_UNIGRAM, _BPE),
         "treat_whitespace_as_suffix": model.trainer.treat_whitespace_as_suffix,

@@ -52,7 +52,7 @@ def to_definition(pieces: Pieces, unk_id: int | None) -> Definition:
     if not all(map(math.isfinite, pieces.scores)):
         raise TokenizerError("a piece's score is not a number; download the file again")
     has_bytes = BYTE in pieces.types
-    model = _unigram(pieces, unk_id, has_bytes) if pieces.is_unigram else _bpe(pieces, unk_id, has_bytes)
+    model = _unigram(pieces, unk_id, has_bytes) if pieces.is_unigram else bpe_model(pieces, unk_id, has_bytes)
     components, symbols = _components(pieces, has_bytes), pieces.of_type(USER_DEFINED)
     # As added tokens, user-defined pieces would bring a second prefix in HF. Unigram has them by their scores,
     # and BPE as words of their own, which are looked up whole.
@@ -79,7 +79,7 @@ def _unigram(pieces: Pieces, unk_id: int | None, has_bytes: bool) -> Model:
     return Unigram(pieces.texts, list(map(repr, scores)), unk_id=unk_id, byte_fallback=has_bytes)
 
 
-def _bpe(pieces: Pieces, unk_id: int | None, has_bytes: bool) -> Model:
+def bpe_model(pieces: Pieces, unk_id: int | None, has_bytes: bool) -> Model:
     vocab = {text: id_ for id_, text in enumerate(pieces.texts)}
     rank_of = {score: rank for rank, score in enumerate(sorted(set(pieces.scores), reverse=True))}
     entries = zip(pieces.texts, pieces.scores, pieces.types, strict=True)

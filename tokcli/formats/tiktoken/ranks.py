@@ -2,14 +2,17 @@
 
 import binascii
 import hashlib
+import os
 from dataclasses import replace
-from typing import NamedTuple
 
 from tokcli.errors import TokenizerError, UsageError, plural, quote, warn
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
 from tokcli.formats.export import Export, cannot_hold, kind_of, template_note
+from tokcli.formats.hf.classes.overrides import with_bos_and_eos
+from tokcli.formats.hf.config import Config
 from tokcli.formats.ranked import recover_merges
 from tokcli.formats.text_files import naming
+from tokcli.formats.tiktoken.known import BY_HASH, KnownRanks
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
@@ -18,6 +21,7 @@ from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.presets import (
     GPT4_PATTERN,
     GPT4O_PATTERN,
+    KIMI_PATTERN,
     LLAMA3_PATTERN,
     PRESETS,
     QWEN2_PATTERN,
@@ -31,76 +35,78 @@ from tokcli.text.byte_alphabet import ALPHABET, unspell
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_syntax import Parser
 
-_END = "<|endoftext|>"
-_WHOLE_PATTERNS = (GPT2_PATTERN, GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN)  # they leave no gaps
+# These patterns leave no gaps.
+_WHOLE_PATTERNS = (GPT2_PATTERN, GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN)
 _ANYTHING = r"[\s\S]+"
-_LLAMA3_SPECIALS = (
-    *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
-    *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id", "eom_id", "eot_id"),
-    *("python_tag", "image", *(f"reserved_special_token_{number}" for number in range(2, 246))),
-)
+_EMPTY = b"="  # how Whisper's file spells a token of no bytes
+CLASS_PATTERNS = {"generic": LLAMA3_PATTERN, "glm4": LLAMA3_PATTERN, "kimi": KIMI_PATTERN}
+_KIMI_RESERVED = 256
 
 
-class _Known(NamedTuple):
-    name: str
-    pattern: str
-    specials: dict[int, str]
-    roles: dict[str, str | None] = PRESETS["gpt2"].roles
-
-
-# By the SHA-256 of the file.
-_KNOWN = {
-    "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930": _Known("r50k", GPT2_PATTERN, {50256: _END}),
-    "94b5ca7dff4d00767bc256fdd1b27e5b17361d7b8a5f968547f9f23eb70d2069": _Known("p50k", GPT2_PATTERN, {50256: _END}),
-    "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7": _Known(
-        "cl100k",
-        GPT4_PATTERN,
-        {
-            **dict(enumerate((_END, "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"), 100257)),
-            100276: "<|endofprompt|>",
-        },
-    ),
-    "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d": _Known(
-        "o200k", GPT4O_PATTERN, {199999: _END, 200018: "<|endofprompt|>"}
-    ),
-    # Qwen's generations share these three, and differ in those that follow.
-    "b2b1b8dfb5cc5f024bafc373121c6aba3f66f9a5a0269e243470a1de16a33186": _Known(
-        "Qwen", QWEN2_PATTERN, dict(enumerate(PRESETS["qwen2"].specials, 151643)), {"bos": None, "eos": _END}
-    ),
-    "82e9d31979e92ab929cd544440f129d9ecd797b69e327f80f17e1c50d5551b55": _Known(
-        "Llama 3",
-        LLAMA3_PATTERN,
-        {id_: f"<|{name}|>" for id_, name in enumerate(_LLAMA3_SPECIALS, 128000)},
-        {"bos": "<|begin_of_text|>", "eos": "<|end_of_text|>", "pad": "<|finetune_right_pad_id|>"},
-    ),
-}
-
-
-def read_tiktoken(path: str, data: bytes, preset: str | None, pattern: str | None) -> Definition:
+def read_tiktoken(
+    path: str,
+    data: bytes,
+    preset: str | None,
+    pattern: str | None,
+    config: Config | None = None,
+    known: KnownRanks | None = None,
+) -> Definition:
+    """`config` is that of the model directory, if one was named, and `known` the encoding, if it was named."""
     with naming(path):
-        vocab = _ranks(data)
-        if missing := [byte for byte, char in enumerate(ALPHABET) if char not in vocab]:
-            refuse(f"the byte {missing[0]:#04x} has no rank", "tiktoken needs all 256", "download the file again")
-        merge_ids, unmade = recover_merges(vocab, vocab)
-    model = Bpe(vocab, merge_ids, ignore_merges=bool(unmade))  # tiktoken looks a whole word up first
+        model = model_of_ranks(_ranks(data))
     chosen = _chosen_pattern(preset, pattern)
-    if companion := read_companion(path, data):
+    if not known and (companion := read_companion(path, data)):
         with naming(path + SUFFIX):
             definition = with_companion(model, companion, ["post_processor"])
             own = chosen or Parser(companion.get("pat_str", str), fancy=True).respell()
-            return replace(definition, components=_components(own) | definition.components)
-    known = _KNOWN.get(hashlib.sha256(data).hexdigest()) or _KNOWN.get(hashlib.sha256(_lines(vocab)).hexdigest())
-    if not known:
-        if not chosen:
-            raise TokenizerError(
-                f"{path}: these ranks are not a well-known set, and nothing says how to split text; "
-                "give --pattern REGEX or --preset gpt2|gpt4|gpt4o|qwen2"
-            )
-        return Definition(model, _components(chosen))
-    if chosen and chosen != known.pattern:
+            return replace(definition, components=components_for(own) | definition.components)
+    known = known or BY_HASH.get(_sha256(data)) or BY_HASH.get(_sha256(_lines(model.vocab)))
+    if known and chosen and chosen != known.pattern:
         warn(f"{path} is {known.name}, which was trained with another pattern; leave out --preset and --pattern")
-    added = {id_: AddedToken(token) for id_, token in known.specials.items()}
-    return Definition(with_ids(model, added), _components(chosen or known.pattern), tuple(added.values()), known.roles)
+    family = config and config.family
+    rule = chosen or (known.pattern if known and family != "kimi" else CLASS_PATTERNS.get(family or ""))
+    if not rule:
+        reason = f"the class {quote(config.class_name)} is unknown" if config and config.class_name else None
+        raise TokenizerError(
+            f"{path}: these ranks are not a well-known set, and {reason or 'nothing says how to split text'}; "
+            "give --pattern REGEX or --preset gpt2|gpt4|gpt4o|qwen2" + ", or name their directory" * (not config)
+        )
+    added = {id_: AddedToken(token) for id_, token in known.specials.items()} if known else {}
+    if config and config.numbered:
+        with naming(os.path.dirname(path) or "."):
+            added = _listed_tokens(config, model)
+    tokens, roles = tuple(token for _, token in sorted(added.items())), known.roles if known else {}
+    definition = Definition(
+        with_ids(model, added),
+        components_for(rule, is_known_whole=family == "kimi" and not chosen),
+        tokens,
+        roles,
+        departs_from_class=True,
+    )
+    return with_bos_and_eos(config.apply(definition), config, adds_bos=False) if config else definition
+
+
+def model_of_ranks(vocab: dict[str, int]) -> Bpe:
+    if missing := [byte for byte, char in enumerate(ALPHABET) if char not in vocab]:
+        refuse(f"the byte {missing[0]:#04x} has no rank", "tiktoken needs all 256", "download the file again")
+    merge_ids, unmade = recover_merges(vocab, {t: vocab[t] for t in vocab if t} if "" in vocab else vocab)
+    return Bpe(vocab, merge_ids, ignore_merges=bool(unmade))  # tiktoken looks a whole word up first
+
+
+def _listed_tokens(config: Config, model: Bpe) -> dict[int, AddedToken]:
+    """As in transformers and in Kimi's own code, an id that the config skips gets a reserved token."""
+    listed = {id_: token for id_, token in config.numbered if id_ is not None}
+    for id_, token in listed.items():
+        if model.tokens.get(id_, token.content) != token.content:
+            problem = f"the config gives the id {id_} of {quote(model.tokens[id_])} to {quote(token.content)}"
+            raise TokenizerError(f"{problem}; check that the config belongs to these ranks")
+    first = max(model.tokens) + 1
+    end = max(max(listed) + 1, first + _KIMI_RESERVED * (config.family == "kimi"))
+    return {id_: AddedToken(f"<|reserved_token_{id_}|>") for id_ in range(first, end)} | listed
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def write_tiktoken(pipeline: Pipeline, name: str) -> Export:
@@ -138,6 +144,7 @@ def _ranks(data: bytes) -> dict[str, int]:
         try:
             if fields := line.split():
                 token, rank = fields
+                token = b"" if token == _EMPTY else token
                 spelled = binascii.a2b_base64(token, strict_mode=True).decode("latin-1").translate(ALPHABET)
                 if spelled in vocab or not (rank.isdigit() and int(rank) <= MAX_ID):
                     raise ValueError
@@ -154,7 +161,7 @@ def _ranks(data: bytes) -> dict[str, int]:
 def _lines(vocab: dict[str, int]) -> bytes:
     tokens = sorted(vocab, key=vocab.__getitem__)
     return b"".join(
-        [b"%b %d\n" % (binascii.b2a_base64(unspell(token), newline=False), vocab[token]) for token in tokens]
+        [b"%b %d\n" % (binascii.b2a_base64(unspell(token), newline=False) or _EMPTY, vocab[token]) for token in tokens]
     )
 
 
@@ -183,8 +190,8 @@ def _patterns(pre_tokenizer: Json | None) -> list[str | None]:
     return patterns
 
 
-def _components(pattern: str) -> Json:
-    if pattern in _WHOLE_PATTERNS:
+def components_for(pattern: str, *, is_known_whole: bool = False) -> Json:
+    if pattern in _WHOLE_PATTERNS or is_known_whole:
         return bytes_split_by(None if pattern == GPT2_PATTERN else pattern)
     from tokcli.text.hard_strings import SENTENCES
 

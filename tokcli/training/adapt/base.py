@@ -12,7 +12,9 @@ from tokcli.training.options import TrainingOptions
 def check_ids(base: Pipeline) -> None:
     """Such a tokenizer can encode, but nothing sound can be derived from it."""
     if base.base:
-        raise UsageError("a tokenizer with a dictionary cannot be trained further; give the one without it")
+        raise UsageError(
+            "a tokenizer with a dictionary, as Marian's are, cannot be trained further; give the one without it"
+        )
     for id_ in template_ids(base.components):
         if id_ not in base.tokens:
             raise TokenizerError(f"the tokenizer's post_processor inserts the id {id_}, which no token has; mend it")
@@ -38,4 +40,5 @@ def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) ->
     if base.role_id("pad") is None and not roles.get("pad") and (eos := base.role_id("eos")) is not None:
         roles["pad"] = roles.get("eos") or base.tokens[eos]  # so that a batch can be padded
     added_tokens = (*base.definition.added_tokens, *map(AddedToken, new))
-    return Pipeline(replace(base.definition, added_tokens=added_tokens, roles=roles))
+    settings = base.definition.with_listed(token for token in new if token not in options.roles.values())
+    return Pipeline(replace(base.definition, added_tokens=added_tokens, roles=roles, settings=settings))

@@ -29,6 +29,8 @@ class Edits:
         if self == Edits():
             return base
         require_range("--pad-to-multiple-of", self.multiple, 1, _MAX_MULTIPLE)
+        if base.base and self != Edits(chat_template=self.chat_template):
+            raise UsageError("Marian's files have no place for more tokens or another template; leave out the edits")
         base = base.as_in_hf if self.tokens or self.special_tokens else base  # SentencePiece would not find them
         added, size = dict(base.added), base.vocab_size
         new_roles = [token for token in self.roles.values() if base.token_to_id(token) not in added]
@@ -45,7 +47,10 @@ class Edits:
             )
         require_range("the largest id", max(added, default=0), 0, MAX_ID)
         definition = base.definition
-        settings = definition.settings | ({"chat_template": self.chat_template} if self.chat_template else {})
+        new_specials = (text for text in self.special_tokens if text not in self.roles.values())
+        settings = definition.with_listed(new_specials) | (
+            {"chat_template": self.chat_template} if self.chat_template else {}
+        )
         edited = Pipeline(
             replace(
                 definition,
@@ -84,7 +89,8 @@ def _with_template(pipeline: Pipeline, old_ids: dict[str, int | None]) -> Pipeli
             _with_token(items, Inserted(id_, pipeline.tokens[id_], 0), old_id, role == "bos") for items in layouts
         ]
     definition = pipeline.definition
-    return Pipeline(replace(definition, components=definition.components | {"post_processor": template_of(*layouts)}))
+    components = definition.components | {"post_processor": template_of(*layouts)}
+    return Pipeline(replace(definition, components=components, departs_from_class=True))
 
 
 def _with_token(items: list[Item], token: Inserted, old_id: int | None, is_before: bool) -> list[Item]:

@@ -1,0 +1,65 @@
+"""Which file of a model directory holds its vocabulary, and whether tokcli can run the directory's class."""
+
+import os
+import re
+
+from tokcli.errors import TokenizerError, quote
+from tokcli.formats.companion import SUFFIX
+from tokcli.formats.detection import format_of_file
+from tokcli.formats.hf.classes.table import NEEDS, short_name
+from tokcli.formats.hf.config import Config
+from tokcli.storage import files
+
+# A file with such a name is a tokenizer, whatever it holds, so that a damaged one is reported as damaged.
+_USUAL_NAME = re.compile(r".*\.(model(\.v\w+)?|gguf|tiktoken)|tekken.*\.json|dict\.txt")
+_SELF_EVIDENT = ("gguf", "sentencepiece", "tiktoken", "tekken")
+_MOST_FILES = 100  # a directory of more is no model's, and is not searched by content
+
+
+def listing(directory: str) -> list[str]:
+    try:
+        return [name for name in files.list_directory(directory) if not name.endswith(SUFFIX)]
+    except OSError as error:
+        raise TokenizerError(f"{directory}: {error.strerror}; check its permissions") from None
+
+
+def vocabulary_files(directory: str, names: list[str], config: Config) -> list[str]:
+    """Return the files that may hold the vocabulary: the class's own, else the likeliest kind that is there."""
+
+    def kind(name: str) -> str | None:
+        return format_of_file(os.path.join(directory, name))
+
+    if config.known_class and config.known_class.file in names:
+        return [config.known_class.file]
+    codes = (name for name in names if re.fullmatch(r"(?:.*\.)?codes.*", name) and kind(name) == "merges")
+    if bare := ("merges.txt" if "merges.txt" in names else next(codes, "vocab.txt" if "vocab.txt" in names else None)):
+        return [bare]
+    usual = [name for name in names if _USUAL_NAME.fullmatch(name)]
+    return usual or [name for name in names if len(names) <= _MOST_FILES and kind(name) in _SELF_EVIDENT]
+
+
+def refuse_python_class(directory: str, config: Config, names: list[str]) -> None:
+    """Refuse the classes that first change the text in a way that none of their files describes."""
+    segmenter = config.settings.get("word_tokenizer_type")
+    name = "BertJapaneseTokenizer" if segmenter else config.class_name
+    if needs := NEEDS.get(short_name(name)):
+        needs = f"the word segmenter {quote(segmenter)}" if segmenter else needs
+        bare = next((file for file in ("tokenizer.json", "vocab.txt") if file in names), None)
+        way = f"name {os.path.join(directory, bare)}" + " with a --preset" * (bare == "vocab.txt") if bare else None
+        remedy = f"use transformers, or {way} to run that file alone" if way else "use transformers for this model"
+        raise TokenizerError(f"{directory}: its class {name} needs {needs}, which tokcli lacks; {remedy}")
+
+
+def class_refusal(directory: str, config: Config, file: str | None) -> TokenizerError:
+    """`file` is one that tokcli can run by itself."""
+    what = (
+        f"the class {quote(config.class_name)}" if config.class_name else f"the model type {quote(config.model_type)}"
+    )
+    if file is None:
+        return TokenizerError(
+            f"{directory}: tokcli cannot run {what} from these files; use transformers for this model"
+        )
+    return TokenizerError(
+        f"{directory}: tokcli cannot run {what} without a tokenizer.json, and it may give other ids than {file} does; "
+        f"name {os.path.join(directory, file)} to run that file alone"
+    )
