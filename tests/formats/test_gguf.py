@@ -9,9 +9,10 @@ import pytest
 from support import CODE, PROSE, call, hf, hub_file, id_rows, shared
 
 import tokcli
-from tokcli.formats.gguf.metadata import read_metadata
+from tokcli.formats.gguf.metadata import metadata_file, read_metadata
+from tokcli.formats.gguf.splits import RULES
 
-NAMES = ("bert-bge", "deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
+NAMES = ("bert-bge", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
 
 
 def vectors(name):
@@ -128,3 +129,81 @@ def test_our_presets(flags, tmp_path):
         assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == (
             expected[:-1] if "t5" in flags else expected
         )
+
+
+def gguf_with(path, tokens, merges=(), **keys):
+    fields = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": list(merges)} | keys
+    path.write_bytes(metadata_file({f"tokenizer.ggml.{key}": value for key, value in fields.items()}))
+    return path
+
+
+@pytest.mark.parametrize(("pre", "expected"), [("glm4", [2]), ("chatglm-bpe", [0, 1])])
+def test_glm4_looks_whole_words_up(pre, expected, tmp_path):
+    assert tokcli.load(gguf_with(tmp_path / "a.gguf", ["a", "b", "ab"], pre=pre)).encode("ab") == expected
+
+
+def test_tokens_that_llamacpp_promotes(tmp_path):
+    tokens = [*"</s>PRE", "</s>", "<PRE>"]
+    with pytest.warns(tokcli.TokcliWarning, match="'</s>' or '<PRE>' becomes one control token"):
+        assert tokcli.load(gguf_with(tmp_path / "a.gguf", tokens)).encode("</s><PRE>") == [7, 8]
+    with pytest.warns(tokcli.TokcliWarning, match="spells '</s>' becomes"):
+        assert tokcli.load(gguf_with(tmp_path / "a.gguf", tokens, fim_pre_token_id=0)).encode("<PRE>") == [
+            0,
+            4,
+            5,
+            6,
+            3,
+        ]
+    path = gguf_with(tmp_path / "a.gguf", [*tokens[:8], "<|tool_response>"], token_type=[1] * 7 + [3, 3])
+    assert tokcli.load(path).encode("</s>") == [0, 1, 2, 3]
+
+
+def test_a_promoted_token_is_a_warning_in_convert(tmp_path):
+    (tmp_path / "a.txt").write_text("</s>\n" * 50)
+    call("train", tmp_path / "a.txt", "--preset", "qwen2", "--pattern", r"\S+", "-o", tmp_path / "t.json")
+    document = json.loads((tmp_path / "t.json").read_text())
+    assert "</s>" in document["model"]["vocab"]
+    document |= {"normalizer": None, "pre_tokenizer": RULES[0].pre_tokenizer}
+    (tmp_path / "t.json").write_text(json.dumps(document))
+    assert "llama.cpp takes for control tokens" in call("convert", tmp_path / "t.json", tmp_path / "a.gguf").err
+
+
+def test_a_cased_bert_keeps_its_normalizer(tmp_path):
+    call("train", PROSE, "--preset", "bert-cased", "--vocab-size", 900, "-o", tmp_path / "t.json")
+    call("convert", tmp_path / "t.json", tmp_path / "a.gguf")
+    assert read_metadata(str(tmp_path / "a.gguf")).values["tokenizer.ggml.normalizer.lowercase"] is False
+    assert tokcli.load(tmp_path / "a.gguf").encode("The Été") == tokcli.load(tmp_path / "t.json").encode("The Été")
+
+
+def test_gemma_4_is_bpe_over_characters(tmp_path):
+    tokens = ["<bos>", "▁", "a", "▁a", "\n", "\n\n", "<0x62>"]
+    keys = {"model": "gemma4", "bos_token_id": 0, "add_bos_token": False, "token_type": [3, 1, 1, 1, 1, 1, 6]}
+    tokenizer = tokcli.load(gguf_with(tmp_path / "a.gguf", tokens, ["▁ a", "\n \n"], **keys))
+    assert tokenizer.encode("a a\n\nb") == [0, 2, 3, 5, 6]
+    assert tokenizer.decode([2, 3, 5, 6]) == "a a\n\nb"
+
+
+@pytest.mark.parametrize(("keys", "name"), [({"model": "rwkv"}, "model 'rwkv'"), ({"pre": "mmbert"}, "'mmbert'")])
+def test_what_llamacpp_runs_by_code_of_its_own_is_named(keys, name, tmp_path):
+    error = call("encode", "-t", gguf_with(tmp_path / "a.gguf", ["a"], **keys), "--text", "a", status=1).err
+    assert "tokcli cannot run" in error
+    assert name in error
+
+
+@pytest.mark.slow
+def test_every_split_rule_runs_as_in_hf_and_in_llamacpp(tmp_path):
+    """The vocabulary was trained across words, so that a wrong boundary shows in the ids."""
+    text = "\n".join(vectors("gpt-2")[0]) + CODE.read_text()[:3000] + " 1234567 a12345" + " " * 40 + "x"
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    flags = ["--unit", "file", "--pattern", r"[\s\S]{1,40}", "--min-frequency", 1, "--vocab-size", 2000]
+    call("train", tmp_path / "a.txt", *flags, "-o", tmp_path / "t.json")
+    call("convert", tmp_path / "t.json", tmp_path / "a.gguf", "--allow-lossy")
+    values = read_metadata(str(tmp_path / "a.gguf")).values
+    for rule in (rule for rule in RULES if rule.is_byte_level):
+        (tmp_path / "a.gguf").write_bytes(metadata_file(values | {"tokenizer.ggml.pre": rule.names[0]}))
+        (tokenizer := tokcli.load(tmp_path / "a.gguf")).save(tmp_path / "t.json")
+        assert (ids := tokenizer.encode(text)) == hf(tmp_path / "t.json").encode(text).ids, rule.names[0]
+        if (program := shutil.which("llama-tokenize")) and not rule.is_approximated:
+            command = [program, "-m", tmp_path / "a.gguf", "-f", tmp_path / "a.txt", "--ids", "--no-escape"]
+            result = subprocess.run(command, capture_output=True)
+            assert b"unknown pre-tokenizer" in result.stderr or json.loads(result.stdout) == ids, rule.names[0]

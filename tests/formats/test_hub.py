@@ -2,31 +2,65 @@
 
 import hashlib
 import http.server
+import json
+import os
 import socket
+import subprocess
+import sys
 import threading
+import time
+from urllib.parse import unquote, urlsplit
 
 import pytest
-from support import refusal, run
+from model_directories import trained_model
+from support import id_rows, read_json, refusal, run, write_json
+from transformers_probe import TRANSFORMERS_4
 
 COMMIT = "1" * 40
 
 
+def listing(files, folder):
+    prefix = f"{folder}/" if folder else ""
+    names = {prefix + name.removeprefix(prefix).split("/")[0] for name in files if name.startswith(prefix)}
+    return [{"type": "file" if name in files else "directory", "path": name, "size": 1, "oid": "0"} for name in names]
+
+
 @pytest.fixture
-def hub(trained, tmp_path):
+def served(trained):
+    """The files of each model, by its name, and the paths that were asked for."""
     files = {"tokenizer.json": trained.read_bytes(), "tokenizer_config.json": b'{"eos_token": "<mask>"}'}
+    nested = {f"text/tokenizer/{name}": data for name, data in files.items()}
+    templates = {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
+    pieces = {"spiece.model": trained_model(), "config.json": b'{"model_type": "xlm-roberta"}'}
+    models = dict.fromkeys(("open", "gated", "mirrored", "down", "slow"), files)
+    return models | {"nested": nested, "chat": files | templates, "pieces": pieces, "gguf": {"q4.gguf": b""}}, []
+
+
+@pytest.fixture
+def hub(served, tmp_path):
+    models, requests = served
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            _, owner, model, *rest = self.path.split("/")
+            requests.append(self.path)
+            path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+            _, owner, model, *rest = [*path.split("/"), "", ""]
             has_token = self.headers.get("Authorization") == "Bearer secret"
-            if owner != "someone" or model not in ("open", "gated", "mirrored"):
+            if owner != "someone" or model not in models:
                 return self.answer(404, b"", "RepoNotFound")
+            if model == "down":
+                return self.answer(503, b"")
+            if model == "slow":
+                time.sleep(3)
             if model == "gated" and not has_token:
                 return self.answer(401, b"", "GatedRepo")
             if rest[1] not in ("main", "v1", COMMIT):
                 return self.answer(404, b"", "RevisionNotFound")
+            files, name = models[model], "/".join(filter(None, rest[2:]))
             missing = None if model == "mirrored" else "EntryNotFound"
-            return self.answer(200, files[rest[2]]) if rest[2] in files else self.answer(404, b"", missing)
+            if rest[0] == "tree" and model != "mirrored":
+                return self.answer(200, json.dumps(listing(files, name)).encode())
+            return self.answer(200, files[name]) if name in files else self.answer(404, b"", missing)
 
         do_HEAD = do_GET
 
@@ -47,7 +81,13 @@ def hub(trained, tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        yield {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_TOKEN": "", "HF_HUB_OFFLINE": "0"}
+        yield {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_TOKEN": "",
+            "HF_HUB_OFFLINE": "0",
+        }
         server.shutdown()
 
 
@@ -91,3 +131,45 @@ def test_a_local_path_wins(hub, trained, tmp_path):
     (tmp_path / "someone/open").mkdir(parents=True)
     (tmp_path / "someone/open/tokenizer.json").write_bytes(trained.read_bytes())
     assert run("encode", "-t", "someone/open", "--eos", "--text", "", env=hub, cwd=tmp_path).out == "2\n"
+
+
+def test_a_warm_name_needs_neither_the_hub_nor_its_library_for_a_day(hub, no_network, served, tmp_path):
+    eos_ids("someone/open", hub)
+    served[1].clear()
+    script = "import sys, tokcli; print(tokcli.load('someone/open').eos_id, 'huggingface_hub' in sys.modules)"
+    warm = subprocess.run([sys.executable, "-c", script], env=os.environ | hub, capture_output=True, text=True)
+    assert (warm.stdout, served[1]) == ("4 False\n", [])
+    (record,) = tmp_path.glob("hub/*/.tokcli-*.json")
+    write_json(record, read_json(record) | {"time": time.time() - 25 * 3600})
+    assert eos_ids("someone/open", no_network) == "4\n"
+    assert eos_ids("someone/open", hub) == "4\n"
+    assert served[1]
+    next(tmp_path.glob("hub/*/snapshots/*/tokenizer_config.json")).unlink()
+    assert eos_ids("someone/open", hub) == "4\n"
+
+
+def test_a_cache_with_only_the_tokenizer_json_is_warned_of(hub):
+    script = "import huggingface_hub; huggingface_hub.hf_hub_download('someone/open', 'tokenizer.json')"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | hub, check=True)
+    result = run("encode", "-t", "someone/open", "--eos", "--text", "", env=hub | {"HF_HUB_OFFLINE": "1"})
+    assert "lacks tokenizer_config.json" in result.err
+
+
+@pytest.mark.parametrize("library", [pytest.param("0.x", marks=pytest.mark.slow), "newest"])
+def test_folders_templates_and_bare_files(library, hub, tmp_path):
+    hub = hub | ({"PYTHONPATH": str(TRANSFORMERS_4)} if library == "0.x" else {})
+    assert eos_ids("someone/nested/text/tokenizer@v1", hub) == "4\n"
+    assert "owner/name/folder" in refusal("encode", "-t", "someone/nested", env=hub)
+    assert "download q4.gguf" in refusal("encode", "-t", "someone/gguf", env=hub)
+    assert id_rows(run("encode", "-t", "someone/pieces", "--text", "", env=hub).out) == [[0, 2]]
+    run("convert", "someone/chat", f"{tmp_path}/saved/", env=hub)
+    assert read_json(tmp_path / "saved/tokenizer_config.json")["chat_template"] == [
+        {"name": "default", "template": "plain"},
+        {"name": "tool_use", "template": "tools"},
+    ]
+
+
+@pytest.mark.slow
+def test_a_hub_that_is_down_or_slow_is_called_so(hub):
+    assert "down or busy (HTTP 503)" in refusal("encode", "-t", "someone/down", env=hub)
+    assert "did not answer in time" in refusal("encode", "-t", "someone/slow", env=hub | {"HF_HUB_ETAG_TIMEOUT": "1"})

@@ -23,7 +23,7 @@ def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
     added = sorted((id_, *token) for id_, token in pipeline.added.items())
     base = pipeline.base and fingerprint(pipeline.base)["sha256"]
     described = [pipeline.components, added, base, model.unk_token, _settings(model), tokens]
-    if dialect := pipeline.definition.dialect:
+    if (dialect := pipeline.definition.dialect) and not dialect.is_slight:
         described.append([dialect.finds_special_tokens, dialect.user_symbols])
     digest = hashlib.sha256(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
     for numbers in (array("I", ids), *_tables(model)):

@@ -55,7 +55,7 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
     if format_ := _other_format(path):
         _save_proved(pipeline, Destination.of(path, format_), companions or {})
         return
-    if pipeline.definition.dialect:
+    if (dialect := pipeline.definition.dialect) and not dialect.is_slight:
         warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
     if names_directory(path):
         files = {os.path.join(path, name): content for name, content in directory_files(pipeline).items()}

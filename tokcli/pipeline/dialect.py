@@ -21,12 +21,19 @@ class Dialect:
     user_symbols: tuple[str, ...] = ()  # SentencePiece's user-defined pieces, which its normalizer leaves alone
     hidden: tuple[str, ...] = ()  # control pieces that are no added tokens, and that text never becomes either
     strays: tuple[str, ...] = ()  # Marian's tokens that stand for a whole run of unknown characters
-    keeps_split: bool = False  # mistral-common differs from HF only in taking special tokens for text
+    keeps_split: bool = False  # the steps are HF's, and only the tokens that text cannot become differ
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the one difference is that a word spelled like a byte token, as <0x41> is, stays text."""
+        return self.keeps_split and self.finds_special_tokens
+
+    def hiding(self, model: Model, special_tokens: list[str]) -> Model:
+        byte_tokens = map(byte_token, range(256) if model.byte_fallback else ())
+        return model.hiding([*special_tokens, *self.hidden, *byte_tokens])
 
     def model(self, model: Model, special_tokens: list[str]) -> Model:
-        model = model.hiding(
-            [*special_tokens, *self.hidden, *map(byte_token, range(256) if model.byte_fallback else ())]
-        )
+        model = self.hiding(model, special_tokens)
         if isinstance(model, Bpe):
             model = copy.copy(model)
             model.ignore_merges = False  # which only HF needs, for the user's symbols

@@ -52,7 +52,8 @@ class Pipeline:
             *([definition.segmenter] if definition.segmenter else []),
         ]
         if (dialect := definition.dialect) and dialect.keeps_split:
-            self.model, self.steps = definition.model.hiding(specials), [*self.normalizer, *splitter]
+            self.model = dialect.hiding(definition.model, specials)
+            self.steps = self.steps if dialect.finds_special_tokens else [*self.normalizer, *splitter]
         elif dialect:
             self.model = dialect.model(definition.model, specials)
             self.steps = dialect.normalizer(self.normalizer, self.model)

@@ -64,6 +64,7 @@ def _for_generic_class(pipeline: Pipeline) -> Json:
     has_type_ids = known.has_type_ids if known and known.family != "generic" else _uses_type_ids(pipeline)
     assumed: Json = {"model_input_names": ["input_ids", *["token_type_ids"] * has_type_ids, "attention_mask"]}
     assumed |= {"padding_side": known.padding_side} if known and known.padding_side != "right" else {}
+    assumed |= {"add_prefix_space": None} if known and known.family == "llama" else {}
     return {key: settings.get(key, value) for key, value in assumed.items()} | {"tokenizer_class": GENERIC}
 
 

@@ -11,14 +11,17 @@ from tokcli.formats.hf.config import Config
 from tokcli.formats.sentencepiece import pieces as sp
 from tokcli.formats.sentencepiece.model_file import read_pieces
 from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.dialect import Dialect
 from tokcli.pipeline.spec import Spec, refuse
 
 LLAMA_FAMILIES = ("llama", "gemma", "internlm2", "generic")
 _FAIRSEQ_FAMILIES = ("xlm-roberta", "mbart", "mbart50", "nllb")
 FAMILIES = (*LLAMA_FAMILIES, *_FAIRSEQ_FAMILIES, "t5", "albert", "deberta")
+_FAIRSEQ_FIRST = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
 _MOST_EXTRA_IDS = 1 << 16
 
 
@@ -65,6 +68,10 @@ def _like_llama(pieces: sp.Pieces, roles: dict[str, str | None], config: Config,
     if family == "llama":
         pieces.adds_prefix = config.switch("add_prefix_space", pieces.adds_prefix)
     definition = replace(sp.to_definition(pieces, pieces.types.index(sp.UNKNOWN)), roles=roles)
+    if isinstance(definition.model, Bpe) and definition.model.ignore_merges and definition.model.byte_fallback:
+        definition = replace(
+            definition, dialect=Dialect(True, tuple(pieces.of_type(sp.USER_DEFINED)), keeps_split=True)
+        )
     # A normalized token would take in the prefix, and be missed after other text. transformers 5 always finds it.
     controls = {token.content for token in definition.added_tokens}
     numbered = [
@@ -104,9 +111,6 @@ def _rebuilt(pieces: sp.Pieces, config: Config, family: str) -> Definition:
     definition = Definition(model, class_components(family, config.settings, charsmap))
     definition = config.apply(definition, tuple(controls))
     return definition if family in CODES else with_class_template(definition, family)
-
-
-_FAIRSEQ_FIRST = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
 
 
 def _with_languages(config: Config, family: str) -> tuple[Config, list[str]]:

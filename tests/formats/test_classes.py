@@ -1,0 +1,264 @@
+"""Model directories with no tokenizer.json, against the library that each was published for."""
+
+import pickle
+import re
+
+import pytest
+import sentencepiece
+import tiktoken
+import transformers
+from model_directories import CASES, HARD, case, differing, from_hub, from_shared, lay_out, trained_model, udhr_lines
+from support import call, hub_file, id_rows, read_json, shared
+from tiktoken.load import load_tiktoken_bpe
+from transformers_probe import ask
+
+import tokcli
+from tokcli.formats.hf.classes.table import CLASSES
+from tokcli.formats.loading import load_pipeline, target_side
+from tokcli.tokenizer import Tokenizer, pipeline_of
+
+OWN_CODE = ("glm4", "internlm2")
+LIKE_SENTENCEPIECE = ("llama", "yi")
+SMALL = ("byt5", "deberta", "gemma", "mbart", "mbart50", "nllb")
+# This is the pattern of Kimi's own code.
+KIMI = "|".join(
+    [
+        r"[\p{Han}]+",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:This sequence already has")
+
+
+def encoded(*arguments):
+    return id_rows(call("encode", *arguments).out)[0]
+
+
+def test_every_family_has_a_case():
+    tested_elsewhere = {"generic", "kimi", "xlm"}
+    assert {known.family for known in CLASSES.values()} == CASES.keys() - {"yi"} | tested_elsewhere
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in SMALL))
+        for name in CASES
+        if name not in (*OWN_CODE, *LIKE_SENTENCEPIECE)
+    ],
+)
+def test_classes_give_the_ids_of_transformers(name, tmp_path):
+    ours, oracle = tokcli.load(case(name, tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    texts = HARD + udhr_lines()
+    if name == "byt5":
+        # docs/models.md lists both departures: the class takes U+001C beside a special token for a space, and leaves
+        # the template's EOS out after a text that ends in one.
+        texts = [text for text in texts if not re.search(r">\s*\x1c|\x1c\s*<", text)]
+        bare = oracle(texts, add_special_tokens=False)["input_ids"]
+        assert differing(texts, ours.encode_batch(texts), [[*ids, 1] for ids in bare]) == []
+    else:
+        assert differing(texts, ours.encode_batch(texts), oracle(texts)["input_ids"]) == []
+    assert ours.encode("a b", "c") == oracle("a b", "c")["input_ids"]
+    assert (ours.vocab_size, ours.pad_id, ours.unk_id) == (len(oracle), oracle.pad_token_id, oracle.unk_token_id)
+    assert pickle.loads(pickle.dumps(ours)).encode_batch(HARD[:50]) == ours.encode_batch(HARD[:50])
+
+
+@pytest.mark.slow
+def test_llama_and_yi_give_the_ids_of_sentencepiece_and_of_transformers_4(tmp_path):
+    texts = HARD + udhr_lines()
+    (expected,) = ask(4, [("ids", case("llama", tmp_path / "llama"), texts)])
+    assert differing(texts, tokcli.load(tmp_path / "llama").encode_batch(texts), expected) == []
+    plain = [text for text in texts if "<unk>" not in text and "<|endoftext|>" not in text]
+    expected = sentencepiece.SentencePieceProcessor(str(shared("models/yi/tokenizer.model"))).encode(plain)
+    assert differing(plain, tokcli.load(shared("models/yi")).encode_batch(plain), expected) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_CODE)
+def test_classes_with_code_of_their_own(name):
+    directory = shared(f"models/{name}")
+    oracle = transformers.PreTrainedTokenizerFast.from_pretrained(directory)
+    # transformers takes a whole word that is spelled like a byte token for that byte, and SentencePiece does not.
+    texts = [text for text in HARD + udhr_lines() if "<0x41>" not in text]
+    assert differing(texts, tokcli.load(directory).encode_batch(texts), oracle(texts)["input_ids"]) == []
+    if name == "internlm2":
+        plain = [text for text in HARD + udhr_lines() if not any(t in text for t in ("s>", "<unk>", "<|im_"))]
+        expected = sentencepiece.SentencePieceProcessor(str(directory / "tokenizer.model")).encode(plain)
+        assert differing(plain, tokcli.load(directory).encode_batch(plain), expected) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "text", "expected"),
+    [
+        ("internlm2", [], "<|im_start|><|im_end|>", [92543, 92542]),
+        ("glm4", [], "<|user|>Hi", [151336, 13041]),
+        ("glm4/tokenizer.model", [], "<|user|>Hi", [151336, 13041]),
+        ("marian", [], "Bonjour le monde", [7869, 29025, 32333, 43311]),
+        ("whisper", ["--preset", "gpt2"], "Hello world", [15947, 1002]),
+        ("whisper", [], "Hello world<|endoftext|>", [15947, 1002, 50257]),
+    ],
+)
+def test_published_directories(name, flags, text, expected):
+    assert encoded("-t", shared(f"models/{name}"), *flags, "--text", text) == expected
+
+
+def test_the_class_may_be_named_only_by_the_model_type(tmp_path):
+    assert encoded("-t", case("xlm-roberta", tmp_path), "--text", "Hello world") == [0, 35378, 8999, 2]
+
+
+@pytest.mark.slow
+def test_whispers_ranks_and_kimis_pattern_give_the_ids_of_tiktoken(tmp_path):
+    texts = [text for text in HARD + udhr_lines() if "<|endoftext|>" not in text]
+    ranks = load_tiktoken_bpe(str(shared("models/whisper/multilingual.tiktoken")))
+    pattern = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+    oracle = tiktoken.Encoding("whisper", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    assert differing(texts, tokcli.load(shared("models/whisper")).encode_batch(texts), map(oracle.encode, texts)) == []
+
+    ranks = load_tiktoken_bpe(str(path := shared("tiktoken/qwen.tiktoken")))
+    added = {str(len(ranks) + at): {"content": text, "special": True} for at, text in ((0, "[BOS]"), (7, "[EOT]"))}
+    config = {"auto_map": {"AutoTokenizer": ["kimi.TikTokenTokenizer", None]}, "added_tokens_decoder": added}
+    ours = tokcli.load(lay_out(tmp_path, {"tiktoken.model": path}, config))
+    oracle = tiktoken.Encoding("kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens={})
+    assert differing(texts, ours.encode_batch(texts), map(oracle.encode, texts)) == []
+    assert (ours.encode("[EOT]"), ours.vocab_size) == ([len(ranks) + 7], len(ranks) + 256)
+
+
+def test_marians_targets_and_unknown_runs(tmp_path, backend):
+    vocab = read_json(shared("models/marian/vocab.json"))
+    vocab |= {token: id_ for id_, token in enumerate(("猫", "猫中", "中猫猫", "§~", ">>fra<<"), len(vocab))}
+    lay_out(tmp_path, from_shared("models/marian") | {"vocab.json": vocab})
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    texts = ["猫", "a猫b", "猫中", "猫中猫", "中猫猫 猫猫", "猫文", "§~ ~§", "a — b", ">>fra<< Hello", "a</s> b", "<s>"]
+    texts += HARD[:300] + udhr_lines()[:: 10 if backend == "native" else 100]
+    source = load_pipeline(str(tmp_path))
+    assert differing(texts, Tokenizer(source).encode_batch(texts), oracle(texts)["input_ids"]) == []
+    target = Tokenizer(pickle.loads(pickle.dumps(target_side(source, None))))
+    assert differing(texts, target.encode_batch(texts), oracle(text_target=texts)["input_ids"]) == []
+    assert target.decode(target.encode("Hello, world"), skip_special_tokens=True) == "Hello, world"
+
+
+def test_marian_with_a_vocabulary_for_each_side(tmp_path):
+    models = {"source.spm": trained_model(), "target.spm": trained_model(normalization_rule_name="nmt_nfkc_cf")}
+    for name, model in (("vocab.json", "source.spm"), ("target_vocab.json", "target.spm")):
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=models[model])
+        tokens = ["</s>", "<unk>", "<pad>", *sorted(map(pieces.id_to_piece, range(3, len(pieces))))]
+        models[name] = {token: id_ for id_, token in enumerate(tokens)}
+    lay_out(tmp_path, models, {"tokenizer_class": "MarianTokenizer", "separate_vocabs": True})
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(HARD, text_target=HARD)
+    assert tokcli.load(tmp_path).encode_batch(HARD) == expected["input_ids"]
+    assert Tokenizer(pipeline_of(tmp_path, as_target=True)).encode_batch(HARD) == expected["labels"]
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize(
+    ("name", "settings", "languages"),
+    [
+        ("nllb", {}, ("fra_Latn", "deu_Latn")),
+        ("nllb", {"legacy_behaviour": True}, ("fra_Latn", "deu_Latn")),
+        ("mbart", {}, ("fr_XX", "de_DE")),
+        ("mbart50", {}, ("fr_XX", "sv_SE")),
+    ],
+)
+def test_each_side_gets_its_language(name, settings, languages, is_whole, tmp_path):
+    directory = case(name, tmp_path / "bare", **settings)
+    if is_whole:
+        transformers.AutoTokenizer.from_pretrained(directory).save_pretrained(directory := tmp_path / "whole")
+    oracle = transformers.AutoTokenizer.from_pretrained(directory, src_lang=languages[0], tgt_lang=languages[1])
+    expected = oracle("the ferry", text_target="a boat")
+    source = load_pipeline(str(directory), lang=languages[0])
+    assert encoded("-t", directory, "--lang", languages[0], "--text", "the ferry") == expected["input_ids"]
+    for target in (target_side(source, languages[1]), pipeline_of(directory, languages[1], as_target=True)):
+        assert Tokenizer(target).encode("a boat") == expected["labels"]
+    with pytest.warns(tokcli.TokcliWarning, match="--target-lang"):
+        assert target_side(source, None) is source
+    with pytest.raises(tokcli.UsageError, match=f"no language 'fr'; give --target-lang one such as {languages[0]}"):
+        target_side(source, "fr")
+
+
+def test_languages_come_from_the_config_and_the_mask_follows_them(tmp_path):
+    config = {"tokenizer_class": "NllbTokenizer", "src_lang": "zul_Latn", "tgt_lang": "ace_Arab"}
+    source = load_pipeline(str(lay_out(tmp_path, CASES["nllb"]()[0], config)))
+    first = source.model.size
+    assert Tokenizer(source).encode("") == [first + 201, 2]
+    assert Tokenizer(target_side(source, None)).encode("<mask>") == [first, first + 202, 2]
+
+
+def test_the_target_side_is_the_source_where_nothing_differs(trained):
+    pipeline = load_pipeline(str(trained))
+    assert target_side(pipeline, None) is pipeline
+    with pytest.raises(tokcli.UsageError, match="--target-lang applies only"):
+        target_side(pipeline, "fr")
+
+
+def test_whispers_language_and_task(tmp_path):
+    files = from_hub("openai/whisper-tiny", "tokenizer.json")
+    config = read_json(hub_file("openai/whisper-tiny", "tokenizer_config.json"))
+    lay_out(tmp_path, files, config | {"language": "fr", "task": "translate", "predict_timestamps": True})
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokcli.load(tmp_path).encode("Hi") == oracle("Hi")["input_ids"]
+    oracle.set_prefix_tokens(language="de")
+    assert tokcli.load(tmp_path, lang="de").encode("Hi") == oracle("Hi")["input_ids"]
+
+
+BERT_VOCAB = {"vocab.txt": b"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n"}
+RWKV_VOCAB = {"rwkv_vocab_v20230424.txt": b"1 '\\x00' 1\n2 '\\x01' 1\n"}
+
+
+@pytest.mark.parametrize(
+    ("contents", "config", "expected"),
+    [
+        (BERT_VOCAB | {"config.json": {"model_type": "bert"}}, {"word_tokenizer_type": "mecab"}, "segmenter 'mecab'"),
+        (BERT_VOCAB | {"config.json": {"model_type": "bert", "tokenizer_class": "BertJapaneseTokenizer"}}, {}, "MeCab"),
+        (
+            BERT_VOCAB | {"bpe.codes": b"a b 3\n", "config.json": {"tokenizer_class": "PhobertTokenizer"}},
+            None,
+            "PhobertTokenizer needs",
+        ),
+        ({"tokenizer.json": b"{}"}, {"tokenizer_class": "PhobertTokenizer"}, "tokenizer.json to run that file alone"),
+        (RWKV_VOCAB, None, "is an RWKV vocabulary"),
+        (RWKV_VOCAB, {"auto_map": {"AutoTokenizer": ["a.RwkvTokenizer", None]}}, "the class 'RwkvTokenizer'"),
+        ({"vocab.txt": RWKV_VOCAB["rwkv_vocab_v20230424.txt"]}, {}, "is an RWKV vocabulary"),
+        ({"vocab.json": {"<pad>": 0}, "config.json": {"model_type": "wav2vec2"}}, {}, "'Wav2Vec2CTCTokenizer'"),
+        (
+            BERT_VOCAB,
+            {"tokenizer_class": "EsmTokenizer"},
+            "'EsmTokenizer' from these files; name the rule with --preset",
+        ),
+        ({"spiece.model": None}, {"tokenizer_class": "PegasusTokenizer"}, "spiece.model to run that file alone"),
+        ({"spiece.model": None, "config.json": {"model_type": "xlnet"}}, None, "the model type 'xlnet'"),
+        ({"spiece.model": None}, {"sp_model_kwargs": {"enable_sampling": True}}, "sp_model_kwargs.enable_sampling"),
+        ({"spiece.model": None}, {"added_tokens_decoder": {"9": {"content": "<x>"}}}, "gives the id 9 of"),
+        ({"spiece.model": None}, {"legacy": "false"}, "legacy: expected true or false"),
+        ({}, {"tokenizer_class": "T5Tokenizer"}, "nor the spiece.model that T5Tokenizer needs"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(contents, config, expected, tmp_path):
+    lay_out(tmp_path, {name: trained_model() if data is None else data for name, data in contents.items()}, config)
+    assert expected in call("encode", "-t", tmp_path, "--text", "a", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b'\x10\0\0\0\0\0\0\0{"__metadata__":{}}', "a safetensors file"),
+        (b"PK\x03\x04" + bytes(30), "a zip archive"),
+        (b"\x80\x04\x95" + bytes(30), "a Python pickle"),
+        (b"<unk>\t0\n<s>\t0\n", "SentencePiece's listing"),
+    ],
+)
+def test_other_files_are_called_what_they_are(content, expected, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(content)
+    assert expected in call("encode", "-t", tmp_path, "--text", "a", status=1).err
+
+
+def test_a_directorys_files_are_known_by_their_content(tmp_path):
+    gguf = shared("llamacpp/ggml-vocab-llama-spm.gguf")
+    lay_out(tmp_path / "a", {"codestral-22b.gguf": gguf, "codes.py": b"print(1)\n"})
+    assert tokcli.load(tmp_path / "a").encode("Hello") == tokcli.load(gguf).encode("Hello")
+    lay_out(tmp_path / "b", {"ranks.bin": shared("tiktoken/r50k_base.tiktoken"), "README.md": b"# A model\n"})
+    assert tokcli.load(tmp_path / "b").encode("Hello") == [15496]
