@@ -58,6 +58,7 @@ def test_transformers_behaves_the_same_after_convert(version, converted):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.* dropped, as in HF")
 def test_both_versions_give_our_ids_for_a_saved_directory(tmp_path):
     call("train", PROSE, "--vocab-size", 800, "-o", f"{tmp_path}/trained/")
     call("train", PROSE, "--preset", "bert", "--vocab-size", 800, "-o", f"{tmp_path}/bert/")

@@ -25,7 +25,11 @@ def behaviour(tokenizer):
     """Return the public settings, a padded batch of pairs, and a chat."""
     seen = {name: getattr(tokenizer, name, None) for name in SETTINGS}
     seen["size"], seen["own_key"] = len(tokenizer), tokenizer.init_kwargs.get("own_key")
-    seen["added"] = {str(id_): repr(token) for id_, token in tokenizer.added_tokens_decoder.items()}
+    seen["add_prefix_space"] = bool(seen["add_prefix_space"])  # some classes say None for False
+    # Some classes of version 4 put flags of their own on a mask that no config lists, so its effect is compared.
+    added = tokenizer.added_tokens_decoder.items()
+    seen["added"] = {str(id_): repr(token) for id_, token in added if token.content != tokenizer.mask_token}
+    seen["masked"] = tokenizer(f"a  {tokenizer.mask_token} b{tokenizer.mask_token}")["input_ids"]
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     seen["batch"] = dict(tokenizer(*PAIRS, padding=True))
