@@ -40,7 +40,7 @@ def encoded(*arguments):
 
 
 def test_every_family_has_a_case():
-    tested_elsewhere = {"generic", "kimi", "xlm"}
+    tested_elsewhere = {"generic", "kimi", "qwen", "xlm"}
     assert {known.family for known in CLASSES.values()} == CASES.keys() - {"yi"} | tested_elsewhere
 
 
@@ -126,6 +126,13 @@ def test_whispers_ranks_and_kimis_pattern_give_the_ids_of_tiktoken(tmp_path):
     oracle = tiktoken.Encoding("kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens={})
     assert differing(texts, ours.encode_batch(texts), map(oracle.encode, texts)) == []
     assert (ours.encode("[EOT]"), ours.vocab_size) == ([len(ranks) + 7], len(ranks) + 256)
+
+
+def test_the_first_qwen_normalizes_and_has_extra_tokens(tmp_path):
+    lay_out(tmp_path, {"qwen.tiktoken": shared("tiktoken/qwen.tiktoken")}, {"tokenizer_class": "QWenTokenizer"})
+    assert tokcli.load(tmp_path).encode("e\u0301<|im_end|><|extra_204|>") == [963, 151645, 151850]
+    lay_out(tmp_path, {}, {"tokenizer_class": "OtherTokenizer"})
+    assert "qwen.tiktoken to run that file alone" in call("encode", "-t", tmp_path, "--text", "a", status=1).err
 
 
 def test_marians_targets_and_unknown_runs(tmp_path, backend):

@@ -155,5 +155,7 @@ def test_a_lossy_format_is_refused(tmp_path):
     trainer.add_file(PROSE)
     with pytest.raises(tokcli.TokenizerError, match=r"was not written, since llama\.cpp has no such split rule"):
         trainer.train().save(tmp_path / "a.gguf")
+    error = call("train", PROSE, "--pattern", r"\S+|\s+", "-o", tmp_path / "a.gguf", status=2).err
+    assert "cannot hold this split rule" in error
     assert "only a directory" in call("convert", shared("models/marian"), tmp_path / "a.json", status=2).err
     assert list(tmp_path.iterdir()) == []

@@ -55,6 +55,8 @@ def find_faults(vocabulary: Vocabulary) -> Json:
 def unreachable_ids(vocabulary: Vocabulary) -> list[int]:
     """A model that does not make a token from the token's own text makes it from none."""
     pipeline, model = vocabulary.pipeline, vocabulary.pipeline.definition.model
+    if pipeline.base:  # Marian's vocabulary also holds the tokens of the other side
+        return []
     exempt = {*pipeline.added, *vocabulary.byte_ids, model.unk_id}
     tokens = {token: id_ for token, id_ in model.vocab.items() if id_ not in exempt}
     if isinstance(model, FastBpe):

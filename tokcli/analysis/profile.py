@@ -11,6 +11,7 @@ from tokcli.kernels.lowering import lower_steps
 from tokcli.kernels.text_counts import SEPARATOR, count_changed
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
+from tokcli.pipeline.charsmap import SpacesByChunk
 from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
 from tokcli.pipeline.spec import Json
@@ -26,7 +27,7 @@ _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decode
 
 
 def outline(name: str, pipeline: Pipeline) -> Json:
-    return {"name": name, "model": kind_of(pipeline.model), "vocab_size": pipeline.vocab_size}
+    return {"name": name, "model": kind_of(pipeline.splitter.model), "vocab_size": pipeline.vocab_size}
 
 
 def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
@@ -60,10 +61,11 @@ def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
 
 
 def _pipeline(pipeline: Pipeline) -> Json:
-    parts = {name: list(map(_stage, stages(pipeline.components[name], key))) for name, key in _LISTS.items()}
+    components = pipeline.splitter.components | {"decoder": pipeline.components["decoder"]}
+    parts = {name: list(map(_stage, stages(components[name], key))) for name, key in _LISTS.items()}
     if pipeline.definition.segmenter:
         parts["pre_tokenizer"].append("Moses")
-    if pipeline.definition.dialect and not pipeline.definition.dialect.keeps_split:
+    if (dialect := pipeline.splitter.definition.dialect) and not dialect.keeps_split:
         parts["pre_tokenizer"] = []  # that one is only for HF
     before, after = ([readable(pipeline.tokens.get(id_, "?")) for id_ in ids] for ids in pipeline.template.around(True))
     return parts | {"template": [*before, "TEXT", *after]}
@@ -118,6 +120,8 @@ def _speed_path(plan: EncoderPlan) -> str:
         reason = (
             "a pattern cannot be compiled to a table"
             if isinstance(step, Split | Replace)
+            else "a user-defined symbol holds a run of spaces"
+            if isinstance(step, SpacesByChunk)
             else "Metaspace's 'first' follows a step that moves the start"
         )
         return f"Python steps and a compiled model, since {reason}"

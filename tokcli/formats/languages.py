@@ -3,11 +3,9 @@
 from dataclasses import replace
 
 from tokcli.errors import UsageError, warn
-from tokcli.formats.hf.classes.table import family_of
+from tokcli.formats.hf.classes.table import TRANSLATING, WITH_LANGUAGE_TOKENS, family_of
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
-
-_TRANSLATING = ("mbart", "mbart50", "nllb")
 
 
 def with_language(definition: Definition, lang: str | None, name: str, flag: str = "--lang") -> Definition:
@@ -22,7 +20,7 @@ def with_language(definition: Definition, lang: str | None, name: str, flag: str
         return replace(definition, segmenter=moses, lang=lang or definition.lang)
     if not lang:
         return definition
-    if family in (*_TRANSLATING, "whisper"):
+    if family in WITH_LANGUAGE_TOKENS:
         from tokcli.formats.hf.classes.languages import with_language_token
 
         return with_language_token(definition, lang, flag)
@@ -37,7 +35,7 @@ def target_side(pipeline: Pipeline, lang: str | None) -> Pipeline:
     """Return the pipeline for the target side of a pair, which is the source's own where nothing differs."""
     definition = target = pipeline.definition
     family = family_of(definition.settings.get("tokenizer_class"))
-    if family in _TRANSLATING and not (lang := lang or definition.settings.get("tgt_lang")):
+    if family in TRANSLATING and not (lang := lang or definition.settings.get("tgt_lang")):
         warn("the targets get the source's language token; give --target-lang")
     if lang:
         target = with_language(definition, str(lang), "this tokenizer", "--target-lang")

@@ -9,7 +9,7 @@ from tokcli.errors import TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
 from tokcli.formats.directory import class_refusal, listing, refuse_python_class, vocabulary_files
 from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_switches
-from tokcli.formats.hf.classes.table import family_of
+from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, family_of
 from tokcli.formats.hf.config import Config, read_config
 from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
 from tokcli.formats.languages import target_side, with_language
@@ -48,9 +48,9 @@ def load_pipeline(
         raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
     if preset:
         require_choice("preset", preset, READABLE)
-    hints = _Hints(preset, pattern, vocab)
-    definition = _read(name, hints, lang)
-    definition = with_language(definition, None if as_target else lang, name)
+    hints, source_lang = _Hints(preset, pattern, vocab), None if as_target else lang
+    definition = _read(name, hints, source_lang)
+    definition = with_language(definition, source_lang, name)
     with naming(os.path.join(name, "tokenizer.json") if files.is_directory(name) else name):
         pipeline = Pipeline(definition, literal_special=literal_special)
     return target_side(pipeline, lang) if as_target else pipeline
@@ -66,18 +66,23 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
 
             _refuse_hints(name, hints.vocab)
             return read_tiktoken(name, ranks_of(encoding), hints.preset, hints.pattern, known=encoding)
-        name = _fetch(name)
-    if not files.is_directory(name):
-        return _read_file(name, hints)
-    definition = _read_directory(name, hints)
+        directory = _fetch(name)
+        try:
+            return _read(directory, hints, lang)
+        except TokenizerError as error:  # the path in the cache stays only where it is part of the remedy
+            raise TokenizerError(str(error).replace(directory.rstrip(os.sep), name, 1)) from None
+    is_directory = files.is_directory(name)
+    definition = _read_directory(name, hints) if is_directory else _read_file(name, hints)
+    if hints.preset or hints.pattern or (os.path.basename(name) == "tokenizer.json" and not is_directory):
+        return definition
     family = family_of(definition.settings.get("tokenizer_class"))
     if family == "whisper" and files.is_file(spellings := os.path.join(name, "normalizer.json")):
         definition = replace(definition, files=(("normalizer.json", _read_bytes(spellings)),))
-    if family in ("mbart", "mbart50", "nllb", "whisper") and not (hints.preset or hints.pattern):
+    if family in WITH_LANGUAGE_TOKENS:
         from tokcli.formats.hf.classes.languages import with_language_token
 
         with naming(name):
-            return with_language_token(definition, lang if family == "whisper" else None)
+            return with_language_token(definition, lang)
     return definition
 
 

@@ -89,8 +89,8 @@ def _empty_model(preset: Preset, vocab: dict[str, int], unk: str | None, options
 def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
     old = like.definition.model
     roles = {role: like.tokens.get(id_) if (id_ := like.role_id(role)) is not None else None for role in ROLES}
-    has_config = LISTED_TOKENS in like.definition.settings  # which has settled the roles
-    roles = like.definition.roles | ({} if has_config else roles) | options.roles
+    are_settled = LISTED_TOKENS in like.definition.settings and like.definition.roles  # by its config
+    roles = like.definition.roles | ({} if are_settled else roles) | options.roles
     used = {*like.added, *template_ids(like.components), *([] if old.unk_id is None else [old.unk_id])}
     tokens = {like.tokens[id_]: like.added.get(id_, AddedToken(like.tokens[id_])) for id_ in sorted(used)}
     for token in (*options.special_tokens, *filter(None, roles.values())):

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 
 from tokcli.errors import TokenizerError, quote
+from tokcli.formats.directory import refuse_python_class
 from tokcli.formats.hf.bare_files import Merges, read_vocab
 from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_class_template, with_components
 from tokcli.formats.hf.classes.pipelines import class_components
@@ -28,6 +29,8 @@ _KNOWN_MERGES = {0x562466B7: "gpt2", 0xE3209583: "qwen2", 0xF50BADEF: "clip"}
 def assemble(vocab_path: str | None, merges: Merges | None, preset_name: str | None, pattern: str | None) -> Definition:
     directory = os.path.dirname(merges.path if merges else vocab_path or "")
     config = read_config(directory)
+    if not (preset_name or pattern):
+        refuse_python_class(directory or ".", config, [os.path.basename(vocab_path or "")])
     vocab = read_vocab(vocab_path, specials=PRESETS["xlm"].specials if merges else ()) if vocab_path else {}
     is_counted = not str(vocab_path).lower().endswith(".json")
     family = preset_name or ("gpt2" if pattern else _family(directory, config, vocab, merges, is_counted))

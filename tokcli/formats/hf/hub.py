@@ -56,7 +56,11 @@ def _obstacle(repository: str, file: str, revision: str) -> Exception | None:
 
 def _download(name: str) -> str:
     repository, folder, revision = parts_of(name)
-    listed, found = _listing(repository, folder, revision), list[str]()
+    listed, found, is_busy = None, list[str](), False
+    try:
+        listed = _listing(repository, folder, revision)
+    except errors.HfHubHTTPError as error:  # a mirror may list no files, and each name is then tried
+        is_busy = _status(error) in _WORTH_RETRYING
     directory = commit = ""
 
     def download(file: str) -> bool:
@@ -82,21 +86,21 @@ def _download(name: str) -> str:
         ggufs = [file for file in listed or () if file.endswith(".gguf")]
         remedy = f"download {ggufs[0]} and name it" if ggufs else "if a folder has them, name it as owner/name/folder"
         raise TokenizerError(f"{name} has no tokenizer.json or other tokenizer files on the Hub; {remedy}")
-    record_download(name, commit, found)
+    if is_busy:
+        warn(f"the Hub would not list the files of {name}, so any {TEMPLATE_DIRECTORY} are missing; run again later")
+    else:
+        record_download(name, commit, found)
     return directory
 
 
-def _listing(repository: str, folder: str, revision: str) -> list[str] | None:
-    """Return the names in the folder and in its folder of templates, or None for a mirror that lists no files."""
+def _listing(repository: str, folder: str, revision: str) -> list[str]:
+    """Return the names in the folder and in its folder of templates."""
 
     def names_in(path: str) -> list[str]:
         entries = hub.HfApi().list_repo_tree(repository, path or None, revision=revision)
         return [posixpath.relpath(entry.path, folder or ".") for entry in entries]
 
-    try:
-        names = names_in(folder)
-    except errors.HfHubHTTPError:
-        return None
+    names = names_in(folder)
     return names + (names_in(posixpath.join(folder, TEMPLATE_DIRECTORY)) if TEMPLATE_DIRECTORY in names else [])
 
 

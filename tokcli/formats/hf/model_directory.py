@@ -4,7 +4,7 @@ import json
 
 from tokcli.formats.hf.bare_files import merges_txt, vocab_json
 from tokcli.formats.hf.classes.fit import fits
-from tokcli.formats.hf.classes.table import GENERIC, class_named
+from tokcli.formats.hf.classes.table import FROM_JSON_ONLY, GENERIC, WITH_LANGUAGE_TOKENS, class_named, short_name
 from tokcli.formats.hf.config import NAMED_TOKENS, STANDARD_ROLES
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
@@ -19,8 +19,6 @@ _STALE_KEYS = (
     *("added_tokens_file", "auto_map", "fast_tokenizer_files", "from_slow", "is_local", "merges_file", "name_or_path"),
     *("special_tokens_map_file", "target_vocab_file", "tokenizer_file", "vocab_file", DICTIONARY_LANGUAGE),
 )
-# Only these classes can set a language or a task, so nothing else may stand in for them.
-_IRREPLACEABLE = ("marian", "mbart", "mbart50", "nllb", "whisper")
 
 
 def directory_files(pipeline: Pipeline) -> dict[str, bytes]:
@@ -38,7 +36,7 @@ def directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         config |= _settings_of_components(pipeline, config)
     if definition.literal_special or "split_special_tokens" in config:
         config["split_special_tokens"] = definition.literal_special
-    config |= _token_settings(pipeline)
+    config |= _token_settings(pipeline, config["tokenizer_class"])
     if isinstance(template := config.get("chat_template"), str):
         files["chat_template.jinja"] = template.encode()  # an older one would win over the config
     return files | {"tokenizer_config.json": f"{json.dumps(config, ensure_ascii=False, indent=2)}\n".encode()}
@@ -51,10 +49,11 @@ def _keeps_class(pipeline: Pipeline) -> bool:
     if not name or definition.departs_from_class or settings.get("auto_map"):
         return False
     if not (known := class_named(name)):
-        return True  # it came with this very pipeline, and will run it as it did before
+        return short_name(name) in FROM_JSON_ONLY  # it came with this very pipeline, and will run it as before
     if known.family in ("llama", "t5") and settings.get("add_prefix_space") is not None:
         return False  # transformers 4 would ask for the SentencePiece file
-    return known.family in _IRREPLACEABLE or fits(pipeline, known.family)
+    # The generic class cannot switch languages, so it may not stand in for one that does.
+    return known.family in WITH_LANGUAGE_TOKENS or fits(pipeline, known.family)
 
 
 def _for_generic_class(pipeline: Pipeline) -> Json:
@@ -81,14 +80,15 @@ def _settings_of_components(pipeline: Pipeline, config: Json) -> Json:
     return settings
 
 
-def _token_settings(pipeline: Pipeline) -> Json:
+def _token_settings(pipeline: Pipeline, saved_class: str) -> Json:
     """A tokenizer that came with a config keeps its roles and its list. Any other gets them by convention."""
     definition = pipeline.definition
     has_config = LISTED_TOKENS in definition.settings
     # Where a config or a class has settled the roles, convention must not add to them.
-    is_open = has_config and (definition.roles or definition.settings.get("tokenizer_class"))
+    own_class = definition.settings.get("tokenizer_class")
+    are_settled = has_config and (definition.roles or own_class == saved_class or class_named(own_class))
     settings: Json = {}
-    for role in dict.fromkeys((*(() if is_open else STANDARD_ROLES), *definition.roles)):
+    for role in dict.fromkeys((*(() if are_settled else STANDARD_ROLES), *definition.roles)):
         id_ = pipeline.role_id(role)
         # transformers makes a special token of whatever has a role, which could change ids.
         token = pipeline.added[id_].content if id_ in pipeline.added else None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tokcli.errors import TokenizerError, UsageError, plural, quote, warn
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
+from tokcli.formats.directory import class_refusal
 from tokcli.formats.export import Export, cannot_hold, kind_of, template_note
 from tokcli.formats.hf.classes.overrides import with_bos_and_eos
 from tokcli.formats.hf.config import Config
@@ -39,8 +40,8 @@ from tokcli.text.pattern_syntax import Parser
 _WHOLE_PATTERNS = (GPT2_PATTERN, GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN)
 _ANYTHING = r"[\s\S]+"
 _EMPTY = b"="  # how Whisper's file spells a token of no bytes
-CLASS_PATTERNS = {"generic": LLAMA3_PATTERN, "glm4": LLAMA3_PATTERN, "kimi": KIMI_PATTERN}
-_KIMI_RESERVED = 256
+_CLASS_PATTERNS = {"generic": LLAMA3_PATTERN, "glm4": LLAMA3_PATTERN, "kimi": KIMI_PATTERN, "qwen": QWEN2_PATTERN}
+_KIMI_RESERVED, _QWEN_EXTRAS = 256, 205
 
 
 def read_tiktoken(
@@ -64,7 +65,9 @@ def read_tiktoken(
     if known and chosen and chosen != known.pattern:
         warn(f"{path} is {known.name}, which was trained with another pattern; leave out --preset and --pattern")
     family = config and config.family
-    rule = chosen or (known.pattern if known and family != "kimi" else CLASS_PATTERNS.get(family or ""))
+    rule = chosen or (known.pattern if known and family != "kimi" else _CLASS_PATTERNS.get(family or ""))
+    if config and config.class_name and not family and not chosen and known:
+        raise class_refusal(os.path.dirname(path), config, os.path.basename(path))
     if not rule:
         reason = f"the class {quote(config.class_name)} is unknown" if config and config.class_name else None
         raise TokenizerError(
@@ -72,17 +75,16 @@ def read_tiktoken(
             "give --pattern REGEX or --preset gpt2|gpt4|gpt4o|qwen2" + ", or name their directory" * (not config)
         )
     added = {id_: AddedToken(token) for id_, token in known.specials.items()} if known else {}
-    if config and config.numbered:
+    components = components_for(rule, is_known_whole=family == "kimi" and not chosen)
+    if family == "qwen":  # the first Qwen's own code has these, and its config does not
+        names = (*PRESETS["qwen2"].specials, *(f"<|extra_{number}|>" for number in range(_QWEN_EXTRAS)))
+        added = dict(enumerate(map(AddedToken, names), model.size))
+        components |= {"normalizer": {"type": "NFC"}}
+    elif config and config.numbered:
         with naming(os.path.dirname(path) or "."):
             added = _listed_tokens(config, model)
     tokens, roles = tuple(token for _, token in sorted(added.items())), known.roles if known else {}
-    definition = Definition(
-        with_ids(model, added),
-        components_for(rule, is_known_whole=family == "kimi" and not chosen),
-        tokens,
-        roles,
-        departs_from_class=True,
-    )
+    definition = Definition(with_ids(model, added), components, tokens, roles, departs_from_class=True)
     return with_bos_and_eos(config.apply(definition), config, adds_bos=False) if config else definition
 
 

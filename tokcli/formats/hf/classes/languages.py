@@ -10,8 +10,6 @@ from tokcli.formats.hf.classes.table import family_of
 from tokcli.pipeline.definition import Definition
 
 _ENGLISH = {"mbart": "en_XX", "mbart50": "en_XX", "nllb": "eng_Latn"}
-TRANSLATION_FAMILIES = tuple(_ENGLISH)
-FAMILIES = (*TRANSLATION_FAMILIES, "whisper")
 _WHISPER_LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 
 

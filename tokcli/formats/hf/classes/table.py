@@ -50,6 +50,7 @@ CLASSES = {
     "MPNet": TokenizerClass("mpnet", "vocab.txt", _FAIRSEQ | _roles(unk="[UNK]")),
     "Nllb": TokenizerClass("nllb", _FAIRSEQ_FILE, _FAIRSEQ),
     **dict.fromkeys(("PreTrained", "TokenizersBackend"), TokenizerClass("generic", "tokenizer.model", {})),
+    "QWen": TokenizerClass("qwen", "qwen.tiktoken", {}),
     "Qwen2": TokenizerClass("qwen2", "merges.txt", _roles(eos=_END, unk=_END, pad=_END)),
     **dict.fromkeys(("Roberta", "Bart", "LED", "Longformer"), TokenizerClass("roberta", "merges.txt", _FAIRSEQ)),
     **dict.fromkeys(("T5", "MT5"), TokenizerClass("t5", "spiece.model", _T5)),
@@ -58,6 +59,18 @@ CLASSES = {
     "XLM": TokenizerClass("xlm", "merges.txt", {}, has_type_ids=True),
     "XLMRoberta": TokenizerClass("xlm-roberta", _FAIRSEQ_FILE, _FAIRSEQ),
 }
+
+# These families mark a text's language with a token in the template.
+TRANSLATING = ("mbart", "mbart50", "nllb")
+WITH_LANGUAGE_TOKENS = (*TRANSLATING, "whisper")
+
+# tokcli runs these only from a tokenizer.json. They need no other file, so a saved directory can keep them.
+FROM_JSON_ONLY = (
+    *("Barthez", "BigBird", "Blenderbot", "Bloom", "Camembert", "CodeLlama", "Cohere", "Deberta", "DPRContextEncoder"),
+    *("DPRQuestionEncoder", "DPRReader", "FNet", "Funnel", "GPTNeoX", "Herbert", "LayoutLM", "LayoutLMv2"),
+    *("LayoutLMv3", "LayoutXLM", "Lxmert", "MarkupLM", "Mvp", "Nougat", "OpenAIGPT", "Pegasus", "Qwen3_5", "Reformer"),
+    *("RemBert", "SeamlessM4T", "Splinter", "Udop", "XGLM", "XLNet"),
+)
 
 # These classes are written in Python, and do not read a tokenizer.json even where there is one.
 NEEDS = {
