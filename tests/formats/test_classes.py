@@ -238,9 +238,10 @@ RWKV_VOCAB = {"rwkv_vocab_v20230424.txt": b"1 '\\x00' 1\n2 '\\x01' 1\n"}
         ),
         ({"spiece.model": None}, {"tokenizer_class": "PegasusTokenizer"}, "spiece.model to run that file alone"),
         ({"spiece.model": None, "config.json": {"model_type": "xlnet"}}, None, "the model type 'xlnet'"),
-        ({"spiece.model": None}, {"sp_model_kwargs": {"enable_sampling": True}}, "sp_model_kwargs.enable_sampling"),
-        ({"spiece.model": None}, {"added_tokens_decoder": {"9": {"content": "<x>"}}}, "gives the id 9 of"),
-        ({"spiece.model": None}, {"legacy": "false"}, "legacy: expected true or false"),
+        ({"tokenizer.model": None}, {"sp_model_kwargs": {"enable_sampling": True}}, "sp_model_kwargs.enable_sampling"),
+        ({"tokenizer.model": None}, {"added_tokens_decoder": {"9": {"content": "<x>"}}}, "gives the id 9 of"),
+        ({"tokenizer.model": None}, {"legacy": "false"}, "legacy: expected true or false"),
+        ({"sentencepiece.bpe.model": None}, {"model_max_length": 512}, "nothing names the class"),
         ({}, {"tokenizer_class": "T5Tokenizer"}, "nor the spiece.model that T5Tokenizer needs"),
     ],
 )
@@ -269,3 +270,13 @@ def test_a_directorys_files_are_known_by_their_content(tmp_path):
     assert tokcli.load(tmp_path / "a").encode("Hello") == tokcli.load(gguf).encode("Hello")
     lay_out(tmp_path / "b", {"ranks.bin": shared("tiktoken/r50k_base.tiktoken"), "README.md": b"# A model\n"})
     assert tokcli.load(tmp_path / "b").encode("Hello") == [15496]
+
+
+def test_a_file_that_classes_renumber_is_warned_of_without_its_config(tmp_path):
+    with pytest.warns(tokcli.TokcliWarning, match="nothing names the class"):
+        tokcli.load(lay_out(tmp_path, {"sentencepiece.bpe.model": trained_model()}))
+
+
+def test_another_programs_config_json_does_not_stop_a_tokenizer_json(trained, tmp_path):
+    lay_out(tmp_path, {"tokenizer.json": trained, "config.json": b"// settings\n[]"})
+    assert tokcli.load(tmp_path).vocab == tokcli.load(tmp_path / "tokenizer.json").vocab == tokcli.load(trained).vocab

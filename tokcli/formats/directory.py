@@ -3,7 +3,7 @@
 import os
 import re
 
-from tokcli.errors import TokenizerError, quote
+from tokcli.errors import TokenizerError, quote, warn
 from tokcli.formats.companion import SUFFIX
 from tokcli.formats.detection import format_of_file
 from tokcli.formats.hf.classes.table import NEEDS, short_name
@@ -48,6 +48,18 @@ def refuse_python_class(directory: str, config: Config, names: list[str]) -> Non
         way = f"name {os.path.join(directory, bare)}" + " with a --preset" * (bare == "vocab.txt") if bare else None
         remedy = f"use transformers, or {way} to run that file alone" if way else "use transformers for this model"
         raise TokenizerError(f"{directory}: its class {name} needs {needs}, which tokcli lacks; {remedy}")
+
+
+def require_class(directory: str, config: Config, file: str) -> None:
+    """Several classes use these names for a SentencePiece model, and each gives it other ids or another template."""
+    if config.class_name or config.model_type or file not in ("sentencepiece.bpe.model", "spiece.model", "spm.model"):
+        return
+    problem = f"{directory}: nothing names the class that runs {file}, which may move its ids and add tokens"
+    remedy = f"add the model's config.json, or name {os.path.join(directory, file)} to run that file alone"
+    if not config.is_empty:
+        raise TokenizerError(f"{problem}; {remedy}")
+    if file == "sentencepiece.bpe.model":  # all the classes of this name move every id
+        warn(f"{problem}; {remedy}")
 
 
 def class_refusal(directory: str, config: Config, file: str | None) -> TokenizerError:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokcli.errors import TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
-from tokcli.formats.directory import class_refusal, listing, refuse_python_class, vocabulary_files
+from tokcli.formats.directory import class_refusal, listing, refuse_python_class, require_class, vocabulary_files
 from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_switches
 from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, family_of
 from tokcli.formats.hf.config import Config, read_config
@@ -158,6 +158,7 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
     kind = format_of_file(path)
     if kind and (name in ("merges.txt", "vocab.txt") or kind == "merges"):
         return _read_bare(path, _read_bytes(path), hints, has_merges=name != "vocab.txt")
+    require_class(directory, config, name)
     if config.is_empty and not config.model_type:
         return _read_file(path, hints)
     if kind == "tiktoken":

@@ -116,19 +116,27 @@ def read_config(directory: str) -> Config:
             for id_, name in sorted((checked_id(ids.get(name, int), quote(name)), name) for name in ids.value):
                 config.numbered.append((id_, specials.get(name, AddedToken(name, normalized=True, special=False))))
     _read_templates(directory, config.settings)
-    if files.is_file(model := os.path.join(directory, "config.json")):
-        with naming(model):
-            spec = _read_object(model)
-            config.model_type = spec.optional("model_type", str)
-            config.class_name = config.class_name or spec.optional("tokenizer_class", str)
+    try:
+        config.model_type, declared = _read_model_config(directory)
+        config.class_name = config.class_name or declared
+    except TokenizerError:  # beside a whole tokenizer, a file of so common a name may be any program's
+        if not (config.class_name or files.is_file(os.path.join(directory, "tokenizer.json"))):
+            raise
     config.class_name = config.class_name or CLASS_OF_MODEL_TYPE.get(config.model_type or "")
     return config
 
 
 def read_model_type(directory: str) -> str | None:
-    path = os.path.join(directory, "config.json")
+    return _read_model_config(directory)[0]
+
+
+def _read_model_config(directory: str) -> tuple[str | None, str | None]:
+    """Return the model type and the tokenizer class that config.json names."""
+    if not files.is_file(path := os.path.join(directory, "config.json")):
+        return None, None
     with naming(path):
-        return _read_object(path).optional("model_type", str) if files.is_file(path) else None
+        spec = _read_object(path)
+        return spec.optional("model_type", str), spec.optional("tokenizer_class", str)
 
 
 def read_chat_template(path: str) -> str:
