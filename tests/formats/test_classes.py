@@ -135,6 +135,7 @@ def test_the_first_qwen_normalizes_and_has_extra_tokens(tmp_path):
     assert "qwen.tiktoken to run that file alone" in call("encode", "-t", tmp_path, "--text", "a", status=1).err
 
 
+@pytest.mark.slow
 def test_marians_targets_and_unknown_runs(tmp_path, backend):
     vocab = read_json(shared("models/marian/vocab.json"))
     vocab |= {token: id_ for id_, token in enumerate(("猫", "猫中", "中猫猫", "§~", ">>fra<<"), len(vocab))}

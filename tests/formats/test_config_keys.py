@@ -31,6 +31,7 @@ def test_llamas_prefix(tmp_path):
 
 
 @pytest.mark.parametrize("has_prefix", [False, True])
+@pytest.mark.slow
 def test_llamas_prefix_wins_over_a_tokenizer_json(has_prefix, tmp_path):
     mistral(tmp_path, legacy=False, add_prefix_space=has_prefix)
     assert_like_transformers(lay_out(tmp_path, {"tokenizer.json": shared("mistral/tokenizer.json")}))
@@ -49,6 +50,7 @@ def test_llamas_prefix_wins_over_a_tokenizer_json(has_prefix, tmp_path):
         ("mpnet", {"do_lower_case": False, "strip_accents": True}),
     ],
 )
+@pytest.mark.slow
 def test_switches_of_classes(name, settings, tmp_path):
     assert_like_transformers(case(name, tmp_path, **settings), [*TEXTS, "<extra_id_0> <extra_id_3>"])
 

@@ -155,7 +155,8 @@ def test_a_cache_with_only_the_tokenizer_json_is_warned_of(hub):
     assert "lacks tokenizer_config.json" in result.err
 
 
-@pytest.mark.parametrize("library", [pytest.param("0.x", marks=pytest.mark.slow), "newest"])
+@pytest.mark.parametrize("library", ["0.x", "newest"])
+@pytest.mark.slow
 def test_folders_templates_and_bare_files(library, hub, tmp_path):
     hub = hub | ({"PYTHONPATH": str(TRANSFORMERS_4)} if library == "0.x" else {})
     assert eos_ids("someone/nested/text/tokenizer@v1", hub) == "4\n"

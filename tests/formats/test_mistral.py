@@ -48,6 +48,7 @@ def test_a_tekken_file_with_its_own_special_tokens(tmp_path):
 @pytest.mark.parametrize(
     "name", ["mistral_instruct_tokenizer_240323.model.v3", "mistral_instruct_tokenizer_241114.model.v7"]
 )
+@pytest.mark.slow
 def test_versioned_models(name, tmp_path):
     lay_out(tmp_path, {f"tokenizer.model.{name[-2:]}": MISTRAL_DATA / name, "params.json": {"dim": 8}})
     assert_like(SentencePieceTokenizer(MISTRAL_DATA / name), tokcli.load(tmp_path))

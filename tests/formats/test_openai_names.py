@@ -63,7 +63,8 @@ def test_the_names_are_tiktokens(monkeypatch):
         assert encoding_named(model) == (None if model == "gpt2" else ENCODINGS[name.replace("gpt2", "r50k_base")])
 
 
-@pytest.mark.parametrize("name", ["o200k_harmony", pytest.param("cl100k_base", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["o200k_harmony", "cl100k_base"])
+@pytest.mark.slow
 def test_ids_are_tiktokens(name, monkeypatch):
     ranks = load_tiktoken_bpe(str(shared(f"tiktoken/{ENCODINGS[name].name}.tiktoken")))
     oracle = tiktoken.Encoding(**described_by_tiktoken(name, monkeypatch) | {"mergeable_ranks": ranks})

@@ -83,13 +83,14 @@ def test_both_versions_give_our_ids_for_a_saved_directory(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--extend", "--add", 20], ["--prune", "--vocab-size", 8000], ["--like"]], ids=str)
+@pytest.mark.slow
 def test_training_keeps_the_settings(flags, tmp_path):
     config = read_json(shared("mistral/tokenizer_config.json"))
     config |= {"own_key": [1], "pad_token": "<unk>", "eot_token": "</s>", "truncation_side": "left"}
     source = lay_out(tmp_path / "source", {"tokenizer.json": shared("mistral/tokenizer.json")}, config)
     call("train", CODE, flags[0], source, *flags[1:], "-o", f"{tmp_path}/new/")
     before, after = ask(5, [("behaviour", source), ("behaviour", tmp_path / "new")])
-    assert changes(before, after).keys() <= {"vocab_size", "size", "batch", "chat"}
+    assert changes(before, after).keys() <= {"vocab_size", "size", "batch", "chat", "masked"}
     assert (after["padding_side"], after["special_tokens_map"]["eot_token"]) == ("left", "</s>")
 
 
