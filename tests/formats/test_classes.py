@@ -87,7 +87,8 @@ def test_classes_with_code_of_their_own(name):
     texts = [text for text in HARD + udhr_lines() if "<0x41>" not in text]
     assert differing(texts, tokcli.load(directory).encode_batch(texts), oracle(texts)["input_ids"]) == []
     if name == "internlm2":
-        plain = [text for text in HARD + udhr_lines() if not any(t in text for t in ("s>", "<unk>", "<|im_"))]
+        # SentencePiece has stopped using a piece for NUL, which this model has and transformers uses.
+        plain = [text for text in HARD + udhr_lines() if not any(t in text for t in ("s>", "<unk>", "<|im_", "\0"))]
         expected = sentencepiece.SentencePieceProcessor(str(directory / "tokenizer.model")).encode(plain)
         assert differing(plain, tokcli.load(directory).encode_batch(plain), expected) == []
 

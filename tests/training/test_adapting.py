@@ -52,8 +52,9 @@ def test_extend(name, tmp_path):
     assert (new.bos_id, new.eos_id, new.pad_id, new.unk_id) == (old.bos_id, old.eos_id, pad_id, old.unk_id)
     lines = [line for file in corpus for line in lines_of(file)]
     assert new.encode_batch(TEXTS + lines) == ids_of(oracle, TEXTS + lines)
+    side = "left" if name == "mistral" else "right"
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS, padding=True)["input_ids"] == [
-        encoding.ids for encoding in new.encode_batch_detailed(TEXTS, padding=True)
+        encoding.ids for encoding in new.encode_batch_detailed(TEXTS, padding=True, padding_side=side)
     ]
     assert hf1_ids(path, lines) == new.encode_batch(lines)
     assert "tokens before and takes" in result.err

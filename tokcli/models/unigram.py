@@ -85,6 +85,15 @@ class Unigram(Model):
             self._decimals = list(map(spell_score, self.scores))
         return self._decimals
 
+    def for_any_parser(self) -> "Unigram":
+        """Return a copy whose scores are spelled so that Python reads them as HF does, where such a spelling exists."""
+        model = copy.copy(self)
+        model._decimals = list(self.decimals)
+        for id_, score in enumerate(self.scores):
+            if float(model._decimals[id_]) != score and parse_score(spelling := spell_score(score)) == score:
+                model._decimals[id_] = spelling
+        return model
+
     def with_fallbacks(self, tokens: list[str]) -> "Unigram":
         """Return a copy with more entries, each of which scores as one unknown character does."""
         model = Unigram.of_scores(self.entries + tokens, self.scores + [self.unk_score] * len(tokens), self.unk_id)

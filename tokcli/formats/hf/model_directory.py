@@ -1,6 +1,7 @@
 """The files of a model directory that transformers 4.57 and 5 both load, and run with tokcli's ids."""
 
 import json
+from dataclasses import replace
 
 from tokcli.formats.hf.bare_files import merges_txt, vocab_json
 from tokcli.formats.hf.classes.fit import fits
@@ -8,10 +9,11 @@ from tokcli.formats.hf.classes.table import FROM_JSON_ONLY, GENERIC, WITH_LANGUA
 from tokcli.formats.hf.config import NAMED_TOKENS, STANDARD_ROLES
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
 from tokcli.models.fastbpe import FastBpe
+from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.definition import DICTIONARY_LANGUAGE, LISTED_TOKENS
 from tokcli.pipeline.moses import Moses
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
 
 # These keys point at files and code that the new directory does not have.
@@ -31,8 +33,11 @@ def directory_files(pipeline: Pipeline) -> dict[str, bytes]:
         config["moses_lang"] = definition.segmenter.lang  # ours; transformers always applies English rules
         files |= {"vocab.json": vocab_json(definition.model.vocab), "merges.txt": merges_txt(definition.model.merges)}
     elif not definition.base:
+        if not _keeps_class(pipeline):
+            config |= _for_generic_class(pipeline)
+        elif isinstance(definition.model, Unigram):  # the class reads the scores with Python, and they decide ties
+            pipeline = Pipeline(replace(definition, model=definition.model.for_any_parser()))
         files = {"tokenizer.json": tokenizer_json(pipeline)} | files
-        config |= {} if _keeps_class(pipeline) else _for_generic_class(pipeline)
         config |= _settings_of_components(pipeline, config)
     if definition.literal_special or "split_special_tokens" in config:
         config["split_special_tokens"] = definition.literal_special
@@ -92,7 +97,8 @@ def _token_settings(pipeline: Pipeline, saved_class: str) -> Json:
         id_ = pipeline.role_id(role)
         # transformers makes a special token of whatever has a role, which could change ids.
         token = pipeline.added[id_].content if id_ in pipeline.added else None
-        if token or role in STANDARD_ROLES:
+        # A null would also take away a class's own token, and XLM's template needs its CLS and SEP.
+        if token or role in ROLES or (role in STANDARD_ROLES and role in definition.roles):
             settings[f"{role}_token"] = token
     added = {token.content: token for _, token in sorted(pipeline.added.items())}
     if has_config:
