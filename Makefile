@@ -7,6 +7,8 @@ LOWEST := build/lowest
 # These run with the lowest versions: the help, the directories that transformers reads, and the use of `regex`.
 LOWEST_TESTS := \
 	tests/cli/test_cli_process.py \
+	tests/execution/test_processes.py \
+	tests/formats/test_saving.py \
 	tests/jobs/test_convert.py::test_a_version_2_file_becomes_usable_in_transformers \
 	tests/text/test_patterns.py \
 	tests/training/test_train_recipes.py

@@ -24,7 +24,9 @@ jobs:
       - name: Test
         # The published tokenizers and vectors of $TOKCLI_TEST_DATA are not here, so their tests may skip.
         run: env -u CI make test test-slow
-      - run: make lint test-sanitized demo check-install
+      - run: make lint test-sanitized test-threads demo check-install
+      - run: env -u CI make test-lowest
+        if: matrix.python == '3.11'
 
   wheels:
     runs-on: ${{ matrix.os }}

@@ -92,7 +92,8 @@ def test_a_git_lfs_pointer_is_named(trained, tmp_path):
         (tmp_path / name).write_text(pointer)
         assert "git lfs pull" in call("encode", tmp_path / name, "-t", trained, status=1).err
     shutil.copy(PROSE, tmp_path)
-    assert "3 Git LFS pointers" in call("encode", tmp_path, "-t", trained, "-q").err
+    (tmp_path / "a.parquet").unlink()
+    assert "2 Git LFS pointers" in call("encode", tmp_path, "-t", trained, "-q").err
 
 
 def test_a_named_file_that_is_not_text(trained, tmp_path):

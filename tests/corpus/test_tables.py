@@ -54,7 +54,7 @@ def test_random_tables_come_back_or_are_refused_as_ambiguous(writer, by_name):
                 assert documents(data, **options) == [row[column] for row in rows], data
             except tokcli.InputError as error:
                 refused += 1
-                assert "ambiguous" in str(error), data  # noqa: PT017
+                assert "ambiguous" in str(error), data
     assert refused < trials / 20
 
 

@@ -92,8 +92,8 @@ def test_a_compressed_tokenizer_loads(trained, tmp_path):
 @pytest.mark.parametrize("checksum", ["sha256", "xxh3"])
 def test_checksums_of_blocks_that_are_written_in_any_order(checksum, format_, trained, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "64")
-    call("encode", PROSE, "-t", trained, "-j", 8, "--format", format_, "--checksum", checksum, "-o", f"{tmp_path}/")
-    manifest = read_json(tmp_path / "manifest.json")
+    call("encode", PROSE, "-t", trained, "-j", 8, "--format", format_, "--checksum", checksum, "-o", tmp_path / "a")
+    manifest = read_json(next(tmp_path.glob("*manifest.json")))
     key, digest = ("sha256", hashlib.sha256) if checksum == "sha256" else ("xxh3_128", xxhash.xxh3_128)
     for entry in manifest["shards"][0]["files"]:
         assert entry[key] == digest((tmp_path / entry["name"]).read_bytes()).hexdigest()

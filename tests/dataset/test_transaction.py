@@ -68,7 +68,7 @@ def test_a_failure_at_every_write_sync_and_rename(how, flags, trained, tmp_path)
     def command(output):
         return shards(PROSE, trained, output, "--shard-tokens", 600, *flags)
 
-    call(*shards(CODE, trained, tmp_path / "old", "--shard-tokens", 150, *flags))
+    call(*shards(PROSE, trained, tmp_path / "old", "--bos", "--shard-tokens", 400, *flags))
     call(*command(tmp_path / "new"))
     old, new, outcomes = visible(tmp_path / "old"), visible(tmp_path / "new"), []
     assert len(old) > len(new) > 3
@@ -206,8 +206,10 @@ def test_resuming_with_the_output_inside_the_input(trained, tmp_path):
         shards(tmp_path / name, trained, tmp_path / name / "out", "--shard-tokens", 200, "--format", "jsonl", "-j", 1)
         for name in ("killed", "whole")
     )
-    assert fail_at(25, "killed", killed)
-    assert len(visible(tmp_path / "killed/out")) > 1
+    for number in itertools.count():
+        assert fail_at(number, "killed", killed)
+        if len(visible(tmp_path / "killed/out")) > 1:
+            break
     call(*killed, "--resume")
     call(*whole)
     assert everything(tmp_path / "killed/out") == everything(tmp_path / "whole/out")

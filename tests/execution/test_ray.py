@@ -149,7 +149,7 @@ def test_a_node_is_killed_in_mid_job(cluster, corpus, trained, command, tmp_path
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, time\n"
         "def hook(event, arguments):\n"
-        "    if event == 'pickle.find_class' and arguments[1] in ('_count', '_write_shards'):\n"
+        "    if event == 'pickle.find_class' and arguments[1] in ('CountedSlice', 'EncodedSlice'):\n"
         f"        with open({str(mark)!r}, 'a') as mark:\n"
         "            size = mark.write('x') and mark.tell()\n"
         "        time.sleep(600 * (size > 1))\n"
@@ -176,7 +176,10 @@ def test_bad_text_is_reported_once_with_its_place(cluster, trained, tmp_path):
     command = ["encode", tmp_path / "a.txt", "-t", trained, "-o", f"{tmp_path}/out/", "--errors"]
     error = on(cluster, *command, "strict", status=1).err
     assert "line 80001, byte 1600000" in error or "line 160002, byte 3200002" in error
-    assert on(cluster, *command, "replace", "-q").err == "tokcli: warning: replaced 2 bad bytes\n"
+    assert (
+        on(cluster, *command, "replace", "-q").err
+        == f"tokcli: warning: replaced 2 bad bytes, first at {tmp_path}/a.txt: line 80001\n"
+    )
 
 
 def test_a_file_that_the_workers_cannot_see(cluster, tmp_path):
@@ -210,12 +213,30 @@ def test_workers_import_nothing_from_the_working_directory(cluster, tmp_path):
     assert run(*command, "--ray", cluster.address, **as_installed).stdout == run(*command, **as_installed).stdout
 
 
+def test_nothing_is_uploaded_under_uv(cluster, tmp_path):
+    """Ray's hook looks for `uv run` among a driver's parents, so a shell stands in under that name."""
+    (tmp_path / "run").write_text('shift; "$@"; exit $?\n')
+    (tmp_path / "uv").symlink_to("/bin/sh")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def hook(event, arguments):\n"
+        "    if event == 'import' and 'uv_runtime_env_hook' in arguments[0]:\n"
+        "        os._exit(7)  # before it can pack anything\n"
+        "sys.addaudithook(hook)\n"
+    )
+    command = [tmp_path / "uv", "run", "--", *TOKCLI, "train", PROSE, "--vocab-size", "300", "--ray", cluster.address]
+    environment = os.environ | cluster.env | {"PYTHONPATH": str(tmp_path), "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}
+    result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert tokcli.load(tmp_path / "tokenizer.json").vocab_size == 300
+
+
 def test_a_node_without_the_kernels_is_named(cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "sys.modules['tokcli.kernels._native'] = None\n"
-        "import tokcli.execution.threads\n"
-        "tokcli.execution.threads._LARGE_INPUT = 1\n"
+        "import tokcli.execution.meter\n"
+        "tokcli.execution.meter._LARGE_INPUT = 1\n"
     )
     node = cluster.add_node(PYTHONPATH=str(tmp_path), TOKCLI_BACKEND="")
     try:

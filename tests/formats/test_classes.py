@@ -1,5 +1,6 @@
 """Model directories with no tokenizer.json, against the library that each was published for."""
 
+import json
 import pickle
 import re
 
@@ -8,7 +9,7 @@ import sentencepiece
 import tiktoken
 import transformers
 from model_directories import CASES, HARD, case, differing, from_hub, from_shared, lay_out, trained_model, udhr_lines
-from support import call, hub_file, id_rows, read_json, shared
+from support import PROSE, call, hub_file, id_rows, read_json, shared
 from tiktoken.load import load_tiktoken_bpe
 from transformers_probe import ask
 
@@ -161,6 +162,23 @@ def test_marian_with_a_vocabulary_for_each_side(tmp_path):
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(HARD, text_target=HARD)
     assert tokcli.load(tmp_path).encode_batch(HARD) == expected["input_ids"]
     assert Tokenizer(pipeline_of(tmp_path, as_target=True)).encode_batch(HARD) == expected["labels"]
+    assert_pairs(tmp_path, transformers.AutoTokenizer.from_pretrained(tmp_path)("the ferry", text_target="a boat"))
+    report = tokcli.inspect(tmp_path, corpus=PROSE, text="the ferry", explain=True)["tokenizers"][0]
+    assert (
+        report["corpora"][0]["tokens"]
+        == tokcli.encode_files(PROSE, tmp_path, unit="line", count=True, no_add_special=True).tokens
+    )
+
+
+def assert_pairs(directory, expected, lang=None, target_lang=None):
+    """The command and the batches encode "the ferry" as a source, and "a boat" as its target."""
+    (pair := directory / "pair.tsv").write_text("the ferry\ta boat\n")
+    flags = ["--field", 1, "--target-field", 2, *(["--lang", lang, "--target-lang", target_lang] if lang else [])]
+    for more in ([], ["--target-tokenizer", directory]):
+        row = json.loads(call("encode", pair, "-t", directory, *flags, *more, "--strict").out)
+        assert row == {"input_ids": expected["input_ids"], "labels": expected["labels"]}
+    (batch,) = tokcli.pair_batches(tokcli.load(directory, lang=lang), pair, batch_size=1, target_lang=target_lang)
+    assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([row["input_ids"]], [row["labels"]])
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
@@ -183,9 +201,10 @@ def test_each_side_gets_its_language(name, settings, languages, is_whole, tmp_pa
     assert encoded("-t", directory, "--lang", languages[0], "--text", "the ferry") == expected["input_ids"]
     for target in (target_side(source, languages[1]), pipeline_of(directory, languages[1], as_target=True)):
         assert Tokenizer(target).encode("a boat") == expected["labels"]
-    with pytest.warns(tokcli.TokcliWarning, match="--target-lang"):
+    assert_pairs(directory, expected, *languages)
+    with pytest.warns(tokcli.TokcliWarning, match="target_lang"):
         assert target_side(source, None) is source
-    with pytest.raises(tokcli.UsageError, match=f"no language 'fr'; give --target-lang one such as {languages[0]}"):
+    with pytest.raises(tokcli.UsageError, match=f"no language 'fr'; give target_lang one such as {languages[0]}"):
         target_side(source, "fr")
 
 
@@ -200,7 +219,7 @@ def test_languages_come_from_the_config_and_the_mask_follows_them(tmp_path):
 def test_the_target_side_is_the_source_where_nothing_differs(trained):
     pipeline = load_pipeline(str(trained))
     assert target_side(pipeline, None) is pipeline
-    with pytest.raises(tokcli.UsageError, match="--target-lang applies only"):
+    with pytest.raises(tokcli.UsageError, match="target_lang applies only"):
         target_side(pipeline, "fr")
 
 

@@ -1,8 +1,8 @@
 """A tokenizer by itself: its parts, whether it loses text, and how it is run."""
 
-from tokcli.analysis.equivalence import encode_or_none, shrunk
 from tokcli.analysis.faults import find_faults
 from tokcli.analysis.vocabulary import Vocabulary
+from tokcli.formats.equivalence import encode_or_none, shrunk
 from tokcli.formats.export import kind_of
 from tokcli.formats.hf.classes.fit import warn_of_forced_class
 from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native

@@ -1,8 +1,8 @@
 """Whether one tokenizer can take another's place in a trained model."""
 
-from tokcli.analysis.equivalence import Comparison
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.errors import plural
+from tokcli.formats.equivalence import Comparison
 from tokcli.kernels.blocks import Documents
 from tokcli.pipeline.spec import Json
 from tokcli.text.hard_strings import hard_strings

@@ -48,7 +48,7 @@ def _segments(vocabulary: Vocabulary, ids: list[int], labels: Sequence[int] | No
 
 def explanation(vocabulary: Vocabulary, text: str) -> Json:
     """The pieces after each stage that changes them, and what the model does with each word."""
-    pipeline = vocabulary.pipeline
+    pipeline = vocabulary.pipeline.splitter
     steps, stages = pipeline.steps, [{"stage": "input", "pieces": [readable(text)]}]
     count, first = len(pipeline.normalizer), next(iter(steps), None)
     start = int(isinstance(first, FindTokens))  # the normalizer comes after the search for raw tokens

@@ -92,6 +92,7 @@ def pair_batches(
     batch_size: int,
     target_tokenizer: Tokenizer | StrPath | None = None,
     target_field: str | int | None = None,
+    target_lang: str | None = None,
     min_length: int = 0,
     max_length: int | None = None,
     pad_to_multiple_of: int = 1,
@@ -122,6 +123,7 @@ def pair_batches(
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
         decoder_start_id=decoder_start_id,
+        target_lang=target_lang,
     )
     return _batches(kind, [tokenizer] if target_tokenizer is None else [tokenizer, target_tokenizer], corpus, options)
 
@@ -203,8 +205,6 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
     tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
     if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
-    if corpus.stored:
-        corpus.stored.require_tokenizers([tokenizer._pipeline for tokenizer in tokenizers])
     if (options.get("rank") is None) != (options.get("world_size") is None):
         raise UsageError("rank and world_size go together; give both")
     rank, world_size = (options["rank"], options["world_size"]) if options.get("rank") is not None else pytorch.rank()

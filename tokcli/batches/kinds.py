@@ -9,6 +9,7 @@ from tokcli.batches import collate
 from tokcli.batches.collate import Arrays, Padding
 from tokcli.batches.cursor import Cursor
 from tokcli.corpus.framing import FindBoundary, no_boundary
+from tokcli.formats.languages import target_side
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import dropout_for
 from tokcli.tasks.columns import ColumnTask, row_template, safe_boundaries
@@ -95,9 +96,13 @@ class PairKind(BatchKind):
     max_length: int | None
     pad_to_multiple_of: int
     decoder_start_id: int | None
+    target_lang: str | None
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
         source, target = tokenizers[0], tokenizers[-1]
+        if len(tokenizers) == 1 or self.target_lang:
+            pipeline = target_side(target._pipeline, self.target_lang)
+            target = target if pipeline is target._pipeline else Tokenizer(pipeline)
         starts_with_bos = self.decoder_start_id is None and target.bos_id is not None
         return PairTask(
             self._texts(source, seed, bos=self.bos, eos=self.eos),
@@ -127,7 +132,7 @@ class CausalKind(BatchKind):
 
     def boundary_finder(self, task: ColumnTask, errors: str) -> FindBoundary:
         """A part could not tell where its document's random numbers had got to, so dropout takes whole ones."""
-        return no_boundary if task.dropout else safe_boundaries([task.plan], errors)
+        return no_boundary if task.dropout else safe_boundaries([task.plan], errors, as_released=True)
 
     def next_batch(self, cursor: Cursor, task: ColumnTask) -> Arrays | None:
         ids, is_first = cursor.take_tokens(self.batch_size * self.length)

@@ -20,7 +20,9 @@ from tokcli.formats.fingerprint import fingerprint
 from tokcli.kernels.blocks import Documents, pack
 from tokcli.kernels.rows import Rows, RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.tasks.columns import ColumnTask
 from tokcli.tasks.decode import IdParser
+from tokcli.tasks.pairs import PairTask
 
 _USES = {
     "text": "texts; use causal_batches, or padded_batches",
@@ -47,9 +49,9 @@ class StoredDataset(NamedTuple):
         chosen = [file for file in files if _split(file) == TRAIN or file.source.name in paths]
         return cls(chosen, kind)
 
-    def require_tokenizers(self, pipelines: list[Pipeline]) -> None:
-        """The first is the source's, and the last is the target's."""
-        source, target = (fingerprint(pipeline)["sha256"] for pipeline in (pipelines[0], pipelines[-1]))
+    def require_tokenizers(self, task: ColumnTask) -> None:
+        sides = task, task.target if isinstance(task, PairTask) else task
+        source, target = (fingerprint(side.pipeline)["sha256"] for side in sides)
         for listing in filter(None, (file.listing for file in self.files)):
             stored = listing.manifest.tokenizer, listing.manifest.settings.get("target", listing.manifest.tokenizer)
             if [source, target] != [side["sha256"] for side in stored]:

@@ -62,7 +62,9 @@ class Batches:
         self._is_tracked = self._has_run = False
         self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
         self._task: tuple[tuple[int, ...], ColumnTask] | None = None
-        self._current_task()  # so that a bad option is refused at once
+        task = self._current_task()  # so that a bad option is refused at once
+        if corpus.stored:
+            corpus.stored.require_tokenizers(task)
         described = json.dumps([corpus.outline(), corpus.options.described()]).encode()
         self._order = {
             "input": hashlib.sha256(described).hexdigest()[:16],

@@ -72,7 +72,7 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     target_dictionary: str | None = option(
         "--target-dictionary", metavar="FILE", group=_PAIRS, help="Default: the same as --dictionary."
     )
-    target_lang: str | None = option("--target-lang", metavar="CODE", group=_PAIRS, help="Default: the same as --lang.")
+    target_lang: str | None = option("--target-lang", metavar="CODE", group=_PAIRS, help="The targets' language.")
     min_length: int | None = option(
         "--min-length", kind=int, metavar="N", group=_PAIRS, help="Drop pairs with a side of fewer tokens of text."
     )

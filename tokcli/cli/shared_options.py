@@ -76,7 +76,9 @@ class ReadsBareFiles(Command):
     )
     pattern: str | None = option("--pattern", metavar="REGEX", group="Tokenizer", help="The same, as a pattern.")
     vocab: str | None = option("--vocab", metavar="FILE", group="Tokenizer", help="The vocabulary for bare merges.")
-    lang: str | None = option("--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM. Default: en.")
+    lang: str | None = option(
+        "--lang", metavar="CODE", group="Tokenizer", help="The language, for XLM, NLLB, mBART and Whisper."
+    )
 
 
 class UsesTokenizer(ReadsBareFiles):

@@ -28,6 +28,10 @@ def journal_path(manifest_path: str) -> str:
     return os.path.join(directory, f".{name.removesuffix(MANIFEST)}{JOURNAL}")
 
 
+def lock_path(manifest_path: str) -> str:
+    return journal_path(manifest_path).removesuffix(JOURNAL) + "lock"
+
+
 def journals_in(directory: str) -> list[str]:
     names = (name for name in files.list_directory(directory) if name.startswith(".") and name.endswith(JOURNAL))
     return [os.path.join(directory, name) for name in names]

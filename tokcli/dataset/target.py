@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokcli.corpus.own_files import MANIFEST
+from tokcli.corpus.own_files import MANIFEST, lock_path
 from tokcli.dataset.formats import SUFFIXES, dtype_name
 from tokcli.storage.compression import compression_of, without_compression
 from tokcli.storage.output import names_directory
@@ -52,11 +52,11 @@ class Target:
     @property
     def slices_directory(self) -> str:
         """Where a cluster's workers write."""
-        return self._hidden("slices")
+        return self.lock_path.removesuffix("lock") + "slices"
 
     @property
     def lock_path(self) -> str:
-        return self._hidden("lock")
+        return lock_path(self.manifest_path)
 
     def described(self) -> dict[str, Any]:
         """Return the layout as a manifest's settings have it. A choice that is newer appears only if it is made."""
@@ -100,9 +100,6 @@ class Target:
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
         suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
         return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", name))
-
-    def _hidden(self, name: str) -> str:
-        return self.beside(f".{os.path.basename(self.manifest_path).removesuffix(MANIFEST)}{name}")
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:

@@ -1,11 +1,10 @@
 """The proof of a conversion: write the result aside, load that, and compare it with the source."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokcli.errors import OutputError, TokcliWarning, TokenizerError, quote, warn
+from tokcli.errors import OutputError, TokenizerError, logging_warnings, quote, warn
 from tokcli.formats.companion import SUFFIX
 from tokcli.formats.detection import is_gguf
 from tokcli.formats.equivalence import Comparison, spelled_row, vocabulary_difference
@@ -75,11 +74,10 @@ def _check_destination(source: Pipeline, destination: Destination, export: Expor
 
 def _loaded(export: Export, destination: Destination) -> Pipeline:
     with (
-        reporting_failure("a temporary directory"),
+        reporting_failure(files.temporary_place()),
         files.temporary_directory() as directory,
-        warnings.catch_warnings(),
+        logging_warnings(is_shown=False),  # they would name these files; the comparison finds what matters
     ):
-        warnings.simplefilter("ignore", TokcliWarning)  # they would name these files; the comparison finds what matters
         write_files({os.path.join(directory, name): content for name, content in export.files.items()}, "")
         try:
             return load_pipeline(os.path.join(directory, destination.name))

@@ -94,6 +94,10 @@ def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> 
         warn_of_forced_class(pipeline, read_model_type(directory))
 
 
+def writes_bare_json(path: str) -> bool:
+    return not (names_directory(path) or _other_format(path))
+
+
 def _other_format(path: str) -> str | None:
     """Return the format that the name implies, unless it is HF's. A dictionary may well be called vocab.json."""
     return None if names_directory(path) or path.lower().endswith(".json") else implied_format(path)

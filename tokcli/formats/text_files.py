@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import orjson
 
-from tokcli.errors import TokenizerError
+from tokcli.errors import InputError, TokenizerError
 from tokcli.storage import files
+from tokcli.storage.compression import compression_of, decompressed
 from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
 
 MAX_FILE_BYTES = 256 << 20
@@ -30,7 +30,12 @@ def read_utf8(path: str) -> bytes:
     """A binary file comes back as it is."""
     try:
         with files.open_binary(path) as stream:
-            data = b"".join(islice(iter(lambda: stream.read(_CHUNK), b""), MAX_FILE_BYTES // _CHUNK + 1))
+            chunks, data = iter(lambda: stream.read(_CHUNK), b""), b""
+            for chunk in decompressed(chunks, "the file", _CHUNK) if compression_of(path) else chunks:
+                if len(data := data + chunk) > MAX_FILE_BYTES:
+                    break
+    except InputError as error:
+        raise TokenizerError(str(error).removeprefix("the file: ")) from None
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
     if len(data) > MAX_FILE_BYTES:

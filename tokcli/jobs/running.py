@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from tokcli.corpus.own_files import MANIFEST, lock_path
 from tokcli.corpus.sources import STDIN, Source
 from tokcli.corpus.totals import Totals
 from tokcli.errors import TokcliError, UsageError, logging_warnings, stop_if_strict
@@ -15,6 +16,7 @@ from tokcli.keywords import spelling_options
 from tokcli.storage import files
 from tokcli.storage.background import Background
 from tokcli.storage.files import StrPath
+from tokcli.storage.locks import refuse_if_locked
 from tokcli.storage.output import STDOUT, atomic_output, check_writable, is_stream, remove, require_file_name
 from tokcli.storage.writers import Writer, large_output
 
@@ -112,6 +114,8 @@ def protect_inputs(
 def plain_output(path: str, background: Background, *, syncs: bool) -> Iterator[Writer]:
     """Open an output that has no manifest. If the file that it replaces had one, that goes too."""
     outdated: list[str] = []
+    if not is_stream(path):
+        refuse_if_locked(lock_path(f"{path}.{MANIFEST}"), path)
     if files.is_file(path) and not is_stream(path):
         from tokcli.dataset.writing.ownership import outdated_by
 

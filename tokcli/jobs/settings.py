@@ -72,17 +72,22 @@ class JobSettings:
     def load(self, tokenizer: "TokenizerName | None", *, literal_special: bool = False) -> Pipeline:
         """Load the job's main tokenizer, to which the options for bare files apply."""
         hints = {"preset": self.preset, "pattern": self.pattern, "vocab": optional_path(self.vocab)}
-        return load_tokenizer(tokenizer, self.lang, literal_special, **hints)
+        return load_tokenizer(tokenizer, self.lang, literal_special, as_target=False, **hints)
 
 
 def load_tokenizer(
-    tokenizer: "TokenizerName | None", lang: str | None = None, literal_special: bool = False, **hints: str | None
+    tokenizer: "TokenizerName | None",
+    lang: str | None = None,
+    literal_special: bool = False,
+    *,
+    as_target: bool = False,
+    **hints: str | None,
 ) -> Pipeline:
     name = tokenizer_name(tokenizer)
     if name == DEFAULT_TOKENIZER and not files.exists(name):
         raise TokenizerError("there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train")
     if name is not None:
-        return load_pipeline(name, lang=lang, literal_special=literal_special, **hints)
+        return load_pipeline(name, lang=lang, literal_special=literal_special, as_target=as_target, **hints)
     from tokcli.tokenizer import Tokenizer, pipeline_of
 
     if not isinstance(tokenizer, Tokenizer):
@@ -91,7 +96,7 @@ def load_tokenizer(
         )
     if any(hints.values()):
         raise UsageError("this Tokenizer is whole; --preset, --pattern and --vocab are for bare merges and ranks")
-    pipeline = pipeline_of(tokenizer, lang)
+    pipeline = pipeline_of(tokenizer, lang, as_target=as_target)
     return Pipeline(pipeline.definition, literal_special=True) if literal_special else pipeline
 
 

@@ -34,7 +34,8 @@ class Pipeline:
         """With `literal_special`, text that spells a special token is encoded as ordinary text."""
         self.definition = definition
         self.literal_special = literal_special = literal_special or definition.literal_special
-        self.base = Pipeline(definition.base, literal_special=literal_special) if definition.base else None
+        base = definition.base
+        self.base: Pipeline | None = Pipeline(base, literal_special=literal_special) if base else None
         self.added = assign_ids(definition.added_tokens, definition.model)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         specials = [self.added[id_].content for id_ in self.special_ids]

@@ -31,6 +31,12 @@ def locked(path: str, output: str, *, waits: bool = False) -> Iterator[None]:
             os.close(descriptor)
 
 
+def refuse_if_locked(path: str, output: str) -> None:
+    if os.path.exists(path):
+        with locked(path, output):
+            pass
+
+
 def _lock(descriptor: int, output: str, waits: bool) -> None:
     try:
         import fcntl

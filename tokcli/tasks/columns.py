@@ -69,15 +69,17 @@ class ColumnTask(Task[Columns]):
         return {}
 
 
-def safe_boundaries(plans: list[EncoderPlan], errors: str) -> FindBoundary:
+def safe_boundaries(plans: list[EncoderPlan], errors: str, *, as_released: bool = False) -> FindBoundary:
     """Return the function that finds a place where all of these tokenizers may part a document."""
-    return partial(_find_boundary, plans, errors)
+    return partial(_find_boundary, plans, errors, as_released)
 
 
-def _find_boundary(plans: list[EncoderPlan], errors: str, data: bytes) -> int:
+def _find_boundary(plans: list[EncoderPlan], errors: str, as_released: bool, data: bytes) -> int:
     from tokcli.pipeline.safe_boundaries import find_common_boundary
 
-    return find_common_boundary([plan.stages.before_cache for plan in plans], data, errors=errors)
+    return find_common_boundary(
+        [plan.stages.before_cache for plan in plans], data, errors=errors, as_released=as_released
+    )
 
 
 def row_template(

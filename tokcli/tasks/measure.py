@@ -83,7 +83,8 @@ class MeasureTask(Task[MeasuredBlock]):
     def __init__(self, plans: Sequence[EncoderPlan], pipelines: Sequence[Pipeline]) -> None:
         self.plans = list(plans) or list(map(EncoderPlan, pipelines))
         self._arguments = ((), pipelines), {}  # the plans are not pickled, but made again
-        self.decoders = [RowDecoder(plan.pipeline) for plan in self.plans]
+        self.decoders = list(map(RowDecoder, pipelines))
+        self.vocab_sizes = [pipeline.vocab_size for pipeline in pipelines]
         self.holds_gil = not all(plan.is_compiled for plan in self.plans)
 
     def new_worker(self) -> Callable[[Block], MeasuredBlock]:
@@ -156,7 +157,7 @@ class CorpusSum:
         self._ends_in_word = False
 
     def add(self, block: MeasuredBlock) -> None:
-        self._uses = self._uses or [np.zeros(plan.pipeline.vocab_size, np.int64) for plan in self._task.plans]
+        self._uses = self._uses or [np.zeros(size, np.int64) for size in self._task.vocab_sizes]
         self._measured.text.add(block.text)
         for tally, uses, figures in zip(self._measured.tallies, self._uses, block.figures, strict=True):
             uses[: len(figures.uses)] += figures.uses

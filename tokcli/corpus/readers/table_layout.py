@@ -17,6 +17,7 @@ CR = "\ud800"  # stands in for a lone CR, which is text to us and a line end to 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 10
 _ENOUGH_ROWS = 4  # that agree on another delimiter, for it not to be chance
+_ALL_QUOTED = r'(?:"(?:[^"]++|"")*+"(?:\t|\r?\n|\Z))++(?:"(?:[^"]++|"")*+)?'  # a sample may end inside a cell
 _NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
 
 
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
     is_tsv: bool
     pads_cells: bool  # a space follows each delimiter
     trusts_quotes: bool  # a TSV has shown that it quotes cells as CSV does
+    is_valid: bool  # by the standard, so that a row of empty cells is a row
 
 
 class _Row(NamedTuple):
@@ -99,7 +101,9 @@ def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bo
         warn(f"{name}: took line {header.end} for a header; --header no reads it as data")
     first_line = header.end if header else int(bool(hint))
     pads_cells = bool(header) and not is_tsv and _is_padded(lines[first_line - 1 :], sample.delimiter, fields)
-    return Layout(sample.delimiter, columns, width, first_line, is_tsv, pads_cells, trusts_quotes)
+    is_regular = sample.is_valid or (is_tsv and sample.usual_width[1] == len(sample.rows))
+    is_valid = is_regular and not top and not _has_blank_lines(lines, sample, bool(hint))
+    return Layout(sample.delimiter, columns, width, first_line, is_tsv, pads_cells, trusts_quotes, is_valid)
 
 
 def _sample(lines: list[str], delimiter: str, skip: int) -> _Sample:
@@ -125,6 +129,11 @@ def _sample(lines: list[str], delimiter: str, skip: int) -> _Sample:
     return _Sample(delimiter, [row for row in read(strict=False) if row.filled], False)
 
 
+def _has_blank_lines(lines: list[str], sample: _Sample, skip: int) -> bool:
+    starts = (skip, *(row.end for row in sample.rows))
+    return any(start < len(lines) and not lines[start].strip("\r\n") for start in starts)
+
+
 def _plain_sample(lines: list[str], delimiter: str, skip: int) -> _Sample:
     split = enumerate((line.rstrip("\r\n").split(delimiter) for line in lines[skip:]), skip + 1)
     rows = (_Row([cell.strip('"') for cell in cells], end) for end, cells in split)
@@ -138,7 +147,7 @@ def _shows_quoting(lines: list[str], sample: _Sample) -> bool:
     def are_quoted(cells: list[str] | tuple[str, ...]) -> bool:
         return all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)
 
-    if not rows or (len(rows[0]) > 1 and are_quoted(rows[0])):
+    if not rows or (len(rows[0]) > 1 and are_quoted(rows[0])) or re.fullmatch(_ALL_QUOTED, "".join(lines)):
         return bool(rows)
     is_irregular = len(set(map(len, rows))) > 1 or len(rows[0]) != sample.usual_width[0]
     return sample.is_valid and (is_irregular or any(map(are_quoted, zip(*rows, strict=True))))

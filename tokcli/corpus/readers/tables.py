@@ -27,7 +27,9 @@ from tokcli.text.byte_alphabet import to_text
 
 _SAMPLE_LINES = 200
 _MAX_QUOTED_TSV_LINES = 10_000
+# A spreadsheet saves its unused rows as rows of empty cells.
 _EMPTY_ROWS = Loss("left out {}", "empty row")
+_EMPTY_DOCUMENTS = Loss("took {} for data, as the standard says", "empty row", "remove any that a spreadsheet added")
 
 
 class _Line(NamedTuple):
@@ -97,9 +99,11 @@ def _collect(rows: Iterable[_Row], layout: Layout, collector: RecordCollector) -
                 raise cells
             if line.text in ("\n", "\r\n") or (len(cells) < 2 <= layout.width and not line.text.strip()):
                 continue
-            if len(cells) > 1 and not any(cells) and '"' not in line.text:  # a spreadsheet saves an empty row so
-                collector.note(_EMPTY_ROWS, 1, line.number)
-            else:
+            is_empty = len(cells) > 1 and not any(cells) and '"' not in line.text
+            is_data = not is_empty or (layout.is_valid and len(cells) == layout.width)
+            if is_empty:
+                collector.note(_EMPTY_DOCUMENTS if is_data else _EMPTY_ROWS, 1, line.number)
+            if is_data:
                 collector.add([_cell(cells, column, layout) for column in layout.columns], line.number)
         except BadRecordError as error:
             collector.reject(error, line.number, line.offset)

@@ -1,12 +1,18 @@
 """The convert job: from its settings to its summary."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
+from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.listing import open_sources
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, total_size
+from tokcli.corpus.totals import Totals
 from tokcli.errors import TokenizerError, UsageError, require_choice, warn
+from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
 from tokcli.formats.targets import FORMATS, Destination
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
@@ -22,6 +28,7 @@ from tokcli.jobs.settings import (
     tokenizer_files,
     tokenizer_name,
 )
+from tokcli.kernels.blocks import Documents
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
@@ -66,7 +73,8 @@ def convert(settings: ConvertSettings, progress: Progress = no_progress) -> Conv
 
 def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     from tokcli.dataset.reading.folders import holds_dataset
-    from tokcli.jobs.convert.tokenizer import try_conversion
+    from tokcli.formats.proof import prove
+    from tokcli.formats.saving import warn_of_leftovers, write_files
 
     name, dest, corpus = tokenizer_name(settings.source), path_of(settings.dest), paths_in(settings.verify)
     if dest in ("", "-"):
@@ -82,23 +90,36 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     options = settings.read_options()
     sources = open_sources(corpus, listed(settings.glob), options) if corpus else []
     source = _edits(settings, destination).apply(settings.load(settings.source))
-    conversion = try_conversion(source, destination, sources, options, progress)
-    protect_inputs(conversion.paths, sources, [*_source_files(name), settings.vocab, settings.chat_template])
-    if conversion.problems and not settings.allow_lossy:
-        problems = "; ".join(conversion.problems)
+    read = Totals()
+    proof = prove(source, destination, _documents(sources, options, read, progress))
+    contents = {destination.path(name): content for name, content in proof.export.files.items()}
+    protect_inputs(contents, sources, [*_source_files(name), settings.vocab, settings.chat_template])
+    if proof.problems and not settings.allow_lossy:
+        problems = "; ".join(proof.problems)
         raise TokenizerError(f"nothing written, since {problems}. Choose another format, or add --allow-lossy")
-    for problem in conversion.problems:
-        warn(problem)
-    conversion.write()
+    for message in (*proof.problems, *proof.notes):
+        warn(message)
+    if destination.format == "dir":
+        warn_of_leftovers(source, destination.directory, set(contents))
+    write_files(contents, destination.directory if destination.makes_directory else "")
     return ConvertSummary(
         output_format=destination.format,
         vocab_size=source.vocab_size,
-        is_exact=not conversion.problems,
-        same_texts=conversion.texts,
-        excused_texts=conversion.excused,
-        files=conversion.paths,
-        sources=sources_summary(corpus, conversion.read, has_tokens=False),
+        is_exact=not proof.problems,
+        same_texts=proof.texts,
+        excused_texts=proof.excused,
+        files=list(contents),
+        sources=sources_summary(corpus, read, has_tokens=False),
     )
+
+
+def _documents(sources: list[Source], options: ReadOptions, read: Totals, progress: Progress) -> Iterator[Documents]:
+    meter = Meter(progress, "encoding", total_size(sources))
+    for block in (unparsed.parse() for unparsed in blocks_in(Reader(options).places(sources))):
+        yield block.documents
+        read.add(Totals.of(block))
+        meter.advance(block.bytes_read)
+    read.losses.warn()
 
 
 def _edits(settings: ConvertSettings, destination: Destination) -> Edits:

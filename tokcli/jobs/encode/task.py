@@ -5,6 +5,7 @@ from typing import Any
 from tokcli.dataset.formats import BINARY_FORMATS, RECORD_FORMATS
 from tokcli.errors import TokenizerError, UsageError
 from tokcli.formats.hf.config import read_chat_template
+from tokcli.formats.languages import target_side
 from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.settings import load_tokenizer, optional_path, roles_of, with_dictionary
@@ -65,10 +66,12 @@ def _template(settings: EncodeSettings, pipeline: Pipeline) -> RowTemplate:
 
 def _target_pipeline(settings: EncodeSettings, loaded: Pipeline, source: Pipeline) -> Pipeline:
     """`loaded` is the source's tokenizer before its dictionary and its roles."""
-    if not (settings.target_tokenizer or settings.target_lang or settings.target_dictionary):
+    if settings.target_tokenizer:
+        # Moses's rules hold for both sides unless they are told apart. A language token never does.
+        lang = settings.target_lang or (settings.lang if loaded.definition.segmenter else None)
+        target = load_tokenizer(settings.target_tokenizer, lang, settings.literal_special, as_target=True)
+    elif (target := target_side(loaded, settings.target_lang)) is loaded and not settings.target_dictionary:
         return source
-    lang, literal_special = settings.target_lang or settings.lang, settings.literal_special
-    target = load_tokenizer(settings.target_tokenizer or settings.tokenizer, lang, literal_special)
     dictionary = settings.target_dictionary or (None if settings.target_tokenizer else settings.dictionary)
     return _checked(settings, with_dictionary(target, dictionary))
 

@@ -102,7 +102,9 @@ class Counts:
             )
 
     def boundary_finder(self, options: ReadOptions) -> FindBoundary:
-        return partial(find_boundary, self.rules.plan.stages.before_cache, errors=options.errors)
+        """Which words --max-words drops depends on where blocks end, so those places must never move."""
+        steps = self.rules.plan.stages.before_cache
+        return partial(find_boundary, steps, errors=options.errors, as_released=bool(self._max_words))
 
     def _between_drops(self, sources: list[Source], options: ReadOptions) -> Iterator[Iterable[Place]]:
         """Yield the places of each stretch of input after which the rarest words are dropped."""

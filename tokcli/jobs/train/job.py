@@ -14,14 +14,14 @@ from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError, OutputError, UsageError, quote, warn
 from tokcli.formats.id_map import id_map_json, id_map_path
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.saving import check_target, save
+from tokcli.formats.saving import check_target, save, writes_bare_json
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import DEFAULT_TOKENIZER, CorpusSettings, check_division, listed, tokenizer_files
 from tokcli.jobs.train.counts import check_weight
 from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
-from tokcli.storage.output import atomic_output, check_writable, names_directory, require_file_name
+from tokcli.storage.output import atomic_output, check_writable, require_file_name
 from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions
 
@@ -174,7 +174,7 @@ def _save(settings: TrainSettings, result: Result, target: str) -> list[str]:
         maps[id_map_path(target)] = id_map_json("new_to_old", result.new_to_old)
     elif settings.prune:
         maps[id_map_path(target)] = id_map_json("old_to_new", result.old_to_new)
-    if settings.options.roles and not names_directory(target):
+    if settings.options.roles and writes_bare_json(target):
         warn(f"{target} has no place for the BOS, EOS and PAD roles; -o DIR/ keeps them")
     save(result.pipeline, target, maps)
     return list(maps)
