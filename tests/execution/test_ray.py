@@ -12,6 +12,8 @@ import pytest
 import ray_cluster
 from support import CORPORA, PROSE, TOKCLI, call, read_json, refusal, run, unavailable, write_jsonl
 
+import tokcli
+
 pytestmark = pytest.mark.slow
 
 

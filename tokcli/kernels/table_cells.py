@@ -16,7 +16,7 @@ def rows_end(data: bytes, delimiter: str, skips_spaces: bool) -> int:
         return native.rows_end(data, ord(delimiter), skips_spaces)
     mark, start = re.escape(delimiter.encode()), b" *+" * skips_spaces
     # After a closing quote that no delimiter follows, the csv module drops the rest of the line.
-    cell = rb'%b(?:%b(?:(?=%b)|[^\n]*+)|(?!")[^\n%b]*+)' % (start, _QUOTED, mark, mark)
+    cell = rb'%b(?:%b(?>(?=%b)|[^\n]*+)|(?!")[^\n%b]*+)' % (start, _QUOTED, mark, mark)
     match = re.match(rb"(?:%b(?:%b%b)*+\n)*+" % (cell, mark, cell), data)
     return match.end() if match else 0
 
