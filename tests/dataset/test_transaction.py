@@ -121,7 +121,7 @@ def test_data_is_synced_before_it_is_renamed(name, trained, tmp_path, monkeypatc
 def start_writing(command, directory):
     """Start a run that waits for its input, and return once it has begun a file."""
     process = subprocess.Popen([*TOKCLI, *map(str, command)], stdin=subprocess.PIPE, bufsize=0)
-    while not any(path.stat().st_size for path in directory.glob(".*.partial") if "trial" not in path.name):
+    while not any(path.stat().st_size for path in directory.glob(".*.partial")):
         process.stdin.write(PROSE.read_bytes() * 100)
         time.sleep(0.01)
     return process

@@ -164,10 +164,9 @@ def test_marian_with_a_vocabulary_for_each_side(tmp_path):
     assert Tokenizer(pipeline_of(tmp_path, as_target=True)).encode_batch(HARD) == expected["labels"]
     assert_pairs(tmp_path, transformers.AutoTokenizer.from_pretrained(tmp_path)("the ferry", text_target="a boat"))
     report = tokcli.inspect(tmp_path, corpus=PROSE, text="the ferry", explain=True)["tokenizers"][0]
-    assert (
-        report["corpora"][0]["tokens"]
-        == tokcli.encode_files(PROSE, tmp_path, unit="line", count=True, no_add_special=True).tokens
-    )
+    with pytest.warns(tokcli.TokcliWarning, match="the dictionary lacks 1 token"):
+        counted = tokcli.encode_files(PROSE, tmp_path, unit="line", count=True, no_add_special=True)
+    assert report["corpora"][0]["tokens"] == counted.tokens
 
 
 def assert_pairs(directory, expected, lang=None, target_lang=None):

@@ -86,7 +86,7 @@ def test_roles_come_from_the_config_else_from_convention(gpt2):
     ("change", "expected"),
     [
         ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Rot13"}]}}, "normalizer.normalizers[0].type"),
-        ({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": r"(a)\1"}}}, "pre_tokenizer.pattern"),
+        ({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": r"\Ga"}}}, "pre_tokenizer.pattern"),
         ({"decoder": {"type": "Strip", "start": "one"}}, "decoder.start"),
         ({"post_processor": {"type": "TemplateProcessing"}}, "post_processor.single"),
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}}, "normalizer.precompiled_charsmap"),

@@ -4,6 +4,7 @@ import os
 import re
 
 from tokcli.storage import files
+from tokcli.storage.compression import compression_of
 from tokcli.storage.text import BOM
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 1 << 14
@@ -36,7 +37,7 @@ def is_json(name: str, data: bytes) -> bool:
 
 def foreign_format(path: str) -> str | None:
     """Return what a file is, if it is of a known kind that tokcli does not read."""
-    start = files.read_start(path, 64)
+    start = b"" if compression_of(path) else files.read_start(path, 64)  # such a file is read through its compression
     return next((name for pattern, name in _FOREIGN.items() if re.match(pattern, start)), None)
 
 

@@ -32,7 +32,7 @@ class PendingFile:
     def __init__(self, name: str, tag: str | None = None, *, syncs: bool = True) -> None:
         """A writer that holds a lock gives a `tag`, by which a later run finds what a killed one left."""
         require_file_name(name)
-        _require_replaceable(name)
+        require_replaceable(name)
         self.name, self.syncs = name, syncs
         self.path = partial_path(name, os.urandom(6).hex() if tag is None else tag)
         self._seeking = threading.Lock()
@@ -198,7 +198,7 @@ def make_directories(path: str) -> None:
 
 def move(path: str, name: str) -> None:
     """Rename a file over another. Through a symbolic link, this replaces the file and keeps the link."""
-    _require_replaceable(name)
+    require_replaceable(name)
     with reporting_failure(name):
         os.replace(path, _resolved(name))
 
@@ -222,7 +222,7 @@ def check_writable(path: str, *, makes_directories: bool = False) -> None:
     while makes_directories and not os.path.exists(directory):
         directory = os.path.dirname(directory)
     if not makes_directories:
-        _require_replaceable(path)
+        require_replaceable(path)
     trial = partial_path(os.path.join(directory, "trial"), os.urandom(6).hex())
     with reporting_failure(path):
         open(trial, "xb").close()
@@ -238,7 +238,7 @@ def _resolved(name: str) -> str:
     return os.path.realpath(name) if os.path.islink(name) else name
 
 
-def _require_replaceable(name: str) -> None:
+def require_replaceable(name: str) -> None:
     """A rename would get past the file's own permissions."""
     if os.path.exists(name) and not os.access(name, os.W_OK):
         raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")

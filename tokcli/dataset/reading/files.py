@@ -99,7 +99,10 @@ def _data_files(path: str) -> list[str]:
     if storage.is_directory(path):
         return [name for name, _ in shards_of(manifests_in(path))] or [path]
     if _is_index(path):
-        return [path.removesuffix(".idx") + ".bin"]
+        data = path.removesuffix(".idx") + ".bin"
+        for place in manifest_paths(data):  # a swap that was cut short may have removed the ids already
+            refuse_unfinished(place, os.path.basename(path))
+        return [data]
     return [path + ".bin" if not storage.exists(path) and _is_index(path + ".idx") else path]
 
 

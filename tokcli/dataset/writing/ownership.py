@@ -10,7 +10,7 @@ from tokcli.dataset.manifest import Manifest, read_manifest
 from tokcli.dataset.target import Target, manifest_paths
 from tokcli.errors import InputError, OutputError, UsageError
 from tokcli.storage import files
-from tokcli.storage.output import check_writable
+from tokcli.storage.output import require_replaceable
 
 
 class Ownership:
@@ -38,10 +38,10 @@ class Ownership:
             for path in map(target.beside, namesakes):
                 if (identity := files.identity(path)) and identity in inputs:
                     raise UsageError(f"{path} is an input too, and would be lost; write to another place")
-        check_writable(target.manifest_path)
+        require_replaceable(target.manifest_path)
         for name in (target.shard_name(split, 0) for split in target.splits):
             self.require_free(name)
-            check_writable(target.beside(name))
+            require_replaceable(target.beside(name))
 
     def require_free(self, name: str) -> None:
         path = self._target.beside(name)
