@@ -6,12 +6,22 @@ from collections.abc import Sequence
 
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.own_files import own_files
-from tokcli.corpus.sources import COLUMNAR_SUFFIXES, COUNTS_MARK, LFS_MARK, STDIN, Source, is_binary
+from tokcli.corpus.sources import (
+    COLUMNAR_SUFFIXES,
+    COUNTS_MARK,
+    HEAD_SIZE,
+    LFS_MARK,
+    STDIN,
+    Source,
+    is_binary,
+    suffix_of,
+)
 from tokcli.errors import InputError, UsageError, plural, warn
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES, ZIP_MARKS, is_tar
+from tokcli.storage.compression import is_compressed
 from tokcli.storage.directories import files_under
-from tokcli.storage.input import reporting
+from tokcli.storage.input import InputFile, look_at_files, reporting
 
 _NAMES_SHOWN = 20
 # These stand beside the data in a dataset from the Hub, or from `save_to_disk`.
@@ -78,17 +88,21 @@ def _directory(
     directory: str, number: int, globs: Sequence[str], takes_binary: bool, takes_counts: bool
 ) -> list[Source]:
     with reporting(directory):
-        paths = list(files_under(directory, globs))
-        ours = own_files(paths, with_shards=not takes_binary)
+        is_regular = {entry.path: entry.is_file() for entry in files_under(directory, globs)}
+        ours = own_files(is_regular, with_shards=not takes_binary)
     sources, skipped = [], Skipped()
-    for source in (Source.of_file(path, number) for path in paths if path not in ours):
-        if source.size is None:
-            skipped.add(source.name, "binary file")
-        elif takes_binary or source.suffix in COLUMNAR_SUFFIXES:
+    paths = [path for path in is_regular if path not in ours]
+    for path in paths:
+        if not is_regular[path]:
+            InputFile.at(path)  # it refuses a broken link
+            skipped.add(path, "binary file")
+    for file, head in look_at_files([path for path in paths if is_regular[path]], HEAD_SIZE):
+        source = Source(path := file.name, suffix_of(path), file.size, file, number)
+        if takes_binary or source.suffix in COLUMNAR_SUFFIXES:
             sources.append(source)
         else:
-            head = source.head()
-            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(source.name, head):
+            head = source.head() if head is None or is_compressed(head) else head
+            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(path, head):
                 sources.append(source)
     skipped.warn()
     if not sources:

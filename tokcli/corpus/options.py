@@ -32,8 +32,10 @@ _FORMAT_OF_SUFFIX = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReadOptions:
+    """The input flags, checked."""
+
     input_format: str | None = None  # None leaves it to each file's suffix
     unit: str = "line"
     separator: str | None = None  # in place of a unit

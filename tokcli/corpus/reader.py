@@ -12,7 +12,7 @@ from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
 from tokcli.corpus.readers.json_lines import has_json_lines, looks_like_json_lines, parse_json_lines
 from tokcli.corpus.readers.text import delimiter_of, parse_delimited, parse_document, parse_lines
-from tokcli.corpus.small_files import is_small, shared_blocks
+from tokcli.corpus.small_files import is_small, read_if_small, read_together, shared_blocks
 from tokcli.corpus.sources import (
     COLUMNAR_SUFFIXES,
     COUNTS_MARK,
@@ -49,11 +49,11 @@ class Reader:
         options = self._options
         for are_small, group in groupby(sources, lambda source: source.is_repeatable and is_small(source, options)):
             if are_small:
-                yield from (Stream(self.shared_blocks(run)) for run in _runs(group, options.block_size))
+                yield from (Stream(self._shared_blocks(read_together(run))) for run in _runs(group, options.block_size))
             else:
                 yield from (place for source in group for place in self._places_of(source))
 
-    def shared_blocks(self, sources: Iterable[Source]) -> Iterator[Block]:
+    def _shared_blocks(self, sources: Iterable[tuple[Source, bytes | None]]) -> Iterator[Block]:
         return shared_blocks(sources, self._options, self.blocks, keep_lf=self._keep_lf)
 
     def blocks(self, source: Source) -> Iterator[Block]:
@@ -68,7 +68,8 @@ class Reader:
             if head[:4] in ZIP_MARKS or is_tar(head):
                 from tokcli.corpus.members import members
 
-                yield from self.shared_blocks(members(source, head, chunks, options))
+                found = members(source, head, chunks, options)
+                yield from self._shared_blocks(read_if_small(member, options) for member in found)
                 return
             self._check_head(source, kind, head)
         if kind in COLUMNAR_SUFFIXES.values():

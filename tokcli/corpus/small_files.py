@@ -1,6 +1,6 @@
 """Small files share a block, since a block's fixed cost is far more than that of encoding a few kilobytes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
@@ -9,10 +9,12 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import COUNTS_MARK, HEAD_SIZE, LFS_MARK, Source
 from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack, unpack
 from tokcli.storage.compression import MAGIC_NUMBERS
+from tokcli.storage.input import read_files
 from tokcli.storage.text import BOM, WIDE_BOMS
 
 # A file that starts with one of these, or holds a NUL, takes the general reader.
 _UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
+_UNUSUAL_FIRST_BYTES = {start[:1] for start in _UNUSUAL_STARTS}
 _FIRST_LINE = (1,)
 
 
@@ -20,20 +22,36 @@ def is_small(source: Source, options: ReadOptions) -> bool:
     return source.size is not None and source.size <= options.block_size // 4 and not source.span
 
 
+def read_together(sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+    """Read a run of small files on disk."""
+    for source, data in zip(sources, read_files([source.file for source in sources if source.file]), strict=True):
+        if source.checksum:
+            source.checksum.add_whole(data)
+        yield source, data
+
+
+def read_if_small(source: Source, options: ReadOptions) -> tuple[Source, bytes | None]:
+    return source, b"".join(source.chunks(HEAD_SIZE)) if is_small(source, options) else None
+
+
 def shared_blocks(
-    sources: Iterable[Source], options: ReadOptions, read: Callable[[Source], Iterator[Block]], *, keep_lf: bool
+    sources: Iterable[tuple[Source, bytes | None]],
+    options: ReadOptions,
+    read: Callable[[Source], Iterator[Block]],
+    *,
+    keep_lf: bool,
 ) -> Iterator[Block]:
-    """Yield the sources' blocks, with those of small files joined. `read` is the general reader."""
+    """Yield the sources' blocks, with those of small files joined.
+
+    A small file comes with its content. `read` is the general reader.
+    """
     block, texts = _SharedBlock(options.block_size), _PlainTexts(options, keep_lf)
-    for source in sources:
-        if not is_small(source, options):
+    for source, data in sources:
+        if data is None:
             yield from block.add(texts.take())
             yield from block.take()
             yield from read(source)
             continue
-        data = source.file.read(0, source.size) if source.file and source.size else b"".join(source.chunks(HEAD_SIZE))
-        if source.checksum:
-            source.checksum.add(0, data)
         if not texts.add(source, data):
             yield from block.add(texts.take())
             loaded = source._replace(read=lambda size, data=data: iter([data]), checksum=None)  # type: ignore[misc]
@@ -58,9 +76,10 @@ class _PlainTexts:
 
     def add(self, source: Source, data: bytes) -> bool:
         is_text = self._applies and self._options.format_of(source.suffix) == "text"
-        is_unusual = data.startswith(_UNUSUAL_STARTS) or b"\0" in data or (self._is_by_line and b"\r" in data)
-        may_be_records = source.suffix != ".txt" and data[:64].lstrip()[:1] in (b"{", b"")
-        if not is_text or is_unusual or may_be_records or source.has_compression_suffix:
+        is_unusual = data[:1] in _UNUSUAL_FIRST_BYTES and data.startswith(_UNUSUAL_STARTS)
+        if not is_text or is_unusual or b"\0" in data or (self._is_by_line and b"\r" in data):
+            return False
+        if not source.name.endswith(".txt") and (source.has_compression_suffix or _may_be_records(source, data)):
             return False
         if not (data.isascii() or is_utf8(data)):
             return False
@@ -80,6 +99,10 @@ class _PlainTexts:
                 documents = Documents(documents.data, line_ends(documents.data), self._terminator_size)
             yield ParsedBlock(documents, self._origins, self.size, Losses())
             self._texts, self._origins, self.size, self._documents = [], [], 0, 0
+
+
+def _may_be_records(source: Source, data: bytes) -> bool:
+    return source.suffix != ".txt" and data[:64].lstrip()[:1] in (b"{", b"")
 
 
 class _SharedBlock:

@@ -67,7 +67,7 @@ class Source(NamedTuple):
 
     @property
     def is_repeatable(self) -> bool:
-        return self.size is not None and self.path is not None
+        return self.size is not None and self.file is not None and self.file.path is not None
 
     @property
     def has_compression_suffix(self) -> bool:

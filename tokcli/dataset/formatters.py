@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 
 from tokcli.dataset.formats import BINARY_FORMATS, RECORD_FORMATS
-from tokcli.dataset.token_text import escape
 from tokcli.errors import TokenizerError
 from tokcli.kernels.id_formatter import IdFormatter, TextOf, UnknownIdError
 from tokcli.kernels.rows import Rows, to_binary
@@ -56,13 +55,18 @@ def new_formatter(format_: str | None, pipeline: Pipeline, width: int) -> Format
     def decimal(id_: int, first: bool, last: bool) -> bytes:
         return b"%d" % id_
 
-    def token(id_: int, first: bool, last: bool) -> bytes | None:
-        return escape(pipeline.tokens[id_]).encode() if id_ in pipeline.tokens else None
-
     if format_ is None:
         return _NoFormatter()
     if format_ in BINARY_FORMATS:
         return _BinaryFormatter(width)
     if format_ in RECORD_FORMATS:
         return _TextFormatter(decimal, pipeline.vocab_size, b'{"input_ids":[', b",", b"]}\n")
-    return _TextFormatter(token if format_ == "tokens" else decimal, pipeline.vocab_size, b"", b" ", b"\n")
+    return _TextFormatter(
+        _spelling(pipeline) if format_ == "tokens" else decimal, pipeline.vocab_size, b"", b" ", b"\n"
+    )
+
+
+def _spelling(pipeline: Pipeline) -> TextOf:
+    from tokcli.dataset.token_text import escape
+
+    return lambda id_, first, last: escape(pipeline.tokens[id_]).encode() if id_ in pipeline.tokens else None

@@ -9,11 +9,11 @@ from tokcli.storage.text import BOM
 
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 1 << 14
 _PIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", re.DOTALL)  # protobuf: a list's first text
-_RANK = re.compile(rb"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)[ \t]+[0-9]+")
-_COUNTED = re.compile(rb"\S+[ \t]+[0-9]+(?: #fairseq:overwrite)?")
-_MERGE = re.compile(rb"#version|\S+ \S+( [0-9]+)?[ \t]*(\r|\n|\Z)")
+_RANK = rb"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)[ \t]+[0-9]+"
+_COUNTED = rb"\S+[ \t]+[0-9]+(?: #fairseq:overwrite)?"
+_MERGE = rb"#version|\S+ \S+( [0-9]+)?[ \t]*(\r|\n|\Z)"
 _JSON_START = re.compile(rb'\s*\{\s*"')
-_TEKKEN_RANK = re.compile(rb'"token_bytes"\s*:\s*"AA=="')
+_TEKKEN_RANK = rb'"token_bytes"\s*:\s*"AA=="'
 # Files that users may take for a tokenizer, by how they start.
 _FOREIGN = {
     rb"(?s).{4}\0{4}\{\s*\"": "a safetensors file of weights",
@@ -49,21 +49,26 @@ def format_of_file(path: str) -> str | None:
     return format_of(os.path.basename(path), start) if start and not foreign_format(path) else None
 
 
+def _is_tekken(data: bytes) -> bool:
+    at = data.find(b'"token_bytes"', 0, _SAMPLE_BYTES * 64)
+    return at >= 0 and bool(re.search(_TEKKEN_RANK, data[at : _SAMPLE_BYTES * 64]))
+
+
 def format_of(name: str, data: bytes) -> str:
     """One of sentencepiece, tekken, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
     if _PIECE.match(data):
         return "sentencepiece"
-    if _JSON_START.match(data) and _TEKKEN_RANK.search(data, 0, _SAMPLE_BYTES * 64):
+    if _JSON_START.match(data) and _is_tekken(data):
         return "tekken"
     if re.search(rb'"model"\s*:\s*\{', data):
         return "whole"
     lines = [line.strip() for line in data[:_SAMPLE_BYTES].splitlines()[:_SAMPLE_LINES] if line.strip()]
     lines = lines[:-1] if len(data) > _SAMPLE_BYTES else lines  # the last may be cut
-    has_ranks = lines and all(map(_RANK.fullmatch, lines[:20])) and any(b"=" in line for line in lines)
+    has_ranks = lines and all(re.fullmatch(_RANK, line) for line in lines[:20]) and any(b"=" in line for line in lines)
     if has_ranks or (name.lower().endswith(".tiktoken") and not _JSON_START.match(data)):
         return "tiktoken"
     if is_json(name, data):
         return "vocab-json" if re.fullmatch(r".*vocab.*\.json|encoder\.json", name) else "whole"
-    if lines and all(map(_COUNTED.fullmatch, lines)) and not re.search("merges|codes", name):
+    if lines and all(re.fullmatch(_COUNTED, line) for line in lines) and not re.search("merges|codes", name):
         return "fairseq"
-    return "merges" if _MERGE.match(data) else "vocab-txt"
+    return "merges" if re.match(_MERGE, data) else "vocab-txt"

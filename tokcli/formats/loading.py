@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from tokcli.errors import TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
-from tokcli.formats.directory import class_refusal, listing, refuse_python_class, require_class, vocabulary_files
-from tokcli.formats.hf.classes.overrides import with_bos_and_eos, with_switches
 from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, family_of
 from tokcli.formats.hf.config import Config, read_config
 from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
@@ -111,6 +109,9 @@ def _fetch(name: str) -> str:
 
 
 def _read_directory(directory: str, hints: _Hints) -> Definition:
+    from tokcli.formats.directory import class_refusal, listing, refuse_python_class, vocabulary_files
+    from tokcli.formats.hf.classes.overrides import with_switches
+
     names, config = listing(directory), read_config(directory)
     if not (hints.preset or hints.pattern):
         refuse_python_class(directory, config, names)
@@ -154,6 +155,9 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
 
 def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) -> Definition:
     """Read the file of a directory's vocabulary, as the directory's class runs it."""
+    from tokcli.formats.directory import class_refusal, require_class
+    from tokcli.formats.hf.classes.overrides import with_bos_and_eos
+
     path = os.path.join(directory, name)
     kind = format_of_file(path)
     if kind and (name in ("merges.txt", "vocab.txt") or kind == "merges"):

@@ -38,6 +38,8 @@ from tokcli.tasks.parts import DecodedRow
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DecodeSettings(JobSettings):
+    """The flags of `tokcli decode`."""
+
     inputs: Paths = ()
     tokenizer: "TokenizerName | None" = None
     _: KW_ONLY
@@ -52,7 +54,7 @@ class DecodeSettings(JobSettings):
     cleanup: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class DecodeSummary(Summary):
     """What `decode_files` returns."""
 

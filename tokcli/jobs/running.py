@@ -16,7 +16,6 @@ from tokcli.keywords import spelling_options
 from tokcli.storage import files
 from tokcli.storage.background import Background
 from tokcli.storage.files import StrPath
-from tokcli.storage.locks import refuse_if_locked
 from tokcli.storage.output import STDOUT, atomic_output, check_writable, is_stream, remove, require_file_name
 from tokcli.storage.writers import Writer, large_output
 
@@ -25,7 +24,7 @@ SUMMARY_FORMAT, SUMMARY_VERSION = "tokcli-summary", 1
 _summary_path: ContextVar[list[str]] = ContextVar("summary")  # it is emptied if the path turns out to be an input
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Summary:
     """The figures of a job that has ended. `to_dict` gives what `--summary` writes."""
 
@@ -115,6 +114,8 @@ def plain_output(path: str, background: Background, *, syncs: bool) -> Iterator[
     """Open an output that has no manifest. If the file that it replaces had one, that goes too."""
     outdated: list[str] = []
     if not is_stream(path):
+        from tokcli.storage.locks import refuse_if_locked
+
         refuse_if_locked(lock_path(f"{path}.{MANIFEST}"), path)
     if files.is_file(path) and not is_stream(path):
         from tokcli.dataset.writing.ownership import outdated_by

@@ -54,8 +54,10 @@ def optional_path(value: StrPath | None) -> str | None:
     return None if value is None else path_of(value)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
 class JobSettings:
+    """The settings that every job has."""
+
     jobs: int | None = None
     strict: bool = False
     summary: StrPath | None = None
@@ -125,7 +127,7 @@ def tokenizer_files(*tokenizers: "TokenizerName | None") -> list[str]:
     return paths
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
 class CorpusSettings(JobSettings):
     """The settings of a job that reads text."""
 

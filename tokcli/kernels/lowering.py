@@ -139,9 +139,12 @@ def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
     longest = len(model.prefix) + 1 + len(model.suffix)
     short = native.short_tokens(model.pieces, longest)
     affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]
-    return [
-        (ord(token[len(prefix)]), place, model.pieces[token])
-        for place, (prefix, suffix) in enumerate(affixes)
-        for token in short
-        if len(token) == len(prefix) + 1 + len(suffix) and token.startswith(prefix) and token.endswith(suffix)
-    ]
+    found = {
+        (prefix, suffix): [
+            (ord(token[len(prefix)]), model.pieces[token])
+            for token in short
+            if len(token) == len(prefix) + 1 + len(suffix) and token.startswith(prefix) and token.endswith(suffix)
+        ]
+        for prefix, suffix in set(affixes)
+    }
+    return [(point, place, id_) for place, pair in enumerate(affixes) for point, id_ in found[pair]]

@@ -52,7 +52,7 @@ class DecoderStep(ABC):
         """Tell what the step does once the row is a single token. None says that it depends on all of that token."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)  # Each method that a dataclass writes adds to every command's start-up.
 class Respell(DecoderStep):
     """This applies a rule to each token alone."""
 
@@ -105,9 +105,9 @@ class ByteLevel(DecoderStep):
         """One character outside the alphabet, anywhere in a token, makes all of it plain text."""
 
 
-@dataclass(frozen=True)
 class ByteFallback(DecoderStep):
-    is_joined_next: bool = False  # No later step sees where its tokens end.
+    def __init__(self, is_joined_next: bool = False) -> None:
+        self.is_joined_next = is_joined_next  # No later step sees where its tokens end.
 
     def spell(self, token: str, first: bool, last: bool) -> str:
         return to_text(self._byte(token)) or token
@@ -143,11 +143,9 @@ class ByteFallback(DecoderStep):
         return bytes([int(match[1], 16)]) if match else b""
 
 
-@dataclass(frozen=True)
 class Ctc(DecoderStep):
-    pad_token: str
-    word_delimiter: str
-    cleanup: bool
+    def __init__(self, pad_token: str, word_delimiter: str, cleanup: bool) -> None:
+        self.pad_token, self.word_delimiter, self.cleanup = pad_token, word_delimiter, cleanup
 
     def apply(self, tokens: list[str], keep_bytes: bool, has_first: bool = True, has_last: bool = True) -> list[str]:
         texts = (str(token).replace(self.pad_token, "") for token, _ in groupby(tokens))

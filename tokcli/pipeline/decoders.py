@@ -16,7 +16,6 @@ from tokcli.pipeline.decoder_steps import (
     clean_up,
     literal_replacements,
 )
-from tokcli.pipeline.local_matches import through_replace
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pre_tokenizers import byte_level_settings, metaspace_settings
 from tokcli.pipeline.spec import Spec
@@ -68,6 +67,8 @@ class Decoder:
 
     def is_safe_cut(self, left: list[str], right: list[str]) -> bool:
         """Tell whether any row with these tokens side by side may be decoded in two pieces that meet between them."""
+        from tokcli.pipeline.local_matches import through_replace
+
         for step in self._steps[: self._fused_at]:
             # With tokens on both sides, the row's first and last are sure to be in the pieces that are told so.
             if not (left and right and (sides := step.carry(left, right))):

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tokcli.models.base import Model
 from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.dialect import Dialect
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import Step
+
+if TYPE_CHECKING:
+    from tokcli.pipeline.dialect import Dialect
 
 COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # These are keys of `Definition.settings`.
@@ -15,8 +18,10 @@ LISTED_TOKENS = "additional_special_tokens"  # it is there whenever the tokenize
 DICTIONARY_LANGUAGE = "dictionary_lang"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Definition:
+    """A model, its components and its added tokens, with what its config says about them."""
+
     model: Model
     # The keys of COMPONENTS, with "truncation" and "padding", spelled as in a version 1.0 tokenizer.json.
     components: Json
@@ -27,7 +32,7 @@ class Definition:
     settings: Json = field(default_factory=dict)
     # A last pre-tokenizer that tokenizer.json has no spelling for: XLM's Moses.
     segmenter: Step | None = None
-    dialect: Dialect | None = None  # how another library runs it, if the file was that library's
+    dialect: "Dialect | None" = None  # how another library runs it, if the file was that library's
     # For a dictionary: the tokenizer that finds the tokens, to which `model` then gives other ids.
     base: "Definition | None" = None
     renumbering: dict[int, int] = field(default_factory=dict)  # from the base's ids; the rest are unknown

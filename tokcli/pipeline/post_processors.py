@@ -28,8 +28,10 @@ class _Processor(NamedTuple):
     trim: bool | None = None  # if offsets are trimmed: whether a prefix space is spared
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Template:
+    """The special tokens and type ids that a chain of post-processors puts around one text or a pair."""
+
     processors: tuple[_Processor, ...] = ()
 
     @classmethod

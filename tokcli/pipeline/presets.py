@@ -32,8 +32,10 @@ CLIP_PATTERN = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L
 _END_OF_TEXT = "<|endoftext|>"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Preset:
+    """All of a tokenizer but its vocabulary."""
+
     model: str
     components: Json
     specials: tuple[str, ...]

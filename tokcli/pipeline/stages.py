@@ -40,11 +40,19 @@ def divide(steps: list[Step], model: Model | None) -> Stages:
     pieces = [Piece(_PROBE, lead=1)]
     for at, step in enumerate(steps):
         if not isinstance(step, FindTokens):
-            pieces = [result for piece in pieces for result in run_steps([step], piece)]
+            pieces = [result for piece in pieces for result in _probe(step, piece)]
         if isinstance(step, Split) and len(pieces) >= 3 and at > max(fixed, default=-1):
             return Stages(steps[: at + 1], steps[at + 1 :])
     split = _split_between_tokens(model, unsplit_marker(steps)) if isinstance(model, Bpe) else None
     return Stages([*steps, split] if split else steps, [])
+
+
+def _probe(step: Step, piece: Piece) -> list[Piece]:
+    """Apply a step to the probe. A split uses the automaton that the kernels need anyway, and compiles nothing more."""
+    if not (isinstance(step, Split) and (automaton := step.pattern.automaton)):
+        return run_steps([step], piece)
+    words = step.words(automaton.spans(piece.text, 0), 0, len(piece.text))
+    return [piece.slice(start, end) for start, end in words if start < end]
 
 
 def unsplit_marker(steps: list[Step]) -> str:

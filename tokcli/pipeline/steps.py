@@ -89,8 +89,10 @@ class Split(Step):
             yield stop, GAP
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Replace(Step):
+    """Put `content` in the place of each match."""
+
     pattern: Pattern
     content: str
 
@@ -102,8 +104,10 @@ class Replace(Step):
         yield piece.edited(edits, anchor_at_end=True)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Prefix(Step):
+    """Put `text` before each piece, or before the document's first only."""
+
     text: str
     unless_before: tuple[str, ...] = ()
     only_first: bool = False
@@ -117,8 +121,10 @@ class Prefix(Step):
             yield piece.with_text(self.text + piece.text)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Strip(Step):
+    """Remove the white space at a piece's ends."""
+
     left: bool
     right: bool
 

@@ -67,6 +67,12 @@ class Checksum:
         elif offset <= self.size and not self._hashing.locked():
             self._background.submit(self._catch_up)
 
+    def add_whole(self, data: Bytes) -> None:
+        """Add all of a small file, at a fraction of the cost of `add`."""
+        with self._hashing:
+            self._hash.update(data[self.size :])
+            self.size = max(self.size, len(data))
+
     def so_far(self) -> tuple[int, str]:
         """Return the size and the checksum of all that has been added with no gap before it."""
         with self._hashing:
@@ -85,7 +91,7 @@ class Checksum:
             return bool(self._waiting) and self._waiting[0][0] <= self.size
 
     def _hash_waiting(self) -> None:
-        while self._has_next():
+        while self._waiting and self._has_next():
             with self._adding:
                 start, _, end, data = heapq.heappop(self._waiting)
                 self._held -= len(data or b"")

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from operator import attrgetter
 
 
-def files_under(directory: str, globs: Sequence[str]) -> Iterator[str]:
-    """Yield each file's path. Hidden names are left out, and links are followed, but never round in a circle."""
-    for path, parts in _walk(directory, (), {os.path.realpath(directory)}):
-        if not globs or matches_any(parts, globs):
-            yield path
+def files_under(directory: str, globs: Sequence[str]) -> Iterator[os.DirEntry[str]]:
+    """Yield each file. Hidden names are left out, and links are followed, but never round in a circle."""
+    for entry, parts in _walk(directory, (), {os.path.realpath(directory)}):
+        if not globs or matches_any((*parts, entry.name), globs):
+            yield entry
 
 
 def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
@@ -21,12 +21,14 @@ def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
     )
 
 
-def _walk(directory: str, parts: tuple[str, ...], ancestors: set[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _walk(
+    directory: str, parts: tuple[str, ...], ancestors: set[str]
+) -> Iterator[tuple[os.DirEntry[str], tuple[str, ...]]]:
     for entry in sorted(os.scandir(directory), key=attrgetter("name")):
         if entry.name.startswith("."):
             continue
         if not entry.is_dir():
-            yield entry.path, (*parts, entry.name)
+            yield entry, parts
         elif (real := os.path.realpath(entry.path)) not in ancestors:
             yield from _walk(entry.path, (*parts, entry.name), ancestors | {real})
 

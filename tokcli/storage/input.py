@@ -5,16 +5,21 @@ import errno
 import os
 import select
 import stat
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import IO, NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
+from tokcli.kernels.file_starts import file_starts
+from tokcli.storage.background import Background
 
 STDIN_NAME = "<stdin>"
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHUNK_SIZE = 1 << 20
+_FILES_AT_ONCE, _RUNS_AHEAD = 128, 4
 
 
 class InputFile(NamedTuple):
@@ -114,6 +119,28 @@ class InputFile(NamedTuple):
             how = "become shorter" if (now.size or 0) < self.size else "changed"
             how = how if now.identity == self.identity else "been replaced"
             raise InputError(f"{self.name} has {how} while it was read; run again when it is finished")
+
+
+def look_at_files(paths: list[str], size: int) -> Iterator[tuple[InputFile, bytes | None]]:
+    """Yield each file, with its first bytes if it is an ordinary one. The paths are of regular files only."""
+    runs = [paths[first : first + _FILES_AT_ONCE] for first in range(0, len(paths), _FILES_AT_ONCE)]
+    with Background(min(len(runs), _RUNS_AHEAD)) as background:
+        submitted = (background.submit(file_starts, run, size) for run in runs)
+        ahead = deque(islice(submitted, _RUNS_AHEAD))
+        for run in runs:
+            starts = ahead.popleft().result()
+            ahead.extend(islice(submitted, 1))
+            for path, start in zip(run, starts, strict=True):
+                yield (InputFile(path, *start[0]), start[1]) if start else (InputFile.at(path), None)
+
+
+def read_files(files: Sequence[InputFile]) -> list[bytes]:
+    """Read small regular files whole."""
+    starts = file_starts([file.name for file in files], max(file.size or 0 for file in files))
+    return [
+        start[1] if start and start[0] == file[1:] else b"".join(file.chunks(_CHUNK_SIZE))
+        for file, start in zip(files, starts, strict=True)
+    ]
 
 
 def read_error(name: str, error: OSError) -> InputError:

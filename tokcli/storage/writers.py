@@ -10,7 +10,7 @@ from tokcli.storage.checksums import Bytes, Checksum
 from tokcli.storage.compression import compress, compression_of
 from tokcli.storage.output import PendingFile, Write, is_stream, stream_output
 
-_SYNC_STEP = 8 << 20
+_SYNC_STEP = 2 << 20
 _MEMBER_SIZE = 2 << 20
 
 

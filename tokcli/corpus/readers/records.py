@@ -11,8 +11,8 @@ from tokcli.corpus.readers.text import mend
 from tokcli.errors import InputError, quote
 from tokcli.kernels.blocks import Documents
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NOT_A_RAW_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+_SURROGATE = "[\ud800-\udfff]"
+_NOT_A_RAW_BYTE = "[\ud800-\udc7f\udd00-\udfff]"
 
 
 class BadRecordError(Exception):
@@ -128,9 +128,9 @@ class RecordCollector:
 
     def _mended(self, text: str, line: int) -> bytes:
         if self._errors == "replace":
-            text, count = _SURROGATE.subn("\ufffd", text)
+            text, count = re.subn(_SURROGATE, "\ufffd", text)
             self.note(Loss("replaced {}", "lone surrogate"), count, line)
-        elif found := (_NOT_A_RAW_BYTE if self._errors == "bytes" else _SURROGATE).search(text):
+        elif found := re.search(_NOT_A_RAW_BYTE if self._errors == "bytes" else _SURROGATE, text):
             problem = f"the lone surrogate {quote(found[0])} is not text in any --encoding"
             raise BadRecordError(problem, "use --errors replace or skip")
         return text.encode(errors="surrogateescape")

@@ -31,8 +31,10 @@ _SWITCHES = (
 )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Config:
+    """What a model directory's config files say about its tokenizer."""
+
     settings: Json = field(default_factory=dict)
     class_name: str | None = None  # from either config, or the usual one of the model type
     model_type: str | None = None

@@ -54,7 +54,7 @@ class ConvertSettings(CorpusSettings):
     pad_token: str | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class ConvertSummary(Summary):
     """What `convert` returns. Joining a dataset compares no texts, and a tokenizer has no documents."""
 

@@ -15,6 +15,8 @@ from tokcli.storage.output import STDOUT, is_stream
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EncodeSettings(CorpusSettings):
+    """The flags of `tokcli encode`."""
+
     inputs: Paths = ()
     tokenizer: "TokenizerName | None" = None
     _: KW_ONLY

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LLMC_USUAL_BATCH = 64 * 1024
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class EncodeSummary(Summary):
     """What `encode_files` returns. When a dataset is up to date, only its manifest's figures are known."""
 

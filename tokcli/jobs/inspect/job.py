@@ -58,7 +58,7 @@ class InspectSettings(CorpusSettings):
         return not (self.list or self.find or listed(self.id) or self.text or self.corpus)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class InspectSummary(Summary):
     checks: list[dict[str, Any]]
     report: dict[str, Any] = field(repr=False)  # what --json prints

@@ -59,7 +59,7 @@ class TrainSettings(CorpusSettings):
             raise UsageError("--save-counts writes no tokenizer; leave out -o")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class TrainSummary(Summary):
     """A figure is None where the job has not worked it out. Those of tokens are weighted."""
 

@@ -62,7 +62,8 @@ void bind_json(nb::module_& m) {
   });
   m.def("value_texts", [](const nb::bytes& data, const nb::bytes& field, bool in_array, bool ends_in_array, u64 line) {
     const std::string_view text = view_of(data), name = view_of(field);
-    return records_in(text, [&](auto&... out) { return value_texts(text, name, in_array, ends_in_array, line, out...); });
+    return records_in(text,
+                      [&](auto&... out) { return value_texts(text, name, in_array, ends_in_array, line, out...); });
   });
   m.def("rows_end", [](const nb::bytes& data, u8 delimiter, bool skips_spaces) {
     const std::string_view text = view_of(data);

@@ -12,13 +12,14 @@
 
 namespace tokcli {
 
+void bind_file_starts(nb::module_& m);
 void bind_json(nb::module_& m);
 void bind_training(nb::module_& m);
 
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 8;
+constexpr int kInterfaceVersion = 9;
 
 using std::string;
 using std::vector;
@@ -276,6 +277,7 @@ NB_MODULE(_native, m) {
   tokcli::bind_models(m);
   tokcli::bind_encoder(m);
   tokcli::bind_training(m);
+  tokcli::bind_file_starts(m);
   tokcli::bind_json(m);
   tokcli::bind_blocks(m);
   tokcli::bind_rows(m);
