@@ -33,10 +33,14 @@ def cost_of(command: Sequence[object], stdin: Path | None = None, stdout: Path |
 
 
 def best_seconds(command: Sequence[object], scratch: Path, runs: int = 3, **env: str) -> float:
-    """What a run leaves in `scratch` as out* is removed, since replacing a large file takes time of its own."""
     times = []
     for _ in range(runs):
         times.append(cost_of(command, **env).seconds)
-        for path in scratch.glob("out*"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        remove_outputs(scratch)
     return min(times)
+
+
+def remove_outputs(scratch: Path) -> None:
+    """Remove what a run has left as out*, since replacing a large file takes time of its own."""
+    for path in scratch.glob("out*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

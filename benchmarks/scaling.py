@@ -1,67 +1,100 @@
 """What a second thread gains, what share of a job no more threads could take, and what one core does in a second."""
 
+import json
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from importlib import import_module
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from inputs import corpus, tokenizer
-from processes import GPT2, TOKCLI, best_seconds, cost_of
+from inputs import HOME, corpus, tokenizer
+from processes import GPT2, TOKCLI, best_seconds, cost_of, remove_outputs
 from race import ids_of, tokenizer_path
 
 _PYTHON_SAMPLE = 2_000_000  # bytes
 
 
-def timed_stages(arguments: list[object]) -> Counter[str]:
-    """Seconds on one thread: in framing and in writing, which threads take turns at, and in the shared work."""
+def print_shares(arguments: list[str]) -> None:
+    """Run a command in this process, and print the shares of its CPU time that only one thread at a time can take.
+
+    The serial share is the ordered stage, which is the main thread from the first block to the end, with the pool's
+    lock and the reading of the longest stream. A checksum is serial too, but runs beside the work, and is given apart.
+    """
     from tokcli.cli.main import _run
+    from tokcli.execution.threads import _Pool
+    from tokcli.storage.checksums import Checksum
 
-    seconds: Counter[str] = Counter()
+    locked, reading, hashing, starts = [], Counter(), Counter(), []
 
-    def timed_map(new_worker: Callable[[], Callable[[Any], Any]], items: Iterable[Any], threads: int) -> Iterator[Any]:
-        work, last = new_worker(), time.perf_counter()
+    def watch(owner: type, name: str, note: Callable[..., object]) -> None:
+        method = getattr(owner, name)
 
-        def note(stage: str) -> None:
-            nonlocal last
-            seconds[stage] -= last - (last := time.perf_counter())
+        def timed(*values: Any) -> Any:
+            started = time.thread_time()
+            try:
+                return method(*values)
+            finally:
+                note(time.thread_time() - started, *values)
 
-        for item in items:
-            note("framing")
-            result = work(item)
-            note("work")
-            yield result
-            note("writing")
+        setattr(owner, name, timed)
 
-    for name in ("encode", "decode", "counting"):
-        vars(import_module(f"tokcli.engine.{name}"))["ordered_map"] = timed_map
-    if _run([*map(str, arguments), "-q", "-j", "1"]):
+    watch(_Pool, "start", lambda seconds, pool: starts.append((time.thread_time(), time.process_time())))
+    watch(_Pool, "_take_turn", lambda seconds, pool: locked.append(seconds))
+    watch(_Pool, "_read", lambda seconds, pool, lane: reading.update({lane.outcomes: seconds * lane.is_stream}))
+    watch(Checksum, "_hash_waiting", lambda seconds, checksum: hashing.update({checksum: seconds}))
+    if _run([*arguments, "-q", "-j", "2"]):
         sys.exit(1)
-    return seconds
+    ordered, total = time.thread_time() - starts[0][0], time.process_time() - starts[0][1]
+    serial = ordered + sum(locked) + max(reading.values())
+    print(json.dumps([serial / total, max(hashing.values(), default=0) / total]))
+
+
+def packed(name: str) -> Path:
+    """Return the code as Parquet or under zstd."""
+    import pyarrow
+    import pyarrow.json
+    import pyarrow.parquet
+
+    path, records = HOME / name, corpus("code.jsonl")
+    if not path.exists():
+        unfinished = HOME / f"{name}.unfinished"
+        if path.suffix == ".parquet":
+            pyarrow.parquet.write_table(pyarrow.json.read_json(records), unfinished, 1000)
+        else:
+            with records.open("rb") as source, pyarrow.CompressedOutputStream(unfinished, "zstd") as stream:
+                shutil.copyfileobj(source, stream)
+        unfinished.replace(path)
+    return path
 
 
 def threads(scratch: Path) -> None:
     gpt2, text, records = tokenizer(GPT2), corpus("code.txt"), corpus("code.jsonl")
+    # Syncing waits for the disk, which no thread can hurry.
+    encoding, one_file = ["-t", gpt2, "--eos", "--no-sync"], ["-o", scratch / "out.bin"]
+    shards = [*encoding, "--format", "bin", "--shard-tokens", 10**7, "-o", f"{scratch}/out/"]
     # The fewest merges that can be asked for leave little but the counting.
     counting = ["--preset", "gpt2", "--vocab-size", "258", "-o", scratch / "out.json"]
     jobs: dict[str, list[object]] = {
-        "Encode text to .bin": ["encode", text, "-t", gpt2, "-o", scratch / "out.bin"],
-        "Encode JSON Lines to .bin": ["encode", records, "-t", gpt2, "--eos", "-o", scratch / "out.bin"],
-        "Count the tokens of text": ["encode", text, "-t", gpt2, "--count", "-o", scratch / "out.txt"],
-        "Count the words of text": ["train", text, *counting],
-        "Count the words of JSON Lines": ["train", records, *counting],
-        "Decode .bin": ["decode", ids_of(text, gpt2), "-t", gpt2, "-o", scratch / "out.txt"],
+        "Text to shards": ["encode", text, *shards],
+        "JSON Lines to shards": ["encode", records, *shards],
+        "Parquet to shards": ["encode", packed("code.parquet"), *shards],
+        "Text to one `.bin`, `--checksum xxh3`": ["encode", text, *encoding, "--checksum", "xxh3", *one_file],
+        "Text to one `.bin`, SHA-256": ["encode", text, *encoding, *one_file],
+        "One zstd stream to shards": ["encode", packed("code.jsonl.zst"), *shards],
+        "Count words": ["train", text, *counting],
+        "Decode a `.bin`": ["decode", ids_of(text, gpt2), "-t", gpt2, "--no-sync", "-o", scratch / "out.txt"],
     }
-    print("| 1 GB of code | One thread | Two | Gain | Framing | Writing | MB/s a core |\n|---|---|---|---|---|---|---|")
+    print("| 1 GB of code | One thread | Two | Gain | Serial share | Longest checksum |\n|---|---|---|---|---|---|")
     for name, arguments in jobs.items():
-        stages = timed_stages(arguments)
-        one, two = (best_seconds([TOKCLI, *arguments, "-j", count], scratch) for count in (1, 2))
-        shares = " | ".join(f"{stages[stage] / stages.total():.1%}" for stage in ("framing", "writing"))
-        rate = text.stat().st_size / stages.total() / 1e6
-        print(f"| {name} | {one:.2f} s | {two:.2f} s | {one / two:.2f} | {shares} | {rate:.0f} |", flush=True)
+        serial, checksum = json.loads(subprocess.check_output([sys.executable, __file__, *map(str, arguments)]))
+        remove_outputs(scratch)
+        times = [[best_seconds([TOKCLI, *arguments, "-j", count], scratch, 1) for count in (1, 2)] for _ in range(2)]
+        one, two = map(min, zip(*times, strict=True))
+        print(f"| {name} | {one:.2f} s | {two:.2f} s | {one / two:.2f} | {serial:.1%} | {checksum:.1%} |", flush=True)
 
 
 def cores(scratch: Path) -> None:
@@ -93,7 +126,9 @@ def cores(scratch: Path) -> None:
     print(f"\nPure Python trains 8,000 tokens of BPE on 2 MB in {slow:.1f} s.")
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) > 1:
+    print_shares(sys.argv[1:])
+elif __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
         threads(Path(directory))
         cores(Path(directory))

@@ -1,6 +1,7 @@
 """What stands before the ids in NumPy's .npy and in llm.c's shards."""
 
 import io
+from importlib import import_module
 import struct
 from typing import NamedTuple
 
@@ -62,8 +63,7 @@ def _read_llmc(head: bytes) -> Header:
 def _read_npy(head: bytes) -> Header:
     from tokenize import TokenError
 
-    from numpy.lib import format as npy
-
+    npy = import_module("numpy.lib.format")
     stream = io.BytesIO(head)
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
