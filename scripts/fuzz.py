@@ -17,28 +17,23 @@ from typing import Any
 import atheris
 import orjson
 
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "tests"))
 with atheris.instrument_imports(include=["tokcli"]):
-    from tokcli.tasks.encode import EncodeJob, collect
+    import in_memory
 
     import tokcli
     import tokcli.corpus.readers.json_values
     import tokcli.corpus.readers.tables
     import tokcli.formats.hf.tokenizer_json_v2
     import tokcli.pipeline.charsmap
-    from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
-    from tokcli.corpus.reader import read
-    from tokcli.corpus.sources import open_stream
+    from tokcli.corpus.options import ERROR_POLICIES, UNITS
     from tokcli.dataset.formats import FORMATS
-    from tokcli.dataset.formatters import BinaryWriter
-    from tokcli.dataset.reading.files import IdFile
     from tokcli.formats.hf.tokenizer_json import read_tokenizer_json, tokenizer_json
-    from tokcli.jobs.decode import DecodeJob, DecodeOptions
     from tokcli.jobs.train.trainer import Trainer
     from tokcli.kernels import backend
     from tokcli.kernels import id_formatter as id_formatter
     from tokcli.kernels.blocks import Documents
     from tokcli.kernels.json_fields import field_texts
-    from tokcli.kernels.rows import RowTemplate
     from tokcli.pipeline.charsmap import Charsmap
     from tokcli.pipeline.pipeline import Pipeline
     from tokcli.pipeline.stages import Stages
@@ -81,32 +76,20 @@ def rest(choices: Choices) -> bytes:
     return bytes(choices.ConsumeBytes(choices.remaining_bytes()))
 
 
-def encoded(pipeline: Pipeline, data: bytes, options: ReadOptions) -> bytes:
-    job, parts = EncodeJob(pipeline, RowTemplate([], []), BinaryWriter(4), None), list[bytes]()
-    tasks = job.read([open_stream(io.BytesIO(data))], options)
-    collect(job.chunks(tasks, options, 1), lambda chunk: parts.append(chunk.data))
-    return b"".join(parts)
-
-
 def fuzz_encoding(choices: Choices) -> None:
     pipeline = choices.PickValueInList(PIPELINES)
     errors = "bytes" if pipeline.carries_bytes else "replace"
     unit, sizes = choices.PickValueInList(list(UNITS)), [choices.ConsumeIntInRange(16, 99) for _ in range(2)]
     data = rest(choices)
-    on_both_backends(lambda: encoded(pipeline, data, ReadOptions("raw", unit, errors=errors, block_size=sizes.pop())))
+    options = {"format": "bin", "input_format": "raw", "unit": unit, "errors": errors}
+    on_both_backends(lambda: b"".join(in_memory.encode(pipeline, data, block_size=sizes.pop(), **options)))
 
 
 def fuzz_decoding(choices: Choices) -> None:
     pipeline, format_ = choices.PickValueInList(PIPELINES), choices.PickValueInList(list(FORMATS))
-    options = DecodeOptions(2, True, choices.ConsumeBool(), choices.ConsumeIntInRange(1, 99))
-    data = rest(choices)
-
-    def decoded() -> bytes:
-        parts: list[bytes] = []
-        DecodeJob(pipeline, options).run([IdFile(open_stream(io.BytesIO(data)), format_)], parts.append, jobs=1)
-        return b"".join(parts)
-
-    on_both_backends(decoded)
+    skip_special, size = choices.ConsumeBool(), choices.ConsumeIntInRange(1, 99)
+    options, data = {"format": format_, "skip_special": skip_special, "block_size": size}, rest(choices)
+    on_both_backends(lambda: in_memory.decode(pipeline, data, ends_lines=True, **options))
 
 
 def fuzz_training(choices: Choices) -> None:
@@ -116,19 +99,18 @@ def fuzz_training(choices: Choices) -> None:
 
 
 def fuzz_reading(choices: Choices) -> None:
-    options = ReadOptions(
-        input_format=choices.PickValueInList(["text", "json", "csv", "tsv"]),
-        unit=choices.PickValueInList(list(UNITS)),
-        separator=choices.PickValueInList([None, None, "a\n"]),
-        field=choices.PickValueInList([None, "a", "1", "2", "a.1"]),
-        errors=choices.PickValueInList(list(ERROR_POLICIES)),
-        block_size=choices.ConsumeIntInRange(1, 99),
-    )
+    options = {
+        "input_format": choices.PickValueInList(["text", "json", "csv", "tsv"]),
+        "unit": choices.PickValueInList(list(UNITS)),
+        "separator": choices.PickValueInList([None, None, "a\n"]),
+        "field": choices.PickValueInList([None, "a", "1", "2", "a.1"]),
+        "errors": choices.PickValueInList(list(ERROR_POLICIES)),
+        "block_size": choices.ConsumeIntInRange(1, 99),
+    }
     start = choices.PickValueInList(
         [b"", b"a,text\n", b"a\ttext\n", b'{"a":"', b'[{"text":"', b"\x1f\x8b\x08", b"\xff\xfe"]
     )
-    for task in read([open_stream(io.BytesIO(start + rest(choices)))], options):
-        task()
+    in_memory.documents(start + rest(choices), **options)
 
 
 def fuzz_json_fields(choices: Choices) -> None:

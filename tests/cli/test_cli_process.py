@@ -177,3 +177,30 @@ def test_the_quick_parser_reads_every_option_as_typer_does(command):
 
     for line in (arguments, []):
         assert settings(command.parse(line)) == settings(typer_app.parse({"name": command}, ["name", *line]))
+
+
+def in_shell(script, *arguments, **options):
+    """Run a script in which "$@" is tokcli with these arguments."""
+    command = ["sh", "-c", script, "sh", *TOKCLI, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def test_with_stderr_closed_the_summary_stays_out_of_the_ids(trained, tmp_path):
+    expected, command = run("encode", PROSE, "-t", trained).out, ("encode", PROSE, "-t", trained)
+    assert in_shell('"$@" 2>&-', *command).stdout == expected
+    assert in_shell('"$@" 2>&-', *command, "-o", tmp_path / "a.txt").returncode == 0
+    assert (tmp_path / "a.txt").read_text() == expected
+
+
+@pytest.mark.parametrize("output", ["a.txt", "a.bin"])
+def test_a_deleted_working_directory(output, trained, tmp_path):
+    script = 'mkdir gone && cd gone && rmdir ../gone && "$@"'
+    result = in_shell(script, "encode", PROSE, "-t", trained, "-o", output, cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith("tokcli: error: ") and result.stderr.count("\n") == 1
+    assert in_shell(script, "encode", PROSE, "-t", trained, "-o", tmp_path / output, cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["encode", "--help"], ["--version"]])
+def test_help_on_a_full_disk(arguments):
+    result = in_shell('"$@" > /dev/full', *arguments)
+    assert result.returncode == 1 and result.stderr.startswith("tokcli: error: ") and result.stderr.count("\n") == 1

@@ -85,13 +85,16 @@ def test_only_the_needed_columns_are_read(tmp_path):
     assert found == [["a", "b"], ["c", "d"], ["e", "f"]]
 
 
-@pytest.mark.parametrize("texts", [["x" * 400_000] * 300, ["short"] * 50_000 + [f"{n}" * 100_000 for n in range(300)]])
-def test_batches_are_bounded_by_their_decoded_bytes(texts, tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path := tmp_path / "a.parquet", compression="zstd")
+@pytest.mark.parametrize("is_repeated", [True, False])
+def test_batches_are_bounded_by_their_decoded_bytes(is_repeated, tmp_path):
+    """A page is the least that can be read, so the distinct rows are written in small ones."""
+    texts = ["x" * 400_000] * 300 if is_repeated else ["short"] * 50_000 + [f"{n}" * 100_000 for n in range(300)]
+    path, layout = tmp_path / "a.parquet", {} if is_repeated else {"write_batch_size": 4}
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path, compression="zstd", **layout)
     sizes, peak, before = [], 0, pyarrow.total_allocated_bytes()
     for block in blocks_in(Reader(ReadOptions()).places([Source.of_file(str(path))])):
         sizes.append(len(block.parse().documents.data))
         peak = max(peak, pyarrow.total_allocated_bytes() - before)
     assert sum(sizes) == sum(map(len, texts))
     assert max(sizes) < 2 << 20
-    assert peak < max(sum(sizes) // 2, 1) or len(set(texts)) > 1  # distinct rows have to be held as their page is
+    assert peak < sum(sizes) // 2

@@ -1,0 +1,65 @@
+"""The jobs from Python: the flags as keywords, the same bytes, and errors in Python's words."""
+
+import inspect
+import json
+
+import pytest
+from support import CORPORA, PROSE, call, read_json
+
+import tokcli
+from tokcli.cli.main import command_named
+
+JOBS = {
+    "encode": tokcli.encode_files,
+    "decode": tokcli.decode_files,
+    "convert": tokcli.convert,
+    "inspect": tokcli.inspect,
+}
+ONLY_FOR_A_TERMINAL = {"quiet", "json"}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_flag_is_a_keyword(name):
+    known = inspect.signature(JOBS[name]).parameters.keys() | ONLY_FOR_A_TERMINAL
+    for option in command_named(name).declared().values():
+        assert not option.flags or known & {flag[2:].replace("-", "_") for flag in option.flags}, option.flags
+
+
+@pytest.mark.parametrize("loads", [str, tokcli.load])
+def test_encoding_and_decoding_give_the_commands_bytes(loads, trained, tmp_path):
+    source, tokenizer, ours, theirs = CORPORA / "documents.jsonl", loads(trained), tmp_path / "a", tmp_path / "b"
+    flags = "--format", "megatron", "--eos", "--shard-tokens", 100, "--summary", tmp_path / "summary.json"
+    call("encode", source, "-t", trained, *flags, "-o", f"{theirs}/")
+    summary = tokcli.encode_files(source, tokenizer, format="megatron", eos=True, shard_tokens=100, output=f"{ours}/")
+    assert {path.name: path.read_bytes() for path in ours.iterdir()} == {
+        path.name: path.read_bytes() for path in theirs.iterdir()
+    }
+    shown = json.loads((tmp_path / "summary.json").read_text().replace(str(theirs), str(ours)))
+    assert summary.to_dict() | {"error": None} == shown
+    assert summary.tokens == read_json(ours / "manifest.json")["tokens"]
+    decoded = tokcli.decode_files(ours, tokenizer, output=tmp_path / "text.txt", skip_special=True)
+    assert (tmp_path / "text.txt").read_bytes() == call("decode", theirs, "-t", trained, "--skip-special").stdout
+    assert (decoded.documents, decoded.tokens) == (summary.documents, summary.tokens)
+
+
+def test_inspect_returns_what_json_prints(trained):
+    printed = call("inspect", trained, "--corpus", PROSE, "--json").out
+    assert tokcli.inspect(trained, corpus=[PROSE]) == json.loads(printed)
+
+
+def test_convert_writes_the_commands_file(trained, tmp_path):
+    assert str(tmp_path / "b.json") in tokcli.convert(trained, tmp_path / "b.json").files
+    call("convert", trained, tmp_path / "c.json")
+    assert (tmp_path / "b.json").read_bytes() == (tmp_path / "c.json").read_bytes()
+
+
+def test_errors_name_the_keyword_in_python_and_the_flag_in_a_shell(trained, tmp_path):
+    with pytest.raises(tokcli.UsageError, match=r"^pad=True needs a length; add max_length"):
+        tokcli.encode_files(PROSE, trained, output=tmp_path / "a.txt", pad=True)
+    assert "--pad needs a length; add --max-length" in call("encode", PROSE, "-t", trained, "--pad", status=2).err
+    with pytest.raises(tokcli.UsageError, match="vocab_size") as raised:
+        trainer = tokcli.Trainer(vocab_size=10)
+        trainer.add_file(PROSE)
+        trainer.train()
+    assert "--" not in str(raised.value)
+    assert "--vocab-size" in call("train", PROSE, "--vocab-size", 10, "-o", tmp_path / "t.json", status=2).err
