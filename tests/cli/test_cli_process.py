@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import termios
+from functools import partial
 
 import pytest
 from support import PROSE, TOKCLI, refusal, run
@@ -84,7 +85,9 @@ def test_a_closed_pipe_ends_quietly(trained, tmp_path):
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_signal_leaves_the_old_output(number, jobs, trained, tmp_path):
     (tmp_path / "out.txt").write_text("old")
-    with start("encode", "-t", trained, "-o", tmp_path / "out.txt", "-j", jobs) as process:
+    # A shell starts its background jobs with SIGINT ignored, and tokcli would inherit that from this test.
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start("encode", "-t", trained, "-o", tmp_path / "out.txt", "-j", jobs, preexec_fn=heed_interrupts) as process:
         process.stdin.write(PROSE.read_bytes() * 500)  # it returns only once tokcli is reading
         process.send_signal(number)
         assert (process.wait(PATIENCE), process.stderr.read()) == (-number, b"")
