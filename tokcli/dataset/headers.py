@@ -1,8 +1,8 @@
 """What stands before the ids in NumPy's .npy and in llm.c's shards."""
 
 import io
-from importlib import import_module
 import struct
+from importlib import import_module
 from typing import NamedTuple
 
 from tokcli.errors import InputError, OutputError, quote
