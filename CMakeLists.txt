@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # No -march flag: a wheel must run on any processor of its architecture.
-set(SOURCES module.cpp file_starts.cpp json_files.cpp training.cpp)
+set(SOURCES module.cpp calls.cpp file_starts.cpp json_files.cpp training.cpp)
 list(TRANSFORM SOURCES PREPEND tokcli/kernels/src/python/)
 nanobind_add_module(_native NOMINSIZE ${SOURCES})
 target_include_directories(_native PRIVATE tokcli/kernels/src)

@@ -1,8 +1,10 @@
 import os
+import shutil
+from functools import cache
 
 import pytest
 from hypothesis import settings
-from support import CODE, GPT2, PROSE, hub_file, using_backend
+from support import CODE, GPT2, PROSE, hub_file, read_json, shared, using_backend, write_json
 
 import tokcli
 
@@ -35,3 +37,28 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt2():
     return hub_file(GPT2)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A chat model by its name: our tokenizer, transformers', and their directory."""
+
+    @cache
+    def build(name):
+        from transformers import PreTrainedTokenizerFast
+
+        directory = tmp_path_factory.mktemp(name)
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            source = "qwen2.5" if name.startswith("qwen") and file == "tokenizer.json" else name
+            shutil.copy(
+                hub_file("HuggingFaceTB/SmolLM2-135M-Instruct", file)
+                if name == "smollm2"
+                else shared(f"{source}/{file}"),
+                directory,
+            )
+        if name == "qwen2":  # it has only the first three of Qwen2.5's added tokens
+            document = read_json(directory / "tokenizer.json")
+            write_json(directory / "tokenizer.json", document | {"added_tokens": document["added_tokens"][:3]})
+        return tokcli.load(directory), PreTrainedTokenizerFast.from_pretrained(directory), directory
+
+    return build

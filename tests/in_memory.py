@@ -14,7 +14,7 @@ from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
 from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.runtime.encoder import dropout_for
-from tokcli.tasks.columns import row_template
+from tokcli.runtime.templates import row_template
 from tokcli.tasks.formatting import FormattingTask
 from tokcli.tasks.text import TextTask
 

@@ -8,7 +8,9 @@ from tokcli.errors import InputError, OutputError, TokcliError, TokcliWarning, T
 if TYPE_CHECKING:
     from tokcli.batches.api import causal_batches, padded_batches, pair_batches
     from tokcli.batches.stream import Batches
+    from tokcli.calls.chunks import Chunk
     from tokcli.chat.encoder import ChatEncoding
+    from tokcli.integrations.api import for_tiktoken, for_transformers
     from tokcli.jobs.api import convert, decode_files, encode_files, inspect
     from tokcli.jobs.train.trainer import Trainer
     from tokcli.pipeline.decode_stream import DecodeStream
@@ -19,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batches",
     "ChatEncoding",
+    "Chunk",
     "DecodeStream",
     "Encoding",
     "InputError",
@@ -33,6 +36,8 @@ __all__ = [
     "convert",
     "decode_files",
     "encode_files",
+    "for_tiktoken",
+    "for_transformers",
     "inspect",
     "load",
     "padded_batches",
@@ -43,6 +48,7 @@ __all__ = [
 _HOMES = {
     "Batches": "tokcli.batches.stream",
     "ChatEncoding": "tokcli.chat.encoder",
+    "Chunk": "tokcli.calls.chunks",
     "DecodeStream": "tokcli.pipeline.decode_stream",
     "Encoding": "tokcli.pipeline.encoding",
     "Tokenizer": "tokcli.tokenizer",
@@ -51,6 +57,8 @@ _HOMES = {
     "convert": "tokcli.jobs.api",
     "decode_files": "tokcli.jobs.api",
     "encode_files": "tokcli.jobs.api",
+    "for_tiktoken": "tokcli.integrations.api",
+    "for_transformers": "tokcli.integrations.api",
     "inspect": "tokcli.jobs.api",
     "load": "tokcli.tokenizer",
     "padded_batches": "tokcli.batches.api",

@@ -11,16 +11,17 @@ from typing import Literal
 Spelling = Literal["flags", "keywords", "library"]
 
 SWITCHES = (
-    "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain literal-special lowercase "
-    "no-add-special no-default-specials no-sync offsets pad per-file resume skip-special split-digits strict sweep"
+    "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain gitignore literal-special "
+    "lowercase no-add-special no-default-specials no-sync offsets pad per-file resume skip-special split-digits "
+    "strict sweep"
 )
 WITH_VALUES = (
-    "add add-token bos-token character-coverage chat-template check checksum corpus delimiter dictionary "
-    "dictionary-for dropout dtype encoding eos-token errors extend field find format glob header html id input-format "
-    "jobs lang like list max-length max-token-length max-words min-frequency min-length model normalize output "
-    "pad-to-multiple-of pad-token pattern preset prune ray save-counts seed separator shard-tokens sizes slice "
-    "special summary target target-dictionary target-field target-lang target-tokenizer text to tokenizer tools unit "
-    "val-fraction verify vocab vocab-size weight"
+    "add add-token allow-special bos-token character-coverage chat-template check checksum chunk corpus delimiter "
+    "dictionary dictionary-for dropout dtype encoding eos-token errors extend field find format glob header html id "
+    "input-format jobs keep lang like list max-length max-token-length max-words min-frequency min-length model "
+    "normalize output overflow overlap pack pad-to-multiple-of pad-token pattern preset prune ray save-counts seed "
+    "separator shard-tokens sizes slice special summary target target-dictionary target-field target-lang "
+    "target-tokenizer template text to tokenizer tools unit val-fraction verify vocab vocab-size weight"
 )
 _SHORT = {"o": "output", "t": "tokenizer", "j": "jobs"}
 _IN_LIBRARY = {
@@ -31,7 +32,7 @@ _IN_LIBRARY = {
 # Words that are values where they follow a flag.
 _VALUES = (
     r"strict|replace|skip|bytes|line|paragraph|file|text|raw|jsonl|csv|tsv|parquet|ids|tokens|bin|uint16|uint32|"
-    r"utf-[\w-]*\w|vocab|merges|yes|no|[0-9]+(?:\.[0-9]+)?"
+    r"utf-[\w-]*\w|vocab|merges|(?:cut|drop|split)(?! off)|all|yes|no|[0-9]+(?:\.[0-9]+)?"
 )
 # The first alternative passes over quoted text, which is the user's.
 _FLAG = rf"""(?<!\w)(['"]).*?\1(?!\w)|(?<![^\s(])--?([a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUES})(?![\w/-]))?"""

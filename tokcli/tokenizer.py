@@ -1,41 +1,40 @@
 """The object that users hold."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
+from tokcli.calls.arranged import Arranged, Layouts, Padding
+from tokcli.calls.chunks import Chunk, Chunker
+from tokcli.calls.decoding import TextDecoder, as_list
+from tokcli.calls.encoding import TextEncoder
+from tokcli.calls.examples import Examples
 from tokcli.errors import UsageError, plural, quote, require_choice, require_range
 from tokcli.formats.loading import load_pipeline, target_side, with_language
-from tokcli.kernels.blocks import Documents, utf8
-from tokcli.kernels.rows import MAX_LENGTH, RowTemplate, apply_template
+from tokcli.kernels.rows import MAX_LENGTH, Rows, RowTemplate, as_arrays
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
 from tokcli.pipeline.decode_stream import DecodeStream
 from tokcli.pipeline.definition import Definition
-from tokcli.pipeline.encoding import (
-    SIDES,
-    Encoding,
-    Entry,
-    Truncation,
-    arrange,
-    arrange_ids,
-    entries,
-    pad,
-    to_encoding,
-)
+from tokcli.pipeline.encoding import Encoding, encodings_of
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.runtime.decoder import tokens_of
-from tokcli.runtime.encoder import Encoder, EncoderPlan, dropout_for, warn_of_dropped
+from tokcli.pipeline.post_processors import Inserted
+from tokcli.pipeline.truncation import SIDES, Truncation
+from tokcli.runtime.encoder import dropout_for, warn_of_dropped
+from tokcli.runtime.templates import row_template
 from tokcli.storage.files import StrPath
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from tokcli.chat.encoder import ChatEncoder, ChatEncoding
 
 Side = Literal["right", "left"]
 Strategy = Literal["longest_first", "only_first", "only_second"]
-_BATCH_BYTES = 1 << 24
+Text = str | Sequence[str]  # It is a list of words with `is_split_into_words`.
 
 
 def load(
@@ -73,16 +72,19 @@ class Tokenizer:
         add_special_tokens: put the tokenizer's own template, such as [CLS] and [SEP], around the text.
         literal_special: encode text that spells a special token as ordinary text.
         max_length: cut the result to this many tokens, the template's included.
+        bos, eos: give each result one BOS or EOS, whether or not the template has it.
         dropout, seed: skip each BPE merge with this probability; the same seed gives the same ids.
+        jobs: the threads for a large batch. The default is one for each core, and one in a DataLoader's worker.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._around = {flag: pipeline.template.around(flag) for flag in (True, False)}
         self._has_dropout = dropout_for(pipeline, None, 0) is not None
-        self._plans: dict[tuple[bool, bool], EncoderPlan] = {}
-        self._idle: dict[bool, list[Encoder]] = {False: [], True: []}  # each with its cache of words
-        self._chat: tuple[str | None, ChatEncoder] | None = None  # for the latest template
+        self._encoder = TextEncoder(pipeline)
+        self._layouts = Layouts(pipeline.template)
+        self._chat: tuple[object, ChatEncoder] | None = None  # for the latest template
+        self._id_map: bytes | None = None  # if a Trainer made it by extending or pruning another
 
     def encode(
         self,
@@ -92,25 +94,17 @@ class Tokenizer:
         add_special_tokens: bool = True,
         literal_special: bool = False,
         max_length: int | None = None,
+        bos: bool = False,
+        eos: bool = False,
         dropout: float | None = None,
         seed: int = 0,
     ) -> list[int]:
         """The ids of a text, or of a pair of texts."""
-        if pair is not None or max_length is not None or dropout or self._has_dropout:
-            return self.encode_batch(
-                [_item(text, pair)],
-                add_special_tokens=add_special_tokens,
-                literal_special=literal_special,
-                max_length=max_length,
-                dropout=dropout,
-                seed=seed,
-            )[0]
-        data = utf8(text)
-        encoder = self._take_encoder(literal_special)
-        ids, dropped = encoder.encode_text(data)
-        self._idle[bool(literal_special)].append(encoder)
-        if dropped:
-            warn_of_dropped(dropped)
+        if pair is not None or max_length is not None or bos or eos or dropout or self._has_dropout:
+            options = add_special_tokens, literal_special, max_length, bos, eos, dropout, seed
+            (rows,) = self._rows(Examples.of([_item(text, pair)]), *options, 1)
+            return rows.lists()[0]
+        ids = (self._literal_encoder if literal_special else self._encoder).encode_text(text)
         before, after = self._around[bool(add_special_tokens)]
         return before + ids + after if before or after else ids
 
@@ -121,37 +115,53 @@ class Tokenizer:
         add_special_tokens: bool = True,
         literal_special: bool = False,
         max_length: int | None = None,
+        bos: bool = False,
+        eos: bool = False,
         dropout: float | None = None,
         seed: int = 0,
+        jobs: int | None = None,
     ) -> list[list[int]]:
         """The ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
-        require_range("max_length", max_length, 1, MAX_LENGTH)
-        truncation = None if max_length is None else Truncation(max_length)
-        groups = _as_list(texts)
-        try:  # as a rule they are single texts
-            data = list(map(str.encode, groups))
-        except (TypeError, UnicodeEncodeError):
-            groups = _as_groups(groups)
-            data = [utf8(text) for group in groups for text in group]
-        if len(data) == len(groups):
-            frame = RowTemplate(*self._around[bool(add_special_tokens)], max_length=max_length)
-            if truncation:
-                truncation.room(len(frame.before) + len(frame.after))
-            return self._rows(data, frame, literal_special, dropout, seed)
-        rows = iter(self._rows(data, RowTemplate([], []), literal_special, dropout, seed))
-        layouts = {size: self._pipeline.template.items(size, add_special_tokens) for size in (1, 2)}
-        return [arrange_ids([next(rows) for _ in group], layouts[len(group)], truncation) for group in groups]
+        examples, lists = Examples.of(texts), []
+        for rows in self._rows(
+            examples, add_special_tokens, literal_special, max_length, bos, eos, dropout, seed, jobs
+        ):
+            lists += rows.lists()
+        return lists
 
-    def encode_detailed(self, text: str, pair: str | None = None, **options: Any) -> Encoding:
-        """Tokens with their offsets, word ids, type ids and masks. It takes `encode_batch_detailed`'s options."""
-        return self.encode_batch_detailed([_item(text, pair)], **options)[0]
-
-    def encode_batch_detailed(
+    def encode_batch_flat(
         self,
         texts: Iterable[str | tuple[str, str]],
         *,
         add_special_tokens: bool = True,
         literal_special: bool = False,
+        max_length: int | None = None,
+        bos: bool = False,
+        eos: bool = False,
+        dropout: float | None = None,
+        seed: int = 0,
+        jobs: int | None = None,
+    ) -> "tuple[NDArray[np.uint32], NDArray[np.uint64]]":
+        """The ids of all the texts end to end, and row offsets: text `i` has `ids[offsets[i]:offsets[i + 1]]`."""
+        examples = Examples.of(texts)
+        blocks = self._rows(examples, add_special_tokens, literal_special, max_length, bos, eos, dropout, seed, jobs)
+        return as_arrays(blocks, examples.characters // 2)
+
+    def encode_detailed(self, text: Text, pair: Text | None = None, **options: Any) -> Encoding:
+        """Tokens with their offsets, word ids, type ids and masks. It takes `encode_batch_detailed`'s options."""
+        if not (options.get("is_split_into_words") or isinstance(text, str)):
+            raise UsageError(
+                f"expected a string, found {quote(text)}; for a list of words, add is_split_into_words=True"
+            )
+        return self.encode_batch_detailed([text if pair is None else (text, pair)], **options)[0]
+
+    def encode_batch_detailed(
+        self,
+        texts: Iterable[Text | tuple[Text, Text]],
+        *,
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+        is_split_into_words: bool = False,
         max_length: int | None = None,
         stride: int = 0,
         truncation: Strategy = "longest_first",
@@ -160,13 +170,18 @@ class Tokenizer:
         pad_to_multiple_of: int = 1,
         padding_side: Side = "right",
         pad_id: int | None = None,
+        bos: bool = False,
+        eos: bool = False,
         dropout: float | None = None,
         seed: int = 0,
+        jobs: int | None = None,
     ) -> list[Encoding]:
         """An `Encoding` for each text or pair.
 
         What `max_length` cuts off comes back in `overflowing`, in windows that overlap by `stride`.
         `padding` is True for the longest in the batch, or a length; `pad_id` defaults to the tokenizer's.
+        With `is_split_into_words`, each text is a list of words. Word ids then count those, and offsets count
+        within each word.
         """
         require_choice("padding side", padding_side, SIDES)
         require_range("max_length", max_length, 1, MAX_LENGTH)
@@ -175,27 +190,52 @@ class Tokenizer:
             raise UsageError("stride, truncation and truncation_side need max_length; give that too")
         if pad_to_multiple_of != 1 and not padding:
             raise UsageError("pad_to_multiple_of needs padding; add padding=True")
-        pipeline = self._literal_pipeline if literal_special else self._pipeline
         cut = None if max_length is None else Truncation(max_length, stride, truncation, truncation_side)
-        skipping = dropout_for(pipeline, dropout, seed)
-        results = []
-        number = dropped = 0
-        for group in _as_groups(texts):
-            parts = []
-            for text in group:
-                utf8(text)
-                if skipping:
-                    skipping.begin_document(number)
-                found, lost = entries(pipeline, text, skipping)
-                parts.append(found)
-                number, dropped = number + 1, dropped + lost
-            results.append(arrange(pipeline, parts, pipeline.template.items(len(parts), add_special_tokens), cut))
-        if dropped:
-            warn_of_dropped(dropped)
-        if padding:
-            length = max((len(windows[0]) for windows in results), default=0) if padding is True else padding
-            results = pad(results, length, pad_to_multiple_of, padding_side, self._pad_entry(pad_id))
-        return list(map(to_encoding, results))
+        filling = self._padding(padding, pad_to_multiple_of, padding_side, pad_id) if padding else None
+        examples, encoder = Examples.of(texts, is_split_into_words), self._encoder_for(literal_special)
+        aligned = encoder.align(examples, dropout_for(self._pipeline, dropout, seed), jobs)
+        if aligned.encoded.dropped:
+            warn_of_dropped(aligned.encoded.dropped)
+        layout = self._layouts.get(add_special_tokens, bool(examples.sizes), *self._bos_and_eos(bos, eos))
+        batch = Arranged(self._pipeline, aligned.encoded.rows, lambda: aligned, examples.sizes, layout, cut, filling)
+        return encodings_of(batch, range(batch.size))
+
+    def count(
+        self, text: str, pair: str | None = None, *, add_special_tokens: bool = True, literal_special: bool = False
+    ) -> int:
+        """The number of ids that `encode` gives."""
+        options = add_special_tokens, literal_special, None, False, False, None, 0, 1
+        return sum(rows.total for rows in self._rows(Examples.of([_item(text, pair)]), *options))
+
+    def truncate(
+        self,
+        text: str,
+        max_tokens: int,
+        *,
+        side: Side = "right",
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+    ) -> str:
+        """The text, cut on this side so that it encodes to at most `max_tokens`, the template's included."""
+        require_choice("side", side, SIDES)
+        chunker = self._chunker(text, max_tokens, 0, add_special_tokens, literal_special)
+        return chunker.head(text) if side == "right" else chunker.tail(text)
+
+    def chunks(
+        self,
+        text: str,
+        max_tokens: int,
+        *,
+        overlap: int = 0,
+        add_special_tokens: bool = True,
+        literal_special: bool = False,
+    ) -> list[Chunk]:
+        """Slices that together hold all of the text, and each encode to at most `max_tokens`, the template's included.
+
+        A chunk ends at a paragraph, a sentence, a line or a word, where one is near. It starts with up to `overlap`
+        tokens of the chunk before it.
+        """
+        return list(self._chunker(text, max_tokens, overlap, add_special_tokens, literal_special).chunks(text))
 
     def encode_chat(
         self,
@@ -205,26 +245,36 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         chat_template: str | None = None,
         with_labels: bool = True,
+        continue_final_message: bool = False,
+        max_length: int | None = None,
+        eos: bool = False,
+        allow_special: str | Iterable[str] = (),
         **variables: Any,
     ) -> "ChatEncoding":
         """A conversation's text, ids and labels, under the model's own template or the one given as text.
 
-        `messages` is a list of them, or a record that holds one. `variables`, such as `enable_thinking`, go to the
-        template. Special tokens that a message spells stay text. With labels and no generation prompt, a
-        conversation with nothing to learn from is an `InputError`.
+        `messages` is a list of them, or a record in any layout that `encode --chat` reads. `variables`, such as
+        `enable_thinking`, go to the template. Special tokens that a message spells stay text, but for those in
+        `allow_special`, which may be "all". `continue_final_message` ends the text inside the last message. `eos` ends
+        an answer that the template leaves open. Otherwise, with labels and no generation prompt, a conversation with
+        nothing to learn from is an `InputError`.
         """
-        from tokcli.chat.conversation import read_conversation
-        from tokcli.chat.encoder import ChatEncoder
+        from tokcli.chat.encoder import ChatEncoder, ChatOptions
+        from tokcli.chat.layouts import read_example
 
-        chat = self._chat
-        if chat is None or chat[0] != chat_template:
-            chat = self._chat = chat_template, ChatEncoder(self._pipeline, chat_template)
-        conversation, encoder = read_conversation(messages, {"tools": tools, **variables}), self._take_encoder(False)
-        encoded = chat[1].encode(
-            conversation, encoder, add_generation_prompt=add_generation_prompt, with_labels=with_labels
+        require_range("max_length", max_length, 1, MAX_LENGTH)
+        if add_generation_prompt and continue_final_message:
+            raise UsageError(
+                "add_generation_prompt starts a new message, and continue_final_message does not; give one"
+            )
+        chat, key = (
+            self._chat,
+            (chat_template, (allow_special,) if isinstance(allow_special, str) else tuple(allow_special)),
         )
-        self._idle[False].append(encoder)
-        return encoded
+        if chat is None or chat[0] != key:
+            chat = self._chat = key, ChatEncoder(self._encoder, *key)
+        options = ChatOptions(bool(add_generation_prompt), bool(with_labels), bool(continue_final_message), bool(eos))
+        return chat[1].encoding(read_example(messages, {"tools": tools, **variables}), options, max_length)
 
     def with_dictionary(self, dictionary: "Tokenizer | StrPath") -> "Tokenizer":
         """A tokenizer that finds the same tokens, and gives them the dictionary's ids.
@@ -241,25 +291,24 @@ class Tokenizer:
 
         `cleanup` closes the gaps that word tokenizers leave before punctuation and clitics.
         """
-        text = self._pipeline.decoder.decode(self._decoder_inputs(ids, skip_special_tokens))
-        if not cleanup:
-            return text
-        from tokcli.text.cleanup import clean_up
-
-        return clean_up(text.encode()).decode()
+        text: str = self._decoder.decode([ids], skip_special_tokens)[0]
+        return _cleaned(text) if cleanup else text
 
     def decode_bytes(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> bytes:
         """Like `decode`, but every byte is kept."""
-        return self._pipeline.decoder.decode_bytes(self._decoder_inputs(ids, skip_special_tokens))
+        data: bytes = self._decoder.decode([ids], skip_special_tokens, as_bytes=True)[0]
+        return data
 
     def decode_batch(
         self, rows: Iterable[Iterable[int]], *, skip_special_tokens: bool = False, cleanup: bool = False
     ) -> list[str]:
-        return [self.decode(ids, skip_special_tokens=skip_special_tokens, cleanup=cleanup) for ids in rows]
+        """The text of each row, of a list or of a 2-D array or tensor."""
+        texts = self._decoder.decode(as_list(rows), skip_special_tokens)
+        return list(map(_cleaned, texts)) if cleanup else texts
 
     def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
         """A decoder for one id at a time, which never splits a character."""
-        return DecodeStream(self.decode_bytes, self._pipeline.special_ids if skip_special_tokens else frozenset())
+        return self._decoder.stream(bool(skip_special_tokens))
 
     def token_to_id(self, token: str) -> int | None:
         return self._pipeline.token_to_id(token)
@@ -308,68 +357,85 @@ class Tokenizer:
         """Write what AutoTokenizer loads to a directory, or to a path that ends in "/"; else write one file.
 
         The suffixes .gguf, .model and .tiktoken choose those formats, and any other a tokenizer.json. A format that
-        would change ids is refused with a `TokenizerError`.
+        would change ids is refused with a `TokenizerError`. A tokenizer that a Trainer has extended or pruned
+        writes its id map too.
         """
+        from tokcli.formats.id_map import id_map_path
         from tokcli.formats.saving import save
 
-        save(self._pipeline, os.fspath(path))
+        name = os.fspath(path)
+        save(self._pipeline, name, {id_map_path(name): self._id_map} if self._id_map else None)
 
     def __repr__(self) -> str:
         return f"<tokcli.Tokenizer {type(self._pipeline.model).__name__}, {plural(self.vocab_size, 'token')}>"
 
-    def __reduce__(self) -> tuple[Any, tuple[Definition]]:
-        return _unpickle, (self._pipeline.definition,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._pipeline.definition,), {"_id_map": self._id_map} if self._id_map else None
 
     @cached_property
     def _literal_pipeline(self) -> Pipeline:
         return Pipeline(self._pipeline.definition, literal_special=True)
 
-    def _plan(self, literal_special: bool, for_dropout: bool) -> EncoderPlan:
-        key = literal_special, for_dropout
-        if key not in self._plans:
-            pipeline = self._literal_pipeline if literal_special else self._pipeline
-            self._plans[key] = EncoderPlan(pipeline, for_dropout=for_dropout)
-        return self._plans[key]
+    @cached_property
+    def _literal_encoder(self) -> TextEncoder:
+        return TextEncoder(self._literal_pipeline)
 
-    def _take_encoder(self, literal_special: bool) -> Encoder:
-        try:
-            return self._idle[bool(literal_special)].pop()
-        except IndexError:
-            return self._plan(literal_special, False).new_encoder()
+    @cached_property
+    def _decoder(self) -> TextDecoder:
+        return TextDecoder(self._pipeline)
+
+    def _encoder_for(self, literal_special: bool) -> TextEncoder:
+        return self._literal_encoder if literal_special else self._encoder
 
     def _rows(
-        self, texts: list[bytes], frame: RowTemplate, literal_special: bool, dropout: float | None, seed: int
-    ) -> list[list[int]]:
-        skipping = dropout_for(self._pipeline, dropout, seed)
-        encoder = (
-            self._plan(literal_special, True).new_encoder(skipping) if skipping else self._take_encoder(literal_special)
-        )
-        rows: list[list[int]] = []
-        dropped = 0
-        for documents in Documents.batches(texts, _BATCH_BYTES):
-            encoded = encoder.encode(documents, len(rows))
-            rows += apply_template(encoded.rows, frame)[0].lists()
-            dropped += encoded.dropped
-        if not skipping:
-            self._idle[bool(literal_special)].append(encoder)
-        if dropped:
-            warn_of_dropped(dropped)
-        return rows
+        self,
+        examples: Examples,
+        add_special: bool,
+        literal_special: bool,
+        max_length: int | None,
+        bos: bool,
+        eos: bool,
+        dropout: float | None,
+        seed: int,
+        jobs: int | None,
+    ) -> Iterator[Rows]:
+        """Return the finished rows of the texts, in one block or several."""
+        require_range("max_length", max_length, 1, MAX_LENGTH)
+        truncation = None if max_length is None else Truncation(max_length)
+        encoder, skipping = self._encoder_for(literal_special), dropout_for(self._pipeline, dropout, seed)
+        if not examples.sizes:
+            template = RowTemplate(*self._around[bool(add_special)])
+            if bos or eos:
+                template = row_template(self._pipeline, add_special=add_special, bos=bos, eos=eos, max_length=None)
+            if truncation:
+                truncation.room(len(template.head) + len(template.tail))
+            return encoder.rows(examples, template._replace(max_length=max_length), skipping, jobs)
+        encoded = encoder.encode(examples, skipping, jobs)
+        if encoded.dropped:
+            warn_of_dropped(encoded.dropped)
+        layout = self._layouts.get(add_special, True, *self._bos_and_eos(bos, eos))
+        align = partial(encoder.align, examples)
+        return iter([Arranged(self._pipeline, encoded.rows, align, examples.sizes, layout, truncation, None).rows()])
 
-    def _pad_entry(self, pad_id: int | None) -> Entry:
+    def _bos_and_eos(self, bos: bool, eos: bool) -> tuple[Inserted | None, Inserted | None]:
+        def token(role: str) -> Inserted:
+            id_ = self._pipeline.required_role(role, f"--{role}")
+            return Inserted(id_, self._pipeline.tokens[id_], 0)
+
+        return token("bos") if bos else None, token("eos") if eos else None
+
+    def _padding(self, padding: bool | int, multiple: int, side: str, pad_id: int | None) -> Padding:
         id_ = self.pad_id if pad_id is None else pad_id
         if id_ is None or id_ not in self._pipeline.tokens:
             raise UsageError("this tokenizer has no such padding token; give pad_id, such as its eos_id")
-        return Entry(id_, self._pipeline.tokens[id_], attention=0)
+        if not 1 <= multiple <= MAX_LENGTH:
+            raise UsageError(f"cannot pad to a multiple of {multiple}; give 1 or more, up to {MAX_LENGTH:,}")
+        return Padding(None if padding is True else int(padding), multiple, side, int(id_), self._pipeline.tokens[id_])
 
-    def _decoder_inputs(self, ids: Iterable[int], skip_special_tokens: bool) -> list[str]:
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-            raise UsageError(f"expected ids, found {quote(ids)}; give a list of numbers")
-        if hasattr(ids, "tolist"):  # the elements of a tensor do not hash as numbers
-            ids = ids.tolist()
-        if skip_special_tokens:
-            ids = [id_ for id_ in ids if id_ not in self._pipeline.special_ids]
-        return tokens_of(self._pipeline, ids)
+    def _chunker(self, text: str, max_tokens: int, overlap: int, add_special: bool, literal_special: bool) -> Chunker:
+        _item(text, None)
+        inserted = sum(map(len, self._around[bool(add_special)]))
+        return Chunker(self._encoder_for(literal_special), max_tokens, inserted, overlap)
 
 
 def _unpickle(definition: Definition) -> Tokenizer:
@@ -382,14 +448,7 @@ def _item(text: str, pair: str | None) -> str | tuple[str, str]:
     return text if pair is None else (text, pair)
 
 
-def _as_list(texts: Iterable[str | tuple[str, str]]) -> list[Any]:
-    if isinstance(texts, str):
-        raise UsageError("a batch is a list of texts, not one text; put it in a list")
-    return list(texts)
+def _cleaned(text: str) -> str:
+    from tokcli.text.cleanup import clean_up
 
-
-def _as_groups(texts: Iterable[str | tuple[str, str]]) -> list[tuple[str, ...]]:
-    groups = [tuple(text) if isinstance(text, tuple | list) else (text,) for text in _as_list(texts)]
-    if any(len(group) not in (1, 2) for group in groups):
-        raise UsageError("each item of a batch is a text or a pair of texts")
-    return groups
+    return clean_up(text.encode()).decode()

@@ -1,45 +1,21 @@
 """Chat templates against transformers, and labels against what each message says."""
 
+import contextlib
 import json
 import re
 import shutil
 from datetime import UTC, datetime
-from functools import cache
-from itertools import groupby
 
 import pyarrow.parquet
 import pytest
+from conversations import CALL, FUNCTION, TOOLS, WITH_CALL, answers, chat, needed_variables
 from hard_text import hard_strings
-from support import CORPORA, call, hub_file, id_rows, jsonl_records, read_json, run, shared, write_json, write_jsonl
+from support import CORPORA, call, id_rows, jsonl_records, read_json, run, shared, write_json, write_jsonl
 
 import tokcli
-from tokcli.chat.encoder import ChatEncoder
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.filterwarnings("ignore:the chat template leaves out")
 MODELS = ("qwen2", "qwen2.5", "qwen3", "mistral", "smollm2")
-PROPERTIES = {"city": {"type": "string", "description": "Its <name> & 国"}}
-FUNCTION = {
-    "name": "weather",
-    "description": "The weather in a city",
-    "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]},
-}
-TOOLS = [{"type": "function", "function": FUNCTION}]
-CALL = {"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
-
-
-def chat(*texts, system=None):
-    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    return [{"role": "system", "content": system}] * bool(system) + turns
-
-
-WITH_CALL = [
-    *chat("Ask1 rain?"),
-    {"role": "assistant", "content": "", "tool_calls": [CALL]},
-    {"role": "tool", "name": "weather", "tool_call_id": "call12345", "content": "Result1 sunny"},
-    {"role": "assistant", "content": "Say1 no."},
-    *chat("Ask2 sure?", "Say2 yes."),
-]
 CONVERSATIONS = [
     chat("Ask1 2+2?", "Say1 four."),
     chat("Ask1 猫", "Say1 é🥰\n\n  x", "Ask2 Say1 é🥰", "Say2 <b>bold</b>", "Ask3", "Say3", system="Rule1 be brief."),
@@ -65,28 +41,21 @@ ENDS = {
 }
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    @cache
-    def build(name):
-        from transformers import PreTrainedTokenizerFast
-
-        directory = tmp_path_factory.mktemp(name)
-        for file in ("tokenizer.json", "tokenizer_config.json"):
-            source = "qwen2.5" if name.startswith("qwen") and file == "tokenizer.json" else name
-            shutil.copy(hub_file(SMOLLM2, file) if name == "smollm2" else shared(f"{source}/{file}"), directory)
-        if name == "qwen2":  # it has only the first three of Qwen2.5's added tokens
-            document = read_json(directory / "tokenizer.json")
-            write_json(directory / "tokenizer.json", document | {"added_tokens": document["added_tokens"][:3]})
-        return tokcli.load(directory), PreTrainedTokenizerFast.from_pretrained(directory), directory
-
-    return build
+def forms_of(messages):
+    """The messages; then with a call's arguments as a string, with null content beside it, and with both."""
+    as_string = CALL | {"function": CALL["function"] | {"arguments": '{"city": "Zürich"}'}}
+    changes = [{}, {"tool_calls": [as_string]}, {"content": None}, {"content": None, "tool_calls": [as_string]}]
+    return [[one | change if "tool_calls" in one else one for one in messages] for change in changes]
 
 
-def answers(tokenizer, encoded):
-    assert all(label in (-100, id_) for label, id_ in zip(encoded.labels, encoded.ids, strict=True))
-    runs = groupby(encoded.labels, lambda label: label != -100)
-    return [tokenizer.decode(run) for is_labelled, run in runs if is_labelled]
+def rendered_by(oracle, messages, options, *, is_plain):
+    """apply_chat_template drops null content, so the other forms go straight to the function behind it."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if is_plain:
+        return oracle.apply_chat_template(messages, tokenize=False, **options)
+    template = {"chat_template": options["chat_template"] or oracle.chat_template}
+    return render_jinja_template([messages], **(oracle.special_tokens_map | options | template))[0][0]
 
 
 def compare(ours, oracle, template=None, **variables):
@@ -94,15 +63,19 @@ def compare(ours, oracle, template=None, **variables):
     for messages in CONVERSATIONS:
         for tools, prompt in ((None, False), (None, True), (TOOLS, False)):
             options = {"tools": tools, "add_generation_prompt": prompt, "chat_template": template, **variables}
-            try:
-                text = oracle.apply_chat_template(messages, tokenize=False, **options)
-            except Exception:
+            texts = {}
+            for number, form in enumerate(forms_of(messages)):
+                with contextlib.suppress(Exception):
+                    texts[number] = rendered_by(oracle, form, options, is_plain=not number)
+            if not texts:
                 with pytest.raises(tokcli.InputError):
                     ours.encode_chat(messages, **options)
                 continue
             encoded = ours.encode_chat(messages, **options)
-            assert encoded.text == text
-            assert encoded.ids == oracle.apply_chat_template(messages, return_dict=False, **options)
+            # The plain form is the judge, unless only another makes the template print the call, and as JSON.
+            best = next((at for at, text in texts.items() if re.search("(?<!': ')Zürich", text)), min(texts))
+            assert encoded.text == texts[best]
+            assert encoded.ids == oracle.encode(texts[best], add_special_tokens=False)
             yield messages, encoded
 
 
@@ -142,7 +115,7 @@ def test_every_template(trained, tmp_path, has_tokens):
         oracle = PreTrainedTokenizerFast(tokenizer_file=str(trained), bos_token="<bos>", eos_token="<eos>")
         oracle.add_tokens(sorted(set(markers)), special_tokens=True)
         oracle.save_pretrained(tmp_path)
-        ours, variables = tokcli.load(tmp_path), {"functions": "[]", "datetime": "today"}
+        ours, variables = tokcli.load(tmp_path), needed_variables(source)
         results = list(compare(ours, oracle, source, **variables))
         assert len(results) >= 3, path.name
         for messages, encoded in results:
@@ -175,12 +148,14 @@ def test_a_message_cannot_end_the_turn(model, name, token):
     ours = model(name)[0]
     clean = ours.encode_chat(chat("a", "b"), tools=TOOLS).ids.count(ours.token_to_id(token))
     tools = [{"type": "function", "function": FUNCTION | {"description": token, token: 1}}]
-    encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
+    with pytest.warns(tokcli.TokcliWarning, match="kept as plain text [35] special tokens .* allow_special"):
+        encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
     assert encoded.ids.count(ours.token_to_id(token)) == clean
     assert f"x{token}y" in ours.decode(encoded.ids)
     assert answers(ours, encoded) == [f"{token}z{token}{token}"]
 
 
+@pytest.mark.filterwarnings("ignore:kept as plain text")
 def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
     trainer = tokcli.Trainer(vocab_size=300, normalize="nfkc", special_tokens=["<|end|>"])
     trainer.add_file(CORPORA / "prose.txt")
@@ -244,12 +219,19 @@ def test_one_bos(model):
 
 @pytest.mark.parametrize("name", ["smollm2", "mistral"])
 @pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
-def test_the_quick_way_to_labels_equals_offsets(model, name, monkeypatch):
-    ours, texts = model(name)[0], hard_strings(400, seed=4)
+def test_the_quick_ways_to_labels_equal_the_definition(model, name):
+    """A variable makes each conversation's shape a new one, and a limit on the length asks for offsets."""
+    directory, texts = model(name)[2], hard_strings(400, seed=4)
     conversations = [chat(*texts[at : at + 3], texts[at + 3] + "x") for at in range(0, 400, 4)]
+    conversations += [chat(*(f"a{text}z" for text in texts[at : at + 4])) for at in range(0, 400, 4)]
+    conversations += [
+        chat("a", f"{edge}{text}{edge}") for edge in ("\n", " ") for text in ("b", "é", "1", ".", "e\u0301")
+    ]
+    ours = tokcli.load(directory)
     quick = [ours.encode_chat(messages) for messages in conversations]
-    monkeypatch.setattr(ChatEncoder, "_by_bytes", lambda *arguments: None)
-    assert [ours.encode_chat(messages) for messages in conversations] == quick
+    assert quick == [
+        ours.encode_chat(messages, max_length=10**6, unseen=number) for number, messages in enumerate(conversations)
+    ]
 
 
 def test_chatml_is_the_fallback(model, gpt2, tmp_path):

@@ -192,12 +192,15 @@ def test_offsets():
     path = hub_file("FacebookAI/roberta-base")
     expected = [
         {"input_ids": encoding.ids, "tokens": encoding.tokens, "offsets": list(map(list, encoding.offsets))}
+        | {"word_ids": encoding.word_ids}
         for encoding in hf(path).encode_batch(lines_of(PROSE))
     ]
     assert records(run("encode", PROSE, "-t", path, "--offsets").out) == expected
     options = ["encode", PROSE, "-t", path, "--format", "jsonl", "--max-length", 30, "--pad", "--dropout", 0.1]
     with_offsets = records(run(*options, "--offsets").out)
-    assert [{"input_ids": row["input_ids"]} for row in with_offsets] == records(run(*options).out)
+    assert [{name: row[name] for name in ("input_ids", "attention_mask")} for row in with_offsets] == records(
+        run(*options).out
+    )
 
 
 def test_tokens_are_escaped(tmp_path):

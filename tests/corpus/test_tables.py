@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.csv
 import pytest
 from in_memory import documents
-from support import using_backend
+from support import call, id_rows, using_backend
 
 import tokcli
 from tokcli.kernels.json_fields import records_end
@@ -112,3 +112,11 @@ def test_the_json_kernels_equal_their_definitions():
         with using_backend("python"):
             assert (outcome(data, size), records_end(data[:end], False), records_end(data[1:end], True)) == native
         assert is_damaged or native[0] == [record["text"] for record in records]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_rows_that_end_with_cr_may_have_lf_in_their_cells(trained, tmp_path, name):
+    (tmp_path / name).write_bytes(b'id,text\r1,"two\nlines"\r2,one\r'.replace(b",", b"," if "csv" in name else b"\t"))
+    assert id_rows(call("encode", tmp_path / name, "-t", trained).out) == tokcli.load(trained).encode_batch(
+        ["two\nlines", "one"]
+    )

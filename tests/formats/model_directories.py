@@ -3,13 +3,11 @@
 import io
 import shutil
 from functools import cache
-from importlib.resources import files
 
 import sentencepiece
 from hard_text import hard_strings
 from support import CODE, PROSE, hub_file, read_json, shared, write_json
 
-MISTRAL_DATA = files("mistral_common") / "data"
 HARD = hard_strings(1500)
 
 

@@ -97,12 +97,15 @@ def test_every_place_of_a_chat_template(trained, tmp_path):
     files = {"chat_template.jinja": f"file\r\n{body}", "additional_chat_templates/tool_use.jinja": f"tools {body}"}
     lay_out(tmp_path, {name: text.encode() for name, text in files.items()})
     tools = [{"type": "function", "function": {"name": "f"}}]
-    assert (chat(), chat(tools=tools)) == (expected(), expected(tools=tools))
-    assert chat(tools=tools).startswith("tools ")
+    with pytest.warns(tokcli.TokcliWarning, match="leaves out the tools"):
+        with_tools = chat(tools=tools)
+    assert (chat(), with_tools) == (expected(), expected(tools=tools))
+    assert with_tools.startswith("tools ")
 
 
 def test_a_processors_template_is_used(tmp_path):
-    text = tokcli.load(case("qwen2", tmp_path)).encode_chat(CHAT[:1], add_generation_prompt=True).text
+    with pytest.warns(tokcli.TokcliWarning, match="leaves out 1 message with the role 'user'"):
+        text = tokcli.load(case("qwen2", tmp_path)).encode_chat(CHAT[:1], add_generation_prompt=True).text
     assert text == "<|im_start|>system\n<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n"
 
 

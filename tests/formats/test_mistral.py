@@ -1,14 +1,17 @@
 """Mistral's own files, against mistral-common; and SentencePiece's symbols that hold spaces."""
 
+from importlib.resources import files
+
 import pytest
 import sentencepiece
 from mistral_common.tokens.tokenizers.sentencepiece import SentencePieceTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
-from model_directories import HARD, MISTRAL_DATA, differing, lay_out, trained_model, udhr_lines
+from model_directories import HARD, differing, lay_out, trained_model, udhr_lines
 from support import call, read_json, write_json
 
 import tokcli
 
+MISTRAL_DATA = files("mistral_common") / "data"
 TEKKEN = MISTRAL_DATA / "tekken_240911.json"
 
 

@@ -93,7 +93,7 @@ def test_decoded_text(published):
 @pytest.mark.slow
 def test_a_whole_file_streams_in_the_kernels(published):
     _, ours, _, oracle = published
-    assert ours._plan(False, False).is_compiled
+    assert ours._encoder.plan.is_compiled
     text = "".join(documents())
     parts = in_memory.encode(ours._pipeline, text.encode(), unit="file", block_size=20_000, jobs=2)
     assert len(parts) > 25

@@ -23,7 +23,7 @@ def encoder():
         lambda: native.Bpe([(97, 4, 0)], b"", set(), {}, None, [], "", "", False, False),
         lambda: native.FindTokens({"a": 0}, [(1 << 31, False, False, False, False)], False, [], []),
         lambda: native.ByteLevel(["a"]),
-        lambda: native.Rewrite([0, 0x200000], [], [], [""] * 128, bytes),
+        lambda: native.Rewrite([0, 0x200000], [], [], [""] * 128, bytes, bytes),
         lambda: native.FindTokens({"a": 3}, [], False, [], []),
         lambda: native.Unigram({"a": 3}, [0.0], 0.0, None, [], False),
         lambda: native.last_splits(["a"], b""),

@@ -129,3 +129,12 @@ def test_threads_share_an_id_formatter(trained):
     decoder = RowDecoder(load_pipeline(str(trained)))
     expected = "".join(text + "\n" for text in texts).encode()
     assert on_threads(lambda number: {decoder.decode(rows, b"\n") for _ in range(5)}) == [{expected}] * THREADS
+
+
+def test_aligners_that_share_a_cache(trained):
+    texts, shared = random_texts(9, 200, 40), tokcli.load(trained)
+
+    def aligned(tokenizer):
+        return [(one.ids, one.offsets, one.word_ids) for one in tokenizer.encode_batch_detailed(texts)]
+
+    assert on_threads(lambda number: aligned(shared)) == [aligned(tokcli.load(trained))] * THREADS

@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import re
 import shlex
 import shutil
 
@@ -35,7 +36,10 @@ def test_exported_names_keep_their_arguments():
     for name, old in PINNED["api"].items():
         positional = [parameter for parameter in old if "POSITIONAL" in parameter]
         assert api[name][: len(positional)] == positional, name
-        assert set(old) <= set(api[name]), name
+        # A parameter that had no default, and so ends with a space here, may have been given one.
+        assert all(
+            any(new == one or (one.endswith(" ") and new.startswith(one)) for new in api[name]) for one in old
+        ), name
         assert not [new for new in api[name] if new not in old and new.endswith(" ") and "VAR_" not in new], name
 
 
@@ -46,7 +50,11 @@ def test_flags_keep_their_kinds_and_choices():
 
 @pytest.mark.parametrize("command", PINNED["commands"])
 def test_commands_write_the_same_bytes(command, directory):
-    assert released.digests(call(*shlex.split(command)).stdout, directory) == PINNED["commands"][command]
+    stdout = call(*shlex.split(command)).stdout
+    if "--offsets" in command:  # Its rows have gained a key.
+        stdout, count = re.subn(rb',"word_ids":\[[^]]*]', b"", stdout)
+        assert count == stdout.count(b"\n")
+    assert released.digests(stdout, directory) == PINNED["commands"][command]
 
 
 @pytest.mark.parametrize("name", PINNED["pickles"])

@@ -86,7 +86,7 @@ def _scopes(report: Json) -> Iterator[tuple[bool, str, Json]]:
             tokenizer["name"],
             tokenizer | {"scripts": dict.fromkeys(SCRIPT_NAMES, 0) | tokenizer.get("scripts", {})},
         )
-        for corpus in tokenizer["corpora"]:
+        for corpus in (*tokenizer["corpora"], *tokenizer.get("chats", ())):
             yield True, f"{tokenizer['name']} on {corpus['name']}", corpus
     for comparison in report["comparisons"]:
         yield False, f"{comparison['second']} in place of {comparison['first']}", comparison

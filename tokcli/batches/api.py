@@ -15,9 +15,10 @@ from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadingOptions, read_optio
 from tokcli.dataset.reading.folders import holds_dataset
 from tokcli.errors import UsageError, require_choice, require_range
 from tokcli.kernels.rows import MAX_LENGTH
-from tokcli.pipeline.encoding import SIDES
 from tokcli.pipeline.spec import MAX_ID
+from tokcli.pipeline.truncation import SIDES
 from tokcli.storage.files import StrPath
+from tokcli.tasks.lengths import OVERFLOWS, LengthRule
 from tokcli.tokenizer import Tokenizer, load
 
 Paths = StrPath | Sequence[StrPath]
@@ -46,8 +47,12 @@ def padded_batches(
     tokenizer: Tokenizer | StrPath,
     source: Paths | None = None,
     *,
-    batch_size: int,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    pack: int | None = None,
     max_length: int | None = None,
+    min_length: int = 0,
+    overflow: Literal["cut", "drop", "split"] | None = None,
     pad_to_multiple_of: int = 1,
     padding_side: Literal["right", "left"] = "right",
     bos: bool = False,
@@ -55,25 +60,39 @@ def padded_batches(
     chat: bool = False,
     chat_template: str | None = None,
     tools: Sequence[dict[str, Any]] | None = None,
+    allow_special: str | Sequence[str] = (),
     **options: Unpack[BatchOptions],
 ) -> Batches:
     """A row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
 
-    With `chat`, the documents are conversations, and there are `labels` too.
+    With `chat`, the documents are conversations, and there are `labels` too. With `max_tokens`, documents of like
+    length are grouped, as many as fit in so many tokens with their padding. With `pack`, each row has whole documents
+    up to that length, in the arrays of `causal_batches`. `overflow` says what becomes of a longer document.
     """
     require_range("max_length", max_length, 1, MAX_LENGTH)
+    require_range("pack", pack, max_length or 1, MAX_LENGTH)
+    require_range("min_length", min_length, 0, max_length or MAX_LENGTH)
+    require_choice("overflow", overflow or "cut", OVERFLOWS)
+    if overflow and not (max_length or pack):
+        raise UsageError("overflow needs a limit; add max_length")
+    if pack and (max_tokens or pad_to_multiple_of != 1 or padding_side != "right"):
+        raise UsageError("packed rows all have one length; leave out max_tokens, pad_to_multiple_of and padding_side")
     require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
     require_choice("padding side", padding_side, SIDES)
-    if not chat and (chat_template is not None or tools is not None):
-        raise UsageError("chat_template and tools are for conversations; add chat=True")
+    if not chat and (chat_template is not None or tools is not None or allow_special):
+        raise UsageError("chat_template, tools and allow_special are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
     corpus = _corpus(source, None, 1, options, whole_records=chat)
     if corpus.stored and (chat_template is not None or tools is not None):
         raise UsageError(f"{corpus.paths[0]} is encoded already; leave out chat_template and tools")
     kind = PaddedKind(
-        **_shared(corpus, batch_size, bos, eos, options),
+        **_shared(corpus, batch_size, bos, eos, options, max_tokens),
         max_length=max_length,
+        max_tokens=max_tokens,
+        pack=pack,
+        lengths=LengthRule.chosen(overflow, min_length, is_packed=bool(pack)),
+        allow_special=(allow_special,) if isinstance(allow_special, str) else tuple(allow_special),
         pad_to_multiple_of=pad_to_multiple_of,
         padding_side=padding_side,
         chat=chat,
@@ -89,7 +108,8 @@ def pair_batches(
     source: Paths | None = None,
     target: Paths | None = None,
     *,
-    batch_size: int,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
     target_tokenizer: Tokenizer | StrPath | None = None,
     target_field: str | int | None = None,
     target_lang: str | None = None,
@@ -107,6 +127,7 @@ def pair_batches(
     Pairs come from the files `source` and `target`, or from `field` and `target_field` of `source`'s records: by
     default its first two columns. `bos` and `eos` are for the source. The target ends with EOS, and the decoder
     starts from `decoder_start_id`, else BOS, else PAD. A pair with a side outside the lengths is left out.
+    With `max_tokens`, pairs of like length are grouped, as many as fit in so many tokens on each padded side.
     """
     require_range("min_length", min_length, 0, MAX_LENGTH)
     require_range("max_length", max_length, max(min_length, 1), MAX_LENGTH)
@@ -118,7 +139,8 @@ def pair_batches(
         options, target_field = options | {"field": "1"}, 2
     corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
     kind = PairKind(
-        **_shared(corpus, batch_size, bos, eos, options),
+        **_shared(corpus, batch_size, bos, eos, options, max_tokens),
+        max_tokens=max_tokens,
         min_length=min_length,
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
@@ -150,8 +172,15 @@ def causal_batches(
     return _batches(kind, [tokenizer], corpus, options)
 
 
-def _shared(corpus: Corpus, batch_size: int, bos: bool, eos: bool, options: BatchOptions) -> dict[str, Any]:
-    require_range("batch_size", batch_size or 0, 1, MAX_LENGTH)
+def _shared(
+    corpus: Corpus, batch_size: int | None, bos: bool, eos: bool, options: BatchOptions, max_tokens: int | None = None
+) -> dict[str, Any]:
+    if batch_size is None and max_tokens is None:
+        raise UsageError("a batch needs a size; give batch_size")
+    if max_tokens and options.get("drop_last"):
+        raise UsageError("batches under max_tokens differ in size anyway; leave out drop_last")
+    require_range("batch_size", batch_size, 1, MAX_LENGTH)
+    require_range("max_tokens", max_tokens, 1, 1 << 40)
     require_range("pad_id", options.get("pad_id"), 0, MAX_ID)
     defaults = {
         "drop_last": False,
@@ -222,4 +251,5 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
         seed=int(seed),
         share=RankShare(int(rank), int(world_size)),
         jobs=options.get("jobs"),
+        is_share_assumed=options.get("rank") is None,
     )

@@ -55,3 +55,22 @@ def paired(
 
 def packed(ids: bytes, is_first: bytes, length: int, pad_id: int) -> Arrays:
     return dict(zip(NAMES, pack_documents(ids, is_first, length, pad_id), strict=True))
+
+
+def packed_whole(rows: Sequence[Sequence[tuple[Ids, Ids | None]]], length: int, pad_id: int) -> Arrays:
+    """Each row has whole documents, with their labels if they have any. The arrays are those of `packed`."""
+    sizes = np.array([len(ids) for row in rows for ids, _ in row])
+    mask = np.arange(length) < np.array([sum(len(ids) for ids, _ in row) for row in rows])[:, None]
+    positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    labels = np.concatenate([ids if labels is None else labels for row in rows for ids, labels in row])
+    columns = {
+        "input_ids": (np.concatenate([ids for row in rows for ids, _ in row]), pad_id),
+        "attention_mask": (1, 0),
+        "labels": (np.where(positions, labels, IGNORED), IGNORED),
+        "position_ids": (positions, 0),
+        "document_ids": (np.repeat([number for row in rows for number in range(1, len(row) + 1)], sizes), 0),
+    }
+    arrays = {name: np.full(mask.shape, filler, np.int64) for name, (_, filler) in columns.items()}
+    for name, (values, _) in columns.items():
+        arrays[name][mask] = values
+    return arrays

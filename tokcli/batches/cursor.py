@@ -20,6 +20,9 @@ class Position(NamedTuple):
     place: FeedPosition = FeedPosition()
     # The unused ids of a document that has been begun. They are kept, since the tokenizer may change.
     rest: Ids = NO_IDS
+    pieces: int = 0  # So many rows of the next document, which is split, have been used.
+    # Where rows are regrouped, the place is that of a pool of them, and `rest` has those left from the pool before.
+    batches: int = 0  # So many of the pool's batches have been used.
 
 
 class Cursor:
@@ -31,15 +34,20 @@ class Cursor:
         self._labels, self._label_ends = NO_IDS, self._ends
         self._starts, self._is_first = list[int](), np.zeros(len(start.rest), np.bool_)
         self._row = self._token = 0
+        self._skipped = start.pieces
 
     def close(self) -> None:
         self._groups.close()
 
     @property
     def position(self) -> Position:
-        used = self._row if self._kept is None or not self._row else self._kept[self._row - 1] + 1
+        used, pieces = self._row, self._skipped
+        if self._kept is not None and self._row:
+            used = self._kept[self._row - 1] + 1
+            if self._kept[self._row : self._row + 1] == [used - 1]:
+                used, pieces = used - 1, self._row - bisect_left(self._kept, used - 1)
         end = self._ends[self._row - 1] if self._row else 0 if len(self._ends) else len(self._ids)
-        return Position(self._place._replace(taken=self._place.taken + used), self._ids[self._token : end])
+        return Position(self._place._replace(taken=self._place.taken + used), self._ids[self._token : end], pieces)
 
     def take_rows(self, count: int) -> tuple[list[Ids], list[Ids]]:
         """So many examples, or all that are left, and their labels if they have any."""
@@ -73,6 +81,11 @@ class Cursor:
             self._starts = [0, *self._ends[:-1].tolist()]
             self._is_first = np.zeros(len(self._ids) + 1, np.bool_)
             self._is_first[self._starts] = not resumes
+            if self._skipped:  # A tokenizer that was swapped in may give the document fewer pieces.
+                self._row, self._skipped = min(self._skipped, (self._kept or []).count(0)), 0
+                self._token = int(self._ends[self._row - 1]) if self._row else 0
+                if self._row == len(self._ends):
+                    continue
             return True
         return False
 

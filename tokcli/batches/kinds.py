@@ -1,18 +1,21 @@
 """What each kind of batch is made of. All of it can be pickled."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokcli.batches import collate
-from tokcli.batches.collate import Arrays, Padding
-from tokcli.batches.cursor import Cursor
+from tokcli.batches.collate import Arrays, Ids, Padding
+from tokcli.batches.cursor import Cursor, Position
+from tokcli.batches.regroup import by_best_fit, by_length, regrouped
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.formats.languages import target_side
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import dropout_for
-from tokcli.tasks.columns import ColumnTask, row_template, safe_boundaries
+from tokcli.runtime.templates import row_template
+from tokcli.tasks.columns import PLAIN_ROWS, ColumnTask, RowOptions, safe_boundaries
+from tokcli.tasks.lengths import LengthRule
 from tokcli.tasks.pairs import PairTask
 from tokcli.tasks.stored import StoredChatTask, StoredTask
 from tokcli.tasks.text import TextTask
@@ -23,7 +26,7 @@ from tokcli.tokenizer import Tokenizer
 class BatchKind(ABC):
     """The tokenizers are given at each use, since they may be swapped."""
 
-    batch_size: int
+    batch_size: int | None  # There may be none under a token budget.
     drop_last: bool
     add_special_tokens: bool
     literal_special: bool
@@ -37,7 +40,19 @@ class BatchKind(ABC):
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask: ...
 
     @abstractmethod
-    def next_batch(self, cursor: Cursor, task: ColumnTask) -> Arrays | None: ...
+    def batches(
+        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
+    ) -> Iterator[tuple[Arrays, Position]]:
+        """Yield each batch with the position after it. There is a `seed` if the stream is shuffled."""
+
+    def described(self) -> dict[str, Any]:
+        """Return the choices as plain data. One that is not made is left out, so that newer ones change nothing."""
+        return {name: value for name, value in sorted(vars(self).items()) if value}
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the order of the examples depends on their lengths."""
+        return False
 
     def boundary_finder(self, task: ColumnTask, errors: str) -> FindBoundary:
         return no_boundary
@@ -46,13 +61,20 @@ class BatchKind(ABC):
         return tokenizer._literal_pipeline if self.literal_special else tokenizer._pipeline
 
     def _texts(
-        self, tokenizer: Tokenizer, seed: int, *, bos: bool, eos: bool, max_length: int | None = None
+        self,
+        tokenizer: Tokenizer,
+        seed: int,
+        *,
+        bos: bool,
+        eos: bool,
+        max_length: int | None = None,
+        rows: RowOptions = PLAIN_ROWS,
     ) -> TextTask:
         pipeline = self._pipeline(tokenizer)
         template = row_template(pipeline, add_special=self.add_special_tokens, bos=bos, eos=eos, max_length=max_length)
         if self.is_stored:
-            return StoredTask(pipeline, template)
-        return TextTask(pipeline, template, dropout_for(pipeline, self.dropout, seed))
+            return StoredTask(pipeline, template, rows)
+        return TextTask(pipeline, template, dropout_for(pipeline, self.dropout, seed), rows)
 
     def _pad_id(self, task: ColumnTask) -> int:
         """Padding is masked, so any id will do where the tokenizer has none for it."""
@@ -64,37 +86,89 @@ class BatchKind(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PaddedKind(BatchKind):
+class RowKind(BatchKind):
+    """Each example has a row of its own."""
+
     max_length: int | None
+    max_tokens: int | None
     pad_to_multiple_of: int
+
+    @abstractmethod
+    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays: ...
+
+    @property
+    def regroups(self) -> bool:
+        return self.max_tokens is not None
+
+    def batches(
+        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
+    ) -> Iterator[tuple[Arrays, Position]]:
+        if self.max_tokens:
+            regroup = by_length(self.max_tokens, self.batch_size, self.pad_to_multiple_of)
+            for batch, position in regrouped(cursor, start, regroup, self.max_tokens, seed):
+                labels = [example.labels for (example,) in batch if example.labels is not None]
+                yield self.arrays([example.ids for (example,) in batch], labels, task), position
+            return
+        assert self.batch_size
+        while self._is_kept(len((taken := cursor.take_rows(self.batch_size))[0]), self.batch_size):
+            yield self.arrays(*taken, task), cursor.position
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedKind(RowKind):
     padding_side: str
+    lengths: LengthRule
+    pack: int | None
+    allow_special: tuple[str, ...]
     chat: bool = False
     chat_template: str | None = None
     tools: Sequence[dict[str, Any]] | None = None
     skips: bool = False
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
+        rows, limit = RowOptions(self.lengths), self.max_length or self.pack
         if not self.chat:
-            return self._texts(tokenizers[0], seed, bos=self.bos, eos=self.eos, max_length=self.max_length)
+            return self._texts(tokenizers[0], seed, bos=self.bos, eos=self.eos, max_length=limit, rows=rows)
         pipeline = tokenizers[0]._pipeline
-        template = row_template(pipeline, add_special=False, bos=self.bos, eos=self.eos, max_length=self.max_length)
+        template = row_template(pipeline, add_special=False, bos=self.bos, eos=self.eos, max_length=limit)
         if self.is_stored:
-            return StoredChatTask(pipeline, template, skips=self.skips)
+            return StoredChatTask(pipeline, template, rows, skips=self.skips)
+        from tokcli.chat.encoder import ChatOptions
         from tokcli.tasks.chat import ChatTask
 
-        return ChatTask(pipeline, template, chat_template=self.chat_template, tools=self.tools, skips=self.skips)
+        return ChatTask(
+            pipeline,
+            template,
+            rows,
+            ChatOptions(eos=self.eos, add_special=self.add_special_tokens),
+            chat_template=self.chat_template,
+            tools=self.tools,
+            skips=self.skips,
+            allow_special=self.allow_special,
+            no_pairs="has no place in these batches",
+        )
 
-    def next_batch(self, cursor: Cursor, task: ColumnTask) -> Arrays | None:
-        rows, labels = cursor.take_rows(self.batch_size)
-        padding = Padding(self._pad_id(task), self.pad_to_multiple_of, self.padding_side)
-        return collate.padded(rows, labels, padding) if self._is_kept(len(rows), self.batch_size) else None
+    @property
+    def regroups(self) -> bool:
+        return bool(self.pack or self.max_tokens)
+
+    def batches(
+        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
+    ) -> Iterator[tuple[Arrays, Position]]:
+        if not (self.pack and self.batch_size):
+            yield from super().batches(cursor, task, start, seed)
+            return
+        regroup = by_best_fit(self.pack, self.batch_size, drop_last=self.drop_last)
+        for batch, position in regrouped(cursor, start, regroup, self.pack * self.batch_size, seed):
+            yield collate.packed_whole(batch, self.pack, self._pad_id(task)), position
+
+    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays:
+        return collate.padded(rows, labels, Padding(self._pad_id(task), self.pad_to_multiple_of, self.padding_side))
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairKind(BatchKind):
+class PairKind(RowKind):
     min_length: int
-    max_length: int | None
-    pad_to_multiple_of: int
     decoder_start_id: int | None
     target_lang: str | None
 
@@ -111,16 +185,13 @@ class PairKind(BatchKind):
             self.max_length,
         )
 
-    def next_batch(self, cursor: Cursor, task: ColumnTask) -> Arrays | None:
+    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays:
         assert isinstance(task, PairTask)
-        sources, targets = cursor.take_rows(self.batch_size)
-        if not self._is_kept(len(sources), self.batch_size):
-            return None
         paddings = [Padding(self._pad_id(side), self.pad_to_multiple_of) for side in (task.source, task.target)]
         start_id = self.decoder_start_id
         if start_id is None and task.target.pipeline.role_id("bos") is None:
             start_id = paddings[1].id  # as T5 has it
-        return collate.paired(sources, targets, paddings[0], paddings[1], start_id)
+        return collate.paired(rows, labels, paddings[0], paddings[1], start_id)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +205,10 @@ class CausalKind(BatchKind):
         """A part could not tell where its document's random numbers had got to, so dropout takes whole ones."""
         return no_boundary if task.dropout else safe_boundaries([task.plan], errors, as_released=True)
 
-    def next_batch(self, cursor: Cursor, task: ColumnTask) -> Arrays | None:
-        ids, is_first = cursor.take_tokens(self.batch_size * self.length)
-        if not self._is_kept(len(is_first), self.batch_size * self.length):
-            return None
-        return collate.packed(ids, is_first, self.length, self._pad_id(task))
+    def batches(
+        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
+    ) -> Iterator[tuple[Arrays, Position]]:
+        assert self.batch_size
+        size = self.batch_size * self.length
+        while self._is_kept(len((taken := cursor.take_tokens(size))[1]), size):
+            yield collate.packed(*taken, self.length, self._pad_id(task)), cursor.position

@@ -22,3 +22,9 @@ def rank() -> tuple[int, int]:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
+
+
+def is_under_accelerate() -> bool:
+    """Whether the program has made an Accelerator, which divides any DataLoader that it prepares among the ranks."""
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.is_initialized())

@@ -10,6 +10,7 @@ from tokcli.batches.feed import FeedPosition
 from tokcli.errors import UsageError
 
 FORMAT, VERSION = "tokcli-batches-state", 1
+_OCCASIONAL = ("pieces", "batches")
 
 
 class State(NamedTuple):
@@ -22,6 +23,7 @@ class State(NamedTuple):
         """`order` is all that the order of the examples depends on."""
         positions = [
             {"worker": worker, **position.place._asdict(), "rest": position.rest.tolist()}
+            | {name: getattr(position, name) for name in _OCCASIONAL if getattr(position, name)}
             for worker, position in sorted(self.positions.items())
         ]
         return {"format": FORMAT, "version": VERSION, "order": order, **self._asdict(), "positions": positions}
@@ -31,17 +33,18 @@ class State(NamedTuple):
         try:
             if saved["format"] == FORMAT and saved["version"] > VERSION:
                 raise UsageError(f"this position has version {saved['version']}; upgrade tokcli to restore it")
-            if changed := [name for name in order if saved["order"][name] != order[name]]:
+            if changed := [name for name in {**order, **saved["order"]} if saved["order"].get(name) != order.get(name)]:
                 raise UsageError(f"this position was saved with another {' and '.join(changed)}; use the same again")
             positions = {
                 int(entry["worker"]): Position(
                     FeedPosition(*(int(entry[name]) for name in FeedPosition._fields)),
                     np.array(entry["rest"], np.int32),
+                    *(int(entry.get(name, 0)) for name in _OCCASIONAL),
                 )
                 for entry in saved["positions"]
             }
             return cls(int(saved["epoch"]), int(saved["workers"]), positions, int(saved["next_worker"]))
         except UsageError:
             raise
-        except (LookupError, TypeError, ValueError, OverflowError):
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
             raise UsageError("this is not a saved position; give what state_dict returned") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import orjson
@@ -65,7 +66,7 @@ class StoredDataset(NamedTuple):
                 runs[-1].append(file)
             else:
                 runs.append([file])
-        if self.kind == "text":
+        if self.kind == "text" and not any("pack" in _settings(file) for file in self.files):
             return [partial(_read_texts, run, IdParser(pipeline)) for run in runs]
         return [partial(_read_records, run[0], self.kind) for run in runs]
 
@@ -137,21 +138,40 @@ def _read_records(file: IdFile, kind: str, find_boundary: FindBoundary) -> Itera
     settings, number = _settings(file), 1
     source, target = _Around(settings), _Around(settings.get("target", settings))
     for read in _blocks([file], keeps_records=True):
-        texts, lines = list[bytes](), read.data.splitlines()
-        for line in lines:
-            try:
-                record = orjson.loads(line)
-                ids, labels = (Rows.of([record[name]], signed=True).ids for name in ("input_ids", "labels"))
-            except (ValueError, LookupError, TypeError, OverflowError):
-                raise InputError(f"{read.name}: a row has no ids and labels; encode it again") from None
-            if kind == "pairs":
-                texts += source.stripped(ids), target.stripped(labels)
-            else:
-                size = _unpadded_size(ids, labels, source.pad)
-                texts.append(ids[:size] + labels[:size])
-        numbers = [number + index * len(lines) // len(texts) for index in range(len(texts))]
+        texts, numbers = list[bytes](), list[int]()
+        for line in read.data.splitlines():
+            for ids, labels in _sequences(line, kind, read.name):
+                if kind == "pairs":
+                    texts += source.stripped(ids), target.stripped(labels)
+                elif kind == "text":
+                    texts.append(source.stripped(ids))
+                else:
+                    size = _unpadded_size(ids, labels, source.pad)
+                    texts.append(ids[:size] + labels[:size])
+            numbers += [number] * (len(texts) - len(numbers))
+            number += 1
         yield ParsedBlock(Documents.of(texts), [Origin(read.name, numbers, noun="row")], 0, Losses())
-        number += len(lines)
+
+
+def _sequences(line: bytes, kind: str, name: str) -> list[tuple[bytes, bytes]]:
+    """Return a row's ids and labels, or those of each sequence in it if it is packed."""
+    try:
+        record = orjson.loads(line)
+        if "chosen_ids" in record and "input_ids" not in record:
+            raise UsageError(
+                f"{name} holds preference pairs, which have no place in these batches; give it to a trainer"
+            )
+        ids, labels = (
+            Rows.of([row], signed=True).ids for row in (record["input_ids"], () if kind == "text" else record["labels"])
+        )
+        edges = (
+            accumulate((4 * length for length in record["seq_lengths"]), initial=0) if "seq_lengths" in record else ()
+        )
+        return [(ids[start:end], labels[start:end]) for start, end in pairwise(edges)] or [(ids, labels)]
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError, OverflowError):
+        raise InputError(f"{name}: a row has no ids and labels; encode it again") from None
 
 
 def _unpadded_size(ids: bytes, labels: bytes, pad: bytes) -> int:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokcli.batches import pytorch
 from tokcli.batches.corpus import Corpus
-from tokcli.batches.cursor import Cursor, Position
+from tokcli.batches.cursor import NO_IDS, Cursor, Position
 from tokcli.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare
 from tokcli.batches.kinds import BatchKind
 from tokcli.batches.state import State
@@ -22,6 +22,7 @@ from tokcli.corpus.losses import Losses
 from tokcli.errors import UsageError, plural, quote, require_range, warn
 from tokcli.execution.cpus import worker_count
 from tokcli.execution.task import LocalExecutor
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.models.dropout import mix
 from tokcli.tasks.columns import SPELLED, ColumnTask
 from tokcli.tokenizer import Tokenizer
@@ -54,7 +55,9 @@ class Batches:
         seed: int,
         share: RankShare,
         jobs: int | None,
+        is_share_assumed: bool = False,
     ) -> None:
+        """The share is assumed if it is torch.distributed's, and the caller named none."""
         self._kind, self._corpus, self._tokenizers = kind, corpus, tokenizers
         self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
         self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
@@ -73,9 +76,17 @@ class Batches:
             "rank": share.number,
             "world_size": share.of,
         }
+        if kind.regroups:
+            grouping = repr(
+                [kind.described(), [fingerprint(tokenizer._pipeline)["sha256"] for tokenizer in tokenizers]]
+            )
+            self._order["tokenizer or grouping"] = hashlib.sha256(grouping.encode()).hexdigest()[:16]
+        self._may_be_divided_again = is_share_assumed and share.of > 1
+        self._warn_of_accelerate()
         pytorch.register_dataset(Batches)
 
     def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
+        self._warn_of_accelerate()
         number, workers = pytorch.worker() or (0, 1)
         if not self._is_repeatable and (self._has_run or pytorch.worker()):
             raise UsageError("a pipe or an iterator gives one loop, and with no workers; give files or a list")
@@ -113,6 +124,8 @@ class Batches:
         """Go on with an extended tokenizer, from the next document that has not been begun."""
         if target_tokenizer is not None and self._corpus.documents_each == 1:
             raise UsageError("only pairs have a target tokenizer; leave it out")
+        if self._kind.regroups:
+            raise UsageError("with pack or max_tokens, the order depends on the tokenizer; make a new stream for it")
         old = self._tokenizers
         new = [tokenizer, target_tokenizer] if target_tokenizer else [tokenizer, *old[1:]]
         for before, after in ((old[0], new[0]), (old[-1], new[-1])):
@@ -149,6 +162,15 @@ class Batches:
         vars(self).update(state)
         pytorch.register_dataset(Batches)  # a spawned worker has a class of its own
 
+    def _warn_of_accelerate(self) -> None:
+        if self._may_be_divided_again and pytorch.is_under_accelerate():
+            self._may_be_divided_again = False
+            warn(
+                f"these batches are one rank's share of {self._share.of}, and accelerator.prepare would divide them "
+                "again and lose the rest. If you prepare their DataLoader, pass rank=0, world_size=1; if not, pass "
+                "rank=accelerator.process_index, world_size=accelerator.num_processes"
+            )
+
     def _fitted(self, state: State, workers: int) -> State:
         if state.positions and state.workers != workers:
             raise UsageError(f"this position was saved with {plural(state.workers, 'worker')}; use as many again")
@@ -165,14 +187,17 @@ class Batches:
             if not self._is_repeatable:
                 live = live or LiveFeed(self._groups(task, state, worker, start.place), task.documents_each)
             groups = live.groups(start.place) if live else self._groups(task, state, worker, start.place)
-            with closing(Cursor(self._encoded(task, groups, losses), start)) as cursor:
-                while run == (self._changes, os.getpid()) and (arrays := self._kind.next_batch(cursor, task)):
-                    position = cursor.position
+            cursor_start = start._replace(rest=NO_IDS) if self._kind.regroups else start
+            with closing(Cursor(self._encoded(task, groups, losses), cursor_start)) as cursor:
+                seed = f"{self._seed} {state.epoch}" if self._shuffle else None
+                for arrays, position in self._kind.batches(cursor, task, start, seed):
                     self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
                     if self._is_tracked:
                         arrays = _TrackedBatch(arrays)
                         arrays.origin = worker, state.workers, position
                     yield arrays
+                    if run != (self._changes, os.getpid()):
+                        break
         losses.warn(but=(SPELLED,))  # in a batch, no special token marks where a document ends
 
     def _current_task(self) -> ColumnTask:

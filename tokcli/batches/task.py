@@ -17,6 +17,7 @@ class EncodedGroup(NamedTuple):
 class GroupTask(Task[EncodedGroup]):
     def __init__(self, columns: ColumnTask) -> None:
         self._columns, self.holds_gil = columns, columns.holds_gil
+        self.threads_that_gain = columns.threads_that_gain
 
     def new_worker(self) -> Callable[[Group], EncodedGroup]:
         encode, each = self._columns.new_encoder(), self._columns.documents_each

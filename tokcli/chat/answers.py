@@ -6,11 +6,12 @@ a made-up conversation.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tokcli.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, is_learned
+from tokcli.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, Parts, is_learned
 from tokcli.chat.marks import Marks
 
 Span = tuple[int, int]
@@ -44,7 +45,7 @@ class AnswerFinder:
             return []
         turns = self._turns_for(conversation, render)
         places = self._places(conversation, text, lambda marked: render(marked, has_prompt))
-        spans, done = [], 0
+        spans, done, placed, history = [], 0, sorted(places), _History(conversation.messages)
         for index, message in enumerate(conversation.messages):
             if message["role"] != "assistant":
                 continue
@@ -52,13 +53,16 @@ class AnswerFinder:
             if span and span[0] < done:
                 raise _no_mask("it changes the order of the answers")
             span = span and (self._start(text, done, span[0], turns), span[1])
-            if calls := self._calls(conversation, index, render, turns):
-                limit = min((place[0] for later, place in places.items() if later > index), default=len(text))
-                if (at := text.find(calls, done, limit)) < 0:
-                    raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
+            calls = None
+            if message.get("tool_calls"):
+                later = bisect_right(placed, index)
+                limit = places[placed[later]][0] if later < len(placed) else len(text)
+                histories = map(conversation.with_messages, history.before(index))
+                calls = self._find_calls(histories, message, index, render, turns, text, (done, limit))
+            if calls:
                 # Where a turn has no end of its own, the marker of the next one ends it.
-                following_marker = self._marker.match(text, at + len(calls)) if turns.may_end_bare else None
-                span = min(at, span[0] if span else at), following_marker.end() if following_marker else at + len(calls)
+                following_marker = self._marker.match(text, calls[1]) if turns.may_end_bare else None
+                span = min(calls[0], (span or calls)[0]), following_marker.end() if following_marker else calls[1]
             elif span:
                 following = [later["role"] for later in conversation.messages[index + 1 : index + 2]]
                 may_be_open = following == ["assistant"] or (turns.may_end_bare and following != ["user"])
@@ -67,6 +71,15 @@ class AnswerFinder:
                 done = span[1]
                 spans += [span] * is_learned(message)
         return spans
+
+    def may_end_bare(self, conversation: Conversation, render: Render) -> bool:
+        return self._turns_for(conversation, render).may_end_bare
+
+    def is_plain(self, answer: str) -> bool:
+        """Tell whether an answer is free of tags that the template may act on, such as </think>."""
+        return ("<" not in answer and "[" not in answer) or not any(
+            tag in self._source for tag in re.findall(TAG, answer)
+        )
 
     def _turns_for(self, conversation: Conversation, render: Render) -> Turns:
         switches = [item for item in conversation.variables.items() if not isinstance(item[1], list | dict | str)]
@@ -131,8 +144,10 @@ class AnswerFinder:
             return marks.mark(len(tails) - 1)
 
         def marked(value: Any) -> Any:
-            if isinstance(value, list):
-                return [part | {"text": marked(part["text"])} if _has_text(part) else part for part in value]
+            if isinstance(value, Parts):
+                return Parts(
+                    part | {"text": marked(part["text"])} if part["type"] == "text" else part for part in value
+                )
             if not isinstance(value, str) or not (value.strip() or (marks_blanks and not message.get("tool_calls"))):
                 return value
             pieces, done = list[str](), 0
@@ -173,20 +188,37 @@ class AnswerFinder:
             raise _no_mask(f"nothing ends the turn of message {index + 1}")
         return min(ends, default=last)
 
-    def _calls(self, conversation: Conversation, index: int, render: Render, turns: Turns) -> str:
-        """What the message's tool calls come to, from where they differ from an answer in words."""
-        message = conversation.messages[index]
-        if not message.get("tool_calls"):
-            return ""
+    def _find_calls(
+        self,
+        histories: Iterator[Conversation],
+        message: Message,
+        index: int,
+        render: Render,
+        turns: Turns,
+        text: str,
+        within: Span,
+    ) -> Span | None:
+        """Find a message's tool calls in the text. Each history that fails is followed by a longer one."""
+        for history in histories:
+            try:
+                calls = self._calls(history, message, render, turns)
+            except BadConversationError:
+                continue
+            if not calls:
+                return None
+            if (at := text.find(calls, *within)) >= 0:
+                return at, at + len(calls)
+            if match := _loosely(calls, turns.closers).search(text, *within):
+                return match.span()
+        raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
 
+    def _calls(self, history: Conversation, message: Message, render: Render, turns: Turns) -> str:
+        """What the message's tool calls come to, from where they differ from an answer in words."""
         # A template may drop what was said beside earlier calls once an answer in words follows.
-        history = [
-            _only_calls(earlier) if earlier.get("tool_calls") else earlier for earlier in conversation.messages[:index]
-        ]
+        earlier = [_only_calls(one) if one.get("tool_calls") else one for one in history.messages]
 
         def last_turn(**fields: Any) -> str:
-            messages = [*history, {"role": "assistant", **fields}]
-            return render(conversation.with_messages(messages), False)
+            return render(history.with_messages([*earlier, {"role": "assistant", **fields}]), False)
 
         with_calls, in_words = last_turn(**_only_calls(message)), last_turn(content=_PROBES[1])
         if with_calls == in_words.replace(_PROBES[1], ""):
@@ -203,15 +235,47 @@ class AnswerFinder:
 _SPACES = re.compile(r"\s*+")
 
 
+class _History:
+    """This gives the messages before a call in short, so that rendering them does not take longer with each call.
+
+    A round is a user's message with all that follows it. Templates tell the first call from later ones, and the
+    latest round from earlier ones, so the short history keeps the ends of those two rounds.
+    """
+
+    def __init__(self, messages: list[Message]) -> None:
+        self._messages = messages
+        self._questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        self._answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        self._first_call = next((at for at in self._answers if messages[at].get("tool_calls")), 0)
+
+    def before(self, index: int) -> Iterator[list[Message]]:
+        """Yield the short history, and then the whole one."""
+        latest, first = (bisect_right(self._questions, at) for at in (index, self._first_call))
+        if first:
+            short = self._messages[: self._questions[0]]
+            short += self._round(self._questions[first - 1], self._questions[first]) if first < latest else []
+            short += self._round(self._questions[latest - 1], index)
+            if len(short) < index:
+                yield short
+        yield self._messages[:index]
+
+    def _round(self, start: int, stop: int) -> list[Message]:
+        count = bisect_right(self._answers, stop - 1)
+        kept = max(self._answers[count - 2] if count >= 2 else 0, start + 1)
+        return [self._messages[start], *self._messages[kept:stop]]
+
+
+def _loosely(calls: str, closers: list[str]) -> re.Pattern[str]:
+    """A template may number the calls, of which a short history has fewer, and may end the last turn in its own way."""
+    closer = next((closer for closer in closers if calls.endswith(closer)), "")
+    body = "[0-9]+".join(map(re.escape, re.split("[0-9]+", calls.removesuffix(closer))))
+    return re.compile(f"{body}(?:{'|'.join(map(re.escape, closers if closer else ()))})")
+
+
 def _only_calls(message: Message) -> Message:
-    return {"role": "assistant", "tool_calls": message["tool_calls"]} | (
-        {"content": ""} if "content" in message else {}
-    )
-
-
-def _has_text(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    return {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
 
 
 def _no_mask(reason: str) -> BadConversationError:
-    return BadConversationError(f"the assistant's part cannot be found under this chat template: {reason}")
+    problem = f"the assistant's part cannot be found under this chat template: {reason}"
+    return BadConversationError(problem, re.sub("message [0-9]+", "a message", problem))

@@ -1,22 +1,28 @@
-"""A conversation to text, ids and labels."""
+"""A conversation, a completion or a preference pair to text, ids and labels."""
 
-import contextlib
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
-from tokcli.chat.answers import AnswerFinder, Span
-from tokcli.chat.conversation import BadConversationError, Conversation, is_learned
-from tokcli.chat.literal import SpelledTokens, steps_for
+from tokcli.calls.encoding import TextEncoder
+from tokcli.chat.conversation import BadConversationError, Completion, Conversation, Preference, is_learned
+from tokcli.chat.layouts import Example
+from tokcli.chat.literal import SpelledTokens
+from tokcli.chat.outline import Rendered
+from tokcli.chat.renderer import Renderer
 from tokcli.chat.template import ChatTemplate, current_time, template_sources
-from tokcli.errors import UsageError, quote, warn
-from tokcli.kernels.blocks import utf8
-from tokcli.kernels.rows import IGNORED
-from tokcli.pipeline.encoding import entries
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.runtime.encoder import Encoder, warn_of_dropped
+from tokcli.chat.tokens import TokenFinder, Tokens
+from tokcli.corpus.losses import Loss, Losses
+from tokcli.errors import InputError, TokenizerError, UsageError, quote, warn
+from tokcli.kernels.blocks import pack, unpack
+
+SAYS_NOTHING = "there is nothing to learn from: the assistant says nothing"
+
+_NO_STOP = Loss(
+    "the chat template leaves out a stop token after the last answer of {}", "conversation", "--eos adds one"
+)
+_NO_EOS = Loss("no stop token ends {}, so a model would not learn to stop", "plain completion", "--eos adds one")
 
 
 @dataclass(frozen=True)
@@ -31,139 +37,137 @@ class ChatEncoding:
         return len(self.ids)
 
 
-class ChatEncoder:
-    """Threads can share it, each with an `Encoder` of its own."""
+class ChatOptions(NamedTuple):
+    """Without labels, with a generation prompt or with a message to continue, there need be nothing to learn from."""
 
-    def __init__(self, pipeline: Pipeline, template: str | None = None) -> None:
+    add_generation_prompt: bool = False
+    with_labels: bool = True
+    continue_final_message: bool = False
+    eos: bool = False  # An answer that nothing else ends gets an EOS, with a label.
+    add_special: bool = True  # Plain strings get the tokenizer's own template, such as its BOS.
+
+
+class Prepared(NamedTuple):
+    """A conversation or a completion that has its text, and is yet to be encoded."""
+
+    rendered: Rendered
+    is_plain: bool
+
+
+class ChatEncoder:
+    """Threads can share it."""
+
+    def __init__(self, encoder: TextEncoder, template: str | None = None, allow_special: Sequence[str] = ()) -> None:
+        pipeline = encoder.pipeline
         if pipeline.base:
             raise UsageError("a dictionary has no chat template; leave it out")
         if (dialect := pipeline.definition.dialect) and not dialect.finds_special_tokens:
             raise UsageError(
                 "SentencePiece finds no special tokens in a template's text; convert it to a directory first"
             )
-        self._pipeline = pipeline
-        self.sources = template_sources(pipeline, template)
+        self._pipeline, self.sources = pipeline, template_sources(pipeline, template)
         specials = [pipeline.added[id_].content for id_ in pipeline.special_ids]
-        templates = {name: ChatTemplate(source, pipeline) for name, source in self.sources.items()}
-        self._templates = {
-            name: (chosen, AnswerFinder(chosen.source, specials, chosen.tokens.get("eos_token")))
-            for name, chosen in templates.items()
+        for token in sorted(set(allow_special) - {"all", *specials}):
+            raise UsageError(f"{quote(token)} is not a special token of this tokenizer; check --allow-special")
+        self._spelled = SpelledTokens(specials, specials if "all" in allow_special else allow_special)
+        self._renderers = {
+            name: Renderer(ChatTemplate(source, pipeline), specials, self._spelled)
+            for name, source in self.sources.items()
         }
-        self._spelled = SpelledTokens(specials)
-        self._bytes = _TokenBytes(pipeline)
-        self._checked: set[str] = set()
+        self._finder = TokenFinder(encoder)
 
     def printed_date(self) -> str | None:
         """What the output depends on, if a template asks for the time."""
         return f"{current_time():%F}" if any("strftime_now" in text for text in self.sources.values()) else None
 
-    def encode(
-        self, conversation: Conversation, encoder: Encoder, *, add_generation_prompt: bool, with_labels: bool = True
-    ) -> ChatEncoding:
-        """Without labels, and with a generation prompt, there need be nothing to learn from."""
-        (template, finder), now = self._template_for(conversation), current_time()
+    def encoding(self, example: Example, options: ChatOptions, max_length: int | None = None) -> ChatEncoding:
+        """Encode one example by itself, and warn at once of what it loses."""
+        if isinstance(example.content, Preference):
+            raise InputError('this is a preference pair, which has two encodings; give it with only its "chosen"')
+        prepared, losses = self.prepare(example.content, options), Losses()
+        tokens = (max_length is None and self.encode_quickly([prepared], options)[0]) or self.encode(prepared, options)
+        for loss, count in tokens.losses:
+            losses.add(loss, count, None)
+        losses.warn()
+        text, ids, labels = tokens.text, unpack(tokens.ids).tolist(), memoryview(tokens.labels()).cast("i").tolist()
+        if max_length is None or len(ids) <= max_length:
+            return ChatEncoding(text, ids, labels)
+        if tokens.learned and tokens.learned[0][0] >= max_length:
+            warn(f"there is nothing to learn from in the conversation's first {max_length} tokens; raise --max-length")
+        return ChatEncoding(text[: tokens.text_end(max_length)], ids[:max_length], labels[:max_length])
 
-        def render(changed: Conversation, has_prompt: bool = add_generation_prompt) -> str:
-            return template.render(changed, now, add_generation_prompt=has_prompt)
-
-        text = render(conversation)
-        spans = finder.spans(conversation, text, render, add_generation_prompt) if with_labels else []
-        if with_labels and not add_generation_prompt and not (spans and _says_anything(conversation)):
-            raise BadConversationError("there is nothing to learn from: the assistant says nothing")
-        self._warn_of_left_out(conversation, text, render)
-        literals = self._spelled.positions(conversation, text, render)
-        ids, ranges = (not literals and self._by_bytes(text, spans, encoder)) or self._by_offsets(text, spans, literals)
-        labels = [IGNORED] * len(ids)
-        for start, end in ranges:
-            labels[start:end] = ids[start:end]
-        return ChatEncoding(text, ids, labels)
-
-    def _warn_of_left_out(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> None:
-        """Templates pass over what they have no place for. Each such thing is tried once, where it first occurs."""
-        for index, message in enumerate(conversation.messages):
-            key = "tool_calls" if message.get("tool_calls") else "content"
-            what = "tool calls" if key == "tool_calls" else f"messages with the role {quote(message['role'])}"
-            if (
-                what in self._checked
-                or not message.get(key)
-                or (key == "content" and message["role"] in ("user", "assistant"))
-            ):
-                continue
-            self._checked.add(what)
-            messages = list(conversation.messages)
-            messages[index] = {"content": ""} | {name: value for name, value in message.items() if name != key}
-            with contextlib.suppress(BadConversationError):
-                if render(conversation.with_messages(messages)) == text:
-                    warn(f"the chat template leaves out {what}; use a template that has a place for them")
-
-    def _template_for(self, conversation: Conversation) -> tuple[ChatTemplate, AnswerFinder]:
-        uses_tools = conversation.variables["tools"] is not None and "tool_use" in self._templates
-        return self._templates["tool_use" if uses_tools else "default"]
-
-    def _by_bytes(self, text: str, spans: list[Span], encoder: Encoder) -> tuple[list[int], list[Span]] | None:
-        """The quick way, where the tokens spell the text. It gives what `_by_offsets` gives."""
-        data = utf8(text)
-        ids, _ = encoder.encode_text(data)
-        ends = self._bytes.ends(ids, data)
-        if ends is None:
-            return None
-        edges = [0, *(edge for span in spans for edge in span)]
-        at = list(accumulate(len(text[left:right].encode()) for left, right in pairwise(edges)))
-        return ids, [
-            (bisect_right(ends, start), bisect_left(ends, end) + 1)
-            for start, end in zip(at[::2], at[1::2], strict=True)
-            if start < end
-        ]
-
-    def _by_offsets(self, text: str, spans: list[Span], literals: set[int]) -> tuple[list[int], list[Span]]:
-        """A token is labelled if any of it is in a span, so one that merges across the start is not lost."""
-        found, dropped = entries(self._literal, text, None, steps_for(self._literal, text, literals))
-        if dropped:
-            warn_of_dropped(dropped)
-        starts, ends = ([entry.offsets[side] for entry in found] for side in (0, 1))
-        ranges = [(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans if start < end]
-        return [entry.id for entry in found], ranges
-
-    @cached_property
-    def _literal(self) -> Pipeline:
-        """Its model cannot make a special token out of ordinary text."""
-        return Pipeline(self._pipeline.definition, literal_special=True)
-
-
-class _TokenBytes(dict[int, bytes]):
-    """What each id spells in the middle of a text."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-
-    def __missing__(self, id_: int) -> bytes:
-        pipeline = self._pipeline
-        if id_ in pipeline.added:
-            spelled = pipeline.added[id_].content.encode()
+    def prepare(self, content: Conversation | Completion, options: ChatOptions) -> Prepared:
+        is_open = options.add_generation_prompt or options.continue_final_message
+        if isinstance(content, Completion):
+            text, says_anything = content.prompt + content.completion, bool(content.completion.strip())
+            spans = [(len(content.prompt), len(text))] * options.with_labels
+            rendered = Rendered(text, spans, self._spelled.all_places(text), bool(spans) and not is_open, ())
         else:
-            spelled = pipeline.decoder.spell(pipeline.tokens[id_], False, False)
-        self[id_] = spelled
-        return spelled
+            renderer, says_anything = self._renderer_for(content), _says_anything(content)
+            rendered = renderer.render(
+                content, has_prompt=options.add_generation_prompt, with_labels=options.with_labels
+            )
+            rendered = renderer.continued(content, rendered) if options.continue_final_message else rendered
+        if options.with_labels and not is_open and not (rendered.spans and says_anything):
+            raise BadConversationError(SAYS_NOTHING)
+        return Prepared(rendered, isinstance(content, Completion))
 
-    def ends(self, ids: list[int], data: bytes) -> list[int] | None:
-        """Where each token ends in the data. After an added token, the tokenizer may have put in a space."""
-        pieces = list(map(self.__getitem__, ids))
-        if b"".join(pieces) != data:
-            added = [at for at, id_ in enumerate(ids) if id_ in self._pipeline.added]
-            done = 0
-            for start, stop in zip((0, *(at + 1 for at in added)), (*(at + 1 for at in added), len(ids)), strict=True):
-                run = b"".join(pieces[start:stop])
-                if not data.startswith(run, done) and pieces[start].startswith(b" "):
-                    pieces[start], run = pieces[start][1:], run[1:]
-                if not data.startswith(run, done) or not all(pieces[start:stop]):
-                    return None
-                done += len(run)
-            if done < len(data):
-                return None
-        return list(accumulate(map(len, pieces)))
+    def encode_quickly(self, prepared: Sequence[Prepared], options: ChatOptions) -> list[Tokens | None]:
+        """Encode many at once, with no offsets. None is for one that is left to `encode`."""
+        found = self._finder.by_special_tokens([one.rendered for one in prepared])
+        return [tokens and self._finished(tokens, one, options) for tokens, one in zip(found, prepared, strict=True)]
+
+    def encode(self, prepared: Prepared, options: ChatOptions) -> Tokens:
+        return self._finished(self._finder.by_offsets(prepared.rendered), prepared, options)
+
+    def pair_row(self, pair: Preference, options: ChatOptions) -> tuple[dict[str, Any], list[tuple[Loss, int]]]:
+        """Return a pair's columns, and its losses. A side runs from the end of the prompt to its last label.
+
+        TRL's DPOTrainer encodes the texts again, so they leave out what the tokenizer puts in by itself.
+        """
+        options = options._replace(with_labels=True)
+        chosen, rejected = (self.encode(self.prepare(side, options), options) for side in pair)
+        if options.add_generation_prompt or not (chosen.learned and rejected.learned):
+            raise BadConversationError(SAYS_NOTHING)
+        shared = len(commonprefix((chosen.ids, rejected.ids))) // 4
+        size = min(shared, chosen.learned[0][0], rejected.learned[0][0])
+        before = self._pipeline.template.around(True)[0]
+        start = chosen.text_end(len(before)) if chosen.ids.startswith(pack(before)) else 0
+        row: dict[str, Any] = {"prompt_ids": unpack(chosen.ids)[:size].tolist()}
+        texts = {"prompt": chosen.text[start : chosen.text_end(size)]}
+        for name, side in (("chosen", chosen), ("rejected", rejected)):
+            end = side.learned[-1][1]
+            row[f"{name}_ids"] = unpack(side.ids)[size:end].tolist()
+            texts[name] = side.text[side.text_end(size) : side.text_end(end)]
+        losses = dict(chosen.losses)  # What the prompt loses is in both sides, and is counted once.
+        return row | texts, list((losses | {loss: max(n, losses.get(loss, 0)) for loss, n in rejected.losses}).items())
+
+    def _renderer_for(self, conversation: Conversation) -> Renderer:
+        if conversation.variables["tools"] is not None and "tool_use" in self._renderers:
+            return self._renderers["tool_use"]
+        if "default" not in self._renderers:
+            raise TokenizerError(
+                "this tokenizer has no chat template; name an instruction-tuned model, or --chat-template"
+            )
+        return self._renderers["default"]
+
+    def _finished(self, tokens: Tokens, prepared: Prepared, options: ChatOptions) -> Tokens:
+        if prepared.is_plain:  # The strings may spell the tokenizer's BOS and EOS already.
+            before, after = self._pipeline.template.around(options.add_special)
+            tokens = tokens if tokens.ids.startswith(pack(before)) else tokens.with_start(before)
+            tokens = tokens if tokens.ids.endswith(pack(after)) else tokens.with_ending(after)
+        if not (prepared.rendered.lacks_stop and tokens.learned):
+            return tokens
+        if (last := unpack(tokens.ids)[-1]) in self._pipeline.special_ids and last != self._pipeline.model.unk_id:
+            return tokens
+        if options.eos:
+            return tokens.with_ending([self._pipeline.required_role("eos", "--eos")])
+        return tokens._replace(losses=[*tokens.losses, (_NO_EOS if prepared.is_plain else _NO_STOP, 1)])
 
 
 def _says_anything(conversation: Conversation) -> bool:
-    answers = filter(is_learned, conversation.messages)
-    said = (message.get(key) for message in answers for key in ("content", "reasoning_content", "tool_calls"))
-    return any(value.strip() if isinstance(value, str) else value for value in said)
+    for message in filter(is_learned, conversation.messages):
+        for value in map(message.get, ("content", "reasoning_content", "tool_calls")):
+            if value.strip() if isinstance(value, str) else value:
+                return True
+    return False

@@ -1,36 +1,62 @@
 """Special tokens that are spelled inside a message stay text, and the template's own stay tokens."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from tokcli.chat.conversation import BadConversationError, Conversation
 from tokcli.chat.marks import Marks
-from tokcli.pipeline.added_tokens import AddedToken, FindTokens
-from tokcli.pipeline.piece import Piece
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.steps import Step
+
+# A template looks these up, and never prints them. A special token such as mBART's tr_TR may begin with their ends.
+_STRUCTURE = ("role", "type", "id", "tool_call_id")
 
 
 class SpelledTokens:
-    def __init__(self, special_tokens: list[str]) -> None:
+    def __init__(self, special_tokens: Collection[str], allowed: Collection[str] = ()) -> None:
+        """A message may spell the `allowed` tokens."""
+        literal = [token for token in special_tokens if token not in allowed]
         # The start of one, at the end of a text, could be completed by the text that is printed next.
-        self._starts = {token[:size] for token in special_tokens for size in range(1, len(token))}
-        self._initials = {token[0] for token in special_tokens}
-        self._longest = max(map(len, special_tokens), default=0)
-        self._whole = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
+        self._starts = {token[:size] for token in literal for size in range(1, len(token))}
+        self._initials = {token[0] for token in literal}
+        self._longest = max(map(len, literal), default=0)
+        self._any, self._literal, self._allowed = map(_any_of, (special_tokens, literal, allowed))
+        self.allows_any = bool(allowed)
 
-    def positions(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> set[int]:
-        """Where, in the rendered text, such a token starts inside something that the conversation supplied."""
+    def all_places(self, text: str) -> list[int]:
+        return [match.start() for match in self._any.finditer(text)]
+
+    def allowed_places(self, text: str) -> list[int]:
+        return [match.start() for match in self._allowed.finditer(text)]
+
+    def count(self, text: str) -> int:
+        """Count the tokens that would stay text, if a message were to say this."""
+        return len(self._literal.findall(text)) if any(map(text.__contains__, self._initials)) else 0
+
+    def places(
+        self, conversation: Conversation, text: str, render: Callable[[Conversation], str]
+    ) -> tuple[list[int], int]:
+        """Return where the rendered text has special tokens, and how many more it only spells."""
+        literals, places, at = self._literal_places(conversation, text, render), [], 0
+        while match := self._any.search(text, at):
+            is_literal = match.start() in literals
+            places += [] if is_literal else [match.start()]
+            at = match.start() + 1 if is_literal else match.end()
+        return places, len(literals)
+
+    def _literal_places(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> set[int]:
+        """Find where such a token starts inside something that the conversation supplied."""
         marks, count = Marks(text), 0
 
-        def marked(value: Any) -> Any:
+        def marked(value: Any, *, is_text: bool = True) -> Any:
             nonlocal count
             if isinstance(value, dict):
-                return {marked(key): marked(item) for key, item in value.items()}
+                return {
+                    marked(key, is_text=False): marked(item, is_text=key not in _STRUCTURE)
+                    for key, item in value.items()
+                }
             if isinstance(value, list):
-                return list(map(marked, value))
-            for at in reversed(self._find(value) if isinstance(value, str) else []):
+                return type(value)(map(marked, value))
+            for at in reversed(self._find(value, is_text) if isinstance(value, str) else []):
                 value, count = value[:at] + marks.mark() + value[at:], count + 1
             return value
 
@@ -40,31 +66,22 @@ class SpelledTokens:
         shielded = Conversation(marked(conversation.messages), variables)
         found = marks.find(render(shielded)) if count else []
         if found is None:
-            raise BadConversationError("a message spells a special token, and the chat template acts on it")
-        return {position for _, position in found if self._whole.match(text, position)}
+            raise BadConversationError(
+                "a message spells a special token, and the chat template acts on it, which needs --allow-special"
+            )
+        return {position for _, position in found if self._literal.match(text, position)}
 
-    def _find(self, value: str) -> list[int]:
+    def _find(self, value: str, with_unfinished: bool) -> list[int]:
         if not any(map(value.__contains__, self._initials)):
             return []
         found, at = [], 0
-        while match := self._whole.search(value, at):
+        while match := self._literal.search(value, at):
             found.append(match.start())
             at = match.start() + 1
-        end = len(value.rstrip())
+        end = len(value.rstrip()) * with_unfinished
         found += [start for start in range(max(end - self._longest, 0), end) if value[start:end] in self._starts]
         return sorted(set(found))
 
 
-class _FindOwnTokens(FindTokens):
-    def __init__(self, step: FindTokens, text: str, positions: Collection[int]) -> None:
-        self.tokens, self._regex = step.tokens, step._regex
-        self._text, self._positions = text, positions
-
-    def stays_text(self, token: AddedToken, piece: Piece, start: int, end: int) -> bool:
-        """So does what only the normalizer has made a token of, such as one in full-width letters."""
-        at = self._text.find(token.content, *piece.source(start, end))
-        return at < 0 or at in self._positions
-
-
-def steps_for(pipeline: Pipeline, text: str, positions: Collection[int]) -> list[Step]:
-    return [_FindOwnTokens(step, text, positions) if isinstance(step, FindTokens) else step for step in pipeline.steps]
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

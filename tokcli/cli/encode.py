@@ -23,7 +23,8 @@ class Encode(EncodeOptions):
         "tokcli encode web/ --format npy --eos --shard-tokens 100000000 -o shards/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
         "tokcli encode web/ --format bin --eos --ray auto --resume -o shards/",
-        "tokcli encode book.txt --count",
+        "tokcli encode docs/ --chunk 512 --overlap 64 -o chunks.parquet",
+        "tokcli encode src/ --count --per-file --gitignore",
     )
 
     def run(self) -> None:
@@ -47,7 +48,11 @@ def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:
     size, files = summary.bytes if noun == "document" else None, summary.files
     line = f"Encoded {plural(summary.documents, noun)} " + ("" if size is None else f"({byte_size(size)}) ")
     line += f"to {plural(summary.tokens, 'token')}"
-    if summary.tokens and settings.max_length is None and size is not None:
+    if settings.pack and summary.rows:
+        line += f" in {plural(summary.rows, 'row')}, {summary.tokens / summary.rows / settings.pack:.1%} full,"
+    elif summary.rows != summary.documents:
+        line += f" in {plural(summary.rows, 'chunk' if settings.chunk else 'row')},"
+    elif summary.tokens and not (settings.max_length or settings.min_length) and size is not None:
         line += f", {size / summary.tokens:.2f} bytes per token,"
     line += f" in {console.seconds()}"
     if files:

@@ -6,6 +6,7 @@ from tokcli.cli.options import option
 from tokcli.cli.shared_options import Distributes, ReadsText, SetsRoles, SyncsOutput, UsesTokenizer
 from tokcli.dataset.formats import FORMATS, WIDTHS
 from tokcli.storage.checksums import CHECKSUM_KEYS
+from tokcli.tasks.lengths import OVERFLOWS
 
 _OUTPUT, _SHARDS, _SPECIAL, _LENGTH = "Output", "Shards", "Special tokens", "Length and dropout"
 _CHAT, _PAIRS = "Chat", "Translation pairs"
@@ -23,7 +24,11 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
         "--dtype", choices=tuple(WIDTHS), group=_OUTPUT, help="For binary formats. Default: uint16 if every id fits."
     )
     count: bool = option("--count", kind=bool, group=_OUTPUT, help="Print only the number of tokens.")
-    offsets: bool = option("--offsets", kind=bool, group=_OUTPUT, help="Write jsonl with tokens and offsets.")
+    per_file: bool = option("--per-file", kind=bool, group=_OUTPUT, help="With --count, a line for each file, like wc.")
+    offsets: bool = option("--offsets", kind=bool, group=_OUTPUT, help="Write jsonl with tokens, offsets and word ids.")
+    keep: Sequence[str] = option(
+        "--keep", repeatable=True, metavar="FIELD", group=_OUTPUT, help="Copy this field into each row."
+    )
     shard_tokens: int | None = option(
         "--shard-tokens", kind=int, metavar="N", group=_SHARDS, help="Start a new file every N tokens."
     )
@@ -45,7 +50,22 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     max_length: int | None = option(
         "--max-length", kind=int, metavar="N", group=_LENGTH, help="Cut each document to N tokens; drop longer pairs."
     )
+    min_length: int | None = option(
+        "--min-length", kind=int, metavar="N", group=_LENGTH, help="Drop documents and pairs with fewer tokens of text."
+    )
+    overflow: str | None = option(
+        "--overflow", choices=OVERFLOWS, group=_LENGTH, help="For longer documents. Default: cut; with --pack, split."
+    )
     pad: bool = option("--pad", kind=bool, group=_LENGTH, help="Pad each document to --max-length.")
+    pack: int | None = option(
+        "--pack", kind=int, metavar="N", group=_LENGTH, help="Put whole documents into rows of at most N tokens."
+    )
+    chunk: int | None = option(
+        "--chunk", kind=int, metavar="N", group=_LENGTH, help="Cut the text into chunks of at most N tokens."
+    )
+    overlap: int = option(
+        "--overlap", kind=int, default=0, metavar="K", group=_LENGTH, help="A chunk repeats up to K tokens of the last."
+    )
     dropout: float | None = option(
         "--dropout", kind=float, metavar="P", group=_LENGTH, help="Skip each BPE merge with probability P."
     )
@@ -60,6 +80,9 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     add_generation_prompt: bool = option(
         "--add-generation-prompt", kind=bool, group=_CHAT, help="End with the start of the assistant's turn."
     )
+    allow_special: Sequence[str] = option(
+        "--allow-special", repeatable=True, metavar="TOKEN", group=_CHAT, help="A message may spell this token, or all."
+    )
     target: Sequence[str] = option(
         "--target", repeatable=True, metavar="FILE", group=_PAIRS, help="The other side, line by line."
     )
@@ -73,6 +96,3 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
         "--target-dictionary", metavar="FILE", group=_PAIRS, help="Default: the same as --dictionary."
     )
     target_lang: str | None = option("--target-lang", metavar="CODE", group=_PAIRS, help="The targets' language.")
-    min_length: int | None = option(
-        "--min-length", kind=int, metavar="N", group=_PAIRS, help="Drop pairs with a side of fewer tokens of text."
-    )

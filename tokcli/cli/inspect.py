@@ -23,6 +23,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         "tokcli inspect openai-community/gpt2",
         'tokcli inspect mine.json other.json --text "Hello, 世界" --explain',
         "tokcli inspect --corpus en.txt --corpus fr.txt --sweep --html report.html",
+        "tokcli inspect Qwen/Qwen2.5-7B-Instruct --corpus chats.jsonl --chat",
         "tokcli inspect --corpus held-out.txt --check 'bytes_per_token>=3.5'",
     )
 
@@ -43,7 +44,9 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         "--text", repeatable=True, metavar="STR", group=_TEXT, help="Show its tokens; for a chat record, the loss mask."
     )
     explain: bool = option("--explain", kind=bool, group=_TEXT, help="Show each stage, and each merge.")
-    chat: bool = option("--chat", kind=bool, group=_TEXT, help="Take plain text as a user's message.")
+    chat: bool = option(
+        "--chat", kind=bool, group=_TEXT, help="The corpus is conversations, or the text is a user's message."
+    )
     chat_template: str | None = option(
         "--chat-template", metavar="FILE", group=_TEXT, help="In place of the model's own."
     )

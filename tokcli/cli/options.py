@@ -12,7 +12,7 @@ Settings = TypeVar("Settings")
 MACHINES = "Many machines"
 _SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
-_FOR_REPEATED_FIELD = "a document is one field until there is a --template, so join them in the file"
+_FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
 
 
 class Option(NamedTuple):
@@ -74,7 +74,7 @@ class Command:
         """Make a job's settings of the options that have its fields' names, and of `others`."""
         names = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
         values = {name: value for name, value in vars(self).items() if name in names}
-        for name in values.keys() & {"separator", "delimiter"}:
+        for name in values.keys() & {"separator", "delimiter", "template"}:
             values[name] = values[name] and re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], values[name])
         return kind(**values | others)
 

@@ -15,6 +15,7 @@ class ChoosesDocuments(Command):
         group="Input",
         help="Read only these files of a directory or archive.",
     )
+    gitignore: bool = option("--gitignore", kind=bool, group="Input", help="Leave out the files that Git ignores.")
     input_format: str | None = option(
         "--input-format",
         choices=INPUT_FORMATS,
@@ -30,6 +31,9 @@ class ChoosesDocuments(Command):
         metavar="NAME",
         group="Input",
         help="A name, a dotted path or a column number. Default: text.",
+    )
+    template: str | None = option(
+        "--template", metavar="STR", group="Input", help=r"A document of several fields: '{question}\n{answer}'."
     )
     header: str | None = option(
         "--header",

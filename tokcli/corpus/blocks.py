@@ -1,6 +1,6 @@
 """Blocks, which are the unit of work in every job, and the places that they are read from."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +18,7 @@ class Origin(NamedTuple):
     first: int = 0  # the index of its first document in the block
     noun: str = "line"
     lines_before: Callable[[], int] = int
+    kept: Sequence[tuple[bytes, ...]] = ()  # for each document, the JSON of the fields that go with it
 
 
 class ParsedBlock(NamedTuple):
@@ -35,6 +36,18 @@ class ParsedBlock(NamedTuple):
     def locate(self, document: int) -> Location:
         origin = self.origins[bisect_right(self.origins, document, key=attrgetter("first")) - 1]
         return Location(origin.name, origin.lines[document - origin.first], origin.noun, origin.lines_before)
+
+    def kept_values(self) -> list[tuple[bytes, ...]]:
+        return [values for origin in self.origins for values in origin.kept]
+
+    def of_pieces(self, pieces: Documents, owners: Sequence[int]) -> "ParsedBlock":
+        """Return a block of pieces of these documents, each at the place of its owner. The owners are in order."""
+        firsts = [*(bisect_left(owners, origin.first) for origin in self.origins), len(owners)]
+        origins = [
+            origin._replace(lines=[origin.lines[owner - origin.first] for owner in owners[first:stop]], first=first)
+            for origin, first, stop in zip(self.origins, firsts, firsts[1:], strict=False)
+        ]
+        return ParsedBlock(pieces, origins, 0, Losses())
 
 
 class RawBlock(NamedTuple):

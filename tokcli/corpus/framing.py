@@ -47,10 +47,20 @@ def too_large(name: str, line: int, offset: int) -> InputError:
     )
 
 
-def with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Where the first 64 KiB hold no LF, a lone CR ends a line too; it becomes an LF."""
-    head, chunks = peek(chunks, lambda head: b"\n" in head or len(head) >= LINE_END_SAMPLE)
-    if b"\n" in head[:LINE_END_SAMPLE]:
+def with_line_feeds(chunks: Iterator[bytes], *, is_table: bool = False) -> Iterator[bytes]:
+    """Where the first 64 KiB hold no LF, a lone CR ends a line too; it becomes an LF.
+
+    A table whose rows end with CR may have LF in its quoted cells, as Excel for Mac writes it. Those do not count.
+    """
+
+    def has_line_feed(head: bytes) -> bool:
+        sample = head[:LINE_END_SAMPLE]
+        if is_table and b"\r" in (unquoted := b"".join(sample.split(b'"')[::2])):
+            return b"\n" in unquoted
+        return b"\n" in sample
+
+    head, chunks = peek(chunks, lambda head: has_line_feed(head) or len(head) >= LINE_END_SAMPLE)
+    if has_line_feed(head):
         yield from chunks
         return
     after_cr = False

@@ -34,20 +34,27 @@ def open_sources(
     paths: Sequence[str], globs: Sequence[str], options: ReadOptions, *, takes_counts: bool = False
 ) -> list[Source]:
     """List a corpus, and refuse what can be found wrong before any of it is read."""
-    sources = open_paths(paths, globs, takes_binary=options.takes_binary, takes_counts=takes_counts)
+    if options.gitignore and not any(map(files.is_directory, paths)):
+        raise UsageError("--gitignore narrows a directory, and no input is one; name the directory")
+    sources = open_paths(paths, globs, options, takes_binary=options.takes_binary, takes_counts=takes_counts)
     check_formats(sources, options)
     return sources
 
 
 def open_paths(
-    paths: Sequence[str], globs: Sequence[str] = (), *, takes_binary: bool = False, takes_counts: bool = False
+    paths: Sequence[str],
+    globs: Sequence[str] = (),
+    options: ReadOptions | None = None,
+    *,
+    takes_binary: bool = False,
+    takes_counts: bool = False,
 ) -> list[Source]:
     if globs and not any(map(has_members, paths)):
         raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
     sources = []
     for number, path in enumerate(paths):
         if path != STDIN and files.is_directory(path):
-            sources += _directory(path, number, globs, takes_binary, takes_counts)
+            sources += _directory(path, number, globs, options or ReadOptions(), takes_binary, takes_counts)
         else:
             source = Source.of_file(path, number)
             sources.append(source._replace(globs=globs) if globs else source)
@@ -73,6 +80,8 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
         )
     if options.target_field and (plain := formats.get("text") or formats.get("raw")):
         raise pair_needs_records(plain.name)
+    if options.other_fields and (plain := formats.get("text") or formats.get("raw")) and not plain.holds_counts():
+        raise fields_need_records(plain.name, options)
     if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
         raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
     if (options.header is not None or options.delimiter) and not formats.keys() & {"csv", "tsv"}:
@@ -84,11 +93,17 @@ def pair_needs_records(name: str) -> UsageError:
     return UsageError(f"a pair of fields needs records, and {name} is plain text; give its input format")
 
 
+def fields_need_records(name: str, options: ReadOptions) -> UsageError:
+    flag = "--keep" if options.keep else "--template"
+    return UsageError(f"{flag} needs records, and {name} is read as plain text; add --input-format jsonl, csv or tsv")
+
+
 def _directory(
-    directory: str, number: int, globs: Sequence[str], takes_binary: bool, takes_counts: bool
+    directory: str, number: int, globs: Sequence[str], options: ReadOptions, takes_binary: bool, takes_counts: bool
 ) -> list[Source]:
     with reporting(directory):
-        is_regular = {entry.path: entry.is_file() for entry in files_under(directory, globs)}
+        found = files_under(directory, globs, honours_gitignore=options.gitignore)
+        is_regular = {entry.path: entry.is_file() for entry in found}
         ours = own_files(is_regular, with_shards=not takes_binary)
     sources, skipped = [], Skipped()
     paths = [path for path in is_regular if path not in ours]
@@ -107,8 +122,9 @@ def _directory(
     skipped.warn()
     if not sources:
         remedy = " that match; check --glob" if globs else "; check the path"
+        remedy += " and its .gitignore" * options.gitignore
         raise InputError(f"{directory} holds no text files{remedy}")
-    return _without_descriptions(directory, sources)
+    return sources if options.records_as_text else _without_descriptions(directory, sources)
 
 
 class Skipped:

@@ -24,6 +24,19 @@ class Loss(NamedTuple):
     message: str
     noun: str
     remedy: str = ""
+    second_noun: str = ""  # The remedy then has {} for a second figure, such as the rows that lost the tokens.
+
+    @property
+    def second(self) -> "Loss":
+        """The second figure is counted under this key, which gives no warning of its own."""
+        return Loss("", self.second_noun, self.message)
+
+
+DROPPED = Loss(
+    "{} dropped, as in HF",
+    "character",
+    "the vocabulary has no token for them and no unknown token; use a tokenizer that covers this text",
+)
 
 
 class Losses:
@@ -36,7 +49,9 @@ class Losses:
     def __bool__(self) -> bool:
         return bool(self.counts)
 
-    def add(self, loss: Loss, count: int, place: Location | str | None) -> None:
+    def add(self, loss: Loss, count: int, place: Location | str | None, second_count: int = 0) -> None:
+        if second_count:
+            self.add(loss.second, second_count, None)
         if count:
             self.counts[loss] = self.counts.get(loss, 0) + count
             if place is not None:
@@ -52,8 +67,12 @@ class Losses:
 
     def message(self, loss: Loss) -> str:
         place = f", first at {self.first[loss]}" if loss in self.first else ""
-        return loss.message.format(plural(self.counts[loss], loss.noun)) + place + (loss.remedy and f"; {loss.remedy}")
+        remedy = loss.remedy
+        if loss.second_noun:
+            remedy = remedy.format(plural(self.counts[loss.second], loss.second_noun))
+        return loss.message.format(plural(self.counts[loss], loss.noun)) + place + (remedy and f"; {remedy}")
 
-    def warn(self, *, but: tuple[Loss, ...] = ()) -> None:
+    def warn(self, *, but: tuple[Loss, ...] = (), prefix: str = "") -> None:
         for loss in sorted(self.counts.keys() - but):
-            warn(self.message(loss))
+            if loss.message:
+                warn(prefix + self.message(loss))

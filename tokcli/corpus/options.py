@@ -13,20 +13,21 @@ INPUT_FORMATS = ("text", *RECORD_FORMATS, "raw")
 UNITS = ("line", "paragraph", "file")
 ERROR_POLICIES = ("strict", "replace", "skip", "bytes")
 DEFAULT_FIELD = "text"
-# A record that is a conversation has its messages in one of the first three.
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+SIDES = ("chosen", "rejected")
+BOTH_SIDES = ",".join(SIDES)  # As a field, it takes the preference pair of a record that has messages too.
+# A record that is a conversation has one of these, and may have any of the others.
+LEADING_FIELDS = (*MESSAGE_FIELDS, "instruction", "prompt", "chosen")
 CONVERSATION_FIELDS = (
-    "messages",
-    "conversations",
-    "conversation",
-    "system",
-    "tools",
-    "documents",
-    "chat_template_kwargs",
+    *LEADING_FIELDS,
+    *("input", "context", "output", "response", "history", "question", "completion", "rejected", "label"),
+    *("system", "tools", "functions", "documents", "chat_template_kwargs"),
 )
 BLOCK_SIZE = 1 << 19
 # Saved batch positions and the result of --max-words count blocks of this size, so it can never change.
 COUNTED_BLOCK_SIZE = 1 << 20
 
+_NEWER_OPTIONS = ("delimiter", "template", "keep", "other_paths", "gitignore", "records_as_text")
 _FORMAT_OF_SUFFIX = (
     {f".{name}": name for name in RECORD_FORMATS} | COLUMNAR_SUFFIXES | {".ndjson": "jsonl", ".tab": "tsv"}
 )
@@ -47,11 +48,18 @@ class ReadOptions:
     target_field: str | None = None  # each record then gives two documents: its field, and this one
     whole_records: bool = False  # each record's document is its JSON, or that of its field if one is named
     delimiter: str | None = None  # of a table; None leaves it to the first lines
+    template: str | None = None  # in place of a field, it makes the document of several
+    keep: tuple[str, ...] = ()  # the fields whose values go with each document
+    other_paths: tuple[str, ...] = ()  # where a reader has put `other_fields` in its records, if under other names
+    gitignore: bool = False
+    records_as_text: bool = False  # a suffix such as .json says nothing, as in a source tree
 
     @classmethod
     def chosen(cls, *, unit: str | None, default_unit: str = "line", **options: Any) -> "ReadOptions":
         if unit and options.get("separator") is not None:
             raise UsageError("--unit and --separator both say what a document is; give one")
+        if options.get("template") is not None and options.get("field") is not None:
+            raise UsageError("--field and --template both say what a document is; give one")
         return cls(unit=unit or default_unit, **options)
 
     def __post_init__(self) -> None:
@@ -61,6 +69,10 @@ class ReadOptions:
         require_choice("error policy", self.errors, ERROR_POLICIES)
         if "" in (self.separator, self.field, self.target_field):
             raise UsageError("--separator and --field cannot be empty; give some text")
+        if self.template is not None and not isinstance(self.template, str):
+            raise UsageError(f"--template cannot be {quote(self.template)}; give a string")
+        if "" in self.other_fields:
+            raise UsageError("--keep cannot be empty; name a field")
         if self.delimiter is not None and not re.fullmatch(r"[!#-~\t]", self.delimiter):
             raise UsageError(f"--delimiter cannot be {quote(self.delimiter)}; give one ASCII character, such as ';'")
         if self.encoding is None:
@@ -76,11 +88,12 @@ class ReadOptions:
         return replace(self, block_size=size)
 
     def format_of(self, suffix: str) -> str:
-        return self.input_format or _FORMAT_OF_SUFFIX.get(suffix, "jsonl" if self.whole_records else "text")
+        known = COLUMNAR_SUFFIXES if self.records_as_text else _FORMAT_OF_SUFFIX
+        return self.input_format or known.get(suffix, "jsonl" if self.whole_records else "text")
 
     def described(self) -> dict[str, Any]:
         """Return the options as manifests and batch positions store them. One that is newer appears only if set."""
-        return {name: value for name, value in asdict(self).items() if name != "delimiter" or value}
+        return {name: value for name, value in asdict(self).items() if name not in _NEWER_OPTIONS or value}
 
     @property
     def takes_binary(self) -> bool:
@@ -90,7 +103,25 @@ class ReadOptions:
 
     @property
     def fields(self) -> tuple[str | None, ...]:
-        return (self.field,) if self.target_field is None else (self.field, self.target_field)
+        """The field of each document that a record gives. A template is known by the first that it names."""
+        first = self.field if self.template is None else self.other_fields[0]
+        if self.whole_records and first == BOTH_SIDES:
+            return SIDES[:1]
+        return (first,) if self.target_field is None else (first, self.target_field)
+
+    @property
+    def other_fields(self) -> tuple[str, ...]:
+        """The fields that the template names, and then those that are kept."""
+        if self.template is None:
+            return self.keep
+        from tokcli.corpus.templates import parse_template
+
+        return parse_template(self.template).fields + self.keep
+
+    @property
+    def is_one_field(self) -> bool:
+        """Whether all that is wanted of a record is one string, which the kernels can find."""
+        return not (self.whole_records or self.target_field or self.template or self.keep)
 
     @property
     def reads_whole_files(self) -> bool:
@@ -104,6 +135,7 @@ class ReadingOptions(TypedDict, total=False):
     unit: str
     separator: str
     field: str | int
+    template: str
     header: bool
     delimiter: str
     encoding: str

@@ -17,7 +17,8 @@ from tokcli.keywords import respelled
 def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
     """For the files of the sources, and for those of the targets."""
     source = replace(options, target_field=None)
-    return source, replace(source, field=options.target_field or options.field)
+    template = None if options.target_field else options.template
+    return source, replace(source, field=options.target_field or options.field, template=template, keep=())
 
 
 def open_pairs(
@@ -48,13 +49,16 @@ def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator
         kept, losses = [], Losses()
         for side in sides:
             losses.update(side.take_losses())
-        for pair in zip(sides[0].lines[:count], *(side.take(count) for side in sides), strict=True):
-            if options.errors != "skip" or (is_utf8(pair[1]) and is_utf8(pair[2])):
+        values = sides[0].kept[:count] or [()] * count
+        for pair in zip(sides[0].lines[:count], sides[0].take(count), sides[1].take(count), values, strict=True):
+            if options.errors != "skip" or all(map(is_utf8, (pair[1], pair[2], *pair[3]))):
                 kept.append(pair)
             else:
                 losses.add(Loss("skipped {}", "bad pair"), 1, Location(source.name, pair[0]))
-        documents = Documents.of([text for pair in kept for text in pair[1:]])
+        documents = Documents.of([text for pair in kept for text in pair[1:3]])
         origin = Origin(source.name, [pair[0] for pair in kept for _ in sides], source.input)
+        if options.keep:
+            origin = origin._replace(kept=[pair[3] for pair in kept for _ in sides])
         yield ParsedBlock(documents, (origin,), len(documents.data) + 2 * count, losses)
     if any(side.texts for side in sides):
         first, second = (plural(side.count_all(), "line" if side.is_by_line else "document") for side in sides)
@@ -70,6 +74,7 @@ class _Side:
         self._blocks = Reader(replace(options, errors="bytes") if self._skips else options).blocks(source)
         self.texts: list[bytes] = []
         self.lines: list[int] = []
+        self.kept: list[tuple[bytes, ...]] = []
         self._losses = Losses()
         self._taken = 0
 
@@ -77,7 +82,10 @@ class _Side:
         while not self.texts and (block := self._next_block()):
             self.texts = list(block.documents.texts())
             self.lines = [line for origin in block.origins for line in origin.lines]
-            self._losses.update(Losses() if self._skips else block.losses)
+            self.kept = block.kept_values()
+            for loss, count in block.losses.counts.items():
+                if not (self._skips and loss.noun == "bad byte"):  # their pairs are counted as skipped
+                    self._losses.add(loss, count, block.losses.first.get(loss))
         return len(self.texts)
 
     def _next_block(self) -> ParsedBlock | None:
@@ -89,7 +97,7 @@ class _Side:
 
     def take(self, count: int) -> list[bytes]:
         taken = self.texts[:count]
-        del self.texts[:count], self.lines[:count]
+        del self.texts[:count], self.lines[:count], self.kept[:count]
         self._taken += count
         return taken
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokcli.corpus.blocks import Block, Place, RawBlock, Stream
 from tokcli.corpus.framing import LINE_END, NO_DELIMITER, Delimiter, FindBoundary, blocks, no_boundary, with_line_feeds
-from tokcli.corpus.listing import pair_needs_records
+from tokcli.corpus.listing import fields_need_records, pair_needs_records
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
 from tokcli.corpus.readers.json_lines import has_json_lines, looks_like_json_lines, parse_json_lines
@@ -89,7 +89,7 @@ class Reader:
             self._warn_if_records(source, head)
         if self._has_lines(kind):
             offset, chunks = drop_bom(chunks)
-            chunks = with_line_feeds(chunks)
+            chunks = with_line_feeds(chunks, is_table=kind in ("csv", "tsv"))
         layout = self._layout(source, kind, offset)
         if kind in ("csv", "tsv"):
             from tokcli.corpus.readers.tables import table_blocks
@@ -141,6 +141,8 @@ class Reader:
             return _Layout(blank, LINE_END, no_boundary)
         if options.target_field:
             raise pair_needs_records(source.name)
+        if options.other_fields:
+            raise fields_need_records(source.name, options)
         delimiter, errors = delimiter_of(options, is_raw=is_raw), options.errors
         if delimiter is NO_DELIMITER:
             return _Layout(
@@ -168,7 +170,8 @@ class Reader:
             )
 
     def _warn_if_records(self, source: Source, head: bytes) -> None:
-        if not self._options.input_format and source.suffix != ".txt" and looks_like_json_lines(head):
+        is_chosen = self._options.input_format or self._options.records_as_text
+        if not is_chosen and source.suffix != ".txt" and looks_like_json_lines(head):
             warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
 
 

@@ -69,7 +69,7 @@ class _PlainTexts:
         self._options, self._terminator_size = options, 0 if keep_lf else 1
         self._is_by_line = options.unit == "line"
         self._applies = options.unit != "paragraph" and not (options.separator or options.encoding)
-        self._applies &= not options.target_field
+        self._applies &= not (options.target_field or options.other_fields)
         self._texts: list[bytes] = []
         self._origins: list[Origin] = []
         self.size = self._documents = 0

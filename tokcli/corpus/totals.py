@@ -10,16 +10,17 @@ from tokcli.kernels.blocks import unpack
 
 
 class Totals:
-    __slots__ = ("by_input", "bytes_read", "losses")
+    __slots__ = ("by_input", "bytes_read", "losses", "rows")
 
     def __init__(self, bytes_read: int = 0) -> None:
         self.by_input: dict[int, list[int]] = {}  # each named input's documents, bytes of text and tokens
         self.bytes_read = bytes_read
         self.losses = Losses()
+        self.rows = 0  # A document may give several rows, and a row may hold several documents.
 
     @classmethod
     def of(cls, block: ParsedBlock, token_ends: bytes = b"", kept: Sequence[int] | None = None) -> "Totals":
-        """`token_ends` are those of the block's rows. Where some were left out, `kept` has each row's document."""
+        """`token_ends` are those of the block's rows. Unless each document gave one, `kept` has each row's document."""
         totals, documents, origins = cls(block.bytes_read), block.documents, block.origins
         totals.losses.update(block.losses)
         byte_ends, row_ends, start = unpack(documents.ends), unpack(token_ends), 0
@@ -29,7 +30,8 @@ class Totals:
             stop = following.first if following else documents.size
             first, last = (start, stop) if kept is None else (bisect_left(kept, start), bisect_left(kept, stop))
             size = _between(byte_ends, start, stop) - (stop - start) * documents.terminator_size
-            totals.count(origin.input, last - first - documents.continues, size, _between(row_ends, first, last))
+            count = last - first if kept is None else len(set(kept[first:last]))
+            totals.count(origin.input, count - documents.continues, size, _between(row_ends, first, last))
             start = stop
         return totals
 
@@ -58,17 +60,19 @@ class Totals:
         for input_, figures in later.by_input.items():
             self.count(input_, *figures)
         self.bytes_read += later.bytes_read
+        self.rows += later.rows
         if later.losses.counts:
             self.losses.update(later.losses)
 
     def to_json(self) -> list[Any]:
         first = self.losses.first
         losses = [[loss, count, str(first.get(loss, ""))] for loss, count in self.losses.counts.items()]
-        return [self.bytes_read, list(self.by_input.items()), losses]
+        return [self.bytes_read, list(self.by_input.items()), losses, self.rows]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Totals":
         totals = cls(int(stored[0]))
+        totals.rows = int(stored[3])
         for input_, figures in stored[1]:
             totals.count(input_, *figures)
         for loss, count, place in stored[2]:

@@ -8,15 +8,20 @@ from tokcli.kernels.blocks import unpack
 
 
 class EncodedBlock(NamedTuple):
-    """Whole documents as they are to be written, or one part of a long one."""
+    """Whole rows as they are to be written, or one part of a long one."""
 
     data: bytes
-    ends: bytes  # where each document ends, in tokens
+    ends: bytes  # where each row ends, in tokens
     totals: Totals
     resumes: bool = False
     continues: bool = False
     is_blank: bool = False  # the text gave no ids of its own
     uncut: tuple[bytes, Location] | None = None  # in place of the data, the ids of a part whose row has yet to be cut
+    documents: list[int] | None = None  # which document each row is from, unless each gave one
+    cells: dict[str, list[bytes]] | None = None  # in place of the data, the JSON of rows that have yet to be packed
+    split: str | None = None  # if the rows have been given one already
+    start: Location | None = None  # of the first row
+    is_preference: bool = False
 
     @property
     def size(self) -> int:

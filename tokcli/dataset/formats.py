@@ -1,5 +1,8 @@
 """The formats that ids are stored in, and the width of binary ones."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from tokcli.corpus.sources import suffix_of
 from tokcli.errors import UsageError, require_choice, warn
 
@@ -7,6 +10,7 @@ FLAT_FORMATS = ("bin", "npy", "llmc")  # one run of ids, which does not say wher
 BINARY_FORMATS = (*FLAT_FORMATS, "megatron")
 RECORD_FORMATS = ("jsonl", "parquet")  # they have a place for labels and other columns
 FORMATS = ("ids", "tokens", *RECORD_FORMATS, *BINARY_FORMATS)
+PREFERENCE_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")  # a preference pair has these in place of input_ids
 WIDTHS = {"uint16": 2, "uint32": 4}
 SUFFIXES = {name: f".{name}" for name in FORMATS} | {"llmc": ".bin", "megatron": ".bin"}
 
@@ -47,6 +51,20 @@ def warn_of_suffix(path: str, format_: str | None) -> None:
         content = {None: "plain text", "ids": "lines of ids"}.get(format_, f"the format {format_}")
         better = ".txt" if format_ in (None, "ids", "tokens") else SUFFIXES[format_ or ""]
         warn(f"{path} will hold {content}, which is not what {suffix} promises; name it {better}")
+
+
+def column_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the columns that a manifest's settings lead to. Only a Parquet file with no rows needs to be told."""
+    names = {
+        "offsets": ("tokens", "offsets"),
+        "word_ids": ("word_ids",),
+        "chunk": ("text", "start", "end"),
+        "attention_mask": ("attention_mask",),
+        "chat": ("labels",),
+        "target": ("labels",),
+        "pack": ("seq_lengths",),
+    }
+    return "input_ids", *(name for key in names if settings.get(key) for name in names[key])
 
 
 def width_for(dtype: str | None, vocab_size: int, format_: str = "bin") -> int:

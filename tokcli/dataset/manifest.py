@@ -65,6 +65,7 @@ class Manifest(NamedTuple):
     shards: list[Shard]
     spelled_special_tokens: int = 0  # that the text spells out, where they can be taken for those that were added
     slice_totals: Any = None  # in the manifest of a slice on Ray, the figures that a resumed run reports for it
+    source_documents: int = 0  # that were encoded, if they did not give one row each; `documents` counts the rows
 
     @property
     def slice(self) -> tuple[int, int] | None:
@@ -80,18 +81,22 @@ class Manifest(NamedTuple):
     def splits(self) -> dict[str, dict[str, int]]:
         return {name: {"documents": count, "tokens": self.tokens(name)} for name, count in self.documents.items()}
 
+    @property
+    def rows(self) -> int:
+        return sum(self.documents.values())
+
     def tokens(self, split: str | None = None) -> int:
         return sum(shard.tokens for shard in self.shards if split in (None, shard.split))
 
     def to_bytes(self) -> bytes:
-        occasional = {"spelled_special_tokens": self.spelled_special_tokens, "slice_totals": self.slice_totals}
+        occasional = {name: getattr(self, name) for name in self._field_defaults}
         document = {
             "format": MANIFEST_FORMAT,
             "version": VERSION,
             "tokenizer": self.tokenizer,
             "settings": self.settings,
             "inputs": [],
-            "documents": sum(self.documents.values()),
+            "documents": self.rows,
             "tokens": self.tokens(),
             **{name: value for name, value in occasional.items() if value},
             "splits": self.splits,
@@ -126,6 +131,7 @@ def read_manifest(path: str) -> Manifest:
             list(map(Shard.from_json, document["shards"])),
             int(document.get("spelled_special_tokens", 0)),
             document.get("slice_totals"),
+            int(document.get("source_documents", 0)),
         )
         if manifest.settings["format"] not in FORMATS or manifest.settings["dtype"] not in _DTYPES:
             raise ValueError("unknown settings")

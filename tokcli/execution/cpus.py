@@ -23,6 +23,11 @@ def worker_count(jobs: int | None) -> int:
 def usable_cpus(cgroups: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
     """A container sees all of its host's CPUs, so the quotas of its control group and those above it count too."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count if count == 1 else min(count, _quota(cgroups, membership) or count)
+
+
+def _quota(cgroups: str, membership: str) -> int | None:
+    quotas = []
     for line in os.fsdecode(read_start(membership, 1 << 16)).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -32,8 +37,8 @@ def usable_cpus(cgroups: str = _CGROUPS, membership: str = "/proc/self/cgroup") 
             directory = os.path.join(cgroups, "cpu" if controllers else "", *parts[:depth])
             words = b" ".join(read_start(os.path.join(directory, name), 64) for name in names).split()
             if len(words) == 2 and all(map(bytes.isdigit, words)):  # no quota is spelled "max" or -1
-                count = min(count, -(-int(words[0]) // int(words[1])))
-    return max(count, 1)
+                quotas.append(max(-(-int(words[0]) // int(words[1])), 1))
+    return min(quotas, default=None)
 
 
 def _address_space_left() -> int:

@@ -24,6 +24,7 @@ class Task(ABC, Generic[Result]):
     """
 
     holds_gil = False  # so threads would only take turns at it
+    threads_that_gain = 1  # A task that holds the GIL for only a part of its time keeps so many threads busy.
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -61,7 +62,7 @@ class LocalExecutor:
 
     def map(self, task: Task[Result], places: Iterable[Place]) -> Generator[Result, None, None]:
         blocks = None if self._expected_bytes is None else self._expected_bytes // task.block_size + 1
-        if task.holds_gil and self.workers > 1:
+        if task.holds_gil and self.workers > task.threads_that_gain:
             from tokcli.execution.processes import map_in_processes
 
             return map_in_processes(task, places, self.workers, blocks)

@@ -132,10 +132,12 @@ class CorpusSettings(JobSettings):
     """The settings of a job that reads text."""
 
     glob: Texts = ()
+    gitignore: bool = False
     input_format: str | None = None
     unit: str | None = None
     separator: str | None = None
     field: str | int | None = None
+    template: str | None = None
     header: bool | str | None = None
     delimiter: str | None = None
     encoding: str | None = None
@@ -150,6 +152,8 @@ class CorpusSettings(JobSettings):
             default_unit=default_unit,
             separator=self.separator,
             field=None if self.field is None else str(self.field),
+            template=self.template,
+            gitignore=bool(self.gitignore),
             header=None if self.header is None else self.header in (True, "yes"),
             delimiter=self.delimiter,
             encoding=self.encoding,

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import overload
+from typing import Any, overload
 
 INTERFACE_VERSION: int
 
@@ -9,6 +9,9 @@ class TwoWayScanner(Scanner):
     def __init__(
         self, class_starts: Sequence[int], classes: Sequence[int], backward: list[bytes], forward: list[bytes], /
     ) -> None: ...
+
+class RunScanner(Scanner):
+    def __init__(self, class_starts: Sequence[int], classes: Sequence[int], /) -> None: ...
 
 class PlainScanner(Scanner):
     def __init__(
@@ -60,6 +63,7 @@ class Rewrite(Stage):
         leaders: Sequence[int],
         ascii: Sequence[str],
         rewrite: Callable[[bytes], bytes],
+        track: Callable[[bytes], bytes],
         /,
     ) -> None: ...
 
@@ -138,6 +142,52 @@ class Encoder:
         self, data: bytes, ends: bytes, terminator_size: int, resumes: bool, first_number: int, /
     ) -> tuple[bytes, bytes, int, int]: ...
     def encode_text(self, data: bytes, /) -> tuple[list[int], int]: ...
+
+class Trimming:
+    def __init__(self, spares_prefix: Sequence[bool], spaces: Sequence[int], vocab: dict[str, int], /) -> None: ...
+
+class Aligner:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        finer: Sequence[Stage],
+        model: Model,
+        trimming: Trimming,
+        shown_unknown: int | None,
+        cache: SharedCache,
+        /,
+    ) -> None: ...
+    def set_dropout(self, threshold: int, seed: int, /) -> None: ...
+    def align(
+        self, data: bytes, ends: bytes, terminator_size: int, first_number: int, allowed_specials: bytes, /
+    ) -> tuple[bytes, bytes, bytes, bytes, bytes, dict[int, str], bytes, int, int]: ...
+
+class UncuttableError(Exception): ...
+
+class Windows:
+    def __init__(
+        self,
+        ends: bytes,
+        sizes: bytes,
+        patterns: tuple[bytes, bytes],
+        truncation: tuple[int, int, int, bool] | None,
+        keeps_overflow: bool,
+        /,
+    ) -> None: ...
+    @property
+    def longest(self) -> int: ...
+    def pad(self, length: int, on_left: bool, /) -> None: ...
+    def common_length(self) -> int | None: ...
+    def first_rows(self) -> list[int]: ...
+    def row_ends(self) -> bytes: ...
+    def gather(self, columns: list[Any], /) -> bytearray: ...
+
+def total_length(texts: list[Any], /) -> int | None: ...
+def join_texts(texts: list[Any], /) -> tuple[bytes, bytes] | None: ...
+def value_lists(data: bytearray, ends: bytes, width: int, /) -> list[list[Any]]: ...
+def decode_rows(
+    formatter: IdFormatter, stages: Sequence[Stage], rows: list[Any], skipped: bytes, errors: str | None, /
+) -> list[Any]: ...
 
 class Counter:
     def __init__(self, before_cache: Sequence[Stage], totals: WordCounts, /) -> None: ...

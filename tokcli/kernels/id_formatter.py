@@ -44,6 +44,7 @@ class IdFormatter:
         self._separator = separator
         self._tables = 4 if depends_on_last else 2 if depends_on_first else 1
         self._native: native.IdFormatter | None = None
+        self._ids_seen = 0
         self._building = threading.Lock()
         self.lowered = cache(_lower_replacements)
 
@@ -57,9 +58,9 @@ class IdFormatter:
         has_last: bool = True,
     ) -> bytes:
         """`has_first` and `has_last` are false for a part from inside a row."""
-        if is_native() and (self._native or rows.total >= _WORTH_A_TABLE):
+        if self.is_worth_compiling(rows.total):
             try:
-                return self._compiled().spell(*rows, opening, closing, has_first, has_last)
+                return self.compiled().spell(*rows, opening, closing, has_first, has_last)
             except native.UnknownIdError:
                 raise UnknownIdError from None
         parts: list[bytes] = []
@@ -75,9 +76,9 @@ class IdFormatter:
         self, steps: Sequence[Replace], rows: Rows, closing: bytes, *, has_first: bool, has_last: bool
     ) -> bytes:
         """Spell each row, and make these replacements in its text before it is closed."""
-        if (self._native or rows.total >= _WORTH_A_TABLE) and (stages := self.lowered(tuple(steps))) is not None:
+        if self.is_worth_compiling(rows.total) and (stages := self.lowered(tuple(steps))) is not None:
             try:
-                return self._compiled().spell_through(stages, *rows, closing, has_first, has_last)
+                return self.compiled().spell_through(stages, *rows, closing, has_first, has_last)
             except native.UnknownIdError:
                 raise UnknownIdError from None
         parts: list[bytes] = []
@@ -86,7 +87,11 @@ class IdFormatter:
             parts += (*(to_bytes(piece.text) for piece in run_steps(steps, Piece(to_text(data)))), closing)
         return b"".join(parts)
 
-    def _compiled(self) -> "native.IdFormatter":
+    def is_worth_compiling(self, more_ids: int) -> bool:
+        self._ids_seen += more_ids
+        return is_native() and self._ids_seen >= _WORTH_A_TABLE
+
+    def compiled(self) -> "native.IdFormatter":
         with self._building:
             if not self._native:
                 id_formatter = native.IdFormatter(self._separator)

@@ -1,15 +1,19 @@
 """Steps and models as the tables that the compiled kernels run."""
 
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tokcli.kernels.backend import is_native, native
-from tokcli.kernels.scan_tables import plain_scanner, scanner
+from tokcli.kernels.blocks import pack
+from tokcli.kernels.scan_tables import plain_scanner, run_scanner, scanner
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.word_level import WordLevel
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import FindTokens
+from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
@@ -63,7 +67,7 @@ def _lower_step(step: Step) -> "native.Stage | None":
     if isinstance(step, Rewrite):
         sets = step.changes.edges, step.joiners.edges, step.leaders.edges
         ascii_results = [step.rewrite(chr(point)) for point in range(128)]
-        return native.Rewrite(*sets, ascii_results, lambda cluster: to_bytes(step.rewrite(to_text(cluster))))
+        return native.Rewrite(*sets, ascii_results, partial(_rewritten, step), partial(_tracked, step))
     if isinstance(step, Prefix):
         return native.Prefix(step.text, step.unless_before, step.only_first)
     if isinstance(step, Strip):
@@ -79,13 +83,26 @@ def _lower_step(step: Step) -> "native.Stage | None":
     return _lower_split(step.after, step) if isinstance(step, VocabSplit) else None
 
 
+def _rewritten(step: Rewrite, cluster: bytes) -> bytes:
+    return to_bytes(step.rewrite(to_text(cluster)))
+
+
+def _tracked(step: Rewrite, cluster: bytes) -> bytes:
+    """Give each byte of the rewritten cluster, with the first and the last of the cluster's bytes that it came from."""
+    text = to_text(cluster)
+    piece = step.track(Piece(text, list(pairwise(accumulate(map(len, map(to_bytes, text)), initial=0)))))
+    chars = zip(map(to_bytes, piece.text), piece.spans or (), strict=True)
+    return pack(number for data, (start, end) in chars for byte in data for number in (byte, start, end - 1))
+
+
 def _lower_split(split: Split | None, vocab_split: VocabSplit | None) -> "native.Stage | None":
     if split is None:
         assert vocab_split
         return native.Split(_vocab_scanner(None, vocab_split), [True, True])
     if split.pattern.between_matches and not split.joined and GAP in split.kept:
         split = Split(split.pattern.between_matches)  # The scanners know no empty matches.
-    if not (finder := scanner(split.pattern.any_automaton, split.joined)):
+    runs = None if split.joined else split.pattern.runs
+    if not (finder := (runs and run_scanner(runs)) or scanner(split.pattern.any_automaton, split.joined)):
         return None
     general = native.Split(
         _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in split.kept for kind in (MATCH, GAP)]

@@ -3,17 +3,20 @@
 import re
 import sys
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
+from tokcli.errors import InputError
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack, unpack
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 MAX_LENGTH = 1 << 26  # that a row can be cut or padded to
 IGNORED = -100  # the label that loss functions leave out
-
-Value = TypeVar("Value")
 
 _ID_LINE = re.compile(rb"[\[\] ,\t\r]*+(?:[0-9]{1,10}+(?![0-9])[\] ,\t\r]*+)*+")
 _DIGITS = re.compile(rb"[0-9]+")
@@ -33,6 +36,18 @@ class Rows(NamedTuple):
     @classmethod
     def single(cls, ids: bytes) -> "Rows":
         return cls(ids, pack([len(ids) // 4]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        import numpy as np
+
+        starts = list(accumulate((part.total for part in parts), initial=0))
+        if starts[-1] >> 32:
+            raise InputError("the batch has over 4 billion tokens; encode it in smaller batches")
+        ends = [np.frombuffer(part.ends, np.uint32) + np.uint32(at) for part, at in zip(parts, starts, strict=False)]
+        return cls(b"".join(part.ids for part in parts), b"".join(map(np.ndarray.tobytes, ends)))
 
     @property
     def total(self) -> int:
@@ -78,26 +93,19 @@ class RowTemplate(NamedTuple):
         template = self if opens else self._replace(before=[], bos=None)
         return template if closes else template._replace(after=[], eos=None)
 
-    def _kept(self, row: list[int]) -> tuple[range, int]:
+    def kept(self, row: list[int]) -> tuple[range, int]:
         """Find the row's own ids, less a BOS or EOS that the template supplies, and count those that are cut off."""
         start = int(not self.before and row[:1] == [self.bos])
         end = len(row) - (not self.after and len(row) > start and row[-1] == self.eos)
         room = end if self.max_length is None else self.max_length - len(self.head) - len(self.tail)
         return range(start, min(end, start + room)), max(0, end - start - room)
 
-    def arrange(self, ids: list[int], values: list[Value], filler: Callable[[int], Value]) -> tuple[list[Value], int]:
-        """Cut and pad a column that has a value for each id, and return it with the number that were cut off.
-
-        `filler` gives the value of an inserted id. A BOS or EOS that the row has itself keeps its own value.
-        """
-        kept, cut_off = self._kept(ids)
-        head, tail = list(map(filler, self.head)), list(map(filler, self.tail))
-        head[: kept.start] = values[: kept.start]
-        if kept.stop + cut_off < len(ids):
-            tail[-1] = values[-1]
-        row = head + values[kept.start : kept.stop] + tail
+    def arrange(self, row: list[int]) -> tuple[list[int], int]:
+        """Cut and pad a row, and return it with the number of ids that were cut off."""
+        kept, cut_off = self.kept(row)
+        row = self.head + row[kept.start : kept.stop] + self.tail
         if self.pad is not None and self.max_length is not None:
-            row += [filler(self.pad)] * (self.max_length - len(row))
+            row += [self.pad] * (self.max_length - len(row))
         return row, cut_off
 
 
@@ -110,17 +118,33 @@ def apply_template(rows: Rows, template: RowTemplate) -> tuple[Rows, int]:
         return Rows(ids, ends), removed
     arranged, removed = [], 0
     for row in rows.lists():
-        row, cut_off = template.arrange(row, row, int)
+        row, cut_off = template.arrange(row)
         arranged.append(row)
         removed += cut_off
     return Rows.of(arranged), removed
 
 
-def keep_empty(arranged: Rows, rows: Rows) -> Rows:
-    """Take the template out again of the rows that were empty before it was applied."""
+def as_arrays(blocks: Iterable[Rows], expected_ids: int) -> "tuple[NDArray[np.uint32], NDArray[np.uint64]]":
+    """Return the ids of all the rows end to end, and where each row starts, with their total after the last."""
     import numpy as np
 
-    is_empty = np.diff(unpack(rows.ends), prepend=0) == 0
+    ids, offsets, total = np.empty(expected_ids, np.uint32), [np.zeros(1, np.uint64)], 0
+    for rows in blocks:
+        # Each block is copied while it is still in the processor's cache, and its memory then serves the next.
+        if total + rows.total > len(ids):
+            ids.resize(2 * (total + rows.total), refcheck=False)
+        ids[total : total + rows.total] = np.frombuffer(rows.ids, np.uint32)
+        offsets.append(np.add(np.frombuffer(rows.ends, np.uint32), np.uint64(total), dtype=np.uint64))
+        total += rows.total
+    ids.resize(total, refcheck=False)
+    return ids, np.concatenate(offsets)
+
+
+def keep_empty(arranged: Rows, rows: Rows, sources: list[int] | None = None) -> Rows:
+    """Take the template out again of the rows that were empty. `sources` says which of `rows` each was made from."""
+    import numpy as np
+
+    is_empty = (np.diff(unpack(rows.ends), prepend=0) == 0)[slice(None) if sources is None else sources]
     if not is_empty.any():
         return arranged
     lengths = np.diff(unpack(arranged.ends), prepend=0)

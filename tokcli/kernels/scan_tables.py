@@ -4,6 +4,7 @@ The first reads the text backwards, and so knows at each character which attempt
 second reads those findings forwards, and ends a match as soon as its attempt has nothing more to gain.
 """
 
+import sys
 from collections.abc import Collection
 from itertools import product
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from tokcli.kernels.backend import native
 from tokcli.pipeline.steps import GAP, MATCH
 from tokcli.text.automaton import DEAD, START, Automaton
+from tokcli.text.charset import CharSet
 
 if TYPE_CHECKING:
     from tokcli.text.lookahead import LookaheadAutomaton
@@ -37,6 +39,17 @@ def scanner(
         forward = _forward(outlooks, len(automaton.moves), {(GAP, GAP), *joined})
         return native.TwoWayScanner(partition.starts, partition.classes, backward, forward)
     return plain_scanner(automaton, joined) if isinstance(automaton, Automaton) else None
+
+
+def run_scanner(runs: list[tuple[CharSet, bool]]) -> "native.Scanner | None":
+    """In the kernel, class 0 matches nothing, class 1 matches a character at a time, and the others match runs."""
+    if len(runs) > _MAX_CLASSES:
+        return None
+    classes = {0: 0} | {end: 0 for chars, _ in runs for end in chars.edges[1::2] if end <= sys.maxunicode}
+    for number, (chars, is_run) in enumerate(runs, 2):
+        classes |= dict.fromkeys(chars.edges[::2], number if is_run else 1)
+    starts = sorted(classes)
+    return native.RunScanner(starts, [classes[start] for start in starts])
 
 
 def plain_scanner(automaton: Automaton, joined: Collection[tuple[bool, bool]] = ()) -> "native.PlainScanner":

@@ -50,6 +50,8 @@ class Decoder:
         self._spelled_steps = self._take_apart()
         # This says whether `spell` gives the bytes of `decode_bytes`, token by token, so that a table can.
         self.is_tokenwise = self._spelled_steps == len(self._steps)
+        # Its text is `decode_bytes` with U+FFFD as Python puts it in. ByteFallback has a rule of its own for that.
+        self.replaces_as_python = self.is_tokenwise and isinstance([None, *self._steps][-1], ByteLevel)
 
     def decode(self, tokens: list[str]) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""

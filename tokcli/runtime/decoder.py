@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from itertools import chain
 
 from tokcli.errors import InputError, quote
+from tokcli.kernels.backend import native
 from tokcli.kernels.blocks import unpack
 from tokcli.kernels.id_formatter import IdFormatter, UnknownIdError
-from tokcli.kernels.rows import Rows
+from tokcli.kernels.rows import IGNORED, Rows
 from tokcli.pipeline.decoders import for_piece
 from tokcli.pipeline.pipeline import Pipeline
 
@@ -15,6 +16,8 @@ _TRIES = 32
 
 
 def unknown_id_message(pipeline: Pipeline, id_: object) -> str:
+    if id_ == IGNORED:
+        return f"the id {IGNORED} is no token, but a label that is left out of the loss; remove those before decoding"
     return (
         f"the id {quote(id_)} is not in the vocabulary, which ends at {pipeline.vocab_size - 1}; "
         "decode with the tokenizer that made these ids"
@@ -33,14 +36,15 @@ def tokens_of(pipeline: Pipeline, ids: Iterable[int]) -> list[str]:
 class RowDecoder:
     """This turns rows into bytes, which are not always UTF-8. It equals `Decoder.decode_bytes` on each row."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, inputs: dict[int, str] | None = None) -> None:
+        """`inputs` gives what the decoder takes for each id, in place of the pipeline's own."""
         self._pipeline = pipeline
-        self._inputs = pipeline.decoder_inputs
+        self._inputs = pipeline.decoder_inputs if inputs is None else inputs
         decoder = pipeline.decoder
         self._after_table = None if "" in pipeline.model.vocab else decoder.after_spelling
         self._formatter = IdFormatter(
             self._text_of,
-            pipeline.vocab_size,
+            pipeline.vocab_size if inputs is None else max(inputs, default=-1) + 1,
             depends_on_first=decoder.depends_on_first,
             depends_on_last=decoder.depends_on_last,
         )
@@ -66,6 +70,13 @@ class RowDecoder:
             raise UnknownIdError from None
         decode = self._pipeline.decoder.decode_bytes
         return b"".join(decode(tokens, has_first=has_first, has_last=has_last) + closing for tokens in token_rows)
+
+    def kernel(self, more_ids: int) -> "tuple[native.IdFormatter, list[native.Stage]] | None":
+        """Return the table and the stages that decode whole rows, once enough ids have come to pay for them."""
+        if self._after_table is None or not self._formatter.is_worth_compiling(more_ids):
+            return None
+        stages = self._formatter.lowered(tuple(self._after_table))
+        return None if stages is None else (self._formatter.compiled(), stages)
 
     def inner_span(self, ids: bytes) -> tuple[int, int] | None:
         """Find a stretch of these ids whose text is the same whatever stands before and after them in their row.

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,6 +27,13 @@ class Encoded(NamedTuple):
     special_tokens: int  # spelled out in the text
     dropped: int  # characters that the model had no token for
     unknown: int = 0  # tokens that a dictionary lacks
+
+    @classmethod
+    def joined(cls, parts: Sequence["Encoded"]) -> "Encoded":
+        if len(parts) == 1:
+            return parts[0]
+        rows, *counts = zip(*parts, strict=True)
+        return cls(Rows.joined(rows), *map(sum, counts))
 
 
 class UnencodableError(InputError):
@@ -61,7 +69,7 @@ class EncoderPlan:
     """The tables that threads share. Each thread then needs an encoder of its own."""
 
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
-        self._dictionary = pipeline if pipeline.base else None
+        self.dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
         self._model_to_split_by = None if for_dropout else pipeline.model
         compiled = (is_native() and not for_dropout and with_vocab_split(pipeline.steps, pipeline.model)) or self.stages
@@ -91,7 +99,7 @@ class EncoderPlan:
             encoder = NativeEncoder(
                 self, native.Encoder(self.before_cache, self.after_cache, self.model, self._cache), dropout
             )
-        return DictionaryEncoder(encoder, self._dictionary) if self._dictionary else encoder
+        return DictionaryEncoder(encoder, Renumbering(self.dictionary)) if self.dictionary else encoder
 
 
 class Encoder(ABC):
@@ -182,21 +190,28 @@ class NativeEncoder(Encoder):
 
 
 class DictionaryEncoder(Encoder):
-    """It equals `Pipeline.renumbered` on each of the base's ids."""
+    def __init__(self, encoder: Encoder, renumbering: "Renumbering") -> None:
+        self._encoder, self._renumbering = encoder, renumbering
 
-    def __init__(self, encoder: Encoder, dictionary: Pipeline) -> None:
+    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+        return self._renumbering.apply(self._encoder.encode(documents, first_number))
+
+
+class Renumbering:
+    """This gives a dictionary's ids. It equals `Pipeline.renumbered` on each of the base's ids."""
+
+    def __init__(self, dictionary: Pipeline) -> None:
         import numpy as np
 
-        self._encoder, self._dictionary = encoder, dictionary
+        self._dictionary = dictionary
         self._unknown = dictionary.vocab_size if dictionary.model.unk_id is None else dictionary.model.unk_id
         self._table = np.full(dictionary.splitter.vocab_size, self._unknown, np.uint32)
         renumbering = dictionary.definition.renumbering
         self._table[list(renumbering)] = list(renumbering.values())
 
-    def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
+    def apply(self, encoded: Encoded) -> Encoded:
         import numpy as np
 
-        encoded = self._encoder.encode(documents, first_number)
         base_ids = np.frombuffer(encoded.rows.ids, np.uint32)
         ids = self._table[base_ids]
         unknown = (ids == self._unknown).nonzero()[0]

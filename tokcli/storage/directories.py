@@ -4,11 +4,20 @@ import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokcli.storage.gitignore import IgnoreRules
 
 
-def files_under(directory: str, globs: Sequence[str]) -> Iterator[os.DirEntry[str]]:
+def files_under(directory: str, globs: Sequence[str], *, honours_gitignore: bool = False) -> Iterator[os.DirEntry[str]]:
     """Yield each file. Hidden names are left out, and links are followed, but never round in a circle."""
-    for entry, parts in _walk(directory, (), {os.path.realpath(directory)}):
+    rules = None
+    if honours_gitignore:
+        from tokcli.storage.gitignore import IgnoreRules
+
+        rules = IgnoreRules.at(directory)
+    for entry, parts in _walk(directory, (), {os.path.realpath(directory)}, rules):
         if not globs or matches_any((*parts, entry.name), globs):
             yield entry
 
@@ -22,15 +31,15 @@ def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
 
 
 def _walk(
-    directory: str, parts: tuple[str, ...], ancestors: set[str]
+    directory: str, parts: tuple[str, ...], ancestors: set[str], rules: "IgnoreRules | None"
 ) -> Iterator[tuple[os.DirEntry[str], tuple[str, ...]]]:
     for entry in sorted(os.scandir(directory), key=attrgetter("name")):
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") or (rules and rules.ignores(entry.name, is_directory=entry.is_dir())):
             continue
         if not entry.is_dir():
             yield entry, parts
         elif (real := os.path.realpath(entry.path)) not in ancestors:
-            yield from _walk(entry.path, (*parts, entry.name), ancestors | {real})
+            yield from _walk(entry.path, (*parts, entry.name), ancestors | {real}, rules and rules.inside(entry.path))
 
 
 def _match_parts(parts: list[str], patterns: list[str]) -> bool:

@@ -2,16 +2,30 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
 
-from tokcli.chat.conversation import BadConversationError, parse_conversation
-from tokcli.chat.encoder import ChatEncoder
+from tokcli.calls.encoding import TextEncoder
+from tokcli.chat.conversation import BadConversationError, Conversation, Preference
+from tokcli.chat.encoder import SAYS_NOTHING, ChatEncoder, ChatOptions, Prepared
+from tokcli.chat.layouts import Example, parse_example, plain
+from tokcli.chat.tokens import Tokens
+from tokcli.corpus.losses import Loss
+from tokcli.corpus.options import BOTH_SIDES
+from tokcli.errors import InputError, TokcliError
 from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.tasks.conversations import ConversationTask, LabelledIds
+from tokcli.tasks.columns import RowOptions
+from tokcli.tasks.conversations import ConversationTask, Labelled, attempt
+
+_NO_ANSWER = Loss("found nothing to learn from in {}", "conversation")
+_UNREAD_PAIR = Loss(
+    "read the messages of {}, and not the preference pair beside them",
+    "record",
+    f"choose with --field messages or --field {BOTH_SIDES}",
+)
 
 
 class ChatTask(ConversationTask):
@@ -19,18 +33,24 @@ class ChatTask(ConversationTask):
         self,
         pipeline: Pipeline,
         template: RowTemplate,
+        rows: RowOptions,
+        options: ChatOptions,
         *,
         chat_template: str | None,
         tools: Any,
         skips: bool,
-        add_generation_prompt: bool = False,
-        with_labels: bool = True,
+        allow_special: Sequence[str] = (),
         needs_answer: bool = True,
+        no_pairs: str | None = None,
     ) -> None:
-        """Without labels, a conversation may be one to look at; `needs_answer` says that it is to train on."""
-        super().__init__(pipeline, template, skips=skips, with_labels=with_labels)
-        self._chat = ChatEncoder(pipeline, chat_template)
-        self._tools, self._needs_answer, self._has_prompt = tools, needs_answer, add_generation_prompt
+        """Without labels, a conversation may be one to look at; `needs_answer` says that it is to train on.
+
+        `no_pairs` is the reason why a preference pair cannot be taken, if there is one.
+        """
+        super().__init__(pipeline, template, rows, skips=skips, with_labels=options.with_labels)
+        self._chat = ChatEncoder(TextEncoder(pipeline), chat_template, allow_special)
+        self._allowed = sorted(set(allow_special))
+        self._options, self._tools, self._needs_answer, self._no_pairs = options, plain(tools), needs_answer, no_pairs
 
     def described_kind(self) -> dict[str, Any]:
         def checksum(value: Any) -> str:
@@ -40,24 +60,39 @@ class ChatTask(ConversationTask):
         chat = {
             "template": checksum([self._chat.sources, roles, self._chat.printed_date()]),
             "tools": self._tools and checksum(self._tools),
-            "add_generation_prompt": self._has_prompt,
+            "add_generation_prompt": self._options.add_generation_prompt,
         }
-        return {"chat": chat}
+        newer = {"allow_special": self._allowed, "no_add_special": not self._options.add_special}
+        return {"chat": chat | {name: value for name, value in newer.items() if value}}
 
-    def new_labeller(self) -> Callable[[bytes], LabelledIds]:
-        encoder = self.plan.new_encoder()
+    def label(self, records: list[bytes]) -> list[Labelled | TokcliError]:
+        """Each step is done for the whole block before the next, which keeps its code in the processor's cache."""
+        examples = [attempt(parse_example, data, {"tools": self._tools}) for data in records]
+        steps = [one if isinstance(one, TokcliError) else attempt(self._prepare, one) for one in examples]
+        prepared = [step for step in steps if isinstance(step, Prepared)]
+        quick = iter(self._chat.encode_quickly(prepared, self._options))
+        return [attempt(self._labelled, step, next(quick)) if isinstance(step, Prepared) else step for step in steps]
 
-        def label(data: bytes) -> LabelledIds:
-            conversation = parse_conversation(data, {"tools": self._tools})
-            encoded = self._chat.encode(
-                conversation, encoder, add_generation_prompt=self._has_prompt, with_labels=self._with_labels
-            )
-            lacks_answer = not (self._with_labels or self._has_prompt or conversation.has_answer)
-            if lacks_answer and self._needs_answer:
-                raise BadConversationError("there is nothing to learn from: the assistant says nothing")
-            return LabelledIds(encoded.ids, encoded.labels, lacks_answer)
+    def _prepare(self, example: Example) -> Prepared | Labelled:
+        content, options = example.content, self._options
+        if isinstance(content, Preference):
+            if self._no_pairs:
+                raise InputError(f"a preference pair {self._no_pairs}; for one side of it, add --field chosen")
+            row, pair_losses = self._chat.pair_row(content, options)
+            return Labelled(b"", b"", pair_losses, row)
+        prepared, losses = self._chat.prepare(content, options), [(_UNREAD_PAIR, 1)] * example.has_unread_pair
+        if not (options.with_labels or options.add_generation_prompt):
+            has_answer = content.has_answer if isinstance(content, Conversation) else content.completion.strip()
+            if not has_answer and self._needs_answer:
+                raise BadConversationError(SAYS_NOTHING)
+            losses += [] if has_answer else [(_NO_ANSWER, 1)]
+        if not losses:
+            return prepared
+        return prepared._replace(rendered=prepared.rendered._replace(losses=[*prepared.rendered.losses, *losses]))
 
-        return label
+    def _labelled(self, prepared: Prepared, tokens: Tokens | None) -> Labelled:
+        tokens = tokens or self._chat.encode(prepared, self._options)
+        return Labelled(tokens.ids, tokens.labels(), tokens.losses)
 
 
 def conversation_json(text: bytes) -> bytes:

@@ -103,7 +103,7 @@ class MeasureTask(Task[MeasuredBlock]):
 
 
 def _measure(block: ParsedBlock, encoder: Encoder, decoder: RowDecoder) -> _Figures:
-    documents, encoded = block.documents, encode_block(encoder, block)
+    documents, encoded = block.documents, encode_block(encoder.encode, block)
     rows, uses = encoded.rows, np.bincount(np.frombuffer(encoded.rows.ids, np.uint32)).astype(np.int64, copy=False)
     if documents.resumes or documents.continues:
         return _Figures(uses, {}, encoded.dropped, part=(rows.total, DecodedPart.of(rows.ids, decoder)))

@@ -1,57 +1,65 @@
-"""The task that gives each token's text and offsets beside its id. It runs in Python, on whole documents."""
+"""The task that gives each token's text, offsets and word id beside its id."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.losses import Losses
+from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError
-from tokcli.kernels.rows import Rows
+from tokcli.kernels.rows import RowTemplate
 from tokcli.models.dropout import Dropout
-from tokcli.pipeline.encoding import Entry, entries, trimmed
-from tokcli.tasks.columns import CUT_OFF, DROPPED, SPELLED, Columns, ColumnTask
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.aligner import Aligned, AlignerPlan
+from tokcli.tasks.columns import PLAIN_ROWS, Columns, RowOptions
+from tokcli.tasks.lengths import Arrangement
+from tokcli.tasks.text import TextTask, encode_block
 
 
-class OffsetsTask(ColumnTask):
-    holds_gil = True
+class OffsetsTask(TextTask):
+    def __init__(
+        self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, rows: RowOptions = PLAIN_ROWS
+    ) -> None:
+        super().__init__(pipeline, template, dropout, rows)
+        self._aligner_plan = AlignerPlan(self.plan)
+        self.holds_gil = True  # Spelling the rows as JSON is most of the work.
+
+    def boundary_finder(self, errors: str) -> FindBoundary:
+        return no_boundary
 
     def described_kind(self) -> dict[str, Any]:
-        return {"offsets": True}
+        return {"offsets": True, "word_ids": True}
 
     def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
-        dropout = self.dropout and self.dropout.copy()
+        aligner = self._aligner_plan.new_aligner(self.dropout)
+        return lambda block: self._with_offsets(block, encode_block(aligner.align, block))
 
-        def encode(block: ParsedBlock) -> Columns:
-            losses = Losses()
-            rows = [
-                self._row(block, index, text, dropout, losses) for index, text in enumerate(block.documents.texts())
-            ]
-            ids = Rows.of([[entry.id for entry in row] for row in rows])
-            details: dict[str, list[list[Any]]] = {
-                "tokens": [[entry.token for entry in row] for row in rows],
-                "offsets": [[entry.offsets for entry in row] for row in rows],
-            }
-            totals = Totals.of(block, ids.ends)
-            totals.losses.update(losses)
-            return Columns(ids, totals, details=details)
+    @cached_property
+    def _spellings(self) -> NDArray[np.object_]:
+        return np.array([self.pipeline.tokens.get(id_, "") for id_ in range(self.pipeline.vocab_size)], object)
 
-        return encode
-
-    def _row(self, block: ParsedBlock, index: int, text: bytes, dropout: Dropout | None, losses: Losses) -> list[Entry]:
-        pipeline, template, place = self.pipeline, self.template, block.locate(index)
-        if dropout:
-            dropout.begin_document(block.first_number + index)
-        try:
-            found, dropped = entries(pipeline, text.decode(), dropout)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        ids = [entry.id for entry in found]
-        row, cut_off = template.arrange(
-            ids, trimmed(pipeline, found), lambda id_: Entry(id_, pipeline.tokens.get(id_, ""))
-        )
-        inner = ids[ids[:1] == [template.bos] : len(ids) - (ids[-1:] == [template.eos])]
-        losses.add(SPELLED, sum(id_ in pipeline.special_ids and id_ != pipeline.model.unk_id for id_ in inner), place)
-        losses.add(DROPPED, dropped, place)
-        losses.add(CUT_OFF, cut_off, place)
-        return row
+    def _with_offsets(self, block: ParsedBlock, aligned: Aligned) -> Columns:
+        rows, totals = aligned.encoded.rows, Totals()
+        arrangement = Arrangement(rows, self.template, self.rows.lengths, totals.losses, block.locate)
+        tokens = self._spellings[np.frombuffer(rows.ids, np.uint32)]
+        tokens[list(aligned.spellings)] = np.array(list(aligned.spellings.values()), object)
+        offsets = np.frombuffer(aligned.offsets, np.uint32).reshape(-1, 2).copy()
+        if aligned.first_offsets:
+            ends = np.frombuffer(rows.ends, np.uint32)
+            firsts = [start for start in (0, *ends.tolist()) if start < rows.total]
+            offsets[firsts] = np.frombuffer(aligned.first_offsets, np.uint32).reshape(-1, 2)[firsts]
+        inserted = arrangement.inserted
+        columns = {
+            "tokens": arrangement.column(tokens, self._spellings[inserted].tolist()).tolist(),
+            "offsets": arrangement.column(offsets, [(0, 0)] * len(inserted)),
+            "word_ids": arrangement.column(
+                np.frombuffer(aligned.word_ids, np.uint32).astype(object), [None] * len(inserted)
+            ).tolist(),
+        }
+        details = {name: arrangement.by_row(column) for name, column in columns.items()}
+        details |= self.rows.details(arrangement)
+        finished = Columns(arrangement.ids, totals, details=details, kept=arrangement.documents)
+        return self._counted(finished, block, aligned.encoded)

@@ -5,35 +5,40 @@ from itertools import accumulate
 from typing import Any
 
 from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.losses import Loss, Losses
+from tokcli.corpus.losses import Losses
 from tokcli.corpus.totals import Totals
 from tokcli.kernels.blocks import Documents, pack
 from tokcli.kernels.rows import Rows
 from tokcli.tasks.columns import Columns, ColumnTask
+from tokcli.tasks.lengths import UNFIT_PAIRS
 from tokcli.tasks.text import TextTask
-
-_FILTERED = Loss("left out {} with a side that is too long or too short", "pair")
 
 
 class PairTask(ColumnTask):
-    """A pair is left out, never cut, if either side is outside the lengths: half a sentence teaches the wrong thing."""
+    """A pair is left out if either side is outside the lengths, since half a sentence teaches the wrong thing."""
 
     documents_each = 2
 
     def __init__(self, source: TextTask, target: TextTask, min_length: int, max_length: int | None) -> None:
-        """The two sides' own templates have no maximum length."""
+        """The two sides' own templates have no maximum length, unless they are to be cut."""
         self.source, self.target, self._min_length = source, target, min_length
         self.pipeline, self.dropout, self.plan = source.pipeline, source.dropout, source.plan
         self.template = source.template._replace(max_length=max_length)
         self.located = target.located = source.located
+        self.rows = source.rows
         self.holds_gil = source.holds_gil or target.holds_gil
+
+    @property
+    def largest_vocab_size(self) -> int:
+        return max(self.source.largest_vocab_size, self.target.largest_vocab_size)
 
     def described_kind(self) -> dict[str, Any]:
         from tokcli.formats.fingerprint import fingerprint
 
         target = fingerprint(self.target.pipeline) | self.target.described()
         target["around"]["max_length"] = self.template.max_length
-        return {"target": target, "min_length": self._min_length}
+        cuts = {"overflow": "cut"} if self.source.template.max_length else {}
+        return {"target": target, "min_length": self._min_length, **cuts}
 
     def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
         encoders = self.source.new_encoder(), self.target.new_encoder()
@@ -53,7 +58,7 @@ class PairTask(ColumnTask):
             totals.losses.update(source.totals.losses)
             totals.losses.update(target.totals.losses)
             if len(kept) < len(fits):
-                totals.losses.add(_FILTERED, len(fits) - len(kept), block.locate(2 * fits.index(False)))
+                totals.losses.add(UNFIT_PAIRS, len(fits) - len(kept), block.locate(2 * fits.index(False)))
             return Columns(ids, totals, labels, kept=kept, token_ends=ends)
 
         return encode

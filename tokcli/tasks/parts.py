@@ -32,7 +32,7 @@ class _EncodedRow:
         from tokcli.tasks.text import TextTask
 
         assert isinstance(task.columns, TextTask)  # no other task takes a document in parts
-        self._task, self._formatter = task.columns, task.formatter
+        self._task, self._formatting, self._formatter = task.columns, task, task.formatter
         self._has_ids = False
         self._uncut, self._cut_off = b"", 0
         self._start: Location | None = None
@@ -52,16 +52,19 @@ class _EncodedRow:
 
     def _cut(self, part: EncodedBlock, ids: bytes, place: Location) -> EncodedBlock:
         """Keep more ids than the template has room for, and the last, which may be an EOS that is not to be cut."""
-        from tokcli.tasks.columns import CUT_OFF
+        from tokcli.tasks.lengths import CUT_OFF
 
-        ids, size = self._uncut + ids, 4 * ((self._task.template.max_length or 0) + 2)
+        ids, size = self._uncut + ids, 4 * ((self._task.template.max_length or 0) + 3)
         self._uncut = ids if len(ids) <= size else ids[: size - 4] + ids[-4:]
         self._cut_off += (len(ids) - len(self._uncut)) // 4
-        self._start = self._start or place
-        rows, cut_off = (Rows(b"", b""), 0) if part.continues else self._task.finish_rows(Rows.single(self._uncut))
-        part.totals.set_tokens(rows.total)
-        part.totals.losses.add(CUT_OFF, 0 if part.continues else self._cut_off + cut_off, self._start)
-        return EncodedBlock(self._formatter.whole(rows), rows.ends, part.totals)
+        start = self._start = self._start or place
+        if part.continues:
+            part.totals.set_tokens(0)
+            return EncodedBlock(b"", b"", part.totals)
+        columns = self._task.finish_rows(Rows.single(self._uncut), part.totals, lambda row: start)
+        part.totals.set_tokens(columns.ids.total)
+        part.totals.losses.add(CUT_OFF, self._cut_off, start)
+        return self._formatting.whole_rows(columns)
 
 
 class DecodedPart(NamedTuple):

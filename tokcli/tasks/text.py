@@ -1,19 +1,22 @@
 """The task that encodes plain documents."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.framing import FindBoundary
-from tokcli.corpus.losses import Loss, Losses
+from tokcli.corpus.framing import FindBoundary, no_boundary
+from tokcli.corpus.losses import DROPPED, Location, Loss, Losses
 from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import Documents, pack, unpack
 from tokcli.kernels.rows import Rows, RowTemplate, apply_template, keep_empty
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.runtime.encoder import Encoded, Encoder, UnencodableError
-from tokcli.tasks.columns import CUT_OFF, DROPPED, SPELLED, UNKNOWN, Columns, ColumnTask, safe_boundaries
+from tokcli.runtime.encoder import Encoded, UnencodableError
+from tokcli.tasks.columns import PLAIN_ROWS, SPELLED, UNKNOWN, Columns, ColumnTask, RowOptions, safe_boundaries
+from tokcli.tasks.lengths import Arrangement, Overhang
+
+Result = TypeVar("Result")
 
 _TWO_BOS = Loss(
     "two BOS tokens start {}, one from the text and one from the tokenizer",
@@ -24,43 +27,67 @@ _TWO_BOS = Loss(
 
 class TextTask(ColumnTask):
     def __init__(
-        self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, *, keeps_empty: bool = False
+        self,
+        pipeline: Pipeline,
+        template: RowTemplate,
+        dropout: Dropout | None = None,
+        rows: RowOptions = PLAIN_ROWS,
+        *,
+        keeps_empty: bool = False,
     ) -> None:
         """With `keeps_empty`, a document with no ids gets no EOS either, as in Megatron."""
-        super().__init__(pipeline, template, dropout)
+        super().__init__(pipeline, template, dropout, rows)
         self.holds_gil = not self.plan.is_compiled
         self.keeps_empty = keeps_empty and not template.head and not template.after and template.pad is None
 
+    @property
+    def keeps_documents(self) -> bool:
+        return self.rows.lengths.keeps_documents
+
     def boundary_finder(self, errors: str) -> FindBoundary:
-        return safe_boundaries([self.plan], errors)
+        return safe_boundaries([self.plan], errors) if self.keeps_documents else no_boundary
 
     def described_kind(self) -> dict[str, Any]:
         return {"offsets": False}
 
     def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
         encoder = self.plan.new_encoder(self.dropout)
-        return lambda block: self._encode(encoder, block)
+        return lambda block: self._columns(block, encode_block(encoder.encode, block))
 
-    def finish_rows(self, rows: Rows) -> tuple[Rows, int]:
-        """Apply the template to whole rows, and count the ids that it cuts off."""
-        finished, cut_off = apply_template(rows, self.template)
-        return keep_empty(finished, rows) if self.keeps_empty else finished, cut_off
-
-    def _encode(self, encoder: Encoder, block: ParsedBlock) -> Columns:
-        documents, encoded = block.documents, encode_block(encoder, block)
-        if not (documents.resumes or documents.continues):
-            rows, cut_off = self.finish_rows(encoded.rows)
-        elif self.template.max_length is None:
-            template = self.template.for_part(opens=not documents.resumes, closes=not documents.continues)
-            rows, cut_off = apply_template(encoded.rows, template)
+    def finish_rows(self, rows: Rows, totals: Totals, locate: Callable[[int], Location]) -> Columns:
+        """Make rows of whole documents' ids. Only the losses in `totals` are brought up to date."""
+        details, kept = None, None
+        if self.rows == PLAIN_ROWS:
+            finished, cut_off = apply_template(rows, self.template)
+            if cut_off:
+                overhang = Overhang.of(rows, self.template)
+                overhang.note_cuts(overhang.excess > 0, totals.losses, locate)
         else:
-            rows, cut_off = encoded.rows, 0  # the row is cut where its parts are joined
-        totals = Totals.of(block, rows.ends)
-        if cut_off or encoded.special_tokens or encoded.dropped or encoded.unknown:
-            self._note_losses(totals.losses, block, encoded, cut_off)
-        return Columns(rows, totals, is_blank=not encoded.rows.ids)
+            arrangement = Arrangement(rows, self.template, self.rows.lengths, totals.losses, locate)
+            finished, details, kept = arrangement.ids, self.rows.details(arrangement), arrangement.documents
+        if self.keeps_empty:
+            finished = keep_empty(finished, rows, kept)
+        return Columns(finished, totals, details=details, kept=kept, is_blank=not rows.ids)
 
-    def _note_losses(self, losses: Losses, block: ParsedBlock, encoded: Encoded, cut_off: int) -> None:
+    def _columns(self, block: ParsedBlock, encoded: Encoded) -> Columns:
+        documents, rows = block.documents, encoded.rows
+        if not (documents.resumes or documents.continues):
+            columns = self.finish_rows(rows, Totals(), block.locate)
+        else:
+            if self.template.max_length is None:  # Otherwise the row is cut where its parts are joined.
+                template = self.template.for_part(opens=not documents.resumes, closes=not documents.continues)
+                rows, _ = apply_template(rows, template)
+            columns = Columns(rows, Totals(), is_blank=not encoded.rows.ids)
+        return self._counted(columns, block, encoded)
+
+    def _counted(self, columns: Columns, block: ParsedBlock, encoded: Encoded) -> Columns:
+        totals = Totals.of(block, columns.ids.ends, columns.kept)
+        totals.losses.update(columns.totals.losses)
+        if encoded.special_tokens or encoded.dropped or encoded.unknown:
+            self._note_losses(totals.losses, block, encoded)
+        return columns._replace(totals=totals)
+
+    def _note_losses(self, losses: Losses, block: ParsedBlock, encoded: Encoded) -> None:
         def note(loss: Loss, count: int, find_first: Callable[[], int]) -> None:
             losses.add(loss, count, None if not count or loss in self.located else block.locate(find_first()))
 
@@ -73,7 +100,6 @@ class TextTask(ColumnTask):
         def spelled(documents: Documents, found: Encoded) -> int:
             return found.special_tokens and found.special_tokens - self._expected_specials(documents, found.rows)
 
-        note(CUT_OFF, cut_off, first_with(lambda some: apply_template(again(some).rows, self.template)[1]))
         note(DROPPED, encoded.dropped, first_with(lambda some: again(some).dropped))
         note(UNKNOWN, encoded.unknown, first_with(lambda some: again(some).unknown))
         note(SPELLED, spelled(block.documents, encoded), first_with(lambda some: spelled(some, again(some))))
@@ -94,9 +120,9 @@ class TextTask(ColumnTask):
         return count - (_count_at_edge(rows, bos, 0, only_alone=True) if bos == eos and count else 0)
 
 
-def encode_block(encoder: Encoder, block: ParsedBlock) -> Encoded:
+def encode_block(encode: Callable[[Documents, int], Result], block: ParsedBlock) -> Result:
     try:
-        return encoder.encode(block.documents, block.first_number)
+        return encode(block.documents, block.first_number)
     except UnencodableError as error:
         raise InputError(f"{block.locate(error.document)}: {error}") from None
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from tokcli.errors import InputError, TokenizerError, plural, quote
 from tokcli.text.automaton import Automaton, compile_automaton
-from tokcli.text.charset import EVERYTHING, CharSet, Partition
+from tokcli.text.charset import EVERYTHING, NOTHING, CharSet, Partition
 from tokcli.text.pattern_shorthands import TEXT_END, TEXT_START
 from tokcli.text.pattern_syntax import Parser
 from tokcli.text.pattern_tree import (
     Chars,
     Concat,
+    Either,
     Look,
     Repeat,
     Tree,
@@ -53,6 +54,19 @@ class Pattern:
     @staticmethod
     def literal(text: str) -> "Pattern":
         return Pattern(Concat(tuple(Chars(CharSet.of(char)) for char in text)))
+
+    @cached_property
+    def runs(self) -> list[tuple[CharSet, bool]] | None:
+        """This is for a choice of classes that share no character: each class, and whether it matches a whole run."""
+        found, seen = [], NOTHING
+        for option in self._tree.items if isinstance(self._tree, Either) else ():
+            is_run = isinstance(option, Repeat) and option[1:] == (1, None, False)
+            item = option.item if isinstance(option, Repeat) and is_run else option
+            if not isinstance(item, Chars) or item.chars & seen:
+                return None
+            found.append((item.chars, is_run))
+            seen |= item.chars
+        return found or None
 
     @cached_property
     def automaton(self) -> Automaton | None:

@@ -25,6 +25,17 @@ def corpora(tokenizers: Named) -> Iterator[Section]:
         yield from _sweep(swept, overall)
 
 
+def chats(tokenizers: Named) -> Iterator[Section]:
+    by_corpus = list(zip(*(data["chats"] for data in tokenizers.values()), strict=True))
+    for name, measured in zip(short_names([each[0]["name"] for each in by_corpus]), by_corpus, strict=True):
+        rows = [(figure, *(f"{found[figure]:,}" for found in measured)) for figure in ("conversations", "tokens")]
+        rows.append(("labelled", *(percent(found["labelled_share"]) for found in measured)))
+        for key in measured[0]["lengths"]:
+            label = {"min": "shortest", "max": "longest"}.get(key, f"{key[1:]}% fit in")
+            rows.append((label, *(f"{found['lengths'][key]:,}" for found in measured)))
+        yield from (Heading(name), Table(("", *tokenizers), rows))
+
+
 def percent(share: float | None, digits: int = 1) -> str:
     """Rounding never hides that something was lost."""
     if share is None or share in (0, 1):

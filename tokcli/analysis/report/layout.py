@@ -26,6 +26,8 @@ def blocks(report: Json, *, with_profiles: bool, with_lists: bool = False) -> It
             yield from tokenizer_sections.text(name, shown)
     if report["tokenizers"][0]["corpora"]:
         yield from corpus_sections.corpora(tokenizers)
+    if "chats" in report["tokenizers"][0]:
+        yield from corpus_sections.chats(tokenizers)
     if report.get("checks"):
         yield from (Heading("Checks"), _checks(report["checks"]))
 

@@ -1,5 +1,7 @@
 """Arrow's record batches to blocks. A column of strings is already laid out as a block's documents are."""
 
+import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,12 +12,11 @@ from numpy.typing import NDArray
 
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock, RawBlock
 from tokcli.corpus.losses import Losses
-from tokcli.corpus.options import CONVERSATION_FIELDS, DEFAULT_FIELD, ReadOptions
+from tokcli.corpus.options import BOTH_SIDES, CONVERSATION_FIELDS, DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.readers.records import (
     BadRecordError,
     RecordCollector,
     column_number,
-    documents_of,
     find_name,
     missing_field,
 )
@@ -49,12 +50,14 @@ class ColumnReader:
         self._source, self._size = source, options.block_size
         fields = [field or DEFAULT_FIELD for field in options.fields]
         if options.whole_records:
-            present = [name for name in CONVERSATION_FIELDS if name in schema.names]
-            fields = [options.field, *present] if options.field else present or [CONVERSATION_FIELDS[0]]
+            present = [name for name in CONVERSATION_FIELDS if find_name(schema.names, name)]
+            fields = [*fields, *present] if options.field else present or [CONVERSATION_FIELDS[0]]
         try:
             self._columns = [_find_column(schema, field) for field in fields]
+            self._others = [_find_column(schema, field, options) for field in options.other_fields]
         except BadRecordError as error:
             raise InputError(f"{source.name}: {error}") from None
+        self._columns += self._others
         self.paths = list(dict.fromkeys(".".join(column.names) for column in self._columns))
         self._options = options
 
@@ -103,8 +106,20 @@ class ColumnReader:
         options, keys = self._options, [column.key for column in self._columns]
         paths = [column.key + column.rest for column in self._columns]
         field = paths[0] if options.field or not options.whole_records else None
-        options = replace(options, field=field, target_field=options.target_field and paths[1])
+        options = replace(
+            options,
+            field=options.field if options.template or options.field == BOTH_SIDES else field,
+            target_field=options.target_field and paths[1],
+            other_paths=tuple(column.key + column.rest for column in self._others),
+        )
         values = [_values(array, key, self._source.name) for array, key in zip(arrays, keys, strict=True)]
+        for at in range(len(arrays) - len(self._others)) if options.whole_records else ():
+            values[at] = [_as_stored(value, arrays[at].type) for value in values[at]]
+        # A column may be both kept and part of a conversation, which reads it in another way.
+        if options.whole_records and self._others:
+            keys[-len(self._others) :] = [f"kept{number}" for number in range(len(self._others))]
+            kept = zip(keys[-len(self._others) :], self._others, strict=True)
+            options = replace(options, other_paths=tuple(key + column.rest for key, column in kept))
         return _Records(
             self._source.name, self._source.input, dict(zip(keys, values, strict=True)), lines, size, options
         )
@@ -127,7 +142,7 @@ class _Records(NamedTuple):
                 key: self._decoded(value, row, collector) for key, value in zip(self.columns, values, strict=True)
             }
             try:
-                collector.add(documents_of(record, self.options), row)
+                collector.add_record(record, self.options, row)
             except BadRecordError as error:
                 collector.reject(error, row, None)
         return collector.finish()._replace(bytes_read=self.size)
@@ -183,14 +198,33 @@ def _with_dicts(value: Any) -> Any:
     )
 
 
-def _find_column(schema: Any, field: str) -> _Column:
-    """`field` is a name, a number from 1, or a dotted path that starts with either."""
+def _as_stored(value: Any, kind: Any) -> Any:
+    """Return a conversation's value as it was before it was put in a column.
+
+    A struct has every member that any row has, with null where this row had none. `datasets` stores JSON as text.
+    """
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    elif pyarrow.types.is_struct(kind):
+        members = ((member, value[member.name]) for member in kind)
+        return {member.name: _as_stored(item, member.type) for member, item in members if item is not None}
+    elif isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_stored(item, kind.value_type) for item in value]
+    return value
+
+
+def _find_column(schema: Any, field: str, other_of: ReadOptions | None = None) -> _Column:
+    """`field` is a name, a number from 1, or a dotted path that starts with either. It may be one of `other_fields`."""
     names = schema.names
     root, *rest = [field] if find_name(names, field) is not None else field.split(".")
     number = None if root in names else column_number(root)
     name = names[number - 1] if number and number <= len(names) else find_name(names, root)
     if name is None:
-        raise missing_field(field, names)
+        flag = "--field" if other_of is None else "--keep" if field in other_of.keep else "--template"
+        raise missing_field(field, names, f"name one with {flag}")
     if not number and names.count(name) > 1:
         raise BadRecordError(f"the name {quote(name)} is ambiguous, as several columns have it", "give a column number")
     index = number - 1 if number else names.index(name)

@@ -10,7 +10,8 @@ import orjson
 from tokcli.corpus.blocks import ParsedBlock, RawBlock
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
-from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
+from tokcli.corpus.readers.records import BadRecordError, RecordCollector
+from tokcli.kernels.blocks import is_utf8
 from tokcli.kernels.json_fields import field_texts
 from tokcli.storage.chunks import peek
 from tokcli.text.byte_alphabet import to_text
@@ -18,7 +19,9 @@ from tokcli.text.byte_alphabet import to_text
 MAX_NESTING = 1024  # orjson's limit
 TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"
 _SAMPLE = 1 << 20
-_LONG_NUMBER = re.compile(rb"[0-9]{19}")  # orjson rounds it to a float
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = b"0" * 19  # orjson rounds it to a float
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
 
 
@@ -47,7 +50,7 @@ def _is_by_line(head: bytes) -> bool | None:
 
 def _is_json(line: bytes) -> bool:
     try:
-        _load(line)
+        load_record(line)
     except BadRecordError:
         return False
     return True
@@ -59,32 +62,37 @@ def looks_like_json_lines(head: bytes) -> bool:
 
 
 def parse_json_lines(block: RawBlock, options: ReadOptions) -> ParsedBlock:
-    is_plain = not (options.whole_records or options.target_field)
-    if is_plain and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
+    if options.is_one_field and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
         return block.parsed(documents, range(block.line, block.line + documents.size), Losses())
     return _parse_with_care(block, options)
 
 
 def _parse_with_care(block: RawBlock, options: ReadOptions) -> ParsedBlock:
     collector = RecordCollector(block, options.errors)
-    offset = block.offset
+    offset, keeps_numbers = block.offset, options.whole_records or bool(options.other_fields)
+    needs_mending = not is_utf8(block.data)
+    # A conversation is parsed by its task, so its line is passed on as it is, unless it may need mending.
+    takes_lines = options.whole_records and not (options.field or options.keep or needs_mending)
     for number, line in enumerate(io.BytesIO(block.data), block.line):
         data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
-        data = collector.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
+        if needs_mending:
+            data = collector.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
         try:
-            if data.strip():
-                collector.add(documents_of(_load(data, keeps_numbers=options.whole_records), options), number)
+            if takes_lines and data.startswith(b"{") and not _SURROGATE.search(data):
+                collector.add_encoded(data.rstrip(), number)
+            elif data.strip():
+                collector.add_record(load_record(data, keeps_numbers=keeps_numbers), options, number)
         except BadRecordError as error:
             collector.reject(error, number, offset)
         offset += len(line)
     return collector.finish()
 
 
-def _load(line: bytes, *, keeps_numbers: bool = False) -> Any:
+def load_record(line: bytes, *, keeps_numbers: bool = False) -> Any:
     problem = "a number of thousands of digits"
     try:
         value = orjson.loads(line.rstrip())
-        if not (keeps_numbers and _LONG_NUMBER.search(line)):
+        if not (keeps_numbers and _LONG_NUMBER in line.translate(_DIGITS_AS_ZEROS)):
             return value
     except orjson.JSONDecodeError as error:
         problem = f"not valid JSON at column {error.colno} ({error.msg})"

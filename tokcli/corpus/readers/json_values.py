@@ -14,7 +14,7 @@ from tokcli.corpus.framing import scanned_blocks
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.readers.json_lines import TOO_DEEP
-from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
+from tokcli.corpus.readers.records import BadRecordError, RecordCollector
 from tokcli.errors import InputError
 from tokcli.kernels.json_fields import records_end, value_texts
 from tokcli.text.byte_alphabet import to_bytes, to_text
@@ -38,13 +38,14 @@ def json_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions) 
 
 def _parse(block: RawBlock, options: ReadOptions, in_array: tuple[bool, bool]) -> ParsedBlock:
     """`in_array` says whether the block starts inside an array, and whether it ends inside one."""
-    is_plain = not (options.whole_records or options.target_field)
-    if is_plain and (found := value_texts(block.data, options.field or DEFAULT_FIELD, *in_array, block.line)):
+    if options.is_one_field and (
+        found := value_texts(block.data, options.field or DEFAULT_FIELD, *in_array, block.line)
+    ):
         return block.parsed(*found, Losses())
     collector = RecordCollector(block, options.errors)
     for value, line, offset in _Parser(to_text(collector.mend(block)), block).records(*in_array):
         try:
-            collector.add(documents_of(value, options), line)
+            collector.add_record(value, options, line)
         except BadRecordError as error:
             collector.reject(error, line, offset)
     return collector.finish()

@@ -4,15 +4,20 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import orjson
+
 from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
 from tokcli.corpus.losses import Location, Loss, Losses
-from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
+from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, SIDES, ReadOptions
 from tokcli.corpus.readers.text import mend
+from tokcli.corpus.templates import parse_template
 from tokcli.errors import InputError, quote
 from tokcli.kernels.blocks import Documents
+from tokcli.text.byte_alphabet import to_text
 
 _SURROGATE = "[\ud800-\udfff]"
 _NOT_A_RAW_BYTE = "[\ud800-\udc7f\udd00-\udfff]"
+_ABSENT = object()
 
 
 class BadRecordError(Exception):
@@ -20,6 +25,7 @@ class BadRecordError(Exception):
 
     def __init__(self, problem: str, remedy: str = "mend the record, or use --errors skip") -> None:
         super().__init__(f"{problem}; {remedy}")
+        self.problem = problem
 
 
 def find_name(names: Iterable[str], wanted: str) -> str | None:
@@ -41,12 +47,24 @@ def documents_of(record: Any, options: ReadOptions) -> list[str]:
         return [select(record, field) for field in options.fields]
     import json
 
-    if options.field:  # what is beside the messages, such as the tools, stays
-        record = (record if isinstance(record, dict) else {}) | {"messages": _value(record, options.field)}
+    if options.field:
+        record = _narrowed(record, options.field)
     try:
         return [json.dumps(record, ensure_ascii=False, default=str)]
     except RecursionError:
         raise BadRecordError("the record is nested too deeply") from None
+
+
+def _narrowed(record: Any, field: str) -> dict[str, Any]:
+    """Leave a record only the conversation that `field` names. What is beside it, such as its prompt, stays."""
+    if field == BOTH_SIDES:
+        named = {side: _value(record, side) for side in SIDES}
+    else:
+        named = {"chosen" if field in SIDES else "messages": _value(record, field)}
+    others = record if isinstance(record, dict) else {}
+    is_copy = others.get("messages") == others.get("chosen")  # as in UltraFeedback
+    left_out = {*SIDES, "completion", "output", "response", *["messages"] * is_copy}
+    return {name: value for name, value in others.items() if name not in left_out} | named
 
 
 def select(record: Any, field: str | None) -> str:
@@ -60,8 +78,10 @@ def select(record: Any, field: str | None) -> str:
     return value
 
 
-def _value(record: Any, field: str) -> Any:
+def _value(record: Any, field: str, flag: str = "--field") -> Any:
     """`field` is a name, a dotted path, or a number from 1 for a list."""
+    if isinstance(record, dict) and field in record:
+        return record[field]
     value = record
     keys = field.split(".")
     if isinstance(record, dict) and len(keys) > 1:  # a name may hold dots itself
@@ -70,18 +90,43 @@ def _value(record: Any, field: str) -> Any:
     for key in keys:
         if isinstance(value, dict):
             if (name := find_name(value, key)) is None:
-                raise missing_field(field, value)
+                raise missing_field(field, value, f"name one with {flag}")
             value = value[name]
         elif isinstance(value, list) and (number := column_number(key)) and number <= len(value):
             value = value[number - 1]
         else:
-            raise BadRecordError(f"{_kind(value)} has no field {quote(key)}", "check --field, or use --errors skip")
+            raise BadRecordError(f"{_kind(value)} has no field {quote(key)}", f"check {flag}, or use --errors skip")
     return value
+
+
+def _value_if_any(record: Any, field: str) -> Any:
+    try:
+        return _value(record, field)
+    except BadRecordError:
+        return _ABSENT
+
+
+def _as_text(value: Any, field: str) -> str:
+    """Only a value that has one obvious spelling may stand in a template."""
+    if value is None or isinstance(value, list | dict):
+        problem = f"the field {quote(field)} holds {_kind(value)}, not text or a number"
+        raise BadRecordError(problem, "check --template, or use --errors skip")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def absent_field(field: str) -> Loss:
+    name = quote(field).replace("{", "{{").replace("}", "}}")
+    return Loss(f"there is no field {name} to keep in {{}}", "record", "it is null in their rows")
 
 
 def _kind(value: Any) -> str:
     kinds = {type(None): "null", list: "a list", dict: "an object", str: "a string"}
     return kinds.get(type(value)) or quote(value)
+
+
+def _spelled(value: Any) -> str:
+    """Spell a value from Parquet that JSON has no type for."""
+    return to_text(value) if isinstance(value, bytes) else str(value)
 
 
 class RecordCollector:
@@ -91,6 +136,7 @@ class RecordCollector:
         self._block, self._errors, self._noun = block, errors, noun
         self._texts: list[bytes] = []
         self._lines: list[int] = []
+        self._kept: list[tuple[bytes, ...]] = []
         self._losses = Losses()
 
     def mend(self, block: RawBlock) -> bytes:
@@ -109,6 +155,37 @@ class RecordCollector:
             self._texts += [self._mended(text, line) for text in texts]
         self._lines += [line] * len(texts)
 
+    def add_encoded(self, text: bytes, line: int) -> None:
+        self._texts.append(text)
+        self._lines.append(line)
+
+    def add_record(self, record: Any, options: ReadOptions, line: int) -> None:
+        if not (options.template or options.keep):
+            self.add(documents_of(record, options), line)
+            return
+        paths = options.other_paths or options.other_fields
+        count = len(paths) - len(options.keep)
+        others = [_value(record, path, "--template") for path in paths[:count]]
+        others += [_value_if_any(record, path) for path in paths[count:]]
+        if options.template:
+            texts = ["", *(select(record, field) for field in options.fields[1:])]
+        else:
+            texts = documents_of(record, options)
+        self.add_with(texts, others, options, line)
+
+    def add_with(self, texts: list[str], others: list[Any], options: ReadOptions, line: int) -> None:
+        """`others` are the values of `options.other_fields`. A template's document takes the place of the first."""
+        if options.template:
+            template = parse_template(options.template)
+            texts[0] = template.filled(list(map(_as_text, others, template.fields)))
+            others = others[len(template.fields) :]
+        kept = tuple(self._json(value, line) for value in others)
+        self.add(texts, line)
+        self._kept += [kept] * len(texts)
+        for field, value in zip(options.keep, others, strict=True):
+            if value is _ABSENT:
+                self.note(absent_field(field), 1, line)
+
     def note(self, loss: Loss, count: int, line: int) -> None:
         self._losses.add(loss, count, self._locate(line))
 
@@ -120,11 +197,22 @@ class RecordCollector:
 
     def finish(self) -> ParsedBlock:
         block = self._block
-        origin = Origin(block.name, self._lines, block.input, 0, self._noun, block.lines_before)
+        origin = Origin(block.name, self._lines, block.input, 0, self._noun, block.lines_before, self._kept)
         return ParsedBlock(Documents.of(self._texts), (origin,), len(block.data), self._losses)
 
     def _locate(self, line: int) -> Location:
         return Location(self._block.name, line, self._noun, self._block.lines_before)
+
+    def _json(self, value: Any, line: int) -> bytes:
+        try:
+            return orjson.dumps(None if value is _ABSENT else value, default=_spelled)
+        except orjson.JSONEncodeError:  # orjson refuses lone surrogates, deep nesting and numbers over 64 bits
+            import json
+
+            try:
+                return self._mended(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str), line)
+            except RecursionError:
+                raise BadRecordError("the record is nested too deeply") from None
 
     def _mended(self, text: str, line: int) -> bytes:
         if self._errors == "replace":

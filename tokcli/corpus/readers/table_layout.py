@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
+from tokcli.corpus.options import CONVERSATION_FIELDS, DEFAULT_FIELD, LEADING_FIELDS, ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, column_number, find_name, missing_field
 from tokcli.errors import InputError, plural, quote, warn
 
@@ -30,6 +30,9 @@ class Layout(NamedTuple):
     pads_cells: bool  # a space follows each delimiter
     trusts_quotes: bool  # a TSV has shown that it quotes cells as CSV does
     is_valid: bool  # by the standard, so that a row of empty cells is a row
+    other_columns: tuple[int, ...]  # of the options' other fields
+    options: ReadOptions
+    record: dict[str, int]  # the columns that make up a conversation, by name
 
 
 class _Row(NamedTuple):
@@ -71,7 +74,8 @@ def for_csv_module(line: str) -> str:
 
 def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bool) -> Layout | None:
     """Return None if the lines are all blank."""
-    fields = [field or ("messages" if options.whole_records else DEFAULT_FIELD) for field in options.fields]
+    fields = [field or (_leading_field(lines) if options.whole_records else DEFAULT_FIELD) for field in options.fields]
+    count, fields = len(fields), [*fields, *options.other_fields]
     names = [field for field in fields if not column_number(field)]
     if not any(line.strip(None if names else "\r\n") for line in lines):
         return None
@@ -103,7 +107,18 @@ def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bo
     pads_cells = bool(header) and not is_tsv and _is_padded(lines[first_line - 1 :], sample.delimiter, fields)
     is_regular = sample.is_valid or (is_tsv and sample.usual_width[1] == len(sample.rows))
     is_valid = is_regular and not top and not _has_blank_lines(lines, sample, bool(hint))
-    return Layout(sample.delimiter, columns, width, first_line, is_tsv, pads_cells, trusts_quotes, is_valid)
+    named = [name.strip().casefold() for name in header.cells] if header and options.whole_records else []
+    record = {name: named.index(name) for name in CONVERSATION_FIELDS if name in named}
+    if options.whole_records:
+        record[fields[0]] = columns[0]
+    style = is_tsv, pads_cells, trusts_quotes, is_valid
+    return Layout(sample.delimiter, columns[:count], width, first_line, *style, columns[count:], options, record)
+
+
+def _leading_field(lines: list[str]) -> str:
+    """Return the column that shows which layout a table of conversations has."""
+    rows = ({cell.strip(' "\r\n').casefold() for cell in re.split("[,;|\t]", line)} for line in lines[:_MAX_TITLE_ROWS])
+    return next((name for cells in rows for name in LEADING_FIELDS if name in cells), LEADING_FIELDS[0])
 
 
 def _sample(lines: list[str], delimiter: str, skip: int) -> _Sample:

@@ -17,7 +17,7 @@ from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import scanned_blocks
 from tokcli.corpus.losses import Loss, Losses
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.readers.records import BadRecordError, RecordCollector
+from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
 from tokcli.corpus.readers.table_layout import CR, Layout, find_layout, for_csv_module
 from tokcli.corpus.readers.text import mend
 from tokcli.errors import InputError, plural
@@ -81,7 +81,8 @@ def _parse(block: RawBlock, layout: Layout, errors: str) -> ParsedBlock:
 
 
 def _parse_regular(block: RawBlock, layout: Layout) -> ParsedBlock | None:
-    found = not layout.pads_cells and cell_texts(block.data, layout.delimiter, layout.columns, layout.width, block.line)
+    is_plain = not (layout.pads_cells or layout.other_columns or layout.record)
+    found = is_plain and cell_texts(block.data, layout.delimiter, layout.columns, layout.width, block.line)
     return block.parsed(*found, Losses()) if found else None
 
 
@@ -103,8 +104,20 @@ def _collect(rows: Iterable[_Row], layout: Layout, collector: RecordCollector) -
             is_data = not is_empty or (layout.is_valid and len(cells) == layout.width)
             if is_empty:
                 collector.note(_EMPTY_DOCUMENTS if is_data else _EMPTY_ROWS, 1, line.number)
-            if is_data:
-                collector.add([_cell(cells, column, layout) for column in layout.columns], line.number)
+            if not is_data:
+                continue
+            texts = [_cell(cells, column, layout) for column in layout.columns]
+            if layout.record:
+                record = {name: _cell(cells, column, layout) for name, column in layout.record.items()}
+                texts = documents_of(
+                    {name: cell for name, cell in record.items() if cell or name == layout.options.field},
+                    layout.options,
+                )
+            if layout.other_columns:
+                others = [_cell(cells, column, layout) for column in layout.other_columns]
+                collector.add_with(texts, others, layout.options, line.number)
+            else:
+                collector.add(texts, line.number)
         except BadRecordError as error:
             collector.reject(error, line.number, line.offset)
     return collector.finish()

@@ -134,15 +134,26 @@ class SplitRouter:
         self._first_row = first_row  # its number in the whole corpus
         self.blocks = self._documents = 0
 
-    def put(self, block: EncodedBlock, split: str | None = None) -> None:
-        """`split` is for documents that have been divided before."""
-        if split or not self._holdout:
-            self._splits[split or TRAIN].put(self.blocks, block)
+    def put(self, block: EncodedBlock) -> None:
+        if block.split or not self._holdout:
+            self._splits[block.split or TRAIN].put(self.blocks, block)
         else:
-            for name, runs in self._runs(self._documents, block.size).items():
+            for name, runs in _runs(self.held_out(block), block.size).items():
                 self._splits[name].put(self.blocks, _selection(block, runs, self._target))
-            self._documents += block.size - block.continues
         self.blocks += 1
+
+    def held_out(self, block: EncodedBlock) -> list[int]:
+        """Choose among the next block's rows. All rows of a document go the same way, so none of its text leaks."""
+        if not self._holdout:
+            return []
+        owners = list(dict.fromkeys(block.documents or ()))
+        count = len(owners) or block.size
+        chosen = self._holdout.among(self._first_row + self._documents, count)
+        self._documents += count - block.continues
+        if count == block.size:
+            return chosen
+        held = {owners[number] for number in chosen}
+        return [row for row, owner in enumerate(block.documents or ()) if owner in held]
 
     @property
     def blocks_to_skim(self) -> int:
@@ -151,15 +162,17 @@ class SplitRouter:
 
     def unwritten(self, block: int, first: int, count: int) -> list[range]:
         """Return those of a block's documents that have to be encoded. Any thread may ask."""
-        runs = self._runs(first, count)
+        runs = (
+            _runs(self._holdout.among(self._first_row + first, count), count)
+            if self._holdout
+            else {TRAIN: [range(count)]}
+        )
         return [run for name in runs if block >= self._splits[name].start.block for run in runs[name]]
 
-    def _runs(self, first: int, count: int) -> dict[str, list[range]]:
-        if not self._holdout:
-            return {TRAIN: [range(count)]}
-        held = self._holdout.among(self._first_row + first, count)
-        between = map(range, (0, *(index + 1 for index in held)), (*held, count))
-        return {TRAIN: list(filter(None, between)), VAL: [range(index, index + 1) for index in held]}
+
+def _runs(held: list[int], count: int) -> dict[str, list[range]]:
+    between = map(range, (0, *(index + 1 for index in held)), (*held, count))
+    return {TRAIN: list(filter(None, between)), VAL: [range(index, index + 1) for index in held]}
 
 
 def _byte_ends(block: EncodedBlock, width: int) -> Callable[[int], int]:

@@ -82,10 +82,10 @@ class DatasetWriter:
         self._router = SplitRouter(self._target, self._splits, first_row)
         return self._router
 
-    def put(self, block: EncodedBlock, split: str | None = None) -> None:
+    def put(self, block: EncodedBlock) -> None:
         if self._router.blocks >= self._blocks_counted:
             self._uncounted.add(block.totals)
-        self._router.put(block, split)
+        self._router.put(block)
         while self._full and self._full[0].shard.is_done:
             self._note_next_shard()
 

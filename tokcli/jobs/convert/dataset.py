@@ -11,7 +11,15 @@ import orjson
 from tokcli.corpus.sources import total_size
 from tokcli.corpus.totals import Totals
 from tokcli.dataset.encoded import EncodedBlock
-from tokcli.dataset.formats import FLAT_FORMATS, RECORD_FORMATS, SUFFIXES, format_for, warn_of_suffix
+from tokcli.dataset.formats import (
+    FLAT_FORMATS,
+    PREFERENCE_IDS,
+    RECORD_FORMATS,
+    SUFFIXES,
+    column_names,
+    format_for,
+    warn_of_suffix,
+)
 from tokcli.dataset.manifest import Manifest
 from tokcli.dataset.reading.blocks import IdBlock, IdReader
 from tokcli.dataset.reading.files import IdFile, open_id_files
@@ -57,7 +65,8 @@ class _CopyTask(Task[tuple[int, EncodedBlock]]):
     def _tokens(self, line: bytes) -> int:
         if self._format not in RECORD_FORMATS:
             return len(line.split())
-        return sum(map(len, map(orjson.loads(line).__getitem__, self._counted)))
+        row = orjson.loads(line)
+        return sum(len(row[name]) for name in (self._counted if "input_ids" in row else PREFERENCE_IDS))
 
 
 def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress) -> "ConvertSummary":
@@ -72,7 +81,9 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
     first, sources = manifests[0], [file.source for file in files]
     target = _target(dest, first)
     protect_inputs([dest], sources, {file.listing.path for file in files if file.listing})
-    task = _CopyTask(first.settings["format"], target.columns if "target" in first.settings else ("input_ids",))
+    task = _CopyTask(
+        first.settings["format"], ("input_ids", "labels") if "target" in first.settings else ("input_ids",)
+    )
     total, executor = total_size(sources), LocalExecutor(settings.jobs)
     described = {name: value for name, value in first.settings.items() if name not in _OF_THE_PARTS}
     with transaction(target, sources) as opened, Background(executor.workers) as background:
@@ -86,7 +97,7 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
         with closing(executor.map(task, places)) as blocks:
             for number, block in blocks:
                 listing = files[number].listing
-                writer.put(block, listing and listing.shard.split)
+                writer.put(block._replace(split=listing and listing.shard.split))
                 meter.advance(block.totals.bytes_read)
         for problem in (problem for file in files for problem in file.checksum_problems()):
             raise InputError(f"nothing written, since {problem}. Encode that slice again")
@@ -95,8 +106,8 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
             documents={split: sum(manifest.documents[split] for manifest in manifests) for split in target.splits},
             spelled_special_tokens=sum(manifest.spelled_special_tokens for manifest in manifests),
         )
-        opened.commit(joined)
-    documents, tokens = sum(joined.documents.values()), joined.tokens()
+        documents, tokens = sum(one.source_documents or one.rows for one in manifests), joined.tokens()
+        opened.commit(joined._replace(source_documents=documents * (documents != joined.rows)))
     return ConvertSummary(
         output_format=target.format,
         vocab_size=first.tokenizer["vocab_size"],
@@ -136,8 +147,7 @@ def _target(dest: str, manifest: Manifest) -> Target:
     if format_ == "megatron" and compression_of(dest):
         raise UsageError("Megatron maps its files, so they cannot be compressed; give DEST no such suffix")
     warn_of_suffix(dest, format_)
-    columns = ("input_ids", *(("tokens", "offsets") if settings.get("offsets") else ()))
-    columns += ("labels",) * bool(settings.keys() & {"chat", "target"})
+    columns = column_names(settings)
     width = {None: 0, "uint16": 2}.get(settings["dtype"], 4)
     layout = settings.get("val_fraction"), settings.get("seed", 0)
     return Target(dest, format_, width, None, *layout, columns, settings.get("checksum", "sha256"))

@@ -125,7 +125,7 @@ def _documents(sources: list[Source], options: ReadOptions, read: Totals, progre
 def _edits(settings: ConvertSettings, destination: Destination) -> Edits:
     template = None
     if settings.chat_template is not None:
-        from tokcli.chat.template import compile_template
+        from tokcli.chat.sandbox import compile_template
 
         if not (FORMATS[destination.format].holds_settings or settings.allow_lossy):
             raise TokenizerError(f"{destination.name} has no place for a chat template; write a directory, DEST/")

@@ -29,7 +29,6 @@ from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
 from tokcli.progress import Progress
 from tokcli.storage.output import make_directories, remove_directory
-from tokcli.tasks.text import TextTask
 
 if TYPE_CHECKING:
     from tokcli.execution.ray_cluster import RayExecutor
@@ -64,11 +63,11 @@ class _SliceTask(Task[Any]):
         return step
 
     def count_documents(self, slice_: EncodedSlice) -> tuple[int, int]:
-        """Count the documents that are read, and the rows that they give."""
+        """Count the documents that are read, and those of them that give rows."""
         encoder, sources = self._encoder, self._inputs(slice_).originals
         blocks = (block.parse().documents for block in blocks_in(encoder.places(sources)))
         documents = sum(found.size - found.continues for found in blocks)
-        if isinstance(encoder.task.columns, TextTask):
+        if encoder.task.columns.keeps_documents:
             return documents, documents
         return documents, encoder.stream(sources, len).documents
 

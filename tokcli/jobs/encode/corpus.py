@@ -17,9 +17,9 @@ from tokcli.execution.task import LocalExecutor
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
+from tokcli.tasks.columns import mixed_layouts
 from tokcli.tasks.formatting import FormattingTask
 from tokcli.tasks.parts import join_encoded
-from tokcli.tasks.text import TextTask
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
@@ -51,12 +51,13 @@ class CorpusEncoder(NamedTuple):
             "text": texts,
             **columns.described_kind(),
             **({"two_files": self.has_two_files} if columns.documents_each == 2 else {}),
+            **({"pack": self.task.pack} if self.task.pack else {}),
         }
 
     def boundary_finder(self) -> FindBoundary:
         """Dropout's random numbers run on from one part of a document to the next, so that parts need one worker."""
         columns = self.task.columns
-        is_whole = columns.dropout and not self.options.reads_whole_files
+        is_whole = self.task.pack or (columns.dropout and not self.options.reads_whole_files)
         return no_boundary if is_whole else columns.boundary_finder(self.options.errors)
 
     @property
@@ -80,19 +81,26 @@ class CorpusEncoder(NamedTuple):
         put: Callable[[EncodedBlock], None],
         progress: Progress = no_progress,
         first_number: int = 0,
-        resumed: "SplitRouter | None" = None,
+        router: "SplitRouter | None" = None,
     ) -> None:
         """Give each block to `put`, in order. `first_number` is that of the first document, which seeds dropout."""
         columns, places, total = self.task.columns, self.places(sources), total_size(sources)
-        if resumed and resumed.blocks_to_skim and isinstance(columns, TextTask) and not self.has_linked_parts:
-            places = _skimmed(iter(places), resumed)
+        may_skim = columns.keeps_documents and not (self.has_linked_parts or self.task.pack)
+        if router and router.blocks_to_skim and may_skim:
+            places = _skimmed(iter(places), router)
         if columns.dropout:
             is_live = not all(source.is_repeatable for source in sources)
             places = [Stream(numbered(blocks_in(places), first_number), is_live=is_live)]
         is_serial = columns.dropout and self.boundary_finder() is not no_boundary
         executor, meter = LocalExecutor(1 if is_serial else self.workers, total), Meter(progress, "encoding", total)
-        with closing(executor.map(self.task, places)) as blocks:
-            for block in join_encoded(blocks, self.task):
+        with closing(executor.map(self.task, places)) as results:
+            blocks = _of_one_layout(join_encoded(results, self.task))
+            if self.task.pack:
+                from tokcli.tasks.packed_rows import packed
+
+                blocks = packed(blocks, self.task.pack, self.options.keep, router.held_out if router else lambda _: [])
+            for block in blocks:
+                block.totals.rows = block.size - block.continues
                 put(block)
                 columns.located.update(block.totals.losses.first)
                 meter.advance(block.totals.bytes_read)
@@ -127,6 +135,16 @@ class CorpusEncoder(NamedTuple):
             router = writer.begin(background, self.options.block_size, resumes=resumes, first_row=first[1])
             self.run(writer.inputs.sources, writer.put, progress, first[0], router)
             return writer.finish()
+
+
+def _of_one_layout(blocks: Iterable[EncodedBlock]) -> Iterator[EncodedBlock]:
+    layouts = set()
+    for block in blocks:
+        if block.start:
+            layouts.add(block.is_preference)
+            if len(layouts) > 1:
+                raise mixed_layouts(block.start)
+        yield block
 
 
 def _skimmed(places: Iterator[Place], router: "SplitRouter") -> Iterator[Place]:

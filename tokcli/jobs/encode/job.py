@@ -9,13 +9,13 @@ from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, warn_of_suffix, width_for
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, column_names, warn_of_suffix, width_for
 from tokcli.errors import UsageError, warn
 from tokcli.execution.cpus import worker_count
 from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
-from tokcli.jobs.encode.task import column_names, column_task
+from tokcli.jobs.encode.task import column_task
 from tokcli.jobs.running import plain_output, protect_inputs, run_job
 from tokcli.jobs.settings import argument_bytes, check_division, listed, paths_in, tokenizer_files, tokenizer_name
 from tokcli.progress import Progress, no_progress
@@ -38,6 +38,7 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     format_ = settings.checked_format()
     options = _read_options(settings, format_)
     sources, slice_ = _sources(settings, options), None
+    names = [source.name for source in sources] if settings.per_file else paths_in(settings.inputs) or ["<text>"]
     if settings.slice is not None:
         from tokcli.corpus.slices import Slice, slice_of
 
@@ -53,15 +54,17 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     width = width_for(settings.dtype, columns.pipeline.vocab_size, format_) if format_ in BINARY_FORMATS else 0
     if settings.dtype and not width:
         raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
-    task = FormattingTask(columns, None if settings.count else format_, width)
+    task = FormattingTask(
+        columns, None if settings.count else format_, width, options.keep, settings.pack and int(settings.pack)
+    )
     # A block of blank lines must not pad to more ids than memory holds.
-    size = min(task.block_size, max(_PADDED_IDS // (settings.max_length or 1), 1)) if settings.pad else task.block_size
+    size = min(task.block_size, max(_PADDED_IDS // (settings.row_limit or 1), 1)) if settings.pad else task.block_size
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
     encoder = CorpusEncoder(task, options.in_blocks_of(size), _texts(settings), bool(settings.target), workers)
-    reporter = Reporter(settings, format_, width, columns.template)
+    reporter = Reporter(settings, format_, width, columns.template, names)
     if not settings.has_manifest(format_):
         return _write_stream(settings, encoder, sources, reporter, progress)
-    target = _target(settings, format_, width)
+    target = _target(settings, format_, width, column_names(encoder.described()))
     if settings.ray is None:
         return _write_dataset(settings, encoder, sources, slice_, target, reporter, progress)
     from tokcli.jobs.encode.cluster import write_on_cluster
@@ -70,10 +73,18 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
 
 
 def _read_options(settings: EncodeSettings, format_: str) -> ReadOptions:
-    is_by_file = (settings.count or format_ in FLAT_FORMATS) and not (settings.has_pairs or settings.is_chat)
+    is_text = not (settings.has_pairs or settings.is_chat)
+    is_by_file = (settings.count or settings.chunk or format_ in FLAT_FORMATS) and is_text
+    names_field = settings.field is not None or settings.template is not None
     target_field = None if settings.target_field is None else str(settings.target_field)
     options = settings.read_options("file" if is_by_file else "line")
-    return replace(options, target_field=target_field, whole_records=bool(settings.is_chat))
+    return replace(
+        options,
+        target_field=target_field,
+        whole_records=bool(settings.is_chat),
+        keep=tuple(dict.fromkeys(map(str, listed(settings.keep)))),
+        records_as_text=bool(settings.per_file) and is_text and not names_field,
+    )
 
 
 def _sources(settings: EncodeSettings, options: ReadOptions) -> list[Source]:
@@ -91,6 +102,8 @@ def _sources(settings: EncodeSettings, options: ReadOptions) -> list[Source]:
     check_division(settings.slice, settings.ray, sources)
     if settings.val_fraction and not settings.target:
         _warn_of_repeats(sources)
+    if settings.per_file:  # The totals are kept for each input, so each file becomes one.
+        return [source._replace(input=number) for number, source in enumerate(sources)]
     return sources
 
 
@@ -112,7 +125,7 @@ def _texts(settings: EncodeSettings) -> list[bytes]:
     return list(map(conversation_json, texts))
 
 
-def _target(settings: EncodeSettings, format_: str, width: int) -> "Target":
+def _target(settings: EncodeSettings, format_: str, width: int, columns: tuple[str, ...]) -> "Target":
     from tokcli.dataset.target import Target
 
     assert settings.output_path
@@ -123,7 +136,7 @@ def _target(settings: EncodeSettings, format_: str, width: int) -> "Target":
         float(settings.val_fraction or 0) or None,
         int(settings.seed),
     )
-    choices = column_names(settings), settings.checksum or "sha256", not settings.no_sync
+    choices = columns, settings.checksum or "sha256", not settings.no_sync
     return Target(settings.output_path, format_, width, *layout, *choices)
 
 
@@ -143,12 +156,13 @@ def _write_stream(
     with background, plain_output(settings.output_path, background, syncs=not settings.no_sync) as writer:
         if settings.count:
             totals = count()
-            writer.write(b"%d\n" % totals.tokens)
+            writer.write(reporter.counts(totals))
         else:
             if reporter.format in ("npy", "llmc", "parquet"):
                 from tokcli.dataset.writing.containers import in_container
 
-                writer = in_container(writer, reporter.format, reporter.width, column_names(settings), background)
+                columns = column_names(encoder.described())
+                writer = in_container(writer, reporter.format, reporter.width, columns, background)
             totals = encoder.stream(sources, writer.write, progress)
         writer.flush()
         return reporter.report(totals)

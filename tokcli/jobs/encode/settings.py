@@ -11,6 +11,7 @@ from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.compression import compression_of
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream
+from tokcli.tasks.lengths import OVERFLOWS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +27,9 @@ class EncodeSettings(CorpusSettings):
     format: str | None = None
     dtype: str | None = None
     count: bool = False
+    per_file: bool = False
     offsets: bool = False
+    keep: Texts = ()
     no_sync: bool = False
     shard_tokens: int | None = None
     val_fraction: float | None = None
@@ -40,13 +43,18 @@ class EncodeSettings(CorpusSettings):
     eos_token: str | None = None
     pad_token: str | None = None
     max_length: int | None = None
+    overflow: str | None = None
     pad: bool = False
+    pack: int | None = None
+    chunk: int | None = None
+    overlap: int = 0
     dropout: float | None = None
     seed: int = 0
     chat: bool = False
     chat_template: StrPath | None = None
     tools: StrPath | None = None
     add_generation_prompt: bool = False
+    allow_special: Texts = ()
     target: Paths = ()
     target_field: str | int | None = None
     target_tokenizer: "TokenizerName | None" = None
@@ -76,6 +84,11 @@ class EncodeSettings(CorpusSettings):
     def writes_to_stream(self) -> bool:
         return is_stream(self.output_path or STDOUT)
 
+    @property
+    def row_limit(self) -> int | None:
+        """A document has to fit in this many tokens."""
+        return self.max_length or self.pack or (self.chunk if self.pad else None)
+
     def has_manifest(self, format_: str) -> bool:
         is_listed = (
             format_ in (*BINARY_FORMATS, "parquet") or self.is_divided or self.resume or self.slice or self.checksum
@@ -83,20 +96,24 @@ class EncodeSettings(CorpusSettings):
         return bool(is_listed) and not (self.count or self.writes_to_stream)
 
     def checked_format(self) -> str:
-        is_implied = (self.offsets and self.output in (None, STDOUT)) or (self.has_pairs and not self.count)
+        has_columns = self.keep or self.pack or self.chunk or self.has_pairs
+        is_implied = has_columns or (self.offsets and self.writes_to_stream)
         format_ = format_for(self.output_path, self.format)
-        format_ = "jsonl" if is_implied and not self.format and format_ == "ids" else format_
+        format_ = "jsonl" if is_implied and not (self.format or self.count) and format_ == "ids" else format_
         require_choice("checksum", self.checksum or "sha256", CHECKSUM_KEYS)
         require_range("--shard-tokens", self.shard_tokens, 1, 1 << 60)
         require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
         require_range("--max-length", self.max_length, 1, MAX_LENGTH)
-        require_range("--min-length", self.min_length, 0, self.max_length or MAX_LENGTH)
+        require_range("--min-length", self.min_length, 0, self.max_length or self.chunk or MAX_LENGTH)
+        require_range("--pack", self.pack, self.max_length or 1, MAX_LENGTH)
+        require_range("--chunk", self.chunk, 1, MAX_LENGTH)
+        require_choice("overflow", self.overflow or "cut", OVERFLOWS)
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise UsageError(f"--val-fraction cannot be {self.val_fraction}; give a share such as 0.001")
-        for conflicts in (self._input_conflicts(), self._output_conflicts(format_), self._example_conflicts(format_)):
-            for is_present, message in conflicts:
-                if is_present:
-                    raise UsageError(message)
+        conflicts = self._input_conflicts() + self._output_conflicts(format_)
+        for is_present, message in conflicts + self._example_conflicts(format_) + self._row_conflicts(format_):
+            if is_present:
+                raise UsageError(message)
         return format_
 
     def _input_conflicts(self) -> list[tuple[object, str]]:
@@ -105,7 +122,7 @@ class EncodeSettings(CorpusSettings):
             (self.text and self.inputs, "give --text or files, not both"),
             (not self.text and not self.inputs, 'there is no input; name its files, or "-" for stdin'),
             (
-                self.text and (any(reading) or self.has_pairs),
+                self.text and (any(reading) or self.has_pairs or self.template or self.keep or self.per_file),
                 "--text is taken as it is; leave out the options for reading files",
             ),
         ]
@@ -124,8 +141,11 @@ class EncodeSettings(CorpusSettings):
                 "--count writes no ids; leave out --shard-tokens, --val-fraction and --resume",
             ),
             (self.offsets and format_ not in RECORD_FORMATS, "--offsets needs jsonl or parquet; add --format jsonl"),
-            (self.offsets and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
-            (self.pad and self.max_length is None, "--pad needs a length; add --max-length N"),
+            (
+                (self.offsets or self.chunk) and self.errors == "bytes",
+                "JSON cannot hold raw bytes; use --errors replace",
+            ),
+            (self.pad and not (self.max_length or self.chunk or self.pack), "--pad needs a length; add --max-length N"),
             (self.ray is not None and needs_files and is_stream_, "--ray writes shards; add -o DIR/"),
             (needs_files and is_stream_, "--shard-tokens, --val-fraction and --resume need files; add -o FILE"),
             (self.checksum and (self.count or is_stream_), "--checksum is for the manifest of files; add -o FILE"),
@@ -141,11 +161,11 @@ class EncodeSettings(CorpusSettings):
         ]
 
     def _example_conflicts(self, format_: str) -> list[tuple[object, str]]:
-        for_pairs = self.target_tokenizer or self.target_dictionary or self.target_lang or self.min_length is not None
+        for_pairs = self.target_tokenizer or self.target_dictionary or self.target_lang
         return [
             (
-                (self.tools or self.add_generation_prompt) and not self.is_chat,
-                "--tools and --add-generation-prompt are for conversations; add --chat",
+                (self.tools or self.add_generation_prompt or self.allow_special) and not self.is_chat,
+                "--tools, --allow-special and --add-generation-prompt are for conversations; add --chat",
             ),
             (
                 self.is_chat and (self.has_pairs or self.offsets or self.dropout or self.errors == "bytes"),
@@ -155,5 +175,28 @@ class EncodeSettings(CorpusSettings):
             (
                 self.has_pairs and (self.offsets or self.pad or (format_ not in RECORD_FORMATS and not self.count)),
                 "pairs are written as plain jsonl or parquet; leave out --format, --offsets and --pad",
+            ),
+        ]
+
+    def _row_conflicts(self, format_: str) -> list[tuple[object, str]]:
+        is_text = not (self.is_chat or self.has_pairs)
+        return [
+            (self.per_file and not self.count, "--per-file gives each file's number of tokens; add --count"),
+            (self.per_file and self.ray is not None, "--per-file counts on one machine; leave out --ray"),
+            (self.count and (self.keep or self.pack), "--count writes no rows; leave out --keep and --pack"),
+            (self.keep and format_ not in RECORD_FORMATS, "--keep needs jsonl or parquet; add --format jsonl"),
+            (self.keep and self.errors == "bytes", "JSON cannot hold raw bytes; use --errors replace"),
+            (self.template and self.is_chat, "--template makes plain documents; for --chat, use --chat-template"),
+            (self.overflow and not (self.max_length or self.pack), "--overflow needs a limit; add --max-length N"),
+            (self.overflow == "split" and self.has_pairs, "a pair cannot be split; use --overflow drop"),
+            (self.pack and format_ not in RECORD_FORMATS, "--pack needs jsonl or parquet; add --format jsonl"),
+            (
+                self.pack and (self.pad or self.offsets or self.chunk or self.has_pairs),
+                "--pack does not go with --pad, --offsets, --chunk or pairs; leave those out",
+            ),
+            (self.overlap and not self.chunk, "--overlap is for chunks; add --chunk N"),
+            (
+                self.chunk and (self.max_length or self.offsets or self.dropout or not is_text),
+                "--chunk does not go with --max-length, --offsets, --dropout, --chat or pairs; leave those out",
             ),
         ]

@@ -8,11 +8,11 @@ from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, RECORD_FORMATS,
 from tokcli.errors import plural, warn
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.running import Summary, sources_summary
-from tokcli.jobs.settings import paths_in
 from tokcli.kernels.rows import RowTemplate
 from tokcli.keywords import respelled
 from tokcli.storage.output import STDOUT
 from tokcli.tasks.columns import SPELLED
+from tokcli.tasks.lengths import CUT_OFF, TOO_LONG, TOO_SHORT, UNFIT_PAIRS
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
@@ -31,6 +31,9 @@ class EncodeSummary(Summary):
     tokens: int
     output_format: str | None
     dtype: str | None
+    rows: int = 0  # that were written; chunks, splitting and packing make it differ from the documents
+    cut_rows: int = 0  # that lost their end to the limit
+    dropped_documents: int = 0  # that were too long or too short
     manifest: str | None = None
     shards: int = 0
     splits: dict[str, dict[str, int]] = field(default_factory=dict)  # the documents and tokens of train and val
@@ -43,6 +46,17 @@ class Reporter(NamedTuple):
     format: str
     width: int
     template: RowTemplate
+    inputs: list[str]
+
+    def counts(self, totals: Totals) -> bytes:
+        """Return what `--count` prints: one number, or as in wc a line for each file and one for their total."""
+        if not self.settings.per_file:
+            return b"%d\n" % totals.tokens
+        from tokcli.text.readable import readable
+
+        rows = [(source["tokens"], readable(source["name"])) for source in sources_summary(self.inputs, totals)]
+        width = len(str(totals.tokens))
+        return "".join(f"{count:{width}} {name}\n" for count, name in (*rows, (totals.tokens, "total"))).encode()
 
     def report(self, totals: Totals) -> EncodeSummary:
         """Give the warnings that are due at the end. This comes before any output is replaced."""
@@ -64,6 +78,7 @@ class Reporter(NamedTuple):
     def commit(
         self, opened: "Transaction", target: "Target", manifest: "Manifest", totals: Totals, kept_shards: int
     ) -> EncodeSummary:
+        manifest = manifest._replace(source_documents=totals.documents * (totals.documents != manifest.rows))
         summary = self._with_dataset(self.report(totals), target, manifest, kept_shards)
         summary.notes[:0] = map(respelled, self._dataset_notes(manifest, kept_shards))
         if self.settings.val_fraction and not all(manifest.documents.values()):
@@ -81,19 +96,23 @@ class Reporter(NamedTuple):
         return summary
 
     def _summary(self, totals: Totals) -> EncodeSummary:
-        settings = self.settings
+        settings, lost = self.settings, totals.losses.counts
         return EncodeSummary(
             documents=totals.documents,
             bytes=totals.text_bytes,
             tokens=totals.tokens,
+            rows=totals.rows,
+            cut_rows=lost.get(CUT_OFF.second, 0),
+            dropped_documents=sum(lost.get(loss, 0) for loss in (TOO_LONG, TOO_SHORT, UNFIT_PAIRS)),
             output_format=None if settings.count else self.format,
             dtype=dtype_name(self.width, self.format) if self.width else None,
             files=[settings.output_path] if settings.output_path and settings.output != STDOUT else [],
-            sources=sources_summary(paths_in(settings.inputs) or ["<text>"], totals),
+            sources=sources_summary(self.inputs, totals),
         )
 
     def _with_dataset(self, summary: EncodeSummary, target: "Target", manifest: "Manifest", kept: int) -> EncodeSummary:
-        summary.documents, summary.tokens = sum(manifest.documents.values()), manifest.tokens()
+        summary.documents, summary.rows = manifest.source_documents or manifest.rows, manifest.rows
+        summary.tokens = manifest.tokens()
         summary.files, summary.manifest = [target.beside(file.name) for file in manifest.files], target.manifest_path
         summary.splits, summary.shards, summary.kept_shards = manifest.splits, len(manifest.shards), kept
         return summary
@@ -121,7 +140,8 @@ class Reporter(NamedTuple):
             notes.append(f"--resume kept {plural(kept_shards, 'finished shard')}")
         if settings.val_fraction:
             documents, tokens = manifest.documents["val"], manifest.tokens("val")
-            notes.append(f"Held out {plural(documents, 'document')} with {plural(tokens, 'token')}")
+            noun = "row" if manifest.source_documents else "document"
+            notes.append(f"Held out {plural(documents, noun)} with {plural(tokens, 'token')}")
         if self.format == "llmc" and (settings.shard_tokens or settings.ray):
             least = min(shard.tokens for shard in manifest.shards)
             if least <= _LLMC_USUAL_BATCH < (settings.shard_tokens or least + 1):

@@ -1,7 +1,7 @@
 """The inspect job: from its settings to its report."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +54,11 @@ class InspectSettings(CorpusSettings):
     check: Texts = ()
 
     @property
+    def has_chats(self) -> bool:
+        """Whether the corpus is one of conversations. With --text, --chat is for that alone."""
+        return bool(self.corpus and (self.chat or self.chat_template) and not listed(self.text))
+
+    @property
     def is_overview(self) -> bool:
         return not (self.list or self.find or listed(self.id) or self.text or self.corpus)
 
@@ -75,6 +80,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
 
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), settings.read_options()
+    options = replace(options, whole_records=settings.has_chats)
     corpora, tokenizers = _corpora(settings, options), listed(settings.tokenizer) or (tokenizer_name(None),)
     sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
     protect_inputs([page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template])
@@ -95,15 +101,24 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     if settings.sweep or settings.sizes:
         inspection.plan_sweep(_sizes(settings.sizes))
     if checks:
-        require_figures(checks, inspection.sample(len(corpora)), bool(corpora))
-    if corpora:
+        require_figures(checks, inspection.sample(len(corpora), has_chats=settings.has_chats), bool(corpora))
+    if settings.has_chats:
+        from tokcli.chat.encoder import ChatOptions
+        from tokcli.jobs.inspect.chats import add_chats
+
+        template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
+        chat = ChatOptions(add_special=not settings.no_add_special)
+        add_chats(inspection.subjects, corpora, options, chat, template, settings.jobs, progress)
+    elif corpora:
         inspection.add_corpora(corpora, options, settings.jobs, progress)
     report = inspection.report
     report["checks"] = run_checks(checks, report)
     if page:
         _write_page(page, names, report)
     figures = ("name", "documents", "bytes", "tokens")
-    read = [{name: corpus[name] for name in figures} for corpus in report["tokenizers"][0]["corpora"]]
+    first = report["tokenizers"][0]
+    measured = first["corpora"] + [chats | {"documents": chats["conversations"]} for chats in first.get("chats", ())]
+    read = [{name: corpus[name] for name in figures} for corpus in measured]
     return InspectSummary(
         checks=report["checks"], report=report, sources=read, files=[page] if page and page != STDOUT else []
     )
@@ -111,9 +126,14 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
 
 def _refuse_conflicts(settings: InspectSettings) -> None:
     require_choice("list", settings.list or "vocab", ("vocab", "merges"))
-    needs_text = settings.explain or settings.chat or settings.chat_template
+    needs_text = settings.explain or ((settings.chat or settings.chat_template) and not settings.corpus)
     conflicts = [
-        (needs_text and not listed(settings.text), "--explain and --chat need --text"),
+        (needs_text and not listed(settings.text), "--explain and --chat need --text; --chat takes a --corpus too"),
+        (
+            settings.has_chats
+            and (settings.sweep or settings.sizes or settings.template or settings.errors == "bytes"),
+            "--sweep, --template and --errors bytes are for plain text; leave out --chat",
+        ),
         (
             (settings.sweep or settings.sizes or settings.per_file) and not settings.corpus,
             "--sweep and --per-file need --corpus",

@@ -55,14 +55,16 @@ class Subject:
         self._add(shown, explain)
 
     def add_conversation(self, record: str, template: str | None, *, explain: bool) -> None:
-        from tokcli.chat.conversation import parse_conversation
-        from tokcli.chat.encoder import ChatEncoder
+        from tokcli.calls.encoding import TextEncoder
+        from tokcli.chat.conversation import Conversation, Preference
+        from tokcli.chat.encoder import ChatEncoder, ChatOptions
+        from tokcli.chat.layouts import Example, parse_example
 
-        conversation = parse_conversation(utf8(record), {})
-        encoded = ChatEncoder(self.pipeline, template).encode(
-            conversation, self.plan.new_encoder(), add_generation_prompt=not conversation.has_answer
-        )
-        self._add(segments.conversation(self.vocabulary, encoded.text, encoded.ids, encoded.labels), explain)
+        content, encoder = parse_example(utf8(record), {}).content, ChatEncoder(TextEncoder(self.pipeline), template)
+        for side in content if isinstance(content, Preference) else [content]:
+            options = ChatOptions(add_generation_prompt=isinstance(side, Conversation) and not side.has_answer)
+            encoded = encoder.encoding(Example(side), options)
+            self._add(segments.conversation(self.vocabulary, encoded.text, encoded.ids, encoded.labels), explain)
 
     def _add(self, shown: Json, explain: bool) -> None:
         more = segments.explanation(self.vocabulary, shown["text"]) if explain else {}
@@ -117,8 +119,13 @@ class Inspection:
             subject.sizes = subject.sizes or sweep.usual_sizes()
             subject.data["sweep_is_exact"] = sweep.is_exact
 
-    def sample(self, corpora: int) -> Json:
+    def sample(self, corpora: int, *, has_chats: bool) -> Json:
         """The report with a corpus of no text, which has the name of every figure."""
+        if has_chats:
+            from tokcli.tasks.chat_lengths import ChatLengths
+
+            chats = [{"name": "", **ChatLengths().figures()}]
+            return self.report | {"tokenizers": [subject.data | {"chats": chats} for subject in self.subjects]}
         tokenizers = []
         for subject in self.subjects:
             blank = figures("", TextCounts(), Tally(), subject.vocabulary)

@@ -8,6 +8,7 @@ from tokcli.corpus.listing import check_formats, open_sources
 from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
 from tokcli.corpus.sources import Source
 from tokcli.errors import UsageError
+from tokcli.formats.id_map import id_map_json
 from tokcli.jobs.train.vocabulary import new_job
 from tokcli.kernels.blocks import utf8
 from tokcli.storage.files import StrPath
@@ -83,6 +84,7 @@ class Trainer:
             jobs=jobs,
         )
         self._size = self._job.target_size(vocab_size, add)
+        self._id_map_key = "new_to_old" if extend is not None else "old_to_new" if prune is not None else None
         self.new_to_old: dict[int, list[int]] = {}
         self.old_to_new: dict[int, int] = {}
 
@@ -116,7 +118,10 @@ class Trainer:
         is_resized = vocab_size is not None or add is not None
         result = self._job.train(self._job.target_size(vocab_size, add) if is_resized else self._size)
         self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new
-        return Tokenizer(result.pipeline)
+        tokenizer = Tokenizer(result.pipeline)
+        if self._id_map_key:
+            tokenizer._id_map = id_map_json(self._id_map_key, getattr(result, self._id_map_key))
+        return tokenizer
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float) -> None:
         self._job.check_errors_policy(options.errors)

@@ -162,6 +162,20 @@ class IdFormatter {
     }
   }
 
+  void write_row(std::span<const u32> row, bool has_first, bool has_last, Buffer<u8>& out) const {
+    require(std::has_single_bit(tables_.size()), "a table is missing");
+    if (row.empty()) return;
+    const size_t places = ((has_first ? kFirst : 0) | (has_last ? kLast : 0)) & (tables_.size() - 1);
+    if (row.size() == 1 || !places) {
+      write(tables_[places], row, out);
+    } else {
+      write(tables_[places & kFirst], row.first(1), out);
+      write(tables_[0], row.subspan(1, row.size() - 2), out);
+      write(tables_[places & kLast], row.last(1), out);
+    }
+    out.set_end(out.end() - separator_.size());
+  }
+
  private:
   static constexpr u8 kMaxInline = 15, kLong = 0xFE, kUnknown = 0xFF;
 
@@ -181,20 +195,6 @@ class IdFormatter {
       std::ranges::copy(text, entry.bytes.begin());
     }
     return entry;
-  }
-
-  void write_row(std::span<const u32> row, bool has_first, bool has_last, Buffer<u8>& out) const {
-    require(std::has_single_bit(tables_.size()), "a table is missing");
-    if (row.empty()) return;
-    const size_t places = ((has_first ? kFirst : 0) | (has_last ? kLast : 0)) & (tables_.size() - 1);
-    if (row.size() == 1 || !places) {
-      write(tables_[places], row, out);
-    } else {
-      write(tables_[places & kFirst], row.first(1), out);
-      write(tables_[0], row.subspan(1, row.size() - 2), out);
-      write(tables_[places & kLast], row.last(1), out);
-    }
-    out.set_end(out.end() - separator_.size());
   }
 
   void write(const std::vector<Entry>& table, std::span<const u32> ids, Buffer<u8>& text) const {

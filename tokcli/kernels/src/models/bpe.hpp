@@ -43,9 +43,9 @@ class Bpe : public Model {
   }
 
   void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    if (u32 id = space.dropout.is_on() ? kNone : whole_words_.find(word, end); id != kNone) return ids.push_back(id);
+    if (const u32 id = whole_word(word, end, space); id != kNone) return ids.push_back(id);
     const size_t first = ids.size();
-    spell(word, end, ids, space);
+    if (!spell_common(word, end, ids)) spell(word, end, ids, NoPlaces(), space);
     const size_t count = ids.size() - first;
     if (count < 2 || ranks_.is_empty()) return;
     if (count <= ShortMerges::kMaxSymbols && ranks_.none() < ShortMerges::kRankLimit && !space.dropout.is_on()) {
@@ -57,8 +57,31 @@ class Bpe : public Model {
 
   void finish(Buffer<u32>& ids, ModelSpace& space) const override { space.short_merges.finish(ids.data(), ranks_); }
 
+  void tokenize(const u8* word, const u8* end, Buffer<u32>& ids, Places places, ModelSpace& space) const override {
+    if (const u32 id = whole_word(word, end, space); id != kNone) {
+      ids.push_back(id);
+      return places.add(word, end);
+    }
+    spell(word, end, ids, places, space);
+    const u32 count = static_cast<u32>(ids.size());
+    if (count < 2 || ranks_.is_empty()) return;
+    merge_by_queue(ids.data(), count, space);
+    Buffer<Span>& spans = places.spans;
+    size_t kept = 0;
+    for (u32 at = 0; at < count; at = space.links[at].after, ++kept) {
+      ids[kept] = ids[at];
+      spans[kept] = {spans[at].start, std::max(spans[at].end, spans[space.links[at].after - 1].end)};
+    }
+    ids.resize(kept);
+    spans.resize(kept);
+  }
+
  private:
   static constexpr u32 kCommon = 0x200;  // code points, among which are all that spell bytes
+
+  u32 whole_word(const u8* word, const u8* end, const ModelSpace& space) const {
+    return space.dropout.is_on() ? kNone : whole_words_.find(word, end);
+  }
 
   u32 symbol(u32 point, u32 place) const {
     if (point < kCommon) return common_symbols_[point * 4 + place];
@@ -81,29 +104,38 @@ class Bpe : public Model {
     return !faults;
   }
 
-  void spell(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
-    if (spell_common(word, end, ids)) return;
-    bool unknown_is_due = false;
+  void spell(const u8* word, const u8* end, Buffer<u32>& ids, auto places, ModelSpace& space) const {
+    // An unknown token is held back until a known character comes. As in HF, fallback bytes overtake it.
+    const u8 *unknown = nullptr, *unknown_end = nullptr;
+    auto write_unknown = [&] {
+      if (!unknown) return;
+      ids.push_back(unk_id_);
+      places.add(std::exchange(unknown, nullptr), unknown_end);
+    };
     for (const u8* at = word; at < end;) {
       Char next = decode(at, end);
       const u8* start = std::exchange(at, at + next.size);
       u32 place = (start > word ? kContinues : 0) | (at == end ? kEnds : 0);
       if (const u32 id = symbol(next.point, place); id != kNone) [[likely]] {
-        if (std::exchange(unknown_is_due, false)) ids.push_back(unk_id_);
+        write_unknown();
         ids.push_back(id);
+        places.add(start, at);
         continue;
       }
       std::string spelling = place & kContinues ? options_.prefix : "";
       spelling.append(view_of(start, at)).append(place & kEnds ? options_.suffix : "");
-      if (fall_back(spelling, ids)) continue;
-      if (!options_.has_unk_token) {
+      if (fall_back(spelling, ids)) {
+        places.add(start, at, spelling.size());
+      } else if (!options_.has_unk_token) {
         ++space.dropped;
-        continue;
+      } else {
+        require_unk_id();
+        if (!options_.fuse_unk) write_unknown();
+        if (!unknown) unknown = start;
+        unknown_end = at;
       }
-      u32 unk_id = require_unk_id();
-      if (std::exchange(unknown_is_due, true) && !options_.fuse_unk) ids.push_back(unk_id);
     }
-    if (unknown_is_due) ids.push_back(unk_id_);
+    write_unknown();
   }
 
   // It leaves kNone where a symbol was merged into the one before it.

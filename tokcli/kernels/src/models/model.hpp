@@ -5,6 +5,7 @@
 
 #include "base/trie.hpp"
 #include "models/short_merges.hpp"
+#include "stages/sources.hpp"
 
 namespace tokcli {
 
@@ -55,6 +56,26 @@ struct ModelSpace {
   }
 };
 
+// A model notes here which bytes of the word each token is made of.
+struct Places {
+  const u8* word;
+  Buffer<Span>& spans;
+
+  void add(const u8* start, const u8* end, size_t tokens = 1) const {
+    const Span span{static_cast<u32>(start - word), static_cast<u32>(end - word)};
+    spans.set_end(std::fill_n(spans.room(tokens), tokens, span));
+  }
+  void drop_last(size_t tokens) const { spans.resize(spans.size() - tokens); }
+  void reverse_last(size_t tokens) const { std::reverse(spans.end() - tokens, spans.end()); }
+};
+
+// This takes the place of `Places` where only ids are wanted, and compiles to nothing.
+struct NoPlaces {
+  void add(const u8*, const u8*, size_t = 1) const {}
+  void drop_last(size_t) const {}
+  void reverse_last(size_t) const {}
+};
+
 class Model {
  public:
   // `byte_ids` is empty where there is no byte fallback.
@@ -66,7 +87,10 @@ class Model {
   // Appends the ids of a word that is not empty.
   virtual void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const = 0;
 
-  // The same for many words, which may be quicker: `begin` each, `finish`, and leave out every kNone.
+  // This is `encode` for buffers that start empty, and it also gives each token's place.
+  virtual void tokenize(const u8* word, const u8* end, Buffer<u32>& ids, Places places, ModelSpace& space) const = 0;
+
+  // This is `encode` for many words, which may be quicker: `begin` each, `finish`, and leave out every kNone.
   virtual void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
     encode(word, end, ids, space);
   }

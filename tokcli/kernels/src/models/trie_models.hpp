@@ -16,6 +16,11 @@ class WordLevel : public Model {
     ids.push_back(id == kNone ? require_unk_id() : id);
   }
 
+  void tokenize(const u8* word, const u8* end, Buffer<u32>& ids, Places places, ModelSpace& space) const override {
+    encode(word, end, ids, space);
+    places.add(word, end);
+  }
+
  private:
   Trie trie_;
 };
@@ -26,24 +31,35 @@ class WordPiece : public Model {
       : Model(unk_id, {}), trie_(pieces), continuing_(trie_.node_after(prefix)), max_word_length_(max_word_length) {}
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace&) const override {
-    size_t first = ids.size();
-    if (!is_too_long(word, end) && match(word, end, ids)) return;
-    ids.resize(first);
-    ids.push_back(require_unk_id());
+    split(word, end, ids, NoPlaces());
+  }
+
+  void tokenize(const u8* word, const u8* end, Buffer<u32>& ids, Places places, ModelSpace&) const override {
+    split(word, end, ids, places);
   }
 
  private:
+  void split(const u8* word, const u8* end, Buffer<u32>& ids, auto places) const {
+    size_t first = ids.size();
+    if (!is_too_long(word, end) && match(word, end, ids, places)) return;
+    places.drop_last(ids.size() - first);
+    ids.resize(first);
+    ids.push_back(require_unk_id());
+    places.add(word, end);
+  }
+
   bool is_too_long(const u8* at, const u8* end) const {
     if (static_cast<u64>(end - at) <= max_word_length_) return false;
     for (u64 length = 0; at < end && length < max_word_length_; ++length) at += decode(at, end).size;
     return at < end;
   }
 
-  bool match(const u8* at, const u8* end, Buffer<u32>& ids) const {
+  bool match(const u8* at, const u8* end, Buffer<u32>& ids, auto places) const {
     for (u32 node = Trie::kRoot; at < end; node = continuing_) {
       Trie::Match piece = node == kNone ? Trie::Match{} : trie_.longest(node, at, end);
       if (!piece.end) return false;
       ids.push_back(piece.value);
+      places.add(at, piece.end);
       at = piece.end;
     }
     return true;
@@ -69,32 +85,41 @@ class Unigram : public Model {
     }
   }
 
-  // SentencePiece has a whole text as one word. It is searched a stretch at a time, and only the total score is carried
-  // on, which decides how later sums are rounded.
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    double total = 0;
-    for (size_t stretches = 1; word < end; ++stretches) {
-      if (stretches % (4 * kPollMask / kStretch) == 0) space.poll();
-      const u8* const stop = is_single_precision_ ? find_best_paths<float>(word, end, total, space)
-                                                  : find_best_paths<double>(word, end, total, space);
-      write_best_path(word, stop, space.best, ids);
-      total = space.best[stop - word].total;
-      word = stop;
-    }
+    search(word, end, ids, NoPlaces(), space);
+  }
+
+  void tokenize(const u8* word, const u8* end, Buffer<u32>& ids, Places places, ModelSpace& space) const override {
+    search(word, end, ids, places, space);
   }
 
  private:
   static constexpr double kResetTotal = 100000;
   static constexpr size_t kStretch = 2048;
 
-  void write_best_path(const u8* word, const u8* end, const std::vector<ModelSpace::PathEnd>& best,
-                       Buffer<u32>& ids) const {
+  // SentencePiece has a whole text as one word. It is searched a stretch at a time, and only the total score is carried
+  // on, which decides how later sums are rounded.
+  void search(const u8* word, const u8* end, Buffer<u32>& ids, auto places, ModelSpace& space) const {
+    double total = 0;
+    for (size_t stretches = 1; word < end; ++stretches) {
+      if (stretches % (4 * kPollMask / kStretch) == 0) space.poll();
+      const u8* const stop = is_single_precision_ ? find_best_paths<float>(word, end, total, space)
+                                                  : find_best_paths<double>(word, end, total, space);
+      write_best_path(word, stop, space.best, ids, places);
+      total = space.best[stop - word].total;
+      word = stop;
+    }
+  }
+
+  void write_best_path(const u8* word, const u8* end, const std::vector<ModelSpace::PathEnd>& best, Buffer<u32>& ids,
+                       auto places) const {
     size_t first = ids.size();
     // The path is followed from its end, so the ids are written backwards and then turned round.
     for (u32 stop = static_cast<u32>(end - word), start; stop > 0; stop = start) {
       start = best[stop].start;
       if (best[stop].id != unk_id_) {
         ids.push_back(best[stop].id);
+        places.add(word + start, word + stop);
         continue;
       }
       while (start > 0 && best[start].id == unk_id_) start = best[start].start;
@@ -105,8 +130,10 @@ class Unigram : public Model {
         ids.push_back(unk_id_);
       }
       std::reverse(&ids[run], ids.end());
+      places.add(word + start, word + stop, ids.size() - run);
     }
     std::reverse(&ids[first], ids.end());
+    places.reverse_last(ids.size() - first);
   }
 
   // This returns the end of the word or, past kStretch bytes, a place that neither a piece nor a run of unknowns spans.

@@ -12,6 +12,7 @@
 
 namespace tokcli {
 
+void bind_calls(nb::module_& m);
 void bind_file_starts(nb::module_& m);
 void bind_json(nb::module_& m);
 void bind_training(nb::module_& m);
@@ -19,7 +20,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 9;
+constexpr int kInterfaceVersion = 10;
 
 using std::string;
 using std::vector;
@@ -44,6 +45,7 @@ void bind_stages(nb::module_& m) {
                           const nb::list& backward, const nb::list& forward) {
         new (self) TwoWayScanner(class_starts, classes, views_of(backward), views_of(forward));
       });
+  nb::class_<RunScanner, Scanner>(m, "RunScanner").def(nb::init<vector<u32>, vector<u8>>());
   nb::class_<PlainScanner, Scanner>(m, "PlainScanner")
       .def(nb::init<vector<u32>, vector<u8>, vector<u16>, std::array<bool, 4>>());
   nb::class_<VocabScanner, Scanner>(m, "VocabScanner")
@@ -71,10 +73,11 @@ void bind_stages(nb::module_& m) {
   nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
   nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());
   nb::class_<Rewrite, Stage>(m, "Rewrite")
-      .def("__init__", [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners,
-                          const vector<u32>& leaders, const vector<string>& ascii, nb::callable rewrite) {
-        new (self) Rewrite(changes, joiners, leaders, ascii, asking(std::move(rewrite)));
-      });
+      .def("__init__",
+           [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners, const vector<u32>& leaders,
+              const vector<string>& ascii, nb::callable rewrite, nb::callable track) {
+             new (self) Rewrite(changes, joiners, leaders, ascii, asking(std::move(rewrite)), asking(std::move(track)));
+           });
   nb::class_<FindTokens, Stage>(m, "FindTokens")
       .def("__init__", [](FindTokens* self, const nb::dict& spellings,
                           const vector<std::tuple<u32, bool, bool, bool, bool>>& fields, bool literal_special,
@@ -281,4 +284,5 @@ NB_MODULE(_native, m) {
   tokcli::bind_json(m);
   tokcli::bind_blocks(m);
   tokcli::bind_rows(m);
+  tokcli::bind_calls(m);
 }

@@ -95,15 +95,33 @@ nb::bytes to_bytes(const Buffer<T>& buffer) {
   return filled_bytes<T>(buffer.size(), [&](T* data) { std::ranges::copy(buffer, data); });
 }
 
-inline nb::list to_list(std::span<const u32> ids) {
-  auto list = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(ids.size())));
-  if (!list.is_valid()) throw nb::python_error();
-  for (size_t at = 0; at < ids.size(); ++at) {
-    PyObject* const id = PyLong_FromLongLong(ids[at]);
-    if (!id) throw nb::python_error();
-    PyList_SET_ITEM(list.ptr(), at, id);
-  }
+template <class T>
+nb::bytes to_bytes(std::span<const T> values) {
+  return filled_bytes<T>(values.size(), [&](T* data) { std::ranges::copy(values, data); });
+}
+
+inline PyObject* checked(PyObject* object) { return object ? object : throw nb::python_error(); }
+
+// This gives a new reference. Each id's object is made once and kept, since making and freeing them would take longer
+// than encoding does. The interpreter lock guards the table.
+inline PyObject* new_int(u32 value) {
+  constexpr u32 kKept = 1 << 19;
+  static PyObject* kept[kKept];
+  if (value >= kKept) return checked(PyLong_FromUnsignedLong(value));
+  if (!kept[value]) kept[value] = checked(PyLong_FromUnsignedLong(value));
+  return Py_NewRef(kept[value]);
+}
+
+// `item(index)` gives a new reference.
+template <class Item>
+nb::list list_of(size_t size, Item item) {
+  auto list = nb::steal<nb::list>(checked(PyList_New(static_cast<Py_ssize_t>(size))));
+  for (size_t at = 0; at < size; ++at) PyList_SET_ITEM(list.ptr(), at, item(at));
   return list;
+}
+
+inline nb::list to_list(std::span<const u32> ids) {
+  return list_of(ids.size(), [&](size_t at) { return new_int(ids[at]); });
 }
 
 inline void raise_if_interrupted() {

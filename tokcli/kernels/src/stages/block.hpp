@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "base/utf8.hpp"
+#include "stages/sources.hpp"
 
 namespace tokcli {
 
@@ -192,6 +192,8 @@ class Stage {
  public:
   virtual ~Stage() = default;
   virtual void run(Block& block) const = 0;
+  // This is `run`, and keeps the sources up to date. A stage that only cuts the text leaves them as they are.
+  virtual void track(Block& block, Sources&) const { run(block); }
 };
 
 using Stages = std::vector<std::shared_ptr<const Stage>>;

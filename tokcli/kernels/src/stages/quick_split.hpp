@@ -6,12 +6,8 @@
 // can settle is left to the pattern's automaton.
 #pragma once
 
+#include "base/byte_map.hpp"
 #include "stages/stages.hpp"
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define TOKCLI_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
-#endif
 
 namespace tokcli {
 

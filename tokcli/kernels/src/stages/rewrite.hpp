@@ -9,10 +9,11 @@ class Rewrite : public Stage {
  public:
   using Ask = std::function<std::vector<std::string>(const std::vector<std::string>&)>;
 
-  // `ascii` holds what each ASCII character becomes when it stands alone.
+  // `ascii` holds what each ASCII character becomes when it stands alone. `ask_tracked` answers with a record for each
+  // byte of the new text: that byte, and the first and last of the cluster's bytes that it came from, in 32 bits each.
   Rewrite(const std::vector<u32>& changes, const std::vector<u32>& joiners, const std::vector<u32>& leaders,
-          const std::vector<std::string>& ascii, Ask ask)
-      : flags_(128), ask_(std::move(ask)) {
+          const std::vector<std::string>& ascii, Ask ask, Ask ask_tracked)
+      : flags_(128), ask_(std::move(ask)), ask_tracked_(std::move(ask_tracked)) {
     require(ascii.size() == 128, "one result for each ASCII character");
     mark(changes, kChanges);
     mark(joiners, kJoiner);
@@ -28,18 +29,65 @@ class Rewrite : public Stage {
   }
 
   void run(Block& block) const override {
-    if (keeps_ascii_ && skip_ascii(block.text.begin(), block.text.end()) == block.text.end()) return;
+    if (is_idle(block) || map_in_place(block)) return;
+    rewrite_all(block, ask_, [&](Piece piece, Buffer<u8>& out, Memo& memo, Questions& unknown) {
+      rewrite(&block.text[piece.begin], &block.text[piece.end], out, memo, unknown);
+    });
+  }
+
+  // The memo holds other answers here than in `run`, so a block must be used for only one of the two.
+  void track(Block& block, Sources& sources) const override {
+    if (is_idle(block) || map_in_place(block)) return;
+    rewrite_all(block, ask_tracked_, [&](Piece piece, Buffer<u8>& out, Memo& memo, Questions& unknown) {
+      sources.written().resize(out.size());  // A second pass starts again.
+      rewrite_tracked(block.text.data(), piece, out, sources, memo, unknown);
+    });
+    sources.finish_rewrite();
+  }
+
+ private:
+  using Memo = std::unordered_map<std::string, std::string>;
+  using Questions = std::vector<std::string>;
+  static constexpr u8 kChanges = 1, kJoiner = 2, kLeader = 4;
+  static constexpr u64 kOther = 0x80;
+  static constexpr size_t kMaxRemembered = 1 << 17;
+
+  bool is_idle(const Block& block) const {
+    return keeps_ascii_ && skip_ascii(block.text.begin(), block.text.end()) == block.text.end();
+  }
+
+  // Often all that changes is ASCII, a byte for a byte, as in lower-casing. Pieces and sources then stay as they are.
+  bool map_in_place(Block& block) const {
+    const size_t size = block.text.size();
+    const u8* const text = block.text.data();
+    bool is_simple = true;
+    if (skip_ascii(text, text + size) < text + size) {
+      block.for_each_text([&](Piece piece) {
+        is_simple = is_simple && find_flagged(text + piece.begin, text + piece.end) == text + piece.end;
+      });
+    }
+    if (!is_simple || keeps_ascii_) return is_simple;
+    block.new_text.resize(size);
+    u8* const mapped = block.new_text.data();
+    map_bytes(one_for_one_, text, size, mapped);
+    u8 changed_bits = 0;
+    for (size_t at = 0; at < size; ++at) changed_bits |= text[at] ^ mapped[at];
+    if (changed_bits & kOther) return false;
+    block.text.swap(block.new_text);
+    return true;
+  }
+
+  template <class Write>
+  void rewrite_all(Block& block, const Ask& ask, Write write_piece) const {
     Memo& memo = block.rewritten[this];
     if (memo.size() > kMaxRemembered) memo.clear();
-    std::vector<std::string> unknown;
-    auto write = [&](Piece piece, Buffer<u8>& out) {
-      rewrite(&block.text[piece.begin], &block.text[piece.end], out, memo, unknown);
-    };
+    Questions unknown;
+    auto write = [&](Piece piece, Buffer<u8>& out) { write_piece(piece, out, memo, unknown); };
     try {
       block.rewrite_each(write);
       if (unknown.empty()) return;
       // All of a block's questions go at once, since each call waits for the interpreter lock.
-      std::vector<std::string> answers = ask_(unknown);
+      std::vector<std::string> answers = ask(unknown);
       for (size_t i = 0; i < unknown.size(); ++i) memo[unknown[i]] = answers.at(i);
     } catch (...) {
       memo.clear();  // it holds placeholders
@@ -49,11 +97,11 @@ class Rewrite : public Stage {
     block.rewrite_each(write);
   }
 
- private:
-  using Memo = std::unordered_map<std::string, std::string>;
-  static constexpr u8 kChanges = 1, kJoiner = 2, kLeader = 4;
-  static constexpr u64 kOther = 0x80;
-  static constexpr size_t kMaxRemembered = 1 << 17;
+  static const std::string& answer_to(std::string_view cluster, Memo& memo, Questions& unknown) {
+    auto [entry, is_new] = memo.try_emplace(std::string(cluster));
+    if (is_new) unknown.push_back(entry->first);
+    return entry->second;
+  }
 
   void mark(const std::vector<u32>& edges, u8 flag) {
     for (size_t i = 0; i + 1 < edges.size(); i += 2) {
@@ -69,7 +117,7 @@ class Rewrite : public Stage {
     return find_wide_char(at, end, [&](const u8*, Char wide) { return flags_of(wide.point); });
   }
 
-  void rewrite(const u8* at, const u8* end, Buffer<u8>& out, Memo& memo, std::vector<std::string>& unknown) const {
+  void rewrite(const u8* at, const u8* end, Buffer<u8>& out, Memo& memo, Questions& unknown) const {
     const u8* unchanged = at;  // from here to `at`, the text is still to be copied
     const u8* ascii_end = at;
     while (at < end) {
@@ -86,13 +134,50 @@ class Rewrite : public Stage {
       }
       const u8* start = at;
       if (!take_cluster(at, end)) continue;
-      auto [entry, is_new] = memo.try_emplace(std::string(view_of(start, at)));
-      if (is_new) unknown.push_back(entry->first);
       append(out, view_of(unchanged, start));
-      append(out, entry->second);
+      append(out, answer_to(view_of(start, at), memo, unknown));
       unchanged = at;
     }
     append(out, view_of(unchanged, end));
+  }
+
+  void rewrite_tracked(const u8* text, Piece piece, Buffer<u8>& out, Sources& sources, Memo& memo,
+                       Questions& unknown) const {
+    auto place = [&](const u8* at) { return static_cast<u32>(at - text); };
+    auto keep = [&](const u8* from, const u8* to) {
+      append(out, view_of(from, to));
+      sources.keep(place(from), place(to));
+    };
+    for (const u8 *at = text + piece.begin, *ascii_end = at, *const end = text + piece.end; at < end;) {
+      // The last ASCII character before other text may start a cluster, so it is not part of the run.
+      if (ascii_end <= at) ascii_end = skip_ascii(at, end);
+      const u8* const run_end = ascii_end - (ascii_end > at && ascii_end < end);
+      while (at < run_end && !needs_cluster_[*at]) {
+        const u8* const start = at;
+        while (at < run_end && one_for_one_[*at] != kOther) ++at;
+        out.set_end(std::transform(start, at, out.room(at - start), [&](u8 byte) { return one_for_one_[byte]; }));
+        sources.keep(place(start), place(at));
+        if (at == run_end || needs_cluster_[*at]) break;
+        out.set_end(ascii_[*at].write(out.room(sizeof(ShortText))));
+        sources.repeat(sources.spans[place(at)], ascii_[*at].size);
+        ++at;
+      }
+      if (at == end) break;
+      const u8* const start = at;
+      if (!take_cluster(at, end)) {
+        keep(start, at);
+        continue;
+      }
+      const std::string& answer = answer_to(view_of(start, at), memo, unknown);
+      for (size_t done = 0; done + 3 * sizeof(u32) <= answer.size(); done += 3 * sizeof(u32)) {
+        std::array<u32, 3> record;
+        std::memcpy(record.data(), &answer[done], sizeof record);
+        const auto [byte, first, last] = record;
+        require(std::max(first, last) < place(at) - place(start), "a source outside its cluster");
+        out.push_back(static_cast<u8>(byte));
+        sources.repeat(sources.of(place(start) + first, place(start) + last + 1), 1);
+      }
+    }
   }
 
   const u8* translate_ascii(const u8* at, const u8* end, Buffer<u8>& text) const {
@@ -138,10 +223,10 @@ class Rewrite : public Stage {
   std::vector<u8> flags_;
   std::array<ShortText, 128> ascii_;
   std::array<bool, 128> needs_cluster_;
-  std::array<u8, 128> one_for_one_;  // or kOther
+  ByteMap one_for_one_;  // or kOther
   size_t ascii_growth_ = 1;
   bool keeps_ascii_ = true;
-  Ask ask_;
+  Ask ask_, ask_tracked_;
 };
 
 }  // namespace tokcli

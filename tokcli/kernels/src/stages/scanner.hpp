@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "base/bits.hpp"
+#include "base/byte_map.hpp"
 #include "stages/block.hpp"
 #include "stages/machine.hpp"
 
@@ -110,6 +110,51 @@ class TwoWayScanner : public PatternScanner {
 
   Machine<-1> backward_;
   Machine<1> forward_;
+};
+
+// This is for a pattern whose matches are single characters, or runs of one class, as in BERT's pre-tokenizer.
+// A character's class says how it matches, so no automaton is needed.
+class RunScanner : public PatternScanner {
+ public:
+  static constexpr u8 kUnmatched = 0, kSingle = 1;  // Each other class is that of one kind of run.
+
+  RunScanner(const std::vector<u32>& class_starts, const std::vector<u8>& classes)
+      : PatternScanner(class_starts, classes) {
+    require(classes_ < kInsideSingle, "too many classes");
+    std::copy_n(class_of_.begin(), ascii_.size(), ascii_.begin());
+  }
+
+  void mark(Block& block) const override {
+    const size_t size = block.text.size();
+    block.marks.resize(size);
+    block.new_text.resize(size);
+    const u8* const text = block.text.data();
+    u8* const classes = block.new_text.data();
+    map_bytes(ascii_, text, size, classes);
+    if (skip_ascii(text, text + size) < text + size) {
+      block.for_each_text([&](Piece piece) {
+        for_each_wide_char(text + piece.begin, text + piece.end, [&](const u8* at, Char wide) {
+          const u8 found = classes[at - text] = class_of_[wide.point];
+          std::fill_n(classes + (at - text) + 1, wide.size - 1, found == kSingle ? kInsideSingle : found);
+        });
+      });
+    }
+    write_marks(classes, size, block.marks.data());
+  }
+
+ private:
+  static constexpr u8 kInsideSingle = 0xFF;
+
+  TOKCLI_WITH_AVX2 static void write_marks(const u8* __restrict classes, size_t size, u8* __restrict marks) {
+    if (size) marks[0] = classes[0] == kUnmatched ? kGap : 0;
+    for (size_t at = 1; at < size; ++at) {
+      const u8 here = classes[at];
+      const bool begins = (here == kSingle) | ((here != classes[at - 1]) & (here != kInsideSingle));
+      marks[at] = (begins ? kCut : 0) | (here == kUnmatched ? kGap : 0);
+    }
+  }
+
+  ByteMap ascii_;
 };
 
 // For automata that are too large for the other. Equal to text.automaton.Automaton.spans.

@@ -62,6 +62,22 @@ class Replace : public Stage {
     });
   }
 
+  void track(Block& block, Sources& sources) const override {
+    run(block);
+    // The marks are still those of the old text, whose pieces are now `new_pieces`.
+    for (const Piece piece : block.new_pieces) {
+      if (!piece.is_text()) continue;
+      Scanner::for_each_part(block.marks.data(), piece, [&](Piece part, bool is_gap) {
+        if (is_gap) {
+          sources.keep(part.begin, part.end);
+        } else {
+          sources.repeat(sources.of(part.begin, part.end), content_.size());
+        }
+      });
+    }
+    sources.finish_rewrite();
+  }
+
  private:
   std::shared_ptr<const Scanner> scanner_;
   Buffer<u8> content_;
@@ -75,14 +91,29 @@ class ReplaceStart : public Stage {
 
   void run(Block& block) const override {
     block.rewrite_each([&](const Piece& piece, Buffer<u8>& out) {
-      const u8 *const begin = &block.text[piece.begin], *const end = begin + piece.size();
-      const u32 matched = block.is_resumed(piece) ? 0 : scanner_->match_size(begin, end, nullptr);
+      const u32 matched = match_size(block, piece);
       if (matched) append(out, content_);
-      append(out, view_of(begin + matched, end));
+      append(out, block.view(piece).substr(matched));
     });
   }
 
+  void track(Block& block, Sources& sources) const override {
+    for (const Piece& piece : block.pieces) {
+      if (!piece.is_text()) continue;
+      const u32 rest = piece.begin + match_size(block, piece);
+      if (rest > piece.begin) sources.repeat(sources.of(piece.begin, rest), content_.size());
+      sources.keep(rest, piece.end);
+    }
+    sources.finish_rewrite();
+    run(block);
+  }
+
  private:
+  u32 match_size(const Block& block, const Piece& piece) const {
+    return block.is_resumed(piece) ? 0
+                                   : scanner_->match_size(&block.text[piece.begin], &block.text[piece.end], nullptr);
+  }
+
   std::shared_ptr<const PlainScanner> scanner_;
   std::string content_;
 };
@@ -94,15 +125,28 @@ class Prefix : public Stage {
 
   void run(Block& block) const override {
     block.rewrite_each([&](const Piece& piece, Buffer<u8>& out) {
-      std::string_view text = block.view(piece);
-      bool due = only_first_ ? block.starts_document(piece) : !block.is_resumed(piece);
-      for (const std::string& start : unless_before_) due &= !text.starts_with(start);
-      if (due) append(out, text_);
-      append(out, text);
+      if (is_due(block, piece)) append(out, text_);
+      append(out, block.view(piece));
     });
   }
 
+  void track(Block& block, Sources& sources) const override {
+    for (const Piece& piece : block.pieces) {
+      if (!piece.is_text()) continue;
+      if (is_due(block, piece)) sources.repeat(sources.spans[piece.begin], text_.size());
+      sources.keep(piece.begin, piece.end);
+    }
+    sources.finish_rewrite();
+    run(block);
+  }
+
  private:
+  bool is_due(const Block& block, const Piece& piece) const {
+    bool due = only_first_ ? block.starts_document(piece) : !block.is_resumed(piece);
+    for (const std::string& start : unless_before_) due &= !block.view(piece).starts_with(start);
+    return due;
+  }
+
   std::string text_;
   std::vector<std::string> unless_before_;
   bool only_first_;
@@ -159,6 +203,18 @@ class ByteLevel : public Stage {
     });
   }
 
+  void track(Block& block, Sources& sources) const override {
+    block.for_each_text([&](Piece piece) {
+      Span* out = sources.written().room(size_t{piece.size()} * 2);
+      for (u32 at = piece.begin; at < piece.end; out += alphabet_[block.text[at++]].size) {
+        out[0] = out[1] = sources.spans[at];
+      }
+      sources.written().set_end(out);
+    });
+    sources.finish_rewrite();
+    run(block);
+  }
+
  private:
   std::vector<ShortText> alphabet_;
 };
@@ -187,32 +243,55 @@ class FindTokens : public Stage {
   }
 
   void run(Block& block) const override {
-    const u8* text = block.text.data();
-    block.cut_each([&](Piece piece, Buffer<Piece>& out) {
-      auto keep_text = [&](const u8* from, const u8* to) {
-        if (from < to) out.push_back({static_cast<u32>(from - text), static_cast<u32>(to - text)});
-      };
-      const u8 *begin = text + piece.begin, *end = text + piece.end, *done = begin;
-      for (const u8* at = begin; (at = next_candidate(at, end)) < end;) {
-        Trie::Match match = trie_.longest(Trie::kRoot, at, end);
-        const u8* start = std::exchange(at, match.end ? match.end : at + 1);
-        if (!match.end) continue;
-        const AddedToken& token = tokens_[match.value];
-        if (token.special && literal_special_) continue;
-        if (token.single_word && touches_word(begin, start, at, end)) continue;
-        if (token.lstrip) start = start < done ? done : spaces_.skip_back(done, start);
-        keep_text(done, start);
-        done = token.rstrip ? spaces_.skip(at, end) : at;
-        if (start < done) {
-          out.push_back(Piece::token(token.id));
-          block.special_tokens += token.special;
-        }
+    block.cut_each([&](Piece piece, Buffer<Piece>& out) { cut(block, piece, out, nullptr); });
+  }
+
+  void track(Block& block, Sources& sources) const override {
+    std::vector<FoundToken> earlier = std::exchange(sources.found, {});
+    auto next = earlier.begin();
+    block.new_pieces.clear();
+    for (const Piece piece : block.pieces) {
+      if (piece.is_text()) {
+        cut(block, piece, block.new_pieces, &sources);
+        continue;
       }
-      keep_text(done, end);
-    });
+      if (piece.end != Piece::kDocumentEnd) sources.found.push_back(std::move(*next++));
+      block.new_pieces.push_back(piece);
+    }
+    block.pieces.swap(block.new_pieces);
   }
 
  private:
+  TOKCLI_INLINE void cut(Block& block, Piece piece, Buffer<Piece>& out, Sources* sources) const {
+    const u8* text = block.text.data();
+    auto place = [&](const u8* at) { return static_cast<u32>(at - text); };
+    auto keep_text = [&](const u8* from, const u8* to) {
+      if (from < to) out.push_back({place(from), place(to)});
+    };
+    const u8 *begin = text + piece.begin, *end = text + piece.end, *done = begin;
+    for (const u8* at = begin; (at = next_candidate(at, end)) < end;) {
+      Trie::Match match = trie_.longest(Trie::kRoot, at, end);
+      const u8* start = std::exchange(at, match.end ? match.end : at + 1);
+      if (!match.end) continue;
+      const AddedToken& token = tokens_[match.value];
+      const bool is_allowed = sources && sources->allows_special(sources->of(place(start), place(at)));
+      if (token.special && literal_special_ && !is_allowed) continue;
+      if (token.single_word && touches_word(begin, start, at, end)) continue;
+      if (token.lstrip) start = start < done ? done : spaces_.skip_back(done, start);
+      keep_text(done, start);
+      done = token.rstrip ? spaces_.skip(at, end) : at;
+      if (start >= done) continue;
+      out.push_back(Piece::token(token.id));
+      block.special_tokens += token.special;
+      if (sources) {
+        const u32 first = place(start), last = place(done);
+        sources->found.push_back(
+            {sources->of(first, last), sources->is_one_for_one(first, last), std::string(view_of(start, done))});
+      }
+    }
+    keep_text(done, end);
+  }
+
   const u8* next_candidate(const u8* at, const u8* end) const {
     if (only_start_ < 0) return std::find_if(at, end, [&](u8 byte) { return starts_token_[byte]; });
     const void* found = std::memchr(at, only_start_, end - at);

@@ -1,0 +1,120 @@
+"""The kernels for offsets, windows, strings and decoding equal their Python definitions."""
+
+import os
+import random
+from itertools import accumulate
+
+import pytest
+from hard_text import hard_strings
+from hypothesis import given
+from hypothesis import strategies as st
+from random_pipelines import random_tokenizer
+from support import hub_file, read_json, using_backend, write_json
+
+import tokcli
+from tokcli.calls.decoding import TextDecoder
+from tokcli.formats.loading import load_pipeline
+from tokcli.kernels import id_formatter
+from tokcli.kernels.backend import native
+from tokcli.kernels.blocks import Documents, pack
+from tokcli.kernels.windows import INSERTED, NONE, OWN, Column, PythonWindows, new_windows, value_lists
+from tokcli.models.bpe import Bpe
+from tokcli.models.dropout import Dropout
+from tokcli.pipeline.decode_stream import TokenwiseStream
+from tokcli.pipeline.truncation import SIDES, STRATEGIES, Truncation
+from tokcli.runtime.aligner import AlignerPlan, PythonAligner
+from tokcli.runtime.encoder import EncoderPlan
+
+SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 150").split()))
+
+
+@pytest.fixture(scope="module")
+def charsmap():
+    return read_json(hub_file("google-t5/t5-small"))["normalizer"]["precompiled_charsmap"]
+
+
+def compare_aligners(pipeline, texts, dropout=None):
+    plan = EncoderPlan(pipeline, for_dropout=dropout is not None)
+    aligner_plan, documents = AlignerPlan(plan), Documents.of([text.encode() for text in texts])
+    aligner, definition = aligner_plan.new_aligner(dropout), PythonAligner(aligner_plan, dropout)
+    expected = definition.align(documents, 5)
+    for _ in range(2):  # The second time, the cache has the words.
+        assert aligner.align(documents, 5) == expected
+    assert plan.new_encoder(dropout).encode(documents, 5) == expected.encoded
+    for text in texts[:10]:
+        one, places = Documents.of([text.encode()]), range(0, len(text), 5)
+        assert aligner.align(one, 0, places) == definition.align(one, 0, places)
+    return aligner_plan
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_pipelines_align_as_the_definition(seed, charsmap, tmp_path):
+    document, new_text = random_tokenizer(seed, charsmap)
+    pipeline = load_pipeline(str(write_json(tmp_path / "t.json", document)), literal_special=seed % 5 == 0)
+    dropout = Dropout(0.3, seed) if isinstance(pipeline.model, Bpe) and seed % 3 == 0 else None
+    compare_aligners(pipeline, [new_text() for _ in range(40)], dropout)
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small"])
+def test_published_models_align_in_the_kernels(name):
+    assert compare_aligners(load_pipeline(str(hub_file(name))), hard_strings(300, seed=1)).is_compiled
+
+
+def outcome(make, seed, total):
+    rng = random.Random(seed)
+    try:
+        windows = make()
+    except tokcli.TokcliError as error:
+        return str(error)
+    windows.pad(rng.choice([0, windows.longest, 9]), rng.random() < 0.5)
+    results = [windows.longest, windows.common_length(), windows.first_rows(), windows.row_ends()]
+    for width in (1, 2):
+        values, firsts = (pack(rng.choices(range(3000), k=total * width)) for _ in range(2))
+        column = windows.gather([Column(PATTERNS, values, rng.choice([b"", firsts]), width, 7)] * width)
+        results.append(column)
+        if width == 1 or -1 not in memoryview(column).cast("q"):
+            results.append(value_lists(column, windows.row_ends(), width))
+    return results
+
+
+PATTERNS = pack([INSERTED, 5, 0, OWN]), pack([1, OWN, INSERTED, NONE, 0, OWN, 0, 3, INSERTED, 4])
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_windows_equal_the_definition(seed):
+    rng = random.Random(seed)
+    sizes = rng.choice([b"", bytes(rng.choices([1, 2], k=rng.randint(1, 3)))])
+    lengths = rng.choices(range(12), k=sum(sizes) or rng.randint(0, 3))
+    cut = Truncation(rng.randint(1, 14), rng.choice([0, 0, 1, 3]), rng.choice(STRATEGIES), rng.choice(SIDES))
+    arguments = pack(accumulate(lengths)), sizes, PATTERNS, cut if seed % 5 else None, seed % 3 > 0
+    found = outcome(lambda: new_windows(*arguments), seed, sum(lengths))
+    assert isinstance(found, str) or isinstance(new_windows(*arguments), native.Windows)
+    with using_backend("python"):
+        assert found == outcome(lambda: PythonWindows(*arguments), seed, sum(lengths))
+
+
+@given(st.lists(st.text(st.sampled_from("aaaaaaaaaaaaaaaa\0\x7f\x80\xff\u07ff\u0800\uffff\U00010000\ud800\udfff"))))
+def test_strings_are_joined_as_python_encodes_them(texts):
+    try:
+        expected = Documents.of([text.encode() for text in texts])[:2]
+    except UnicodeEncodeError:
+        expected = None
+    assert native.join_texts(texts) == expected
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_decoding_equals_the_definition(seed, charsmap, tmp_path, monkeypatch):
+    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+    pipeline = load_pipeline(str(write_json(tmp_path / "t.json", random_tokenizer(seed, charsmap)[0])))
+    rng, decoder, skips = random.Random(seed), TextDecoder(pipeline), seed % 2 == 0
+    rows = [rng.choices(list(pipeline.tokens), k=rng.randint(0, 6)) for _ in range(60)]
+    kept = [
+        [pipeline.decoder_inputs[id_] for id_ in row if not (skips and id_ in pipeline.special_ids)] for row in rows
+    ]
+    assert decoder.decode(rows, skips) == list(map(pipeline.decoder.decode, kept))
+    expected = list(map(pipeline.decoder.decode_bytes, kept))
+    assert decoder.decode(rows, skips, as_bytes=True) == expected
+    stream = decoder.stream(skips)
+    if isinstance(stream, TokenwiseStream):
+        for row, data in zip(rows, expected, strict=True):
+            assert "".join(map(stream.step, row)) + stream.finish() == data.decode(errors="replace")

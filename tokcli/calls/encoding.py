@@ -1,0 +1,145 @@
+"""Encoding strings that are in memory. A large batch goes in blocks to the threads that jobs use."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Generic, TypeVar
+
+from tokcli.calls.examples import Examples
+from tokcli.errors import UsageError, quote
+from tokcli.kernels.blocks import utf8
+from tokcli.kernels.rows import Rows, RowTemplate, apply_template
+from tokcli.kernels.strings import join_texts
+from tokcli.models.dropout import Dropout
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.runtime.aligner import Aligned, Aligner, AlignerPlan
+from tokcli.runtime.encoder import Encoded, Encoder, EncoderPlan, warn_of_dropped
+
+Result = TypeVar("Result")
+Worker = TypeVar("Worker")
+
+_BLOCK = 1 << 18  # characters; a block, its words and its ids then stay in the processor's cache
+
+
+class Pool(Generic[Worker]):
+    """This keeps encoders that no thread is using. One that fails is not given back."""
+
+    def __init__(self, make: Callable[[], Worker]) -> None:
+        self._make = make
+        self._idle: list[Worker] = []
+        self.give_back = self._idle.append
+
+    def take(self) -> Worker:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._make()
+
+
+class TextEncoder:
+    """This has a pipeline's tables, which are built on first use. Threads can share it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.encoders: Pool[Encoder] = Pool(lambda: self.plan.new_encoder())
+        self.aligners: Pool[Aligner] = Pool(lambda: self._aligner_plan.new_aligner())
+        self.untrimmed_aligners: Pool[Aligner] = Pool(lambda: self._untrimmed_plan.new_aligner())
+
+    @cached_property
+    def plan(self) -> EncoderPlan:
+        return EncoderPlan(self.pipeline)
+
+    def encode_text(self, text: str) -> list[int]:
+        data = utf8(text)
+        encoder = self.encoders.take()
+        ids, dropped = encoder.encode_text(data)
+        self.encoders.give_back(encoder)
+        if dropped:
+            warn_of_dropped(dropped)
+        return ids
+
+    def rows(
+        self, examples: Examples, template: RowTemplate, dropout: Dropout | None = None, jobs: int | None = None
+    ) -> Iterator[Rows]:
+        """Yield the rows of single texts, each in its template, a block at a time."""
+        dropped = 0
+        for encoded in self._map(partial(_encode_block, self._encoders_for(dropout), template), examples, jobs):
+            dropped += encoded.dropped
+            yield encoded.rows
+        if dropped:
+            warn_of_dropped(dropped)
+
+    def encode(self, examples: Examples, dropout: Dropout | None = None, jobs: int | None = None) -> Encoded:
+        """Return a row for each text, with no template. The caller warns of dropped characters."""
+        blocks = self._map(partial(_encode_block, self._encoders_for(dropout), None), examples, jobs)
+        return examples.by_text(Encoded.joined(list(blocks)))
+
+    def align(self, examples: Examples, dropout: Dropout | None = None, jobs: int | None = None) -> Aligned:
+        """This is `encode`, with offsets and word ids."""
+        pool = Pool(partial(self._dropout_aligner_plan.new_aligner, dropout)) if dropout else self.aligners
+        return examples.aligned_by_text(Aligned.joined(list(self._map(partial(_align_block, pool), examples, jobs))))
+
+    @cached_property
+    def _dropout_plan(self) -> EncoderPlan:
+        return EncoderPlan(self.pipeline, for_dropout=True)
+
+    @cached_property
+    def _aligner_plan(self) -> AlignerPlan:
+        return AlignerPlan(self.plan)
+
+    @cached_property
+    def _untrimmed_plan(self) -> AlignerPlan:
+        return AlignerPlan(self.plan, trims=False) if self.pipeline.template.trims else self._aligner_plan
+
+    @cached_property
+    def _dropout_aligner_plan(self) -> AlignerPlan:
+        return AlignerPlan(self._dropout_plan)
+
+    def _encoders_for(self, dropout: Dropout | None) -> Pool[Encoder]:
+        return Pool(partial(self._dropout_plan.new_encoder, dropout)) if dropout else self.encoders
+
+    def _map(self, work: Callable[[list[str], int], Result], examples: Examples, jobs: int | None) -> Iterable[Result]:
+        """Run `work` on each block of the strings, of which there is at least one, and give the results in order."""
+        if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
+            raise UsageError(f"jobs cannot be {quote(jobs)}; give 1 or more")
+        if examples.characters <= _BLOCK:
+            return [work(examples.strings, 0)]
+        from tokcli.execution.cpus import worker_count
+        from tokcli.execution.threads import map_on_threads
+
+        def on_block(block: slice) -> Result:
+            return work(examples.strings[block], block.start)
+
+        blocks = _blocks(examples.strings)
+        # Threads would only take turns at a pipeline that runs in Python.
+        threads = min(worker_count(jobs or _default_jobs()), len(blocks)) if self.plan.is_compiled else 1
+        return map_on_threads(lambda: on_block, ([block] for block in blocks), threads)
+
+
+def _encode_block(pool: Pool[Encoder], template: RowTemplate | None, texts: list[str], first_number: int) -> Encoded:
+    encoder = pool.take()
+    encoded = encoder.encode(join_texts(texts), first_number)
+    pool.give_back(encoder)
+    return encoded._replace(rows=apply_template(encoded.rows, template)[0]) if template else encoded
+
+
+def _align_block(pool: Pool[Aligner], texts: list[str], first_number: int) -> Aligned:
+    aligner = pool.take()
+    aligned = aligner.align(join_texts(texts), first_number)
+    pool.give_back(aligner)
+    return aligned
+
+
+def _blocks(texts: list[str]) -> list[slice]:
+    ends, cuts = list(accumulate(map(len, texts), initial=0)), [0]
+    while cuts[-1] < len(texts):
+        cuts.append(min(bisect_left(ends, ends[cuts[-1]] + _BLOCK), len(texts)))
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+def _default_jobs() -> int | None:
+    """A worker of a DataLoader or a pool shares the cores with its siblings, so it keeps to one."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return 1 if multiprocessing and multiprocessing.current_process().daemon else None

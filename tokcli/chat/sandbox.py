@@ -1,0 +1,147 @@
+"""Jinja's sandbox with what transformers gives a template, and with limits on its size and its time."""
+
+import json
+import time
+from functools import cache, lru_cache
+from itertools import islice
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokcli.errors import TokenizerError
+
+LARGEST_VALUE = 1 << 26  # characters or items, in the result or in any value on the way to it
+MOST_SECONDS = 30.0  # for one rendering
+
+_DEADLINE = "tokcli_deadline"
+_PIECES_AT_A_TIME = 4096
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+
+
+class LimitError(Exception):
+    pass
+
+
+class Program(NamedTuple):
+    template: jinja2.Template
+
+    def run(self, variables: dict[str, Any]) -> str:
+        variables = {**self.template.environment.globals, **variables, _DEADLINE: time.monotonic() + MOST_SECONDS}
+        pieces = self.template.root_render_func(
+            Context(self.template.environment, variables, None, self.template.blocks)
+        )
+        texts, size = [], 0
+        while some := list(islice(pieces, _PIECES_AT_A_TIME)):
+            _require_size(size := size + sum(map(len, some)))
+            texts.append("".join(some))
+        return "".join(texts)
+
+
+@lru_cache(maxsize=16)
+def compile_template(source: str) -> Program:
+    environment = _environment()
+    try:
+        tree = environment.parse(source)
+        # A value can grow without end only by being assigned or passed on, and time only by loops and calls.
+        for assignment in list(tree.find_all(nodes.Assign)):
+            assignment.node = _filtered(assignment.node, "tokcli_bounded")
+        for block in list(tree.find_all(nodes.AssignBlock)):
+            block.filter = _filtered(block.filter, "tokcli_bounded")
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _filtered(loop.iter, "tokcli_timed", nodes.Name(_DEADLINE, "load"))
+        tree.set_environment(environment)
+        return Program(environment.from_string(tree))
+    except jinja2.TemplateSyntaxError as error:
+        raise TokenizerError(f"line {error.lineno} of the chat template: {error.message}; mend it") from None
+    except (RecursionError, SyntaxError):
+        raise TokenizerError("the chat template is nested too deeply; simplify it") from None
+
+
+@lru_cache(maxsize=16)
+def variables_in(source: str) -> frozenset[str]:
+    """Return the variables that a template reads."""
+    return frozenset(meta.find_undeclared_variables(_environment().parse(source)))
+
+
+def _filtered(node: Any, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=getattr(node, "lineno", 1))
+
+
+def _require_size(size: int) -> None:
+    if size > LARGEST_VALUE:
+        raise LimitError(f"makes a value of over {LARGEST_VALUE:,} characters or items")
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list | tuple):
+        _require_size(len(value))
+    elif isinstance(value, int):
+        _require_size(value.bit_length())
+    return value
+
+
+def _timed(value: Any, deadline: float) -> Any:
+    if time.monotonic() > deadline:
+        raise LimitError(f"takes over {MOST_SECONDS:g} seconds for one conversation")
+    return value
+
+
+class _Generation(Extension):
+    """transformers' tag for the assistant's part. Labels are found without it, so only its body counts."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        for value, count in ((left, right), (right, left))[: 1 + (operator == "*")]:
+            is_power = operator == "**" and isinstance(value, int)
+            size = value.bit_length() if is_power else len(value) if isinstance(value, str | list | tuple) else 0
+            if isinstance(count, int) and size * count > LARGEST_VALUE // 4:
+                raise SecurityError(f"the result of {operator} would be too large")
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        for argument in (*arguments, *keywords.values()):
+            _bounded(argument)
+        return _bounded(_timed(super().call(context, function, *arguments, **keywords), context[_DEADLINE]))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds `message.role` only after an AttributeError, which is much of a template's time."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    environment.filters |= {"tojson": _to_json, "tokcli_bounded": _bounded, "tokcli_timed": _timed}
+    environment.globals["raise_exception"] = _raise
+    return environment
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own would sort the keys and escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,288 @@
+// The Python face of the kernels behind the Tokenizer's calls: strings in, and offsets, windows, lists and text out.
+#include "encoding/aligner.hpp"
+#include "encoding/rows.hpp"
+#include "encoding/windows.hpp"
+#include "python/python_values.hpp"
+
+namespace tokcli {
+namespace {
+
+using std::vector;
+
+// A string's characters, as Python stores them. They may be read without the interpreter lock.
+struct Characters {
+  const void* data;
+  size_t length;
+  int width;  // It is 0 for ASCII, and else the bytes that each takes.
+
+  template <class Visit>
+  auto visit(Visit with) const {
+    if (width == 4) return with(std::span(static_cast<const u32*>(data), length));
+    if (width == 2) return with(std::span(static_cast<const u16*>(data), length));
+    return with(std::span(static_cast<const u8*>(data), length));
+  }
+};
+
+// This is the size in UTF-8, or nothing if there is a surrogate.
+template <class Unit>
+std::optional<u64> utf8_size(std::span<const Unit> text) {
+  constexpr size_t kStep = 1 << 12;  // Sums of the units' own width let the compiler use whole vectors.
+  u64 size = text.size();
+  for (size_t first = 0; first < text.size(); first += kStep) {
+    std::conditional_t<sizeof(Unit) == 4, u32, u16> more = 0, surrogates = 0;
+    for (const u32 point : text.subspan(first, std::min(kStep, text.size() - first))) {
+      more += (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+      surrogates |= point >> 11 == 0xD800 >> 11;
+    }
+    if (surrogates) return std::nullopt;
+    size += more;
+  }
+  return size;
+}
+
+template <class Unit>
+u8* write_utf8(std::span<const Unit> text, u8* out) {
+  constexpr size_t kStep = 16;
+  auto write_each = [&](std::span<const Unit> some) {
+    for (const u32 point : some) {
+      if (point < 0x80) {
+        *out++ = static_cast<u8>(point);
+      } else if (point >= 0x800 && point < 0x10000) {
+        out[0] = static_cast<u8>(0xE0 | point >> 12);
+        out[1] = 0x80 | (point >> 6 & 0x3F);
+        out[2] = 0x80 | (point & 0x3F);
+        out += 3;
+      } else {
+        out = write_char(point, out);
+      }
+    }
+  };
+  for (; text.size() >= kStep; text = text.subspan(kStep)) {
+    Unit all = 0;
+    u8 narrowed[kStep];
+    for (size_t at = 0; at < kStep; ++at) {
+      all |= text[at];
+      narrowed[at] = static_cast<u8>(text[at]);
+    }
+    if (all < 0x80) {
+      out = std::copy_n(narrowed, kStep, out);
+    } else {
+      write_each(text.first(kStep));
+    }
+  }
+  write_each(text);
+  return out;
+}
+
+// Equal to kernels.strings.total_length.
+std::optional<u64> total_length(const nb::list& texts) {
+  u64 total = 0;
+  for (nb::handle text : texts) {
+    if (!PyUnicode_Check(text.ptr())) return std::nullopt;
+    total += static_cast<u64>(PyUnicode_GET_LENGTH(text.ptr()));
+  }
+  return total;
+}
+
+// Equal to kernels.strings.join_texts.
+nb::object join_texts(const nb::list& given) {
+  const nb::tuple texts(given);  // Another thread may change the list once the lock is released.
+  vector<Characters> strings;
+  strings.reserve(texts.size());
+  size_t characters = 0;
+  for (nb::handle text : texts) {
+    if (!PyUnicode_Check(text.ptr())) return nb::none();
+    const size_t length = static_cast<size_t>(PyUnicode_GET_LENGTH(text.ptr()));
+    const int width = PyUnicode_IS_ASCII(text.ptr()) ? 0 : static_cast<int>(PyUnicode_KIND(text.ptr()));
+    strings.push_back({PyUnicode_DATA(text.ptr()), length, width});
+    characters += length;
+  }
+  Buffer<u32> ends;
+  u64 total = 0;
+  const bool is_text = unlocked_if_large(characters / 16, [&] {
+    for (const Characters& string : strings) {
+      const auto size = string.width ? string.visit([](auto text) { return utf8_size(text); }) : string.length;
+      if (!size || (total += *size) >= kMaxText) return false;
+      ends.push_back(static_cast<u32>(total));
+    }
+    return true;
+  });
+  if (!is_text) return nb::none();
+  auto write = [&](u8* out) {
+    for (const Characters& string : strings) {
+      out = string.width ? string.visit([&](auto text) { return write_utf8(text, out); })
+                         : std::copy_n(static_cast<const u8*>(string.data), string.length, out);
+    }
+  };
+  return nb::make_tuple(filled_bytes<u8>(total, write), to_bytes(ends));
+}
+
+// This gives a new reference. The pairs of short texts repeat, so each is made once and kept.
+PyObject* new_pair(u32 start, u32 end) {
+  constexpr u32 kStarts = 2048, kLengths = 16;
+  static PyObject* kept[kStarts * kLengths];
+  PyObject** const slot = start < kStarts && end - start < kLengths ? &kept[start * kLengths + end - start] : nullptr;
+  if (slot && *slot) return Py_NewRef(*slot);
+  nb::object pair = nb::steal(checked(PyTuple_New(2)));
+  PyTuple_SET_ITEM(pair.ptr(), 0, new_int(start));
+  PyTuple_SET_ITEM(pair.ptr(), 1, new_int(end));
+  PyObject_GC_UnTrack(pair.ptr());  // It holds only numbers, so the collector need never look at it.
+  if (slot) *slot = Py_NewRef(pair.ptr());
+  return pair.release().ptr();
+}
+
+// Equal to kernels.windows.value_lists.
+nb::list value_lists(const nb::bytearray& data, const nb::bytes& row_ends, size_t width) {
+  const auto* values = static_cast<const int64_t*>(data.data());
+  const auto ends = span_of<u32>(row_ends);
+  require((width == 1 || width == 2) && std::ranges::is_sorted(ends), "rows out of order");
+  require(ends.empty() || ends.back() * width * sizeof(int64_t) <= data.size(), "a value for each token");
+  return list_of(ends.size(), [&](size_t row) {
+    const u32 begin = row ? ends[row - 1] : 0;
+    auto item = [&](size_t at) {
+      const int64_t* const value = values + (begin + at) * width;
+      if (width == 2) return new_pair(static_cast<u32>(value[0]), static_cast<u32>(value[1]));
+      return *value < 0 ? Py_NewRef(Py_None) : new_int(static_cast<u32>(*value));
+    };
+    return list_of(ends[row] - begin, item).release().ptr();
+  });
+}
+
+// This is false unless the row is a list or a tuple of plain numbers that could be ids.
+bool read_ids(nb::handle row, std::span<const u32> sorted_skipped, Buffer<u32>& ids) {
+  if (!PyList_CheckExact(row.ptr()) && !PyTuple_CheckExact(row.ptr())) return false;
+  const std::span items(PySequence_Fast_ITEMS(row.ptr()), static_cast<size_t>(PySequence_Fast_GET_SIZE(row.ptr())));
+  ids.clear();
+  u32* out = ids.room(items.size());
+  for (PyObject* const item : items) {
+    if (!PyLong_CheckExact(item)) return false;
+    int overflow;
+    const long id = PyLong_AsLongAndOverflow(item, &overflow);
+    if (id < 0 || static_cast<unsigned long>(id) >= kMaxText) return false;
+    *out = static_cast<u32>(id);
+    out += sorted_skipped.empty() || !std::ranges::binary_search(sorted_skipped, *out);
+  }
+  ids.set_end(out);
+  return true;
+}
+
+// Equal to calls.decoding.TextDecoder, which sees to each row that is None here. `errors` is None for bytes.
+nb::list decode_rows(const IdFormatter& formatter, const Stages& stages, const nb::list& rows, const nb::bytes& skipped,
+                     const std::optional<std::string>& errors) {
+  Buffer<u32> ids;
+  Block block;
+  auto decode_row = [&](nb::handle row) -> PyObject* {
+    if (!read_ids(row, span_of<u32>(skipped), ids)) return nullptr;
+    block.begin_words();
+    try {
+      block.add_document([&](Buffer<u8>& text) { formatter.write_row({ids.data(), ids.size()}, true, true, text); });
+    } catch (const UnknownId&) {
+      return nullptr;
+    }
+    if (errors && !stages.empty() && !is_utf8(block.text.begin(), block.text.end())) return nullptr;
+    run(stages, block);
+    const std::string_view text = block.pieces[0].is_text() ? block.view(block.pieces[0]) : "";
+    const auto size = static_cast<Py_ssize_t>(text.size());
+    if (!errors) return checked(PyBytes_FromStringAndSize(text.data(), size));
+    PyObject* const decoded = PyUnicode_DecodeUTF8(text.data(), size, errors->c_str());
+    if (!decoded) PyErr_Clear();
+    return decoded;
+  };
+  nb::list texts;
+  for (nb::handle row : rows) {
+    PyObject* const text = decode_row(row);
+    texts.append(text ? nb::steal(text) : nb::none());
+  }
+  return texts;
+}
+
+nb::tuple align(Aligner& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, u64 first_number,
+                const nb::bytes& allowed_specials) {
+  const Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+  const auto allowed = span_of<u32>(allowed_specials);
+  const auto table = self.cache->table_for(data.size());
+  unlocked_if_large(data.size(), [&] { self.align(documents, first_number, allowed, *table); });
+  nb::dict spellings;
+  for (const auto& [index, text] : self.spellings) {
+    const auto size = static_cast<Py_ssize_t>(text.size());
+    spellings[nb::int_(index)] = nb::steal(checked(PyUnicode_DecodeUTF8(text.data(), size, "surrogateescape")));
+  }
+  nb::tuple results = nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), to_bytes(self.word_ids),
+                                     to_bytes(self.offsets), to_bytes(self.first_offsets), spellings,
+                                     to_bytes(self.is_plain), self.special_tokens(), self.dropped());
+  self.finish_block();
+  return results;
+}
+
+void bind_aligner(nb::module_& m) {
+  nb::class_<Trimming>(m, "Trimming")
+      .def("__init__", [](Trimming* self, const vector<bool>& spares_prefix, const vector<u32>& spaces,
+                          const nb::dict& vocab) { new (self) Trimming(spares_prefix, spaces, entries_of(vocab)); });
+  nb::class_<Aligner>(m, "Aligner")
+      .def("__init__",
+           [](Aligner* self, const Stages& stages, const Stages& finer, std::shared_ptr<const Model> model,
+              std::shared_ptr<const Trimming> trimming, std::optional<u32> shown_unknown,
+              std::shared_ptr<SharedCache> cache) {
+             new (self) Aligner(stages, finer, std::move(model), std::move(trimming), shown_unknown.value_or(kNone),
+                                std::move(cache), raise_if_interrupted);
+           })
+      .def("set_dropout", &Aligner::set_dropout)
+      .def("align", &align);
+}
+
+void bind_windows(nb::module_& m) {
+  using Pair = std::pair<nb::bytes, nb::bytes>;
+  static constexpr auto patterns_of = [](const Pair& patterns) {
+    return Windows::Patterns{span_of<Part>(patterns.first), span_of<Part>(patterns.second)};
+  };
+  nb::exception<Uncuttable>(m, "UncuttableError");
+  nb::class_<Windows>(m, "Windows")
+      .def("__init__",
+           [](Windows* self, const nb::bytes& ends, const nb::bytes& sizes, const Pair& patterns,
+              std::optional<std::tuple<u64, u64, u32, bool>> cut, bool keeps_overflow) {
+             std::optional<Truncation> truncation;
+             if (cut) truncation = {std::get<0>(*cut), std::get<1>(*cut), std::get<2>(*cut), std::get<3>(*cut)};
+             new (self)
+                 Windows(span_of<u32>(ends), span_of<u8>(sizes), patterns_of(patterns), truncation, keeps_overflow);
+           })
+      .def_prop_ro("longest", &Windows::longest)
+      .def("pad", &Windows::pad)
+      .def("common_length", &Windows::common_length)
+      .def("first_rows", [](const Windows& self) { return to_list(self.first_rows()); })
+      .def("row_ends",
+           [](const Windows& self) {
+             Buffer<u32> ends;
+             self.row_ends(ends);
+             return to_bytes(ends);
+           })
+      .def("gather",
+           [](const Windows& self, const vector<std::tuple<Pair, nb::bytes, nb::bytes, size_t, u32>>& columns) {
+             size_t widths = 0;
+             for (const auto& column : columns) {
+               require(std::get<3>(column) == 1 || std::get<3>(column) == 2, "one value for each token, or two");
+               widths += std::get<3>(column);
+             }
+             const u64 total = self.total();
+             const auto size = static_cast<Py_ssize_t>(total * widths * sizeof(int64_t));
+             auto data = nb::steal(checked(PyByteArray_FromStringAndSize(nullptr, size)));
+             auto* out = reinterpret_cast<int64_t*>(PyByteArray_AsString(data.ptr()));
+             for (const auto& [patterns, values, first_values, width, pad] : columns) {
+               self.gather(patterns_of(patterns), span_of<u32>(values), span_of<u32>(first_values), width, pad, out);
+               out += total * width;
+             }
+             return data;
+           });
+}
+
+}  // namespace
+
+void bind_calls(nb::module_& m) {
+  bind_aligner(m);
+  bind_windows(m);
+  m.def("total_length", &total_length);
+  m.def("join_texts", &join_texts);
+  m.def("value_lists", &value_lists);
+  m.def("decode_rows", &decode_rows);
+}
+
+}  // namespace tokcli

@@ -1,0 +1,174 @@
+"""Documents to tokens with their offsets and word ids, with no template around them."""
+
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from tokcli.errors import InputError
+from tokcli.kernels.backend import native
+from tokcli.kernels.blocks import Documents, pack
+from tokcli.kernels.lowering import lower_steps
+from tokcli.kernels.rows import Rows
+from tokcli.models.dropout import Dropout
+from tokcli.models.unigram import Unigram
+from tokcli.pipeline.added_tokens import AddedToken, FindTokens
+from tokcli.pipeline.alignment import AlignedToken, aligned_tokens, trimmed, trimmed_spaces
+from tokcli.pipeline.piece import Piece
+from tokcli.pipeline.steps import Step
+from tokcli.runtime.encoder import Encoded, EncoderPlan, Renumbering, UnencodableError
+from tokcli.text.byte_alphabet import to_text
+from tokcli.text.charset import CharSet
+
+
+class Aligned(NamedTuple):
+    """Each column has 32-bit numbers, in the order of the ids."""
+
+    encoded: Encoded
+    word_ids: bytes
+    offsets: bytes  # These are a start and an end for each token, in characters of its document.
+    first_offsets: bytes  # A token has these where it is the first of a window. They are empty if nothing is trimmed.
+    spellings: dict[int, str]  # By index, these tokens are spelled as the text that they stand for.
+    # This has a byte for each document. It is 1 unless characters were merged or a prefix was spared from trimming,
+    # which are the cases where our offsets differ from HF's on purpose.
+    is_plain: bytes
+
+    @classmethod
+    def joined(cls, parts: Sequence["Aligned"]) -> "Aligned":
+        if len(parts) == 1:
+            return parts[0]
+        starts = accumulate((part.encoded.rows.total for part in parts), initial=0)
+        return cls(
+            Encoded.joined([part.encoded for part in parts]),
+            b"".join(part.word_ids for part in parts),
+            b"".join(part.offsets for part in parts),
+            b"".join(part.first_offsets for part in parts),
+            {
+                start + at: text
+                for part, start in zip(parts, starts, strict=False)
+                for at, text in part.spellings.items()
+            },
+            b"".join(part.is_plain for part in parts),
+        )
+
+
+class AlignerPlan:
+    """This holds the tables that threads share. Each thread then needs an aligner of its own."""
+
+    def __init__(self, plan: EncoderPlan, *, trims: bool = True) -> None:
+        """`trims` says whether offsets leave out spaces where the post-processor asks for that."""
+        self.plan, self.pipeline = plan, plan.pipeline
+        self.trims = (plan.dictionary or plan.pipeline).template.trims * trims
+        steps = self.pipeline.steps
+        self._stages = lower_steps(steps) if plan.model else None
+        # Where no step parts words at spaces, a further split may give the cache words that repeat.
+        self._finer = lower_steps(plan.stages.before_cache[len(steps) :]) or []
+        if self.is_compiled:
+            vocab = self.pipeline.model.vocab if self.trims else {}
+            self._trimming = native.Trimming(self.trims, CharSet.of(trimmed_spaces()).edges, vocab)
+            self._cache = native.SharedCache()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._stages is not None
+
+    def new_aligner(self, dropout: Dropout | None = None) -> "Aligner":
+        aligner: Aligner = PythonAligner(self, dropout)
+        if self._stages is not None and (lowered := self.plan.model):
+            model = self.pipeline.model
+            shown_unknown = model.unk_id if isinstance(model, Unigram) else None
+            kernel = native.Aligner(self._stages, self._finer, lowered, self._trimming, shown_unknown, self._cache)
+            aligner = NativeAligner(kernel, aligner, dropout)
+        return DictionaryAligner(aligner, Renumbering(self.plan.dictionary)) if self.plan.dictionary else aligner
+
+
+class Aligner(ABC):
+    @abstractmethod
+    def align(self, documents: Documents, first_number: int = 0, allowed_specials: Sequence[int] = ()) -> Aligned:
+        """`first_number` counts the documents before these, which dropout is seeded by.
+
+        `allowed_specials` is for one document, and a pipeline in which special tokens stay text. One that is spelled
+        at any of these sorted places is a token after all.
+        """
+
+
+class PythonAligner(Aligner):
+    def __init__(self, plan: AlignerPlan, dropout: Dropout | None) -> None:
+        self._pipeline, self._trims, self._dropout = plan.pipeline, plan.trims, dropout and dropout.copy()
+
+    def align(self, documents: Documents, first_number: int = 0, allowed_specials: Sequence[int] = ()) -> Aligned:
+        pipeline, steps = self._pipeline, [_allowing(step, allowed_specials) for step in self._pipeline.steps]
+        ids, ends, word_ids, offsets, first_offsets = (array("I") for _ in range(5))
+        spellings, is_plain = dict[int, str](), bytearray()
+        special_tokens = dropped = 0
+        for data in documents.texts():
+            if self._dropout:
+                self._dropout.begin_document(first_number + len(ends))
+            try:
+                tokens, lost = aligned_tokens(pipeline, steps, to_text(data), self._dropout)
+            except InputError as error:
+                raise UnencodableError(str(error), len(ends)) from None
+            is_plain.append(all(map(self._is_plain, tokens)))
+            for token in tokens:
+                if token.spelling is not None:
+                    spellings[len(ids)] = token.spelling
+                special_tokens += token.is_added and token.id in pipeline.special_ids
+                ids.append(token.id)
+                word_ids.append(token.word_id)
+                offsets.extend(self._trimmed(token, is_first=False))
+                first_offsets.extend(self._trimmed(token, is_first=True) if self._trims else ())
+            ends.append(len(ids))
+            dropped += lost
+        encoded = Encoded(Rows(ids.tobytes(), ends.tobytes()), special_tokens, dropped)
+        return Aligned(encoded, bytes(word_ids), bytes(offsets), bytes(first_offsets), spellings, bytes(is_plain))
+
+    def _trimmed(self, token: AlignedToken, *, is_first: bool) -> tuple[int, int]:
+        if not self._trims:
+            return token.source
+        spelling = self._pipeline.model.tokens[token.id] if token.spelling is None else token.spelling
+        return trimmed(token.source, spelling, token.added_spaces, self._trims, is_first=is_first)
+
+    def _is_plain(self, token: AlignedToken) -> bool:
+        as_in_hf = self._trimmed(token._replace(added_spaces=0), is_first=False)
+        return token.is_one_for_one and as_in_hf == self._trimmed(token, is_first=False)
+
+
+class NativeAligner(Aligner):
+    def __init__(self, kernel: "native.Aligner", definition: Aligner, dropout: Dropout | None) -> None:
+        self._kernel, self._definition = kernel, definition
+        if dropout:
+            kernel.set_dropout(dropout.threshold, dropout.seed)
+
+    def align(self, documents: Documents, first_number: int = 0, allowed_specials: Sequence[int] = ()) -> Aligned:
+        try:
+            result = self._kernel.align(*documents[:3], first_number, pack(allowed_specials))
+        except native.UnencodableError:
+            return self._definition.align(documents, first_number, allowed_specials)  # It says which word, and where.
+        except OverflowError as error:
+            raise UnencodableError(f"cannot encode {error}; split it into smaller documents") from None
+        return Aligned(Encoded(Rows(*result[:2]), *result[7:]), *result[2:7])
+
+
+class DictionaryAligner(Aligner):
+    def __init__(self, aligner: Aligner, renumbering: Renumbering) -> None:
+        self._aligner, self._renumbering = aligner, renumbering
+
+    def align(self, documents: Documents, first_number: int = 0, allowed_specials: Sequence[int] = ()) -> Aligned:
+        aligned = self._aligner.align(documents, first_number, allowed_specials)
+        return aligned._replace(encoded=self._renumbering.apply(aligned.encoded), spellings={})
+
+
+class _FindAllowedTokens(FindTokens):
+    def __init__(self, step: FindTokens, places: Sequence[int]) -> None:
+        self.tokens, self.literal_special, self._regex = step.tokens, step.literal_special, step._regex
+        self._places = places
+
+    def stays_text(self, token: AddedToken, piece: Piece, start: int, end: int) -> bool:
+        first, last = piece.source(start, end)
+        return self.literal_special and bisect_left(self._places, first) == bisect_left(self._places, last)
+
+
+def _allowing(step: Step, places: Sequence[int]) -> Step:
+    return _FindAllowedTokens(step, places) if places and isinstance(step, FindTokens) else step

@@ -1,0 +1,82 @@
+"""The task that measures conversations under several tokenizers, for choosing a limit on their length."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tokcli.corpus.blocks import Block
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.formats import PREFERENCE_IDS
+from tokcli.execution.task import Task
+from tokcli.kernels.rows import IGNORED
+from tokcli.tasks.chat import ChatTask
+from tokcli.tasks.columns import Columns
+
+PERCENTILES = (50, 75, 90, 95, 99)
+
+
+class ChatLengths:
+    """Each side of a preference pair counts as a conversation, with the prompt."""
+
+    def __init__(self) -> None:
+        self.lengths = Counter[int]()
+        self.labelled = 0
+        self.totals = Totals()
+
+    @classmethod
+    def of(cls, columns: Columns) -> "ChatLengths":
+        found = cls()
+        found.totals = columns.totals
+        if columns.is_preference and columns.details:
+            for prompt, *sides in zip(*(map(len, columns.details[name]) for name in PREFERENCE_IDS), strict=True):
+                found.lengths.update(prompt + side for side in sides)
+                found.labelled += sum(sides)
+        elif columns.labels:
+            found.lengths.update(columns.ids.lengths())
+            found.labelled = int((np.frombuffer(columns.labels.ids, np.int32) != IGNORED).sum())
+        return found
+
+    def add(self, later: "ChatLengths") -> None:
+        self.lengths.update(later.lengths)
+        self.labelled += later.labelled
+        self.totals.add(later.totals)
+
+    def figures(self) -> dict[str, Any]:
+        """A percentile is the least length that so many in a hundred conversations fit in."""
+        lengths, count, tokens = (
+            sorted(self.lengths),
+            self.lengths.total(),
+            sum(map(int.__mul__, self.lengths, self.lengths.values())),
+        )
+        fitting = list(zip(lengths, accumulate(map(self.lengths.__getitem__, lengths)), strict=True))
+        percentiles = {
+            f"p{percent}": next((length for length, fit in fitting if 100 * fit >= percent * count), 0)
+            for percent in PERCENTILES
+        }
+        return {
+            "conversations": count,
+            "bytes": self.totals.text_bytes,
+            "tokens": tokens,
+            "labelled_tokens": self.labelled,
+            "labelled_share": self.labelled / max(tokens, 1),
+            "lengths": {"min": min(lengths, default=0), **percentiles, "max": max(lengths, default=0)},
+        }
+
+
+class ChatLengthsTask(Task[list[ChatLengths]]):
+    holds_gil = True
+
+    def __init__(self, tasks: list[ChatTask]) -> None:
+        self._tasks = tasks
+
+    def new_worker(self) -> Callable[[Block], list[ChatLengths]]:
+        encoders = [task.new_encoder() for task in self._tasks]
+
+        def measure(block: Block) -> list[ChatLengths]:
+            parsed = block.parse()
+            return [ChatLengths.of(encode(parsed)) for encode in encoders]
+
+        return measure

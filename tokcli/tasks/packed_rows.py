@@ -1,0 +1,53 @@
+"""The step that packs encoded blocks into rows. Workers have spelled every value, so it only joins bytes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import orjson
+
+from tokcli.corpus.totals import Totals
+from tokcli.dataset.encoded import EncodedBlock
+from tokcli.dataset.target import TRAIN, VAL
+from tokcli.kernels.blocks import pack
+from tokcli.kernels.rows import Rows
+from tokcli.tasks.packing import Packer
+
+
+class _Sequence(NamedTuple):
+    length: int
+    cells: tuple[bytes, ...]
+
+
+def packed(
+    blocks: Iterable[EncodedBlock], capacity: int, keep: Sequence[str], held_out: Callable[[EncodedBlock], list[int]]
+) -> Iterator[EncodedBlock]:
+    """Each split is packed by itself. `held_out` gives those of a block's rows that are for validation."""
+    packers, names = {split: Packer[_Sequence](capacity) for split in (TRAIN, VAL)}, list[str]()
+    for block in blocks:
+        yield EncodedBlock(b"", b"", block.totals, split=TRAIN)
+        cells, held = block.cells or {}, set(held_out(block))
+        names = list(cells) if block.size else names
+        lengths = Rows(b"", block.ends).lengths()
+        for at, (length, *values) in enumerate(zip(lengths, *cells.values(), strict=True)):
+            split = VAL if at in held else TRAIN
+            # A sequence of no tokens would break the attention kernels that read `seq_lengths`.
+            if length and (rows := packers[split].add(_Sequence(length, tuple(values)), length)):
+                yield _block(rows, names, keep, split)
+    for split, packer in packers.items():
+        if rows := packer.finish():
+            yield _block(rows, names, keep, split)
+
+
+def _block(rows: list[list[_Sequence]], names: list[str], keep: Sequence[str], split: str) -> EncodedBlock:
+    """Ids and labels are joined end to end, and a kept field becomes a list with a value for each sequence."""
+    lines, sizes = [], []
+    for row in rows:
+        lengths = [sequence.length for sequence in row]
+        record = {
+            name: orjson.Fragment(b"[%s]" % b",".join(cells if name in keep else [cell[1:-1] for cell in cells]))
+            for name, *cells in zip(names, *(sequence.cells for sequence in row), strict=True)
+        }
+        lines.append(orjson.dumps({**record, "seq_lengths": lengths}, option=orjson.OPT_APPEND_NEWLINE))
+        sizes.append(sum(lengths))
+    return EncodedBlock(b"".join(lines), pack(accumulate(sizes)), Totals(), split=split)
