@@ -100,11 +100,23 @@ def _records(name: str) -> Iterator[str]:
             number += 1
 
 
+def _chats() -> Iterator[str]:
+    """20,000 conversations of two questions and two answers, each of four lines."""
+    lines = corpus("multilingual.txt").read_bytes().decode().split("\n")
+    for first in range(0, 320_000, 16):
+        turns = (" ".join(lines[at : at + 4]) for at in range(first, first + 16, 4))
+        messages = [
+            {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, turns, strict=True)
+        ]
+        yield json.dumps({"messages": messages}, ensure_ascii=False) + "\n"
+
+
 _RECIPES: dict[str, Callable[[], Iterator[str]]] = {
     "english.txt": _english,
     "english.jsonl": lambda: _records("english.txt"),
     "multilingual.txt": lambda: (line for line in _translated_lines() if not _has_cjk(line)),
     "cjk.txt": lambda: filter(_has_cjk, _translated_lines()),
+    "chats.jsonl": _chats,
     "code.txt": _code,
     "code.jsonl": lambda: _records("code.txt"),
     "one-line.txt": lambda: iter(["A single short line to encode.\n"]),
