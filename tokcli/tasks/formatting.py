@@ -88,7 +88,8 @@ class FormattingTask(Task[EncodedBlock]):
 
 
 def _json(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    """The result is copied, since orjson's own holds spare room, and a packer keeps thousands of these."""
+    return bytes(memoryview(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)))
 
 
 def _arrays(rows: Rows) -> list[Any]:

@@ -14,6 +14,9 @@ from tokcli.kernels.rows import Rows
 from tokcli.tasks.packing import Packer
 
 
+_ROWS_AT_A_TIME = 64
+
+
 class _Sequence(NamedTuple):
     length: int
     cells: tuple[bytes, ...]
@@ -33,10 +36,14 @@ def packed(
             split = VAL if at in held else TRAIN
             # A sequence of no tokens would break the attention kernels that read `seq_lengths`.
             if length and (rows := packers[split].add(_Sequence(length, tuple(values)), length)):
-                yield _block(rows, names, keep, split)
+                yield from _blocks(rows, names, keep, split)
     for split, packer in packers.items():
-        if rows := packer.finish():
-            yield _block(rows, names, keep, split)
+        yield from _blocks(packer.finish(), names, keep, split)
+
+
+def _blocks(rows: list[list[_Sequence]], names: list[str], keep: Sequence[str], split: str) -> Iterator[EncodedBlock]:
+    for start in range(0, len(rows), _ROWS_AT_A_TIME):
+        yield _block(rows[start : start + _ROWS_AT_A_TIME], names, keep, split)
 
 
 def _block(rows: list[list[_Sequence]], names: list[str], keep: Sequence[str], split: str) -> EncodedBlock:
