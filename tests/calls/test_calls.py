@@ -84,7 +84,7 @@ def test_decoding_arrays(tokenizer):
     assert tokenizer.decode_batch(rows) == [tokenizer.decode(row.astype(np.uint16)) for row in rows] == texts
     with pytest.raises(tokcli.InputError, match="use decode_batch"):
         tokenizer.decode(rows)
-    with pytest.raises(tokcli.InputError, match="-100.* label"):
+    with pytest.raises(tokcli.InputError, match=r"-100.* label"):
         tokenizer.decode([5, -100])
 
 

@@ -151,7 +151,8 @@ def test_skipped_records_are_counted_by_cause(encode, tmp_path):
     assert said == [
         f"2 unusable conversations, first at {path}: line 3; a message has no role",
         f"1 unusable conversation, first at {path}: line 6; the record is not valid JSON",
-        f"2 unusable conversations, first at {path}: line 2; there is nothing to learn from: the assistant says nothing",
+        f"2 unusable conversations, first at {path}: line 2; "
+        "there is nothing to learn from: the assistant says nothing",
     ]
 
 

@@ -13,7 +13,6 @@ from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Rows
 from tokcli.tasks.packing import Packer
 
-
 _ROWS_AT_A_TIME = 64
 
 
