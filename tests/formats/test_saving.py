@@ -118,7 +118,8 @@ def test_a_model_type_that_overrules_the_class_is_warned_of(trained, tmp_path):
     call("convert", trained, f"{tmp_path}/ours/")
     write_json(tmp_path / "ours/config.json", {"model_type": "qwen2"})
     oracle = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
-    assert oracle(HARD)["input_ids"] != tokcli.load(tmp_path / "ours").encode_batch(HARD)
+    is_overruled = oracle(HARD)["input_ids"] != tokcli.load(tmp_path / "ours").encode_batch(HARD)
+    assert is_overruled == (not transformers.__version__.startswith("4."))  # Version 4 keeps the saved class.
     for command in (["inspect"], ["convert", tmp_path / "ours"], ["convert", trained]):
         last = tmp_path / ("other/x" if tmp_path / "ours" in command else "ours")
         assert "as Qwen2Tokenizer, which gives other ids" in call(*command, f"{last}/").err
