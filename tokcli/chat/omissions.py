@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokcli.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, Parts
-from tokcli.corpus.losses import Loss
-from tokcli.errors import quote
+from tokcli.corpus.losses import Loss, quoted_name
 
 _TAG = re.compile("qzx([0-9]+)xzq", re.IGNORECASE)
 _END_OF_THOUGHT = "</think>"
@@ -47,7 +46,7 @@ class _Tagger:
             changes = {key: tagged for key in REASONING_KEYS if key in message}
         if calls := message.get("tool_calls"):
             changes["tool_calls"] = [self._function(call, _CALLS, index) for call in calls]
-        role = _BESIDE_CALLS if calls else _left_out(f"{{}} with the role {_shown(message['role'])}", "message")
+        role = _BESIDE_CALLS if calls else _left_out(f"{{}} with the role {quoted_name(message['role'])}", "message")
         if isinstance(content, Parts):
             content = Parts(self._part(part, role, index) for part in content)
         elif isinstance(content, str) and message["role"] == "assistant" and _END_OF_THOUGHT in content:
@@ -108,13 +107,9 @@ def _omitted_parts(conversation: Conversation, text: str, render: Callable[[Conv
             for message, content in zip(conversation.messages, contents, strict=True)
         ]
         try:
-            omitted[_left_out(f"{{}} of the type {_shown(kind)}", "part")] = count * (
+            omitted[_left_out(f"{{}} of the type {quoted_name(kind)}", "part")] = count * (
                 render(conversation.with_messages(messages)) == text
             )
         except BadConversationError:
             continue
     return omitted
-
-
-def _shown(name: str) -> str:
-    return quote(name).replace("{", "{{").replace("}", "}}")

@@ -14,8 +14,7 @@ from tokcli.chat.omissions import omissions
 from tokcli.chat.outline import Outline, Rendered, Shape
 from tokcli.chat.sandbox import variables_in
 from tokcli.chat.template import ChatTemplate, current_time
-from tokcli.corpus.losses import Loss
-from tokcli.errors import quote
+from tokcli.corpus.losses import Loss, quoted_name
 
 _SPELLED = Loss(
     "kept as plain text {} that the messages spell",
@@ -119,5 +118,5 @@ class Renderer:
 
 
 def _unread(variable: str) -> Loss:
-    name = quote(variable).replace("{", "{{").replace("}", "}}")
+    name = quoted_name(variable)
     return Loss(f"the chat template never reads the variable {name} of {{}}", "conversation", "check its spelling")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokcli.errors import plural, warn
+from tokcli.errors import plural, quote, warn
 
 
 class Location(NamedTuple):
@@ -30,6 +30,11 @@ class Loss(NamedTuple):
     def second(self) -> "Loss":
         """The second figure is counted under this key, which gives no warning of its own."""
         return Loss("", self.second_noun, self.message)
+
+
+def quoted_name(name: str) -> str:
+    """Quote a user's name for a loss's message, in which a bare brace would be taken for the count's place."""
+    return quote(name).replace("{", "{{").replace("}", "}}")
 
 
 DROPPED = Loss(

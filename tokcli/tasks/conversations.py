@@ -60,10 +60,9 @@ class ConversationTask(ColumnTask):
 
     def _encode(self, block: ParsedBlock) -> Columns:
         losses, examples, kept = Losses(), list[Labelled](), list[int]()
+        may_cut = self.template.max_length and self.rows.lengths.overflow == "cut"
         for index, result in enumerate(self.label(list(block.documents.texts()))):
-            example = (
-                attempt(self._checked, result) if self.template.max_length and isinstance(result, Labelled) else result
-            )
+            example = attempt(self._checked, result) if may_cut and isinstance(result, Labelled) else result
             if isinstance(example, BadConversationError):
                 if not self._skips:
                     raise InputError(f"{block.locate(index)}: {example}; mend it, or use --errors skip")
@@ -86,8 +85,7 @@ class ConversationTask(ColumnTask):
 
     def _checked(self, example: Labelled) -> Labelled:
         template = self.template
-        room = (template.max_length or len(example.ids)) - len(template.head) - len(template.tail)
-        if self.rows.lengths.overflow == "cut" and template.max_length and len(example.ids) > 4 * room:
+        if len(example.ids) // 4 + len(template.head) + len(template.tail) > (template.max_length or 0):
             own, cut_off = template.kept(memoryview(example.ids).cast("I").tolist())
             labels = memoryview(example.labels).cast("i")
             if cut_off and max(labels) != IGNORED and max(labels[: own.stop], default=IGNORED) == IGNORED:

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
-from tokcli.corpus.losses import Location, Loss, Losses
+from tokcli.corpus.losses import Location, Loss, Losses, quoted_name
 from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, SIDES, ReadOptions
 from tokcli.corpus.readers.text import mend
 from tokcli.corpus.templates import parse_template
@@ -115,8 +115,7 @@ def _as_text(value: Any, field: str) -> str:
 
 
 def absent_field(field: str) -> Loss:
-    name = quote(field).replace("{", "{{").replace("}", "}}")
-    return Loss(f"there is no field {name} to keep in {{}}", "record", "it is null in their rows")
+    return Loss(f"there is no field {quoted_name(field)} to keep in {{}}", "record", "it is null in their rows")
 
 
 def _kind(value: Any) -> str:
