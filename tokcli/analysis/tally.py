@@ -108,13 +108,17 @@ def _renyi_efficiency(uses: NDArray[np.int64], size: int) -> float | None:
     return round(abs(entropy) / math.log(size), 12)  # the last digits may differ between machines
 
 
-def _lengths(counts: Counter[int]) -> Json:
+def length_percentiles(counts: Counter[int], shares: tuple[int, ...]) -> Json:
     """A percentile is the least length that so many of the documents do not exceed."""
     lengths, total = sorted(counts), counts.total()
     reached = list(accumulate(counts[length] for length in lengths))
-    places = {"min": 1, **{f"p{share}": -(-total * share // 100) for share in PERCENTILES}, "max": total}
-    found: Json = {name: lengths[bisect_left(reached, place)] if total else None for name, place in places.items()}
-    return found | {"mean": ratio(sum(length * count for length, count in counts.items()), total)}
+    places = {"min": 1, **{f"p{share}": -(-total * share // 100) for share in shares}, "max": total}
+    return {name: lengths[bisect_left(reached, place)] if total else None for name, place in places.items()}
+
+
+def _lengths(counts: Counter[int]) -> Json:
+    mean = ratio(sum(length * count for length, count in counts.items()), counts.total())
+    return length_percentiles(counts, PERCENTILES) | {"mean": mean}
 
 
 def _histogram(counts: Counter[int]) -> list[Json]:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from tokcli.analysis.tally import length_percentiles
 from tokcli.corpus.blocks import Block
 from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import PREFERENCE_IDS
@@ -45,24 +45,14 @@ class ChatLengths:
         self.totals.add(later.totals)
 
     def figures(self) -> dict[str, Any]:
-        """A percentile is the least length that so many in a hundred conversations fit in."""
-        lengths, count, tokens = (
-            sorted(self.lengths),
-            self.lengths.total(),
-            sum(map(int.__mul__, self.lengths, self.lengths.values())),
-        )
-        fitting = list(zip(lengths, accumulate(map(self.lengths.__getitem__, lengths)), strict=True))
-        percentiles = {
-            f"p{percent}": next((length for length, fit in fitting if 100 * fit >= percent * count), 0)
-            for percent in PERCENTILES
-        }
+        tokens = sum(length * count for length, count in self.lengths.items())
         return {
-            "conversations": count,
+            "conversations": self.lengths.total(),
             "bytes": self.totals.text_bytes,
             "tokens": tokens,
             "labelled_tokens": self.labelled,
             "labelled_share": self.labelled / max(tokens, 1),
-            "lengths": {"min": min(lengths, default=0), **percentiles, "max": max(lengths, default=0)},
+            "lengths": length_percentiles(self.lengths, PERCENTILES),
         }
 
 
