@@ -1,6 +1,7 @@
 """The exceptions and the warning that tokcli raises, and the helpers that word them."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ class TokcliError(Exception):
     """Base of every tokcli error. The message names the place, the value and the remedy."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(respelled(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(respelled(without_credentials(arg)) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(TokcliError, ValueError):
@@ -47,7 +48,7 @@ _log: ContextVar[_WarningLog | None] = ContextVar("warnings", default=None)
 
 
 def warn(message: str) -> None:
-    message, log = respelled(message), _log.get()
+    message, log = respelled(without_credentials(message)), _log.get()
     if log:
         log.messages.append(message)
     if not log or log.is_shown:
@@ -77,9 +78,17 @@ def stop_if_strict() -> None:
         raise TokcliError(f"stopped after {count}, as --strict asks; mend the cause, or leave that option out")
 
 
+def without_credentials(text: str) -> str:
+    """Take the user, the password and the query out of each URL in a text, since any of them may be a secret."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(?i)(https?://[^\s?]*)\?\S*?(?=['\"]?[:;,]?(?:\s|$))", r"\1", text)
+
+
 def quote(value: object, limit: int = 60) -> str:
     """A value as it appears in a message: on one line, harmless in a terminal, and short."""
-    shown = repr(value)
+    shown = without_credentials(repr(value))
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."
 
 

@@ -12,16 +12,16 @@ Spelling = Literal["flags", "keywords", "library"]
 
 SWITCHES = (
     "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain gitignore literal-special "
-    "lowercase no-add-special no-default-specials no-sync offsets pad per-file resume skip-special split-digits "
-    "strict sweep"
+    "lowercase no-add-special no-default-specials no-sync offsets pad per-file resume shuffle skip-special "
+    "split-digits strict sweep"
 )
 WITH_VALUES = (
-    "add add-token allow-special bos-token character-coverage chat-template check checksum chunk corpus delimiter "
-    "dictionary dictionary-for dropout dtype encoding eos-token errors extend field find format glob header html id "
-    "input-format jobs keep lang like list max-length max-token-length max-words min-frequency min-length model "
-    "normalize output overflow overlap pack pad-to-multiple-of pad-token pattern preset prune ray save-counts seed "
-    "separator shard-tokens sizes slice special summary target target-dictionary target-field target-lang "
-    "target-tokenizer template text to tokenizer tools unit val-fraction verify vocab vocab-size weight"
+    "add add-token allow-special bos-token budget character-coverage chat-template check checksum chunk config corpus "
+    "delimiter dictionary dictionary-for dropout dtype encoding eos-token errors extend field find format glob header "
+    "html id input-format jobs keep lang like list max-length max-token-length max-tokens max-words min-frequency "
+    "min-length model normalize output overflow overlap pack pad-to-multiple-of pad-token pattern preset prune ray "
+    "save-counts seed separator shard-tokens sizes slice special summary target target-dictionary target-field "
+    "target-lang target-tokenizer template text to tokenizer tools unit val-fraction verify vocab vocab-size weight"
 )
 _SHORT = {"o": "output", "t": "tokenizer", "j": "jobs"}
 _IN_LIBRARY = {

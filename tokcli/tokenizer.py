@@ -85,6 +85,7 @@ class Tokenizer:
         self._layouts = Layouts(pipeline.template)
         self._chat: tuple[object, ChatEncoder] | None = None  # for the latest template
         self._id_map: bytes | None = None  # if a Trainer made it by extending or pruning another
+        self._training_record: dict[str, Any] | None = None  # if a Trainer made it
 
     def encode(
         self,
@@ -358,19 +359,20 @@ class Tokenizer:
 
         The suffixes .gguf, .model and .tiktoken choose those formats, and any other a tokenizer.json. A format that
         would change ids is refused with a `TokenizerError`. A tokenizer that a Trainer has extended or pruned
-        writes its id map too.
+        writes its id map too, and a directory records what a Trainer made it from.
         """
         from tokcli.formats.id_map import id_map_path
         from tokcli.formats.saving import save
 
         name = os.fspath(path)
-        save(self._pipeline, name, {id_map_path(name): self._id_map} if self._id_map else None)
+        save(self._pipeline, name, {id_map_path(name): self._id_map} if self._id_map else None, self._training_record)
 
     def __repr__(self) -> str:
         return f"<tokcli.Tokenizer {type(self._pipeline.model).__name__}, {plural(self.vocab_size, 'token')}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._pipeline.definition,), {"_id_map": self._id_map} if self._id_map else None
+        state = {name: value for name in ("_id_map", "_training_record") if (value := getattr(self, name))}
+        return _unpickle, (self._pipeline.definition,), state or None
 
     @cached_property
     def _literal_pipeline(self) -> Pipeline:

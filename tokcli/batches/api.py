@@ -1,7 +1,7 @@
 """The three ways to make a stream of batches."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack, cast
 
@@ -13,11 +13,13 @@ from tokcli.batches.stored import StoredDataset
 from tokcli.batches.stream import Batches
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadingOptions, read_options
 from tokcli.dataset.reading.folders import holds_dataset
-from tokcli.errors import UsageError, require_choice, require_range
+from tokcli.errors import UsageError, plural, require_choice, require_range
+from tokcli.jobs.inputs import weight_of
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.pipeline.truncation import SIDES
 from tokcli.storage.files import StrPath
+from tokcli.storage.urls import is_url
 from tokcli.tasks.lengths import OVERFLOWS, LengthRule
 from tokcli.tokenizer import Tokenizer, load
 
@@ -31,6 +33,10 @@ class BatchOptions(ReadingOptions, total=False):
 
     texts: Iterable[Any]  # in place of files: strings, pairs of strings, or conversations
     glob: str
+    weights: Sequence[float] | Mapping[Any, float]  # for each path, how often its documents come on average
+    divide: Literal[
+        "files", "documents"
+    ]  # whether ranks and workers read parts of the files, or take documents in turn
     shuffle: int  # how many documents are shuffled at a time; files are shuffled too. True is 10,000
     seed: int
     rank: int  # with `world_size`; by default, those of torch.distributed if it is running
@@ -208,7 +214,32 @@ def _corpus(source: Paths | None, target: Paths | None, each: int, options: Batc
         if needless := sorted(options.keys() & {"dropout", "literal_special"} | reading.keys() - {"errors"}):
             raise UsageError(f"{paths[0]} is encoded already; leave out {needless[0]}")
         stored = StoredDataset.open(paths, "pairs" if each == 2 else "chat" if chosen.whole_records else "text")
-    return Corpus(paths, _paths(target), [glob] if glob else [], chosen, items, each, stored)
+    weights, divide = _weights(options.get("weights"), paths), options.get("divide")
+    require_choice("divide", divide or "files", ("files", "documents"))
+    if weights and divide == "documents":
+        raise UsageError('sources with weights are always divided by their files; leave out divide="documents"')
+    corpus = Corpus(paths, _paths(target), [glob] if glob else [], chosen, items, each, stored, weights)
+    # Files on a disk are divided by documents unless that is asked for, since programs rely on those batches.
+    if divide == "documents" or not (divide or weights or stored or any(map(is_url, paths))):
+        return corpus
+    if items is None and corpus.is_repeatable:
+        return replace(corpus, divides_files=True)
+    if divide or weights:
+        raise UsageError("weights and divide need files whose sizes are known; save the texts to files")
+    return corpus
+
+
+def _weights(given: Sequence[float] | Mapping[Any, float] | None, paths: list[str]) -> tuple[float, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, Mapping):
+        by_path = {os.path.normpath(path): weight for path, weight in given.items()}
+        for path in by_path.keys() - set(map(os.path.normpath, paths)):
+            raise UsageError(f"weights names {path}, which is not one of the paths; list it among them too")
+        given = [by_path.get(os.path.normpath(path), 1) for path in paths]
+    if not isinstance(given, Iterable) or isinstance(given, str) or len(given := list(given)) != len(paths):
+        raise UsageError(f"weights needs a number for each of the {plural(len(paths), 'path')}; give a list or a dict")
+    return tuple(map(weight_of, given))
 
 
 def _is_stored(source: Paths | None, options: BatchOptions) -> bool:

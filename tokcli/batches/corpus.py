@@ -8,7 +8,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tokcli.batches.feed import ReadFile
+from tokcli.batches.feed import RankShare, ReadFile
+from tokcli.batches.interleave import Interleaving
+from tokcli.batches.pieces import Divisible, ReadPiece, by_bytes_read, by_bytes_taken, divisible_file, own_pieces, uncut
 from tokcli.batches.stored import StoredDataset
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
@@ -34,6 +36,8 @@ class Corpus:
     items: Iterable[Any] | None  # texts, pairs or conversations, in place of files
     documents_each: int
     stored: StoredDataset | None = None
+    weights: tuple[float, ...] = ()  # of each path
+    divides_files: bool = False  # among ranks and workers, which otherwise take documents in turn
 
     def sources(self) -> list[Source]:
         if self.items is not None:
@@ -62,6 +66,32 @@ class Corpus:
         if self.target_paths:
             return [partial(self._read_pair, *pair) for pair in file_pairs(self.sources())]
         return [partial(self._read_file, source) for source in self.sources()]
+
+    def own_readers(
+        self, pipeline: Pipeline, rank: RankShare, worker: RankShare, seed: str | None, epoch: int, salt: int
+    ) -> list[ReadFile]:
+        """Return the readers of one worker's part of the files, with the sources interleaved if they have weights."""
+        files, each = self._divisible(pipeline), self.documents_each
+        by_source = [[file for number, file in files if number == at] for at in range(len(self.weights))]
+        sources = zip(by_source or [[file for _, file in files]], self.weights or [1.0], strict=True)
+        own = [(own_pieces(source, rank, worker, seed, epoch), weight) for source, weight in sources]
+        return Interleaving(own, each, salt).readers()
+
+    def _divisible(self, pipeline: Pipeline) -> list[tuple[int, Divisible]]:
+        """List the files, each with the number of the path that named it."""
+        if self.stored:
+            return self.stored.divisible(pipeline)
+        if not self.target_paths:
+            return [(one.input, divisible_file(one, self.options, self.documents_each)) for one in self.sources()]
+
+        def divisible(source: Source, target: Source) -> Divisible:
+            size = max((source.size or 0) + (target.size or 0), 1)
+            read: ReadPiece = partial(by_bytes_read, partial(self._read_pair, source, target), size)
+            if source.has_compression_suffix:
+                read = partial(by_bytes_taken, source, lambda side, finder: self._read_pair(side, target, finder))
+            return Divisible(size, lambda start, end: uncut(start, end, size, 2, read))
+
+        return [(pair[0].input, divisible(*pair)) for pair in file_pairs(self.sources())]
 
     def _read_file(self, source: Source, find_boundary: FindBoundary) -> Iterator[Block]:
         return Reader(self.options, find_boundary).blocks(source)

@@ -74,9 +74,14 @@ class Feed:
         epoch: int,
         rank: RankShare,
         worker: RankShare,
+        *,
+        keeps_order: bool = False,
     ) -> None:
+        """With `keeps_order`, the readers are in this epoch's order already."""
         self._readers, self._seed = list(readers), f"{seed} {epoch}"
-        if shuffle:  # ranks have to agree on the order of the files, even if each has a seed of its own
+        if (
+            shuffle and not keeps_order
+        ):  # ranks have to agree on the order of the files, even if each has a seed of its own
             random.Random(self._seed if rank.of == 1 else epoch).shuffle(self._readers)
         self._each, self._shuffle, self._rank, self._worker = documents_each, shuffle, rank, worker
         self._losses = Losses()

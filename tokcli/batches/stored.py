@@ -1,6 +1,6 @@
 """A dataset that `encode` wrote, read as documents of ids, with what was put around each taken off again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import orjson
 
 from tokcli.batches.feed import ReadFile
+from tokcli.batches.pieces import Divisible, cut, uncut
 from tokcli.corpus.blocks import Origin, ParsedBlock, blocks_in
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE
-from tokcli.dataset.formats import FLAT_FORMATS, RECORD_FORMATS
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, RECORD_FORMATS
 from tokcli.dataset.reading.blocks import IdBlock, IdReader
 from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.reading.ranges import rows_between
 from tokcli.dataset.target import TRAIN
 from tokcli.errors import InputError, UsageError
 from tokcli.formats.fingerprint import fingerprint
@@ -25,6 +27,7 @@ from tokcli.tasks.columns import ColumnTask
 from tokcli.tasks.decode import IdParser
 from tokcli.tasks.pairs import PairTask
 
+_TEXT_PER_ID = 5  # bytes, roughly; it only spreads the rows of one piece over its time
 _USES = {
     "text": "texts; use causal_batches, or padded_batches",
     "chat": "conversations; use padded_batches with chat=True",
@@ -59,6 +62,15 @@ class StoredDataset(NamedTuple):
                 raise UsageError(f"{listing.path} says that another tokenizer made these ids; give that one")
 
     def readers(self, pipeline: Pipeline) -> list[ReadFile]:
+        read = self._reader(pipeline)
+        return [partial(read, run) for run in self._runs()]
+
+    def divisible(self, pipeline: Pipeline) -> list[tuple[int, Divisible]]:
+        """List the runs of shards, each with the number of the path that named it."""
+        read, each = self._reader(pipeline), 2 if self.kind == "pairs" else 1
+        return [(run[0].source.input, _divisible(run, read, each)) for run in self._runs()]
+
+    def _runs(self) -> list[list[IdFile]]:
         """Shards whose documents run on from one into the next are read as one file."""
         runs: list[list[IdFile]] = []
         for file in self.files:
@@ -66,9 +78,38 @@ class StoredDataset(NamedTuple):
                 runs[-1].append(file)
             else:
                 runs.append([file])
+        return runs
+
+    def _reader(self, pipeline: Pipeline) -> "_ReadShards":
         if self.kind == "text" and not any("pack" in _settings(file) for file in self.files):
-            return [partial(_read_texts, run, IdParser(pipeline)) for run in runs]
-        return [partial(_read_records, run[0], self.kind) for run in runs]
+            return partial(_read_texts, IdParser(pipeline))
+        return partial(_read_records, self.kind)
+
+
+_ReadShards = Callable[[list[IdFile], FindBoundary], Iterator[ParsedBlock]]
+
+
+def _divisible(run: list[IdFile], read: _ReadShards, each: int) -> Divisible:
+    first, around = run[0], _Around(_settings(run[0]))
+    size = max(sum(file.source.size or 0 for file in run), 1)
+    is_flat, between = first.format in FLAT_FORMATS, around.tail + around.head
+    # Where a document starts with the token that ends one, two in a row do not show which is which.
+    has_clear_ends = bool(around.row_size or (between and around.head != around.tail))
+    can_cut = not first.source.has_compression_suffix and first.format != "parquet" and (has_clear_ends or not is_flat)
+
+    def read_range(start: int, end: int, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+        return read(rows_between(run, start, end, between, around.row_size, len(around.tail)), find_boundary)
+
+    def read_whole(find_boundary: FindBoundary) -> Iterator[tuple[ParsedBlock, float]]:
+        tokens, done = sum(file.listing.shard.tokens for file in run if file.listing), 0
+        for block in read(run, find_boundary):
+            done += len(block.documents.data) // (8 if "chat" in _settings(first) else 4)
+            done += (block.documents.size - block.documents.continues) * len(between) // 4
+            yield block, min(done / max(tokens, 1), 1)
+
+    return Divisible(
+        size, lambda start, end: cut(start, end, read_range) if can_cut else uncut(start, end, size, each, read_whole)
+    )
 
 
 class _Around:
@@ -78,12 +119,12 @@ class _Around:
         template = RowTemplate(**stored["around"])
         self.head, self.tail = pack(template.head), pack(template.tail)
         self.pad = b"" if template.pad is None else pack([template.pad])
-        self._row_size = len(self.pad) * (template.max_length or 0)
+        self.row_size = len(self.pad) * (template.max_length or 0)
 
     def row_end(self, data: bytes, start: int, skipped: int) -> int:
         """Find where the row at `start` ends in bare ids, or return 0. Its first `skipped` bytes are no end."""
-        if self._row_size:
-            return start + self._row_size if start + self._row_size <= len(data) else 0
+        if self.row_size:
+            return start + self.row_size if start + self.row_size <= len(data) else 0
         found = data.find(between := self.tail + self.head, start + skipped) if self.tail or self.head else -1
         while found > 0 and found % 4:
             found = data.find(between, found + 1)
@@ -97,9 +138,11 @@ class _Around:
         return row.removesuffix(self.tail) if closes else row
 
 
-def _read_texts(files: list[IdFile], parser: IdParser, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+def _read_texts(parser: IdParser, files: list[IdFile], find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+    if not files:
+        return
     around, is_flat = _Around(_settings(files[0])), files[0].format in FLAT_FORMATS
-    held, number, resumes = b"", 1, False
+    held, number, resumes, width = b"", 1, False, files[0].width or 4
 
     def block(rows: list[bytes], name: str, *, continues: bool = False) -> ParsedBlock:
         nonlocal number, resumes
@@ -107,7 +150,8 @@ def _read_texts(files: list[IdFile], parser: IdParser, find_boundary: FindBounda
         documents = Documents.of(texts)._replace(resumes=resumes, continues=continues)
         origin = Origin(name, range(number, number + len(rows)), noun="document")
         number, resumes = number + len(rows) - continues, continues
-        return ParsedBlock(documents, [origin], 0, Losses())
+        size = sum(map(len, rows)) // 4 * (width if files[0].format in BINARY_FORMATS else _TEXT_PER_ID)
+        return ParsedBlock(documents, [origin], size, Losses())
 
     for read in _blocks(files, keeps_records=False):
         parsed = parser.parse(read)
@@ -134,10 +178,12 @@ def _read_texts(files: list[IdFile], parser: IdParser, find_boundary: FindBounda
         yield block([held], files[-1].source.name)
 
 
-def _read_records(file: IdFile, kind: str, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
-    settings, number = _settings(file), 1
+def _read_records(kind: str, files: list[IdFile], find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
+    if not files:
+        return
+    settings, number = _settings(files[0]), 1
     source, target = _Around(settings), _Around(settings.get("target", settings))
-    for read in _blocks([file], keeps_records=True):
+    for read in _blocks(files, keeps_records=True):
         texts, numbers = list[bytes](), list[int]()
         for line in read.data.splitlines():
             for ids, labels in _sequences(line, kind, read.name):
@@ -150,7 +196,7 @@ def _read_records(file: IdFile, kind: str, find_boundary: FindBoundary) -> Itera
                     texts.append(ids[:size] + labels[:size])
             numbers += [number] * (len(texts) - len(numbers))
             number += 1
-        yield ParsedBlock(Documents.of(texts), [Origin(read.name, numbers, noun="row")], 0, Losses())
+        yield ParsedBlock(Documents.of(texts), [Origin(read.name, numbers, noun="row")], len(read.data), Losses())
 
 
 def _sequences(line: bytes, kind: str, name: str) -> list[tuple[bytes, bytes]]:
@@ -184,7 +230,7 @@ def _unpadded_size(ids: bytes, labels: bytes, pad: bytes) -> int:
 
 def _blocks(files: Iterable[IdFile], *, keeps_records: bool) -> Iterator[IdBlock]:
     reader = IdReader(lambda file: file.width or 4, COUNTED_BLOCK_SIZE, keeps_records=keeps_records)
-    for file in (file.checksummed(None) for file in files):
+    for file in (file if file.source.span else file.checksummed(None) for file in files):
         yield from (block.parse() for block in blocks_in(reader.places([file])))
         for problem in file.checksum_problems():
             raise InputError(problem)

@@ -76,6 +76,10 @@ class Batches:
             "rank": share.number,
             "world_size": share.of,
         }
+        if corpus.weights:
+            self._order["weights"] = list(corpus.weights)
+        if corpus.divides_files:
+            self._order["divide"] = "files"
         if kind.regroups:
             grouping = repr(
                 [kind.described(), [fingerprint(tokenizer._pipeline)["sha256"] for tokenizer in tokenizers]]
@@ -209,9 +213,16 @@ class Batches:
         return self._task[1]
 
     def _groups(self, task: ColumnTask, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
-        readers, share = self._corpus.readers(task.pipeline), RankShare(worker, state.workers)
-        feed = Feed(readers, task.documents_each, self._shuffle, self._seed, state.epoch, self._share, share)
-        return feed.groups(start, self._kind.boundary_finder(task, self._corpus.options.errors))
+        corpus, shares = self._corpus, (self._share, RankShare(worker, state.workers))
+        is_own = bool(corpus.weights) or (corpus.divides_files and self._share.of * state.workers > 1)
+        if is_own:
+            seed, salt = f"{self._seed} {state.epoch}" if self._shuffle else None, mix(mix(self._seed) + state.epoch)
+            readers = corpus.own_readers(task.pipeline, *shares, seed, state.epoch, salt)
+            shares = RankShare(0, 1), RankShare(0, 1)
+        else:
+            readers = corpus.readers(task.pipeline)
+        feed = Feed(readers, task.documents_each, self._shuffle, self._seed, state.epoch, *shares, keeps_order=is_own)
+        return feed.groups(start, self._kind.boundary_finder(task, corpus.options.errors))
 
     def _encoded(
         self, task: ColumnTask, groups: Iterator[Group], losses: Losses

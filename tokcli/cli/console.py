@@ -8,10 +8,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from tokcli.errors import without_credentials
 from tokcli.progress import Progress, no_progress
 
 _CONTROLS = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-_BYTE_STAGES = ("counting", "encoding", "decoding", "joining")
+_BYTE_STAGES = ("counting", "encoding", "decoding", "joining", "sampling", "mixing", "writing")
 _QUIET_START = 0.3  # seconds; a job that ends sooner shows no bar, and does not import tqdm
 
 _started = time.monotonic()
@@ -20,7 +21,7 @@ _bar: Any = None
 
 def say(line: str) -> None:
     """Paths and tokens may hold control characters, which a terminal would obey."""
-    line = re.sub(_CONTROLS, lambda match: ascii(match[0])[1:-1], line)
+    line = re.sub(_CONTROLS, lambda match: ascii(match[0])[1:-1], without_credentials(line))
     if _bar is not None:
         _bar.clear()
     with contextlib.suppress(OSError):

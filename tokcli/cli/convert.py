@@ -1,6 +1,7 @@
 """The convert command."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tokcli.cli import console
 from tokcli.cli.options import option
@@ -23,6 +24,8 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         "tokcli convert slices/ train.bin",
     )
 
+    settings_kinds = (ConvertSettings,)
+
     paths: Sequence[str] = option(
         repeatable=True, metavar="SOURCE DEST", help="Anything that -t takes, or a folder of slices; and a path."
     )
@@ -43,6 +46,11 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
     pad_to_multiple_of: int | None = option(
         "--pad-to-multiple-of", kind=int, metavar="N", group=_EDITS, help="Fill the vocabulary with unused tokens."
     )
+
+    def from_config(self, values: dict[str, Any]) -> dict[str, Any]:
+        """One path on the command line is the DEST for the file's source."""
+        source, dest = ([values.pop(key)] if key in values else [] for key in ("source", "dest"))
+        return values | {"inputs": [*source, *(self.paths or dest)] if len(self.paths) < 2 else self.paths}
 
     def run(self) -> None:
         if len(self.paths) != 2 or self.paths[1] in ("", "-"):

@@ -22,6 +22,8 @@ class Decode(SyncsOutput, UsesTokenizer):
         'tokcli decode --text "[15496, 995]" -t openai-community/gpt2',
     )
 
+    settings_kinds = (DecodeSettings,)
+
     inputs: Sequence[str] = option(
         repeatable=True, metavar="FILE", help="Files of ids, a manifest or a folder; - or none for stdin."
     )

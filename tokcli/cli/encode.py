@@ -1,6 +1,7 @@
 """The encode command."""
 
 import os
+from typing import Any
 
 from tokcli.cli import console
 from tokcli.cli.encode_options import EncodeOptions
@@ -21,11 +22,14 @@ class Encode(EncodeOptions):
         'echo "Hello world" | tokcli encode',
         "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
         "tokcli encode web/ --format npy --eos --shard-tokens 100000000 -o shards/",
+        "tokcli encode --config mix.toml --shuffle --max-tokens 10B -o s3://bucket/shards/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
         "tokcli encode web/ --format bin --eos --ray auto --resume -o shards/",
         "tokcli encode docs/ --chunk 512 --overlap 64 -o chunks.parquet",
         "tokcli encode src/ --count --per-file --gitignore",
     )
+
+    settings_kinds = (EncodeSettings,)
 
     def run(self) -> None:
         inputs, output = self.inputs or [STDIN] * (not self.text), STDOUT if self.output is None else self.output
@@ -39,13 +43,15 @@ class Encode(EncodeOptions):
             console.say(f"{output} is up to date")
         elif self.inputs or summary.files or (summary.bytes or 0) >= _WORTH_A_SUMMARY:
             console.say(_headline(settings, summary))
+        for line in _shares(summary.sources):
+            console.say(line)
         for note in summary.notes:
             console.say(note)
 
 
 def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:
     noun = "conversation" if settings.is_chat else "pair" if settings.has_pairs else "document"
-    size, files = summary.bytes if noun == "document" else None, summary.files
+    size, files = summary.bytes if noun == "document" and not settings.changes_amounts else None, summary.files
     line = f"Encoded {plural(summary.documents, noun)} " + ("" if size is None else f"({byte_size(size)}) ")
     line += f"to {plural(summary.tokens, 'token')}"
     if settings.pack and summary.rows:
@@ -59,3 +65,15 @@ def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:
         names = " and ".join(files) if len(files) <= 2 else f"{plural(summary.shards, 'shard')}, from {files[0]} on"
         line += f"; wrote {names}" + (f" ({summary.dtype})" if summary.dtype else "")
     return line
+
+
+def _shares(sources: list[dict[str, Any]]) -> list[str]:
+    """Return a line for each source of a mixture, unless there is only one and it is taken once."""
+    if not any("share" in source for source in sources) or (len(sources) == 1 and sources[0]["epochs"] in (1, None)):
+        return []
+    rows = [("source", "documents", "tokens", "share", "epochs")] + [
+        (one["name"], f"{one['documents']:,}", f"{one['tokens']:,}", f"{one['share']:.1%}", f"{one['epochs'] or 0:.2f}")
+        for one in sources
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join((name.ljust(first), *map(str.rjust, figures, widths))) for name, *figures in rows]

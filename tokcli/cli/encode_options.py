@@ -9,7 +9,7 @@ from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.tasks.lengths import OVERFLOWS
 
 _OUTPUT, _SHARDS, _SPECIAL, _LENGTH = "Output", "Shards", "Special tokens", "Length and dropout"
-_CHAT, _PAIRS = "Chat", "Translation pairs"
+_MIXING, _CHAT, _PAIRS = "Mixing", "Chat", "Translation pairs"
 
 
 class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsText):
@@ -38,6 +38,27 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     resume: bool = option("--resume", kind=bool, group=_SHARDS, help="Keep what is finished and up to date.")
     checksum: str | None = option(
         "--checksum", choices=tuple(CHECKSUM_KEYS), group=_SHARDS, help="Of shards, in the manifest. Default: sha256."
+    )
+    shuffle: bool = option("--shuffle", kind=bool, group=_MIXING, help="Shuffle all documents.")
+    weight: Sequence[str] = option(
+        "--weight",
+        repeatable=True,
+        metavar="PATH=W",
+        group=_MIXING,
+        help="Take each of its documents W times on average.",
+    )
+    budget: Sequence[str] = option(
+        "--budget",
+        repeatable=True,
+        metavar="PATH=AMOUNT",
+        group=_MIXING,
+        help="Sample 60M tokens of it, or 2GB of text.",
+    )
+    max_tokens: int | None = option(
+        "--max-tokens", kind=int, metavar="N", group=_MIXING, help="Write exactly N tokens for training."
+    )
+    seed: int = option(
+        "--seed", kind=int, default=0, metavar="N", group=_MIXING, help="For every random choice. Default: 0."
     )
     bos: bool = option("--bos", kind=bool, group=_SPECIAL, help="Start each document with one BOS.")
     eos: bool = option("--eos", kind=bool, group=_SPECIAL, help="End each document with one EOS.")
@@ -68,9 +89,6 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     )
     dropout: float | None = option(
         "--dropout", kind=float, metavar="P", group=_LENGTH, help="Skip each BPE merge with probability P."
-    )
-    seed: int = option(
-        "--seed", kind=int, default=0, metavar="N", group=_LENGTH, help="For --dropout and --val-fraction. Default: 0."
     )
     chat: bool = option("--chat", kind=bool, group=_CHAT, help="Each record is a conversation; jsonl gets labels.")
     chat_template: str | None = option(

@@ -27,6 +27,8 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         "tokcli inspect --corpus held-out.txt --check 'bytes_per_token>=3.5'",
     )
 
+    settings_kinds = (InspectSettings,)
+
     names: Sequence[str] = option(
         repeatable=True, metavar="TOKENIZER", help="Default: $TOKCLI_TOKENIZER, else ./tokenizer.json."
     )
@@ -67,6 +69,9 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
     check: Sequence[str] = option(
         "--check", repeatable=True, metavar="EXPR", group=_OUTPUT, help="Exit 1 unless it holds, as 'unk_rate<=0'."
     )
+
+    def overruled(self, given: set[str]) -> set[str]:
+        return given | {"tokenizer"} if self.names else given
 
     def run(self) -> None:
         names = [*self.names, *self.more_names]

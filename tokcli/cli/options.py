@@ -1,17 +1,17 @@
 """Options, declared once as the attributes of each command's class."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from tokcli.errors import quote, warn
+from tokcli.amounts import whole_number
+from tokcli.errors import UsageError, quote, warn
+from tokcli.jobs.settings import unescaped
 
 Settings = TypeVar("Settings")
 
 MACHINES = "Many machines"
 _SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES)
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 _FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
 
 
@@ -24,6 +24,14 @@ class Option(NamedTuple):
     is_repeatable: bool
     group: str | None
     default: Any
+
+    @property
+    def key(self) -> str:
+        """This is the flag as a keyword, and as a config file's key. The positional arguments are the inputs."""
+        return next((flag[2:].replace("-", "_") for flag in self.flags if flag.startswith("--")), "inputs")
+
+    def read(self, text: str) -> Any:
+        return whole_number(text) if self.kind is int else self.kind(text)
 
     @property
     def placeholder(self) -> str:
@@ -56,7 +64,9 @@ class Command:
     """A subclass's docstring is its help."""
 
     examples: ClassVar[Sequence[str]] = ()
+    settings_kinds: ClassVar[Sequence[type]] = ()  # whose fields are the keys of a config file
 
+    config: str | None = option("--config", metavar="FILE", help="Take flags and inputs from this TOML file.")
     jobs: int | None = option(
         "-j", "--jobs", kind=int, metavar="N", help="Threads or processes. Default: the usable CPUs."
     )
@@ -65,7 +75,29 @@ class Command:
     summary: str | None = option("--summary", metavar="FILE", help="Write the figures and warnings as JSON.")
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update({name: spec.default for name, spec in self.declared().items()} | values)
+        given = {name: unescaped(name, value) for name, value in values.items()}
+        vars(self).update({name: spec.default for name, spec in self.declared().items()} | given)
+        if self.config is not None:
+            self._read_config(self.config, {self.declared()[name].key for name in given})
+
+    def _read_config(self, path: str, given: set[str]) -> None:
+        from tokcli.jobs.config import read_config
+
+        names = {spec.key: name for name, spec in self.declared().items()}
+        values = read_config(path, type(self).__name__.lower(), self.settings_kinds, self.overruled(given))
+        for key, value in self.from_config(values).items():
+            choices = self.declared()[names[key]].choices
+            if choices and not isinstance(value, bool) and str(value) not in choices:
+                raise UsageError(f"{path}: {key} cannot be {quote(value)}; choose one of {', '.join(choices)}")
+            setattr(self, names[key], value)
+
+    def overruled(self, given: set[str]) -> set[str]:
+        """Return the keys of a config file that these flags take the place of."""
+        return given
+
+    def from_config(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return a config file's values in the form that the options have."""
+        return values
 
     def run(self) -> None:
         raise NotImplementedError
@@ -74,8 +106,6 @@ class Command:
         """Make a job's settings of the options that have its fields' names, and of `others`."""
         names = {entry.name for entry in fields(kind)}  # type: ignore[arg-type]
         values = {name: value for name, value in vars(self).items() if name in names}
-        for name in values.keys() & {"separator", "delimiter", "template"}:
-            values[name] = values[name] and re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], values[name])
         return kind(**values | others)
 
     @classmethod
@@ -108,7 +138,7 @@ class Command:
             if spec is None or (attached and spec.kind is bool):
                 return None
             try:
-                value = spec.kind is bool or spec.kind(text if attached else next(remaining) if is_flag else argument)
+                value = spec.kind is bool or spec.read(text if attached else next(remaining) if is_flag else argument)
             except (StopIteration, ValueError):
                 return None
             if spec.choices and value not in spec.choices:

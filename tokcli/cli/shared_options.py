@@ -59,7 +59,9 @@ class ChoosesDocuments(Command):
 
 
 class ReadsText(ChoosesDocuments):
-    inputs: Sequence[str] = option(repeatable=True, metavar="FILE", help="Files or directories; - or none for stdin.")
+    inputs: Sequence[str] = option(
+        repeatable=True, metavar="FILE", help="Files, directories or URLs; - or none for stdin."
+    )
 
 
 class Distributes(Command):
@@ -91,7 +93,7 @@ class UsesTokenizer(ReadsBareFiles):
         "--tokenizer",
         metavar="NAME",
         group="Tokenizer",
-        help="A file, a model directory or a Hub name. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
+        help="A file, a model directory, a Hub name or a URL. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
     )
     dictionary: str | None = option(
         "--dictionary", metavar="FILE", group="Tokenizer", help="Use this dictionary's ids for the tokens."

@@ -6,7 +6,8 @@ from tokcli.cli import console
 from tokcli.cli.train_options import TrainOptions
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import UsageError, byte_size, plural
-from tokcli.jobs.train.job import TrainSettings, TrainSummary, train
+from tokcli.jobs.train.job import TrainSummary, train
+from tokcli.jobs.train.settings import TrainSettings
 from tokcli.training.options import TrainingOptions
 
 
@@ -21,6 +22,8 @@ class Train(TrainOptions):
         "tokcli train web/ --slice 3/64 --save-counts counts/3",
         "tokcli train counts/ --vocab-size 128000",
     )
+
+    settings_kinds = (TrainSettings, TrainingOptions)
 
     def run(self) -> None:
         if not self.inputs and os.isatty(0):

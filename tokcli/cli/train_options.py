@@ -20,6 +20,10 @@ class TrainOptions(Distributes, SetsRoles, ReadsText):
     weight: Sequence[str] = option(
         "--weight", repeatable=True, metavar="PATH=W", group="Input", help="Multiply one input's counts by W."
     )
+    budget: Sequence[str] = option(
+        "--budget", repeatable=True, metavar="PATH=AMOUNT", group="Input", help="Sample so much of its text, as in 2GB."
+    )
+    seed: int = option("--seed", kind=int, default=0, metavar="N", group="Input", help="For samples. Default: 0.")
     max_words: int | None = option(
         "--max-words",
         kind=int,

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
 
 import tokcli
+from tokcli.amounts import whole_number
 from tokcli.cli.options import Command, Option
 from tokcli.kernels.backend import backend_name
 
@@ -17,7 +19,7 @@ def version_line() -> str:
 
 def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command | int:
     """The command to run; or an exit status, once typer has dealt with the arguments itself."""
-    chosen: list[Command] = []
+    chosen: list[Callable[[], Command]] = []
     app = typer.Typer(
         help="Train and apply tokenizers: exact, lossless and fast.",
         epilog=_listed([command.examples[0] for command in commands.values()]),
@@ -32,7 +34,7 @@ def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command |
     try:
         app(arguments, prog_name="tokcli")
     except SystemExit as exit_:
-        return chosen[0] if chosen else int(exit_.code or 0)
+        return chosen[0]() if chosen else int(exit_.code or 0)
     return 0
 
 
@@ -57,9 +59,10 @@ def _top_level(
     pass
 
 
-def _function_for(command: type[Command], choose: Callable[[Command], None]) -> Callable[..., None]:
+def _function_for(command: type[Command], choose: Callable[[Callable[[], Command]], None]) -> Callable[..., None]:
     def function(**values: Any) -> None:
-        choose(command(**{name: value for name, value in values.items() if value is not None}))
+        unset = {name: (None, spec.default) for name, spec in command.declared().items()}
+        choose(partial(command, **{name: value for name, value in values.items() if value not in unset[name]}))
 
     parameters = [
         inspect.Parameter(
@@ -75,9 +78,17 @@ def _function_for(command: type[Command], choose: Callable[[Command], None]) -> 
     return function
 
 
+def _whole_number(text: str) -> int:
+    try:
+        return whole_number(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 def _annotation(spec: Option) -> Any:
     kind: Any = Literal[tuple(spec.choices)] if spec.choices else spec.kind
     shared: dict[str, Any] = {"help": spec.description, "metavar": spec.placeholder, "show_default": False}
+    shared |= {"parser": _whole_number} if kind is int else {}
     info = (
         typer.Option(*spec.flags, rich_help_panel=spec.group, **shared)
         if spec.flags

@@ -40,6 +40,15 @@ class ParsedBlock(NamedTuple):
     def kept_values(self) -> list[tuple[bytes, ...]]:
         return [values for origin in self.origins for values in origin.kept]
 
+    def with_only(self, examples: Sequence[int], each: int = 1) -> "ParsedBlock":
+        """Return a block of these examples, which are in order. `each` documents make one."""
+        documents = self.documents
+        if len(examples) * each == documents.size:
+            return self
+        texts, kept = list(documents.texts()), [at * each + side for at in examples for side in range(each)]
+        block = self.of_pieces(Documents.of([texts[at] for at in kept]), kept)
+        return block._replace(bytes_read=self.bytes_read, losses=self.losses)
+
     def of_pieces(self, pieces: Documents, owners: Sequence[int]) -> "ParsedBlock":
         """Return a block of pieces of these documents, each at the place of its owner. The owners are in order."""
         firsts = [*(bisect_left(owners, origin.first) for origin in self.origins), len(owners)]
@@ -81,9 +90,12 @@ class Block(Protocol):
 class Stream:
     """A place that can be read only in order, such as a compressed file. Workers take turns at its next block."""
 
-    def __init__(self, blocks: Iterable[Any], *, is_live: bool = False) -> None:
-        """A live stream is a pipe, which may keep its reader waiting, and is not read ahead of its turn."""
-        self._blocks, self.is_live = iter(blocks), is_live
+    def __init__(self, blocks: Iterable[Any], *, is_live: bool = False, downloads: Sequence[Any] = ()) -> None:
+        """A live stream is a pipe, which may keep its reader waiting, and is not read ahead of its turn.
+
+        The `downloads` are the ranges of a URL that it will read.
+        """
+        self._blocks, self.is_live, self.downloads = iter(blocks), is_live, downloads
 
     def __iter__(self) -> Iterator[Any]:
         return self._blocks

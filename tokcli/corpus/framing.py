@@ -9,8 +9,8 @@ from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
 from tokcli.storage.chunks import peek
 
-# Where near its end this much of a document may be parted, or 0 for nowhere.
-FindBoundary = Callable[[bytes], int]
+# Where near its end this much of a document may be parted, or 0 for nowhere. It may take an error policy as `errors`.
+FindBoundary = Callable[..., int]
 
 MAX_RECORD_BYTES = 256 << 20
 LINE_END_SAMPLE = 1 << 16

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.own_files import own_files
@@ -19,11 +19,14 @@ from tokcli.corpus.sources import (
 from tokcli.errors import InputError, UsageError, plural, warn
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES, ZIP_MARKS, is_tar
+from tokcli.storage.background import in_advance
 from tokcli.storage.compression import is_compressed
-from tokcli.storage.directories import files_under
+from tokcli.storage.directories import files_under, matching_paths
 from tokcli.storage.input import InputFile, look_at_files, reporting
+from tokcli.storage.urls import is_pattern, is_url, shown
 
 _NAMES_SHOWN = 20
+_REQUESTS_AT_ONCE = 32
 # These stand beside the data in a dataset from the Hub, or from `save_to_disk`.
 DESCRIPTIONS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _CARD = rb"(?s)---\r?\n(?:.*?\n)?(?:dataset_info|configs|task_categories|size_categories):"
@@ -51,18 +54,37 @@ def open_paths(
 ) -> list[Source]:
     if globs and not any(map(has_members, paths)):
         raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
-    sources = []
-    for number, path in enumerate(paths):
-        if path != STDIN and files.is_directory(path):
-            sources += _directory(path, number, globs, options or ReadOptions(), takes_binary, takes_counts)
-        else:
-            source = Source.of_file(path, number)
-            sources.append(source._replace(globs=globs) if globs else source)
+    sources, options = [], options or ReadOptions()
+    has_urls = sum(map(is_url, paths)) > 1
+    for number, named in enumerate(
+        in_advance(_named_by, paths, _REQUESTS_AT_ONCE) if has_urls else map(_named_by, paths)
+    ):
+        for one in named:
+            if isinstance(one, str):
+                sources += _directory(one, number, globs, options, takes_binary, takes_counts)
+            else:
+                sources.append(Source.of(one, number)._replace(globs=globs))
     return sources
 
 
+def _named_by(path: str) -> Sequence[InputFile | str]:
+    """Return the files that a path, a URL or a pattern stands for. A directory comes as its path."""
+    if is_url(path):
+        from tokcli.storage.remote.input import named_by
+
+        return named_by(path)
+    if path == STDIN:
+        return [InputFile.at(None)]
+    paths = matching_paths(path) if is_pattern(path) and not files.exists(path) else [path]
+    if not paths and "*" in path:
+        raise InputError(f"{path}: nothing matches this pattern; check the path")
+    # A pattern that ends with ** matches the directories as well as their files.
+    paths = list(filter(files.is_file, paths)) if path.endswith("**") else paths or [path]
+    return [one if files.is_directory(one) else InputFile.at(one) for one in paths]
+
+
 def has_members(path: str) -> bool:
-    return files.is_directory(path) or path.lower().endswith(ARCHIVE_SUFFIXES)
+    return shown(path).lower().endswith(ARCHIVE_SUFFIXES) or "*" in shown(path) or files.is_directory(path)
 
 
 def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
@@ -101,23 +123,15 @@ def fields_need_records(name: str, options: ReadOptions) -> UsageError:
 def _directory(
     directory: str, number: int, globs: Sequence[str], options: ReadOptions, takes_binary: bool, takes_counts: bool
 ) -> list[Source]:
-    with reporting(directory):
-        found = files_under(directory, globs, honours_gitignore=options.gitignore)
-        is_regular = {entry.path: entry.is_file() for entry in found}
-        ours = own_files(is_regular, with_shards=not takes_binary)
     sources, skipped = [], Skipped()
-    paths = [path for path in is_regular if path not in ours]
-    for path in paths:
-        if not is_regular[path]:
-            InputFile.at(path)  # it refuses a broken link
-            skipped.add(path, "binary file")
-    for file, head in look_at_files([path for path in paths if is_regular[path]], HEAD_SIZE):
-        source = Source(path := file.name, suffix_of(path), file.size, file, number)
-        if takes_binary or source.suffix in COLUMNAR_SUFFIXES:
+    look = _remote_files if is_url(directory) else _local_files
+    for file, head in look(directory, globs, options, takes_binary, skipped):
+        source = Source.of(file, number)
+        if takes_binary or source.suffix in COLUMNAR_SUFFIXES or file.size is None:
             sources.append(source)
         else:
             head = source.head() if head is None or is_compressed(head) else head
-            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(path, head):
+            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(source.name, head):
                 sources.append(source)
     skipped.warn()
     if not sources:
@@ -125,6 +139,36 @@ def _directory(
         remedy += " and its .gitignore" * options.gitignore
         raise InputError(f"{directory} holds no text files{remedy}")
     return sources if options.records_as_text else _without_descriptions(directory, sources)
+
+
+def _local_files(
+    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: "Skipped"
+) -> Iterable[tuple[InputFile, bytes | None]]:
+    with reporting(directory):
+        found = files_under(directory, globs, honours_gitignore=options.gitignore)
+        is_regular = {entry.path: entry.is_file() for entry in found}
+        ours = own_files(is_regular, with_shards=not takes_binary)
+    paths = [path for path in is_regular if path not in ours]
+    for path in paths:
+        if not is_regular[path]:
+            InputFile.at(path)  # it refuses a broken link
+            skipped.add(path, "binary file")
+    return look_at_files([path for path in paths if is_regular[path]], HEAD_SIZE)
+
+
+def _remote_files(
+    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: "Skipped"
+) -> Iterable[tuple[InputFile, bytes | None]]:
+    from tokcli.storage.remote import input as remote
+
+    def with_head(file: InputFile) -> tuple[InputFile, bytes | None]:
+        return file, None if takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES else file.read(0, HEAD_SIZE)
+
+    if options.gitignore:
+        raise UsageError(f"--gitignore is for a directory on a disk, and {directory} is not one; use --glob")
+    found, hidden = remote.files_under(directory, globs)
+    ours = own_files((file.path or "" for file in found), with_shards=not takes_binary, hidden=hidden)
+    return in_advance(with_head, (file for file in found if file.path not in ours), _REQUESTS_AT_ONCE)
 
 
 class Skipped:
@@ -178,7 +222,7 @@ def _without_descriptions(directory: str, sources: list[Source]) -> list[Source]
     if named := cards if has_arrow else left_out:
         names = ", ".join(source.name for source in named)
         warn(f"left out {names}, as a description of the dataset; name it by itself to have it read")
-    warn_of_splits(directory, [source.name[len(directory) :] for source in data])
+    warn_of_splits(directory, [source.name[len(shown(directory)) :] for source in data])
     return [source for source in sources if source not in left_out]
 
 

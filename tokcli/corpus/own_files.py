@@ -53,12 +53,17 @@ def listed_names(path: str) -> set[str]:
     return {name for name in names if isinstance(name, str) and os.path.basename(name) == name}
 
 
-def own_files(paths: Iterable[str], *, with_shards: bool) -> set[str]:
-    """Find the manifests among these paths; and the shards of finished and unfinished runs too, if asked."""
+def own_files(paths: Iterable[str], *, with_shards: bool, hidden: Iterable[str] | None = None) -> set[str]:
+    """Find the manifests among these paths; and the shards of finished and unfinished runs too, if asked.
+
+    A caller that has listed the `hidden` files saves the listing of each directory.
+    """
     paths = list(paths)
     ours = {path for path in paths if path.endswith(MANIFEST) and is_manifest(path)}
     if with_shards:
-        directories = {path[: path.rfind(os.sep) + 1] for path in paths}
-        for path in [*ours, *(journal for directory in directories for journal in journals_in(directory))]:
+        if hidden is None:
+            directories = {path[: path.rfind(os.sep) + 1] for path in paths}
+            hidden = (journal for directory in directories for journal in journals_in(directory))
+        for path in [*ours, *(path for path in hidden if path.endswith(JOURNAL))]:
             ours.update(path[: path.rfind(os.sep) + 1] + name for name in listed_names(path))
     return ours

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from tokcli.corpus.blocks import Block, Place, RawBlock, Stream
@@ -46,18 +47,43 @@ class Reader:
 
     def places(self, sources: Sequence[Source]) -> Iterator[Place]:
         """Divide the sources so that as many workers as possible can read at once."""
+        for own, run in groupby(sources, attrgetter("options")):
+            yield from self._with(own)._places(run)
+
+    def _with(self, own: ReadOptions | None) -> "Reader":
+        """Return the reader for a source that may have options of its own."""
+        if own is None:
+            return self
+        finder = self._find_boundary
+        finder = finder if finder is no_boundary else partial(finder, errors=own.errors)
+        return Reader(own.in_blocks_of(self._options.block_size), finder, keep_lf=self._keep_lf)
+
+    def _places(self, sources: Iterable[Source]) -> Iterator[Place]:
         options = self._options
-        for are_small, group in groupby(sources, lambda source: source.is_repeatable and is_small(source, options)):
-            if are_small:
+
+        def kind_of(source: Source) -> str:
+            return (
+                "remote" if source.is_remote else "small" if source.is_repeatable and is_small(source, options) else ""
+            )
+
+        for kind, group in groupby(sources, kind_of):
+            if kind == "remote":
+                from tokcli.corpus.remote import remote_places
+
+                yield from remote_places(group, options, self._blocks)
+            elif kind == "small":
                 yield from (Stream(self._shared_blocks(read_together(run))) for run in _runs(group, options.block_size))
             else:
                 yield from (place for source in group for place in self._places_of(source))
 
     def _shared_blocks(self, sources: Iterable[tuple[Source, bytes | None]]) -> Iterator[Block]:
-        return shared_blocks(sources, self._options, self.blocks, keep_lf=self._keep_lf)
+        return shared_blocks(sources, self._options, self._blocks, keep_lf=self._keep_lf)
 
     def blocks(self, source: Source) -> Iterator[Block]:
         """Read one source from its start to its end."""
+        return self._with(source.options)._blocks(source)
+
+    def _blocks(self, source: Source) -> Iterator[Block]:
         options, kind = self._options, self._options.format_of(source.suffix)
         chunks = source.chunks(options.block_size)
         if source.span and source.span.start:
@@ -121,7 +147,7 @@ class Reader:
             return parquet_places(source, options)
         head = plain_head(source, options) if kind in ("text", "raw", "json", "jsonl") else None
         if head is None or not (kind in ("text", "raw") or source.span or holds_json_lines(source)):
-            return [Stream(self.blocks(source), is_live=not source.is_repeatable)]
+            return [Stream(self._blocks(source), is_live=not source.is_repeatable)]
         offset = source.span.start if source.span else 0
         if not offset and kind != "raw":
             self._check_head(source, kind, head)

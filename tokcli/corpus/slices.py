@@ -47,11 +47,13 @@ class Share(NamedTuple):
     end: int
     input: int
     globs: Sequence[str]
+    options: ReadOptions | None
+    remote: InputFile | None  # A URL has the same version on every machine, unlike a file's inode.
 
     @classmethod
     def of(cls, index: int, source: Source, start: int = 0, end: int | None = None) -> "Share":
-        size = source.size or 0
-        return cls(index, source.path or "", size, start, size if end is None else end, source.input, source.globs)
+        size, reading = source.size or 0, (source.globs, source.options, source.file if source.is_remote else None)
+        return cls(index, source.path or "", size, start, size if end is None else end, source.input, *reading)
 
 
 class Division:
@@ -88,7 +90,8 @@ def slice_of(
 
 def reopened(share: Share) -> Source:
     """Open the file of a share that another process has listed."""
-    source = Source.of_file(share.path, share.input)._replace(globs=share.globs)
+    source = Source.of(share.remote, share.input) if share.remote else Source.of_file(share.path, share.input)
+    source = source._replace(globs=share.globs, options=share.options)
     if source.size != share.size:
         problem = f"no longer has {share.size:,} bytes, or is another file here"
         raise InputError(f"{share.path} {problem}; run again when it is the same")
@@ -97,7 +100,7 @@ def reopened(share: Share) -> Source:
 
 def documents_of(share: Share, options: ReadOptions, find_boundary: FindBoundary = no_boundary) -> Source | None:
     """Open the documents that start in the share. With `find_boundary`, a file that is one document is divided too."""
-    source = reopened(share)
+    source, options = reopened(share), share.options or options
     if (share.start, share.end) == (0, share.size):
         return source
     file, delimiter = source.file, None if plain_head(source, options) is None else _delimiter(source, options)
@@ -115,6 +118,13 @@ def documents_of(share: Share, options: ReadOptions, find_boundary: FindBoundary
         return source if end > start else None
     span = Span(start, end, is_parted and start > 0, is_parted and end < share.size)
     return source._replace(size=end - start, span=span)
+
+
+def is_divisible(source: Source, options: ReadOptions) -> bool:
+    """Tell whether a file has many documents, and can be read from the start of any."""
+    if source.has_compression_suffix or plain_head(source, options) is None:
+        return False
+    return _delimiter(source, options) not in (None, NO_DELIMITER)
 
 
 def _delimiter(source: Source, options: ReadOptions) -> Delimiter | None:

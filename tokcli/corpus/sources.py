@@ -3,13 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.storage.checksums import Checksum
 from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed
-from tokcli.storage.input import InputFile
+from tokcli.storage.input import InputFile, file_at
 from tokcli.storage.text import WIDE_BOMS
+from tokcli.storage.urls import is_url
+
+if TYPE_CHECKING:
+    from tokcli.corpus.options import ReadOptions
 
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
@@ -22,6 +26,7 @@ COLUMNAR_SUFFIXES = {
     ".arrows": "arrow",
     ".feather": "arrow",
 }
+_TEXT_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tar", ".zip", *COLUMNAR_SUFFIXES)
 
 
 class Span(NamedTuple):
@@ -44,11 +49,15 @@ class Source(NamedTuple):
     span: Span | None = None
     checksum: Checksum | None = None  # of the file or the span, which every byte that is read is added to
     globs: Sequence[str] = ()  # they narrow an archive's members
+    options: "ReadOptions | None" = None  # its own, in place of the job's
 
     @classmethod
     def of_file(cls, path: str, input_: int = 0) -> "Source":
-        file = InputFile.at(None if path == STDIN else path)
-        return cls(file.name, suffix_of(path), file.size, file, input_)
+        return cls.of(file_at(None if path == STDIN else path), input_)
+
+    @classmethod
+    def of(cls, file: InputFile, input_: int = 0) -> "Source":
+        return cls(name := file.name, suffix_of(name), file.size, file, input_)
 
     @classmethod
     def of_stream(cls, stream: IO[Any]) -> "Source":
@@ -68,6 +77,10 @@ class Source(NamedTuple):
     @property
     def is_repeatable(self) -> bool:
         return self.size is not None and self.file is not None and self.file.path is not None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.file is not None and self.file.is_remote
 
     @property
     def has_compression_suffix(self) -> bool:
@@ -100,6 +113,8 @@ class Source(NamedTuple):
 
     def holds_counts(self) -> bool:
         """Tell whether this is a file of `train --save-counts`."""
+        if self.is_remote and self.suffix in _TEXT_SUFFIXES:  # This saves a request for each file of a corpus.
+            return False
         try:
             return self.is_repeatable and not self.span and self.head().startswith(COUNTS_MARK)
         except InputError:
@@ -129,15 +144,18 @@ def refuse_lfs_pointer(name: str, head: bytes) -> None:
 
 def relative_names(sources: Sequence[Source]) -> list[str]:
     """Name the files from the directory that holds them all, so that no output depends on where it was made."""
-    parts = [source.name.rpartition(os.sep) if source.path else None for source in sources]
-    directories = {part[0] + part[1] for part in parts if part}
-    root = os.path.commonpath(list(map(os.path.abspath, directories))) if directories else ""
-    prefixes = {name: os.path.relpath(name or ".", root) for name in directories}
-    prefixes = {name: "" if prefix == "." else prefix + os.sep for name, prefix in prefixes.items()}
-    return [
-        prefixes[part[0] + part[1]] + part[2] if part else source.name
-        for source, part in zip(sources, parts, strict=True)
-    ]
+    names = iter(relative_paths([source.name for source in sources if source.path]))
+    return [next(names) if source.path else source.name for source in sources]
+
+
+def relative_paths(paths: Sequence[str]) -> list[str]:
+    """Paths on a disk and URLs each have a root of their own."""
+    parts, prefixes = [path.rpartition(os.sep) for path in paths], dict[str, str]()
+    directories = {directory + slash for directory, slash, _ in parts}
+    for names in (urls := set(filter(is_url, directories)), directories - urls):
+        root = os.path.commonpath(list(map(os.path.abspath, names))) if names else ""
+        prefixes |= {name: os.path.relpath(name or ".", root) + os.sep for name in names}
+    return [prefixes[directory + slash].removeprefix("." + os.sep) + name for directory, slash, name in parts]
 
 
 def total_size(sources: Sequence[Source]) -> int | None:

@@ -10,13 +10,14 @@ from tokcli.kernels.blocks import unpack
 
 
 class Totals:
-    __slots__ = ("by_input", "bytes_read", "losses", "rows")
+    __slots__ = ("by_input", "bytes_read", "losses", "rows", "whole_inputs")
 
     def __init__(self, bytes_read: int = 0) -> None:
         self.by_input: dict[int, list[int]] = {}  # each named input's documents, bytes of text and tokens
         self.bytes_read = bytes_read
         self.losses = Losses()
         self.rows = 0  # A document may give several rows, and a row may hold several documents.
+        self.whole_inputs: list[int] = []  # In a mixture, each input has so many tokens for training in one epoch.
 
     @classmethod
     def of(cls, block: ParsedBlock, token_ends: bytes = b"", kept: Sequence[int] | None = None) -> "Totals":
@@ -61,18 +62,19 @@ class Totals:
             self.count(input_, *figures)
         self.bytes_read += later.bytes_read
         self.rows += later.rows
+        self.whole_inputs = later.whole_inputs or self.whole_inputs
         if later.losses.counts:
             self.losses.update(later.losses)
 
     def to_json(self) -> list[Any]:
         first = self.losses.first
         losses = [[loss, count, str(first.get(loss, ""))] for loss, count in self.losses.counts.items()]
-        return [self.bytes_read, list(self.by_input.items()), losses, self.rows]
+        return [self.bytes_read, list(self.by_input.items()), losses, self.rows, self.whole_inputs]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Totals":
         totals = cls(int(stored[0]))
-        totals.rows = int(stored[3])
+        totals.rows, totals.whole_inputs = int(stored[3]), list(stored[4]) if stored[4:] else []
         for input_, figures in stored[1]:
             totals.count(input_, *figures)
         for loss, count, place in stored[2]:

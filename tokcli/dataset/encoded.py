@@ -18,10 +18,10 @@ class EncodedBlock(NamedTuple):
     is_blank: bool = False  # the text gave no ids of its own
     uncut: tuple[bytes, Location] | None = None  # in place of the data, the ids of a part whose row has yet to be cut
     documents: list[int] | None = None  # which document each row is from, unless each gave one
-    cells: dict[str, list[bytes]] | None = None  # in place of the data, the JSON of rows that have yet to be packed
     split: str | None = None  # if the rows have been given one already
     start: Location | None = None  # of the first row
     is_preference: bool = False
+    text_sizes: bytes | None = None  # of each document, where a mixture is measured by them
 
     @property
     def size(self) -> int:

@@ -7,7 +7,8 @@ from tokcli.corpus.sources import suffix_of
 from tokcli.errors import UsageError, require_choice, warn
 
 FLAT_FORMATS = ("bin", "npy", "llmc")  # one run of ids, which does not say where documents end
-BINARY_FORMATS = (*FLAT_FORMATS, "megatron")
+INDEXED_FORMATS = ("megatron", "ds")  # ids, with an index of the documents in a file beside them
+BINARY_FORMATS = (*FLAT_FORMATS, *INDEXED_FORMATS)
 RECORD_FORMATS = ("jsonl", "parquet")  # they have a place for labels and other columns
 FORMATS = ("ids", "tokens", *RECORD_FORMATS, *BINARY_FORMATS)
 PREFERENCE_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")  # a preference pair has these in place of input_ids
@@ -21,10 +22,11 @@ _OF_SUFFIX = {
     ".pq": "parquet",
     ".bin": "bin",
     ".npy": "npy",
+    ".ds": "ds",
 }
 # Other programs would take a file with one of these suffixes for something that tokcli does not write.
 _FOREIGN_SUFFIXES = (
-    ".7z .arrow .avro .br .csv .db .ds .feather .gguf .h5 .hdf5 .idx .json .lz4 .lzma .mds .npz .orc .pickle .pkl .pt "
+    ".7z .arrow .avro .br .csv .db .feather .gguf .h5 .hdf5 .idx .json .lz4 .lzma .mds .npz .orc .pickle .pkl .pt "
     ".pth .safetensors .sqlite .tar .tfrecord .tgz .tsv .xlsx .zip"
 )
 _MEGATRON_16_BIT_SIZE = 65499

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -66,6 +67,7 @@ class Manifest(NamedTuple):
     spelled_special_tokens: int = 0  # that the text spells out, where they can be taken for those that were added
     slice_totals: Any = None  # in the manifest of a slice on Ray, the figures that a resumed run reports for it
     source_documents: int = 0  # that were encoded, if they did not give one row each; `documents` counts the rows
+    sources: Sequence[dict[str, Any]] = ()  # of a mixture: each one's name, documents, tokens, share and epochs
 
     @property
     def slice(self) -> tuple[int, int] | None:
@@ -132,6 +134,7 @@ def read_manifest(path: str) -> Manifest:
             int(document.get("spelled_special_tokens", 0)),
             document.get("slice_totals"),
             int(document.get("source_documents", 0)),
+            list(map(dict, document.get("sources", ()))),
         )
         if manifest.settings["format"] not in FORMATS or manifest.settings["dtype"] not in _DTYPES:
             raise ValueError("unknown settings")

@@ -28,6 +28,7 @@ class Target:
     checksum: str = "sha256"
     syncs: bool = True
     is_numbered: bool = False  # even with no limit on a shard
+    tokenizer_name: str | None = None  # for the metadata of ds
 
     @property
     def has_numbers(self) -> bool:
@@ -51,7 +52,7 @@ class Target:
 
     @property
     def slices_directory(self) -> str:
-        """Where a cluster's workers write."""
+        """Where a cluster's workers write, and where a mixture keeps what --resume needs."""
         return self.lock_path.removesuffix("lock") + "slices"
 
     @property
@@ -68,18 +69,19 @@ class Target:
             "seed": self.seed,
         }
         newer = {"compression": compression_of(self.shard_name(TRAIN, 0)), "checksum": self.checksum}
+        newer["tokenizer_name"] = self.tokenizer_name
         return layout | {name: value for name, value in newer.items() if value not in (None, "sha256")}
 
     def is_shard(self, name: str) -> bool:
         """Tell whether this very run could write a file of this name."""
         match = re.search(r"_([0-9]{6,})\.?[^_]*\Z", name)
         names = [self.shard_name(split, int(match[1]) if match else 0) for split in self.splits]
-        return name in names or (self.format == "megatron" and name in map(index_name, names))
+        return any(name in file_names(one, self.format) for one in names)
 
     def is_named(self, name: str) -> bool:
         """Tell whether the command itself names this file."""
         named = "".join(self._stem_and_suffix)
-        return not self.is_directory and name in (named, index_name(named) if self.format == "megatron" else named)
+        return not self.is_directory and name in file_names(named, self.format)
 
     def name_for_slice(self, number: int) -> str:
         """Suggest an output beside this one that no other slice has."""
@@ -99,7 +101,7 @@ class Target:
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
         suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
-        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", name))
+        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})(?:\\.index|\\.metadata)?", name))
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:
@@ -108,7 +110,13 @@ class Target:
             return TRAIN, SUFFIXES[self.format]
         if self.format == "megatron":
             return re.sub(r"\.(bin|idx)\Z", "", name), ".bin"
-        return _split_name(name)
+        return (name.removesuffix(".ds"), ".ds") if self.format == "ds" else _split_name(name)
+
+
+def file_names(name: str, format_: str) -> tuple[str, ...]:
+    """Return the names of a shard's files, given that of its ids. The second is the index, if it has one."""
+    others = {"megatron": (index_name(name),), "ds": (f"{name}.index", f"{name}.metadata")}
+    return name, *others.get(format_, ())
 
 
 def index_name(name: str) -> str:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokcli.errors import TokenizerError, UsageError, quote, require_choice
+from tokcli.errors import InputError, TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
 from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, family_of
 from tokcli.formats.hf.config import Config, read_config
@@ -16,6 +16,7 @@ from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
 from tokcli.storage import files
+from tokcli.storage.urls import is_url, shown
 
 __all__ = ["load_pipeline", "target_side", "with_language"]
 
@@ -46,12 +47,27 @@ def load_pipeline(
         raise UsageError("the tokenizer's name is empty; give a file, a model directory or a Hub name")
     if preset:
         require_choice("preset", preset, READABLE)
+    name = _located(name) if is_url(name) else name
     hints, source_lang = _Hints(preset, pattern, vocab), None if as_target else lang
     definition = _read(name, hints, source_lang)
     definition = with_language(definition, source_lang, name)
     with naming(os.path.join(name, "tokenizer.json") if files.is_directory(name) else name):
         pipeline = Pipeline(definition, literal_special=literal_special)
     return target_side(pipeline, lang) if as_target else pipeline
+
+
+def _located(url: str) -> str:
+    """Check a URL, or return the Hub name that it stands for, whose files are kept in the Hub's cache."""
+    path = url.removeprefix("hf://").removeprefix("models/")
+    if url.startswith("hf://") and re.fullmatch(r"[^/]+/[^/]+/?", path) and not files.exists(path.partition("@")[0]):
+        return path.rstrip("/")
+    from tokcli.storage.remote.input import named_by
+
+    try:
+        named_by(url)
+    except InputError as error:
+        raise TokenizerError(str(error)) from None
+    return url
 
 
 def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
@@ -194,7 +210,7 @@ def _read_bytes(path: str) -> bytes:
 
 
 def _read_file(path: str, hints: _Hints) -> Definition:
-    directory, base = os.path.split(path)
+    directory, base = os.path.dirname(path.partition("?")[0] if is_url(path) else path), os.path.basename(shown(path))
     if is_gguf(path):
         from tokcli.formats.gguf.reader import read_gguf
 

@@ -14,6 +14,7 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.spec import Json
 from tokcli.storage.files import exists
 from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
 
@@ -49,8 +50,11 @@ def check_directory(pipeline: Pipeline, path: str) -> None:
         raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
 
 
-def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None) -> None:
-    """A format other than HF's is proved as `convert` proves it, and is refused if it would change any id."""
+def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None, record: Json | None = None) -> None:
+    """A format other than HF's is proved as `convert` proves it, and is refused if it would change any id.
+
+    A directory also gets the `record` of its training.
+    """
     check_target(pipeline, path)
     if format_ := _other_format(path):
         _save_proved(pipeline, Destination.of(path, format_), companions or {})
@@ -59,6 +63,10 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
         warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
     if names_directory(path):
         files = {os.path.join(path, name): content for name, content in directory_files(pipeline).items()}
+        if record:
+            from tokcli.formats.training_record import record_file
+
+            files |= record_file(path, pipeline, record)
         warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
     else:
         files = {path: tokenizer_json(pipeline)}
@@ -85,7 +93,14 @@ def write_directory(pipeline: Pipeline, name: str) -> Export:
 
 
 def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
-    names = ["config.json", "chat_template.jinja", "chat_template.json", TEMPLATE_DIRECTORY, "id_map.json"]
+    names = [
+        "config.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        TEMPLATE_DIRECTORY,
+        "id_map.json",
+        "training.json",
+    ]
     names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
     paths = (os.path.join(directory, name) for name in names)
     if leftovers := [path for path in paths if path not in written and exists(path)]:

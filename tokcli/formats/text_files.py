@@ -9,9 +9,9 @@ import orjson
 from tokcli.errors import InputError, TokenizerError
 from tokcli.storage import files
 from tokcli.storage.compression import compression_of, decompressed
+from tokcli.storage.files import MAX_FILE_BYTES
 from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
 
-MAX_FILE_BYTES = 256 << 20
 _CHUNK = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _HTML_STARTS = (b"<!doctype html", b"<html")

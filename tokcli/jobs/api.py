@@ -14,6 +14,8 @@ from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary
 from tokcli.jobs.inspect import job as inspecting
 from tokcli.jobs.inspect.job import InspectSettings
+from tokcli.jobs.settings import path_of
+from tokcli.keywords import spelling_options
 
 Arguments = ParamSpec("Arguments")
 Settings = TypeVar("Settings")
@@ -21,13 +23,21 @@ Result = TypeVar("Result")
 
 
 def _taking(
-    settings: Callable[Arguments, Settings],
+    command: str, settings: Callable[Arguments, Settings]
 ) -> Callable[[Callable[[Settings], Result]], Callable[Arguments, Result]]:
     """Make a function of a settings value take that value's fields, for type checkers and for `help` too."""
 
     def decorate(run: Callable[[Settings], Result]) -> Callable[Arguments, Result]:
         def function(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            return run(settings(*arguments, **keywords))
+            if keywords.get("config") is None:
+                return run(settings(*arguments, **keywords))
+            from tokcli.jobs.config import read_config
+
+            given = signature.bind_partial(*arguments, **keywords).arguments
+            with spelling_options("keywords"):
+                values = read_config(path_of(given["config"]), command, [settings], given)  # type: ignore[list-item]
+            known = {name: value for name, value in values.items() if name in signature.parameters}
+            return run(settings(**known, **given))  # type: ignore[call-arg]
 
         for name in ("__name__", "__qualname__", "__doc__"):
             setattr(function, name, getattr(run, name))
@@ -38,17 +48,18 @@ def _taking(
     return decorate
 
 
-@_taking(EncodeSettings)
+@_taking("encode", EncodeSettings)
 def encode_files(settings: EncodeSettings) -> EncodeSummary:
     """Encode files or directories, as `tokcli encode` does, and return the run's figures and warnings.
 
     The keywords are the command's flags, with a list for one that is repeatable. `tokenizer` is a Tokenizer, or what
     `load` takes. `output` is needed unless `count=True`; "-" is stdin among the inputs, and stdout as the output.
+    An input may be a dict, like a `[[source]]` of a config file; `weight` and `budget` may be dicts by path.
     """
     return encode(settings)
 
 
-@_taking(DecodeSettings)
+@_taking("decode", DecodeSettings)
 def decode_files(settings: DecodeSettings) -> DecodeSummary:
     """Decode files of ids, a manifest or a folder of shards to the file `output`, as `tokcli decode` does.
 
@@ -57,7 +68,7 @@ def decode_files(settings: DecodeSettings) -> DecodeSummary:
     return decode(settings)
 
 
-@_taking(ConvertSettings)
+@_taking("convert", ConvertSettings)
 def convert(settings: ConvertSettings) -> ConvertSummary:
     """Write a tokenizer in another format, or join the slices of a dataset, as `tokcli convert` does.
 
@@ -66,7 +77,7 @@ def convert(settings: ConvertSettings) -> ConvertSummary:
     return converting.convert(settings)
 
 
-@_taking(InspectSettings)
+@_taking("inspect", InspectSettings)
 def inspect(settings: InspectSettings) -> dict[str, Any]:
     """Describe one tokenizer or a list of them, and return what `tokcli inspect --json` prints.
 

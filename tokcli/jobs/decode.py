@@ -1,6 +1,6 @@
 """The decode job: files of ids back to text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, warn_of_suffix, width_for
 from tokcli.dataset.reading.blocks import IdReader
 from tokcli.dataset.reading.files import IdFile, open_id_files, other_tokenizers
-from tokcli.dataset.target import index_name
+from tokcli.dataset.target import file_names
 from tokcli.errors import UsageError, require_choice, warn
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
@@ -126,11 +126,13 @@ def _files(settings: DecodeSettings) -> list[IdFile]:
         return Source("--text", "", None, None, read=lambda size: iter([argument_bytes(text) + b"\n"]))
 
     paths = paths_in(settings.inputs)
+    if any(isinstance(one, Mapping) and one.keys() - {"path"} for one in listed(settings.inputs)):
+        raise UsageError("a source of ids has only a path; leave out its other keys")
     files = [IdFile(typed(text), settings.format or "ids") for text in listed(settings.text)]
     files = files or open_id_files(paths, settings.format)
-    others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, *paths]
+    others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, settings.config, *paths]
     others += [tokenizer_name(settings.dictionary)] if settings.dictionary else []
-    others += [index_name(file.source.name) for file in files if file.format == "megatron"]
+    others += [name for file in files for name in file_names(file.source.name, file.format)[1:]]
     others += {file.listing.path for file in files if file.listing}
     protect_inputs([optional_path(settings.output)], [file.source for file in files], others)
     if settings.dtype and all(file.format not in BINARY_FORMATS for file in files):

@@ -17,6 +17,7 @@ from tokcli.storage import files
 from tokcli.storage.background import Background
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, atomic_output, check_writable, is_stream, remove, require_file_name
+from tokcli.storage.urls import shown
 from tokcli.storage.writers import Writer, large_output
 
 SUMMARY_FORMAT, SUMMARY_VERSION = "tokcli-summary", 1
@@ -82,7 +83,7 @@ def _write_summary(path: str, content: dict[str, Any]) -> None:
 def sources_summary(names: Sequence[str], totals: Totals, *, has_tokens: bool = True) -> list[dict[str, Any]]:
     rows = ((name, *totals.by_input.get(number, (0, 0, 0))) for number, name in enumerate(names))
     return [
-        {"name": "<stdin>" if name == STDIN else name, "documents": documents, "bytes": size}
+        {"name": "<stdin>" if name == STDIN else shown(name), "documents": documents, "bytes": size}
         | {"tokens": tokens if has_tokens else None}
         for name, documents, size, tokens in rows
     ]

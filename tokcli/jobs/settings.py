@@ -1,10 +1,13 @@
 """The settings that several jobs share. Each field is the flag of the same name."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tokcli.amounts import whole_number
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError, UsageError, quote
@@ -19,8 +22,13 @@ if TYPE_CHECKING:
     from tokcli.tokenizer import Tokenizer
 
 DEFAULT_TOKENIZER = "tokenizer.json"
+EXCLUSIVE_FLAGS = (("field", "template"), ("unit", "separator"))
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
+# An input is a path, or a table with a "path" and that source's own input flags, "weight" and "budget".
+Inputs: TypeAlias = StrPath | Mapping[str, Any] | Iterable[StrPath | Mapping[str, Any]]
+ByPath: TypeAlias = str | Sequence[str] | Mapping[Any, Any]  # PATH=VALUE, several of those, or a dict
 Texts: TypeAlias = str | Sequence[str]
 TokenizerName: TypeAlias = "Tokenizer | StrPath"
 
@@ -29,14 +37,23 @@ def listed(value: Any) -> tuple[Any, ...]:
     """A repeatable option takes one value or several."""
     if value is None:
         return ()
-    return (value,) if isinstance(value, str | bytes | os.PathLike) or not isinstance(value, Iterable) else tuple(value)
+    is_one = isinstance(value, str | bytes | os.PathLike | Mapping) or not isinstance(value, Iterable)
+    return (value,) if is_one else tuple(value)
 
 
-def paths_in(value: Paths | None) -> list[str]:
+def unescaped(flag: str, value: Any) -> Any:
+    """In a shell and in a config file, \\n stands for a line end in the flags that need one."""
+    if not (flag in ("separator", "delimiter", "template") and isinstance(value, str)):
+        return value
+    return re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], value)
+
+
+def paths_in(value: Inputs | None) -> list[str]:
     return list(map(path_of, listed(value)))
 
 
 def path_of(value: object) -> str:
+    value = value.get("path") if isinstance(value, Mapping) else value
     if not isinstance(value, str | os.PathLike):
         raise UsageError(f"expected a path, found {quote(value)}; give a string or a Path")
     return os.fspath(value)
@@ -58,6 +75,7 @@ def optional_path(value: StrPath | None) -> str | None:
 class JobSettings:
     """The settings that every job has."""
 
+    config: StrPath | None = None
     jobs: int | None = None
     strict: bool = False
     summary: StrPath | None = None
@@ -67,9 +85,13 @@ class JobSettings:
     lang: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-                object.__setattr__(self, name, tuple(value))  # a generator, such as Path.glob's, can be read only once
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+                object.__setattr__(self, entry.name, tuple(value))  # A generator, such as Path.glob's, is read once.
+            elif isinstance(value, str | float) and entry.type in (int, int | None):
+                with contextlib.suppress(ValueError):  # The job's own check then names the range.
+                    object.__setattr__(self, entry.name, whole_number(value))
 
     def load(self, tokenizer: "TokenizerName | None", *, literal_special: bool = False) -> Pipeline:
         """Load the job's main tokenizer, to which the options for bare files apply."""

@@ -50,6 +50,13 @@ class Documents(NamedTuple):
     def size(self) -> int:
         return len(self.ends) // 4
 
+    def sizes(self, together: int = 1) -> bytes:
+        """Return the size of each document, or of so many `together`, packed."""
+        import numpy as np
+
+        ends = np.frombuffer(self.ends, np.uint32)[together - 1 :: together]
+        return (np.diff(ends, prepend=np.uint32(0)) - np.uint32(together * self.terminator_size)).tobytes()
+
     def texts(self) -> Iterator[bytes]:
         for start, end in pairwise((0, *unpack(self.ends))):
             yield self.data[start : end - self.terminator_size]

@@ -5,10 +5,13 @@ concurrent.futures would do, but it takes 10 ms to import, and fails where the s
 
 import contextvars
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 _MOST_THREADS = 16
@@ -48,13 +51,34 @@ class Pending(Generic[Value]):
         self.is_done = True
         self._running.release()
 
-    def result(self) -> Value:
+    def wait(self) -> None:
         if not self.is_done:
             with self._running:
                 pass
+
+    def result(self) -> Value:
+        self.wait()
         if self._error:
             raise self._error
         return self._value
+
+
+def in_background(function: Callable[..., Value], *arguments: object) -> Pending[Value]:
+    """Run a call that mostly waits, such as a request, on a thread of its own."""
+    pending = Pending(function, arguments)
+    if not start_thread(pending.run):
+        pending.run()
+    return pending
+
+
+def in_advance(function: Callable[[Item], Value], items: Iterable[Item], count: int) -> Iterator[Value]:
+    """Map a function that mostly waits over the items, `count` at a time, and yield the results in order."""
+    started = (in_background(function, item) for item in items)
+    ahead = deque(islice(started, count))
+    while ahead:
+        value = ahead.popleft().result()
+        ahead.extend(islice(started, 1))
+        yield value
 
 
 class Background:

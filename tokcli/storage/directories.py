@@ -22,6 +22,13 @@ def files_under(directory: str, globs: Sequence[str], *, honours_gitignore: bool
             yield entry
 
 
+def matching_paths(pattern: str) -> list[str]:
+    """Expand a pattern as a shell would, for a config file or a program, which have none."""
+    import glob
+
+    return sorted(glob.glob(pattern, recursive=True), key=lambda path: path.split(os.sep))
+
+
 def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
     """A pattern with no slash is for a file's name, at any depth. Letter case is ignored."""
     lowered = [part.lower() for part in parts]

@@ -5,15 +5,15 @@ import errno
 import os
 import select
 import stat
-from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
 from tokcli.kernels.file_starts import file_starts
-from tokcli.storage.background import Background
+from tokcli.storage.background import in_advance
+from tokcli.storage.files import Identity
+from tokcli.storage.urls import is_url
 
 STDIN_NAME = "<stdin>"
 
@@ -27,8 +27,8 @@ class InputFile(NamedTuple):
 
     path: str | None  # None is stdin
     size: int | None  # None for a pipe or a device
-    identity: tuple[int, int] | None  # the device and inode of a regular file
-    modified: int
+    identity: Identity | None  # of a regular file
+    modified: int | str  # a time, or an object's version
 
     @classmethod
     def at(cls, path: str | None) -> "InputFile":
@@ -51,6 +51,15 @@ class InputFile(NamedTuple):
     @property
     def name(self) -> str:
         return self.path or STDIN_NAME
+
+    @property
+    def is_remote(self) -> bool:
+        return False
+
+    @property
+    def version(self) -> str:
+        """Return what stands for the content without reading it. A file on a disk has nothing of the kind."""
+        return ""
 
     def read(self, start: int, end: int) -> bytes:
         """Read a range of a regular file. Less comes back only where the file ends."""
@@ -93,8 +102,11 @@ class InputFile(NamedTuple):
                 yield chunk
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[IO[bytes]]:
-        """Open a regular file for a library that seeks in it. A change is reported in place of what it caused."""
+    def opened(self, downloads: Sequence[Any] = ()) -> Iterator[IO[bytes]]:
+        """Open a regular file for a library that seeks in it. A change is reported in place of what it caused.
+
+        Only a URL has `downloads`.
+        """
         assert self.path
         with reporting(self.name):
             stream = open(self.path, "rb")  # noqa: SIM115
@@ -121,17 +133,22 @@ class InputFile(NamedTuple):
             raise InputError(f"{self.name} has {how} while it was read; run again when it is finished")
 
 
+def file_at(path: str | None) -> InputFile:
+    """Look at one file, on a disk or at a URL."""
+    if not (path and is_url(path)):
+        return InputFile.at(path)
+    from tokcli.storage.remote.objects import file_at as object_at
+
+    with reporting(path):
+        return object_at(path)
+
+
 def look_at_files(paths: list[str], size: int) -> Iterator[tuple[InputFile, bytes | None]]:
     """Yield each file, with its first bytes if it is an ordinary one. The paths are of regular files only."""
     runs = [paths[first : first + _FILES_AT_ONCE] for first in range(0, len(paths), _FILES_AT_ONCE)]
-    with Background(min(len(runs), _RUNS_AHEAD)) as background:
-        submitted = (background.submit(file_starts, run, size) for run in runs)
-        ahead = deque(islice(submitted, _RUNS_AHEAD))
-        for run in runs:
-            starts = ahead.popleft().result()
-            ahead.extend(islice(submitted, 1))
-            for path, start in zip(run, starts, strict=True):
-                yield (InputFile(path, *start[0]), start[1]) if start else (InputFile.at(path), None)
+    for run, starts in zip(runs, in_advance(lambda run: file_starts(run, size), runs, _RUNS_AHEAD), strict=True):
+        for path, start in zip(run, starts, strict=True):
+            yield (InputFile(path, *start[0]), start[1]) if start else (InputFile.at(path), None)
 
 
 def read_files(files: Sequence[InputFile]) -> list[bytes]:

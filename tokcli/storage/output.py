@@ -10,9 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tokcli.errors import OutputError, stop_if_strict
+from tokcli.storage import files
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.compression import compress, compression_of
 from tokcli.storage.files import StrPath
+from tokcli.storage.urls import is_url
 
 STDOUT = "-"
 Write = Callable[[Bytes], None]
@@ -29,18 +31,19 @@ def partial_path(name: str, tag: str) -> str:
 class PendingFile:
     """A file under a hidden name, until `publish`. Threads may write to it at once, each at its own position."""
 
-    def __init__(self, name: str, tag: str | None = None, *, syncs: bool = True) -> None:
+    def __init__(self, name: str, tag: str | None = None, *, syncs: bool = True, is_private: bool = False) -> None:
         """A writer that holds a lock gives a `tag`, by which a later run finds what a killed one left."""
         require_file_name(name)
         require_replaceable(name)
         self.name, self.syncs = name, syncs
         self.path = partial_path(name, os.urandom(6).hex() if tag is None else tag)
+        self.destination = self.path  # where it is once it is closed
         self._seeking = threading.Lock()
         with reporting_failure(name):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.path)
             # It is never more readable than the file that it replaces.
-            mode = 0o600 if os.path.exists(name) else 0o666
+            mode = 0o600 if is_private or os.path.exists(name) else 0o666
             self._stream = io.FileIO(self.path, "xb+", opener=lambda path, flags: os.open(path, flags, mode))
 
     def write_at(self, offset: int, data: Bytes) -> None:
@@ -90,6 +93,15 @@ class PendingFile:
             os.unlink(self.path)
 
 
+def pending_file(name: str, tag: str | None = None, *, syncs: bool = True) -> PendingFile:
+    """Start a file on a disk or in a bucket."""
+    if not is_url(name):
+        return PendingFile(name, tag, syncs=syncs)
+    from tokcli.storage.remote.output import PendingObject
+
+    return PendingObject(name, tag)
+
+
 @contextlib.contextmanager
 def atomic_output(path: StrPath) -> Iterator[Write]:
     """Yield a write function for a small output. The file takes its name only if the block ends without an error.
@@ -98,7 +110,7 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     """
     name, pieces = os.fspath(path), list[Bytes]()
     require_file_name(name)
-    file = None if is_stream(name) else PendingFile(name)
+    file = None if is_stream(name) else pending_file(name)
     try:
         yield pieces.append
         data, kind = b"".join(pieces), compression_of(name)
@@ -144,6 +156,12 @@ def _escaped(data: Bytes) -> bytes:
 
 
 def append(path: str, data: bytes, *, syncs: bool) -> None:
+    if is_url(path):  # An object can only be written again.
+        from tokcli.storage.remote import objects
+
+        with reporting_failure(path), files.open_binary(path) as earlier:
+            objects.write(path, earlier.read() + data)
+            return
     with reporting_failure(path), open(path, "ab") as stream:
         stream.write(data)
         stream.flush()
@@ -153,6 +171,8 @@ def append(path: str, data: bytes, *, syncs: bool) -> None:
 
 def sync_directory(directory: str) -> None:
     """Make the renames and removals in a directory survive a power loss."""
+    if is_url(directory):
+        return
     with reporting_failure(directory), contextlib.suppress(PermissionError):  # it may be writable and not readable
         descriptor = os.open(directory or ".", os.O_RDONLY)
         try:
@@ -171,18 +191,29 @@ def _sync(descriptor: int) -> None:
 
 def remove_partial_files(directory: str, tag: str, *, but: frozenset[str] = frozenset()) -> None:
     with reporting_failure(directory):
-        names = os.listdir(directory or ".")
+        names = files.list_directory(directory)
     for name in names:
         if name.startswith(f".tokcli-{tag}") and name.endswith(".partial") and name not in but:
             remove(os.path.join(directory, name))
 
 
 def remove(path: str) -> None:
+    if is_url(path):
+        from tokcli.storage.remote import objects
+
+        objects.remove(path)
+        return
     with reporting_failure(path), contextlib.suppress(FileNotFoundError):
         os.unlink(path)
 
 
 def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
+    if is_url(path):
+        from tokcli.storage.remote import objects
+
+        if not only_if_empty:
+            objects.remove_directory(path)
+        return
     with contextlib.suppress(OSError):
         os.rmdir(path)
     if not only_if_empty and os.path.isdir(path):
@@ -192,19 +223,25 @@ def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
 
 
 def make_directories(path: str) -> None:
-    with reporting_failure(path):
-        os.makedirs(path, exist_ok=True)
+    if not is_url(path):
+        with reporting_failure(path):
+            os.makedirs(path, exist_ok=True)
 
 
 def move(path: str, name: str) -> None:
     """Rename a file over another. Through a symbolic link, this replaces the file and keeps the link."""
+    if is_url(name):
+        from tokcli.storage.remote import objects
+
+        objects.move(path, name)
+        return
     require_replaceable(name)
     with reporting_failure(name):
         os.replace(path, _resolved(name))
 
 
 def names_directory(path: str) -> bool:
-    return path.endswith(("/", os.sep)) or os.path.isdir(path)
+    return path.endswith(("/", os.sep)) or files.is_directory(path)
 
 
 def is_stream(name: str) -> bool:
@@ -216,6 +253,14 @@ def is_stream(name: str) -> bool:
 def check_writable(path: str, *, makes_directories: bool = False) -> None:
     """Find out before the work whether its result can be written."""
     if is_stream(path) and not makes_directories:
+        return
+    if is_url(path):
+        from tokcli.storage.remote import objects
+
+        objects.write(
+            trial := partial_path(os.path.join(path, "trial") if makes_directories else path, "trial"), b"", path
+        )
+        objects.remove(trial)
         return
     with reporting_failure(path):
         directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))

@@ -8,7 +8,7 @@ from typing import Protocol
 from tokcli.storage.background import Background, Pending
 from tokcli.storage.checksums import Bytes, Checksum
 from tokcli.storage.compression import compress, compression_of
-from tokcli.storage.output import PendingFile, Write, is_stream, stream_output
+from tokcli.storage.output import PendingFile, Write, is_stream, pending_file, stream_output
 
 _SYNC_STEP = 2 << 20
 _MEMBER_SIZE = 2 << 20
@@ -122,7 +122,7 @@ def large_output(
         with stream_output(name) as write:
             yield compressed_by_suffix(name, StreamWriter(write), background)
         return
-    file = PendingFile(name, syncs=syncs)
+    file = pending_file(name, syncs=syncs)
     try:
         yield compressed_by_suffix(name, writer := FileWriter(file, background), background)
         writer.wait()

@@ -101,10 +101,10 @@ def mixed_layouts(place: Location) -> InputError:
 
 def safe_boundaries(plans: list[EncoderPlan], errors: str, *, as_released: bool = False) -> FindBoundary:
     """Return the function that finds a place where all of these tokenizers may part a document."""
-    return partial(_find_boundary, plans, errors, as_released)
+    return partial(_find_boundary, plans, errors=errors, as_released=as_released)
 
 
-def _find_boundary(plans: list[EncoderPlan], errors: str, as_released: bool, data: bytes) -> int:
+def _find_boundary(plans: list[EncoderPlan], data: bytes, *, errors: str, as_released: bool) -> int:
     from tokcli.pipeline.safe_boundaries import find_common_boundary
 
     return find_common_boundary(

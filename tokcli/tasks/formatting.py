@@ -17,16 +17,25 @@ from tokcli.kernels.id_formatter import IdFormatter
 from tokcli.kernels.rows import IGNORED, Rows
 from tokcli.tasks.columns import Columns, ColumnTask
 
+CELL_SEPARATOR = b",\t"
 _AS_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
 
 
 class FormattingTask(Task[EncodedBlock]):
     def __init__(
-        self, columns: ColumnTask, format_: str | None, width: int, keep: Sequence[str] = (), pack: int | None = None
+        self,
+        columns: ColumnTask,
+        format_: str | None,
+        width: int,
+        keep: Sequence[str] = (),
+        pack: int | None = None,
+        *,
+        measures_text: bool = False,
     ) -> None:
         """With no format, the tokens are only counted. `keep` names the blocks' kept values."""
         self.columns, self.holds_gil, self._keep, self.pack = columns, columns.holds_gil, keep, pack
         self.threads_that_gain = columns.threads_that_gain
+        self.format, self.width, self.measures_text = format_, width, measures_text
         self.formatter, self._has_records = new_formatter(format_, columns.pipeline, width), format_ in RECORD_FORMATS
         no_label = self._no_label = columns.largest_vocab_size  # It stands for -100, which has no place in a table.
         self._numbers = IdFormatter(lambda id_, *_: b"%d" % (IGNORED if id_ == no_label else id_), no_label + 1, ",")
@@ -35,7 +44,12 @@ class FormattingTask(Task[EncodedBlock]):
         encode = self.columns.new_encoder()
 
         def work(block: Block) -> EncodedBlock:
-            parsed = block.parse()
+            encoded = formatted(parsed := block.parse())
+            if not self.measures_text:
+                return encoded
+            return encoded._replace(text_sizes=parsed.documents.sizes(self.columns.documents_each))
+
+        def formatted(parsed: ParsedBlock) -> EncodedBlock:
             columns, resumes, continues = encode(parsed), parsed.documents.resumes, parsed.documents.continues
             if not (resumes or continues):
                 return self.whole_rows(columns, parsed)
@@ -57,9 +71,10 @@ class FormattingTask(Task[EncodedBlock]):
         if columns.labels and not (columns.details or self._keep or self.pack):
             return encoded._replace(data=self._with_labels(columns.ids, columns.labels))
         named = self._named(columns, block)
-        if self.pack:
-            cells = {name: [_json(value) for value in column] for name, column in named.items()}
-            return encoded._replace(cells=cells)
+        if self.pack:  # JSON has no tab of its own, so the packer finds each value without parsing any.
+            cells = [[_json({name: value})[1:-1] for value in column] for name, column in named.items()]
+            lines = (b"{%b}\n" % CELL_SEPARATOR.join(row) for row in zip(*cells, strict=True))
+            return encoded._replace(data=b"".join(lines))
         records = (dict(zip(named, row, strict=True)) for row in zip(*named.values(), strict=True))
         return encoded._replace(data=b"".join([orjson.dumps(record, option=_AS_LINE) for record in records]))
 
@@ -88,8 +103,7 @@ class FormattingTask(Task[EncodedBlock]):
 
 
 def _json(value: Any) -> bytes:
-    """The result is copied, since orjson's own holds spare room, and a packer keeps thousands of these."""
-    return bytes(memoryview(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)))
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _arrays(rows: Rows) -> list[Any]:

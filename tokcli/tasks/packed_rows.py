@@ -11,6 +11,7 @@ from tokcli.dataset.encoded import EncodedBlock
 from tokcli.dataset.target import TRAIN, VAL
 from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Rows
+from tokcli.tasks.formatting import CELL_SEPARATOR
 from tokcli.tasks.packing import Packer
 
 _ROWS_AT_A_TIME = 64
@@ -26,13 +27,16 @@ def packed(
 ) -> Iterator[EncodedBlock]:
     """Each split is packed by itself. `held_out` gives those of a block's rows that are for validation."""
     packers, names = {split: Packer[_Sequence](capacity) for split in (TRAIN, VAL)}, list[str]()
+    starts: list[int] = []  # of each value, after its name
     for block in blocks:
         yield EncodedBlock(b"", b"", block.totals, split=TRAIN)
-        cells, held = block.cells or {}, set(held_out(block))
-        names = list(cells) if block.size else names
-        lengths = Rows(b"", block.ends).lengths()
-        for at, (length, *values) in enumerate(zip(lengths, *cells.values(), strict=True)):
-            split = VAL if at in held else TRAIN
+        lines, held = block.data.split(b"\n")[:-1], set(() if block.split else held_out(block))
+        if lines and not starts:
+            names = list(orjson.loads(lines[0]))
+            starts = [len(orjson.dumps(name)) + 1 for name in names]
+        for at, (length, line) in enumerate(zip(Rows(b"", block.ends).lengths(), lines, strict=True)):
+            values = [cell[start:] for start, cell in zip(starts, line[1:-1].split(CELL_SEPARATOR), strict=True)]
+            split = block.split or (VAL if at in held else TRAIN)
             # A sequence of no tokens would break the attention kernels that read `seq_lengths`.
             if length and (rows := packers[split].add(_Sequence(length, tuple(values)), length)):
                 yield from _blocks(rows, names, keep, split)

@@ -10,6 +10,7 @@ from tokcli.corpus import framing
 from tokcli.corpus.losses import Location
 from tokcli.dataset.encoded import EncodedBlock
 from tokcli.errors import InputError
+from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Rows
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class _EncodedRow:
         assert isinstance(task.columns, TextTask)  # no other task takes a document in parts
         self._task, self._formatting, self._formatter = task.columns, task, task.formatter
         self._has_ids = False
-        self._uncut, self._cut_off = b"", 0
+        self._uncut, self._cut_off, self._text_size = b"", 0, 0
         self._start: Location | None = None
 
     def add(self, part: EncodedBlock) -> EncodedBlock:
@@ -57,6 +58,7 @@ class _EncodedRow:
         ids, size = self._uncut + ids, 4 * ((self._task.template.max_length or 0) + 3)
         self._uncut = ids if len(ids) <= size else ids[: size - 4] + ids[-4:]
         self._cut_off += (len(ids) - len(self._uncut)) // 4
+        self._text_size += part.totals.text_bytes
         start = self._start = self._start or place
         if part.continues:
             part.totals.set_tokens(0)
@@ -64,7 +66,8 @@ class _EncodedRow:
         columns = self._task.finish_rows(Rows.single(self._uncut), part.totals, lambda row: start)
         part.totals.set_tokens(columns.ids.total)
         part.totals.losses.add(CUT_OFF, self._cut_off, start)
-        return self._formatting.whole_rows(columns)
+        text_sizes = part.text_sizes and pack([min(self._text_size, (1 << 32) - 1)])
+        return self._formatting.whole_rows(columns)._replace(text_sizes=text_sizes)
 
 
 class DecodedPart(NamedTuple):

@@ -1,10 +1,12 @@
 """Parquet and Arrow files, through pyarrow. Only the columns that are needed are read."""
 
 import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import IO, Any
 
-from tokcli.corpus.blocks import Block, Place, Stream
+from tokcli.corpus.blocks import Block, Stream
 from tokcli.corpus.members import seekable
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
@@ -15,6 +17,7 @@ from tokcli.storage.chunks import peek
 _FEW_ROWS, _MANY_ROWS = 32, 16384
 _SHORT_ROW = 2048
 _SAFE_BYTES = 16 << 20
+_LARGEST_GAP, _SHARED_REQUEST = 4096, 4 << 20
 
 
 def require_pyarrow(name: str, verb: str = "reading") -> None:
@@ -28,16 +31,22 @@ def require_pyarrow(name: str, verb: str = "reading") -> None:
         raise InputError(f"{name}: {verb} Parquet or Arrow needs pyarrow; run: pip install pyarrow")
 
 
-def parquet_places(source: Source, options: ReadOptions) -> Iterator[Place]:
+def parquet_places(source: Source, options: ReadOptions) -> Iterator[Stream]:
     """Yield a place for each row group, or for each run of small ones."""
     file = source.file
     assert file
     with file.opened() as stream, reporting_damage(source.name, "Parquet", [0]):
-        metadata = open_parquet(stream).metadata
+        opened = open_parquet(stream)
+    metadata = opened.metadata
 
-    def blocks(groups: range, first_row: int) -> Iterator[Block]:
-        with file.opened() as stream:
-            yield from _parquet_blocks(source, stream, metadata, groups, first_row, options)
+    def place(groups: range, first_row: int) -> Stream:
+        downloads = _downloads(source, opened, groups, options) if file.is_remote else []
+
+        def blocks() -> Iterator[Block]:
+            with file.opened(downloads) as stream:
+                yield from _parquet_blocks(source, stream, metadata, groups, first_row, options)
+
+        return Stream(blocks(), downloads=downloads)
 
     if source.checksum:
         yield Stream(block for _ in source.chunks(options.block_size) for block in list[Block]())
@@ -45,9 +54,51 @@ def parquet_places(source: Source, options: ReadOptions) -> Iterator[Place]:
     for group in range(metadata.num_row_groups):
         row, size = row + metadata.row_group(group).num_rows, size + metadata.row_group(group).total_byte_size
         if size >= options.block_size and group + 1 < metadata.num_row_groups:
-            yield Stream(blocks(range(first, group + 1), first_row))
+            yield place(range(first, group + 1), first_row)
             first, first_row, size = group + 1, row, 0
-    yield Stream(blocks(range(first, metadata.num_row_groups), first_row))
+    yield place(range(first, metadata.num_row_groups), first_row)
+
+
+def parquet_rows(source: Source, options: ReadOptions, start: int, end: int) -> tuple[range, Iterator[Block]]:
+    """Return the rows that fall to a range of the file's bytes, and the blocks of the row groups that hold them."""
+    file, size = source.file, max(source.size or 0, 1)
+    assert file
+    with file.opened() as stream, reporting_damage(source.name, "Parquet", [0]):
+        opened = open_parquet(stream)
+    metadata = opened.metadata
+    rows = range(metadata.num_rows * start // size, metadata.num_rows * end // size)
+    firsts = [0, *accumulate(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
+    groups = range(bisect_right(firsts, rows.start) - 1, bisect_left(firsts, rows.stop)) if rows else range(0)
+
+    def blocks() -> Iterator[Block]:
+        for group in (range(number, number + 1) for number in groups):
+            with file.opened(_downloads(source, opened, group, options) if file.is_remote else ()) as stream:
+                yield from _parquet_blocks(source, stream, metadata, group, firsts[group.start], options)
+
+    return rows, blocks()
+
+
+def _downloads(source: Source, opened: Any, groups: range, options: ReadOptions) -> list[Any]:
+    """Return a download for each range of the file that holds the wanted columns of these row groups."""
+    from tokcli.corpus.readers.columns import ColumnReader
+    from tokcli.storage.remote.input import RemoteFile
+
+    assert isinstance(source.file, RemoteFile)
+    paths, ranges = ColumnReader(source, opened.schema_arrow, options).paths, list[list[int]]()
+    for column in (column for group in groups for column in _columns_of(opened.metadata.row_group(group), paths)):
+        start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
+        end = start + column.total_compressed_size
+        # Small columns share a request. Large ones are read side by side, so each has a download of its own.
+        if ranges and 0 <= start - ranges[-1][1] <= _LARGEST_GAP and end - ranges[-1][0] <= _SHARED_REQUEST:
+            ranges[-1][1] = end
+        else:
+            ranges.append([start, end])
+    return [source.file.download(start, min(end, source.size or 0)) for start, end in ranges]
+
+
+def _columns_of(row_group: Any, paths: list[str]) -> list[Any]:
+    columns, prefixes = map(row_group.column, range(row_group.num_columns)), tuple(f"{path}." for path in paths)
+    return [column for column in columns if f"{column.path_in_schema}.".startswith(prefixes)]
 
 
 def columnar_blocks(source: Source, chunks: Iterator[bytes], kind: str, options: ReadOptions) -> Iterator[Block]:
@@ -109,9 +160,8 @@ def parquet_batches(stream: IO[bytes], file: Any, groups: Iterable[int], paths: 
 
 
 def _batch_rows(stream: IO[bytes], metadata: Any, group: int, paths: list[str], size: int) -> int:
-    row_group, prefixes = metadata.row_group(group), tuple(f"{path}." for path in paths)
-    columns = map(row_group.column, range(row_group.num_columns))
-    columns_read = [column for column in columns if f"{column.path_in_schema}.".startswith(prefixes)]
+    row_group = metadata.row_group(group)
+    columns_read = _columns_of(row_group, paths)
     stored = sum(column.total_uncompressed_size for column in columns_read)
     average = max(stored // max(row_group.num_rows, 1), 1)
     is_flat = all(

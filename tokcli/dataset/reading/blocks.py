@@ -1,24 +1,28 @@
 """Files of ids, as places that workers read. A row too long for one block comes in parts, each alone in its block."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.corpus.blocks import Place, RawBlock, Stream
 from tokcli.corpus.framing import LINE_END, blocks, no_boundary, with_line_feeds
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
-from tokcli.corpus.sources import Source, refuse_lfs_pointer
-from tokcli.dataset.formats import BINARY_FORMATS
+from tokcli.corpus.sources import Source, Span, refuse_lfs_pointer
+from tokcli.dataset.formats import BINARY_FORMATS, INDEXED_FORMATS
 from tokcli.dataset.headers import LLMC_HEADER_SIZE, MAX_HEADER_SIZE, Header, format_by_header, read_header
 from tokcli.dataset.reading.files import IdFile
-from tokcli.dataset.target import index_name
+from tokcli.dataset.target import file_names
 from tokcli.errors import InputError, UsageError
 from tokcli.kernels.blocks import pack
 from tokcli.storage.chunks import peek
 from tokcli.storage.compression import decompressed, without_compression
+from tokcli.storage.input import InputFile
 from tokcli.storage.text import BOM, as_utf8, drop_bom
+
+if TYPE_CHECKING:
+    from tokcli.dataset import datatrove, megatron
 
 _HEADER_STARTS = (b"\x93", b"\x88", b"\xa1")  # none of which starts UTF-8 text
 _ROWS_AT_A_TIME = 1 << 18
@@ -64,7 +68,9 @@ class IdReader:
 
                 read = parquet_records if self._keeps_records else parquet_ids
                 yield Stream(read(source, number, self._size), is_live=not source.is_repeatable)
-            elif source.file and source.is_repeatable and not source.has_compression_suffix:
+            elif source.file and (
+                source.span or (source.is_repeatable and not (source.has_compression_suffix or source.is_remote))
+            ):
                 yield from self._ranges(file, number, source.file.read(0, MAX_HEADER_SIZE))
             else:
                 yield Stream(self._stream(file, number), is_live=not source.is_repeatable)
@@ -72,7 +78,7 @@ class IdReader:
     def _ranges(self, file: IdFile, number: int, head: bytes) -> Iterable[Place]:
         source, file = file.source, _with_format(file, head)
         if file.format not in BINARY_FORMATS:
-            if plain_head(source, ReadOptions()) is None:
+            if not source.span and plain_head(source, ReadOptions()) is None:
                 return [Stream(self._stream(file, number))]
             blank, find_boundary = self._lines(file, number, len(BOM) * head.startswith(BOM))
             return PlainFile(source, blank, LINE_END, find_boundary, self._size).ranges()
@@ -84,7 +90,12 @@ class IdReader:
             raise _wrong_length(source, header, size)
         if source.checksum:
             source.checksum.add(0, head[: header.size])
-        extents = self._extents(ends, width) if ends else self._flat_extents(size // width, width, file.continues)
+        span = source.span or Span(header.size, header.size + size)
+        tokens = range(-(-(span.start - header.size) // width), -(-(span.end - header.size) // width))
+        if ends:
+            extents = self._extents(ends, width, tokens if source.span else None)
+        else:
+            extents = self._flat_extents(tokens, width, file.continues)
         blank_ids = IdBlock(source.name, number, file.format, header.dtype, offset=header.size)
         return (_read_range(source, blank_ids, width, extent) for extent in extents)
 
@@ -119,12 +130,10 @@ class IdReader:
         source = file.source
         if file.format == "bin":
             return Header(0, f"<u{self._width(file)}", 0), None
-        if file.format == "megatron":
-            from tokcli.dataset.megatron import Index
-
-            if not source.path:
-                raise UsageError("Megatron's ids cannot come from a pipe, since they need their .idx; name the file")
-            index = Index(index_name(without_compression(source.name)))
+        if file.format in INDEXED_FORMATS:
+            if not (source.file and source.path):
+                raise UsageError(f"{file.format} cannot come from a pipe, since it needs its index; name the file")
+            index = (_index_of if source.span else _index_of.__wrapped__)(source.file, file.format)
             return Header(0, index.dtype, index.tokens), index.document_ends()
         try:
             header = read_header(file.format, head)
@@ -132,14 +141,22 @@ class IdReader:
             raise InputError(f"{source.name}: {error}") from None
         return header, _even_ends(header.row_length, header.tokens) if header.row_length else None
 
-    def _flat_extents(self, tokens: int, width: int, continues: bool) -> Iterator[_Extent]:
+    def _flat_extents(self, tokens: range, width: int, continues: bool) -> Iterator[_Extent]:
         room = max(self._size // width, 1)
-        for start in range(0, max(tokens, 1), room):
-            yield _Extent(start, min(start + room, tokens), None, True, continues or start + room < tokens)
+        for start in tokens[::room] or [0]:
+            yield _Extent(start, min(start + room, tokens.stop), None, True, continues or start + room < tokens.stop)
 
-    def _extents(self, all_ends: Iterator[Any], width: int) -> Iterator[_Extent]:
+    def _extents(self, all_ends: Iterator[Any], width: int, within: range | None = None) -> Iterator[_Extent]:
+        """Take all rows, or those whose last token is `within` a range. An empty row goes with the one before it."""
         room, done = max(self._size // width, 1), 0
         for ends in all_ends:
+            if within is not None:
+                first = int(ends.searchsorted(within.start, "right")) if within.start else 0
+                done, ends = (
+                    int(ends[first - 1]) if first else done,
+                    ends[first : ends.searchsorted(within.stop, "right")],
+                )
+                ends = ends if within else ends[:0]
             while len(ends):
                 count = int(ends[:room].searchsorted(done + room, "right"))
                 stop = int(ends[max(count, 1) - 1])
@@ -149,6 +166,15 @@ class IdReader:
                     end = min(start + room, stop)
                     yield _Extent(start, end, pack([end - start]), start > done, end < stop)
                 done, ends = stop, ends[max(count, 1) :]
+
+
+@lru_cache(maxsize=4)
+def _index_of(file: InputFile, format_: str) -> "datatrove.Index | megatron.Index":
+    """Opening an index checks all of it, and batches come back to it for each part of the file."""
+    from tokcli.dataset import datatrove, megatron
+
+    path = file_names(without_compression(file.path or ""), format_)[1]
+    return megatron.Index(path) if format_ == "megatron" else datatrove.Index(path, file.size or 0)
 
 
 def _with_format(file: IdFile, head: bytes) -> IdFile:

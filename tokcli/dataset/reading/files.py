@@ -19,6 +19,7 @@ from tokcli.storage.background import Background
 from tokcli.storage.checksums import Checksum
 
 _INDEX_MAGIC = b"MMIDIDX"
+_BESIDE_DS = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
 class Listing(NamedTuple):
@@ -50,7 +51,8 @@ class IdFile(NamedTuple):
         """Have the file hashed as it is read, if a manifest lists it."""
         if not (self.listing and self.source.file):
             return self
-        checksum = Checksum(self.listing.shard.files[0].algorithm, self.source.file.read, background)
+        read_again = None if self.source.is_remote else self.source.file.read
+        checksum = Checksum(self.listing.shard.files[0].algorithm, read_again, background if read_again else None)
         return self._replace(source=self.source._replace(checksum=checksum))
 
     def checksum_problems(self) -> Iterator[str]:
@@ -68,9 +70,10 @@ def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFil
     listings, files = cache(_listings), []
     for number, path in enumerate(paths):
         for source in open_paths(_data_files(path), takes_binary=True):
-            if source.path and _is_index(source.path):
+            if source.path and (_is_index(source.path) or source.path.endswith(_BESIDE_DS)):
                 continue  # it was met in a directory, beside its ids
             name, places = os.path.basename(source.name), manifest_paths(source.path) if source.path else []
+            places = [] if source.is_remote and "?" in (source.path or "") else places  # It is signed for one file.
             for place in places:
                 refuse_unfinished(place, name)
             listing = next(filter(None, (listings(place).get(name) for place in places)), None)
@@ -98,6 +101,8 @@ def _data_files(path: str) -> list[str]:
         return [name for name, _ in shards_of({path: read_manifest(path)})]
     if storage.is_directory(path):
         return [name for name, _ in shards_of(manifests_in(path))] or [path]
+    if path.endswith(_BESIDE_DS):
+        return [path.rpartition(".")[0]]
     if _is_index(path):
         data = path.removesuffix(".idx") + ".bin"
         for place in manifest_paths(data):  # a swap that was cut short may have removed the ids already

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import Source, relative_names
+from tokcli.corpus.sources import COLUMNAR_SUFFIXES, Source, relative_names
 from tokcli.storage.checksums import Checksum, new_hash
 
 
@@ -19,20 +19,27 @@ class InputsRead(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, sources: Sequence[Source], names: Sequence[str] = (), *, are_pairs: bool = False) -> None:
+    def __init__(
+        self, sources: Sequence[Source], names: Sequence[str] = (), *, are_pairs: bool = False, is_partial: bool = False
+    ) -> None:
+        """A job that `is_partial` stops before the end of its input, which then has no checksums in the manifest."""
+        self.is_partial = is_partial
         self.originals, self._names, self._are_pairs = sources, names or relative_names(sources), are_pairs
         self._checksums = [Checksum("xxh3") for _ in sources]
         self.sources = [
-            source._replace(checksum=checksum) for source, checksum in zip(sources, self._checksums, strict=True)
+            source if _version(source) else source._replace(checksum=checksum)
+            for source, checksum in zip(sources, self._checksums, strict=True)
         ]
         half = len(sources) // 2
-        self._order = [at + side for at in range(half) for side in (0, half)] if are_pairs else range(len(sources))
+        order = [at + side for at in range(half) for side in (0, half)] if are_pairs else range(len(sources))
+        self._order = [at for at in order if self.sources[at].checksum]
         self._whole, self._hash_of_whole = 0, new_hash("xxh3")
 
     def outline(self) -> str:
-        """Return a checksum of the inputs' names and sizes."""
+        """Return a checksum of the inputs' names and sizes, and of the versions that stand for their content."""
         state = new_hash("xxh3")
         state.update(ascii([self._names, [source.size for source in self.originals]]).encode())
+        state.update("".join(map(_version, self.originals)).encode())
         return str(state.hexdigest())
 
     def read_so_far(self) -> InputsRead:
@@ -57,6 +64,12 @@ class Inputs:
         """Describe the inputs for the manifest. What has not been read yet is read now."""
         entries = []
         for name, source, checksum in zip(self._names, self.sources, self._checksums, strict=True):
+            if version := _version(source):
+                entries.append({"name": name, "bytes": source.size, "version": version})
+                continue
+            if self.is_partial:
+                entries.append({"name": name, "bytes": source.size})
+                continue
             if source.is_repeatable and checksum.size < (source.size or 0):
                 deque(source.chunks(BLOCK_SIZE), maxlen=0)
             size, digest = checksum.so_far()
@@ -66,6 +79,12 @@ class Inputs:
 
     def afresh(self) -> "Inputs":
         return Inputs(self.originals, self._names, are_pairs=self._are_pairs)
+
+
+def _version(source: Source) -> str:
+    """Only some columns of a Parquet file are downloaded, so the server's version stands for its checksum."""
+    is_parquet = COLUMNAR_SUFFIXES.get(source.suffix) == "parquet" and not source.has_compression_suffix
+    return source.file.version if is_parquet and source.file and source.size else ""
 
 
 def _digest(source: Source, size: int) -> str:

@@ -13,7 +13,7 @@ from tokcli.corpus.totals import Totals
 from tokcli.dataset.manifest import Shard
 from tokcli.dataset.writing.inputs import InputsRead
 from tokcli.storage import files
-from tokcli.storage.output import PendingFile, append, remove
+from tokcli.storage.output import append, pending_file, remove
 
 FORMAT, VERSION = "tokcli-journal", 2
 
@@ -56,15 +56,15 @@ class Journal:
                 if (first["format"], first["version"]) == (FORMAT, VERSION):
                     job = first["job"]
                     for line in map(json.loads, stream):
-                        if not (is_swapping := "is_swapping" in line):
-                            entries.append(_entry(line))
+                        is_swapping = "is_swapping" in line
+                        entries += [] if "earlier_files" in line else [_entry(line)]
         except (OSError, StopIteration, ValueError, LookupError, TypeError):
             pass
         return Notes(job, tuple(entries), is_swapping)
 
     def start(self, job: Any, earlier_files: Iterable[str], entries: Iterable[JournalEntry]) -> None:
         first = {"format": FORMAT, "version": VERSION, "job": job, "earlier_files": sorted(earlier_files)}
-        file = PendingFile(self.path, self._tag, syncs=self._syncs)
+        file = pending_file(self.path, self._tag, syncs=self._syncs)
         try:
             file.write_at(0, b"".join(map(_line, (first, *map(_entry_json, entries)))))
             file.publish()
@@ -73,6 +73,10 @@ class Journal:
 
     def add(self, entry: JournalEntry) -> None:
         append(self.path, _line(_entry_json(entry)), syncs=self._syncs)
+
+    def claim(self, name: str) -> None:
+        """Note a file that will take its name before it is noted as finished."""
+        append(self.path, _line({"earlier_files": [name]}), syncs=self._syncs)
 
     def note_swap(self, names: Iterable[str]) -> None:
         append(self.path, _line({"is_swapping": True, "earlier_files": list(names)}), syncs=self._syncs)

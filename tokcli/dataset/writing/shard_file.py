@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from tokcli.dataset.formats import FLAT_FORMATS
 from tokcli.dataset.headers import check_capacity, header
 from tokcli.dataset.manifest import Shard, StoredFile
-from tokcli.dataset.target import Target, index_name
+from tokcli.dataset.target import Target, file_names
 from tokcli.dataset.writing.containers import in_container
 from tokcli.storage import files
 from tokcli.storage.background import Background, Pending
@@ -33,12 +34,16 @@ class ShardFile:
             self._writer.write(self._header)
         else:
             self._writer = in_container(self._writer, target.format, target.width, target.columns, background)
-        self._index = None
+        self._others = list(map(new_file, file_names(name, target.format)[1:]))
+        self._index: Any = None
         if target.format == "megatron":
-            from tokcli.dataset.megatron import IndexWriter
+            from tokcli.dataset import megatron
 
-            self._index_file = new_file(index_name(name))
-            self._index = IndexWriter(self._index_file.name, target.width)
+            self._index = megatron.IndexWriter(self._others[0].name, target.width)
+        elif target.format == "ds":
+            from tokcli.dataset import datatrove
+
+            self._index = datatrove.IndexWriter(FileWriter(self._others[0], Background()).write)
 
     def write(self, data: Bytes, tokens: int) -> None:
         self.tokens += tokens
@@ -59,11 +64,14 @@ class ShardFile:
         self._bytes.wait()
         if self._header:
             self._file.write_at(0, header(self._target.format, self.tokens, self._target.width))
-        stored = [self._stored(self._file, self._checksum)]
-        if self._index:
-            self._index.write(FileWriter(self._index_file, Background()).write)
+        if self._target.format == "megatron":
+            self._index.write(FileWriter(self._others[0], Background()).write)
             self._index.close()
-            stored.append(self._stored(self._index_file, None))
+        elif self._target.format == "ds":
+            from tokcli.dataset.datatrove import metadata
+
+            self._others[1].write_at(0, metadata(self._target.tokenizer_name or "", self._target.width, self.tokens))
+        stored = [self._stored(self._file, self._checksum), *(self._stored(file, None) for file in self._others)]
         documents = None if self._target.format in FLAT_FORMATS else self._documents
         return Shard(self._split, self.tokens, documents, tuple(stored))
 

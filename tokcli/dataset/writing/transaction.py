@@ -10,7 +10,7 @@ Where there is no finished dataset to keep, each shard takes its name as soon as
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tokcli.corpus.own_files import is_manifest
@@ -21,8 +21,12 @@ from tokcli.dataset.writing.journal import Journal, JournalEntry
 from tokcli.dataset.writing.ownership import Ownership
 from tokcli.errors import InputError, plural, stop_if_strict, warn
 from tokcli.storage import files, output
+from tokcli.storage.background import in_advance
 from tokcli.storage.locks import locked
-from tokcli.storage.output import PendingFile
+from tokcli.storage.output import PendingFile, pending_file
+from tokcli.storage.urls import is_url
+
+_REQUESTS_AT_ONCE = 16
 
 
 @contextlib.contextmanager
@@ -32,8 +36,8 @@ def transaction(
     """Lock the target, and refuse it if anything there would be lost. With `waits`, wait for another writer."""
     if target.directory and (target.has_numbers or target.val_fraction or target.is_directory):
         output.make_directories(target.directory)
-    with locked(target.lock_path, target.path, waits=waits):
-        opened = Transaction(target)
+    with locked(target.lock_path, target.path, waits=waits) as require_lock:
+        opened = Transaction(target, require_lock)
         opened.ownership.check(sources, slice_)
         try:
             yield opened
@@ -42,8 +46,8 @@ def transaction(
 
 
 class Transaction:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, require_lock: Callable[[], None]) -> None:
+        self._target, self._require_lock = target, require_lock
         self._tag = f"{zlib.crc32(os.fsencode(os.path.basename(target.manifest_path))):08x}-dataset"
         self._journal = Journal(target.manifest_path, self._tag, syncs=target.syncs)
         self._unnoted: dict[str, PendingFile] = {}  # these are of no use to a later run
@@ -68,23 +72,31 @@ class Transaction:
 
     def new_file(self, name: str) -> PendingFile:
         self.ownership.require_free(name)
-        file = self._unnoted[name] = PendingFile(self._target.beside(name), self._tag, syncs=self._target.syncs)
+        path = self._target.beside(name)
+        file = self._unnoted[name] = pending_file(path, self._tag, syncs=self._target.syncs)
+        if is_url(path) and not self._has_manifest and not files.exists(path):
+            # A rename in a bucket is a copy. With nothing to keep, the file is uploaded under its own name.
+            self._start_journal()
+            self._journal.claim(name)
+            file.destination = path
         return file
 
-    def take_in(self, path: str, name: str) -> None:
-        """Make a finished file from elsewhere one of the new dataset's."""
-        self.ownership.require_free(name)
-        output.move(path, self._hidden(name))
+    def take_in(self, paths: dict[str, str]) -> None:
+        """Make finished files from elsewhere the new dataset's. `paths` has each one's path by its new name."""
+        self._for_each(self.ownership.require_free, paths)
+        self._for_each(lambda name: output.move(paths[name], self._hidden(name)), paths)
 
     def keep_if_same(self, shard: Shard) -> None:
         """Leave untouched the files that have come out as they were."""
         for file in shard.files:
-            if file.is_at(self._target.beside(file.name)):
+            path = self._target.beside(file.name)
+            if self._unnoted[file.name].destination != path and file.is_at(path):
                 self._unnoted.pop(file.name).discard()
 
     def add(self, entry: JournalEntry) -> None:
         """Note a finished shard before it takes its name, so that none is ever there without a note of it."""
         stop_if_strict()
+        self._require_lock()
         self._start_journal()
         self._journal.add(entry)
         for file in entry.shard.files:
@@ -99,8 +111,9 @@ class Transaction:
             count, first = plural(len(left), "file"), target.beside(left[0])
             warn(f"kept {count} of an earlier run, such as {first}; remove what is outdated")
         stop_if_strict()
+        self._require_lock()
         name = os.path.basename(target.manifest_path)
-        file = self._unnoted[name] = PendingFile(target.manifest_path, self._tag, syncs=target.syncs)
+        file = self._unnoted[name] = pending_file(target.manifest_path, self._tag, syncs=target.syncs)
         file.write_at(0, manifest.to_bytes())
         file.close()
         if self._has_begun:
@@ -134,10 +147,8 @@ class Transaction:
         if files.exists(self._target.manifest_path):
             output.remove(self._target.manifest_path)
             self._sync()
-        for file in manifest.files:
-            self._publish(file.name)
-        for name in self._outdated(manifest):
-            output.remove(self._target.beside(name))
+        self._for_each(self._publish, [file.name for file in manifest.files])
+        self._for_each(output.remove, map(self._target.beside, self._outdated(manifest)))
         self._sync()
         self._publish(os.path.basename(self._target.manifest_path))
         self._sync()
@@ -155,6 +166,10 @@ class Transaction:
     def _publish(self, name: str) -> None:
         if files.exists(self._hidden(name)):
             output.move(self._hidden(name), self._target.beside(name))
+
+    def _for_each(self, step: Callable[[str], None], names: Iterable[str]) -> None:
+        """In a bucket, several requests are made at once."""
+        list(in_advance(step, names, _REQUESTS_AT_ONCE) if is_url(self._target.path) else map(step, names))
 
     def _hidden(self, name: str) -> str:
         return output.partial_path(self._target.beside(name), self._tag)

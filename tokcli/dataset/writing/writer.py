@@ -44,7 +44,7 @@ class DatasetWriter:
         self, opened: Transaction, target: Target, inputs: Inputs, tokenizer: dict[str, Any], settings: dict[str, Any]
     ) -> None:
         """`settings` are all that the bytes depend on, besides the tokenizer, the inputs and the target."""
-        self._transaction, self._target, self.inputs, self._tokenizer = opened, target, inputs, tokenizer
+        self._transaction, self.target, self.inputs, self._tokenizer = opened, target, inputs, tokenizer
         self._settings = as_json(target.described() | settings)
         self._full: deque[_FullShard] = deque()
         self._shards: list[Shard] = []
@@ -58,19 +58,23 @@ class DatasetWriter:
         earlier = self._transaction.earlier
         if (
             earlier
+            and not self.inputs.is_partial
             and (earlier.tokenizer, earlier.settings) == (self._tokenizer, self._settings)
             and earlier.inputs == self.inputs.afresh().entries()
-            and all(file.is_at(self._target.beside(file.name)) for file in earlier.files)
+            and all(file.is_at(self.target.beside(file.name)) for file in earlier.files)
         ):
             self._transaction.clean_up()
             return earlier
         return None
 
+    def job(self, block_size: int) -> Any:
+        """Return what notes are good for. They know blocks by their numbers, which only one build is sure to repeat."""
+        build = [tokcli.__version__, sys.version, block_size]
+        return as_json([build, self._tokenizer, self._settings, self.inputs.outline()])
+
     def begin(self, background: Background, block_size: int, *, resumes: bool, first_row: int = 0) -> SplitRouter:
         """Start writing. The result says which documents finished shards hold already."""
-        # Blocks are known by their numbers, which only the same build is sure to repeat.
-        build = [tokcli.__version__, sys.version, block_size]
-        job = as_json([build, self._tokenizer, self._settings, self.inputs.outline()])
+        job = self.job(block_size)
         notes, self._resumes = self._transaction.notes, resumes
         kept = self._finished(notes.entries) if resumes and notes.job == job else []
         self._transaction.begin(job, kept)
@@ -78,8 +82,8 @@ class DatasetWriter:
             self._shards.append(entry.shard)
             self.totals.add(entry.totals)
             self.kept_shards, self._blocks_counted = self.kept_shards + 1, entry.blocks_counted
-        self._splits = {name: self._split(name, kept, background) for name in self._target.splits}
-        self._router = SplitRouter(self._target, self._splits, first_row)
+        self._splits = {name: self._split(name, kept, background) for name in self.target.splits}
+        self._router = SplitRouter(self.target, self._splits, first_row)
         return self._router
 
     def put(self, block: EncodedBlock) -> None:
@@ -97,7 +101,7 @@ class DatasetWriter:
             self._note_next_shard()
         self.totals.add(self._uncounted)
         shards = [*self._shards, *map(self._completed, last)]
-        shards.sort(key=lambda shard: self._target.splits.index(shard.split))
+        shards.sort(key=lambda shard: self.target.splits.index(shard.split))
         documents = {name: split.documents for name, split in self._splits.items()}
         return Manifest(self._tokenizer, self._settings, inputs, documents, shards)
 
@@ -108,9 +112,9 @@ class DatasetWriter:
 
     def _split(self, name: str, kept: list[JournalEntry], background: Background) -> SplitWriter:
         new_shard: Callable[[int], ShardFile]
-        new_shard = partial(ShardFile, self._target, name, new_file=self._transaction.new_file, background=background)
+        new_shard = partial(ShardFile, self.target, name, new_file=self._transaction.new_file, background=background)
         ends = [entry.end for entry in kept if entry.shard.split == name]
-        return SplitWriter(self._target, new_shard, self._on_full, len(ends), ends[-1] if ends else Mark())
+        return SplitWriter(self.target, new_shard, self._on_full, len(ends), ends[-1] if ends else Mark())
 
     def _on_full(self, file: ShardFile, end: Mark) -> None:
         totals, self._uncounted = self._uncounted, Totals()

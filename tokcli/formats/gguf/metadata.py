@@ -16,6 +16,7 @@ _TYPES = {bool: 7, int: 4, str: _STRING}
 _ITEM_TYPES = {int: 5, float: 6, str: _STRING}
 _SIZE = struct.Struct("<Q")
 _ALIGNMENT = 32
+_MOST_METADATA = 64 << 20  # The weights follow it, and are not downloaded.
 
 
 class Metadata(NamedTuple):
@@ -25,7 +26,7 @@ class Metadata(NamedTuple):
 
 def read_metadata(path: str) -> Metadata:
     try:
-        with files.mapped(path) as data:
+        with files.mapped(path, _MOST_METADATA) as data:
             return _Reader(data).metadata()
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; name a GGUF file on disk") from None

@@ -13,6 +13,7 @@ from tokcli.corpus.totals import Totals
 from tokcli.dataset.encoded import EncodedBlock
 from tokcli.dataset.formats import (
     FLAT_FORMATS,
+    INDEXED_FORMATS,
     PREFERENCE_IDS,
     RECORD_FORMATS,
     SUFFIXES,
@@ -39,7 +40,7 @@ from tokcli.storage.compression import compression_of
 if TYPE_CHECKING:
     from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
 
-_APPLICABLE = ("source", "dest", "allow_lossy", "jobs", "strict", "summary")
+_APPLICABLE = ("source", "dest", "allow_lossy", "jobs", "strict", "summary", "config")
 _OF_THE_PARTS = ("slice", "slices", "format", "dtype", "shard_tokens", "compression", "checksum")
 
 
@@ -144,10 +145,11 @@ def _target(dest: str, manifest: Manifest) -> Target:
     format_ = old if asked == "ids" or SUFFIXES[asked] == SUFFIXES[old] else asked
     if format_ != old and not ({old, format_} <= set(FLAT_FORMATS) or {old, format_} <= set(RECORD_FORMATS)):
         raise UsageError(f"a dataset in the format {old} cannot be joined as {format_}; name it {SUFFIXES[old]}")
-    if format_ == "megatron" and compression_of(dest):
-        raise UsageError("Megatron maps its files, so they cannot be compressed; give DEST no such suffix")
+    if format_ in INDEXED_FORMATS and compression_of(dest):
+        raise UsageError(f"trainers map the files of {format_}, so they cannot be compressed; give DEST no such suffix")
     warn_of_suffix(dest, format_)
     columns = column_names(settings)
     width = {None: 0, "uint16": 2}.get(settings["dtype"], 4)
     layout = settings.get("val_fraction"), settings.get("seed", 0)
-    return Target(dest, format_, width, None, *layout, columns, settings.get("checksum", "sha256"))
+    checksum, name = settings.get("checksum", "sha256"), settings.get("tokenizer_name")
+    return Target(dest, format_, width, None, *layout, columns, checksum, tokenizer_name=name)

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from tokcli.corpus.blocks import blocks_in
-from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
@@ -15,10 +14,11 @@ from tokcli.errors import TokenizerError, UsageError, require_choice, warn
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
 from tokcli.formats.targets import FORMATS, Destination
+from tokcli.jobs.inputs import open_inputs, refuse_portions
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
     CorpusSettings,
-    Paths,
+    Inputs,
     Texts,
     TokenizerName,
     listed,
@@ -41,7 +41,7 @@ class ConvertSettings(CorpusSettings):
     dest: StrPath
     _: KW_ONLY
     to: str | None = None
-    verify: Paths = ()
+    verify: Inputs = ()
     allow_lossy: bool = False
     add_token: Texts = ()
     special: Texts = ()
@@ -88,12 +88,13 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     if not corpus:
         settings.refuse_input_options("--verify")
     options = settings.read_options()
-    sources = open_sources(corpus, listed(settings.glob), options) if corpus else []
+    refuse_portions(settings.verify, "convert")
+    sources = open_inputs(settings, settings.verify, ConvertSettings.read_options)
     source = _edits(settings, destination).apply(settings.load(settings.source))
     read = Totals()
     proof = prove(source, destination, _documents(sources, options, read, progress))
     contents = {destination.path(name): content for name, content in proof.export.files.items()}
-    protect_inputs(contents, sources, [*_source_files(name), settings.vocab, settings.chat_template])
+    protect_inputs(contents, sources, [*_source_files(name), settings.vocab, settings.chat_template, settings.config])
     if proof.problems and not settings.allow_lossy:
         problems = "; ".join(proof.problems)
         raise TokenizerError(f"nothing written, since {problems}. Choose another format, or add --allow-lossy")

@@ -5,10 +5,10 @@ Ray or by a later command. At the end the driver takes all shards into one datas
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.framing import no_boundary
@@ -17,7 +17,7 @@ from tokcli.corpus.sources import Source, relative_names
 from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import FLAT_FORMATS
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile
-from tokcli.dataset.target import Target, index_name
+from tokcli.dataset.target import Target, file_names
 from tokcli.dataset.writing.inputs import Inputs
 from tokcli.dataset.writing.transaction import Transaction, transaction
 from tokcli.dataset.writing.writer import DatasetWriter, as_json
@@ -44,13 +44,13 @@ class EncodedSlice(NamedTuple):
     first: tuple[int, int] = (0, 0)  # the numbers of its first document and its first row
 
 
-class _Written(NamedTuple):
+class Written(NamedTuple):
     totals: Totals
     manifest: Manifest
     kept_shards: int
 
 
-class _SliceTask(Task[Any]):
+class SliceTask(Task[Any]):
     """Runs one of its own methods on each slice. Tasks are built again on workers, which `settings` checks."""
 
     def __init__(self, step: str, encoder: CorpusEncoder, settings: dict[str, Any], target: Target | None) -> None:
@@ -76,20 +76,20 @@ class _SliceTask(Task[Any]):
         totals.losses.fix_places()
         return totals
 
-    def write_shards(self, slice_: EncodedSlice) -> _Written:
+    def write_shards(self, slice_: EncodedSlice) -> Written:
         assert self._target
         require_visible([], self._target.slices_directory)
-        target, inputs = _slice_target(self._target, slice_.number), self._inputs(slice_)
+        target, inputs = slice_target(self._target, slice_.number), self._inputs(slice_)
         tokenizer = fingerprint(self._encoder.task.columns.pipeline)
         # A task of a run that was killed may still be at work here for a moment.
         with transaction(target, inputs.originals, waits=True) as opened:
             writer = DatasetWriter(opened, target, inputs, tokenizer, self._settings | {"first": slice_.first})
             if (current := writer.find_current()) and current.slice_totals:
-                return _Written(Totals.from_json(current.slice_totals), current, len(current.shards))
+                return Written(Totals.from_json(current.slice_totals), current, len(current.shards))
             manifest = self._encoder.write_shards(writer, resumes=True, first=slice_.first)
             writer.totals.losses.fix_places()
             opened.commit(manifest._replace(slice_totals=writer.totals.to_json()))
-        return _Written(writer.totals, manifest, writer.kept_shards)
+        return Written(writer.totals, manifest, writer.kept_shards)
 
     def describe_inputs(self, slice_: EncodedSlice) -> list[dict[str, Any]]:
         return self._inputs(slice_).entries()
@@ -105,14 +105,16 @@ class _SliceTask(Task[Any]):
             return Inputs(list(map(reopened, (*slice_.shares, *slice_.partners))), slice_.names, are_pairs=True)
         # Only where documents run on from one shard into the next can a slice end inside one.
         is_flat = not self._target or self._target.format in FLAT_FORMATS
-        may_part = is_flat and not (encoder.has_linked_parts or encoder.task.columns.dropout)
+        may_part = is_flat and not (encoder.has_linked_parts or encoder.task.columns.dropout or encoder.mixture)
         finder = encoder.boundary_finder() if may_part else no_boundary
         found = [documents_of(share, encoder.options, finder) for share in slice_.shares]
         names = [name for name, source in zip(slice_.names, found, strict=True) if source]
         return Inputs(list(filter(None, found)), names)
 
 
-class _Driver:
+class Driver:
+    task_kind: ClassVar[type[SliceTask]] = SliceTask
+
     def __init__(
         self,
         executor: "RayExecutor",
@@ -130,21 +132,25 @@ class _Driver:
         """Dropout and the held-out split go by a document's number, so for those the input is read twice."""
         slices = self.slices
         if self._encoder.task.columns.dropout or (self._target and self._target.val_fraction):
-            counted = self._map("numbering", "count_documents", slices)
+            counted = self.map("numbering", "count_documents", slices)
             firsts = zip(*(accumulate(column, initial=0) for column in zip(*counted, strict=True)), strict=True)
             slices = [slice_._replace(first=first) for slice_, first in zip(slices, firsts, strict=False)]
-        return self._map("encoding", step, slices)
+        return self.map("encoding", step, slices)
+
+    def write(self) -> list[Written]:
+        return self.encode("write_shards")
 
     def has_same_files(self, manifest: Manifest) -> bool:
-        inputs = [entry for found in self._map("checking", "describe_inputs", self.slices) for entry in found]
+        inputs = [entry for found in self.map("checking", "describe_inputs", self.slices) for entry in found]
         return inputs == manifest.inputs and all(list(self._executor.map(self._task("is_intact"), [manifest.files])))
 
-    def _task(self, step: str) -> _SliceTask:
-        return _SliceTask(step, self._encoder, self.settings, self._target)
+    def _task(self, step: str) -> SliceTask:
+        return self.task_kind(step, self._encoder, self.settings, self._target)
 
-    def _map(self, stage: str, step: str, slices: list[EncodedSlice]) -> list[Any]:
-        done, results = list(accumulate(bytes_of(slice_.shares) for slice_ in slices)), []
-        for size, result in zip(done, self._executor.map(self._task(step), [slices]), strict=True):
+    def map(self, stage: str, step: str, blocks: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
+        """Run a step on each block. Unless the blocks are slices, their `sizes` measure the progress."""
+        done, results = list(accumulate(sizes or (bytes_of(slice_.shares) for slice_ in blocks))), []
+        for size, result in zip(done, self._executor.map(self._task(step), [blocks]), strict=True):
             results.append(result)
             self._progress(stage, size, done[-1])
         return results
@@ -154,7 +160,7 @@ def count_on_cluster(address: str, encoder: CorpusEncoder, sources: Sequence[Sou
     from tokcli.execution.ray_cluster import connected
 
     with connected(address, encoder.workers) as executor:
-        return _summed(_Driver(executor, encoder, sources, None, progress).encode("count_tokens"))
+        return summed(Driver(executor, encoder, sources, None, progress).encode("count_tokens"))
 
 
 def write_on_cluster(
@@ -169,6 +175,11 @@ def write_on_cluster(
 ) -> EncodeSummary:
     from tokcli.execution.ray_cluster import connected
 
+    driver_kind = Driver
+    if encoder.mixture:
+        from tokcli.jobs.encode.cluster_mixing import MixingDriver
+
+        driver_kind = MixingDriver
     final, tokenizer = replace(target, is_numbered=True), fingerprint(encoder.task.columns.pipeline)
     with transaction(final, sources) as opened:
         if not resumes:
@@ -176,20 +187,20 @@ def write_on_cluster(
         try:
             with connected(address, encoder.workers) as executor:
                 make_directories(final.slices_directory)
-                driver, earlier = _Driver(executor, encoder, sources, target, progress), opened.earlier
+                driver, earlier = driver_kind(executor, encoder, sources, target, progress), opened.earlier
                 settings = as_json(target.described()) | driver.settings | {"slices": len(driver.slices)}
                 is_same_job = resumes and earlier and (earlier.tokenizer, earlier.settings) == (tokenizer, settings)
                 if is_same_job and earlier and driver.has_same_files(earlier):
                     opened.clean_up()
                     return reporter.up_to_date(final, earlier)
-                results: list[_Written] = driver.encode("write_shards")
+                results = driver.write()
         finally:
             remove_directory(final.slices_directory, only_if_empty=True)
         parts = [written.manifest for written in results]
         documents = {split: sum(part.documents[split] for part in parts) for split in final.splits}
         inputs = [entry for part in parts for entry in part.inputs]
         manifest = Manifest(tokenizer, settings, inputs, documents, _take_shards(opened, final, parts))
-        totals = _summed([written.totals for written in results])
+        totals = summed([written.totals for written in results])
         return reporter.commit(opened, final, manifest, totals, sum(written.kept_shards for written in results))
 
 
@@ -206,7 +217,7 @@ def _slices(sources: Sequence[Source], has_two_files: bool) -> list[EncodedSlice
     return slices
 
 
-def _summed(results: list[Totals]) -> Totals:
+def summed(results: Iterable[Totals]) -> Totals:
     totals = Totals()
     for result in results:
         totals.add(result)
@@ -216,20 +227,20 @@ def _summed(results: list[Totals]) -> Totals:
 def _take_shards(opened: Transaction, target: Target, parts: list[Manifest]) -> list[Shard]:
     """Number the slices' shards in one sequence, and hand their files to the transaction."""
     opened.begin(None)
-    shards = []
+    shards, paths = [], dict[str, str]()
     for split in target.splits:
         found = [(at, shard) for at, part in enumerate(parts) for shard in part.shards if shard.split == split]
         kept = [(at, shard) for at, shard in found if shard.tokens or shard.documents] or found[:1]
         for number, (at, shard) in enumerate(kept):
             name = target.shard_name(split, number)
-            renamed = list(zip(shard.files, (name, index_name(name)), strict=False))
-            for file, new in renamed:
-                opened.take_in(_slice_target(target, at).beside(file.name), new)
+            renamed = list(zip(shard.files, file_names(name, target.format), strict=True))
+            paths |= {new: slice_target(target, at).beside(file.name) for file, new in renamed}
             shards.append(shard._replace(files=tuple(file._replace(name=new) for file, new in renamed)))
+    opened.take_in(paths)
     return shards
 
 
-def _slice_target(target: Target, number: int) -> Target:
+def slice_target(target: Target, number: int) -> Target:
     directory = os.path.join(target.slices_directory, f"{number:06}", "")
     # A directory cannot say that its shards are compressed, so then they keep the output's own name.
     name = os.path.basename(target.path) if "compression" in target.described() else ""

@@ -1,8 +1,9 @@
 """The road from sources to encoded blocks, and on to a sink. A local run takes it once, and Ray once for each slice."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, groupby, islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.corpus.blocks import Block, ParsedBlock, Place, Stream, blocks_in, numbered
@@ -15,6 +16,7 @@ from tokcli.dataset.encoded import EncodedBlock
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.kernels.blocks import Documents, unpack
+from tokcli.mixing.mixture import Mixture
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
 from tokcli.tasks.columns import mixed_layouts
@@ -33,6 +35,8 @@ class CorpusEncoder(NamedTuple):
     texts: list[bytes]  # in place of files
     has_two_files: bool  # for each pair; the targets are then the second half of the sources
     workers: int
+    mixture: Mixture | None = None
+    own_options: Sequence[dict[str, Any]] = ()  # of the sources that have any, as the manifest describes them
 
     def described(self) -> dict[str, Any]:
         """Return all that the output depends on, besides the tokenizer, the files and their layout."""
@@ -52,6 +56,8 @@ class CorpusEncoder(NamedTuple):
             **columns.described_kind(),
             **({"two_files": self.has_two_files} if columns.documents_each == 2 else {}),
             **({"pack": self.task.pack} if self.task.pack else {}),
+            **({"reading_by_source": self.own_options} if self.own_options else {}),
+            **(self.mixture.described() if self.mixture else {}),
         }
 
     def boundary_finder(self) -> FindBoundary:
@@ -73,38 +79,59 @@ class CorpusEncoder(NamedTuple):
             return pair_places(sources, self.options)
         if self.texts:
             return given_texts(self.texts, self.options.errors)
-        return Reader(self.options, self.boundary_finder()).places(sources)
+        reader = Reader(self.options, self.boundary_finder())
+        if self.mixture:  # Small files share a block only if they are of one source.
+            return (place for _, run in groupby(sources, attrgetter("input")) for place in reader.places(list(run)))
+        return reader.places(sources)
 
-    def run(
+    def encoded(
         self,
         sources: Sequence[Source],
-        put: Callable[[EncodedBlock], None],
         progress: Progress = no_progress,
         first_number: int = 0,
         router: "SplitRouter | None" = None,
-    ) -> None:
-        """Give each block to `put`, in order. `first_number` is that of the first document, which seeds dropout."""
+        skipped: int = 0,
+    ) -> Generator[EncodedBlock, None, None]:
+        """Yield each block in input order, but for the first `skipped`.
+
+        `first_number` is that of the first document, which seeds dropout. A `router` knows what need not be encoded.
+        """
         columns, places, total = self.task.columns, self.places(sources), total_size(sources)
         may_skim = columns.keeps_documents and not (self.has_linked_parts or self.task.pack)
         if router and router.blocks_to_skim and may_skim:
             places = _skimmed(iter(places), router)
         if columns.dropout:
             is_live = not all(source.is_repeatable for source in sources)
-            places = [Stream(numbered(blocks_in(places), first_number), is_live=is_live)]
+            places = [Stream(islice(numbered(blocks_in(places), first_number), skipped, None), is_live=is_live)]
+        elif skipped:
+            places = _after(iter(places), skipped)
         is_serial = columns.dropout and self.boundary_finder() is not no_boundary
         executor, meter = LocalExecutor(1 if is_serial else self.workers, total), Meter(progress, "encoding", total)
         with closing(executor.map(self.task, places)) as results:
-            blocks = _of_one_layout(join_encoded(results, self.task))
-            if self.task.pack:
-                from tokcli.tasks.packed_rows import packed
-
-                blocks = packed(blocks, self.task.pack, self.options.keep, router.held_out if router else lambda _: [])
-            for block in blocks:
-                block.totals.rows = block.size - block.continues
-                put(block)
+            for block in _of_one_layout(join_encoded(results, self.task)):
+                yield block
                 columns.located.update(block.totals.losses.first)
                 meter.advance(block.totals.bytes_read)
         columns.located.clear()
+
+    def deliver(
+        self,
+        blocks: Generator[EncodedBlock, None, None],
+        put: Callable[[EncodedBlock], None],
+        router: "SplitRouter | None" = None,
+    ) -> None:
+        """Pack the rows if that is asked for, and give each block to `put`."""
+        with closing(blocks):
+            finished: Iterable[EncodedBlock] = blocks
+            if self.task.pack:
+                from tokcli.tasks.packed_rows import packed
+
+                finished = packed(
+                    blocks, self.task.pack, self.options.keep, router.held_out if router else lambda _: []
+                )
+            for block in finished:
+                block.totals.rows = block.size - block.continues
+                put(block)
 
     def stream(
         self,
@@ -112,14 +139,21 @@ class CorpusEncoder(NamedTuple):
         write: Callable[[bytes], object],
         progress: Progress = no_progress,
         first_number: int = 0,
+        directory: str | None = None,
     ) -> Totals:
+        """A mixture's temporary files go to the `directory`, or else to the system's."""
         totals = Totals()
 
         def put(block: EncodedBlock) -> None:
             write(block.data)
             totals.add(block.totals)
 
-        self.run(sources, put, progress, first_number)
+        if self.mixture:
+            from tokcli.jobs.encode.mixing import mixed_blocks
+
+            self.deliver(mixed_blocks(self, sources, progress, directory), put)
+        else:
+            self.deliver(self.encoded(sources, progress, first_number), put)
         return totals
 
     def write_shards(
@@ -133,8 +167,31 @@ class CorpusEncoder(NamedTuple):
         """`first` has the numbers of the first document and of the first row."""
         with Background(self.workers) as background:
             router = writer.begin(background, self.options.block_size, resumes=resumes, first_row=first[1])
-            self.run(writer.inputs.sources, writer.put, progress, first[0], router)
+            if self.mixture:
+                from tokcli.jobs.encode.mixing import mixed_blocks
+
+                directory, resumed = writer.target.directory, writer if resumes else None
+                blocks = mixed_blocks(self, writer.inputs.sources, progress, directory, resumed)
+            else:
+                blocks = self.encoded(writer.inputs.sources, progress, first[0], router)
+            self.deliver(blocks, writer.put, router)
             return writer.finish()
+
+
+def _after(places: Iterator[Place], count: int) -> Iterator[Place]:
+    """Leave out so many blocks. They are read, for the inputs' checksums, and not parsed."""
+
+    def rest_of_place() -> Iterator[Block]:
+        seen = 0
+        for place in places:
+            for block in place:
+                if (seen := seen + 1) > count:
+                    yield block
+            if seen >= count:
+                return
+
+    yield Stream(rest_of_place(), is_live=True)  # The places after it are not opened until it has ended.
+    yield from places
 
 
 def _of_one_layout(blocks: Iterable[EncodedBlock]) -> Iterator[EncodedBlock]:

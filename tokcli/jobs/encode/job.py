@@ -1,11 +1,13 @@
 """The encode job: from its settings to its summary."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
-from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.corpus.totals import Totals
@@ -16,11 +18,21 @@ from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
 from tokcli.jobs.encode.task import column_task
+from tokcli.jobs.inputs import open_inputs, portions_of
 from tokcli.jobs.running import plain_output, protect_inputs, run_job
-from tokcli.jobs.settings import argument_bytes, check_division, listed, paths_in, tokenizer_files, tokenizer_name
+from tokcli.jobs.settings import (
+    DEFAULT_TOKENIZER,
+    argument_bytes,
+    check_division,
+    listed,
+    paths_in,
+    tokenizer_files,
+    tokenizer_name,
+)
+from tokcli.mixing.mixture import MOST_SOURCES, Mixture
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
-from tokcli.storage.output import require_file_name
+from tokcli.storage.urls import shown
 from tokcli.tasks.formatting import FormattingTask
 
 if TYPE_CHECKING:
@@ -37,8 +49,12 @@ def encode(settings: EncodeSettings, progress: Progress = no_progress) -> Encode
 def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     format_ = settings.checked_format()
     options = _read_options(settings, format_)
-    sources, slice_ = _sources(settings, options), None
+    sources, slice_, mixture = _sources(settings, format_), None, None
     names = [source.name for source in sources] if settings.per_file else paths_in(settings.inputs) or ["<text>"]
+    if settings.is_mixed:
+        sources, mixture = _mixture(settings, sources)
+        names = [portion.name for portion in mixture.portions]
+    own_options = _own_options(sources)
     if settings.slice is not None:
         from tokcli.corpus.slices import Slice, slice_of
 
@@ -54,14 +70,14 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     width = width_for(settings.dtype, columns.pipeline.vocab_size, format_) if format_ in BINARY_FORMATS else 0
     if settings.dtype and not width:
         raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
-    task = FormattingTask(
-        columns, None if settings.count else format_, width, options.keep, settings.pack and int(settings.pack)
-    )
+    written = None if settings.count else format_, width, options.keep, settings.pack and int(settings.pack)
+    task = FormattingTask(columns, *written, measures_text=bool(mixture and mixture.has_quotas))
     # A block of blank lines must not pad to more ids than memory holds.
     size = min(task.block_size, max(_PADDED_IDS // (settings.row_limit or 1), 1)) if settings.pad else task.block_size
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
-    encoder = CorpusEncoder(task, options.in_blocks_of(size), _texts(settings), bool(settings.target), workers)
-    reporter = Reporter(settings, format_, width, columns.template, names)
+    reading = options.in_blocks_of(size), _texts(settings), bool(settings.target)
+    encoder = CorpusEncoder(task, *reading, workers, mixture, own_options)
+    reporter = Reporter(settings, format_, width, columns.template, names, mixture)
     if not settings.has_manifest(format_):
         return _write_stream(settings, encoder, sources, reporter, progress)
     target = _target(settings, format_, width, column_names(encoder.described()))
@@ -87,17 +103,17 @@ def _read_options(settings: EncodeSettings, format_: str) -> ReadOptions:
     )
 
 
-def _sources(settings: EncodeSettings, options: ReadOptions) -> list[Source]:
-    paths, globs = paths_in(settings.inputs), listed(settings.glob)
+def _sources(settings: EncodeSettings, format_: str) -> list[Source]:
     if settings.target:
         from tokcli.corpus.pairs import open_pairs
 
-        sources = open_pairs(paths, paths_in(settings.target), globs, options)
+        sides = paths_in(settings.inputs), paths_in(settings.target)
+        sources = open_pairs(*sides, listed(settings.glob), _read_options(settings, format_))
     else:
-        sources = open_sources(paths, globs, options) if paths else []
+        sources = open_inputs(settings, settings.inputs, partial(_read_options, format_=format_))
     tokenizers = tokenizer_files(tokenizer_name(settings.tokenizer), settings.target_tokenizer)
     dictionaries = (tokenizer_name(one) for one in (settings.dictionary, settings.target_dictionary) if one)
-    others = [*tokenizers, *dictionaries, settings.vocab, settings.chat_template, settings.tools]
+    others = [*tokenizers, *dictionaries, settings.vocab, settings.chat_template, settings.tools, settings.config]
     protect_inputs([settings.output_path], sources, others)
     check_division(settings.slice, settings.ray, sources)
     if settings.val_fraction and not settings.target:
@@ -107,13 +123,47 @@ def _sources(settings: EncodeSettings, options: ReadOptions) -> list[Source]:
     return sources
 
 
+def _mixture(settings: EncodeSettings, sources: list[Source]) -> tuple[list[Source], Mixture]:
+    count = len(sources) // 2 if settings.target else len(sources)
+    numbered, portions = portions_of(settings.inputs, sources[:count], settings.weight, settings.budget)
+    if len(portions) > MOST_SOURCES:
+        raise UsageError(f"a mixture takes at most {MOST_SOURCES:,} sources; give their directories a weight instead")
+    for portion in portions:
+        if portion.weight is not None and portion.budget:
+            raise UsageError(
+                f"{portion.name} has a weight and a budget, which both say how much of it to take; give one"
+            )
+    choices = bool(settings.shuffle), settings.max_tokens and int(settings.max_tokens), int(settings.seed)
+    mixture = Mixture(tuple(portions), *choices, float(settings.val_fraction or 0) or None)
+    if mixture.is_head and settings.ray is not None:
+        raise UsageError(
+            "--max-tokens alone takes the first tokens, which needs no cluster; add --shuffle for a sample"
+        )
+    return numbered + sources[count:], mixture
+
+
+def _own(source: Source) -> object:
+    return source.options and (source.options.field, source.options.template)
+
+
+def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:
+    """Describe the input flags that sources have of their own, with the first file that each holds for."""
+    runs = ((next(run)[0], own) for own, run in groupby(enumerate(sources), lambda pair: pair[1].options))
+    described = [{"first_input": first} | (own.described() if own else {}) for first, own in runs]
+    described = [{name: value for name, value in one.items() if name != "block_size"} for one in described]
+    return described if any(source.options for source in sources) else []
+
+
 def _warn_of_repeats(sources: Sequence[Source]) -> None:
     seen = set()
     for source in sources:
-        if source.file and source.size and source.file.identity in seen:
-            warn(f"{source.name} is read more than once, so its held-out documents are in train too; name it once")
+        if source.file and source.size and (source.file.identity, _own(source)) in seen:
+            warn(
+                f"{source.name} is read more than once, so its held-out documents are in train too; "
+                "name it once, and repeat it with --weight"
+            )
             return
-        seen.add(source.file and source.file.identity)
+        seen.add((source.file and source.file.identity, _own(source)))
 
 
 def _texts(settings: EncodeSettings) -> list[bytes]:
@@ -129,15 +179,21 @@ def _target(settings: EncodeSettings, format_: str, width: int, columns: tuple[s
     from tokcli.dataset.target import Target
 
     assert settings.output_path
-    if not settings.is_divided:
-        require_file_name(settings.output_path)
     layout = (
         settings.shard_tokens and int(settings.shard_tokens),
         float(settings.val_fraction or 0) or None,
         int(settings.seed),
     )
     choices = columns, settings.checksum or "sha256", not settings.no_sync
-    return Target(settings.output_path, format_, width, *layout, *choices)
+    name = _name_for_nanotron(tokenizer_name(settings.tokenizer)) if format_ == "ds" else None
+    return Target(settings.output_path, format_, width, *layout, *choices, tokenizer_name=name)
+
+
+def _name_for_nanotron(name: str | None) -> str:
+    """nanotron gives this name to AutoTokenizer, which takes a directory. No output may hold an absolute path."""
+    name = shown(name or "unknown")
+    name = os.path.dirname(name) or "." if os.path.basename(name) == DEFAULT_TOKENIZER else name
+    return re.sub(r"[|\n]", "_", os.path.basename(name.rstrip(os.sep)) if os.path.isabs(name) else name)
 
 
 def _write_stream(
@@ -163,7 +219,8 @@ def _write_stream(
 
                 columns = column_names(encoder.described())
                 writer = in_container(writer, reporter.format, reporter.width, columns, background)
-            totals = encoder.stream(sources, writer.write, progress)
+            directory = None if settings.writes_to_stream else os.path.dirname(settings.output_path)
+            totals = encoder.stream(sources, writer.write, progress, directory=directory)
         writer.flush()
         return reporter.report(totals)
 
@@ -183,7 +240,9 @@ def _write_dataset(
     from tokcli.formats.fingerprint import fingerprint
 
     described = encoder.described() | ({} if slice_ is None else {"slice": settings.slice})
-    inputs, tokenizer = Inputs(sources, are_pairs=encoder.has_two_files), fingerprint(encoder.task.columns.pipeline)
+    is_partial = bool(encoder.mixture and encoder.mixture.is_head)
+    inputs = Inputs(sources, are_pairs=encoder.has_two_files, is_partial=is_partial)
+    tokenizer = fingerprint(encoder.task.columns.pipeline)
     with transaction(target, sources, slice_) as opened:
         writer = DatasetWriter(opened, target, inputs, tokenizer, described)
         if settings.resume and (current := writer.find_current()):

@@ -3,14 +3,15 @@
 import os
 from dataclasses import KW_ONLY, dataclass
 
-from tokcli.dataset.formats import BINARY_FORMATS, RECORD_FORMATS, format_for
+from tokcli.dataset.formats import BINARY_FORMATS, INDEXED_FORMATS, RECORD_FORMATS, format_for
 from tokcli.errors import UsageError, require_choice, require_range
-from tokcli.jobs.settings import CorpusSettings, Paths, Texts, TokenizerName, optional_path
+from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
+from tokcli.jobs.settings import ByPath, CorpusSettings, Inputs, Paths, Texts, TokenizerName, optional_path
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.compression import compression_of
 from tokcli.storage.files import StrPath
-from tokcli.storage.output import STDOUT, is_stream
+from tokcli.storage.output import STDOUT, is_stream, names_directory
 from tokcli.tasks.lengths import OVERFLOWS
 
 
@@ -18,7 +19,7 @@ from tokcli.tasks.lengths import OVERFLOWS
 class EncodeSettings(CorpusSettings):
     """The flags of `tokcli encode`."""
 
-    inputs: Paths = ()
+    inputs: Inputs = ()
     tokenizer: "TokenizerName | None" = None
     _: KW_ONLY
     dictionary: "TokenizerName | None" = None
@@ -35,6 +36,10 @@ class EncodeSettings(CorpusSettings):
     val_fraction: float | None = None
     resume: bool = False
     checksum: str | None = None
+    shuffle: bool = False
+    weight: ByPath = ()
+    budget: ByPath = ()
+    max_tokens: int | None = None
     bos: bool = False
     eos: bool = False
     no_add_special: bool = False
@@ -73,6 +78,20 @@ class EncodeSettings(CorpusSettings):
         return bool(self.target) or self.target_field is not None
 
     @property
+    def has_budget(self) -> bool:
+        return bool(self.budget) or any("budget" in table for table in tables_in(self.inputs))
+
+    @property
+    def changes_amounts(self) -> bool:
+        """Whether some documents may be repeated or left out, so that the output is not the whole input."""
+        has_weight = self.weight or any("weight" in table for table in tables_in(self.inputs))
+        return bool(has_weight or self.has_budget or self.max_tokens is not None)
+
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.shuffle) or self.changes_amounts
+
+    @property
     def is_divided(self) -> bool:
         return bool(self.shard_tokens or self.val_fraction or (self.ray is not None and not self.count))
 
@@ -90,7 +109,7 @@ class EncodeSettings(CorpusSettings):
         return self.max_length or self.pack or (self.chunk if self.pad else None)
 
     def has_manifest(self, format_: str) -> bool:
-        is_listed = (
+        is_listed = names_directory(self.output_path or "") or (
             format_ in (*BINARY_FORMATS, "parquet") or self.is_divided or self.resume or self.slice or self.checksum
         )
         return bool(is_listed) and not (self.count or self.writes_to_stream)
@@ -102,6 +121,7 @@ class EncodeSettings(CorpusSettings):
         format_ = "jsonl" if is_implied and not (self.format or self.count) and format_ == "ids" else format_
         require_choice("checksum", self.checksum or "sha256", CHECKSUM_KEYS)
         require_range("--shard-tokens", self.shard_tokens, 1, 1 << 60)
+        require_range("--max-tokens", self.max_tokens, 1, 1 << 46)
         require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
         require_range("--max-length", self.max_length, 1, MAX_LENGTH)
         require_range("--min-length", self.min_length, 0, self.max_length or self.chunk or MAX_LENGTH)
@@ -124,6 +144,23 @@ class EncodeSettings(CorpusSettings):
             (
                 self.text and (any(reading) or self.has_pairs or self.template or self.keep or self.per_file),
                 "--text is taken as it is; leave out the options for reading files",
+            ),
+            (
+                self.text and self.is_mixed,
+                "--shuffle, --weight, --budget and --max-tokens are for files; leave out --text",
+            ),
+            (
+                self.target and any(table.keys() & INPUT_FLAGS for table in tables_in(self.inputs)),
+                "with --target, the input flags hold for all files; set them outside the sources",
+            ),
+            (
+                self.count and self.is_mixed and self.ray is not None,
+                "a mixture is counted on one machine; leave out --ray",
+            ),
+            (self.per_file and self.is_mixed, "--per-file counts each file once; leave it out, or the flags that mix"),
+            (
+                self.slice is not None and (self.has_budget or self.max_tokens),
+                "--budget and --max-tokens are for the whole input, and a slice sees a part; use --ray, or --weight",
             ),
         ]
 
@@ -150,9 +187,10 @@ class EncodeSettings(CorpusSettings):
             (needs_files and is_stream_, "--shard-tokens, --val-fraction and --resume need files; add -o FILE"),
             (self.checksum and (self.count or is_stream_), "--checksum is for the manifest of files; add -o FILE"),
             (format_ == "megatron" and is_stream_, "Megatron's format is two files; add -o PREFIX"),
+            (format_ == "ds" and is_stream_, "datatrove's format is three files; add -o DIR/"),
             (
-                format_ == "megatron" and compression_of(self.output_path or ""),
-                "Megatron maps its files, so they cannot be compressed; give -o a name without that suffix",
+                format_ in INDEXED_FORMATS and compression_of(self.output_path or ""),
+                f"trainers map the files of {format_}, so they cannot be compressed; give -o no such suffix",
             ),
             (
                 is_binary and self.output == STDOUT and os.isatty(1),

@@ -22,8 +22,8 @@ def column_task(settings: EncodeSettings, format_: str) -> ColumnTask:
     loaded = settings.load(settings.tokenizer, literal_special=settings.literal_special and not settings.is_chat)
     pipeline = _checked(settings, with_dictionary(loaded, settings.dictionary))
     template, dropout = _template(settings, pipeline), dropout_for(pipeline, settings.dropout, settings.seed)
-    if settings.seed and settings.dropout is None and not (settings.val_fraction or dropout):
-        raise UsageError("--seed is for --dropout or --val-fraction; give one of them")
+    if settings.seed and settings.dropout is None and not (settings.val_fraction or dropout or settings.is_mixed):
+        raise UsageError("--seed is for --dropout, --val-fraction, --shuffle or a sample; give one of them")
     lengths = LengthRule.chosen(settings.overflow, settings.min_length, is_packed=bool(settings.pack))
     rows = RowOptions(lengths, with_mask=bool(settings.pad) and format_ in RECORD_FORMATS)
     if settings.is_chat:

@@ -5,15 +5,16 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tokcli.corpus.listing import has_members, open_sources
+from tokcli.corpus.listing import has_members
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, UsageError, quote, require_choice
 from tokcli.formats.hf.config import read_chat_template
+from tokcli.jobs.inputs import open_inputs, tables_in
 from tokcli.jobs.running import Summary, protect_inputs, run_job
 from tokcli.jobs.settings import (
     CorpusSettings,
-    Paths,
+    Inputs,
     Texts,
     TokenizerName,
     listed,
@@ -26,6 +27,7 @@ from tokcli.kernels.blocks import utf8
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, atomic_output, check_writable, require_file_name
+from tokcli.storage.urls import shown
 
 if TYPE_CHECKING:
     from tokcli.jobs.inspect.report import Subject
@@ -46,7 +48,7 @@ class InspectSettings(CorpusSettings):
     chat_template: StrPath | None = None
     no_add_special: bool = False
     literal_special: bool = False
-    corpus: Paths = ()
+    corpus: Inputs = ()
     per_file: bool = False
     sweep: bool = False
     sizes: str | Sequence[int] | None = None
@@ -79,15 +81,16 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     from tokcli.jobs.inspect.report import Inspection, Subject
 
     _refuse_conflicts(settings)
-    checks, options = list(map(Check.parse, listed(settings.check))), settings.read_options()
-    options = replace(options, whole_records=settings.has_chats)
-    corpora, tokenizers = _corpora(settings, options), listed(settings.tokenizer) or (tokenizer_name(None),)
+    checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
+    corpora, tokenizers = _corpora(settings), listed(settings.tokenizer) or (tokenizer_name(None),)
     sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
-    protect_inputs([page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template])
+    protect_inputs(
+        [page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template, settings.config]
+    )
     if page:
         require_file_name(page)
         check_writable(page)
-    names = [tokenizer_name(one) or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
+    names = [shown(tokenizer_name(one) or "") or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
     pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
     inspection = Inspection(list(map(Subject, names, pipelines)))
     for subject in inspection.subjects:
@@ -149,12 +152,20 @@ def _refuse_conflicts(settings: InspectSettings) -> None:
         settings.refuse_input_options("--corpus")
 
 
-def _corpora(settings: InspectSettings, options: ReadOptions) -> Corpora:
-    paths = paths_in(settings.corpus)
+def _read_options(settings: InspectSettings) -> ReadOptions:
+    return replace(settings.read_options(), whole_records=settings.has_chats)
+
+
+def _corpora(settings: InspectSettings) -> Corpora:
+    """Each source is measured by itself and whole, so a mixture's weights and budgets do not matter here."""
+    tables, paths = tables_in(settings.corpus), paths_in(settings.corpus)
     globs = [listed(settings.glob) if has_members(path) else () for path in paths]
     if settings.glob and not any(globs):
         raise UsageError("--glob narrows a directory, and no --corpus is one; name the directory too")
-    corpora = [(path, open_sources([path], glob, options)) for path, glob in zip(paths, globs, strict=True)]
+    corpora = [
+        (shown(path), open_inputs(replace(settings, glob=glob), [table], _read_options))
+        for path, table, glob in zip(paths, tables, globs, strict=True)
+    ]
     return [(source.name, [source]) for _, sources in corpora for source in sources] if settings.per_file else corpora
 
 

@@ -8,6 +8,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.slices import Share, documents_of
 from tokcli.corpus.sources import Source
 from tokcli.corpus.totals import Totals
+from tokcli.dataset.writing.inputs import Inputs
 from tokcli.execution.task import Task
 from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
 from tokcli.jobs.train.counts import Counts
@@ -20,30 +21,42 @@ class CountedSlice(NamedTuple):
 
     shares: list[Share]
     weights: list[float]
+    hashes: bool  # its files, for the record of a trained directory
 
 
-class _SliceTask(Task[tuple[Totals, bytes]]):
+Entries = list[tuple[int, dict[str, Any]]]  # Each has a file's number, and the size and checksum of a part of it.
+_Counted = tuple[tuple[Totals, Entries], bytes]
+
+
+class _SliceTask(Task[_Counted]):
     """Counts a slice, or combines the tables of several."""
 
     def __init__(self, rules: WordRules, pipeline: dict[str, Any], options: ReadOptions, threads: int) -> None:
         self._rules, self._pipeline, self._options, self._threads = rules, pipeline, options, threads
 
-    def new_worker(self) -> Callable[[CountedSlice | tuple[bytes, ...]], tuple[Totals, bytes]]:
+    def new_worker(self) -> Callable[[CountedSlice | tuple[bytes, ...]], _Counted]:
         return self._count
 
-    def _count(self, block: CountedSlice | tuple[bytes, ...]) -> tuple[Totals, bytes]:
+    def _count(self, block: CountedSlice | tuple[bytes, ...]) -> _Counted:
         counts, totals = Counts(self._rules, self._pipeline, None, self._threads, no_progress), Totals()
+        entries: Entries = []
         if isinstance(block, CountedSlice):
             require_visible(block.shares)
             finder = counts.boundary_finder(self._options)
-            sources = (documents_of(share, self._options, finder) for share in block.shares)
-            found = [(source, weight) for source, weight in zip(sources, block.weights, strict=True) if source]
-            totals = counts.add_weighted(found, self._options)
+            opened = (documents_of(share, self._options, finder) for share in block.shares)
+            found = {at: source for at, source in enumerate(opened) if source}
+            inputs = Inputs(list(found.values()))
+            sources = inputs.sources if block.hashes else inputs.originals
+            totals = counts.add_weighted(
+                list(zip(sources, (block.weights[at] for at in found), strict=True)), self._options
+            )
+            if block.hashes:
+                entries = list(zip((block.shares[at].file for at in found), inputs.entries(), strict=True))
             totals.losses.fix_places()
         else:
             for table in block:
                 counts.add_packed(*pickle.loads(table))
-        return totals, pickle.dumps((counts.counter.table.packed(False), counts.amounts))
+        return (totals, entries), pickle.dumps((counts.counter.table.packed(False), counts.amounts))
 
 
 def count_on_cluster(
@@ -54,24 +67,27 @@ def count_on_cluster(
     options: ReadOptions,
     threads: int,
     progress: Progress,
-) -> Totals:
+    *,
+    hashes: bool,
+) -> tuple[Totals, Entries]:
     """Add the sources' words to `counts`."""
     from tokcli.execution.ray_cluster import connected
 
     slices = plan_slices(sources)
-    total, done, results = sum(map(bytes_of, slices)), 0, dict[int, Totals]()
+    total, done, results = sum(map(bytes_of, slices)), 0, dict[int, tuple[Totals, Entries]]()
 
-    def on_done(number: int, found: Totals) -> None:
+    def on_done(number: int, found: tuple[Totals, Entries]) -> None:
         nonlocal done
         results[number] = found
         progress("counting", done := done + bytes_of(slices[number]), total)
 
-    blocks = [CountedSlice(shares, [weights[share.file] for share in shares]) for shares in slices]
+    blocks = [CountedSlice(shares, [weights[share.file] for share in shares], hashes) for shares in slices]
     with connected(address, threads) as executor:
         executor.check_nodes(NodeCheck(None), sample_of(slices))
         table = executor.reduce(_SliceTask(counts.rules, counts.pipeline, options, threads), blocks, on_done)
     counts.add_packed(*pickle.loads(table))
-    totals = Totals()
+    totals, entries = Totals(), Entries()
     for number in sorted(results):
-        totals.add(results[number])
-    return totals
+        totals.add(results[number][0])
+        entries += results[number][1]
+    return totals, entries

@@ -15,10 +15,11 @@ from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError, UsageError, quote
+from tokcli.errors import InputError
 from tokcli.execution.cpus import worker_count
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
+from tokcli.jobs.inputs import MAX_WEIGHT, weight_of
 from tokcli.kernels.blocks import Documents
 from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.progress import Progress
@@ -28,7 +29,6 @@ from tokcli.tasks.counting import MARKERS, WordCountTask, WordRules
 from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
 
 BLOCKS_BETWEEN_DROPS = 32
-_MAX_WEIGHT = 1000
 _FREQUENT_MARKERS = 3  # fewer are hardly worth a token
 
 
@@ -80,6 +80,13 @@ class Counts:
                 totals.add(self._count(places, weight, None if self._max_words else total_size(run)))
         return totals
 
+    def add_places(self, places: Iterable[Place], weight: float) -> Totals:
+        return self._count(places, weight, None)
+
+    def reader(self, options: ReadOptions) -> Reader:
+        size = WordCountTask(self.rules, 1).block_size
+        return Reader(options.in_blocks_of(size), self.boundary_finder(options), keep_lf=True)
+
     def warn_of_losses(self, totals: Totals) -> None:
         is_rare = totals.losses.counts.get(MARKERS, 0) < _FREQUENT_MARKERS
         totals.losses.warn(but=(MARKERS,) * is_rare)
@@ -108,12 +115,10 @@ class Counts:
 
     def _between_drops(self, sources: list[Source], options: ReadOptions) -> Iterator[Iterable[Place]]:
         """Yield the places of each stretch of input after which the rarest words are dropped."""
-        finder = self.boundary_finder(options)
         if not self._max_words:
-            size = WordCountTask(self.rules, 1).block_size
-            yield Reader(options.in_blocks_of(size), finder, keep_lf=True).places(sources)
+            yield self.reader(options).places(sources)
             return
-        reader = Reader(options.in_blocks_of(COUNTED_BLOCK_SIZE), finder, keep_lf=True)
+        reader = Reader(options.in_blocks_of(COUNTED_BLOCK_SIZE), self.boundary_finder(options), keep_lf=True)
         blocks = (block for source in sources for block in reader.blocks(_in_even_chunks(source)))
         for first in blocks:
             yield [Stream(chain([first], islice(blocks, BLOCKS_BETWEEN_DROPS - 1)), is_live=True)]
@@ -162,8 +167,7 @@ class Counts:
     def _whole_weight(self, weight: float, of_scale: int = 1) -> int:
         if weight == of_scale == 1:
             return self.scale
-        check_weight(weight)
-        exact = Fraction(round(weight * _MAX_WEIGHT), _MAX_WEIGHT * of_scale)
+        exact = Fraction(round(weight_of(weight) * MAX_WEIGHT), MAX_WEIGHT * of_scale)
         factor = math.lcm(self.scale, exact.denominator) // self.scale
         if factor > 1:
             self.counter.table.multiply(factor)
@@ -193,8 +197,3 @@ def _in_even_chunks(source: Source) -> Source:
         yield bytes(held)
 
     return source._replace(read=chunks)
-
-
-def check_weight(weight: float) -> None:
-    if not 1 / _MAX_WEIGHT <= weight <= _MAX_WEIGHT:
-        raise UsageError(f"a weight cannot be {quote(weight)}; give one from {1 / _MAX_WEIGHT} to {_MAX_WEIGHT}")

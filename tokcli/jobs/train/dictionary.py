@@ -14,7 +14,8 @@ from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError, UsageError, require_range
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
-from tokcli.jobs.train.counts import check_weight, text_blocks
+from tokcli.jobs.inputs import weight_of
+from tokcli.jobs.train.counts import text_blocks
 from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
@@ -46,7 +47,7 @@ class TokenCounts:
         return not self.by_id
 
     def add_text(self, text: bytes, weight: float) -> None:
-        check_weight(weight)
+        weight = weight_of(weight)
         ids, dropped = self._encoder.encode_text(text)
         self._absorb(Counter(ids), weight)
         if dropped:
@@ -56,18 +57,23 @@ class TokenCounts:
         self.warn_of_losses(self._count([Stream(text_blocks(texts))], weight, LocalExecutor(1)))
 
     def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
-        reader = Reader(options.in_blocks_of(self._task.block_size), self._task.columns.boundary_finder(options.errors))
-        totals = Totals()
+        reader, totals = self.reader(options), Totals()
         for weight, group in groupby(sources, key=lambda pair: pair[1]):
             run = [source for source, _ in group]
             totals.add(self._count(reader.places(run), weight, LocalExecutor(self._jobs, total_size(run))))
         return totals
 
+    def add_places(self, places: Iterable[Place], weight: float) -> Totals:
+        return self._count(places, weight, LocalExecutor(self._jobs))
+
+    def reader(self, options: ReadOptions) -> Reader:
+        return Reader(options.in_blocks_of(self._task.block_size), self._task.columns.boundary_finder(options.errors))
+
     def warn_of_losses(self, totals: Totals) -> None:
         totals.losses.warn(but=(SPELLED,))
 
     def _count(self, places: Iterable[Place], weight: float, executor: LocalExecutor) -> Totals:
-        check_weight(weight)
+        weight = weight_of(weight)
         counts, totals = Counter[int](), Totals()
         with closing(executor.map(self._task, places)) as results:
             for counted in results:

@@ -4,14 +4,21 @@ import os
 from collections.abc import Iterable
 from typing import IO, Any, Unpack
 
+from tokcli.amounts import amount
 from tokcli.corpus.listing import check_formats, open_sources
 from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
 from tokcli.corpus.sources import Source
-from tokcli.errors import UsageError
+from tokcli.errors import UsageError, require_range
 from tokcli.formats.id_map import id_map_json
+from tokcli.jobs.inputs import weight_of
+from tokcli.jobs.train.corpus import LocalCorpus, WeightedSource
+from tokcli.jobs.train.record import TrainingRecord
 from tokcli.jobs.train.vocabulary import new_job
 from tokcli.kernels.blocks import utf8
+from tokcli.mixing.mixture import Portion
+from tokcli.progress import no_progress
 from tokcli.storage.files import StrPath
+from tokcli.storage.urls import shown
 from tokcli.tokenizer import Tokenizer, pipeline_of
 from tokcli.training.options import TrainingOptions
 
@@ -55,7 +62,9 @@ class Trainer:
         lang: str | None = None,
         max_words: int | None = None,
         jobs: int | None = None,
+        seed: int = 0,
     ) -> None:
+        require_range("seed", seed, -(1 << 63), (1 << 64) - 1)
         options = TrainingOptions(
             model=model,
             preset=preset,
@@ -74,15 +83,12 @@ class Trainer:
             character_coverage=character_coverage,
             lang=lang,
         )
-        self._job = new_job(
-            options,
-            dictionary_for=None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang),
-            like=None if like is None else pipeline_of(like),
-            extending=None if extend is None else pipeline_of(extend),
-            pruning=None if prune is None else pipeline_of(prune),
-            max_words=max_words,
-            jobs=jobs,
-        )
+        named = {"like": like, "extend": extend, "prune": prune}
+        bases = {flag: None if name is None else pipeline_of(name) for flag, name in named.items()}
+        bases["dictionary_for"] = None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang)
+        self._job = new_job(options, **bases, max_words=max_words, jobs=jobs, progress=no_progress)
+        self._record, self._seed = TrainingRecord(options, bases, max_words=max_words, seed=seed or None), seed
+        self._jobs = jobs
         self._size = self._job.target_size(vocab_size, add)
         self._id_map_key = "new_to_old" if extend is not None else "old_to_new" if prune is not None else None
         self.new_to_old: dict[int, list[int]] = {}
@@ -90,20 +96,33 @@ class Trainer:
 
     def add_text(self, text: str, *, weight: float = 1) -> None:
         """One document."""
-        self._job.counts.add_text(utf8(text), weight)
+        (data,) = self._record.hashed([utf8(text)], weight_of(weight))
+        self._job.counts.add_text(data, weight)
 
     def add_texts(self, texts: Iterable[str], *, weight: float = 1) -> None:
         """Any number of documents, drawn as they are needed."""
         if isinstance(texts, str):
             raise UsageError("add_texts takes several texts; for one, use add_text")
-        self._job.counts.add_texts(map(utf8, texts), weight)
+        self._job.counts.add_texts(self._record.hashed(map(utf8, texts), weight_of(weight)), weight)
 
     def add_file(
-        self, path: StrPath, *, weight: float = 1, glob: str | None = None, **options: Unpack[ReadingOptions]
+        self,
+        path: StrPath,
+        *,
+        weight: float = 1,
+        glob: str | None = None,
+        budget: str | None = None,
+        **options: Unpack[ReadingOptions],
     ) -> None:
-        """A file, or a directory narrowed by `glob`, read as `tokcli train` reads it: text, or saved counts."""
-        reading = read_options(options)
-        self._add(open_sources([os.fspath(path)], [glob] if glob else [], reading, takes_counts=True), reading, weight)
+        """Add a file, a URL, or a directory narrowed by `glob`, as `tokcli train` reads it: text, or saved counts.
+
+        With a `budget` such as "2GB", only a seeded sample of that size counts.
+        """
+        reading, name = read_options(options), os.fspath(path)
+        sources = open_sources([name], [glob] if glob else [], reading, takes_counts=True)
+        self._add(
+            sources, reading, weight, None if budget is None else Portion(shown(name), None, amount("budget", budget))
+        )
 
     def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
         """A binary or text stream, read to its end in pieces and left open."""
@@ -116,14 +135,16 @@ class Trainer:
     def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
         """A tokenizer for all that has been added. A size given here holds for this call only."""
         is_resized = vocab_size is not None or add is not None
-        result = self._job.train(self._job.target_size(vocab_size, add) if is_resized else self._size)
+        result = self._job.train(size := self._job.target_size(vocab_size, add) if is_resized else self._size)
         self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new
         tokenizer = Tokenizer(result.pipeline)
+        tokenizer._training_record = self._record.frozen(size)
         if self._id_map_key:
             tokenizer._id_map = id_map_json(self._id_map_key, getattr(result, self._id_map_key))
         return tokenizer
 
-    def _add(self, sources: list[Source], options: ReadOptions, weight: float) -> None:
+    def _add(self, sources: list[Source], options: ReadOptions, weight: float, portion: Portion | None = None) -> None:
         self._job.check_errors_policy(options.errors)
-        counts = self._job.counts
-        counts.warn_of_losses(counts.add_weighted([(source, weight) for source in sources], options))
+        weighted = [WeightedSource(source, weight_of(weight), portion and (0, portion)) for source in sources]
+        corpus = LocalCorpus(self._job, options, self._record, self._seed, self._jobs)
+        self._job.counts.warn_of_losses(corpus.add(weighted))

@@ -155,16 +155,20 @@ class TrainJob:
 def new_job(
     options: TrainingOptions,
     *,
+    like: Pipeline | None,
+    extend: Pipeline | None,
+    prune: Pipeline | None,
     dictionary_for: Pipeline | None,
+    max_words: int | None,
     jobs: int | None,
     progress: Progress = no_progress,
-    **others: Any,
 ) -> "TrainJob | DictionaryJob":
-    """`others` are the rest of `TrainJob`'s arguments."""
     if dictionary_for is None:
-        return TrainJob(options, jobs=jobs, progress=progress, **others)
+        return TrainJob(
+            options, like=like, extending=extend, pruning=prune, max_words=max_words, jobs=jobs, progress=progress
+        )
     from tokcli.jobs.train.dictionary import DictionaryJob
 
-    if any(other is not None for other in others.values()):
+    if any(other is not None for other in (like, extend, prune, max_words)):
         raise UsageError("--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out")
     return DictionaryJob(options, dictionary_for, jobs, progress)

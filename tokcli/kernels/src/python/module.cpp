@@ -1,5 +1,6 @@
 // The Python face of the encoding and decoding kernels. kernels/_native.pyi gives the types.
 #include "encoding/encoder.hpp"
+#include "encoding/row_sort.hpp"
 #include "encoding/rows.hpp"
 #include "encoding/text_counts.hpp"
 #include "models/bpe.hpp"
@@ -20,7 +21,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 10;
+constexpr int kInterfaceVersion = 11;
 
 using std::string;
 using std::vector;
@@ -194,6 +195,37 @@ void bind_blocks(nb::module_& m) {
   });
 }
 
+void bind_row_sort(nb::module_& m) {
+  m.def("sort_rows", [](const nb::list& indexes, const nb::list& datas, unsigned low_bit) {
+    require(indexes.size() == datas.size() && low_bit < 64, "data for each index");
+    vector<RowBatch> batches;
+    size_t rows = 0, size = 0;
+    for (size_t at = 0; at < indexes.size(); ++at) {
+      batches.push_back({span_of<RowEntry>(nb::cast<nb::bytes>(indexes[at])), view_of(nb::cast<nb::bytes>(datas[at]))});
+      rows += batches.back().index.size();
+      size += batches.back().data.size();
+    }
+    RowEntry* new_index = nullptr;
+    char* new_data = nullptr;
+    nb::bytes index = blank_bytes(rows, new_index), data = blank_bytes(size, new_data);
+    unlocked_if_large(size + rows, [&] { sort_rows(batches, low_bit, new_index, new_data); });
+    return nb::make_tuple(index, data);
+  });
+  m.def("take_ranges", [](const nb::bytes& data, const nb::bytes& packed_starts, const nb::bytes& packed_sizes) {
+    const auto starts = span_of<u32>(packed_starts), sizes = span_of<u32>(packed_sizes);
+    const std::string_view from = view_of(data);
+    require(starts.size() == sizes.size(), "a size for each start");
+    size_t total = 0;
+    for (size_t at = 0; at < starts.size(); ++at) {
+      require(u64{starts[at]} + sizes[at] <= from.size(), "a range past the end");
+      total += sizes[at];
+    }
+    return filled_bytes<char>(total, [&](char* out) {
+      for (size_t at = 0; at < starts.size(); ++at) out = std::copy_n(from.data() + starts[at], sizes[at], out);
+    });
+  });
+}
+
 void bind_rows(nb::module_& m) {
   m.def("apply_template",
         [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before, const vector<u32>& after,
@@ -284,5 +316,6 @@ NB_MODULE(_native, m) {
   tokcli::bind_json(m);
   tokcli::bind_blocks(m);
   tokcli::bind_rows(m);
+  tokcli::bind_row_sort(m);
   tokcli::bind_calls(m);
 }

@@ -79,13 +79,20 @@ auto unlocked_if_large(size_t bytes, Work work) {
   return work();
 }
 
-// New bytes, filled by `fill(T*)`.
-template <class T, class Fill>
-nb::bytes filled_bytes(size_t count, Fill fill) {
+// This makes new bytes with room for `count` values, which the caller writes at `data`.
+template <class T>
+nb::bytes blank_bytes(size_t count, T*& data) {
   PyObject* object = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(count * sizeof(T)));
   if (!object) throw nb::python_error();
-  auto result = nb::steal<nb::bytes>(object);
-  T* data = reinterpret_cast<T*>(PyBytes_AsString(object));
+  data = reinterpret_cast<T*>(PyBytes_AsString(object));
+  return nb::steal<nb::bytes>(object);
+}
+
+// This makes new bytes, which `fill(T*)` writes.
+template <class T, class Fill>
+nb::bytes filled_bytes(size_t count, Fill fill) {
+  T* data = nullptr;
+  nb::bytes result = blank_bytes(count, data);
   unlocked_if_large(count * sizeof(T) / 64, [&] { fill(data); });
   return result;
 }

@@ -1,0 +1,72 @@
+"""Finding the rows that start in a range of a dataset's bytes, by a rule that gives the next range the same answer."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from tokcli.corpus.framing import LINE_END
+from tokcli.corpus.ranges import next_start
+from tokcli.corpus.sources import Span
+from tokcli.dataset.formats import FLAT_FORMATS, INDEXED_FORMATS
+from tokcli.dataset.headers import header
+from tokcli.dataset.reading.files import IdFile
+from tokcli.kernels.rows import to_binary
+
+_WINDOW = 1 << 16
+
+
+def rows_between(
+    run: Sequence[IdFile], start: int, end: int, separator: bytes, row_size: int, tail_size: int
+) -> list[IdFile]:
+    """Return the shards with the spans of those rows. The offsets count through all the shards of the run.
+
+    In the flat formats, rows are `row_size` long, or else are told apart by the `separator`, whose first `tail_size`
+    belongs to the row before. These three are of packed ids.
+    """
+    first, source = run[0], run[0].source
+    assert source.file
+    if first.format in FLAT_FORMATS:
+        return _FlatRun(run).between(start, end, separator, row_size, tail_size)
+    if first.format not in INDEXED_FORMATS:  # An index's reader moves the ends itself.
+        size = source.size or 0
+        start, end = (offset and (next_start(source.file, LINE_END, offset, size) or size) for offset in (start, end))
+    return [first._replace(source=source._replace(span=Span(start, end)))] if start < end else []
+
+
+class _FlatRun:
+    """The ids of shards whose rows run on from one into the next. Its offsets leave out the headers."""
+
+    def __init__(self, run: Sequence[IdFile]) -> None:
+        self._run, self._width = run, run[0].width or 4
+        self._header = len(header(run[0].format, 0, self._width))
+        self._starts = list(accumulate(((file.source.size or 0) - self._header for file in run), initial=0))
+
+    def between(self, start: int, end: int, separator: bytes, row_size: int, tail_size: int) -> list[IdFile]:
+        width, total = self._width, self._starts[-1]
+        with_headers, step = total + len(self._run) * self._header, row_size // 4 * width
+
+        def moved(offset: int) -> int:
+            offset = offset * total // max(with_headers, 1) // width * width
+            if step or offset in (0, total):
+                return min(offset + -offset % (step or 1), total)
+            return min(self._find(to_binary(separator, width), offset) + tail_size // 4 * width, total)
+
+        return [
+            file._replace(source=file.source._replace(span=Span(first, last)))
+            for file, first, last in self._spans(moved(start), moved(end))
+        ]
+
+    def _spans(self, start: int, end: int) -> Iterator[tuple[IdFile, int, int]]:
+        for file, first, last in zip(self._run, self._starts, self._starts[1:], strict=False):
+            if max(start, first) < min(end, last):
+                yield file, max(start, first) - first + self._header, min(end, last) - first + self._header
+
+    def _find(self, separator: bytes, offset: int) -> int:
+        for at in range(offset, self._starts[-1], _WINDOW):
+            spans = self._spans(at, at + _WINDOW + len(separator))
+            data = b"".join(file.source.file.read(start, end) for file, start, end in spans if file.source.file)
+            found = data.find(separator)
+            while found > 0 and found % self._width:
+                found = data.find(separator, found + 1)
+            if found >= 0:
+                return at + found
+        return self._starts[-1]

@@ -1,0 +1,175 @@
+"""A job's inputs. Each is a path, or a table with a path and its own input flags, weight and budget."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from tokcli.amounts import Amount, amount
+from tokcli.corpus.listing import check_formats, has_members, open_paths, open_sources
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import STDIN, Source, relative_paths
+from tokcli.errors import UsageError, quote
+from tokcli.jobs.settings import EXCLUSIVE_FLAGS, CorpusSettings, JobSettings, listed, path_of, paths_in
+from tokcli.mixing.mixture import Portion
+from tokcli.storage.urls import is_pattern, is_url, shown
+
+Settings = TypeVar("Settings", bound=CorpusSettings)
+Value = TypeVar("Value")
+
+INPUT_FLAGS = tuple(entry.name for entry in fields(CorpusSettings)[len(fields(JobSettings)) :])
+SOURCE_KEYS = ("path", "weight", "budget", *INPUT_FLAGS)
+MAX_WEIGHT = 1000
+
+_MOST_REPORTED = 256  # inputs that a mixture tells apart without being asked to
+_OTHERS = "other inputs"
+_EXAMPLES = {"weight": "PATH=W; give one such as fr.txt=2.5", "budget": "PATH=AMOUNT; give one such as web/=2GB"}
+
+
+def unknown_key(place: str, key: str, known: Collection[str], command: str | None = None) -> UsageError:
+    import difflib
+
+    close = difflib.get_close_matches(key.replace("-", "_").lower(), known, n=1, cutoff=0.7)
+    others = f"see tokcli {command} --help" if command else f"a source takes {', '.join(known).replace('_', '-')}"
+    remedy = f"did you mean {close[0] if '_' in key else close[0].replace('_', '-')}?" if close else others
+    return UsageError(f"{place}: unknown key {quote(key)}; {remedy}")
+
+
+def tables_in(inputs: Any) -> list[Mapping[str, Any]]:
+    tables = [one if isinstance(one, Mapping) else {"path": one} for one in listed(inputs)]
+    for number, table in enumerate(tables, 1):
+        for key in table.keys() - SOURCE_KEYS:
+            raise unknown_key(f"source {number}", key, SOURCE_KEYS)
+    return tables
+
+
+def has_tables(inputs: Any) -> bool:
+    return any(isinstance(one, Mapping) for one in listed(inputs))
+
+
+def open_inputs(
+    settings: Settings, inputs: Any, options_of: Callable[[Settings], ReadOptions], *, takes_counts: bool = False
+) -> list[Source]:
+    """List the inputs. A source whose table has input flags carries its own options."""
+    tables, shared = tables_in(inputs), options_of(settings)
+    if not any(table.keys() & INPUT_FLAGS for table in tables):
+        return (
+            open_sources(paths_in(inputs), listed(settings.glob), shared, takes_counts=takes_counts) if tables else []
+        )
+    sources = []
+    for number, table in enumerate(tables):
+        path, flags = path_of(table), {name: table[name] for name in INPUT_FLAGS if name in table}
+        overruled: dict[str, Any] = {name: None for pair in EXCLUSIVE_FLAGS if flags.keys() & pair for name in pair}
+        own = replace(settings, **overruled | flags)
+        try:
+            options = options_of(own)
+            if options.errors != shared.errors and (options.errors == "bytes" or options.whole_records):
+                raise UsageError("this --errors has to hold for all sources; set it outside the source")
+            globs = listed(own.glob) if "glob" in flags or has_members(path) else ()
+            found = open_paths([path], globs, options, takes_binary=options.takes_binary, takes_counts=takes_counts)
+            if flags:
+                check_formats(found, _as_far_as_given(options, flags))
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+        sources += [source._replace(input=number, options=options if flags else None) for source in found]
+    return sources
+
+
+def _as_far_as_given(options: ReadOptions, flags: Collection[str]) -> ReadOptions:
+    """A flag for all sources need not apply to each, as with several files on a command line."""
+    unset: dict[str, Any] = {"field": None, "header": None, "delimiter": None, "separator": None, "unit": "line"}
+    return replace(options, **{name: value for name, value in unset.items() if name not in flags})
+
+
+def weight_of(value: object) -> float:
+    try:
+        weight = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        weight = 0
+    if not 1 / MAX_WEIGHT <= weight <= MAX_WEIGHT:
+        raise UsageError(f"a weight cannot be {quote(weight or value)}; give one from {1 / MAX_WEIGHT} to {MAX_WEIGHT}")
+    return weight
+
+
+def by_path(flag: str, given: Any, read: Callable[[str], Value]) -> dict[str, Value]:
+    """Read a repeatable flag whose values are PATH=VALUE. From Python, it may be a dict."""
+    pairs = given.items() if isinstance(given, Mapping) else (str(one).rpartition("=")[::2] for one in listed(given))
+    values = {}
+    for path, value in pairs:
+        if not path:
+            raise UsageError(f"--{flag} {quote(value)} is not {_EXAMPLES[flag]}")
+        values[path_of(path)] = read(value)
+    return values
+
+
+def holders(flag: str, paths: Iterable[str], names: Sequence[str], sources: Sequence[Source]) -> list[str | None]:
+    """Return for each source the nearest of these paths that holds it: a file, a directory, a pattern or an input."""
+    normal, inputs = {path: _normal(path) for path in paths}, list(map(_normal, names))
+    if not normal:
+        return [None] * len(sources)
+
+    def holds(place: str, file: str, source: Source) -> bool:
+        is_matched = is_pattern(place) and fnmatchcase(file, place)
+        return is_matched or place == inputs[source.input] or (file + os.sep).startswith(os.path.join(place, ""))
+
+    named = ((_normal(source.path or STDIN), source) for source in sources)
+    found = [[path for path, place in normal.items() if holds(place, file, source)] for file, source in named]
+    for path in normal.keys() - {path for paths_ in found for path in paths_}:
+        name = path if is_url(path) else os.path.relpath(path)
+        raise UsageError(f"{flag} names {name}, which is not an input; list it among the files too")
+    return [max(reversed(paths_), key=lambda path: len(normal[path]), default=None) for paths_ in found]
+
+
+def _normal(path: str) -> str:
+    return shown(path).rstrip("/") if is_url(path) else os.path.abspath(path)
+
+
+def portions_of(
+    inputs: Any, sources: Sequence[Source], weights: Any, budgets: Any
+) -> tuple[list[Source], list[Portion]]:
+    """Divide the files among a mixture's sources: the paths that the flags name, and then the inputs.
+
+    Each file is returned with its source's number as its `input`.
+    """
+    tables = tables_in(inputs)
+    names = [shown(path_of(table)) for table in tables]
+    by_flag = {path: Portion(shown(path), weight) for path, weight in by_path("weight", weights, weight_of).items()}
+    for path, budget in by_path("budget", budgets, _budget_of).items():
+        same = next((one for one in by_flag if _normal(one) == _normal(path)), path)
+        by_flag[same] = by_flag.get(same, Portion(shown(path)))._replace(budget=budget)
+    flag = "--weight or --budget" if weights and budgets else "--weight" if weights else "--budget"
+    portions: dict[object, Portion] = {}
+    keys: list[object] = []
+    for source, holder in zip(sources, holders(flag, by_flag, names, sources), strict=True):
+        table = tables[source.input]
+        is_named = table.keys() & {"weight", "budget"} or len(tables) <= _MOST_REPORTED
+        keys.append(key := holder or (source.input if is_named else None))
+        if key not in portions:
+            own = _portion_of(names[source.input], table) if is_named else Portion(_OTHERS)
+            portions[key] = by_flag[holder] if holder else own
+    numbers = {key: number for number, key in enumerate(portions)}
+    return [source._replace(input=numbers[key]) for source, key in zip(sources, keys, strict=True)], [
+        *portions.values()
+    ]
+
+
+def _portion_of(name: str, table: Mapping[str, Any]) -> Portion:
+    weight, budget = table.get("weight"), table.get("budget")
+    return Portion(name, None if weight is None else weight_of(weight), None if budget is None else _budget_of(budget))
+
+
+def _budget_of(value: object) -> Amount:
+    return amount("--budget", value)
+
+
+def refuse_portions(inputs: Any, command: str) -> None:
+    if any(table.keys() & {"weight", "budget"} for table in tables_in(inputs)):
+        raise UsageError(f"{command} reads each source once and whole; leave out its weight and its budget")
+
+
+def source_names(paths: Sequence[str]) -> list[str]:
+    """Name a mixture's sources for an output: a URL as it is, and a path from the directory that holds them all."""
+    local = [path for path in paths if not is_url(path)]
+    names = dict(zip(local, relative_paths([os.path.abspath(path) for path in local]), strict=True))
+    return [shown(path) if is_url(path) else path if path in ("<stdin>", _OTHERS) else names[path] for path in paths]

@@ -1,0 +1,63 @@
+"""Noting the settings and the inputs that make a tokenizer, which its directory then records."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source, relative_paths
+from tokcli.dataset.writing.inputs import Inputs
+from tokcli.formats.fingerprint import fingerprint
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.storage.checksums import new_hash
+from tokcli.storage.urls import is_url
+from tokcli.training.options import TrainingOptions
+
+
+class TrainingRecord:
+    def __init__(self, options: TrainingOptions, bases: Mapping[str, Pipeline | None], **others: Any) -> None:
+        """`bases` are the tokenizers that training starts from, by their flags. A setting that is None is left out."""
+        self._settings = _chosen(asdict(options), asdict(TrainingOptions()))
+        self._settings |= {name: value for name, value in others.items() if value is not None}
+        self._bases = {name: base for name, base in bases.items() if base}
+        self._inputs: list[tuple[bool, dict[str, Any]]] = []  # each with whether its name is a path
+        self._texts: dict[float, Any] = {}  # by weight, the hash of the texts that were given in memory
+
+    def watch(self, sources: Sequence[Source]) -> Inputs:
+        """Return inputs whose sources are hashed as they are read."""
+        return Inputs(sources, [source.name for source in sources])
+
+    def add_files(
+        self,
+        sources: Sequence[Source],
+        entries: Sequence[Mapping[str, Any]],
+        options: ReadOptions,
+        portions: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """Note each source with its entry from `Inputs`, and with the weight and the budget that it had."""
+        for source, entry, portion in zip(sources, entries, portions, strict=True):
+            reading = _chosen((source.options or options).described(), ReadOptions().described())
+            named = {"name": os.path.abspath(source.name) if source.path and not is_url(source.name) else source.name}
+            chosen = _chosen(portion, {"weight": 1, "budget": None}) | ({"reading": reading} if reading else {})
+            self._inputs.append((source.path is not None and not source.is_remote, {**entry, **named, **chosen}))
+
+    def hashed(self, texts: Iterable[bytes], weight: float) -> Iterator[bytes]:
+        state = self._texts.setdefault(float(weight), new_hash("xxh3"))
+        for text in texts:
+            state.update(text)
+            state.update(b"\xff")  # No text has this byte.
+            yield text
+
+    def frozen(self, vocab_size: int) -> dict[str, Any]:
+        """Return the record as it stands, for `formats.training_record` to write."""
+        names = iter(relative_paths([entry["name"] for is_path, entry in self._inputs if is_path]))
+        inputs = [entry | {"name": next(names)} if is_path else entry for is_path, entry in self._inputs]
+        for weight, state in self._texts.items():
+            inputs.append({"name": "<texts>", "xxh3_128": state.hexdigest(), "weight": weight})
+        bases = {name: fingerprint(base) for name, base in self._bases.items()}
+        return {"settings": {"vocab_size": vocab_size, **self._settings, **bases}, "inputs": inputs}
+
+
+def _chosen(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in (defaults.get(name), [], ())}

@@ -1,0 +1,51 @@
+"""What a user asks of a mixture."""
+
+from typing import Any, NamedTuple
+
+from tokcli.amounts import Amount
+
+MOST_SOURCES = 1 << 13
+
+
+class Portion(NamedTuple):
+    """How much of one source is wanted. With neither a weight nor a budget, it is taken once."""
+
+    name: str
+    weight: float | None = None
+    budget: Amount | None = None
+
+
+class Mixture(NamedTuple):
+    portions: tuple[Portion, ...]
+    shuffle: bool = False
+    max_tokens: int | None = None
+    seed: int = 0
+    val_fraction: float | None = None
+
+    @property
+    def has_portions(self) -> bool:
+        return any(portion.weight is not None or portion.budget for portion in self.portions)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether only the first tokens are wanted, so that the rest need not be read."""
+        return not (self.shuffle or self.has_portions)
+
+    @property
+    def has_quotas(self) -> bool:
+        """Whether the sources have to be measured before any of their documents can be chosen."""
+        return self.has_portions or bool(self.max_tokens and self.shuffle)
+
+    def described(self) -> dict[str, Any]:
+        """Return the choices as a manifest's settings hold them. Each appears only if it is made."""
+        portions = [
+            {"weight": portion.weight or 1.0} if not portion.budget else {portion.budget.unit: portion.budget.size}
+            for portion in self.portions
+        ]
+        chosen = {"shuffle": self.shuffle, "max_tokens": self.max_tokens, "mixture": self.has_portions and portions}
+        return {name: value for name, value in chosen.items() if value}
+
+
+def held_out_input(source: int) -> int:
+    """Return the number under which a mixture's totals count a source's held-out documents."""
+    return -1 - source

@@ -1,0 +1,223 @@
+"""A client for each protocol, on fsspec's file systems. Credentials are left to those, which know the usual places."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+
+from tokcli.errors import UsageError
+from tokcli.storage.remote.failures import ChangedError, retrying
+from tokcli.storage.urls import WEB_PROTOCOLS, protocol_of, shown
+
+Value = TypeVar("Value")
+
+_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_VERSION_KEYS = ("ETag", "generation", "blob_id", "etag", "mtime")
+_CONNECTIONS = 64
+_OPEN_FILES = 256
+
+
+class Entry(NamedTuple):
+    """One version of an object, or a directory."""
+
+    url: str
+    size: int | None = None  # None for a directory, and for a file that can be read only in order
+    version: str = ""
+    is_directory: bool = False
+
+
+class Client:
+    """The client for buckets, and for any other protocol that fsspec knows. Their libraries retry by themselves."""
+
+    def __init__(self, filesystem: Any, protocol: str) -> None:
+        self.filesystem, self._prefix = filesystem, f"{protocol}://"
+        self._reader = lru_cache(_OPEN_FILES)(self._open)
+
+    def look(self, url: str) -> Entry | None:
+        try:
+            return self._entry(self._ask(lambda: self.filesystem.info(url)))._replace(url=url)
+        except FileNotFoundError:
+            return None
+
+    def names_in(self, url: str) -> list[str]:
+        """A bucket has no empty directories, so one that is not there has no names."""
+        with contextlib.suppress(FileNotFoundError):
+            found = self._ask(lambda: self.filesystem.ls(url, detail=False))
+            own = self.filesystem._strip_protocol(url).rstrip("/")
+            return sorted({os.path.basename(name.rstrip("/")) for name in found if name.rstrip("/") != own})
+        return []
+
+    def files_under(self, url: str) -> list[Entry]:
+        """Each file's URL starts with the directory's, as that is spelled."""
+        root = self._ask(lambda: self.filesystem.info(url))["name"].rstrip("/")
+        found = self._ask(lambda: self.filesystem.find(url, detail=True))
+        return _in_order(
+            self._entry(info)._replace(url=url.rstrip("/") + name[len(root) :])
+            for name, info in found.items()
+            if not name.endswith("/")  # Some tools mark a directory with an empty object.
+        )
+
+    def matching(self, pattern: str) -> list[Entry]:
+        return _in_order(map(self._entry, self._ask(lambda: self.filesystem.glob(pattern, detail=True)).values()))
+
+    def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
+        """Return a range in the parts in which it has arrived."""
+        try:
+            data: bytes = self._reader(entry)(start, end)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired":
+                raise ChangedError from None
+            raise
+        if len(data) != end - start:
+            raise ChangedError
+        return [data]
+
+    def stream(self, entry: Entry) -> Iterator[bytes]:
+        """Read a file whose size is not known."""
+        with self.filesystem.open(entry.url, "rb") as file:
+            yield from iter(lambda: file.read(1 << 20), b"")
+
+    def _open(self, entry: Entry) -> Callable[[int, int], bytes]:
+        """Return a function that reads ranges of this version only, and that threads may share."""
+        if self._prefix.startswith("s3"):  # An open file makes each request on the condition of its ETag.
+            file = self.filesystem.open(entry.url, "rb", cache_type="none")
+            if self._entry(file.details)[1:] != entry[1:]:
+                raise ChangedError
+            fetch: Callable[[int, int], bytes] = file.cache.fetcher
+            return fetch
+        pinned = {"generation": entry.version} if _EXTRAS.get(self._prefix[:-3]) == "gcsfs" and entry.version else {}
+        return lambda start, end: self.filesystem.cat_file(entry.url, start=start, end=end, **pinned)
+
+    def _ask(self, request: Callable[[], Value]) -> Value:
+        return request()
+
+    def _entry(self, info: dict[str, Any]) -> Entry:
+        url = info["name"] if "://" in info["name"] else self._prefix + info["name"]
+        if info["type"] == "directory":
+            return Entry(url, is_directory=True)
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+        return Entry(url, info["size"], str(version).strip('"'))
+
+
+class WebClient(Client):
+    """A directory is an address that ends with a slash, and its files are the links on its page."""
+
+    def look(self, url: str) -> Entry | None:
+        from tokcli.storage.remote.web import WebFile
+
+        if shown(url).endswith("/"):
+            return Entry(url, is_directory=True)
+        try:
+            return Entry(url, *WebFile(self.filesystem, url, None).look())
+        except FileNotFoundError:
+            return None
+
+    def names_in(self, url: str) -> list[str]:
+        return [name for name in super().names_in(os.path.join(url, "")) if "?" not in name]
+
+    def files_under(self, url: str) -> list[Entry]:
+        return self._looked_at(self._ask(lambda: self.filesystem.find(url)))
+
+    def matching(self, pattern: str) -> list[Entry]:
+        return self._looked_at(self._ask(lambda: self.filesystem.glob(pattern)))
+
+    def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
+        return list(self._web_file(entry).chunks(start, end))
+
+    def stream(self, entry: Entry) -> Iterator[bytes]:
+        chunks: Iterator[bytes] = self._web_file(entry).chunks(0, None)
+        return chunks
+
+    def _web_file(self, entry: Entry) -> Any:
+        return self._reader(entry)
+
+    def _open(self, entry: Entry) -> Any:
+        from tokcli.storage.remote.web import Version, WebFile
+
+        return WebFile(self.filesystem, entry.url, Version(entry.size, entry.version))
+
+    def _ask(self, request: Callable[[], Value]) -> Value:
+        return retrying(request)
+
+    def _looked_at(self, urls: list[str]) -> list[Entry]:
+        """A page gives no sizes. A link with a query only sorts the page."""
+        from tokcli.storage.background import in_advance
+
+        def look(url: str) -> Entry:
+            if not (entry := self.look(url)):
+                raise FileNotFoundError(url)
+            return entry
+
+        return _in_order(in_advance(look, [url for url in urls if "?" not in url], _CONNECTIONS // 4), unquote)
+
+
+class HubClient(WebClient):
+    """The Hub is listed through its API, and its files are read as any web server's are."""
+
+    def look(self, url: str) -> Entry | None:
+        self.filesystem.invalidate_cache()
+        return Client.look(self, url)
+
+    def names_in(self, url: str) -> list[str]:
+        return Client.names_in(self, url)
+
+    def files_under(self, url: str) -> list[Entry]:
+        return Client.files_under(self, url)
+
+    def matching(self, pattern: str) -> list[Entry]:
+        self.filesystem.invalidate_cache()
+        return Client.matching(self, pattern)
+
+    def _open(self, entry: Entry) -> Any:
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        from tokcli.storage.remote.web import Version, WebFile
+
+        found = retrying(lambda: self.filesystem.resolve_path(entry.url))
+        if hasattr(found, "repo_id"):  # This asks the Hub nothing more.
+            address = hf_hub_url(found.repo_id, found.path_in_repo, repo_type=found.repo_type, revision=found.revision)
+        else:
+            address = retrying(lambda: self.filesystem.url(entry.url))
+        # The listing's version is a Git object's id, which is not the ETag that the file is served with.
+        return WebFile(client_for("https://").filesystem, address, Version(entry.size, ""), build_hf_headers())
+
+
+def client_for(url: str) -> Client:
+    return _client(protocol_of(url) or "", os.getpid())  # A forked process cannot use its parent's connections.
+
+
+@lru_cache
+def _client(protocol: str, process: int) -> Client:
+    if protocol in WEB_PROTOCOLS:
+        from tokcli.storage.remote.web import session_options
+
+        return WebClient(_filesystem(protocol, client_kwargs=session_options()), protocol)
+    if protocol == "hf":
+        return HubClient(_filesystem(protocol), protocol)
+    # A listing that was kept would hide what another run has written.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if _EXTRAS.get(protocol) == "s3fs":
+        own = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **own}
+    return Client(_filesystem(protocol, **options), protocol)
+
+
+def _filesystem(protocol: str, **options: Any) -> Any:
+    try:
+        kind = fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        remedy = f"run: pip install {_EXTRAS[protocol]}" if protocol in _EXTRAS else str(error).rstrip(".")
+        raise UsageError(f"{protocol}:// needs a package that is not installed; {remedy}") from None
+    except ValueError:
+        raise UsageError(f"unknown protocol {protocol}://; give an s3://, gs://, hf:// or https:// address") from None
+    return kind(skip_instance_cache=True, **options)
+
+
+def _in_order(entries: Any, spelling: Callable[[str], str] = str) -> list[Entry]:
+    """Sort entries as a directory on a disk is read."""
+    return sorted(entries, key=lambda entry: spelling(entry.url).split("/"))
