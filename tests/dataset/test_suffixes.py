@@ -70,7 +70,7 @@ def test_parquet_has_the_columns_of_json_lines(flags, trained, tmp_path):
     assert rows == jsonl_records((tmp_path / "a.jsonl").read_text())
 
 
-@pytest.mark.parametrize("name", ["x.ds", "x.json", "x.csv", "x.pt", "x.arrow", "x.zip", "x.h5"])
+@pytest.mark.parametrize("name", ["x.json", "x.csv", "x.pt", "x.arrow", "x.zip", "x.h5"])
 def test_a_suffix_that_promises_something_else(name, trained, tmp_path):
     command = ["encode", PROSE, "-t", trained, "-q", "-o", tmp_path / name]
     assert f"what {name[1:]} promises" in call(*command, "--strict", status=1).err

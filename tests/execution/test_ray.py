@@ -10,7 +10,8 @@ import time
 
 import pytest
 import ray_cluster
-from support import CORPORA, PROSE, TOKCLI, call, read_json, refusal, run, unavailable, write_jsonl
+from servers import s3_server
+from support import CORPORA, PROSE, TOKCLI, call, optional_module, read_json, refusal, run, unavailable, write_jsonl
 
 import tokcli
 
@@ -90,6 +91,51 @@ def test_the_trained_file_is_the_local_one(cluster, corpus, recipe):
 def test_saved_counts_are_the_local_ones(cluster, corpus, trained):
     command = ["train", corpus, "--extend", trained, "--save-counts", "-"]
     assert on(cluster, *command).stdout == call(*command).stdout
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--shuffle --format bin --eos --unit line --val-fraction 0.01",
+        "--shuffle --format ds --eos --budget a.txt=1M --weight b.jsonl=1.5 --max-tokens 2000001",
+        "--format jsonl --budget a.txt=2MB --weight b.jsonl=2 --val-fraction 0.1 --min-length 1 --dropout 0.1",
+    ],
+)
+def test_a_mixture_is_the_local_one(cluster, corpus, trained, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(corpus)
+    command = ["encode", ".", "-t", trained, *flags.split()]
+    on(cluster, *command, "--resume", "-o", f"{tmp_path}/ray/")
+    assert ids_by_split(tmp_path / "ray") == locally(tmp_path / "local", *command)
+    assert (
+        read_json(tmp_path / "ray/manifest.json")["sources"] == read_json(tmp_path / "local/manifest.json")["sources"]
+    )
+    assert "up to date" in on(cluster, *command, "--resume", "-o", f"{tmp_path}/ray/").err
+
+
+def test_a_killed_shuffle_keeps_its_encoded_slices(cluster, corpus, trained, tmp_path):
+    command = ["encode", corpus, "-t", trained, "--shuffle", "--format", "ds", "--eos"]
+    with started(cluster, *command, "-o", f"{tmp_path}/ray/") as process:
+        wait_until(lambda: len(finished_slices(tmp_path / "ray")) >= 3, process)
+        process.kill()
+    assert "--resume kept" in on(cluster, *command, "--resume", "-o", f"{tmp_path}/ray/").err
+    assert ids_by_split(tmp_path / "ray") == locally(tmp_path / "local", *command)
+
+
+def test_a_shuffle_from_a_bucket_to_a_bucket(corpus, trained, tmp_path, monkeypatch):
+    """The nodes need the server's address from their start, so this has a cluster of its own."""
+    optional_module("moto")
+    s3fs = optional_module("s3fs")
+    with s3_server(tmp_path) as env:
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        (s3 := s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)).mkdir("bucket")
+        s3.put_file(corpus / "b.jsonl", "bucket/b.jsonl")
+        flags = ["-t", trained, "--shuffle", "--format", "bin", "--eos", "--max-tokens", "500k"]
+        with ray_cluster.running() as own:
+            own.add_node()
+            on(own, "encode", "s3://bucket/*.jsonl", *flags, "-o", "s3://bucket/out/")
+        s3.get("bucket/out/", f"{tmp_path}/ray/", recursive=True)
+    assert ids_by_split(tmp_path / "ray") == locally(tmp_path / "local", "encode", corpus / "b.jsonl", *flags)
 
 
 @pytest.mark.parametrize(

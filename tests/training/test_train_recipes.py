@@ -1,6 +1,7 @@
 """Every model and preset, and the flags that change them."""
 
 import io
+import json
 
 import pytest
 import sentencepiece
@@ -38,7 +39,11 @@ def train(files=(PROSE, CODE), **options):
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
+    """The record of training lists the inputs as they were given, and their order has no other effect."""
+    files = {path.name: path.read_bytes() for path in directory.iterdir()}
+    record = json.loads(files["training.json"])
+    record["inputs"].sort(key=str)
+    return files | {"training.json": record}
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ class Encode(EncodeOptions):
         'echo "Hello world" | tokcli encode',
         "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
         "tokcli encode web/ --format npy --eos --shard-tokens 100000000 -o shards/",
-        "tokcli encode --config mix.toml --shuffle --max-tokens 10B -o s3://bucket/shards/",
+        "tokcli encode --config mix.toml --shuffle --max-tokens 10B -o s3://data/mix/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
         "tokcli encode web/ --format bin --eos --ray auto --resume -o shards/",
         "tokcli encode docs/ --chunk 512 --overlap 64 -o chunks.parquet",

@@ -28,6 +28,7 @@ def main() -> NoReturn:
     gc.set_threshold(1_000_000)
     _occupy_closed_streams()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps 50 MB more, and is no faster
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _terminate)
@@ -58,6 +59,8 @@ def _run(arguments: list[str]) -> int:
             command = _parse(arguments)
             if isinstance(command, int):
                 return command
+            if command.config is not None:
+                command.read_config(command.config)
             command.run()
     except TokcliError as error:
         say(f"tokcli: error: {error}")

@@ -77,14 +77,14 @@ class Command:
     def __init__(self, **values: Any) -> None:
         given = {name: unescaped(name, value) for name, value in values.items()}
         vars(self).update({name: spec.default for name, spec in self.declared().items()} | given)
-        if self.config is not None:
-            self._read_config(self.config, {self.declared()[name].key for name in given})
+        self._given = {self.declared()[name].key for name in given}
 
-    def _read_config(self, path: str, given: set[str]) -> None:
+    def read_config(self, path: str) -> None:
+        """Take from a config file the options that the command line did not give."""
         from tokcli.jobs.config import read_config
 
         names = {spec.key: name for name, spec in self.declared().items()}
-        values = read_config(path, type(self).__name__.lower(), self.settings_kinds, self.overruled(given))
+        values = read_config(path, type(self).__name__.lower(), self.settings_kinds, self.overruled(self._given))
         for key, value in self.from_config(values).items():
             choices = self.declared()[names[key]].choices
             if choices and not isinstance(value, bool) and str(value) not in choices:

@@ -60,11 +60,13 @@ def _top_level(
 
 
 def _function_for(command: type[Command], choose: Callable[[Callable[[], Command]], None]) -> Callable[..., None]:
-    def function(**values: Any) -> None:
-        unset = {name: (None, spec.default) for name, spec in command.declared().items()}
-        choose(partial(command, **{name: value for name, value in values.items() if value not in unset[name]}))
+    def function(context: typer.Context, **values: Any) -> None:
+        sources = {name: context.get_parameter_source(name) for name in values}
+        given = {name: values[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+        choose(partial(command, **given))
 
-    parameters = [
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    parameters += [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,

@@ -18,7 +18,8 @@ struct RowBatch {
   std::string_view data;
 };
 
-// `index` and `data` have room for all the rows. They are read in order and scattered, since reads would miss the cache.
+// `index` and `data` have room for all the rows. They are read in order and scattered, since reads would miss the
+// cache.
 inline void sort_rows(const std::vector<RowBatch>& batches, unsigned low_bit, RowEntry* index, char* data) {
   constexpr unsigned kMostBits = 16;
   constexpr size_t kFew = 24;
