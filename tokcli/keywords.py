@@ -13,9 +13,10 @@ Spelling = Literal["flags", "keywords", "library"]
 SWITCHES = (
     "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain gitignore literal-special "
     "lowercase no-add-special no-default-specials no-sync offsets pad per-file resume shuffle skip-special "
-    "split-digits strict sweep"
+    "specials-last split-digits strict sweep whole-characters"
 )
 WITH_VALUES = (
+    "claim digits global-merges parity parity-window reserve script superword-sample superwords "
     "add add-token allow-special bos-token budget character-coverage chat-template check checksum chunk config corpus "
     "delimiter dictionary dictionary-for dropout dtype encoding eos-token errors extend field find format glob header "
     "html id input-format jobs keep lang like list max-length max-token-length max-tokens max-words min-frequency "

@@ -12,7 +12,7 @@ import tokcli
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.stages import Stages
 from tokcli.runtime.counter import CounterPlan, WordCounter
-from tokcli.training.algorithms.merges import new_learner
+from tokcli.training.algorithms.merges import Learners
 
 # Under NFC, tokenizers 1.x reorders this mark and 0.23, which knows only Unicode 9, does not.
 NEW_MARK = "\U0001e5ee"
@@ -91,7 +91,7 @@ def test_counts_do_not_wrap(backend):
     counter = WordCounter(CounterPlan(Stages([], [])))
     counter.table.add(b"aa", 3_000_000_000)
     counter.table.add(b"bc", 5)
-    learner = new_learner(counter, Bpe({"a": 0, "b": 1, "c": 2}, array("I")), [1, 1, 1], 10, 1, 2)
+    learner = Learners(Bpe({"a": 0, "b": 1, "c": 2}, array("I")), [1, 1, 1], 10, 2).of(counter, 1)
     assert learner.take_best() == (0, 0, 3_000_000_000)
 
 

@@ -40,6 +40,9 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
     special: Sequence[str] = option(
         "--special", repeatable=True, metavar="TOKEN", group=_EDITS, help="One more special token."
     )
+    claim: Sequence[str] = option(
+        "--claim", repeatable=True, metavar="TOKEN", group=_EDITS, help="Give the first free placeholder this name."
+    )
     chat_template: str | None = option("--chat-template", metavar="FILE", group=_EDITS, help="A Jinja template.")
     bos: bool = option("--bos", kind=bool, group=_EDITS, help="Have the tokenizer start each text with BOS.")
     eos: bool = option("--eos", kind=bool, group=_EDITS, help="Have the tokenizer end each text with EOS.")

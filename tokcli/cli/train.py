@@ -7,6 +7,7 @@ from tokcli.cli.train_options import TrainOptions
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import UsageError, byte_size, plural
 from tokcli.jobs.train.job import TrainSummary, train
+from tokcli.jobs.train.languages import parallel_texts
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.training.options import TrainingOptions
 
@@ -18,6 +19,8 @@ class Train(TrainOptions):
         "tokcli train corpus.txt --vocab-size 32000",
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
         "tokcli train ru.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
+        "tokcli train web/ --vocab-size 200k --superwords 20k -o my-model/",
+        "tokcli train --parity en/=udhr/en.txt --parity hi/=udhr/hi.txt",
         "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
         "tokcli train web/ --slice 3/64 --save-counts counts/3",
         "tokcli train counts/ --vocab-size 128000",
@@ -26,9 +29,10 @@ class Train(TrainOptions):
     settings_kinds = (TrainSettings, TrainingOptions)
 
     def run(self) -> None:
-        if not self.inputs and os.isatty(0):
+        inputs = self.inputs or list(parallel_texts(self.parity))
+        if not inputs and os.isatty(0):
             raise UsageError("there is no corpus; name its files, or pipe it in")
-        settings = self.settings(TrainSettings, inputs=self.inputs or [STDIN], options=self.settings(TrainingOptions))
+        settings = self.settings(TrainSettings, inputs=inputs or [STDIN], options=self.settings(TrainingOptions))
         with console.progress_bars(wanted=not self.quiet) as progress:
             summary = train(settings, progress, measures=not self.quiet)
         if self.quiet:
@@ -38,6 +42,16 @@ class Train(TrainOptions):
             console.say(
                 f"The corpus took {before:,} tokens before and takes {after:,} after ({after / before - 1:+.1%})"
             )
+        if summary.sampled_bytes:
+            console.say(f"The superwords were learned from a sample of {byte_size(summary.sampled_bytes)}")
+        if summary.new_ascii_tokens and not self.script:
+            console.say(
+                f"The new tokens include {summary.new_ascii_tokens:,} in plain ASCII, so the ids of English and code "
+                "change too; --script prevents that"
+            )
+        if summary.moved_roles:
+            moves = ", ".join(f"{role.upper()} from {old} to {new}" for role, (old, new) in summary.moved_roles.items())
+            console.say(f"Ids have moved: {moves}; change them in the model's config.json and generation_config.json")
         if summary.unknown_share:
             console.say(f"Unknown tokens make up {summary.unknown_share:.3%} of the corpus")
 

@@ -24,7 +24,11 @@ MAX_WEIGHT = 1000
 
 _MOST_REPORTED = 256  # inputs that a mixture tells apart without being asked to
 _OTHERS = "other inputs"
-_EXAMPLES = {"weight": "PATH=W; give one such as fr.txt=2.5", "budget": "PATH=AMOUNT; give one such as web/=2GB"}
+_EXAMPLES = {
+    "weight": "PATH=W; give one such as fr.txt=2.5",
+    "budget": "PATH=AMOUNT; give one such as web/=2GB",
+    "parity": "PATH=DEV; give one such as fr/=parallel/fr.txt",
+}
 
 
 def unknown_key(place: str, key: str, known: Collection[str], command: str | None = None) -> UsageError:

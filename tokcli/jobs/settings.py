@@ -189,6 +189,15 @@ class CorpusSettings(JobSettings):
                 raise UsageError(f"{flag} says how to read a corpus; add {needed}, or leave it out")
 
 
+def chat_template_in(path: StrPath) -> str:
+    """Read a template that is going to be saved, and refuse one that does not compile."""
+    from tokcli.chat.sandbox import compile_template
+    from tokcli.formats.hf.config import read_chat_template
+
+    compile_template(template := read_chat_template(path_of(path)))
+    return template
+
+
 def roles_of(bos: str | None, eos: str | None, pad: str | None) -> dict[str, str]:
     return {role: token for role, token in {"bos": bos, "eos": eos, "pad": pad}.items() if token is not None}
 

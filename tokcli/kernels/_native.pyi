@@ -55,6 +55,9 @@ class Strip(Stage):
 class ByteLevel(Stage):
     def __init__(self, alphabet: Sequence[str], /) -> None: ...
 
+class EndChunks(Stage):
+    def __init__(self, whole_chunks: list[bytes], ids: Sequence[int], /) -> None: ...
+
 class Rewrite(Stage):
     def __init__(
         self,
@@ -138,6 +141,7 @@ class Encoder:
         self, before_cache: Sequence[Stage], after_cache: Sequence[Stage], model: Model, cache: SharedCache, /
     ) -> None: ...
     def set_dropout(self, threshold: int, seed: int, /) -> None: ...
+    def set_late_merges(self, model: Model, /) -> None: ...
     def encode(
         self, data: bytes, ends: bytes, terminator_size: int, resumes: bool, first_number: int, /
     ) -> tuple[bytes, bytes, int, int]: ...
@@ -207,22 +211,29 @@ class WordCounts:
 def count_characters(counter: WordCounts, after_cache: Sequence[Stage], /) -> list[tuple[int, int, bool]]: ...
 def count_tokens(counter: WordCounts, after_cache: Sequence[Stage], model: Model, vocab_size: int, /) -> list[int]: ...
 
+class Spellings:
+    def append(self, text: str, /) -> None: ...
+
 class MergeLearner:
     def __init__(
         self,
         counter: WordCounts,
         after_cache: Sequence[Stage],
+        finer: Sequence[Stage],
         model: Model,
         lengths: Sequence[int],
         max_length: int,
         min_count: int,
         expected_merges: int,
+        spellings: Spellings | None,
         /,
     ) -> None: ...
     def take_best(self) -> tuple[int, int, int]: ...
     def merge(self, left: int, right: int, /) -> None: ...
     @property
     def tokens(self) -> int: ...
+
+def merge_in_all(learners: Sequence[MergeLearner], left: int, right: int, /) -> list[int]: ...
 
 class Words:
     @overload

@@ -18,11 +18,13 @@ from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
 from tokcli.pipeline.rewrites import NormalForm, Rewrite
 from tokcli.pipeline.steps import GAP, MATCH, ByteLevel, Prefix, Replace, Split, Step, Strip
+from tokcli.pipeline.superwords import phases_of
 from tokcli.pipeline.vocab_split import VocabSplit
 from tokcli.text import unicode
-from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text
+from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text, unspell
 
 _NO_ID = 0xFFFFFFFF
+_SPELLED = frozenset(ALPHABET)
 
 
 class _SplitStyle(NamedTuple):
@@ -145,6 +147,27 @@ def lower_model(model: Model) -> "native.Model | None":
     if isinstance(model, WordLevel):
         return native.WordLevel(model.pieces, model.unk_id)
     return None
+
+
+class CompiledPhases(NamedTuple):
+    before_cache: "list[native.Stage]"
+    after_cache: "list[native.Stage]"
+    early: "native.Model"
+    late: "native.Model"
+
+
+def lower_phases(steps: list[Step], model: Model) -> CompiledPhases | None:
+    """Return the tables that run a superword tokenizer in two phases, if this is one."""
+    if not (phases := phases_of(steps, model)) or not (
+        stages := lower_steps([*steps[:-1], phases.word_split, steps[-1]])
+    ):
+        return None
+    assert isinstance(model, Bpe)
+    whole = {token: id_ for token, id_ in model.vocab.items() if model.ignore_merges and _SPELLED.issuperset(token)}
+    end_chunks = native.EndChunks(list(map(unspell, whole)), list(whole.values()))
+    early, late = lower_model(phases.early), lower_model(phases.late)
+    assert early and late
+    return CompiledPhases([*stages[:-2], end_chunks, stages[-2]], stages[-1:], early, late)
 
 
 def _byte_ids(model: Bpe | Unigram) -> list[int]:

@@ -88,6 +88,14 @@ class WordCounter:
         self.plan = plan
         self.table = native.WordCounts() if is_native() else PythonTable()
 
+    @classmethod
+    def joined(cls, plan: CounterPlan, counters: Iterable["WordCounter"]) -> "WordCounter":
+        """Return the sum of some counters, which stay as they are."""
+        total = cls(plan)
+        for counter in counters:
+            total.table.add_packed(counter.table.packed(False), 1)
+        return total
+
     def for_thread(self) -> "PythonCounter | native.Counter":
         if self.plan.before_cache is None or isinstance(self.table, PythonTable):
             return PythonCounter(self.plan.stages, self.table)

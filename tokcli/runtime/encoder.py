@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import Documents, unpack
-from tokcli.kernels.lowering import lower_model, lower_steps
+from tokcli.kernels.lowering import lower_model, lower_phases, lower_steps
 from tokcli.kernels.rows import Rows
 from tokcli.models.bpe import Bpe
 from tokcli.models.dropout import Dropout
@@ -69,13 +69,25 @@ class EncoderPlan:
     """The tables that threads share. Each thread then needs an encoder of its own."""
 
     def __init__(self, pipeline: Pipeline, *, for_dropout: bool = False) -> None:
+        self.before_cache: list[native.Stage] | None
+        self.after_cache: list[native.Stage] | None
         self.dictionary = pipeline if pipeline.base else None
         self.pipeline = pipeline = pipeline.splitter
         self._model_to_split_by = None if for_dropout else pipeline.model
-        compiled = (is_native() and not for_dropout and with_vocab_split(pipeline.steps, pipeline.model)) or self.stages
-        self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
-        self.model = lower_model(pipeline.model)
-        self._cache = native.SharedCache() if self.model else None
+        may_split = is_native() and not for_dropout
+        finer = with_vocab_split(pipeline.steps, pipeline.model) if may_split else None
+        self._phases = lower_phases(pipeline.steps, pipeline.model) if may_split and not finer else None
+        if self._phases:
+            self.before_cache, self.after_cache = self._phases.before_cache, self._phases.after_cache
+        else:
+            compiled = finer or self.stages
+            self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
+        self._cached_model = self._phases.early if self._phases else self.model
+        self._cache = native.SharedCache() if self._cached_model else None
+
+    @cached_property
+    def model(self) -> "native.Model | None":
+        return lower_model(self.pipeline.model)
 
     @cached_property
     def stages(self) -> Stages:
@@ -84,7 +96,7 @@ class EncoderPlan:
 
     @property
     def is_compiled(self) -> bool:
-        return self.before_cache is not None and self.after_cache is not None and self.model is not None
+        return self.before_cache is not None and self.after_cache is not None and self._cached_model is not None
 
     @property
     def cache_restarts(self) -> int:
@@ -93,12 +105,13 @@ class EncoderPlan:
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
-        if self.before_cache is None or self.after_cache is None or self.model is None or self._cache is None:
+        if self.before_cache is None or self.after_cache is None or self._cached_model is None or self._cache is None:
             encoder = PythonEncoder(self, dropout)
         else:
-            encoder = NativeEncoder(
-                self, native.Encoder(self.before_cache, self.after_cache, self.model, self._cache), dropout
-            )
+            kernel = native.Encoder(self.before_cache, self.after_cache, self._cached_model, self._cache)
+            if self._phases:
+                kernel.set_late_merges(self._phases.late)
+            encoder = NativeEncoder(self, kernel, dropout)
         return DictionaryEncoder(encoder, Renumbering(self.dictionary)) if self.dictionary else encoder
 
 

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from tokcli.corpus.blocks import Block, ParsedBlock
 from tokcli.corpus.losses import Loss
 from tokcli.corpus.totals import Totals
 from tokcli.execution.task import Task
-from tokcli.kernels.blocks import unpack
+from tokcli.kernels.blocks import Documents, unpack
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.stages import divide
 from tokcli.runtime.counter import CounterPlan, WordCounter
@@ -23,38 +24,49 @@ MARKERS = Loss(
     "time",
     "its pieces are learned as ordinary text unless --special names it",
 )
-_MARKER = re.compile(rb"<\|[A-Za-z_][\w-]{1,40}\|>")
+MARKER = re.compile(rb"<\|[A-Za-z_][\w-]{1,40}\|>")
 _MARKER_SAMPLE = 1 << 14
 
 
+@dataclass(eq=False, repr=False)
 class WordRules:
     """How a corpus is cut into words. Its tables are made again in each process that it is sent to."""
 
-    def __init__(self, pipeline: Pipeline, has_own_pattern: bool, is_extending: bool, is_pruning: bool) -> None:
-        self.pipeline = pipeline
-        self._arguments = pipeline, has_own_pattern, is_extending, is_pruning
+    pipeline: Pipeline
+    has_own_pattern: bool = False
+    is_extending: bool = False
+    is_pruning: bool = False
+    groups_digits: bool = False
 
-    def __reduce__(self) -> tuple[type, tuple[Pipeline, bool, bool, bool]]:
-        return WordRules, self._arguments
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return WordRules, tuple(getattr(self, entry.name) for entry in fields(self))
 
     @cached_property
     def plan(self) -> CounterPlan:
-        pipeline, has_own_pattern, is_extending, is_pruning = self._arguments
-        if is_pruning:
-            return CounterPlan(divide(pipeline.steps, pipeline.model))
-        return CounterPlan(training_stages(pipeline, has_own_pattern=has_own_pattern, is_extending=is_extending))
+        if self.is_pruning:
+            return CounterPlan(divide(self.pipeline.steps, self.pipeline.model))
+        return CounterPlan(
+            training_stages(
+                self.pipeline,
+                has_own_pattern=self.has_own_pattern,
+                is_extending=self.is_extending,
+                groups_digits=self.groups_digits,
+            )
+        )
 
 
 class CountedWords(NamedTuple):
     totals: Totals
+    documents: Documents | None  # of the first block that a worker sees of a file, or of all if the task keeps text
+    name: str  # of the block's first file
     words: bytes = b""  # packed, from a worker that cannot share the task's table
 
 
 class WordCountTask(Task[CountedWords]):
     """Threads count into `counter`, and each has to be flushed at the end. Work in Python returns its counts."""
 
-    def __init__(self, rules: WordRules, weight: int) -> None:
-        self._rules, self._plan, self._weight = rules, rules.plan, weight
+    def __init__(self, rules: WordRules, weight: int, *, keeps_text: bool = False) -> None:
+        self._rules, self._plan, self._weight, self._keeps_text = rules, rules.plan, weight, keeps_text
         self.holds_gil = self._plan.before_cache is None
         self.counter = WordCounter(self._plan)
         self.flushes: list[Callable[[], None]] = []
@@ -62,23 +74,28 @@ class WordCountTask(Task[CountedWords]):
     def new_worker(self) -> Callable[[Block], CountedWords]:
         shared, blocks = self.counter.for_thread(), count()
         self.flushes.append(shared.flush)
+        latest = ""
 
         def work(block: Block) -> CountedWords:
+            nonlocal latest
             parsed = block.parse()
-            totals = Totals.of(parsed)
-            self._note_markers(parsed, totals, len(parsed.documents.data) if next(blocks) < 8 else _MARKER_SAMPLE)
+            totals, number = Totals.of(parsed), next(blocks)
+            self._note_markers(parsed, totals, len(parsed.documents.data) if number < 8 else _MARKER_SAMPLE)
+            name = parsed.origins[0].name if parsed.origins else ""
+            documents = parsed.documents if self._keeps_text or name != latest else None
+            latest = name
             if not self.holds_gil:
                 shared.count(*parsed.documents[:4], self._weight)
-                return CountedWords(totals)
+                return CountedWords(totals, documents, name)
             own = WordCounter(self._plan)
             own.count(parsed.documents, self._weight)
-            return CountedWords(totals, own.table.packed(False))
+            return CountedWords(totals, documents, name, own.table.packed(False))
 
         return work
 
     def _note_markers(self, block: ParsedBlock, totals: Totals, size: int) -> None:
         """Look for text such as <|endoftext|>. One that is frequent enough to matter shows in a sample of a corpus."""
-        matches = _MARKER.finditer(block.documents.data, 0, size)
+        matches = MARKER.finditer(block.documents.data, 0, size)
         if found := [match for match in matches if self._rules.pipeline.token_to_id(match[0].decode()) is None]:
             place = block.locate(bisect_right(unpack(block.documents.ends), found[0].start()))
             totals.losses.add(MARKERS, len(found), place._replace(name=f"{found[0][0].decode()} in {place.name}"))

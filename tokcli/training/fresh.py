@@ -51,8 +51,8 @@ def _by_merging(recipe: Recipe, goal: TrainingGoal, empty: Bpe | WordPiece, rese
     vocab = _numbered(require_room(goal, reserved, forms, is_byte_level=recipe.is_byte_level))
     count, frozen = goal.vocab_size - len(vocab), set(reserved)
     if isinstance(empty, WordPiece):
-        id_formatter = Bpe(vocab, array("I"), unk_token=empty.unk_token, prefix=empty.prefix)
-        return grow_wordpiece(goal, empty.with_vocab(vocab), id_formatter, frozen, count)
+        splitter = Bpe(vocab, array("I"), unk_token=empty.unk_token, prefix=empty.prefix)
+        return grow_wordpiece(goal, empty.with_vocab(vocab), splitter, frozen, count)
     trained = grow_bpe(goal, empty.with_vocab(vocab), frozen, count)
     if recipe.skeleton.definition.segmenter and isinstance(trained.model, Bpe):
         return trained._replace(model=FastBpe(trained.model.vocab, trained.model.merges, empty.unk_token or ""))

@@ -1,5 +1,6 @@
 """What every training algorithm is given, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,22 @@ from tokcli.models.base import Model
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress
 from tokcli.runtime.counter import WordCounter
+from tokcli.training.token_rules import TokenRule, any_token
 
 NO_LIMIT = 1 << 40
+NEVER = 1 << 63  # As a least count, it lets no pair be chosen.
+
+
+class Language(NamedTuple):
+    training: WordCounter
+    parallel: WordCounter  # its side of a text that all languages share
+
+
+class Parity(NamedTuple):
+    languages: Sequence[Language]
+    global_merges: int  # So many come first, and are chosen by the counts of all languages together.
+    window: int | None
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,9 @@ class TrainingGoal:
     max_token_length: int | None
     character_coverage: float
     progress: Progress
+    allows: TokenRule = any_token
+    parity: Parity | None = None
+    has_chunks: bool = False  # What was counted are the long chunks of superword BPE, and not words.
 
     def require_room(self, least: int, what: str, remedy: str = "") -> None:
         if self.vocab_size < least:
@@ -38,3 +56,4 @@ class Result(NamedTuple):
     tokens: int | None  # what the counted text takes, if training has found that out
     new_to_old: dict[int, list[int]]  # after extending
     old_to_new: dict[int, int]  # after pruning
+    superwords: int | None = None  # that were learned. `tokens` are then those of the sample.

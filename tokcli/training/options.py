@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tokcli.amounts import amount
 from tokcli.errors import UsageError, quote, require_choice, require_range
 from tokcli.pipeline.presets import DEFAULTS, PRESETS
+from tokcli.pipeline.spec import MAX_ID
 
 MODELS = tuple(DEFAULTS)
 NORMAL_FORMS = ("none", "nfc", "nfd", "nfkc", "nfkd")
+DIGITS = ("1", "2", "3", "3r")
+DEFAULT_SUPERWORD_SAMPLE = "256MB"
 DEFAULT_VOCAB_SIZE = 32000
 DEFAULT_MIN_FREQUENCY = 2
 
@@ -32,6 +36,15 @@ class TrainingOptions:
     max_token_length: int | None = None
     character_coverage: float | None = None
     lang: str | None = None
+    digits: str | int | None = None
+    whole_characters: bool = False
+    specials_last: bool = False
+    reserve: int | None = None
+    script: Sequence[str] = ()
+    superwords: int | None = None
+    superword_sample: str | None = None
+    global_merges: int | None = None
+    parity_window: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("model", MODELS), ("preset", PRESETS), ("normalize", NORMAL_FORMS)):
@@ -39,6 +52,15 @@ class TrainingOptions:
                 require_choice(name, getattr(self, name), choices)
         require_range("--min-frequency", self.min_frequency, 0, 1 << 40)
         require_range("--max-token-length", self.max_token_length, 1, 1 << 30)
+        for name, least in (("reserve", 0), ("superwords", 0), ("global_merges", 0), ("parity_window", 1)):
+            require_range(f"--{name.replace('_', '-')}", getattr(self, name), least, MAX_ID)
+        if self.digits is not None:
+            object.__setattr__(self, "digits", str(self.digits))
+            require_choice("--digits", self.digits, DIGITS)
+            self.refuse(["split_digits"], "together with --digits; leave it out")
+        object.__setattr__(self, "script", (self.script,) if isinstance(self.script, str) else tuple(self.script))
+        if self.superwords is None:
+            self.refuse(["superword_sample"], "without --superwords; add that, or leave it out")
         if self.character_coverage is not None and not 0 < self.character_coverage <= 1:
             raise UsageError(f"--character-coverage cannot be {self.character_coverage}; give a share such as 0.9995")
         if isinstance(self.special_tokens, str):
@@ -51,6 +73,14 @@ class TrainingOptions:
     def roles(self) -> dict[str, str]:
         named = {"bos": self.bos_token, "eos": self.eos_token, "pad": self.pad_token}
         return {role: token for role, token in named.items() if token is not None}
+
+    @property
+    def sample_size(self) -> int:
+        """This is the most text, in bytes, that superwords are learned from."""
+        size = amount("--superword-sample", self.superword_sample or DEFAULT_SUPERWORD_SAMPLE)
+        if size.unit != "bytes":
+            raise UsageError(f"--superword-sample is an amount of text; give one such as {DEFAULT_SUPERWORD_SAMPLE}")
+        return size.size
 
     def refuse(self, names: Sequence[str], reason: str) -> None:
         """An option that cannot apply is an error, never ignored."""

@@ -19,7 +19,7 @@ from tokcli.pipeline.spec import Json
 from tokcli.text.byte_alphabet import ALPHABET, to_text, unspell
 from tokcli.training.adapt.renumber import renumbered, template_ids
 from tokcli.training.options import TrainingOptions
-from tokcli.training.overrides import overridden
+from tokcli.training.overrides import check_digits, overridden
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
 def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:
     if definition.segmenter:
         reason = "to XLM, whose files have no place for it; use --preset fastbpe"
-        options.refuse(["normalize", "pattern", "split_digits", "byte_fallback"], reason)
+        options.refuse(["normalize", "pattern", "split_digits", "digits", "byte_fallback", "specials_last"], reason)
     else:
         options.refuse(["lang"], "here, only to --preset xlm; leave it out")
     if not definition.roles.get("pad"):  # so that a batch can be padded; the attention mask tells the two apart
@@ -164,7 +164,9 @@ def _refuse_what_cannot_apply(recipe: Recipe, options: TrainingOptions) -> None:
     if recipe.algorithm == "word":
         options.refuse(["character_coverage"], "to a word model; --min-frequency drops rare words")
     if recipe.algorithm == "char":
-        options.refuse(["max_token_length", "pattern", "split_digits"], "to a char model; leave it out")
+        options.refuse(["max_token_length", "pattern", "split_digits", "digits"], "to a char model; leave it out")
+    if options.digits:
+        check_digits(recipe.skeleton, str(options.digits))
 
 
 def _refuse_if_it_spells_bytes(token: str) -> None:

@@ -12,7 +12,7 @@ from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
 from tokcli.errors import TokenizerError, UsageError, require_choice, warn
 from tokcli.execution.meter import Meter
-from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
+from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.targets import FORMATS, Destination
 from tokcli.jobs.inputs import open_inputs, refuse_portions
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
@@ -21,6 +21,7 @@ from tokcli.jobs.settings import (
     Inputs,
     Texts,
     TokenizerName,
+    chat_template_in,
     listed,
     path_of,
     paths_in,
@@ -52,6 +53,7 @@ class ConvertSettings(CorpusSettings):
     bos_token: str | None = None
     eos_token: str | None = None
     pad_token: str | None = None
+    claim: Texts = ()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -126,14 +128,14 @@ def _documents(sources: list[Source], options: ReadOptions, read: Totals, progre
 def _edits(settings: ConvertSettings, destination: Destination) -> Edits:
     template = None
     if settings.chat_template is not None:
-        from tokcli.chat.sandbox import compile_template
-
         if not (FORMATS[destination.format].holds_settings or settings.allow_lossy):
             raise TokenizerError(f"{destination.name} has no place for a chat template; write a directory, DEST/")
-        compile_template(template := read_chat_template(path_of(settings.chat_template)))
+        template = chat_template_in(settings.chat_template)
     roles = roles_of(settings.bos_token, settings.eos_token, settings.pad_token)
     tokens = listed(settings.add_token), listed(settings.special)
-    return Edits(*tokens, roles, template, settings.pad_to_multiple_of, settings.bos, settings.eos)
+    return Edits(
+        *tokens, roles, template, settings.pad_to_multiple_of, settings.bos, settings.eos, listed(settings.claim)
+    )
 
 
 def _source_files(name: str | None) -> Sequence[str]:

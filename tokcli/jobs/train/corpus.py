@@ -9,6 +9,7 @@ from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
 from tokcli.errors import UsageError
 from tokcli.jobs.inputs import portions_of, tables_in
+from tokcli.jobs.train.languages import languages_of, parallel_texts
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.jobs.train.vocabulary import TrainJob
 from tokcli.mixing.mixture import Portion
@@ -23,6 +24,7 @@ class WeightedSource(NamedTuple):
     source: Source
     weight: float
     sampled: tuple[int, Portion] | None  # The files with the same number share that portion's budget.
+    language: str | None = None
 
     def described(self) -> dict[str, Any]:
         budget = self.sampled and self.sampled[1].budget
@@ -40,9 +42,10 @@ def weighted_sources(settings: TrainSettings, sources: Sequence[Source]) -> list
         return [(source.input, found[source.input]) for source in numbered]
 
     weights, budgets = portions("weight", settings.weight, ()), portions("budget", (), settings.budget)
+    languages = languages_of(settings.parity, settings.inputs, sources)
     weighted = [
-        WeightedSource(source, weight.weight or 1.0, sampled if sampled[1].budget else None)
-        for source, (_, weight), sampled in zip(sources, weights, budgets, strict=True)
+        WeightedSource(source, weight.weight or 1.0, sampled if sampled[1].budget else None, language)
+        for source, (_, weight), sampled, language in zip(sources, weights, budgets, languages, strict=True)
     ]
     if settings.slice is not None and any(one.sampled for one in weighted):
         raise UsageError("--budget is for the whole input, and a slice sees a part; leave out --slice")
@@ -50,6 +53,27 @@ def weighted_sources(settings: TrainSettings, sources: Sequence[Source]) -> list
 
 
 def count_corpus(
+    settings: TrainSettings,
+    job: "TrainJob | DictionaryJob",
+    weighted: Sequence[WeightedSource],
+    options: ReadOptions,
+    record: "TrainingRecord | None",
+    progress: Progress,
+) -> Totals:
+    """Count each language in the order of the flags, which is the order in which they win ties."""
+    if settings.unit is None and isinstance(job, TrainJob):
+        job.counts.check_lines_of((one.source for one in weighted), options)
+    if not (settings.parity and isinstance(job, TrainJob)):
+        return _count(settings, job, weighted, options, record, progress)
+    totals = Totals()
+    for language in dict.fromkeys(parallel_texts(settings.parity).values()):
+        with job.counting(language, record):
+            own = [one for one in weighted if one.language == language]
+            totals.add(_count(settings, job, own, options, record, progress))
+    return totals
+
+
+def _count(
     settings: TrainSettings,
     job: "TrainJob | DictionaryJob",
     weighted: Sequence[WeightedSource],

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
 from tokcli.corpus.framing import FindBoundary
@@ -15,7 +16,7 @@ from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError
+from tokcli.errors import InputError, UsageError, warn
 from tokcli.execution.cpus import worker_count
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
@@ -27,21 +28,46 @@ from tokcli.runtime.counter import WordCounter
 from tokcli.storage.background import Background
 from tokcli.tasks.counting import MARKERS, WordCountTask, WordRules
 from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
+from tokcli.training.counts.word_rules import lines_hide_words
+
+if TYPE_CHECKING:
+    from tokcli.training.counts.text_sample import TextSample
 
 BLOCKS_BETWEEN_DROPS = 32
+_MOST_LINE_CHECKS, _CHECKED_BYTES = 16, 1 << 16
 _FREQUENT_MARKERS = 3  # fewer are hardly worth a token
+
+
+@dataclass
+class CountedText:
+    """The words of a corpus, or of one language's part of it. Superwords also need a sample of the text itself."""
+
+    counter: WordCounter
+    sample: "TextSample | None"
 
 
 class Counts:
     """Word counts that grow with each call. A fractional weight scales all of them, so none is rounded."""
 
     def __init__(
-        self, rules: WordRules, pipeline: dict[str, Any], max_words: int | None, jobs: int | None, progress: Progress
+        self,
+        rules: WordRules,
+        pipeline: dict[str, Any],
+        max_words: int | None,
+        jobs: int | None,
+        progress: Progress,
+        *,
+        sample_size: int = 0,
+        seed: int = 0,
     ) -> None:
-        """`pipeline` describes the rules, as saved counts do."""
+        """`pipeline` describes the rules, as saved counts do. The languages share the `sample_size` equally."""
         self.rules, self.pipeline, self._max_words = rules, pipeline, max_words
         self._workers, self.meter = worker_count(jobs), Meter(progress, "counting")
-        self.counter = WordCounter(rules.plan)
+        self._sample_size, self._seed = sample_size, seed
+        self.whole = self._current = self._new_text()  # It holds whatever belongs to no language.
+        self.languages: dict[str, CountedText] = {}
+        self._unchecked_files: set[str] = set()  # that are read by lines, though nobody asked for that
+        self._line_checks = _MOST_LINE_CHECKS
         self.scale = 1  # what one occurrence at weight 1 counts as
         self.bytes_read = self.weighted_bytes = self._bytes_since_drop = 0
         self.dropped_words = self.dropped_count = 0
@@ -52,11 +78,51 @@ class Counts:
 
     @property
     def is_empty(self) -> bool:
-        return not len(self.counter.table)
+        return not self.distinct_words
+
+    @property
+    def distinct_words(self) -> int:
+        """A word counts once for each language that has it."""
+        return sum(len(text.counter.table) for text in self._texts)
+
+    @property
+    def counter(self) -> WordCounter:
+        return self._current.counter
+
+    @property
+    def sampled_bytes(self) -> int | None:
+        """This is the size of the sample for superwords, if the corpus is too large to be kept whole."""
+        samples = [text.sample for text in self._texts if text.sample]
+        return None if all(sample.is_whole for sample in samples) else sum(sample.size for sample in samples)
+
+    @property
+    def weighted_sample_bytes(self) -> int:
+        return int(sum(text.sample.weighted_size for text in self._texts if text.sample) * self.scale)
+
+    @contextmanager
+    def of_language(self, language: str | None) -> Iterator[None]:
+        """Whatever is added in this block is counted for that language."""
+        if language is not None and language not in self.languages:
+            self.languages[language] = self._new_text()
+            for sample in filter(None, (text.sample for text in self.languages.values())):
+                sample.shrink(self._sample_size // len(self.languages))
+        self._current = self.whole if language is None else self.languages[language]
+        try:
+            yield
+        finally:
+            self._current = self.whole
+
+    def check_lines_of(self, sources: Iterable[Source], options: ReadOptions) -> None:
+        """Warn at the start of such a text file if reading it by lines hides much that could be learned."""
+        if options.separator is None:
+            plain = (source for source in sources if not source.options and options.format_of(source.suffix) == "text")
+            self._unchecked_files.update(source.name for source in plain)
 
     def add_text(self, text: bytes, weight: float) -> None:
         whole_weight = self._whole_weight(weight)
         self.counter.count(Documents.of([text]), whole_weight)
+        if self._current.sample:
+            self._current.sample.add(Documents.of([text]), Fraction(whole_weight, self.scale))
         self._note(len(text), len(text) * whole_weight)
         self.meter.advance(len(text))
         if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * COUNTED_BLOCK_SIZE:
@@ -125,6 +191,10 @@ class Counts:
 
     def _add_saved(self, source: Source, weight: float) -> int:
         """Return the size of the text that was counted."""
+        if self._sample_size:
+            raise UsageError(
+                f"{source.name} holds word counts, and --superwords needs the text; give the corpus itself"
+            )
         header = read_header(source)
         self.check_pipeline(source, header)
         words = read_words(source)
@@ -137,24 +207,52 @@ class Counts:
 
     def drop_rarest(self) -> None:
         self._bytes_since_drop = 0
-        if self._max_words and len(self.counter.table) > self._max_words:
-            self.dropped_words += len(self.counter.table) - self._max_words
-            self.dropped_count += self.counter.table.keep_most_frequent(self._max_words)
+        for table in (text.counter.table for text in self._texts):
+            if self._max_words and len(table) > self._max_words:
+                self.dropped_words += len(table) - self._max_words
+                self.dropped_count += table.keep_most_frequent(self._max_words)
+
+    @property
+    def _texts(self) -> list[CountedText]:
+        return [self.whole, *self.languages.values()]
+
+    def _new_text(self) -> CountedText:
+        if not self._sample_size:
+            return CountedText(WordCounter(self.rules.plan), None)
+        from tokcli.training.counts.text_sample import TextSample
+
+        return CountedText(WordCounter(self.rules.plan), TextSample(self._sample_size, self._seed))
+
+    def _check_lines(self, name: str, documents: Documents) -> None:
+        self._unchecked_files.remove(name)
+        self._line_checks -= 1
+        if lines_hide_words(self.rules.plan, documents.data[:_CHECKED_BYTES]):
+            self._line_checks = 0
+            warn(
+                f"{name} is read by lines, so no token can hold its many blank lines, or a line end with the "
+                "indentation after it; add --unit file to learn those, or --unit line to keep to lines"
+            )
 
     def _count(self, places: Iterable[Place], weight: float, expected_bytes: int | None) -> Totals:
         """The counts are kept only if all of the blocks succeed."""
         whole_weight = self._whole_weight(weight)
-        task, totals = WordCountTask(self.rules, whole_weight), Totals()
+        sample = self._current.sample and self._current.sample.copy()
+        task, totals = WordCountTask(self.rules, whole_weight, keeps_text=bool(sample)), Totals()
         with closing(LocalExecutor(self._workers, expected_bytes).map(task, places)) as results:
             for counted in results:
                 if counted.words:
                     task.counter.table.add_packed(counted.words, 1)
+                if counted.documents and sample:
+                    sample.add(counted.documents, Fraction(whole_weight, self.scale))
+                if counted.documents and self._line_checks and counted.name in self._unchecked_files:
+                    self._check_lines(counted.name, counted.documents)
                 totals.add(counted.totals)
                 self.meter.advance(counted.totals.bytes_read)
         with Background(len(task.flushes)) as background:
             for pending in [background.submit(flush) for flush in task.flushes]:
                 pending.result()
         self.counter.absorb(task.counter)
+        self._current.sample = sample
         self._note(totals.bytes_read, totals.text_bytes * whole_weight)
         self.drop_rarest()
         return totals
@@ -170,7 +268,8 @@ class Counts:
         exact = Fraction(round(weight_of(weight) * MAX_WEIGHT), MAX_WEIGHT * of_scale)
         factor = math.lcm(self.scale, exact.denominator) // self.scale
         if factor > 1:
-            self.counter.table.multiply(factor)
+            for text in self._texts:
+                text.counter.table.multiply(factor)
             self.scale *= factor
             self.weighted_bytes *= factor
             self.dropped_count *= factor

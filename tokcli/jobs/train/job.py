@@ -14,6 +14,7 @@ from tokcli.jobs.inputs import open_inputs
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
     DEFAULT_TOKENIZER,
+    chat_template_in,
     check_division,
     load_tokenizer,
     optional_path,
@@ -22,15 +23,18 @@ from tokcli.jobs.settings import (
     tokenizer_name,
 )
 from tokcli.jobs.train.corpus import count_corpus, weighted_sources
+from tokcli.jobs.train.languages import parallel_texts
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.jobs.train.vocabulary import TrainJob, new_job
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
+from tokcli.storage.files import StrPath
 from tokcli.storage.output import atomic_output, check_writable, names_directory, require_file_name
 from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions
+from tokcli.training.superwords import has_superwords
 
 if TYPE_CHECKING:
     from tokcli.jobs.train.dictionary import DictionaryJob
@@ -49,6 +53,10 @@ class TrainSummary(Summary):
     tokens_before: int | None = None  # that it took before the tokenizer was extended or pruned
     bytes_per_token: float | None = None
     unknown_share: float | None = None
+    superwords: int | None = None  # that were learned
+    sampled_bytes: int | None = None  # that they were learned from, if that was not the whole corpus
+    new_ascii_tokens: int | None = None  # after extending. These change the ids of English and of code.
+    moved_roles: dict[str, tuple[int, int]] | None = None  # after pruning, the old and the new id of each that moved
 
 
 def train(settings: TrainSettings, progress: Progress = no_progress, *, measures: bool = True) -> TrainSummary:
@@ -69,7 +77,18 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
 
         training = with_saved_options(training, saved[0])
     bases = _bases(settings, training)
-    job = new_job(training, **bases, max_words=settings.max_words, jobs=settings.jobs, progress=progress)
+    template = None if settings.chat_template is None else _chat_template(settings.chat_template, target)
+    job = new_job(
+        training,
+        **bases,
+        max_words=settings.max_words,
+        jobs=settings.jobs,
+        progress=progress,
+        seed=settings.seed,
+        chat_template=template,
+    )
+    if isinstance(job, TrainJob) and not settings.save_counts:
+        job.check_languages(bool(settings.parity))
     size = 0 if settings.save_counts else job.target_size(settings.vocab_size, settings.add)
     job.check_errors_policy(options.errors)
     if settings.save_counts:
@@ -91,7 +110,7 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
     summary = TrainSummary(bytes=job.counts.bytes_read, files=[target])
     summary.sources = sources_summary(paths_in(settings.inputs), totals, has_tokens=not isinstance(job, TrainJob))
     if isinstance(job, TrainJob):
-        summary.distinct_words = len(job.counts.counter.table)
+        summary.distinct_words = job.counts.distinct_words
     if settings.save_counts and isinstance(job, TrainJob):
         from tokcli.jobs.train.saved_counts import write_counts
 
@@ -105,6 +124,8 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
         raise InputError(f"{names}: there is no text to train on; give a corpus that is not empty")
     result = job.train(size)
     summary.vocab_size = result.pipeline.vocab_size
+    if isinstance(job, TrainJob):
+        _describe(summary, job, result)
     if measures:
         _measure(summary, job, result)
     summary.files += _save(settings, result, target, record.frozen(size) if record else None)
@@ -119,16 +140,36 @@ def _bases(settings: TrainSettings, options: TrainingOptions) -> dict[str, Pipel
     return bases | {"dictionary_for": None if name is None else load_tokenizer(name, options.lang)}
 
 
+def _chat_template(path: StrPath, target: str) -> str:
+    if not (names_directory(target) or target.lower().endswith(".gguf")):
+        raise UsageError(f"{target} has no place for a chat template; write a directory, with -o DIR/")
+    return chat_template_in(path)
+
+
+def _describe(summary: TrainSummary, job: TrainJob, result: Result) -> None:
+    summary.superwords, summary.sampled_bytes = result.superwords, job.counts.sampled_bytes
+    if result.new_to_old:
+        learned = [id_ for id_ in result.new_to_old if id_ not in result.pipeline.added]
+        summary.new_ascii_tokens = sum(text.isascii() for text in result.pipeline.token_bytes(learned).values())
+    if job.base and result.old_to_new:
+        ids = {role: id_ for role in ROLES if (id_ := job.base.role_id(role)) is not None}
+        summary.moved_roles = {role: (id_, new) for role, id_ in ids.items() if (new := result.old_to_new[id_]) != id_}
+
+
 def _measure(summary: TrainSummary, job: "TrainJob | DictionaryJob", result: Result) -> None:
     if not isinstance(job, TrainJob):
         summary.unknown_share = job.unknown_share(result.pipeline)
         return
-    counts, is_known = job.counts, result.tokens and result.pipeline.model.unk_id is None
+    counts = job.counts
+    if summary.sampled_bytes:
+        summary.bytes_per_token = counts.weighted_sample_bytes / result.tokens if result.tokens else None
+        return
+    is_known = result.tokens and (result.pipeline.model.unk_id is None or result.superwords is not None)
     tokens, unknown = (result.tokens or 0, 0) if is_known else job.tokens_with(result.pipeline)
     summary.tokens, summary.unknown_share = tokens // counts.scale, unknown / max(tokens, 1)
     if tokens and not counts.dropped_words:
         summary.bytes_per_token = counts.weighted_bytes / tokens
-    if job.base:
+    if job.base and not has_superwords(job.base):  # The counted words do not show what superwords save.
         summary.tokens_before = job.tokens_with(job.base)[0] // counts.scale
 
 
@@ -161,5 +202,6 @@ def _target(settings: TrainSettings, sources: list[Source]) -> str:
     target = "/dev/stdout" if settings.output == "-" else optional_path(settings.output) or DEFAULT_TOKENIZER
     # Only -o can ask for the tokenizer that this one is made from to be replaced. A dictionary needs its own.
     kept = [*(() if settings.output else bases), *tokenizer_files(settings.dictionary_for), settings.config]
+    kept += [*parallel_texts(settings.parity).values(), optional_path(settings.chat_template)]
     protect_inputs([target], sources, kept)
     return target

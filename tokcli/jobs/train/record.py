@@ -22,6 +22,7 @@ class TrainingRecord:
         self._settings |= {name: value for name, value in others.items() if value is not None}
         self._bases = {name: base for name, base in bases.items() if base}
         self._inputs: list[tuple[bool, dict[str, Any]]] = []  # each with whether its name is a path
+        self.language: int | None = None  # the number of the language that is being counted, for parity
         self._texts: dict[float, Any] = {}  # by weight, the hash of the texts that were given in memory
 
     def watch(self, sources: Sequence[Source]) -> Inputs:
@@ -39,7 +40,9 @@ class TrainingRecord:
         for source, entry, portion in zip(sources, entries, portions, strict=True):
             reading = _chosen((source.options or options).described(), ReadOptions().described())
             named = {"name": os.path.abspath(source.name) if source.path and not is_url(source.name) else source.name}
-            chosen = _chosen(portion, {"weight": 1, "budget": None}) | ({"reading": reading} if reading else {})
+            chosen = _chosen({**portion, "language": self.language}, {"weight": 1}) | (
+                {"reading": reading} if reading else {}
+            )
             self._inputs.append((source.path is not None and not source.is_remote, {**entry, **named, **chosen}))
 
     def hashed(self, texts: Iterable[bytes], weight: float) -> Iterator[bytes]:

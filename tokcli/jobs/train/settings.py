@@ -26,6 +26,8 @@ class TrainSettings(CorpusSettings):
     save_counts: StrPath | None = None
     slice: str | None = None
     ray: str | None = None
+    parity: ByPath = ()
+    chat_template: StrPath | None = None
 
     def check(self) -> None:
         require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
@@ -35,5 +37,15 @@ class TrainSettings(CorpusSettings):
             )
         if self.dictionary_for is not None and (self.ray is not None or self.save_counts is not None):
             raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
+        if self.options.superwords is not None and (self.ray is not None or self.save_counts is not None):
+            raise UsageError(
+                "--superwords keeps a sample of the text on this machine; leave out --ray and --save-counts"
+            )
+        if self.save_counts is not None and self.parity:
+            raise UsageError("saved counts have no languages; save each language's own, and give those to --parity")
+        if self.save_counts is not None and self.chat_template is not None:
+            raise UsageError("--save-counts writes no tokenizer; give --chat-template when you train on the counts")
+        if self.dictionary_for is not None and (self.parity or self.chat_template is not None):
+            raise UsageError("--dictionary-for does not go with --parity or --chat-template; leave them out")
         if self.save_counts is not None and self.output is not None:
             raise UsageError("--save-counts writes no tokenizer; leave out -o")

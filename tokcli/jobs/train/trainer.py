@@ -1,7 +1,8 @@
 """Training from Python."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, Unpack
 
 from tokcli.amounts import amount
@@ -11,9 +12,10 @@ from tokcli.corpus.sources import Source
 from tokcli.errors import UsageError, require_range
 from tokcli.formats.id_map import id_map_json
 from tokcli.jobs.inputs import weight_of
+from tokcli.jobs.settings import chat_template_in
 from tokcli.jobs.train.corpus import LocalCorpus, WeightedSource
 from tokcli.jobs.train.record import TrainingRecord
-from tokcli.jobs.train.vocabulary import new_job
+from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.kernels.blocks import utf8
 from tokcli.mixing.mixture import Portion
 from tokcli.progress import no_progress
@@ -28,7 +30,8 @@ class Trainer:
 
     The options are those of `tokcli train`. `like`, `extend`, `prune` and `dictionary_for` take a Tokenizer or
     what `load` takes.
-    A `weight` multiplies the counts of what one call adds. One thread at a time may use a Trainer.
+    A `weight` multiplies the counts of what one call adds. For language-parity BPE, each call's `parity` is the path
+    of that language's side of a parallel text. One thread at a time may use a Trainer.
 
     Attributes:
         new_to_old: after extending, the old ids that spell each new id's text.
@@ -63,6 +66,16 @@ class Trainer:
         max_words: int | None = None,
         jobs: int | None = None,
         seed: int = 0,
+        digits: str | int | None = None,
+        whole_characters: bool = False,
+        specials_last: bool = False,
+        reserve: int | None = None,
+        chat_template: StrPath | None = None,
+        script: str | Sequence[str] = (),
+        superwords: int | None = None,
+        superword_sample: str | None = None,
+        global_merges: int | None = None,
+        parity_window: int | None = None,
     ) -> None:
         require_range("seed", seed, -(1 << 63), (1 << 64) - 1)
         options = TrainingOptions(
@@ -82,11 +95,23 @@ class Trainer:
             max_token_length=max_token_length,
             character_coverage=character_coverage,
             lang=lang,
+            digits=digits,
+            whole_characters=whole_characters,
+            specials_last=specials_last,
+            reserve=reserve,
+            script=script,
+            superwords=superwords,
+            superword_sample=superword_sample,
+            global_merges=global_merges,
+            parity_window=parity_window,
         )
         named = {"like": like, "extend": extend, "prune": prune}
         bases = {flag: None if name is None else pipeline_of(name) for flag, name in named.items()}
         bases["dictionary_for"] = None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang)
-        self._job = new_job(options, **bases, max_words=max_words, jobs=jobs, progress=no_progress)
+        template = None if chat_template is None else chat_template_in(chat_template)
+        self._job = new_job(
+            options, **bases, max_words=max_words, jobs=jobs, progress=no_progress, seed=seed, chat_template=template
+        )
         self._record, self._seed = TrainingRecord(options, bases, max_words=max_words, seed=seed or None), seed
         self._jobs = jobs
         self._size = self._job.target_size(vocab_size, add)
@@ -94,16 +119,18 @@ class Trainer:
         self.new_to_old: dict[int, list[int]] = {}
         self.old_to_new: dict[int, int] = {}
 
-    def add_text(self, text: str, *, weight: float = 1) -> None:
+    def add_text(self, text: str, *, weight: float = 1, parity: StrPath | None = None) -> None:
         """One document."""
-        (data,) = self._record.hashed([utf8(text)], weight_of(weight))
-        self._job.counts.add_text(data, weight)
+        with self._counting(parity):
+            (data,) = self._record.hashed([utf8(text)], weight_of(weight))
+            self._job.counts.add_text(data, weight)
 
-    def add_texts(self, texts: Iterable[str], *, weight: float = 1) -> None:
+    def add_texts(self, texts: Iterable[str], *, weight: float = 1, parity: StrPath | None = None) -> None:
         """Any number of documents, drawn as they are needed."""
         if isinstance(texts, str):
             raise UsageError("add_texts takes several texts; for one, use add_text")
-        self._job.counts.add_texts(self._record.hashed(map(utf8, texts), weight_of(weight)), weight)
+        with self._counting(parity):
+            self._job.counts.add_texts(self._record.hashed(map(utf8, texts), weight_of(weight)), weight)
 
     def add_file(
         self,
@@ -112,6 +139,7 @@ class Trainer:
         weight: float = 1,
         glob: str | None = None,
         budget: str | None = None,
+        parity: StrPath | None = None,
         **options: Unpack[ReadingOptions],
     ) -> None:
         """Add a file, a URL, or a directory narrowed by `glob`, as `tokcli train` reads it: text, or saved counts.
@@ -120,17 +148,22 @@ class Trainer:
         """
         reading, name = read_options(options), os.fspath(path)
         sources = open_sources([name], [glob] if glob else [], reading, takes_counts=True)
-        self._add(
-            sources, reading, weight, None if budget is None else Portion(shown(name), None, amount("budget", budget))
-        )
+        portion = None if budget is None else Portion(shown(name), None, amount("budget", budget))
+        if not options.get("unit") and isinstance(self._job, TrainJob):
+            self._job.counts.check_lines_of(sources, reading)
+        with self._counting(parity):
+            self._add(sources, reading, weight, portion)
 
-    def add_stream(self, stream: IO[Any], *, weight: float = 1, **options: Unpack[ReadingOptions]) -> None:
+    def add_stream(
+        self, stream: IO[Any], *, weight: float = 1, parity: StrPath | None = None, **options: Unpack[ReadingOptions]
+    ) -> None:
         """A binary or text stream, read to its end in pieces and left open."""
         source, reading = Source.of_stream(stream), read_options(options)
         if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
         check_formats([source], reading)
-        self._add([source], reading, weight)
+        with self._counting(parity):
+            self._add([source], reading, weight)
 
     def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
         """A tokenizer for all that has been added. A size given here holds for this call only."""
@@ -142,6 +175,13 @@ class Trainer:
         if self._id_map_key:
             tokenizer._id_map = id_map_json(self._id_map_key, getattr(result, self._id_map_key))
         return tokenizer
+
+    def _counting(self, parity: StrPath | None) -> AbstractContextManager[None]:
+        if isinstance(self._job, TrainJob):
+            return self._job.counting(None if parity is None else os.fspath(parity), self._record)
+        if parity is not None:
+            raise UsageError("a dictionary has one language; leave out --parity")
+        return nullcontext()
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float, portion: Portion | None = None) -> None:
         self._job.check_errors_policy(options.errors)

@@ -1,27 +1,44 @@
 """Training a tokenizer: a new one, a larger one or a smaller one."""
 
-from dataclasses import fields
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
-from tokcli.jobs.train.counts import Counts
+from tokcli.execution.cpus import worker_count
+from tokcli.jobs.train.counts import CountedText, Counts
+from tokcli.jobs.train.languages import count_parallel_text
+from tokcli.models.bpe import Bpe
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
-from tokcli.tasks.counting import WordRules
-from tokcli.training import fresh
+from tokcli.runtime.counter import CounterPlan, WordCounter
+from tokcli.tasks.counting import MARKER, WordRules
+from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.training import fresh, superwords
 from tokcli.training.adapt import extend, prune
 from tokcli.training.adapt.base import check_ids, with_specials
+from tokcli.training.adapt.edits import Edits
+from tokcli.training.adapt.placeholders import new_placeholders
+from tokcli.training.adapt.renumber import with_specials_last
 from tokcli.training.counts.statistics import count_tokens
-from tokcli.training.goal import Result, TrainingGoal
+from tokcli.training.goal import NO_LIMIT, Language, Parity, Result, TrainingGoal
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
 from tokcli.training.recipe import make_recipe
+from tokcli.training.token_rules import TokenRule, all_of, any_token, keeps_characters_whole, script_rule
 
 if TYPE_CHECKING:
     from tokcli.jobs.train.dictionary import DictionaryJob
+    from tokcli.jobs.train.record import TrainingRecord
 
 _FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
-_FOR_EXTENDING = (*_FOR_PRUNING, "special_tokens", "min_frequency", "max_token_length", "character_coverage")
+_FOR_BPE = ("superwords", "superword_sample", "global_merges", "parity_window", "whole_characters")
+_FOR_EXTENDING = (
+    *_FOR_PRUNING,
+    *_FOR_BPE,
+    *("special_tokens", "min_frequency", "max_token_length", "character_coverage", "reserve", "script"),
+)
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
 
@@ -37,11 +54,13 @@ class TrainJob:
         max_words: int | None = None,
         jobs: int | None = None,
         progress: Progress = no_progress,
+        seed: int = 0,
+        chat_template: str | None = None,
     ) -> None:
         if sum(base is not None for base in (like, extending, pruning)) > 1:
             raise UsageError("--like, --extend and --prune do different things; choose one")
         require_range("--max-words", max_words, 1, 1 << 32)
-        self._options, self._progress = options, progress
+        self._options, self._progress, self._jobs, self._chat_template = options, progress, jobs, chat_template
         like, extending, pruning = (base and base.as_in_hf for base in (like, extending, pruning))
         for pipeline in filter(None, (like, extending, pruning)):
             check_ids(pipeline)
@@ -60,8 +79,70 @@ class TrainJob:
             extend.check_extensible(extending)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
-        rules = WordRules(self.pipeline, options.pattern is not None, bool(extending), bool(pruning))
-        self.counts = Counts(rules, self._described(), max_words, jobs, progress)
+        self._check_method()
+        if chat_template:
+            self._check_template(chat_template)
+        self._allows = self._token_rule()
+        rules = WordRules(
+            self.pipeline, options.pattern is not None, bool(extending), bool(pruning), bool(options.digits)
+        )
+        size = options.sample_size if options.superwords else 0
+        self.counts = Counts(rules, self._described(), max_words, jobs, progress, sample_size=size, seed=seed)
+        self._parallel = Counts(rules, self._described(), None, 1, no_progress, sample_size=size and NO_LIMIT)
+
+    @property
+    def _is_bpe(self) -> bool:
+        return self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
+
+    def _check_method(self) -> None:
+        options = self._options
+        if not self._is_bpe:
+            options.refuse(_FOR_BPE, "to this model, only to BPE; leave it out")
+        if not self.pipeline.is_byte_level:
+            options.refuse(["whole_characters"], "to a model on characters, whose tokens are whole ones; leave it out")
+        if not self._extending:
+            options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
+        if options.superwords:
+            superwords.check_superwords(self.pipeline, is_new=not self._extending)
+        elif self._extending and options.superwords is None and superwords.has_superwords(self._extending):
+            warn(
+                "the tokenizer has superwords, but the new tokens will stay within words; "
+                "--superwords N lets the last N span spaces, and --superwords 0 keeps to words"
+            )
+
+    def _check_template(self, template: str) -> None:
+        markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
+        if missing := [marker for marker in markers if self.pipeline.token_to_id(marker) is None]:
+            warn(
+                f"the chat template spells {', '.join(missing)}, which will be encoded as ordinary text; "
+                "name each with --special"
+            )
+
+    def _token_rule(self) -> TokenRule:
+        rule = keeps_characters_whole if self._options.whole_characters else any_token
+        if not self._options.script:
+            return rule
+        return all_of(rule, script_rule(self._options.script, is_byte_level=self.pipeline.is_byte_level))
+
+    @contextmanager
+    def counting(self, language: str | None, record: "TrainingRecord | None") -> Iterator[None]:
+        """Whatever is counted in this block belongs to the language whose parallel text is at this path."""
+        if language is not None and (not self._is_bpe or self._pruning):
+            raise UsageError("--parity chooses the merges of BPE; leave it out with other models and with --prune")
+        if len(self.counts.whole.counter.table) if language else self.counts.languages:
+            raise UsageError(
+                "with --parity, all text has to belong to a language; give it for every input, or for none"
+            )
+        if record and language is not None:
+            record.language = [*self.counts.languages, language].index(language) + 1
+        if language is not None and language not in self.counts.languages:
+            count_parallel_text(self._parallel, language, record)
+        with self.counts.of_language(language):
+            yield
+
+    def check_languages(self, has_languages: bool) -> None:
+        if not has_languages:
+            self._options.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
 
     def _described(self) -> dict[str, Any]:
         """All that decides which words are counted. Saved counts hold it, so its form belongs to their format."""
@@ -97,17 +178,29 @@ class TrainJob:
         require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._goal(size))
+        if later := (self._options.superwords or 0) + (self._options.reserve or 0):
+            self._check_room(size, later)
         if self._pruning:
             prune.essential_ids(self._pruning, self._goal(size))
         return size
 
+    def _check_room(self, size: int, later: int) -> None:
+        first = self.pipeline.vocab_size + len(ALPHABET) * bool(self._recipe and self._recipe.is_byte_level)
+        if size - later < first + (not (self._extending or self.pipeline.is_byte_level)):
+            flags = " and ".join(f"--{name}" for name in ("superwords", "reserve") if getattr(self._options, name))
+            raise UsageError(
+                f"a vocabulary of {size:,} has room for {max(size - first, 0):,} new tokens, and not for the {later:,} "
+                f"of {flags}; ask for fewer of those, or for a larger vocabulary"
+            )
+
     def train(self, size: int) -> Result:
+        self.check_languages(bool(self.counts.languages))
         self.counts.drop_rarest()
         if self.counts.is_empty:
             raise InputError("there is no text to train on; give a corpus that is not empty")
         self._warn_of_dropped_words()
         try:
-            result = self._train(self._goal(size))
+            result = self._train(size)
         except OverflowError as error:
             raise InputError(f"cannot train on {error}; bound them with --max-words") from None
         reached = result.pipeline.vocab_size
@@ -121,7 +214,7 @@ class TrainJob:
 
     def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
         """How many tokens the counted text takes and how many of them are unknown, at the scale of the counts."""
-        uses, unk_id = count_tokens(self.counts.counter, pipeline.model), pipeline.model.unk_id
+        uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 
     def _goal(self, size: int) -> TrainingGoal:
@@ -131,17 +224,67 @@ class TrainJob:
             min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
         coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self.pipeline.model.byte_fallback else 1.0)
         min_count = min_frequency * self.counts.scale
-        return TrainingGoal(self.counts.counter, size, min_count, options.max_token_length, coverage, self._progress)
+        limits = min_count, options.max_token_length, coverage
+        return TrainingGoal(self.counts.counter, size, *limits, self._progress, self._allows)
 
-    def _train(self, goal: TrainingGoal) -> Result:
-        if self._recipe:
-            definition, trained = fresh.train_fresh(self._recipe, goal)
-            return Result(Pipeline(definition), trained.tokens, {}, {})
-        if self._extending and self.base:
-            definition, trained = extend.extend(self._extending, goal)
-            return Result(Pipeline(definition), trained.tokens, extend.replaced_ids(self.base, trained.model), {})
-        definition, new_ids = prune.prune(self.pipeline, goal)
-        return Result(Pipeline(definition), None, {}, new_ids)
+    def _train(self, size: int) -> Result:
+        options, learned = self._options, size - (self._options.reserve or 0)
+        if self._pruning:
+            definition, new_ids = prune.prune(self.pipeline, self._goal(size))
+            return Result(Edits(chat_template=self._chat_template).apply(Pipeline(definition)), None, {}, new_ids)
+        goal = self._on_words(self._goal(learned - (options.superwords or 0)))
+        definition, trained = (
+            fresh.train_fresh(self._recipe, goal) if self._recipe else extend.extend(self.pipeline, goal)
+        )
+        pipeline, added = Pipeline(definition), None
+        if options.superwords:
+            first = Pipeline(superwords.with_superword_split(pipeline, options.digits))
+            trained = superwords.learn_superwords(first, self._on_chunks(self._goal(learned), first))
+            pipeline = Pipeline(replace(first.definition, model=trained.model))
+            added = pipeline.vocab_size - first.vocab_size
+        if options.specials_last:
+            pipeline = Pipeline(with_specials_last(pipeline))
+        placeholders = new_placeholders(pipeline, options.reserve or 0)
+        pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self._chat_template).apply(pipeline)
+        return Result(
+            pipeline, trained.tokens, extend.replaced_ids(self.base, pipeline) if self.base else {}, {}, added
+        )
+
+    def _on_words(self, goal: TrainingGoal) -> TrainingGoal:
+        if not self.counts.languages:
+            return goal
+        # Only the alphabet and the global merges need the counts of all languages together.
+        needs_all = self._options.global_merges or self._extending or not self.pipeline.is_byte_level
+        parity = self._parity(lambda text, _: text.counter, self._options.global_merges or 0)
+        return replace(goal, counter=self._all_words() if needs_all else goal.counter, parity=parity)
+
+    def _on_chunks(self, goal: TrainingGoal, first: Pipeline) -> TrainingGoal:
+        """`first` has the merges of the first stage, and the split of the second."""
+        plan = CounterPlan(superwords.chunk_stages(first))
+
+        def chunks_of(text: CountedText, scale: int) -> WordCounter:
+            counter = WordCounter(plan)
+            for documents, weight in text.sample.blocks() if text.sample else ():
+                counter.count(documents, int(weight * scale))
+            return counter
+
+        if not self.counts.languages:
+            return replace(goal, counter=chunks_of(self.counts.whole, self.counts.scale))
+        done = _merge_count(first) - _merge_count(self.pipeline)
+        parity = self._parity(chunks_of, max((self._options.global_merges or 0) - done, 0))
+        together = [language.training for language in parity.languages if parity.global_merges]
+        return replace(goal, counter=WordCounter.joined(plan, together), parity=parity)
+
+    def _parity(self, counter_of: Callable[[CountedText, int], WordCounter], global_merges: int) -> Parity:
+        languages = [
+            Language(counter_of(text, self.counts.scale), counter_of(self._parallel.languages[name], 1))
+            for name, text in self.counts.languages.items()
+        ]
+        return Parity(languages, global_merges, self._options.parity_window, worker_count(self._jobs))
+
+    def _all_words(self) -> WordCounter:
+        counters = [text.counter for text in self.counts.languages.values()]
+        return WordCounter.joined(self.counts.rules.plan, counters) if counters else self.counts.counter
 
     def _warn_of_dropped_words(self) -> None:
         counts = self.counts
@@ -150,6 +293,10 @@ class TrainJob:
                 f"--max-words dropped {plural(counts.dropped_words, 'rare word')}, "
                 f"with {plural(counts.dropped_count // counts.scale, 'occurrence')} in all"
             )
+
+
+def _merge_count(pipeline: Pipeline) -> int:
+    return len(pipeline.model.merge_ids) // 3 if isinstance(pipeline.model, Bpe) else 0
 
 
 def new_job(
@@ -162,13 +309,25 @@ def new_job(
     max_words: int | None,
     jobs: int | None,
     progress: Progress = no_progress,
+    seed: int = 0,
+    chat_template: str | None = None,
 ) -> "TrainJob | DictionaryJob":
     if dictionary_for is None:
         return TrainJob(
-            options, like=like, extending=extend, pruning=prune, max_words=max_words, jobs=jobs, progress=progress
+            options,
+            like=like,
+            extending=extend,
+            pruning=prune,
+            max_words=max_words,
+            jobs=jobs,
+            progress=progress,
+            seed=seed,
+            chat_template=chat_template,
         )
     from tokcli.jobs.train.dictionary import DictionaryJob
 
     if any(other is not None for other in (like, extend, prune, max_words)):
         raise UsageError("--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out")
+    if chat_template is not None:
+        raise UsageError("a dictionary has no chat template; leave out --chat-template")
     return DictionaryJob(options, dictionary_for, jobs, progress)

@@ -10,6 +10,7 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.post_processors import Inserted, Item, Slot, template_of
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.text.byte_alphabet import unspell
+from tokcli.training.adapt.placeholders import claimed
 
 _MAX_MULTIPLE = 1 << 16
 
@@ -23,15 +24,20 @@ class Edits:
     multiple: int | None = None
     bos: bool = False
     eos: bool = False
+    claims: Sequence[str] = ()
 
     def apply(self, base: Pipeline) -> Pipeline:
         """New ids go to the tokens, then the special tokens, then the roles' tokens, then the padding."""
-        if self == Edits():
+        if not any(vars(self).values()) and self.multiple is None:
             return base
         require_range("--pad-to-multiple-of", self.multiple, 1, _MAX_MULTIPLE)
-        if base.base and self != Edits(chat_template=self.chat_template):
+        if base.base and (self.multiple or any(vars(replace(self, chat_template=None)).values())):
             raise UsageError("Marian's files have no place for more tokens or another template; leave out the edits")
-        base = base.as_in_hf if self.tokens or self.special_tokens else base  # SentencePiece would not find them
+        if self.tokens or self.special_tokens or self.claims:
+            base = base.as_in_hf  # SentencePiece would not find them.
+        for name in self.claims:
+            self._check_text(base, name)
+            base = claimed(base, name)
         added, size = dict(base.added), base.vocab_size
         new_roles = [token for token in self.roles.values() if base.token_to_id(token) not in added]
         wanted = dict.fromkeys(self.tokens, False) | dict.fromkeys((*self.special_tokens, *new_roles), True)
@@ -63,12 +69,15 @@ class Edits:
         roles = [role for role, is_wanted in (("bos", self.bos), ("eos", self.eos)) if is_wanted]
         return _with_template(edited, {role: base.role_id(role) for role in roles})
 
-    def _checked_id(self, base: Pipeline, text: str) -> int | None:
+    def _check_text(self, base: Pipeline, text: str) -> None:
         if not text or any("\ud800" <= char <= "\udfff" for char in text):
             raise UsageError(f"{quote(text)} cannot be a token; give text that is not empty")
-        id_ = base.token_to_id(text)
-        if id_ is None and base.is_byte_level and unspell(text) != text.encode():
+        if base.token_to_id(text) is None and base.is_byte_level and unspell(text) != text.encode():
             warn(f"HF will find {quote(text)}, but decodes it wrongly in a byte-level vocabulary; tokcli does not")
+
+    def _checked_id(self, base: Pipeline, text: str) -> int | None:
+        self._check_text(base, text)
+        id_ = base.token_to_id(text)
         if id_ is None or id_ in base.added:
             return id_
         if base.token_bytes([id_])[id_].strip() != text.encode().strip():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokcli.errors import UsageError
-from tokcli.models.base import Model, byte_token
+from tokcli.models.base import byte_token
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
@@ -51,6 +51,7 @@ def _missing_symbols(
     """The forms of characters that the corpus uses and the vocabulary lacks; at most half of the new ids."""
     suffix = model.suffix if isinstance(model, Bpe) else ""
     missing = [form for form in symbols(alphabet, model.prefix, suffix) if form not in vocab]
+    missing = [form for form in missing if goal.allows(form.removeprefix(model.prefix).removesuffix(suffix))]
     if not missing:
         return []
     first_id = max(vocab.values()) + 1
@@ -71,6 +72,7 @@ def _extend_unigram(
     missing = [
         c for c, seen in alphabet.items() if c not in model.vocab and c not in reserved and seen.total >= goal.min_count
     ]
+    missing = list(filter(goal.allows, missing))
     chosen = set(missing[: (count + 1) // 2])
     alphabet = {char: seen for char, seen in alphabet.items() if char in model.vocab or char in chosen}
     fixed = {piece: model.scores[id_] for piece, id_ in model.vocab.items() if piece not in reserved or len(piece) == 1}
@@ -85,9 +87,10 @@ def _extend_unigram(
     return Trained(Unigram(entries, decimals, unk_id=model.unk_id, byte_fallback=model.byte_fallback))
 
 
-def replaced_ids(base: Pipeline, model: Model) -> dict[int, list[int]]:
+def replaced_ids(base: Pipeline, extended: Pipeline) -> dict[int, list[int]]:
     """For each new id, the old ids that spell its text."""
-    new = {id_: token for id_, token in sorted(model.tokens.items()) if id_ >= base.vocab_size}
+    model = extended.model
+    new = {id_: token for id_, token in sorted(extended.tokens.items()) if id_ >= base.vocab_size}
     if not isinstance(model, Bpe):
         return {id_: base.model.ids_for(token) for id_, token in new.items()}
     parents = {result: (left, right) for left, right, result in model.triples() if result in new}

@@ -1,20 +1,16 @@
 """Fewer tokens for an existing vocabulary: those that a corpus needs most."""
 
-from array import array
 from collections import Counter
-from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
 from tokcli.errors import UsageError
-from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
-from tokcli.models.unigram import Unigram
 from tokcli.models.word_level import WordLevel
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.training.adapt.renumber import renumbered, template_ids
+from tokcli.training.adapt.renumber import template_ids, with_new_ids
 from tokcli.training.adapt.selection import least_useful
 from tokcli.training.counts.statistics import count_tokens
 from tokcli.training.goal import TrainingGoal
@@ -58,8 +54,7 @@ def prune(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, dict[int, int
             model.vocab[token] for token in least_useful(goal, model, removable, excess - len(shadowed))
         }
     new_ids = {old: new for new, old in enumerate(sorted(base.tokens.keys() - removed))}
-    components = renumbered(base.components, new_ids.__getitem__)
-    return replace(base.definition, model=_renumbered_model(base, new_ids), components=components), new_ids
+    return with_new_ids(base, new_ids), new_ids
 
 
 def _least_used_leaves(model: Bpe, uses: list[int], essential: set[int], count: int) -> set[int]:
@@ -81,18 +76,3 @@ def _least_used_leaves(model: Bpe, uses: list[int], essential: set[int], count: 
             if not children[parent] and parent not in essential:
                 heappush(leaves, (uses[parent], -parent))
     return removed
-
-
-def _renumbered_model(base: Pipeline, new_ids: dict[int, int]) -> Model:
-    """Added tokens that came after the model's own still do, so HF numbers them as we do."""
-    model = base.model
-    own = [id_ for id_ in new_ids if id_ in model.tokens]
-    if isinstance(model, Unigram):
-        entries, decimals = [model.entries[id_] for id_ in own], [model.decimals[id_] for id_ in own]
-        unk_id = None if model.unk_id is None else new_ids[model.unk_id]
-        return Unigram(entries, decimals, unk_id=unk_id, byte_fallback=model.byte_fallback)
-    vocab = {base.tokens[old]: new for old, new in new_ids.items() if old <= own[-1]}
-    if not isinstance(model, Bpe):
-        return model.with_vocab(vocab)
-    merges = (triple for triple in model.triples() if all(id_ in new_ids for id_ in triple))
-    return model.with_merges(vocab, array("I", (new_ids[id_] for triple in merges for id_ in triple)))

@@ -36,7 +36,9 @@ def learn_pieces(
     text_size = sum(seen.total for seen in alphabet.values())
     for min_count in (max(int(text_size * _RAREST_SHARE / goal.vocab_size), goal.min_count), goal.min_count):
         found = words.frequent_substrings(length, min_count, count * _SEEDS_PER_PIECE + len(fixed) + len(barred))
-        seeds = {text: float(seen) for text, seen in found if text not in fixed and text not in barred}
+        seeds = {
+            text: float(seen) for text, seen in found if text not in fixed and text not in barred and goal.allows(text)
+        }
         if len(seeds) >= count or min_count == goal.min_count:
             break
 

@@ -12,9 +12,9 @@ from tokcli.training.goal import Trained, TrainingGoal
 _SURPLUS = 1.3
 
 
-def grow_wordpiece(goal: TrainingGoal, start: WordPiece, id_formatter: Model, frozen: set[str], count: int) -> Trained:
-    """`id_formatter` has the vocabulary of `start`, and gives the tokens that merging begins from."""
-    grown = grow(goal, id_formatter, frozen, int(count * _SURPLUS), prefix=start.prefix, suffix="").vocab
+def grow_wordpiece(goal: TrainingGoal, start: WordPiece, splitter: Model, frozen: set[str], count: int) -> Trained:
+    """`splitter` has the vocabulary of `start`, and gives the tokens that merging begins from."""
+    grown = grow(goal, splitter, frozen, int(count * _SURPLUS), prefix=start.prefix, suffix="").vocab
     new = [token for token in grown if token not in start.vocab]
     removed = least_useful(goal, start.with_vocab(grown), set(new), len(new) - count)
     kept = (token for token in new if token not in removed)

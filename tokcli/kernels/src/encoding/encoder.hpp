@@ -1,6 +1,7 @@
 // Documents to ids, through a cache of words. Equal to runtime.encoder.PythonEncoder.
 #pragma once
 
+#include "encoding/late_merges.hpp"
 #include "encoding/new_words.hpp"
 
 namespace tokcli {
@@ -21,6 +22,9 @@ class Encoder {
 
   void set_dropout(u64 threshold, u64 seed) { space_.dropout.configure(threshold, seed); }
 
+  // The stages before the cache have to include EndChunks.
+  void set_late_merges(std::shared_ptr<const Bpe> model) { late_.emplace(std::move(model), space_.poll); }
+
   void encode(const Documents& documents, u64 first_number, WordCache& table) {
     ids.clear();
     ends.clear();
@@ -30,7 +34,9 @@ class Encoder {
     high_water_.note(documents.data.size());
     block_.load(documents);
     if (!space_.dropout.is_on()) {
+      if (late_) late_->clear();
       run(before_cache_, block_, [&](std::span<const Piece> pieces) { encode_cached(pieces, table); });
+      if (late_) late_->apply(ids, ends);
       return;
     }
     is_at_document_start_ = !documents.resumes;
@@ -47,6 +53,7 @@ class Encoder {
     word_block_.release();
     new_words_.release();
     space_.release();
+    if (late_) late_->release();
     return_freed_memory();
   }
 
@@ -155,6 +162,7 @@ class Encoder {
   }
 
   void encode_mark(Piece piece) {
+    if (piece.end == Piece::kChunkEnd) return late_.value().end_chunk(ids.size());
     if (piece.end != Piece::kDocumentEnd) return ids.push_back(piece.token_id());
     if (ids.size() >= kNone) throw std::overflow_error("too many ids in a block");
     ends.push_back(static_cast<u32>(ids.size()));
@@ -177,6 +185,7 @@ class Encoder {
   bool is_at_document_start_ = false;
   ModelSpace space_;
   NewWords new_words_;
+  std::optional<LateMerges> late_;
   std::array<u32, kTile * WordCache::kInline + Buffer<u32>::kSlack> usual_;
   const u32* usual_end_;
   std::array<Hole, kTile> holes_;

@@ -46,7 +46,12 @@ class Bpe : public Model {
     if (const u32 id = whole_word(word, end, space); id != kNone) return ids.push_back(id);
     const size_t first = ids.size();
     if (!spell_common(word, end, ids)) spell(word, end, ids, NoPlaces(), space);
-    const size_t count = ids.size() - first;
+    begin_merging(ids, first, ids.size(), space);
+  }
+
+  // This is `begin` for a word whose symbols are in `ids` already.
+  void begin_merging(Buffer<u32>& ids, size_t first, size_t end, ModelSpace& space) const {
+    const size_t count = end - first;
     if (count < 2 || ranks_.is_empty()) return;
     if (count <= ShortMerges::kMaxSymbols && ranks_.none() < ShortMerges::kRankLimit && !space.dropout.is_on()) {
       space.short_merges.add(&ids[first], first, static_cast<u32>(count), ranks_);

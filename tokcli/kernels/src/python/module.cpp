@@ -21,7 +21,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 11;
+constexpr int kInterfaceVersion = 12;
 
 using std::string;
 using std::vector;
@@ -73,6 +73,13 @@ void bind_stages(nb::module_& m) {
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
   nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
   nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());
+  nb::class_<EndChunks, Stage>(m, "EndChunks")
+      .def("__init__", [](EndChunks* self, const nb::list& chunks, const vector<u32>& ids) {
+        require(chunks.size() == ids.size(), "an id for each chunk");
+        Entries entries;
+        for (std::string_view chunk : views_of(chunks)) entries.emplace_back(chunk, ids[entries.size()]);
+        new (self) EndChunks(entries);
+      });
   nb::class_<Rewrite, Stage>(m, "Rewrite")
       .def("__init__",
            [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners, const vector<u32>& leaders,
@@ -151,6 +158,7 @@ void bind_encoder(nb::module_& m) {
              new (self) Encoder(before_cache, after_cache, std::move(model), std::move(cache), raise_if_interrupted);
            })
       .def("set_dropout", &Encoder::set_dropout)
+      .def("set_late_merges", &Encoder::set_late_merges)
       .def("encode",
            [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
               u64 first_number) {

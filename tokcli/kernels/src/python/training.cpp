@@ -63,14 +63,17 @@ void bind_counter(nb::module_& m) {
 }
 
 void bind_merge_learner(nb::module_& m) {
+  nb::class_<Spellings>(m, "Spellings").def(nb::init<>()).def("append", &Spellings::append);
   nb::class_<MergeLearner>(m, "MergeLearner")
       .def("__init__",
-           [](MergeLearner* self, const WordCounts& counter, const Stages& after_cache, const Model& model,
-              const vector<u64>& lengths, u64 max_length, u64 min_count, u64 expected_merges) {
+           [](MergeLearner* self, const WordCounts& counter, const Stages& after_cache, const Stages& finer,
+              std::shared_ptr<const Model> model, const vector<u64>& lengths, u64 max_length, u64 min_count,
+              u64 expected_merges, std::optional<std::shared_ptr<const Spellings>> spellings) {
              nb::gil_scoped_release unlocked;
-             new (self)
-                 MergeLearner(counter, after_cache, model, lengths, max_length, min_count, expected_merges, kPoll);
-           })
+             new (self) MergeLearner(counter, finer, after_cache, model, lengths, max_length, min_count,
+                                     expected_merges, spellings.value_or(nullptr), kPoll);
+           },
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("take_best",
            [](MergeLearner& self) {
              auto [left, right, count] = self.take_best();
@@ -78,6 +81,18 @@ void bind_merge_learner(nb::module_& m) {
            })
       .def("merge", &MergeLearner::merge)
       .def_prop_ro("tokens", &MergeLearner::tokens);
+  m.def("merge_in_all", [](const vector<MergeLearner*>& learners, u32 left, u32 right) {
+    vector<u64> tokens;
+    for (const MergeLearner* learner : learners) {
+      require(learner, "not a learner");
+      learner->prefetch_pair(left, right);
+    }
+    for (MergeLearner* learner : learners) {
+      learner->merge(left, right);
+      tokens.push_back(learner->tokens());
+    }
+    return tokens;
+  });
 }
 
 void bind_lattice(nb::module_& m) {

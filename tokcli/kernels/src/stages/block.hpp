@@ -11,9 +11,9 @@ namespace tokcli {
 
 constexpr size_t kMaxText = size_t{1} << 31;
 
-// A stretch of the text, an added token, or the end of a document. Those two look like very long stretches from 0.
+// A stretch of the text, an added token, or the end of a document or a chunk. Those look like very long stretches from 0.
 struct Piece {
-  static constexpr u32 kDocumentEnd = 0xFFFFFFFF;
+  static constexpr u32 kDocumentEnd = 0xFFFFFFFF, kChunkEnd = 0xFFFFFFFE;
 
   u32 begin;
   u32 end;

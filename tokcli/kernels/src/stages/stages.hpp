@@ -236,7 +236,7 @@ class FindTokens : public Stage {
         word_chars_{std::move(word_chars)} {
     for (auto [spelling, index] : spellings) {
       require(!spelling.empty() && index < tokens_.size(), "a spelling with no token");
-      require(tokens_[index].id < kMaxText - 1, "an id out of range");
+      require(tokens_[index].id < kMaxText - 2, "an id out of range");
       starts_token_[static_cast<u8>(spelling[0])] = true;
     }
     if (std::ranges::count(starts_token_, true) == 1) only_start_ = static_cast<u8>(spellings[0].first[0]);

@@ -6,6 +6,8 @@
 //
 // Most pairs are too rare ever to be merged, so those under a floor are not kept. A pair's count only falls after the
 // merge that makes it, so none of them is missed; if the pairs run out, the floor drops and they are found again.
+// In language-parity BPE, a learner also applies the merges that other learners choose. It then keeps every pair, and the
+// floor only says which of them are in the queue.
 #pragma once
 
 #include <array>
@@ -14,7 +16,8 @@
 #include <set>
 
 #include "base/pair_map.hpp"
-#include "models/model.hpp"
+#include "encoding/encoder.hpp"
+#include "training/spellings.hpp"
 #include "training/word_counts.hpp"
 
 namespace tokcli {
@@ -28,15 +31,20 @@ class MergeLearner {
 
   // Words go through `after_cache` and `model` to become their first symbols, which are ids below `lengths.size()`.
   // No merge makes a token whose length is over `max_length`, or joins a pair rarer than `min_count`.
-  // `expected_merges` decides only the speed.
-  MergeLearner(const WordCounts& counter, const Stages& after_cache, const Model& model, std::vector<u64> lengths,
-               u64 max_length, u64 min_count, u64 expected_merges, Poll poll)
+  // `expected_merges` decides only the speed, and so do the `finer` stages, which cut long words into parts that repeat.
+  // With `spellings`, ties go to the greatest pair of strings, and any pair can be merged.
+  MergeLearner(const WordCounts& counter, const Stages& finer, const Stages& after_cache,
+               std::shared_ptr<const Model> model, std::vector<u64> lengths, u64 max_length, u64 min_count,
+               u64 expected_merges, std::shared_ptr<const Spellings> spellings, Poll poll)
       : lengths_(std::move(lengths)),
         max_length_(max_length),
         min_count_(std::max<u64>(min_count, 1)),
-        poll_(std::move(poll)) {
-    return_freed_memory();
-    lay_out_words(counter, after_cache, model);
+        poll_(std::move(poll)),
+        spellings_(std::move(spellings)),
+        queue_(RanksLower{spellings_.get()}) {
+    require(!spellings_ || spellings_->size() == lengths_.size(), "a spelling for each id");
+    if (!spellings_) return_freed_memory();
+    lay_out_words(counter, finer, after_cache, std::move(model));
     floor_ = std::max(min_count_, tokens_ / std::max<u64>(expected_merges, 1) / kFloorDivisor);
     index_pairs();
   }
@@ -53,22 +61,31 @@ class MergeLearner {
         passed_over_.insert(taken_ = {top.left, top.right});
         return top;
       }
-      record.count >= floor_ ? queue_.push({top.left, top.right, record.count}) : lists_[record.list].reset();
+      if (record.count >= floor_) {
+        queue_.push({top.left, top.right, record.count});
+      } else {
+        free_list(record);
+      }
     }
     return {0, 0, 0};
   }
 
   // The result gets the next id.
   void merge(u32 left, u32 right) {
-    require(std::exchange(taken_, {kNone, kNone}) == std::pair{left, right} && passed_over_.erase({left, right}),
-            "not the pair that was last taken");
-    const Record record = *pairs_.find(left, right);
     const u32 result = static_cast<u32>(lengths_.size());
+    const bool was_taken = std::exchange(taken_, {kNone, kNone}) == std::pair{left, right};
+    require(was_taken || (spellings_ && left < result && right < result), "not the pair that was last taken");
+    require(!spellings_ || spellings_->size() > result, "no spelling for the result");
+    if (was_taken) passed_over_.erase({left, right});
     lengths_.push_back(lengths_[left] + lengths_[right]);
+    const Record* const found = pairs_.find(left, right);
+    if (!found || !found->count) return;
+    const Record record = *found;
+    require(record.list != kNone, "a pair that cannot be merged");
     before_.begin(lengths_.size());
     after_.begin(lengths_.size());
     tokens_ -= rewrite_cells(record, left, right, result);
-    lists_[record.list].reset();
+    free_list(record);
 
     for (u32 id : before_.ids) pairs_.prefetch_pair(id, left);
     for (u32 id : after_.ids) pairs_.prefetch_pair(right, id);
@@ -76,9 +93,12 @@ class MergeLearner {
     // In "abab", the pair (ab, a) is gained by the first merge and lost again by the second.
     after_.totals[left].count -= before_.totals[result].count;
     for (u32 id : before_.ids) lose(id, left, before_.totals[id].count);
+    pairs_.find(left, right)->count = 0;
     add_gains(before_, [&](u32 id) { return std::pair{id, result}; });
     add_gains(after_, [&](u32 id) { return std::pair{result, id}; });
   }
+
+  void prefetch_pair(u32 left, u32 right) const { pairs_.prefetch_pair(left, right); }
 
   // How many tokens the counted text now takes.
   u64 tokens() const { return tokens_; }
@@ -120,20 +140,30 @@ class MergeLearner {
   };
 
   struct RanksLower {
+    const Spellings* spellings;
+
     bool operator()(const Pair& a, const Pair& b) const {
+      if (spellings && a.count == b.count) {
+        return a.left != b.left ? spellings->is_less(a.left, b.left) : spellings->is_less(a.right, b.right);
+      }
       return std::tie(a.count, b.left, b.right) < std::tie(b.count, a.left, a.right);
     }
   };
 
   // Words of equal count lie together, so a position's count comes from a short list of runs.
-  void lay_out_words(const WordCounts& counter, const Stages& after_cache, const Model& model) {
+  void lay_out_words(const WordCounts& counter, const Stages& finer, const Stages& after_cache,
+ std::shared_ptr<const Model> model) {
     constexpr u64 kRare = 256;
     std::vector<std::vector<std::string_view>> rare(kRare);
     std::vector<std::pair<u64, std::string_view>> common;
     size_t bytes = 0;
     counter.for_each([&](std::string_view word, u64 count) {
       bytes += word.size() + 1;
-      count < kRare ? rare[count].push_back(word) : void(common.emplace_back(count, word));
+      if (count < kRare) {
+        rare[count].push_back(word);
+      } else {
+        common.emplace_back(count, word);
+      }
     });
     std::ranges::sort(common, {}, &std::pair<u64, std::string_view>::first);
 
@@ -143,15 +173,27 @@ class MergeLearner {
     size_t step = 0;
     prefer_huge_pages(cells_.room(bytes + 1), bytes * sizeof(u32));
     cells_.push_back(kWordEnd);
+    auto end_word = [&](size_t first, u64 count) {
+      for (size_t at = first; at < cells_.size(); ++at) require(cells_[at] < lengths_.size(), "an unknown id");
+      tokens_ += (cells_.size() - first) * count;
+      cells_.push_back(kWordEnd);
+    };
+    const auto encoder =
+        finer.empty() ? nullptr : std::make_unique<Encoder>(finer, after_cache, model, std::make_shared<SharedCache>(), poll_);
     auto add = [&](std::string_view counted, u64 count) {
       if ((++step & (kPollMask >> 2)) == 0) poll_();
-      refine(after_cache, counted, block, [&](std::string_view word) {
-        size_t first = cells_.size();
-        model.encode(bytes_of(word), bytes_of(word) + word.size(), cells_, space);
-        for (size_t at = first; at < cells_.size(); ++at) require(cells_[at] < lengths_.size(), "an unknown id");
-        tokens_ += (cells_.size() - first) * count;
-        cells_.push_back(kWordEnd);
-      });
+      if (encoder) {
+        const u32 end = static_cast<u32>(counted.size());
+        encoder->encode({counted, {&end, 1}, 0, false}, 0, *encoder->cache->table_for(end));
+        cells_.append(encoder->ids.data(), encoder->ids.size());
+        end_word(cells_.size() - encoder->ids.size(), count);
+      } else {
+        refine(after_cache, counted, block, [&](std::string_view word) {
+          const size_t first = cells_.size();
+          model->encode(bytes_of(word), bytes_of(word) + word.size(), cells_, space);
+          end_word(first, count);
+        });
+      }
       if (cells_.size() >= kNone) throw std::overflow_error("distinct words of 4 GiB or more");
       if (runs_.empty() || runs_.back().count != count) runs_.push_back({0, count});
       runs_.back().end = static_cast<u32>(cells_.size());
@@ -178,7 +220,11 @@ class MergeLearner {
   bool lower_floor() {
     while (queue_.empty() && floor_ > min_count_) {
       floor_ = std::max(min_count_, floor_ / 16);
-      index_pairs();
+      if (spellings_) {
+        pairs_.for_each([&](u32 left, u32 right, const Record& record) { offer(left, right, record); });
+      } else {
+        index_pairs();
+      }
     }
     return !queue_.empty();
   }
@@ -201,21 +247,37 @@ class MergeLearner {
     pairs_.for_each([&](u32 left, u32 right, Record& record) {
       const bool is_kept = is_eligible(left, right, record.count) && !passed_over_.contains({left, right});
       record.list = is_kept ? new_list(std::exchange(record.size, 0)) : kNone;
-      if (is_kept) queue_.push({left, right, record.count});
+      offer(left, right, record);
     });
     for_each_position([&](u32 at, Record& record) {
-      if (record.list != kNone) lists_[record.list][record.size++] = at;
+      if (record.list != kNone) positions_of(record)[record.size++] = at;
     });
   }
 
+  // Where every pair is kept, most lists are tiny, and they lie end to end in a pool.
+  u32* positions_of(const Record& record) const { return spellings_ ? &pool_[record.list] : lists_[record.list].get(); }
+  void free_list(const Record& record) {
+    if (!spellings_) lists_[record.list].reset();
+  }
+
   u32 new_list(size_t size) {
+    if (spellings_) {
+      if (pool_.size() + size >= kNone) throw std::overflow_error("billions of pairs");
+      pool_.resize(pool_.size() + size);
+      return static_cast<u32>(pool_.size() - size);
+    }
     if (lists_.size() >= kNone) throw std::overflow_error("billions of distinct pairs");
     lists_.emplace_back(new u32[size]);
     return static_cast<u32>(lists_.size() - 1);
   }
 
   bool is_eligible(u32 left, u32 right, u64 count) const {
-    return count >= floor_ && lengths_[left] + lengths_[right] <= max_length_;
+    return count >= (spellings_ ? 1 : floor_) && lengths_[left] + lengths_[right] <= max_length_;
+  }
+
+  void offer(u32 left, u32 right, const Record& record) {
+    if (record.list == kNone || record.count < floor_ || (spellings_ && passed_over_.contains({left, right}))) return;
+    queue_.push({left, right, record.count});
   }
 
   void lose(u32 left, u32 right, u64 count) {
@@ -227,8 +289,9 @@ class MergeLearner {
   u64 rewrite_cells(Record record, u32 left, u32 right, u32 result) {
     constexpr u32 kAhead = 24;
     u32* const cells = cells_.data();
-    const u32* const positions = lists_[record.list].get();
+    const u32* const positions = positions_of(record);
     u64 merged = 0;
+    for (u32 i = 0; i < std::min(kAhead, record.size); ++i) prefetch(cells + positions[i]);
     for (u32 i = 0; i < record.size; ++i) {
       if (i + kAhead < record.size) prefetch(cells + positions[i + kAhead]);
       const u32 first = positions[i];
@@ -256,23 +319,25 @@ class MergeLearner {
     }
     for (auto [id, position] : side.places) {
       Record& total = side.totals[id];
-      if (total.list != kNone) lists_[total.list][total.size++] = position;
+      if (total.list != kNone) positions_of(total)[total.size++] = position;
     }
     for (u32 id : side.ids) {
       if (side.totals[id].list == kNone) continue;
       auto [left, right] = pair_with(id);
       pairs_.at(left, right) = side.totals[id];
-      queue_.push({left, right, side.totals[id].count});
+      if (side.totals[id].count >= floor_) queue_.push({left, right, side.totals[id].count});
     }
   }
 
   std::vector<u64> lengths_;
   u64 max_length_, min_count_;
   Poll poll_;
+  std::shared_ptr<const Spellings> spellings_;
   u64 floor_;
   u64 tokens_ = 0;
   Buffer<u32> cells_;
   std::vector<std::unique_ptr<u32[]>> lists_;
+  Buffer<u32> pool_;
   std::pair<u32, u32> taken_{kNone, kNone};
   std::set<std::pair<u32, u32>> passed_over_;  // taken, and not merged
   std::vector<Run> runs_;

@@ -1,0 +1,80 @@
+"""The second stage of SuperBPE (arXiv 2503.13423), which learns tokens such as " of the".
+
+The text is cut again, this time only around digits, runs of punctuation and spare spaces. BPE then goes on from the
+merges of the first stage, on those long chunks.
+"""
+
+from dataclasses import replace
+
+from tokcli.errors import UsageError
+from tokcli.models.bpe import Bpe
+from tokcli.pipeline.definition import Definition
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.presets import byte_level, sequence, split, stages
+from tokcli.pipeline.stages import Stages, unsplit_marker
+from tokcli.pipeline.steps import ByteLevel
+from tokcli.pipeline.superwords import spells_every_byte
+from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.training.algorithms.bpe import grow_bpe
+from tokcli.training.goal import Trained, TrainingGoal
+from tokcli.training.overrides import DIGIT_PATTERNS, digit_groups
+from tokcli.training.token_rules import all_of
+
+_AFTER_DIGITS = r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
+_SPACE = ALPHABET[ord(" ")]
+_MOST_WORDS = 4
+
+
+def check_superwords(pipeline: Pipeline, *, is_new: bool) -> None:
+    """A new model has no alphabet yet."""
+    model = pipeline.model
+    is_plain = isinstance(model, Bpe) and not (model.prefix or model.suffix)
+    if not (is_plain and pipeline.is_byte_level and (is_new or spells_every_byte(model))):
+        raise UsageError("--superwords needs byte-level BPE with a token for each byte, such as the default recipe")
+    if any(stage.get("add_prefix_space") for stage in stages(pipeline.components["pre_tokenizer"], "pretokenizers")):
+        raise UsageError("--superwords cannot keep this tokenizer's add_prefix_space; start from one without it")
+
+
+def spans_words(pipeline: Pipeline) -> bool:
+    """Tell whether the pipeline hands whole phrases to a byte-level model."""
+    return bool(pipeline.steps and isinstance(pipeline.steps[-1], ByteLevel) and unsplit_marker(pipeline.steps))
+
+
+def has_superwords(pipeline: Pipeline) -> bool:
+    return spans_words(pipeline) and any(_SPACE in token.strip(_SPACE) for token in pipeline.model.vocab)
+
+
+def with_superword_split(pipeline: Pipeline, digits: str | int | None) -> Definition:
+    """Replace the word split. Digits that were single stay so, and a split that is for superwords stays as it is."""
+    definition = pipeline.definition
+    if spans_words(pipeline):
+        return definition
+    digits = digits or ("1" if digit_groups(pipeline) == list("1234567") else "3")
+    splitters = stages(pipeline.components["pre_tokenizer"], "pretokenizers")
+    spelling = next((stage for stage in splitters if stage["type"] == "ByteLevel"), byte_level())
+    splitters = [split(DIGIT_PATTERNS[str(digits)] + _AFTER_DIGITS), spelling | {"use_regex": False}]
+    components = definition.components | {"pre_tokenizer": sequence("pretokenizers", splitters)}
+    return replace(definition, components=components, departs_from_class=True)
+
+
+def chunk_stages(pipeline: Pipeline) -> Stages:
+    """Chunks are counted as bytes, before ByteLevel spells them."""
+    return Stages(pipeline.steps[:-1], pipeline.steps[-1:])
+
+
+def learn_superwords(pipeline: Pipeline, goal: TrainingGoal) -> Trained:
+    """Grow the model to the goal's size. The goal's counts are those of chunks."""
+    model = pipeline.definition.model
+    assert isinstance(model, Bpe)
+    start = model.with_vocab(model.vocab)
+    start.ignore_merges = False  # That rule is for a whole chunk, and the chunks are encoded in parts.
+    goal = replace(goal, allows=all_of(_is_superword, goal.allows), has_chunks=True)
+    frozen = {token.content for token in pipeline.added.values()} - set(ALPHABET)
+    trained = grow_bpe(goal, start, frozen, goal.vocab_size - pipeline.vocab_size)
+    assert isinstance(trained.model, Bpe)
+    return trained._replace(model=model.with_merges(trained.model.vocab, trained.model.merge_ids))
+
+
+def _is_superword(token: str) -> bool:
+    """SuperBPE leaves out a colon before a space, since prompts end there, and tokens of more than four words."""
+    return f":{_SPACE}" not in token and sum(map(bool, token.split(_SPACE))) <= _MOST_WORDS
