@@ -11,18 +11,18 @@ from typing import Literal
 Spelling = Literal["flags", "keywords", "library"]
 
 SWITCHES = (
-    "add-generation-prompt allow-lossy bos byte-fallback chat cleanup count eos explain gitignore literal-special "
-    "lowercase no-add-special no-default-specials no-sync offsets pad per-file resume shuffle skip-special "
-    "specials-last split-digits strict sweep whole-characters"
+    "add-generation-prompt allow-lossy bigram bos byte-fallback chat cleanup count eos explain formats gitignore "
+    "literal-special lowercase no-add-special no-default-specials no-sync offsets pad parallel per-file resume "
+    "shuffle skip-special specials-last split-digits strict sweep waste whole-characters"
 )
 WITH_VALUES = (
-    "claim digits global-merges parity parity-window reserve script superword-sample superwords "
-    "add add-token allow-special bos-token budget character-coverage chat-template check checksum chunk config corpus "
-    "delimiter dictionary dictionary-for dropout dtype encoding eos-token errors extend field find format glob header "
-    "html id input-format jobs keep lang like list max-length max-token-length max-tokens max-words min-frequency "
-    "min-length model normalize output overflow overlap pack pad-to-multiple-of pad-token pattern preset prune ray "
-    "save-counts seed separator shard-tokens sizes slice special summary target target-dictionary target-field "
-    "target-lang target-tokenizer template text to tokenizer tools unit val-fraction verify vocab vocab-size weight"
+    "add add-token allow-special bos-token budget character-coverage chat-template check checksum chunk claim config "
+    "corpus delimiter dictionary dictionary-for digits dropout dtype encoding eos-token errors extend field find "
+    "format glob global-merges header html id input-format jobs keep lang like list max-length max-token-length "
+    "max-tokens max-words min-frequency min-length model normalize output overflow overlap pack pad-to-multiple-of "
+    "pad-token parity parity-window pattern preset prune ray reserve save-counts script seed separator shard-tokens "
+    "sizes slice special summary superword-sample superwords target target-dictionary target-field target-lang "
+    "target-tokenizer template text to tokenizer tools unit val-fraction verify vocab vocab-size weight"
 )
 _SHORT = {"o": "output", "t": "tokenizer", "j": "jobs"}
 _IN_LIBRARY = {

@@ -3,12 +3,14 @@
 import difflib
 import math
 import operator
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokcli.analysis.vocabulary import SCRIPT_NAMES
 from tokcli.errors import UsageError, quote
+from tokcli.pipeline.pipeline import ROLES
 from tokcli.pipeline.spec import Json
 
 _OPERATORS = {
@@ -20,7 +22,17 @@ _OPERATORS = {
     "<": operator.lt,
     "=": operator.eq,
 }
-_EXPRESSION = re.compile(rf"\s*([\w. ]+?)\s*(?:({'|'.join(_OPERATORS)})\s*(\S+))?\s*")
+_EXPRESSION = re.compile(rf"\s*(?:(.+?)\s*:)??\s*([\w. -]+?)\s*(?:({'|'.join(_OPERATORS)})\s*(\S+))?\s*")
+# A check on one of these figures has the effect of the flag that asks for it.
+_FLAGS = {
+    "waste": "waste",
+    "converts_to": "formats",
+    "gini": "parallel",
+    "worst_ratio": "parallel",
+    "bigram_bits_per_byte": "bigram",
+}
+_GROUPS = ("faults", "lengths", "scripts", "token_lengths", "all_corpora", "waste", "converts_to")
+_NEED_TEXT = ("waste.unused_tokens", "waste.rare_tokens")
 
 
 class Check(NamedTuple):
@@ -28,6 +40,7 @@ class Check(NamedTuple):
     figure: str
     operator: str
     limit: float | str
+    corpus: str | None = None  # If one is named, the check is for that corpus alone.
 
     @classmethod
     def parse(cls, expression: str) -> "Check":
@@ -37,7 +50,23 @@ class Check(NamedTuple):
             raise UsageError(
                 f"--check {quote(expression)} is not a figure, a comparison and a value; write 'unk_rate<=0'"
             )
-        return cls(expression, match[1], match[2] or "==", _value(match[3] or "true"))
+        return cls(expression, match[2], match[3] or "==", _value(match[4] or "true"), match[1])
+
+    @property
+    def flag(self) -> str | None:
+        return _FLAGS.get(self.figure.partition(".")[0])
+
+    def is_for(self, corpus: str | None) -> bool:
+        """A corpus is named by its path or the end of that, with or without its suffix."""
+        if self.corpus is None or corpus is None:
+            return self.corpus is None
+        path, named = (f"/{os.path.normpath(name)}".replace("//", "/") for name in (corpus, self.corpus))
+        return path.endswith(named) or os.path.splitext(path)[0].endswith(named)
+
+    def require_corpus(self, names: list[str]) -> None:
+        if self.corpus is not None and not any(map(self.is_for, names)):
+            remedy = f"name one such as {names[0]}" if names else "add --corpus"
+            raise UsageError(f"--check {quote(self.expression)}: there is no corpus {quote(self.corpus)}; {remedy}")
 
     def holds(self, value: Any) -> bool:
         return value is not None and bool(_OPERATORS[self.operator](value, self.limit))
@@ -46,7 +75,7 @@ class Check(NamedTuple):
 def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> None:
     """`sample` is a report with every figure that this one will have, or would have with a corpus."""
     known = {
-        name: (is_of_corpus, value) for is_of_corpus, _, scope in _scopes(sample) for name, value in _figures(scope)
+        name: (corpus is not None, value) for corpus, _, scope in _scopes(sample) for name, value in _figures(scope)
     }
     for check in checks:
         if check.figure not in known:
@@ -54,7 +83,9 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
             remedy = f"did you mean {close[0]}?" if close else "--json shows them all; comparing takes two tokenizers"
             raise UsageError(f"--check: there is no figure {quote(check.figure)}; {remedy}")
         is_of_corpus, value = known[check.figure]
-        if is_of_corpus and not has_corpora:
+        if check.corpus is not None and not is_of_corpus:
+            raise UsageError(f"--check: {check.figure} is not a figure of one corpus; leave out {quote(check.corpus)}")
+        if (is_of_corpus or check.figure in _NEED_TEXT) and not has_corpora:
             raise UsageError(f"--check: {check.figure} is measured on text; add --corpus")
         if isinstance(value, str) != isinstance(check.limit, str):
             wanted = "text" if isinstance(value, str) else "a number, true or false"
@@ -68,10 +99,10 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
 def run_checks(checks: list[Check], report: Json) -> list[Json]:
     """Each on every tokenizer, corpus or comparison that has its figure."""
     results = []
-    for _, subject, scope in _scopes(report):
+    for corpus, subject, scope in _scopes(report):
         found = dict(_figures(scope))
         for check in checks:
-            if check.figure in found:
+            if check.figure in found and check.is_for(corpus):
                 value = found[check.figure]
                 results.append(
                     {"check": check.expression, "subject": subject, "value": value, "passed": check.holds(value)}
@@ -79,22 +110,25 @@ def run_checks(checks: list[Check], report: Json) -> list[Json]:
     return results
 
 
-def _scopes(report: Json) -> Iterator[tuple[bool, str, Json]]:
+def _scopes(report: Json) -> Iterator[tuple[str | None, str, Json]]:
+    """Yield each part of the report that has figures, after the name of its corpus, if it has one, and its title."""
     for tokenizer in report["tokenizers"]:
+        scripts = dict.fromkeys(SCRIPT_NAMES, 0) | tokenizer.get("scripts", {})
+        ids = {role: token["id"] for token in tokenizer.get("special_tokens", ()) for role in token["roles"]}
         yield (
-            False,
+            None,
             tokenizer["name"],
-            tokenizer | {"scripts": dict.fromkeys(SCRIPT_NAMES, 0) | tokenizer.get("scripts", {})},
+            tokenizer | {"scripts": scripts} | {f"{role}_id": ids.get(role) for role in ROLES},
         )
         for corpus in (*tokenizer["corpora"], *tokenizer.get("chats", ())):
-            yield True, f"{tokenizer['name']} on {corpus['name']}", corpus
+            yield corpus["name"], f"{tokenizer['name']} on {corpus['name']}", corpus
     for comparison in report["comparisons"]:
-        yield False, f"{comparison['second']} in place of {comparison['first']}", comparison
+        yield None, f"{comparison['second']} in place of {comparison['first']}", comparison
 
 
 def _figures(scope: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in scope.items():
-        if isinstance(value, dict) and name in ("faults", "lengths", "scripts", "token_lengths", "all_corpora"):
+        if isinstance(value, dict) and name in _GROUPS:
             yield from _figures(value, f"{prefix}{name}.")
         elif name == "model" or (
             isinstance(value, int | float | None) and name not in ("loss_example", "round_trip_failure")

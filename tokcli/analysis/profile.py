@@ -125,6 +125,6 @@ def _speed_path(plan: EncoderPlan) -> str:
             else "Metaspace's 'first' follows a step that moves the start"
         )
         return f"Python steps and a compiled model, since {reason}"
-    if any(isinstance(step, Split) for step in plan.stages.before_cache):
+    if plan.has_phases or any(isinstance(step, Split) for step in plan.stages.before_cache):
         return "compiled, with a word cache, since every step has a table"
     return "compiled, but with no word cache, since nothing splits the text"

@@ -38,8 +38,9 @@ class Tally:
     uses: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     lengths: Counter[int] = field(default_factory=Counter)  # of documents, in tokens
     dropped: int = 0
-    changed: int = 0  # documents that do not come back
+    changed: int = 0  # documents that fail the round trip
     first_change: Json | None = None
+    bigram_bits_per_byte: float | None = None
 
     def set_uses(self, by_id: NDArray[np.int64]) -> None:
         self.ids = np.flatnonzero(by_id)

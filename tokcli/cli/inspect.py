@@ -42,6 +42,10 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
     ids: Sequence[int] = option(
         "--id", kind=int, repeatable=True, metavar="N", group=_VOCABULARY, help="This id's token."
     )
+    waste: bool = option(
+        "--waste", kind=bool, group=_VOCABULARY, help="Tokens that are unused, rare or parts of characters."
+    )
+    formats: bool = option("--formats", kind=bool, group=_VOCABULARY, help="The formats that hold it without loss.")
     text: Sequence[str] = option(
         "--text", repeatable=True, metavar="STR", group=_TEXT, help="Show its tokens; for a chat record, the loss mask."
     )
@@ -62,6 +66,10 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         "--corpus", repeatable=True, metavar="PATH", group=_CORPUS, help="A file, a directory or - to measure on."
     )
     per_file: bool = option("--per-file", kind=bool, group=_CORPUS, help="Each file of a directory is a corpus.")
+    parallel: bool = option(
+        "--parallel", kind=bool, group=_CORPUS, help="They are translations; show how fairly each is treated."
+    )
+    bigram: bool = option("--bigram", kind=bool, group=_CORPUS, help="Bits per byte of a bigram model.")
     sweep: bool = option("--sweep", kind=bool, group=_CORPUS, help="Compression if BPE had stopped sooner.")
     sizes: str | None = option("--sizes", metavar="N,N", group=_CORPUS, help="The vocabulary sizes to sweep.")
     json: bool = option("--json", kind=bool, group=_OUTPUT, help="Print every figure as JSON.")

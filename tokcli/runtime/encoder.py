@@ -99,6 +99,11 @@ class EncoderPlan:
         return self.before_cache is not None and self.after_cache is not None and self._cached_model is not None
 
     @property
+    def has_phases(self) -> bool:
+        """A superword tokenizer takes its words' ids from the cache, and then merges across them."""
+        return self._phases is not None
+
+    @property
     def cache_restarts(self) -> int:
         """The word cache has been full at its largest size, and started again, this many times."""
         return self._cache.restarts if self._cache else 0

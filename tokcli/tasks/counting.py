@@ -58,7 +58,7 @@ class WordRules:
 class CountedWords(NamedTuple):
     totals: Totals
     documents: Documents | None  # of the first block that a worker sees of a file, or of all if the task keeps text
-    name: str  # of the block's first file
+    name: str  # of the file that has most of the block's lines
     words: bytes = b""  # packed, from a worker that cannot share the task's table
 
 
@@ -81,7 +81,7 @@ class WordCountTask(Task[CountedWords]):
             parsed = block.parse()
             totals, number = Totals.of(parsed), next(blocks)
             self._note_markers(parsed, totals, len(parsed.documents.data) if number < 8 else _MARKER_SAMPLE)
-            name = parsed.origins[0].name if parsed.origins else ""
+            name = max(parsed.origins, key=lambda origin: len(origin.lines)).name if parsed.origins else ""
             documents = parsed.documents if self._keeps_text or name != latest else None
             latest = name
             if not self.holds_gil:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokcli.analysis.bigram import BigramCounts
 from tokcli.analysis.tally import Tally, TextCounts
 from tokcli.corpus.blocks import Block, ParsedBlock
 from tokcli.corpus.losses import Location
 from tokcli.corpus.totals import Totals
+from tokcli.dataset.writing.holdout import Holdout
 from tokcli.execution.task import Task
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.rows import Rows
@@ -25,6 +27,7 @@ from tokcli.tasks.text import encode_block
 from tokcli.text.byte_alphabet import to_text
 from tokcli.text.readable import contrasted
 
+_HELD_OUT_SHARE = 0.1  # of the documents, for the bigram model
 _CONTEXT = 16  # characters that are shown before a change, and twice as many after
 
 
@@ -60,6 +63,7 @@ class _Figures(NamedTuple):
     changed: int = 0
     first_change: _Change | None = None
     part: tuple[int, DecodedPart] | None = None  # the tokens and the text of a long document's part
+    rows: Rows | None = None
 
 
 class _Part(NamedTuple):
@@ -75,14 +79,16 @@ class MeasuredBlock(NamedTuple):
     text: TextCounts
     figures: list[_Figures]
     part: _Part | None
+    sizes: bytes  # of the documents, if the task keeps the ids
 
 
 class MeasureTask(Task[MeasuredBlock]):
     """A block's input number is that of its corpus."""
 
-    def __init__(self, plans: Sequence[EncoderPlan], pipelines: Sequence[Pipeline]) -> None:
+    def __init__(self, plans: Sequence[EncoderPlan], pipelines: Sequence[Pipeline], keeps_ids: bool = False) -> None:
+        self.keeps_ids = keeps_ids
         self.plans = list(plans) or list(map(EncoderPlan, pipelines))
-        self._arguments = ((), pipelines), {}  # the plans are not pickled, but made again
+        self._arguments = ((), pipelines, keeps_ids), {}  # the plans are not pickled, but made again
         self.decoders = list(map(RowDecoder, pipelines))
         self.vocab_sizes = [pipeline.vocab_size for pipeline in pipelines]
         self.holds_gil = not all(plan.is_compiled for plan in self.plans)
@@ -97,7 +103,11 @@ class MeasureTask(Task[MeasuredBlock]):
                 part = _Part(b"".join(documents.texts()), parsed.locate(0), documents.resumes, documents.continues)
             text = TextCounts(totals.documents, totals.text_bytes, *count_text(documents))
             figures = [_measure(parsed, *pair) for pair in zip(encoders, self.decoders, strict=True)]
-            return MeasuredBlock(parsed.origins[0].input, totals, text, figures, part)
+            if self.keeps_ids:
+                return MeasuredBlock(parsed.origins[0].input, totals, text, figures, part, documents.sizes())
+            return MeasuredBlock(
+                parsed.origins[0].input, totals, text, [one._replace(rows=None) for one in figures], part, b""
+            )
 
         return work
 
@@ -106,7 +116,7 @@ def _measure(block: ParsedBlock, encoder: Encoder, decoder: RowDecoder) -> _Figu
     documents, encoded = block.documents, encode_block(encoder.encode, block)
     rows, uses = encoded.rows, np.bincount(np.frombuffer(encoded.rows.ids, np.uint32)).astype(np.int64, copy=False)
     if documents.resumes or documents.continues:
-        return _Figures(uses, {}, encoded.dropped, part=(rows.total, DecodedPart.of(rows.ids, decoder)))
+        return _Figures(uses, {}, encoded.dropped, part=(rows.total, DecodedPart.of(rows.ids, decoder)), rows=rows)
     lengths, counts = np.unique(np.diff(unpack(rows.ends), prepend=0), return_counts=True)
     changed, first = _changes(documents, rows, decoder)
     example = None
@@ -114,7 +124,9 @@ def _measure(block: ParsedBlock, encoder: Encoder, decoder: RowDecoder) -> _Figu
         ends = [0, *unpack(documents.ends)[: first + 1]]
         text = documents.data[ends[-2] : ends[-1] - documents.terminator_size]
         example = _Change.of(block.locate(first), text, decoder.decode(rows.select([first]), b""))
-    return _Figures(uses, dict(zip(lengths.tolist(), counts.tolist(), strict=True)), encoded.dropped, changed, example)
+    return _Figures(
+        uses, dict(zip(lengths.tolist(), counts.tolist(), strict=True)), encoded.dropped, changed, example, rows=rows
+    )
 
 
 def _changes(documents: Documents, rows: Rows, decoder: RowDecoder) -> tuple[int, int]:
@@ -155,8 +167,12 @@ class CorpusSum:
         self._uses: list[NDArray[np.int64]] = []
         self._round_trips: list[_RoundTrip] = []
         self._ends_in_word = False
+        self._bigrams = [BigramCounts(size) for size in task.vocab_sizes if task.keeps_ids]
+        self._held_out_bytes = self._documents = 0
 
     def add(self, block: MeasuredBlock) -> None:
+        if self._bigrams and block.sizes:
+            self._add_bigrams(block)
         self._uses = self._uses or [np.zeros(size, np.int64) for size in self._task.vocab_sizes]
         self._measured.text.add(block.text)
         for tally, uses, figures in zip(self._measured.tallies, self._uses, block.figures, strict=True):
@@ -170,8 +186,24 @@ class CorpusSum:
     def close(self) -> Measured:
         for tally, uses in zip(self._measured.tallies, self._uses, strict=False):
             tally.set_uses(uses)
-        self._uses = []
+        for tally, bigrams in zip(self._measured.tallies, self._bigrams, strict=False):
+            bits = bigrams.held_out_bits()
+            # The last digits may differ between machines.
+            tally.bigram_bits_per_byte = None if bits is None else round(bits / self._held_out_bytes, 9)
+        self._uses, self._bigrams = [], []
         return self._measured
+
+    def _add_bigrams(self, block: MeasuredBlock) -> None:
+        sizes = np.frombuffer(block.sizes, np.uint32)
+        is_held_out = np.zeros(len(sizes), np.bool_)
+        is_held_out[Holdout(_HELD_OUT_SHARE, 0).among(self._documents, len(sizes))] = True
+        self._documents += len(sizes) - bool(block.part and block.part.continues)
+        self._held_out_bytes += int(sizes[is_held_out].sum())
+        for bigrams, figures in zip(self._bigrams, block.figures, strict=True):
+            assert figures.rows
+            bigrams.add(
+                figures.rows.ids, figures.rows.ends, is_held_out, resumes=bool(block.part and block.part.resumes)
+            )
 
     def _add_part(self, part: _Part, all_figures: list[_Figures]) -> None:
         if not part.resumes:

@@ -36,14 +36,15 @@ class TrainingGoal:
     character_coverage: float
     progress: Progress
     allows: TokenRule = any_token
+    placeholders: int = 0  # that will follow, and that `vocab_size` does not count
     parity: Parity | None = None
     has_chunks: bool = False  # What was counted are the long chunks of superword BPE, and not words.
 
     def require_room(self, least: int, what: str, remedy: str = "") -> None:
         if self.vocab_size < least:
-            raise UsageError(
-                f"a vocabulary of {self.vocab_size} cannot hold {what}; give --vocab-size {least} or more{remedy}"
-            )
+            size, least = self.vocab_size + self.placeholders, least + self.placeholders
+            what += " beside the placeholders" * bool(self.placeholders)
+            raise UsageError(f"a vocabulary of {size} cannot hold {what}; give --vocab-size {least} or more{remedy}")
 
 
 class Trained(NamedTuple):

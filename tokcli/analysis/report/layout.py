@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tokcli.analysis.report import corpus_sections, tokenizer_sections
+from tokcli.analysis.report import corpus_sections, quality_sections, tokenizer_sections
 from tokcli.analysis.report.blocks import Cell, Heading, Section, Table
 from tokcli.analysis.report.names import short_names
 from tokcli.pipeline.spec import Json
@@ -26,6 +26,7 @@ def blocks(report: Json, *, with_profiles: bool, with_lists: bool = False) -> It
             yield from tokenizer_sections.text(name, shown)
     if report["tokenizers"][0]["corpora"]:
         yield from corpus_sections.corpora(tokenizers)
+    yield from quality_sections.sections(tokenizers)
     if "chats" in report["tokenizers"][0]:
         yield from corpus_sections.chats(tokenizers)
     if report.get("checks"):

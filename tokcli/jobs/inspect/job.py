@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 Corpora = list[tuple[str, list[Source]]]
 
+_EXTRAS = ("waste", "formats", "parallel", "bigram")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InspectSettings(CorpusSettings):
@@ -54,6 +56,10 @@ class InspectSettings(CorpusSettings):
     sizes: str | Sequence[int] | None = None
     html: StrPath | None = None
     check: Texts = ()
+    waste: bool = False
+    formats: bool = False
+    parallel: bool = False
+    bigram: bool = False
 
     @property
     def has_chats(self) -> bool:
@@ -62,7 +68,7 @@ class InspectSettings(CorpusSettings):
 
     @property
     def is_overview(self) -> bool:
-        return not (self.list or self.find or listed(self.id) or self.text or self.corpus)
+        return not (self.list or self.find or listed(self.id) or self.text or self.corpus or self.waste or self.formats)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -83,6 +89,10 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
     corpora, tokenizers = _corpora(settings), listed(settings.tokenizer) or (tokenizer_name(None),)
+    extras = {flag for flag in _EXTRAS if getattr(settings, flag) or any(check.flag == flag for check in checks)}
+    _require_corpora(extras, 0 if settings.has_chats else len(corpora))
+    for check in checks:
+        check.require_corpus([name for name, _ in corpora])
     sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
     protect_inputs(
         [page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template, settings.config]
@@ -92,7 +102,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
         check_writable(page)
     names = [shown(tokenizer_name(one) or "") or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
     pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
-    inspection = Inspection(list(map(Subject, names, pipelines)))
+    inspection = Inspection(list(map(Subject, names, pipelines)), extras)
     for subject in inspection.subjects:
         _look_at(settings, subject)
     for id_ in listed(settings.id):
@@ -101,6 +111,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
             raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
     if is_whole or settings.is_overview or page or checks:
         inspection.add_profiles()
+    inspection.add_vocabulary_extras()
     if settings.sweep or settings.sizes:
         inspection.plan_sweep(_sizes(settings.sizes))
     if checks:
@@ -150,6 +161,13 @@ def _refuse_conflicts(settings: InspectSettings) -> None:
             raise UsageError(message)
     if not settings.corpus:
         settings.refuse_input_options("--corpus")
+
+
+def _require_corpora(extras: set[str], count: int) -> None:
+    if "bigram" in extras and not count:
+        raise UsageError("--bigram is measured on plain text; add --corpus")
+    if "parallel" in extras and count < 2:
+        raise UsageError("--parallel compares translations of one text; give a --corpus for each, or add --per-file")
 
 
 def _read_options(settings: InspectSettings) -> ReadOptions:

@@ -1,12 +1,12 @@
 """The report that `inspect` shows, as plain data. `--json` prints it as it is."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import chain
 
-from tokcli.analysis import segments
+from tokcli.analysis import quality, segments
 from tokcli.analysis.profile import outline, profile
 from tokcli.analysis.replacement import compare
 from tokcli.analysis.sweep import Sweep
@@ -82,8 +82,9 @@ class Subject:
 
 
 class Inspection:
-    def __init__(self, subjects: list[Subject]) -> None:
-        self.subjects = subjects
+    def __init__(self, subjects: list[Subject], extras: Collection[str] = ()) -> None:
+        """`extras` are the flags of the figures that have to be asked for."""
+        self.subjects, self._extras = subjects, extras
         self.report: Json = {
             "version": VERSION,
             "tokenizers": [subject.data for subject in subjects],
@@ -98,6 +99,13 @@ class Inspection:
         for other in others:
             names = {"first": first.name, "second": other.name}
             self.report["comparisons"].append(names | compare(first.vocabulary, other.vocabulary))
+
+    def add_vocabulary_extras(self) -> None:
+        for subject in self.subjects:
+            if "waste" in self._extras:
+                subject.data["waste"] = quality.waste(subject.vocabulary, None)
+            if "formats" in self._extras:
+                subject.data |= quality.conversions(subject.pipeline)
 
     def plan_sweep(self, sizes: Sequence[int]) -> None:
         others = [subject for subject in self.subjects if not isinstance(subject.pipeline.model, Bpe)]
@@ -129,7 +137,10 @@ class Inspection:
         tokenizers = []
         for subject in self.subjects:
             blank = figures("", TextCounts(), Tally(), subject.vocabulary)
-            tokenizers.append(subject.data | {"corpora": [blank]} | ({"all_corpora": blank} if corpora > 1 else {}))
+            more = {"all_corpora": blank} if corpora > 1 else {}
+            more |= {"waste": {"partial_tokens": 0, "unused_tokens": 0, "rare_tokens": 0}}
+            corpus = blank | {"bigram_bits_per_byte": None}
+            tokenizers.append(subject.data | {"corpora": [corpus], "gini": None, "worst_ratio": None} | more)
         return self.report | {"tokenizers": tokenizers}
 
     def add_corpora(
@@ -145,12 +156,25 @@ class Inspection:
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found
+        for at, subject in enumerate(self.subjects):
+            self._add_corpus_extras(subject, [corpus.tallies[at] for corpus in measured])
+
+    def _add_corpus_extras(self, subject: Subject, tallies: list[Tally]) -> None:
+        if "waste" in self._extras:
+            subject.data["waste"] = quality.waste(subject.vocabulary, pooled(tallies, subject.pipeline.vocab_size))
+        if "parallel" in self._extras:
+            subject.data |= quality.fairness(subject.data["corpora"])
+        for corpus, tally in zip(subject.data["corpora"], tallies, strict=True) if "bigram" in self._extras else ():
+            corpus["bigram_bits_per_byte"] = tally.bigram_bits_per_byte
+            if tally.bigram_bits_per_byte is None and subject is self.subjects[0]:
+                warn(f"{corpus['name']} has too few documents to hold a tenth out for --bigram; try --unit line")
 
     def _measure(
         self, corpora: list[list[Source]], options: ReadOptions, jobs: int | None, progress: Progress
     ) -> list[Measured]:
         """Measure all tokenizers in one pass over the text."""
-        task = MeasureTask([subject.plan for subject in self.subjects], [subject.pipeline for subject in self.subjects])
+        plans, pipelines = [one.plan for one in self.subjects], [one.pipeline for one in self.subjects]
+        task = MeasureTask(plans, pipelines, "bigram" in self._extras)
         reader = Reader(options.in_blocks_of(task.block_size), safe_boundaries(task.plans, options.errors))
         numbered = ([source._replace(input=number) for source in sources] for number, sources in enumerate(corpora))
         total = total_size([source for sources in corpora for source in sources])

@@ -232,7 +232,8 @@ class TrainJob:
         if self._pruning:
             definition, new_ids = prune.prune(self.pipeline, self._goal(size))
             return Result(Edits(chat_template=self._chat_template).apply(Pipeline(definition)), None, {}, new_ids)
-        goal = self._on_words(self._goal(learned - (options.superwords or 0)))
+        goal = replace(self._goal(learned - (options.superwords or 0)), placeholders=size - learned)
+        goal = self._on_words(goal)
         definition, trained = (
             fresh.train_fresh(self._recipe, goal) if self._recipe else extend.extend(self.pipeline, goal)
         )
