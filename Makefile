@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
-BENCHMARKS ?= race scaling calls details chat batches reports limits mixing vocabularies cluster
+BENCHMARKS ?= race scaling calls details chat batches reports paths limits mixing vocabularies cluster
 BENCH := build/bench
 LOWEST := build/lowest
 # These run with the lowest versions: the help, the directories that transformers reads, and the use of `regex`.
@@ -18,7 +18,7 @@ BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/kernels/src/*/*)
 
-.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest fuzz check-install check-unicode bench format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest test-arm fuzz fuzz-kernels check-install check-unicode bench format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -56,7 +56,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/command_reference.py --check
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) scripts/*.cpp
 
 test-sanitized: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh test
@@ -77,6 +77,12 @@ test-lowest:
 fuzz: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)
 
+fuzz-kernels:
+	sh scripts/fuzz_kernels.sh $(FUZZ_SECONDS)
+
+test-arm: setup
+	PATH="$(BIN):$$PATH" sh scripts/arm.sh
+
 # A real install outside the checkout, with a compiler and without.
 check-install:
 	PYTHON="$(PYTHON)" sh scripts/check_install.sh
@@ -96,7 +102,7 @@ bench:
 format: setup
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(KERNELS)
+	$(BIN)/clang-format -i $(KERNELS) scripts/*.cpp
 	$(BIN)/python scripts/command_reference.py
 
 clean:

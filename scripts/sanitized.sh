@@ -49,6 +49,8 @@ exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
     tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
     tests/kernels/test_long_blocks.py tests/runtime/test_row_decoder.py tests/corpus/test_small_files.py tests/corpus/test_tables.py \
     tests/kernels/test_alignment.py tests/calls/test_calls.py::test_flat_arrays tests/calls/test_calls.py::test_decoding_arrays \
+    tests/kernels/test_short_cuts.py tests/training/test_superwords.py::test_two_phases_are_exact_for_any_list_of_merges \
+    tests/training/test_parity.py::test_the_merges_are_those_of_tokenizers \
     tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
     tests/batches/test_batches.py::test_packed tests/batches/test_batches.py::test_long_documents_are_packed_in_parts \
     tests/formats/test_tiktoken.py::test_the_kernel_equals_its_definition tests/formats/test_sentencepiece.py::test_each_option \

@@ -4,13 +4,14 @@ from functools import cache
 
 import pytest
 from hypothesis import settings
-from support import CODE, GPT2, PROSE, hub_file, read_json, shared, using_backend, write_json
+from support import CODE, GPT2, PROSE, ROOT, hub_file, read_json, shared, using_backend, write_json
 
 import tokcli
 
 os.environ["RUST_BACKTRACE"] = "0"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+os.environ["TOKCLI_CACHE_DIR"] = str(ROOT / "build" / "test-cache")
 os.environ.pop("TOKCLI_TOKENIZER", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

@@ -18,20 +18,25 @@ from tokcli.pipeline.pipeline import Pipeline
 def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
     """Stored manifests depend on this recipe: a change to it is a new version of their format."""
     model = pipeline.definition.model
-    ids = sorted(listed := list(model.vocab.values()))
-    tokens = list(model.vocab) if ids == listed else sorted(model.vocab, key=model.vocab.__getitem__)
     added = sorted((id_, *token) for id_, token in pipeline.added.items())
     base = pipeline.base and fingerprint(pipeline.base)["sha256"]
-    described = [pipeline.components, added, base, model.unk_token, _settings(model), tokens]
+    before, after = [pipeline.components, added, base, model.unk_token, _settings(model)], []
     if (dialect := pipeline.definition.dialect) and not dialect.is_slight:
-        described.append([dialect.finds_special_tokens, dialect.user_symbols])
-    digest = hashlib.sha256(orjson.dumps(described, option=orjson.OPT_SORT_KEYS))
+        after.append([dialect.finds_special_tokens, dialect.user_symbols])
+    digest = model.derived(orjson.dumps(["fingerprint", before, after]), lambda: _digest(model, before, after))
+    return {"sha256": digest.hex(), "vocab_size": pipeline.vocab_size}
+
+
+def _digest(model: Model, before: list[Any], after: list[Any]) -> bytes:
+    ids = sorted(listed := list(model.vocab.values()))
+    tokens = list(model.vocab) if ids == listed else sorted(model.vocab, key=model.vocab.__getitem__)
+    digest = hashlib.sha256(orjson.dumps([*before, tokens, *after], option=orjson.OPT_SORT_KEYS))
     for numbers in (array("I", ids), *_tables(model)):
         if sys.byteorder == "big":
             numbers = numbers[:]
             numbers.byteswap()
         digest.update(numbers)
-    return {"sha256": digest.hexdigest(), "vocab_size": pipeline.vocab_size}
+    return digest.digest()
 
 
 def _settings(model: Model) -> list[Any]:

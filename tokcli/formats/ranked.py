@@ -2,7 +2,8 @@
 
 from array import array
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import compress, groupby
+from operator import lt, not_
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.kernels.merge_recovery import MAX_TOKEN_LENGTH, last_splits
@@ -12,17 +13,20 @@ def recover_merges(vocab: dict[str, int], ranks: dict[str, int]) -> "tuple[array
     """The merges' ids in order, and the tokens that no merge makes. `ranks` has the tokens that text can become."""
     if len(longest := max(ranks, key=len, default="")) > MAX_TOKEN_LENGTH:
         raise TokenizerError(f"the token {quote(longest)} is over the limit of {MAX_TOKEN_LENGTH:,} characters")
-    splits = list(zip(ranks.values(), ranks, last_splits(list(ranks), list(ranks.values())), strict=True))
-    # Of equal ranks the leftmost goes first, so a run of spaces grows from its start: longer left parts lead.
-    merges = sorted((rank, -at, token[:at], token[at:]) for rank, token, at in splits if at)
-    if len(set(ranks.values())) < len(ranks):
+    tokens, values = list(ranks), list(ranks.values())
+    splits = last_splits(tokens, values)
+    made: Iterable[tuple[str, int]] = zip(tokens, splits, strict=True)
+    if not all(map(lt, values, values[1:])):
+        # Of equal ranks the leftmost goes first, so a run of spaces grows from its start: longer left parts lead.
+        merges = sorted((ranks[token], -at, token[:at], token[at:]) for token, at in made if at)
         _refuse_ties(merges)
+        made = [(left + right, len(left)) for _, _, left, right in merges]
     try:
-        ids = array("I", [vocab[part] for _, _, left, right in merges for part in (left, right, left + right)])
+        ids = array("I", [vocab[part] for token, at in made if at for part in (token[:at], token[at:], token)])
     except KeyError as error:
         problem = f"{quote(error.args[0])} is part of a token but has no id of its own"
         raise TokenizerError(f"{problem}, which tokcli cannot run exactly; add it to the vocabulary") from None
-    return ids, [token for _, token, at in splits if not at and len(token) > 1]
+    return ids, [token for token in compress(tokens, map(not_, splits)) if len(token) > 1]
 
 
 def _refuse_ties(merges: Iterable[tuple[int, int, str, str]]) -> None:

@@ -4,6 +4,8 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import orjson
+
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack
 from tokcli.kernels.scan_tables import plain_scanner, run_scanner, scanner
@@ -117,27 +119,44 @@ def _lower_split(split: Split | None, vocab_split: VocabSplit | None) -> "native
 
 
 def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.Scanner":
-    return native.VocabScanner(
-        first, step.model.vocab, list(map(ord, ALPHABET)) if step.is_spelled else [], step.marker
+    model, alphabet = step.model, list(map(ord, ALPHABET)) if step.is_spelled else []
+
+    def make() -> bytes:
+        return native.adjacent_pairs(model.vocab, _whole_words(model), alphabet, step.marker)
+
+    return native.VocabScanner(first, model.derived(f"adjacent {step.is_spelled} {step.marker}".encode(), make))
+
+
+def _lower_bpe(model: Bpe, whole_words: dict[str, int]) -> "native.Model":
+    merges = model.merge_ids.tobytes()
+    return native.Bpe(
+        _symbols(model),
+        merges,
+        model.derived(b"merges", lambda: native.merge_table(merges, set(model.hidden_ids))),
+        whole_words,
+        model.unk_id,
+        _byte_ids(model),
+        model.prefix,
+        model.suffix,
+        model.unk_token is not None,
+        model.fuse_unk,
     )
+
+
+def _whole_words(model: Bpe) -> dict[str, int]:
+    """Return the tokens for which ignore_merges matters: those that the merges do not make of their own text."""
+
+    def make() -> bytes:
+        return orjson.dumps(native.unreachable_tokens(_lower_bpe(model, {}), model.pieces))
+
+    return dict(orjson.loads(model.derived(b"whole words", make))) if model.ignore_merges else {}
 
 
 def lower_model(model: Model) -> "native.Model | None":
     if not is_native():
         return None
     if isinstance(model, Bpe):
-        return native.Bpe(
-            _symbols(model),
-            model.merge_ids.tobytes(),
-            set(model.hidden_ids),
-            model.pieces if model.ignore_merges else {},
-            model.unk_id,
-            _byte_ids(model),
-            model.prefix,
-            model.suffix,
-            model.unk_token is not None,
-            model.fuse_unk,
-        )
+        return _lower_bpe(model, _whole_words(model))
     if isinstance(model, WordPiece):
         return native.WordPiece(model.pieces, model.unk_id, model.prefix, min(model.max_word_length, _NO_ID))
     if isinstance(model, Unigram):
@@ -163,7 +182,7 @@ def lower_phases(steps: list[Step], model: Model) -> CompiledPhases | None:
     ):
         return None
     assert isinstance(model, Bpe)
-    whole = {token: id_ for token, id_ in model.vocab.items() if model.ignore_merges and _SPELLED.issuperset(token)}
+    whole = {token: id_ for token, id_ in _whole_words(model).items() if _SPELLED.issuperset(token)}
     end_chunks = native.EndChunks(list(map(unspell, whole)), list(whole.values()))
     early, late = lower_model(phases.early), lower_model(phases.late)
     assert early and late
@@ -177,12 +196,12 @@ def _byte_ids(model: Bpe | Unigram) -> list[int]:
 def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
     """Each character's id for each place in a word: 1 is added past the start, and 2 at the end."""
     longest = len(model.prefix) + 1 + len(model.suffix)
-    short = native.short_tokens(model.pieces, longest)
+    short = native.short_tokens(model.short_pieces(longest), longest, "")
     affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]
     found = {
         (prefix, suffix): [
-            (ord(token[len(prefix)]), model.pieces[token])
-            for token in short
+            (ord(token[len(prefix)]), id_)
+            for token, id_ in short.items()
             if len(token) == len(prefix) + 1 + len(suffix) and token.startswith(prefix) and token.endswith(suffix)
         ]
         for prefix, suffix in set(affixes)

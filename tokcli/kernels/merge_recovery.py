@@ -9,9 +9,17 @@ from collections.abc import Sequence
 
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import pack, unpack
+from tokcli.models.bpe import Bpe
+from tokcli.text.byte_alphabet import ALPHABET
 
 MAX_TOKEN_LENGTH = 4096
 _NEVER = 0xFFFFFFFF
+
+
+def plain_rank_file(data: bytes) -> Bpe | None:
+    """This is a short cut to what formats/tiktoken/ranks.py makes of a file. It gives None if the file is unusual."""
+    found = native.plain_rank_file(data, list(map(ord, ALPHABET))) if is_native() else None
+    return Bpe(found[0], array("I", found[1])) if found else None
 
 
 def last_splits(tokens: Sequence[str], ranks: Sequence[int]) -> Sequence[int]:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -45,8 +45,23 @@ class Model(ABC):
         return len(self.vocab)
 
     @property
+    def largest_id(self) -> int:
+        return max(self.vocab.values(), default=-1)
+
+    @property
     def unk_id(self) -> int | None:
-        return None if self.unk_token is None else self.vocab.get(self.unk_token)
+        return None if self.unk_token is None else self.id_of(self.unk_token)
+
+    def id_of(self, token: str) -> int | None:
+        return self.vocab.get(token)
+
+    def short_pieces(self, longest: int) -> dict[str, int]:
+        """Return some of the `pieces`, among which are all of at most this length."""
+        return self.pieces
+
+    def derived(self, name: bytes, make: Callable[[], bytes]) -> bytes | memoryview:
+        """Return a table that follows from the model and this name alone. A model from the cache keeps it there."""
+        return make()
 
     @cached_property
     def tokens(self) -> dict[int, str]:
@@ -61,9 +76,11 @@ class Model(ABC):
 
     def hiding(self, tokens: Collection[str]) -> Self:
         """A copy that never finds these tokens in text."""
+        if not (hidden := frozenset(token for token in tokens if self.id_of(token) is not None)):
+            return self
         model = copy.copy(self)
-        model.hidden = frozenset(token for token in tokens if token in self.vocab)
-        return model if model.hidden else self
+        model.hidden = hidden
+        return model
 
     def with_vocab(self, vocab: dict[str, int]) -> Self:
         """A copy with the same settings."""
@@ -71,8 +88,11 @@ class Model(ABC):
         model.vocab = vocab
         return model
 
+    def with_tokens(self, tokens: dict[str, int]) -> Self:
+        return self.with_vocab(self.vocab | tokens)
+
     def byte_ids(self) -> list[int | None]:
-        return [self.vocab.get(byte_token(byte)) for byte in range(256)]
+        return [self.id_of(byte_token(byte)) for byte in range(256)]
 
     def require_unk_id(self, text: str) -> int:
         return self._refuse(text) if self.unk_id is None else self.unk_id

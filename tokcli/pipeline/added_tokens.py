@@ -25,8 +25,8 @@ def assign_ids(tokens: Iterable[AddedToken], model: Model) -> dict[int, AddedTok
     new_ids: dict[str, int] = {}
     assigned = {}
     for token in tokens:
-        if token.content in model.vocab:
-            assigned[model.vocab[token.content]] = token
+        if (id_ := model.id_of(token.content)) is not None:
+            assigned[id_] = token
         elif token.content:
             assigned[new_ids.setdefault(token.content, model.size + len(new_ids))] = token
     return assigned
@@ -36,7 +36,7 @@ def with_ids(model: Model, added: dict[int, AddedToken]) -> Model:
     """The model with which the tokens, listed by id, get these ids. Only its own entries can stand beyond a gap."""
     if assign_ids((token for _, token in sorted(added.items())), model) == added:
         return model
-    return model.with_vocab(model.vocab | {token.content: id_ for id_, token in sorted(added.items())})
+    return model.with_tokens({token.content: id_ for id_, token in sorted(added.items())})
 
 
 class FindTokens(Step):

@@ -75,7 +75,7 @@ class Pipeline:
     def vocab_size(self) -> int:
         """One more than the largest id."""
         before, after = self.template.around(add_special=True)
-        return max(max(self.model.vocab.values(), default=-1), *self.added, *before, *after, -1) + 1
+        return max(self.model.largest_id, *self.added, *before, *after, -1) + 1
 
     @cached_property
     def tokens(self) -> dict[int, str]:
@@ -95,7 +95,7 @@ class Pipeline:
         if self.base:
             return self.base.carries_bytes
         if self.is_byte_level:
-            return all(char in self.model.vocab for char in ALPHABET)
+            return None not in map(self.model.id_of, ALPHABET)
         return self.model.byte_fallback and None not in self.model.byte_ids()
 
     @property
@@ -117,7 +117,7 @@ class Pipeline:
         return {id_: spell(inputs[id_]) for id_ in (inputs if ids is None else ids)}
 
     def token_to_id(self, token: str) -> int | None:
-        return self._added_ids.get(token, self.model.vocab.get(token))
+        return self._added_ids[token] if token in self._added_ids else self.model.id_of(token)
 
     def with_roles(self, roles: dict[str, str]) -> "Pipeline":
         for role, token in roles.items():

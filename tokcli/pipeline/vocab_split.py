@@ -19,6 +19,7 @@ from tokcli.text.byte_alphabet import ALPHABET, to_bytes, to_text, unspell
 from tokcli.text.charset import CharSet
 
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)  # or the part of one that a token holds
+_EDGE = b"\0"
 
 
 class VocabSplit(Step):
@@ -35,8 +36,25 @@ class VocabSplit(Step):
         if (left[-1], right[0]) in self._adjacent_pairs:
             return False
         if _is_wide(left) and _is_wide(right):
-            return _wide_key(left, right) not in self._adjacent_pairs
+            edges = (_wide_key(_EDGE, right), _wide_key(left, _EDGE)) if self._edges else ()
+            return all(
+                key not in self._adjacent_pairs and key not in self._edges for key in (_wide_key(left, right), *edges)
+            )
         return not self.after and (left.isascii() or right.isascii()) and not 0x80 <= right[0] < 0xC0
+
+    @cached_property
+    def _edges(self) -> set[int]:
+        """Under ignore_merges, no part of a word may spell a token that the merges do not make."""
+        if not self.model.ignore_merges:
+            return set()
+        plain = self.model.with_vocab(self.model.vocab)
+        plain.ignore_merges = False
+        whole = (
+            token for token, id_ in plain.pieces.items() if token and plain.tokenize(token) != [(id_, 0, len(token))]
+        )
+        texts = [to_text(unspell(token)) for token in whole]
+        pairs = [(_EDGE, to_bytes(text[0])) for text in texts] + [(to_bytes(text[-1]), _EDGE) for text in texts]
+        return {_wide_key(*pair) for pair in pairs if any(map(_is_wide, pair))}
 
     @cached_property
     def _adjacent_pairs(self) -> set[tuple[int, int] | int]:
@@ -62,18 +80,19 @@ def _wide_key(left: bytes, right: bytes) -> int:
 
 def with_vocab_split(steps: list[Step], model: Model) -> Stages | None:
     """The steps with a `VocabSplit` before the cache, where the model is sure to give the same ids."""
-    if not isinstance(model, Bpe) or model.prefix or model.suffix or model.ignore_merges:
+    if not isinstance(model, Bpe) or model.prefix or model.suffix:
         return None
     before_cache, after_cache = divide(steps, None)
     # An unknown character is dropped or fused, after which its neighbours might merge; so none may be unknown.
     if [type(step) for step in after_cache] == [ByteLevel] and isinstance(split := before_cache[-1], Split):
-        is_whole = all(char in model.pieces for char in ALPHABET)
+        is_whole = None not in map(model.id_of, ALPHABET) and model.hidden.isdisjoint(ALPHABET)
         return (
             Stages([*before_cache[:-1], VocabSplit(model, split, is_spelled=True)], after_cache) if is_whole else None
         )
     byte_ids = set(model.byte_ids()) if model.byte_fallback else {None}
     if (
         after_cache
+        or model.ignore_merges
         or None in byte_ids
         or not byte_ids.isdisjoint(model.merge_ids)
         or (before_cache and isinstance(before_cache[-1], Split))

@@ -2,14 +2,18 @@
 
 import contextlib
 import re
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from tokcli.errors import TokenizerError, quote, warn
+from tokcli.formats.cached_models import ModelCache
 from tokcli.formats.hf.model_json import Decimal, model_json, read_model
 from tokcli.formats.text_files import parse_json
 from tokcli.kernels.model_tables import Tables, lift_tables
+from tokcli.models.base import Model
+from tokcli.models.bpe import Bpe
 from tokcli.pipeline.added_tokens import AddedToken, assign_ids
 from tokcli.pipeline.definition import COMPONENTS, DICTIONARY_LANGUAGE, Definition
 from tokcli.pipeline.pipeline import Pipeline
@@ -23,12 +27,18 @@ _LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
 
 
 def read_tokenizer_json(data: bytes) -> Definition:
+    cache = ModelCache("tokenizer.json", data)
+    if model := cache.find():  # Its note is the file without its tables.
+        return _read_definition(parse_json(model.note.encode()), model=model)
     if lifted := lift_tables(data):
         with contextlib.suppress(TokenizerError):  # the long way names the right line
             document = parse_json(lifted[0])
             has_prefix = lifted[1].merge_ids and document["model"].get("continuing_subword_prefix")
             if document.get("version", "1.0") == "1.0" and not has_prefix:
-                return _read_definition(document, lifted[1])
+                definition = _read_definition(document, lifted[1])
+                if not isinstance(definition.model, Bpe):
+                    return definition
+                return replace(definition, model=cache.keep(definition.model, lifted[0].decode()))
     return _read_definition(_parse_document(data))
 
 
@@ -45,7 +55,7 @@ def _parse_document(data: bytes) -> Any:
     return parse_json(data)
 
 
-def _read_definition(document: Any, tables: Tables | None = None) -> Definition:
+def _read_definition(document: Any, tables: Tables | None = None, model: Model | None = None) -> Definition:
     spec = Spec(document, "")
     if "model" not in spec.value:
         raise TokenizerError('this JSON has no "model"; name a tokenizer.json or a model directory')
@@ -57,7 +67,7 @@ def _read_definition(document: Any, tables: Tables | None = None) -> Definition:
         spec = Spec(document, "")
     for key in spec.value.keys() - _KEYS:
         refuse(quote(key), "an unknown part of the tokenizer", "tokcli cannot run it exactly")
-    model = read_model(spec.child("model"), tables)
+    model = model or read_model(spec.child("model"), tables)
     declared = [(token.optional("id", int), read_added_token(token)) for token in spec.children("added_tokens", [])]
     components = {name: spec.value.get(name) for name in (*_KEPT, *COMPONENTS)}
     definition = Definition(model, components, tuple(token for _, token in declared), roles, _own_settings(spec))

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 
 from tokcli.errors import TokenizerError, UsageError, plural, quote, warn
+from tokcli.formats.cached_models import ModelCache
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
 from tokcli.formats.directory import class_refusal
 from tokcli.formats.export import Export, cannot_hold, kind_of, template_note
@@ -14,6 +15,7 @@ from tokcli.formats.hf.config import Config
 from tokcli.formats.ranked import recover_merges
 from tokcli.formats.text_files import naming
 from tokcli.formats.tiktoken.known import BY_HASH, KnownRanks
+from tokcli.kernels.merge_recovery import plain_rank_file
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
@@ -53,8 +55,9 @@ def read_tiktoken(
     known: KnownRanks | None = None,
 ) -> Definition:
     """`config` is that of the model directory, if one was named, and `known` the encoding, if it was named."""
+    cache = ModelCache("tiktoken", data)
     with naming(path):
-        model = model_of_ranks(_ranks(data))
+        model = cache.find() or cache.keep(plain_rank_file(data) or model_of_ranks(_ranks(data)))
     chosen = _chosen_pattern(preset, pattern)
     if not known and (companion := read_companion(path, data)):
         with naming(path + SUFFIX):

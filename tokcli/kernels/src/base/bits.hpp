@@ -2,11 +2,7 @@
 #pragma once
 
 #include "base/buffer.hpp"
-
-#if defined(__SSE2__) || defined(_M_X64)
-#include <emmintrin.h>
-#define TOKCLI_SSE2
-#endif
+#include "base/byte_masks.hpp"
 
 // A function with this mark is compiled twice, and the loader takes the AVX2 one where the processor has that.
 // It must not throw. ThreadSanitizer crashes in the code that makes the choice.
@@ -26,14 +22,7 @@ namespace tokcli {
 
 // The top bit of each byte from `at` on, but of none from `end` on. It reads 64 bytes.
 inline u64 top_bits(const u8* at, const u8* end) {
-  u64 bits = 0;
-#ifdef TOKCLI_SSE2
-  for (int i = 0; i < 64; i += 16) {
-    bits |= u64{static_cast<u16>(_mm_movemask_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at + i))))} << i;
-  }
-#else
-  for (int i = 0; i < 64; i += 8) bits |= (load64(at + i) & 0x8080808080808080) * 0x0002040810204081 >> 56 << i;
-#endif
+  const u64 bits = bytes_over_ascii(at);
   return end - at >= 64 ? bits : bits & ((u64{1} << (end - at)) - 1);
 }
 

@@ -5,11 +5,6 @@
 
 #include "base/bits.hpp"
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define TOKCLI_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
-#endif
-
 namespace tokcli {
 
 using ByteMap = std::array<u8, 128>;
@@ -32,12 +27,23 @@ TOKCLI_AVX2 inline size_t map_vectors(const ByteMap& table, const u8* in, size_t
   }
   return at;
 }
+#elif defined(TOKCLI_NEON)
+// A lookup leaves a byte as it is if that is beyond its 64 entries.
+inline size_t map_vectors(const ByteMap& table, const u8* in, size_t size, u8* out) {
+  const uint8x16x4_t lower = vld1q_u8_x4(&table[0]), upper = vld1q_u8_x4(&table[64]);
+  size_t at = 0;
+  for (; at + 16 <= size; at += 16) {
+    const uint8x16_t bytes = vld1q_u8(in + at);
+    vst1q_u8(out + at, vqtbx4q_u8(vqtbx4q_u8(bytes, lower, bytes), upper, vsubq_u8(bytes, vdupq_n_u8(64))));
+  }
+  return at;
+}
 #endif
 
 inline void map_bytes(const ByteMap& table, const u8* in, size_t size, u8* out) {
   size_t at = 0;
-#ifdef TOKCLI_AVX2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) at = map_vectors(table, in, size, out);
+#ifdef TOKCLI_WIDE
+  if (has_wide_vectors()) at = map_vectors(table, in, size, out);
 #endif
   for (; at < size; ++at) out[at] = in[at] < 0x80 ? table[in[at]] : in[at];
 }

@@ -102,8 +102,8 @@ class Encoder {
     u32* out = usual_.data();
     Hole* hole = holes_.data();
     for_each_keyed(tile, block_.text.data(), slots, [&](const Piece& piece, WordKey key, const WordCache::Slot& home) {
-      if (home.is_usual(key)) [[likely]] {
-        home.copy_usual(std::exchange(out, out + home.count));  // a fixed size needs no branch
+      if (const u64 count = home.count_for(key); count - 1 < WordCache::kInline) [[likely]] {
+        home.copy_usual(std::exchange(out, out + count));  // a fixed size needs no branch
       } else {
         *hole++ = {piece, out};
       }

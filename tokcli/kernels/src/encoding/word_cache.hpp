@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 
+#include "base/fork_safe_lock.hpp"
 #include "base/word_key.hpp"
 
 namespace tokcli {
@@ -10,20 +12,22 @@ namespace tokcli {
 // Entries are only ever added. A table that is full takes no more, and is replaced as a whole.
 class WordCache {
  public:
-  static constexpr u32 kInline = 3;
+  static constexpr u32 kInline = 4;
 
   struct Slot {
-    std::atomic<u64> high;  // of the key; zero while the slot is free. It is written last
+    // This is the key's `high`, and is zero while the slot is free. It is written last. Its top three bits hold the
+    // number of ids, or kStored. A long word's key has all three set anyway.
+    std::atomic<u64> high;
     std::atomic<u64> low;
-    u32 ids[kInline];  // or, if there are more, first where they are in the store
-    u32 count;
+    u32 ids[kInline];  // or else their place in the store, and their number
 
-    // Whether this is the word's slot, and holds its ids itself.
-    bool is_usual(WordKey key) const {
-      return high.load(std::memory_order_acquire) == key.high && low.load(std::memory_order_relaxed) == key.low &&
-             count <= kInline;
+    // This is from 1 to kInline only if the slot is the word's, and holds its ids itself.
+    u64 count_for(WordKey key) const {
+      const u64 count = std::rotl(high.load(std::memory_order_acquire) ^ key.high, 64 - kCountShift);
+      return low.load(std::memory_order_relaxed) == key.low ? count : 0;
     }
-    void copy_usual(u32* out) const { std::memcpy(out, ids, sizeof ids + sizeof count); }
+    u64 count() const { return high.load(std::memory_order_relaxed) >> kCountShift; }
+    void copy_usual(u32* out) const { std::memcpy(out, ids, sizeof ids); }
   };
 
   explicit WordCache(size_t slots) : slots_(slots), store_(slots * 4) {}
@@ -44,7 +48,7 @@ class WordCache {
   }
   void prefetch_record(WordKey key) const {
     const Slot* slot = next_alike(key, slots_.home(key.hash()));
-    if (slot && (key.is_long() || slot->count > kInline)) prefetch(record_of(*slot));
+    if (slot && slot->count() == kStored) prefetch(record_of(*slot));
   }
 
   // Empty if the word is not there.
@@ -56,9 +60,9 @@ class WordCache {
   }
 
   // This appends what `find` gave, four ids at a time. Another thread may be writing the next slot or record, so the
-  // last four overlap those before them. Fewer than four are in a slot, whose count fills the sixteen bytes.
+  // last four overlap those before them. Fewer than four always have the room of four.
   static void append_found(std::span<const u32> found, Buffer<u32>& ids) {
-    constexpr size_t kStep = kInline + 1;
+    constexpr size_t kStep = kInline;
     u32* const out = ids.room(found.size());
     const size_t last = std::max(found.size(), kStep) - kStep;
     for (size_t at = 0; at < last; at += kStep) std::memcpy(out + at, found.data() + at, kStep * sizeof(u32));
@@ -71,7 +75,8 @@ class WordCache {
     if (is_full()) return void(refused_.fetch_add(1, std::memory_order_relaxed));
     if (ids.empty()) return;
     const size_t word_room = key.is_long() ? 1 + (word.size() + 3) / 4 : 0;
-    const size_t room = word_room + (ids.size() > kInline ? ids.size() : 0);
+    const bool is_stored = key.is_long() || ids.size() > kInline;
+    const size_t room = is_stored ? word_room + std::max<size_t>(ids.size(), kInline) : 0;
     const size_t at = room ? stored_.fetch_add(room, std::memory_order_relaxed) : 0;
     if (at + room > store_.size() || words_.fetch_add(1, std::memory_order_relaxed) * 8 > slots_.size() * 7) return;
     u32* const record = store_.begin() + at;
@@ -83,23 +88,30 @@ class WordCache {
       std::memcpy(record + 1, word.data(), word.size());
     }
     slot->ids[0] = static_cast<u32>(at + word_room);
-    slot->count = static_cast<u32>(ids.size());
-    std::ranges::copy(ids, ids.size() > kInline ? record + word_room : slot->ids);
+    slot->ids[1] = static_cast<u32>(ids.size());
+    std::ranges::copy(ids, is_stored ? record + word_room : slot->ids);
     slot->low.store(key.low, std::memory_order_relaxed);
-    slot->high.store(key.high, std::memory_order_release);
+    slot->high.store(key.high | (is_stored ? kStored : u64{ids.size()}) << kCountShift, std::memory_order_release);
   }
 
-  void add_all(const WordCache& other) {
+  // It takes the words with at most `most_ids`, until it is `eighths` full.
+  void add_all(const WordCache& other, size_t most_ids = kNone, size_t eighths = 8) {
     for (const Slot& slot : other.slots_) {
       const u64 high = slot.high.load(std::memory_order_acquire);
-      if (high <= kTaken) continue;
-      const WordKey key{slot.low.load(std::memory_order_relaxed), high};
+      if (high <= kTaken || other.ids_of(slot).size() > most_ids) continue;
+      if (words_.load(std::memory_order_relaxed) * 8 > slots_.size() * eighths) return;
+      const WordKey key{slot.low.load(std::memory_order_relaxed), key_in(high)};
       add(key, key.is_long() ? other.long_word_of(slot) : "", other.ids_of(slot));
     }
   }
 
  private:
   static constexpr u64 kTaken = 1;  // no key has this
+
+  static constexpr int kCountShift = 61;
+  static constexpr u64 kStored = 7;
+
+  static u64 key_in(u64 high) { return high >= WordKey::kLong ? WordKey::kLong : high & ~(kStored << kCountShift); }
 
   static bool take(Slot& slot) {
     u64 free = 0;
@@ -109,8 +121,7 @@ class WordCache {
   // The first slot from this one on whose key says that it may be the word's.
   const Slot* next_alike(WordKey key, const Slot* slot) const {
     for (u64 high; (high = slot->high.load(std::memory_order_acquire)); slot = slots_.after(slot)) {
-      if (std::min(high, WordKey::kLong) == key.high && slot->low.load(std::memory_order_relaxed) == key.low)
-        return slot;
+      if (key_in(high) == key.high && slot->low.load(std::memory_order_relaxed) == key.low) return slot;
     }
     return nullptr;
   }
@@ -123,7 +134,8 @@ class WordCache {
     return {reinterpret_cast<const char*>(record_of(slot) + 1), *record_of(slot)};
   }
   std::span<const u32> ids_of(const Slot& slot) const {
-    return {slot.count <= kInline ? slot.ids : store_.begin() + slot.ids[0], slot.count};
+    if (slot.count() == kStored) return {store_.begin() + slot.ids[0], slot.ids[1]};
+    return {slot.ids, static_cast<size_t>(slot.count())};
   }
 
   Slots<Slot> slots_;
@@ -134,23 +146,30 @@ class WordCache {
 // The table in use. It starts small, since most programs encode little.
 class SharedCache {
  public:
-  // Threads must take turns at this; they do, since they hold Python's lock.
+  // While one thread makes the next table, the others go on with the old one.
   std::shared_ptr<WordCache> table_for(size_t bytes) {
+    std::unique_lock locked(lock_);
     bytes_seen_ += bytes;
-    const size_t slots = table_->slots().size();
+    const auto old = table_;
+    const size_t slots = old->slots().size();
     const size_t due = bytes_seen_ < kFewBytes ? kLeast : bytes_seen_ < kManyBytes ? kMiddling : kLarge;
-    if (due <= slots && !table_->is_outgrown()) return table_;
+    if (is_growing_ || (due <= slots && !old->is_outgrown())) return old;
+    is_growing_ = true;
+    locked.unlock();
     if (due >= kLarge) return_freed_memory();
-    auto table = std::make_shared<WordCache>(due > slots ? due : std::min(slots * 2, kLargest));
+    const auto table = std::make_shared<WordCache>(due > slots ? due : std::min(slots * 2, kLargest));
     if (slots < kLargest) {
-      table->add_all(*table_);
+      table->add_all(*old);
     } else {
+      table->add_all(*old, 1, 2);  // The words of one token are the common ones.
       ++restarts_;
     }
+    locked.lock();
+    is_growing_ = false;
     return table_ = table;
   }
 
-  // This counts the times that the largest table was full, and gave way to an empty one.
+  // This counts the times that the largest table was full, and kept only its common words.
   u64 restarts() const { return restarts_; }
 
  private:
@@ -159,7 +178,10 @@ class SharedCache {
   static constexpr size_t kLeast = 1 << 10, kMiddling = 1 << 16, kLarge = 1 << 20, kLargest = 1 << 21;
 
   std::shared_ptr<WordCache> table_ = std::make_shared<WordCache>(kLeast);
-  u64 bytes_seen_ = 0, restarts_ = 0;
+  ForkSafeLock lock_;
+  u64 bytes_seen_ = 0;
+  bool is_growing_ = false;
+  std::atomic<u64> restarts_ = 0;
 };
 
 }  // namespace tokcli

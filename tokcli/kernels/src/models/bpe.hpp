@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <unordered_set>
 
 #include "base/pair_map.hpp"
 #include "models/model.hpp"
@@ -19,13 +18,12 @@ class Bpe : public Model {
   static constexpr u32 kContinues = 1, kEnds = 2;
 
   // `symbols` holds a code point, its place in the word and an id; `merges` a left, a right and a result.
-  // A word among `whole_words` skips the merges.
-  Bpe(const std::vector<std::array<u32, 3>>& symbols, std::span<const u32> merges,
-      const std::unordered_set<u32>& hidden, const Entries& whole_words, u32 unk_id, std::vector<u32> byte_ids,
-      BpeOptions options)
+  // `merge_table` is that of `MergeRanks`. A word among `whole_words` skips the merges.
+  Bpe(const std::vector<std::array<u32, 3>>& symbols, std::span<const u32> merges, std::string_view merge_table,
+      const Entries& whole_words, u32 unk_id, std::vector<u32> byte_ids, BpeOptions options)
       : Model(unk_id, std::move(byte_ids)),
         symbols_(symbols.size() * 2),
-        ranks_(merges, [&](u32 result) { return hidden.empty() || !hidden.contains(result); }),
+        ranks_(merges, merge_table),
         whole_words_(whole_words),
         options_(std::move(options)) {
     common_symbols_.fill(kNone);

@@ -14,7 +14,7 @@ namespace tokcli {
 class MergeRanks {
  public:
   // `merges` holds a left, a right and a result for each rank. Of equal pairs, the last counts.
-  template <class Wanted>
+  template <std::predicate<u32> Wanted>
   MergeRanks(std::span<const u32> merges, Wanted is_wanted) {
     const size_t count = merges.size() / 3;
     require(count < size_t{1} << 28, "too many merges");
@@ -24,6 +24,28 @@ class MergeRanks {
       start(least_bits + attempt / 3);
       if (fill(merges, is_wanted)) return;
     }
+  }
+
+  // `table` is what `write_table` gave for the same merges.
+  MergeRanks(std::span<const u32> merges, std::string_view table) {
+    std::array<u64, 3> header;
+    require(table.size() >= sizeof header, "not a table of merges");
+    std::memcpy(header.data(), table.data(), sizeof header);
+    require(header[0] < 32 && table.size() == sizeof header + (2 * sizeof(u64) << header[0]), "not a table of merges");
+    bits_ = static_cast<int>(header[0]);
+    none_ = static_cast<u32>((u64{1} << bits_) - 1);
+    factors_ = {header[1], header[2]};
+    entries_.emplace(size_t{2} << bits_);
+    std::memcpy(entries_->begin(), table.data() + sizeof header, table.size() - sizeof header);
+    for (size_t at = 2; at < merges.size(); at += 3) results_.push_back(merges[at]);
+    auto has_rank = [&](u64 entry) { return (entry & none_) == none_ || (entry & none_) < results_.size(); };
+    require(bits_ >= 4 && std::ranges::all_of(*entries_, has_rank), "a table for other merges");
+  }
+
+  size_t table_size() const { return 3 + entries_->size(); }
+  void write_table(u64* out) const {
+    const std::array<u64, 3> header{static_cast<u64>(bits_), factors_[0], factors_[1]};
+    std::ranges::copy(*entries_, std::ranges::copy(header, out).out);
   }
 
   // Greater than every rank.

@@ -1,23 +1,35 @@
 // Equal to kernels.merge_recovery.last_splits.
 #pragma once
 
-#include <unordered_map>
+#include <vector>
 
 #include "base/utf8.hpp"
+#include "base/word_key.hpp"
 
 namespace tokcli {
 
 inline void last_splits(const std::vector<std::string_view>& tokens, std::span<const u32> token_ranks,
                         Buffer<u32>& splits) {
   require(tokens.size() == token_ranks.size(), "a rank for each token");
-  std::unordered_map<std::string_view, u32> rank_of(tokens.size());
-  for (size_t i = 0; i < tokens.size(); ++i) rank_of[tokens[i]] = token_ranks[i];
+  // A slot holds the lower half of a token's hash above one more than its index, so a miss reads no token.
+  Slots<u64> slots(tokens.size() * 2);
+  auto slot_of = [&](std::string_view text, u64 hash) {
+    u64* slot = slots.home(hash);
+    while (*slot && (*slot >> 32 != static_cast<u32>(hash) || tokens[static_cast<u32>(*slot) - 1] != text)) {
+      slot = slots.after(slot);
+    }
+    return slot;
+  };
+  auto hash_of = [](std::string_view text) { return scramble(WordKey::of(text).hash()); };
+  for (size_t i = 0; i < tokens.size(); ++i)
+    *slot_of(tokens[i], hash_of(tokens[i])) = hash_of(tokens[i]) << 32 | (i + 1);
   auto starts_character = [](char byte) { return (static_cast<u8>(byte) & 0xC0) != 0x80; };
   std::vector<u32> starts, ranks;  // each part's start and then the end; the rank of each pair of parts
   for (std::string_view token : tokens) {
     auto rank_at = [&](size_t part) {
-      auto found = rank_of.find(token.substr(starts[part], starts[part + 2] - starts[part]));
-      return found == rank_of.end() ? kNone : found->second;
+      const std::string_view text = token.substr(starts[part], starts[part + 2] - starts[part]);
+      const u32 number = static_cast<u32>(*slot_of(text, hash_of(text)));
+      return number ? token_ranks[number - 1] : kNone;
     };
     starts.clear();
     ranks.clear();

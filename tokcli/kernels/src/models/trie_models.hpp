@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "models/model.hpp"
+#include "models/sure_paths.hpp"
 
 namespace tokcli {
 
@@ -82,10 +83,16 @@ class Unigram : public Model {
     for (auto [piece, id] : pieces) {
       require(id < scores_.size(), "a piece with no score");
       longest_ = std::max(longest_, piece.size());
+      has_words_ &= piece.find(SurePaths::kMarker, 1) == piece.npos;
+      largest_score_ = std::max(largest_score_, std::abs(scores_[id]));
     }
+    const u32 marker =
+        trie_.find(bytes_of(SurePaths::kMarker), bytes_of(SurePaths::kMarker) + SurePaths::kMarker.size());
+    has_words_ &= is_single_precision && marker != kNone && marker != unk_id;
   }
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
+    if (has_words_ && end - word >= kLeastCached) return search_by_words(view_of(word, end), ids, space);
     search(word, end, ids, NoPlaces(), space);
   }
 
@@ -96,11 +103,89 @@ class Unigram : public Model {
  private:
   static constexpr double kResetTotal = 100000;
   static constexpr size_t kStretch = 2048;
+  static constexpr std::ptrdiff_t kLeastCached = 32;
+
+  // No piece and no run of unknowns spans the start of a word, so a word needs only the total before it.
+  void search_by_words(std::string_view text, Buffer<u32>& ids, ModelSpace& space) const {
+    constexpr size_t kTogether = 32;
+    WordCache& table = sure_paths_.table();
+    auto take_word = [&] {
+      const std::string_view word = text.substr(0, text.find(SurePaths::kMarker, 1));
+      text.remove_prefix(word.size());
+      return word;
+    };
+    auto search_word = [&](std::string_view word, double total) {
+      return search(bytes_of(word), bytes_of(word) + word.size(), ids, NoPlaces(), space, total);
+    };
+    double total = text.starts_with(SurePaths::kMarker) ? 0 : search_word(take_word(), 0);
+    for (size_t rounds = 1; !text.empty(); ++rounds) {
+      if (rounds % (kPollMask / kTogether) == 0) space.poll();
+      std::array<std::pair<std::string_view, WordKey>, kTogether> words;
+      size_t count = 0;
+      for (; count < kTogether && !text.empty(); ++count) {
+        const std::string_view word = take_word();
+        words[count] = {word, SurePaths::key_of(word, text.size())};
+        table.prefetch_slots(words[count].second);
+      }
+      for (const auto& [word, key] : std::span(words).first(count)) table.prefetch_record(key);
+      for (const auto& [word, key] : std::span(words).first(count)) {
+        std::array<u32, SurePaths::kLongest> room;
+        auto path = SurePaths::find(table, key, word);
+        if (!path && word.size() <= SurePaths::kLongest)
+          SurePaths::add(table, key, word, *(path = sure_path(word, room)));
+        if (!path || !(std::abs(total) < path->largest_total)) {
+          total = search_word(word, total);
+          continue;
+        }
+        for (const u32 id : path->ids) {
+          ids.push_back(id);
+          total = static_cast<float>(total + scores_[id]);
+        }
+      }
+    }
+  }
+
+  // This searches one word with no rounding to speak of, and notes by how much each step of the best path wins.
+  SurePaths::Path sure_path(std::string_view word, std::span<u32> room) const {
+    struct Node {
+      double best, second;
+      u32 id, start;
+    };
+    std::array<Node, SurePaths::kLongest + 1> nodes;
+    std::fill_n(nodes.begin(), word.size() + 1, Node{-HUGE_VAL, -HUGE_VAL, kNone, 0});
+    nodes[0].best = 0;
+    const u8 *const begin = bytes_of(word), *const end = begin + word.size();
+    double steps = 0;
+    for (const u8* at = begin; at < end; ++steps) {
+      const u8* const next = at + decode(at, end).size;
+      bool is_known = false;
+      auto offer = [&](u32 id, double score, const u8* stop) {
+        Node& node = nodes[stop - begin];
+        const double total = nodes[at - begin].best + score;
+        node.second = std::max(node.second, std::min(node.best, total));
+        if (total > node.best) node = {total, node.second, id, static_cast<u32>(at - begin)};
+        is_known |= stop == next;
+      };
+      trie_.for_each_prefix(Trie::kRoot, at, end, [&](u32 id, const u8* stop) { offer(id, scores_[id], stop); });
+      if (!is_known) return {-1, {}};
+      at = next;
+    }
+    double lead = HUGE_VAL;
+    size_t first = room.size();
+    for (size_t at = word.size(); at > 0; at = nodes[at].start) {
+      if (nodes[at].id == kNone || nodes[at].id == unk_id_) return {-1, {}};
+      lead = std::min(lead, nodes[at].best - nodes[at].second);
+      room[--first] = nodes[at].id;
+    }
+    // Each sum is off by at most one part in 2^24, for both of two rivals. This allows for twice that.
+    const double largest = std::min(lead * (1 << 22) / steps, kResetTotal - 1) - steps * largest_score_;
+    return {static_cast<float>(std::max(largest, -1.0)), room.subspan(first)};
+  }
 
   // SentencePiece has a whole text as one word. It is searched a stretch at a time, and only the total score is carried
   // on, which decides how later sums are rounded.
-  void search(const u8* word, const u8* end, Buffer<u32>& ids, auto places, ModelSpace& space) const {
-    double total = 0;
+  double search(const u8* word, const u8* end, Buffer<u32>& ids, auto places, ModelSpace& space,
+                double total = 0) const {
     for (size_t stretches = 1; word < end; ++stretches) {
       if (stretches % (4 * kPollMask / kStretch) == 0) space.poll();
       const u8* const stop = is_single_precision_ ? find_best_paths<float>(word, end, total, space)
@@ -109,6 +194,7 @@ class Unigram : public Model {
       total = space.best[stop - word].total;
       word = stop;
     }
+    return total;
   }
 
   void write_best_path(const u8* word, const u8* end, const std::vector<ModelSpace::PathEnd>& best, Buffer<u32>& ids,
@@ -178,6 +264,9 @@ class Unigram : public Model {
   std::vector<double> scores_;
   double unk_score_;
   bool is_single_precision_;
+  bool has_words_ = true;  // It is set where a text can be searched word by word, through the cache.
+  double largest_score_ = 0;
+  SurePaths sure_paths_;
   size_t longest_ = 4;  // The longest piece, or else character, has so many bytes.
 };
 

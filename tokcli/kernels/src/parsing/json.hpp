@@ -95,18 +95,11 @@ class JsonReader {
 
   // Up to a quote, a backslash or a control character.
   void copy_plain(Buffer<u8>& text) {
-#ifdef TOKCLI_SSE2
+#if defined(TOKCLI_SSE2) || defined(TOKCLI_NEON)
     while (end_ - at >= 64) {
       u8* const out = text.room(64);
-      u64 stops = 0;
-      for (int i = 0; i < 64; i += 16) {
-        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at + i));
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), bytes);
-        const __m128i marks =
-            _mm_or_si128(_mm_cmpeq_epi8(bytes, _mm_set1_epi8('"')), _mm_cmpeq_epi8(bytes, _mm_set1_epi8('\\')));
-        const __m128i controls = _mm_cmpeq_epi8(bytes, _mm_min_epu8(bytes, _mm_set1_epi8(' ' - 1)));
-        stops |= u64{static_cast<u16>(_mm_movemask_epi8(_mm_or_si128(marks, controls)))} << i;
-      }
+      const u64 stops = bytes_special_in_json(at);
+      std::memcpy(out, at, 64);
       text.set_end(out + std::countr_zero(stops));
       at += std::countr_zero(stops);
       if (stops) return;

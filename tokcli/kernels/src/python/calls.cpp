@@ -200,8 +200,8 @@ nb::tuple align(Aligner& self, const nb::bytes& data, const nb::bytes& ends, u32
                 const nb::bytes& allowed_specials) {
   const Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
   const auto allowed = span_of<u32>(allowed_specials);
-  const auto table = self.cache->table_for(data.size());
-  unlocked_if_large(data.size(), [&] { self.align(documents, first_number, allowed, *table); });
+  const size_t size = data.size();
+  unlocked_if_large(size, [&] { self.align(documents, first_number, allowed, *self.cache->table_for(size)); });
   nb::dict spellings;
   for (const auto& [index, text] : self.spellings) {
     const auto size = static_cast<Py_ssize_t>(text.size());

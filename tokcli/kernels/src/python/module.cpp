@@ -6,6 +6,7 @@
 #include "models/bpe.hpp"
 #include "models/merge_recovery.hpp"
 #include "models/trie_models.hpp"
+#include "parsing/rank_files.hpp"
 #include "python/python_values.hpp"
 #include "stages/quick_split.hpp"
 #include "stages/rewrite.hpp"
@@ -21,7 +22,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 12;
+constexpr int kInterfaceVersion = 13;
 
 using std::string;
 using std::vector;
@@ -52,13 +53,21 @@ void bind_stages(nb::module_& m) {
   nb::class_<VocabScanner, Scanner>(m, "VocabScanner")
       .def(
           "__init__",
-          [](VocabScanner* self, std::optional<ScannerPointer> first, const nb::dict& vocab,
-             const vector<u32>& alphabet, const string& marker) {
-            auto pairs = std::make_unique<AdjacentPairs>();
-            for_each_token(vocab, alphabet, [&](std::string_view token) { pairs->add_token(token, marker, " "); });
+          [](VocabScanner* self, std::optional<ScannerPointer> first, nb::handle table) {
+            const BorrowedBytes borrowed(table);
+            const auto pairs = std::make_unique<AdjacentPairs>();
+            require(borrowed.view.size() == sizeof *pairs, "not a table of pairs");
+            std::memcpy(static_cast<void*>(pairs.get()), borrowed.view.data(), sizeof *pairs);
             new (self) VocabScanner(first.value_or(nullptr), *pairs);
           },
-          nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+          nb::arg().none(), nb::arg());
+  m.def("adjacent_pairs",
+        [](const nb::dict& vocab, const nb::dict& whole_words, const vector<u32>& alphabet, const string& marker) {
+          const auto pairs = std::make_unique<AdjacentPairs>();
+          for_each_token(vocab, alphabet, [&](std::string_view token) { pairs->add_token(token, marker, " "); });
+          for_each_token(whole_words, alphabet, [&](std::string_view token) { pairs->add_whole_word(token); });
+          return nb::bytes(pairs.get(), sizeof *pairs);
+        });
   nb::class_<Stage>(m, "Stage");
   nb::class_<Split, Stage>(m, "Split").def(nb::init<ScannerPointer, std::array<bool, 2>>());
   nb::class_<QuickSplit, Stage>(m, "QuickSplit")
@@ -101,12 +110,33 @@ void bind_models(nb::module_& m) {
   nb::class_<Model>(m, "Model");
   nb::class_<Bpe, Model>(m, "Bpe").def(
       "__init__",
-      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges,
-         const std::unordered_set<u32>& hidden, const nb::dict& whole_words, OptionalId unk_id,
-         const vector<u32>& byte_ids, const string& prefix, const string& suffix, bool has_unk_token, bool fuse_unk) {
-        new (self) Bpe(symbols, span_of<u32>(merges), hidden, entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
-                       {prefix, suffix, has_unk_token, fuse_unk});
+      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges, nb::handle merge_table,
+         const nb::dict& whole_words, OptionalId unk_id, const vector<u32>& byte_ids, const string& prefix,
+         const string& suffix, bool has_unk_token, bool fuse_unk) {
+        new (self) Bpe(symbols, span_of<u32>(merges), BorrowedBytes(merge_table).view, entries_of(whole_words),
+                       unk_id.value_or(kNone), byte_ids, {prefix, suffix, has_unk_token, fuse_unk});
       });
+  m.def("merge_table", [](const nb::bytes& merges, const std::unordered_set<u32>& hidden) {
+    const MergeRanks ranks(span_of<u32>(merges), [&](u32 id) { return hidden.empty() || !hidden.contains(id); });
+    return filled_bytes<u64>(ranks.table_size(), [&](u64* out) { ranks.write_table(out); });
+  });
+  m.def("unreachable_tokens", [](const Model& model, const nb::dict& pieces) {
+    nb::dict unreachable;
+    ModelSpace space;
+    space.poll = [] {};
+    Buffer<u32> ids;
+    for (auto [token, id] : pieces) {
+      const std::string_view text = utf8_of(token);
+      ids.clear();
+      try {
+        if (!text.empty()) model.encode(bytes_of(text), bytes_of(text) + text.size(), ids, space);
+      } catch (const Unencodable&) {
+        ids.clear();
+      }
+      if (std::exchange(space.dropped, 0) || ids.size() != 1 || ids[0] != nb::cast<u32>(id)) unreachable[token] = id;
+    }
+    return unreachable;
+  });
   nb::class_<WordLevel, Model>(m, "WordLevel")
       .def("__init__", [](WordLevel* self, const nb::dict& pieces, OptionalId unk_id) {
         new (self) WordLevel(entries_of(pieces), unk_id.value_or(kNone));
@@ -122,14 +152,28 @@ void bind_models(nb::module_& m) {
         new (self)
             Unigram(entries_of(pieces), scores, unk_score, unk_id.value_or(kNone), byte_ids, is_single_precision);
       });
-  m.def("short_tokens", [](const nb::dict& vocab, Py_ssize_t longest) {
-    nb::list tokens;
+  m.def("short_tokens", [](const nb::dict& vocab, Py_ssize_t longest, const string& marks) {
+    nb::dict tokens;
     for (auto [token, id] : vocab) {
-      if (PyUnicode_GetLength(token.ptr()) <= longest) tokens.append(token);
+      const bool is_short = PyUnicode_GetLength(token.ptr()) <= longest;
+      const Py_UCS4 first = is_short || marks.empty() ? 0 : PyUnicode_READ_CHAR(token.ptr(), 0);
+      if (is_short || (first < 0x80 && marks.find(static_cast<char>(first)) != marks.npos)) tokens[token] = id;
     }
     return tokens;
   });
   m.def("resolve_merges", &resolve_merges);
+  m.def("plain_rank_file", [](const nb::bytes& data, const std::array<Py_UCS2, 256>& alphabet) -> nb::object {
+    RankFile file;
+    if (!file.read(view_of(data))) return nb::none();
+    nb::dict vocab;
+    vector<Py_UCS2> spelled;
+    for (u32 id = 0; id < file.size(); ++id) {
+      spelled.clear();
+      for (const u8 byte : file.token(id)) spelled.push_back(alphabet[byte]);
+      vocab[nb::steal(checked(PyUnicode_FromKindAndData(PyUnicode_2BYTE_KIND, spelled.data(), spelled.size())))] = id;
+    }
+    return nb::make_tuple(vocab, to_bytes(file.merge_ids));
+  });
   m.def("last_splits", [](const nb::list& tokens, const nb::bytes& ranks) {
     vector<std::string_view> texts;
     for (nb::handle token : tokens) texts.push_back(utf8_of(token));
@@ -142,8 +186,8 @@ void bind_models(nb::module_& m) {
 // `results` makes Python's values of what the encoder holds.
 template <class Results>
 nb::tuple run(Encoder& encoder, const Documents& documents, u64 first_number, Results results) {
-  const auto table = encoder.cache->table_for(documents.data.size());
-  unlocked_if_large(documents.data.size(), [&] { encoder.encode(documents, first_number, *table); });
+  const size_t size = documents.data.size();
+  unlocked_if_large(size, [&] { encoder.encode(documents, first_number, *encoder.cache->table_for(size)); });
   nb::tuple values = results();
   encoder.finish_block();
   return values;

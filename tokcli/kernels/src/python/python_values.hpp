@@ -20,6 +20,22 @@ namespace nb = nanobind;
 
 inline std::string_view view_of(const nb::bytes& data) { return {data.c_str(), data.size()}; }
 
+// The bytes of any object that has a buffer, such as a part of a mapped file.
+class BorrowedBytes {
+ public:
+  explicit BorrowedBytes(nb::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_SIMPLE)) throw nb::python_error();
+    view = {static_cast<const char*>(buffer_.buf), static_cast<size_t>(buffer_.len)};
+  }
+  BorrowedBytes(const BorrowedBytes&) = delete;
+  ~BorrowedBytes() { PyBuffer_Release(&buffer_); }
+
+  std::string_view view;
+
+ private:
+  Py_buffer buffer_;
+};
+
 template <class T>
 std::span<const T> span_of(const nb::bytes& data) {
   return {static_cast<const T*>(data.data()), data.size() / sizeof(T)};

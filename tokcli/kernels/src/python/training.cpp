@@ -65,15 +65,16 @@ void bind_counter(nb::module_& m) {
 void bind_merge_learner(nb::module_& m) {
   nb::class_<Spellings>(m, "Spellings").def(nb::init<>()).def("append", &Spellings::append);
   nb::class_<MergeLearner>(m, "MergeLearner")
-      .def("__init__",
-           [](MergeLearner* self, const WordCounts& counter, const Stages& after_cache, const Stages& finer,
-              std::shared_ptr<const Model> model, const vector<u64>& lengths, u64 max_length, u64 min_count,
-              u64 expected_merges, std::optional<std::shared_ptr<const Spellings>> spellings) {
-             nb::gil_scoped_release unlocked;
-             new (self) MergeLearner(counter, finer, after_cache, model, lengths, max_length, min_count,
-                                     expected_merges, spellings.value_or(nullptr), kPoll);
-           },
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "__init__",
+          [](MergeLearner* self, const WordCounts& counter, const Stages& after_cache, const Stages& finer,
+             std::shared_ptr<const Model> model, const vector<u64>& lengths, u64 max_length, u64 min_count,
+             u64 expected_merges, std::optional<std::shared_ptr<const Spellings>> spellings) {
+            nb::gil_scoped_release unlocked;
+            new (self) MergeLearner(counter, finer, after_cache, model, lengths, max_length, min_count, expected_merges,
+                                    spellings.value_or(nullptr), kPoll);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("take_best",
            [](MergeLearner& self) {
              auto [left, right, count] = self.take_best();

@@ -11,7 +11,8 @@ namespace tokcli {
 
 constexpr size_t kMaxText = size_t{1} << 31;
 
-// A stretch of the text, an added token, or the end of a document or a chunk. Those look like very long stretches from 0.
+// A stretch of the text, an added token, or the end of a document or a chunk. Those look like very long stretches from
+// 0.
 struct Piece {
   static constexpr u32 kDocumentEnd = 0xFFFFFFFF, kChunkEnd = 0xFFFFFFFE;
 

@@ -1,9 +1,9 @@
-// The split patterns of GPT-2, GPT-4 and GPT-4o on ASCII, 64 bytes at a time with AVX2. Equal to Split with the
+// The split patterns of GPT-2, GPT-4 and GPT-4o on ASCII, 64 bytes at a time with AVX2 or NEON. Equal to Split with the
 // pattern.
 //
 // A window starts where a word does. Each kind of character becomes a mask with a bit for each byte, and the starts of
-// words follow from shifts and logic. An apostrophe or a wide character ends the window, and a word that no window
-// can settle is left to the pattern's automaton.
+// words follow from shifts and logic. A wide character, or an apostrophe that may begin a contraction, ends the window,
+// and a word that no window can settle is left to the pattern's automaton.
 #pragma once
 
 #include "base/byte_map.hpp"
@@ -57,8 +57,8 @@ class QuickSplit : public Stage {
       : general_(std::move(general)), plain_(std::move(plain)), style_(style) {}
 
   void run(Block& block) const override {
-#ifdef TOKCLI_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && is_mostly_ascii(block.text)) {
+#ifdef TOKCLI_WIDE
+    if (has_wide_vectors() && is_mostly_ascii(block.text)) {
       return block.cut_each([&](Piece piece, Buffer<Piece>& words) {
         while (piece.begin < piece.end) {
           piece.begin = cut(block.text.data(), piece, words);
@@ -71,43 +71,46 @@ class QuickSplit : public Stage {
   }
 
  private:
-#ifdef TOKCLI_AVX2
+#ifdef TOKCLI_WIDE
   // By a sample: the answer decides only the speed.
-  TOKCLI_AVX2 static bool is_mostly_ascii(const Buffer<u8>& text) {
+  TOKCLI_WIDE static bool is_mostly_ascii(const Buffer<u8>& text) {
     size_t wide = 0, seen = 0;
     for (size_t at = 0; at < text.size(); at += 1024, seen += 64)
       wide += std::popcount(top_bits(&text[at], text.end()));
     return wide * 24 <= seen;
   }
 
-  TOKCLI_AVX2 static u64 between(const u8* window, char first, char last) {
-    u64 bits = 0;
-    for (int half = 0; half < 64; half += 32) {
-      const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(window + half));
-      const __m256i shifted = _mm256_add_epi8(bytes, _mm256_set1_epi8(static_cast<char>(127 - last)));
-      const __m256i found = first == last
-                                ? _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(first))
-                                : _mm256_cmpgt_epi8(shifted, _mm256_set1_epi8(static_cast<char>(126 - last + first)));
-      bits |= u64{static_cast<u32>(_mm256_movemask_epi8(found))} << half;
-    }
-    return bits;
+  // Where case is ignored, a wide character can stand for a letter.
+  static bool may_follow_apostrophe(u8 byte) {
+    static constexpr auto kMay = [] {
+      std::array<bool, 256> may{};
+      for (const u8 letter : std::string_view("sdmtlvrSDMTLVR")) may[letter] = true;
+      std::fill(may.begin() + 0x80, may.end(), true);
+      return may;
+    }();
+    return kMay[byte];
   }
 
   // The ends of the words that the window settles, as bits. Bit 0 says that its last word ends the text.
-  TOKCLI_AVX2 u64 settled(const u8* window, u32 left) const {
+  TOKCLI_WIDE u64 settled(const u8* window, u32 left) const {
     const u64 text = left < 64 ? (u64{1} << left) - 1 : ~u64{0};
-    const u64 stops = ~between(window, 0, 127) | between(window, '\'', '\'') | ~text;
+    u64 stops = ~bytes_between(window, 0, 127) | ~text;
+    for (u64 quotes = bytes_between(window, '\'', '\'') & (stops - 1) & ~stops; quotes; quotes &= quotes - 1) {
+      const int at = std::countr_zero(quotes);
+      stops |= u64{at == 63 || may_follow_apostrophe(window[at + 1])} << at;
+    }
     const u64 usable = (stops - 1) & ~stops;
     Kinds is;
-    is.upper = between(window, 'A', 'Z') & usable;
-    is.lower = between(window, 'a', 'z') & usable;
-    is.digit = between(window, '0', '9') & usable;
-    is.space = between(window, ' ', ' ') & usable;
-    is.blank = (between(window, '\t', '\r') & usable) | is.space;
+    is.upper = bytes_between(window, 'A', 'Z') & usable;
+    is.lower = bytes_between(window, 'a', 'z') & usable;
+    is.digit = bytes_between(window, '0', '9') & usable;
+    is.space = bytes_between(window, ' ', ' ') & usable;
+    is.blank = (bytes_between(window, '\t', '\r') & usable) | is.space;
     const u64 solid = usable & ~is.blank;
     is.symbol = solid & ~(is.upper | is.lower | is.digit);
-    is.line_end = style_.splits_on_lines ? (between(window, '\n', '\n') | between(window, '\r', '\r')) & usable : 0;
-    is.slash = style_.splits_on_case ? between(window, '/', '/') & usable : 0;
+    is.line_end =
+        style_.splits_on_lines ? (bytes_between(window, '\n', '\n') | bytes_between(window, '\r', '\r')) & usable : 0;
+    is.slash = style_.splits_on_case ? bytes_between(window, '/', '/') & usable : 0;
     is.blank &= ~is.line_end;
     const u64 starts = (style_.splits_on_lines ? starts_as_gpt4(is, style_) : starts_as_gpt2(is)) & ~u64{1};
     if (usable == text && left <= 64 && (!style_.has_end_rule || solid >> (left - 1))) return starts | 1;
@@ -116,7 +119,7 @@ class QuickSplit : public Stage {
   }
 
   // This writes the words of about Block::kWindow bytes, and returns where the next word begins.
-  TOKCLI_AVX2 __attribute__((flatten)) u32 cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
+  TOKCLI_WIDE __attribute__((flatten)) u32 cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
     const u32 stop = std::min(piece.begin + Block::kWindow, piece.end);
     Piece* out = words.room(stop - piece.begin + 64);
     u32 begin = piece.begin;

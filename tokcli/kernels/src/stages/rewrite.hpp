@@ -1,6 +1,7 @@
 // Equal to pipeline.rewrites.Rewrite.rewrite, which it asks about each distinct cluster that may change.
 #pragma once
 
+#include "base/fork_safe_lock.hpp"
 #include "stages/stages.hpp"
 
 namespace tokcli {
@@ -13,7 +14,7 @@ class Rewrite : public Stage {
   // byte of the new text: that byte, and the first and last of the cluster's bytes that it came from, in 32 bits each.
   Rewrite(const std::vector<u32>& changes, const std::vector<u32>& joiners, const std::vector<u32>& leaders,
           const std::vector<std::string>& ascii, Ask ask, Ask ask_tracked)
-      : flags_(128), ask_(std::move(ask)), ask_tracked_(std::move(ask_tracked)) {
+      : flags_(128), ask_(remembering(std::move(ask))), ask_tracked_(remembering(std::move(ask_tracked))) {
     require(ascii.size() == 128, "one result for each ASCII character");
     mark(changes, kChanges);
     mark(joiners, kJoiner);
@@ -50,7 +51,36 @@ class Rewrite : public Stage {
   using Questions = std::vector<std::string>;
   static constexpr u8 kChanges = 1, kJoiner = 2, kLeader = 4;
   static constexpr u64 kOther = 0x80;
-  static constexpr size_t kMaxRemembered = 1 << 17;
+  static constexpr size_t kMaxRemembered = 1 << 17, kLongestShared = 64;
+
+  // Each thread has a memo of its own, which needs no lock. This one behind them spares Python the same questions.
+  static Ask remembering(Ask ask) {
+    return [ask = std::move(ask), known = std::make_shared<Memo>()](const Questions& questions) {
+      std::vector<std::string> answers(questions.size());
+      std::vector<size_t> places;
+      Questions unknown;
+      ForkSafeLock lock;
+      std::unique_lock locked(lock);
+      for (size_t at = 0; at < questions.size(); ++at) {
+        if (const auto found = known->find(questions[at]); found != known->end()) {
+          answers[at] = found->second;
+        } else {
+          places.push_back(at);
+          unknown.push_back(questions[at]);
+        }
+      }
+      if (unknown.empty()) return answers;
+      locked.unlock();
+      const std::vector<std::string> asked = ask(unknown);
+      locked.lock();
+      for (size_t at = 0; at < places.size(); ++at) {
+        answers[places[at]] = asked.at(at);
+        if (known->size() < kMaxRemembered && unknown[at].size() <= kLongestShared)
+          known->emplace(unknown[at], asked[at]);
+      }
+      return answers;
+    };
+  }
 
   bool is_idle(const Block& block) const {
     return keeps_ascii_ && skip_ascii(block.text.begin(), block.text.end()) == block.text.end();

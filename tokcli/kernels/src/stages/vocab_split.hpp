@@ -26,8 +26,20 @@ class AdjacentPairs {
     }
   }
 
+  // Under ignore_merges, this token is looked up as a whole word, and so no part of a word may happen to spell it.
+  void add_whole_word(std::string_view token) {
+    const u8 *const begin = bytes_of(token), *const end = begin + token.size();
+    if (begin == end) return;
+    const Char first = decode(begin, end), last = decode_last(begin, end);
+    if (first.size > 1) wide_[place_of(0, first.point)] = true;
+    if (last.size > 1) wide_[place_of(last.point, 0)] = true;
+    has_edges_ |= first.size > 1 || last.size > 1;
+  }
+
   bool binds_bytes(u8 last, u8 first) const { return bytes_[last << 8 | first]; }
-  bool binds_wide(u32 left, u32 right) const { return wide_[place_of(left, right)]; }
+  bool binds_wide(u32 left, u32 right) const {
+    return wide_[place_of(left, right)] | (has_edges_ && (wide_[place_of(0, right)] | wide_[place_of(left, 0)]));
+  }
 
  private:
   static constexpr int kWideBits = 19;
@@ -44,7 +56,8 @@ class AdjacentPairs {
     }
   }
 
-  std::array<bool, 1 << 16> bytes_{};
+  std::array<u8, 1 << 16> bytes_{};
+  u64 has_edges_ = false;
   std::bitset<1 << kWideBits> wide_;
 };
 

@@ -6,8 +6,8 @@
 //
 // Most pairs are too rare ever to be merged, so those under a floor are not kept. A pair's count only falls after the
 // merge that makes it, so none of them is missed; if the pairs run out, the floor drops and they are found again.
-// In language-parity BPE, a learner also applies the merges that other learners choose. It then keeps every pair, and the
-// floor only says which of them are in the queue.
+// In language-parity BPE, a learner also applies the merges that other learners choose. It then keeps every pair, and
+// the floor only says which of them are in the queue.
 #pragma once
 
 #include <array>
@@ -31,8 +31,8 @@ class MergeLearner {
 
   // Words go through `after_cache` and `model` to become their first symbols, which are ids below `lengths.size()`.
   // No merge makes a token whose length is over `max_length`, or joins a pair rarer than `min_count`.
-  // `expected_merges` decides only the speed, and so do the `finer` stages, which cut long words into parts that repeat.
-  // With `spellings`, ties go to the greatest pair of strings, and any pair can be merged.
+  // `expected_merges` decides only the speed, and so do the `finer` stages, which cut long words into parts that
+  // repeat. With `spellings`, ties go to the greatest pair of strings, and any pair can be merged.
   MergeLearner(const WordCounts& counter, const Stages& finer, const Stages& after_cache,
                std::shared_ptr<const Model> model, std::vector<u64> lengths, u64 max_length, u64 min_count,
                u64 expected_merges, std::shared_ptr<const Spellings> spellings, Poll poll)
@@ -152,7 +152,7 @@ class MergeLearner {
 
   // Words of equal count lie together, so a position's count comes from a short list of runs.
   void lay_out_words(const WordCounts& counter, const Stages& finer, const Stages& after_cache,
- std::shared_ptr<const Model> model) {
+                     std::shared_ptr<const Model> model) {
     constexpr u64 kRare = 256;
     std::vector<std::vector<std::string_view>> rare(kRare);
     std::vector<std::pair<u64, std::string_view>> common;
@@ -179,7 +179,8 @@ class MergeLearner {
       cells_.push_back(kWordEnd);
     };
     const auto encoder =
-        finer.empty() ? nullptr : std::make_unique<Encoder>(finer, after_cache, model, std::make_shared<SharedCache>(), poll_);
+        finer.empty() ? nullptr
+                      : std::make_unique<Encoder>(finer, after_cache, model, std::make_shared<SharedCache>(), poll_);
     auto add = [&](std::string_view counted, u64 count) {
       if ((++step & (kPollMask >> 2)) == 0) poll_();
       if (encoder) {
