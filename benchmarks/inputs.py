@@ -1,6 +1,6 @@
 """The benchmarks' text, made from Debian 12 packages when it is first needed, and kept in $TOKCLI_CORPORA.
 
-It needs `apt-get` with its package lists, and a few minutes.
+It needs `apt-get` with its package lists, and a few minutes. prose.jsonl is from NLTK's corpora, and needs micromamba.
 """
 
 import gzip
@@ -12,7 +12,7 @@ import subprocess
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 HOME = Path(os.environ.get("TOKCLI_CORPORA", "~/.cache/tokcli-corpora")).expanduser()
@@ -26,19 +26,22 @@ def corpus(name: str) -> Path:
     path = HOME / name
     if not path.exists():
         print(f"Making {path}", flush=True)
-        HOME.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = HOME / f"{name}.unfinished"
-        with unfinished.open("wb") as stream:
-            stream.writelines(text.encode() for text in _RECIPES[name]())
+        if name in _COPIES:
+            _COPIES[name](unfinished)
+        else:
+            with unfinished.open("wb") as stream:
+                stream.writelines(text.encode() for text in _RECIPES[name]())
         unfinished.replace(path)
     return path
 
 
-def tokenizer(repository: str) -> Path:
+def tokenizer(repository: str, name: str = "tokenizer.json") -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(repository, "tokenizer.json")
-    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, "tokenizer.json"))
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
 
 
 def _files(package: str, pattern: str) -> Iterator[Path]:
@@ -91,9 +94,9 @@ def _code() -> Iterator[str]:
                         return
 
 
-def _records(name: str) -> Iterator[str]:
+def _records(path: Path) -> Iterator[str]:
     """Documents of about 4 kB."""
-    with corpus(name).open(encoding="utf-8", newline="\n") as stream:
+    with path.open(encoding="utf-8", errors="ignore", newline="\n") as stream:
         number = 0
         while lines := stream.readlines(4096):
             yield json.dumps({"id": number, "text": "".join(lines)}, ensure_ascii=False) + "\n"
@@ -111,13 +114,54 @@ def _chats() -> Iterator[str]:
         yield json.dumps({"messages": messages}, ensure_ascii=False) + "\n"
 
 
+def _novels_and_news() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        install = [
+            "micromamba",
+            "create",
+            "-qy",
+            "-p",
+            f"{scratch}/data",
+            "-c",
+            "conda-forge",
+            "--no-deps",
+            "nltk_data",
+        ]
+        subprocess.run(install, check=True)
+        for name in ("gutenberg", "reuters", "abc", "state_union", "inaugural", "webtext"):
+            paths = sorted(Path(scratch, "data/lib/nltk_data/corpora", name).rglob("*"))
+            for path in (path for path in paths if path.is_file() and path.name not in ("README", "cats.txt")):
+                yield from _records(path)
+
+
+def _english_copy(kind: str, path: Path) -> None:
+    import pyarrow.json
+    import pyarrow.parquet
+
+    table = pyarrow.json.read_json(corpus("english.jsonl"))
+    if kind == "parquet":
+        pyarrow.parquet.write_table(table, path, 1000, compression="zstd")
+    elif kind == "zstd":
+        path.write_bytes(pyarrow.Codec("zstd", 3).compress(corpus("english.jsonl").read_bytes(), asbytes=True))
+    else:
+        path.mkdir(exist_ok=True)
+        for number, text in enumerate(table["text"].to_pylist()):
+            (path / f"{number:06}.txt").write_bytes(text.encode())
+
+
+_COPIES = {
+    name: partial(_english_copy, kind)
+    for name, kind in (("english.parquet", "parquet"), ("english.jsonl.zst", "zstd"), ("files", "files"))
+}
 _RECIPES: dict[str, Callable[[], Iterator[str]]] = {
     "english.txt": _english,
-    "english.jsonl": lambda: _records("english.txt"),
+    "english.jsonl": lambda: _records(corpus("english.txt")),
     "multilingual.txt": lambda: (line for line in _translated_lines() if not _has_cjk(line)),
     "cjk.txt": lambda: filter(_has_cjk, _translated_lines()),
     "chats.jsonl": _chats,
+    "prose.jsonl": _novels_and_news,
+    **{f"languages/{code}.txt": partial(_prose, f"libreoffice-help-{code}") for code in ("en-us", *_HELP_LANGUAGES)},
     "code.txt": _code,
-    "code.jsonl": lambda: _records("code.txt"),
+    "code.jsonl": lambda: _records(corpus("code.txt")),
     "one-line.txt": lambda: iter(["A single short line to encode.\n"]),
 }

@@ -37,7 +37,13 @@ def _documents(path: str) -> list[str]:
 
 
 def _file_source(library: Any, path: str) -> Any:
-    return (library.JsonlFileSource if path.endswith(".jsonl") else library.TextFileSource)([path])
+    import os
+
+    if os.path.isdir(path):
+        return library.TextFileSource([f"{path}/{name}" for name in sorted(os.listdir(path))])
+    if path.endswith(".parquet"):
+        return library.ParquetFileSource([path])
+    return (library.JsonlFileSource if ".jsonl" in path else library.TextFileSource)([path])
 
 
 def _lines(path: str) -> list[str]:
@@ -81,6 +87,25 @@ def encode_tokenizers_1(tokenizer: str, source: str, output: str, dtype: str) ->
         for texts in _in_groups(_documents(source), 2000):
             rows = [np.from_dlpack(row.ids_dlpack) for row in encoder.encode_batch(texts, add_special_tokens=False)]
             stream.write(np.concatenate(rows).astype(dtype))
+
+
+def encode_sentencepiece(tokenizer: str, source: str, output: str, dtype: str) -> None:
+    import numpy as np
+    import sentencepiece
+
+    encode = sentencepiece.SentencePieceProcessor(tokenizer).encode
+    with open(output, "wb") as stream:
+        for texts in _in_groups(_documents(source), 1000):
+            stream.writelines(np.array(row, dtype) for row in encode(texts))
+
+
+def pipe_tiktoken(tokenizer: str, source: str, output: str, dtype: str) -> None:
+    """The ranks come from the file, and all else from tiktoken's own description of o200k_base."""
+    import tiktoken.load
+    from tiktoken_ext import openai_public
+
+    openai_public.load_tiktoken_bpe = lambda *_, **__: tiktoken.load.load_tiktoken_bpe(tokenizer)
+    _write_rows(map(tiktoken.Encoding(**openai_public.o200k_base()).encode, _lines(source)), output)
 
 
 def pipe_gigatoken(tokenizer: str, source: str, output: str, dtype: str) -> None:

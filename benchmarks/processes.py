@@ -17,6 +17,7 @@ GPT2 = "openai-community/gpt2"
 class Cost(NamedTuple):
     seconds: float
     megabytes: float  # at the peak, which is never below this process's own
+    cpu_seconds: float
 
 
 def cost_of(command: Sequence[object], stdin: Path | None = None, stdout: Path | None = None, **env: str) -> Cost:
@@ -29,7 +30,7 @@ def cost_of(command: Sequence[object], stdin: Path | None = None, stdout: Path |
         if status:
             log.seek(0)
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    return Cost(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def best_seconds(command: Sequence[object], scratch: Path, runs: int = 3, **env: str) -> float:

@@ -10,7 +10,7 @@ if [ ! -d "$arm/packages" ]; then
     python -m pip install --quiet --target "$arm/nanobind" nanobind
     python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > "$arm/requirements"
     python -m pip install --quiet --target "$arm/packages" --python-version 3.11 --only-binary :all: \
-        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 -r "$arm/requirements" pytest hypothesis tokenizers==0.23.3
+        --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 -r "$arm/requirements" pytest hypothesis tiktoken tokenizers==0.23.3
 fi
 
 nanobind=$arm/nanobind/nanobind

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Away from the checkout: install a wheel that is built from the sdist, and then the sdist with no compiler.
-# Both must do the main job with the same bytes, and a type checker must see the package's types.
+# Away from the checkout: install a wheel that is built from the sdist, then the sdist with no compiler, then a git URL.
+# All must do the main job with the same bytes, and a type checker must see the package's types.
 set -eu
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -20,4 +20,15 @@ env/bin/python -m pip uninstall --quiet --yes tokcli
 CC=/bin/false CXX=/bin/false env/bin/python -m pip install --quiet --no-cache-dir dist/*.tar.gz
 env/bin/python "$root/scripts/main_job.py" python > python.hash
 cmp native.hash python.hash
-echo "The wheel and the install with no compiler both work."
+
+# A git URL installs the last commit, so it may differ from the working tree, and is compared only with itself.
+if git -C "$root" rev-parse HEAD > /dev/null 2>&1; then
+    for backend in native python; do
+        env/bin/python -m pip uninstall --quiet --yes tokcli
+        [ $backend = native ] || export CC=/bin/false CXX=/bin/false
+        env/bin/python -m pip install --quiet --no-cache-dir "git+file://$root"
+        env/bin/python "$root/scripts/main_job.py" $backend > $backend.hash
+    done
+    cmp native.hash python.hash
+fi
+echo "Every way to install works."

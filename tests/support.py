@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from published_data import fetched
 
 from tokcli.kernels import backend
 
@@ -41,9 +42,9 @@ def optional_module(name):
 
 def shared(name):
     path = Path(os.environ.get("TOKCLI_TEST_DATA", ROOT.parent / "shared" / "data")) / name
-    if not path.exists():
-        unavailable(f"the test data {name} is absent; set TOKCLI_TEST_DATA")
-    return path
+    return (
+        path if path.exists() else fetched(name) or unavailable(f"the test data {name} is absent; see docs/testing.md")
+    )
 
 
 @cache

@@ -41,28 +41,42 @@ def test_examples(code, monkeypatch, tmp_path):
     exec(code, {})
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/recipes.md"], ids=lambda page: page.name)
+def run_script(script, directory):
+    """Return the status, and stdout and stderr as a terminal would show them, with no times."""
+    path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
+    environment = os.environ | {"PATH": path, "COLUMNS": "80", "NO_COLOR": "1"}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    result = subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=directory, env=environment, **streams)
+    return result.returncode, result.stdout
+
+
+def comparable(output):
+    return [re.sub(r"in \d+\.\d\d s", "in no time", line).rstrip() for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "console")], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_commands_run(page, tmp_path):
-    """In order, in one directory. The README's first block is the way to get here."""
+def test_commands_print_what_is_shown(page, tmp_path):
+    """A page's commands run in order, in one directory. The recipes run too, though they show no output."""
     for model in (GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"):
         hub_file(model)
     shutil.copytree(CORPORA, tmp_path / "corpora")
-    path = os.pathsep.join((os.path.dirname(sys.executable), os.environ["PATH"]))
-    scripts = [script for script in examples(page, "sh") if "make demo" not in script]
-    assert scripts
-    for script in scripts:
-        command = ["bash", "-eo", "pipefail", "-c", script]
-        result = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        assert "warning" not in result.stderr
+    for language, block in re.findall(r"```(sh|console)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        if language == "sh" and page.name == "recipes.md":
+            status, output = run_script(block, tmp_path)
+            assert (status, "warning" in output) == (0, False), output
+        for step in re.split(r"(?m)^\$ ", block)[1:] if language == "console" else ():
+            command, _, shown = step.partition("\n")
+            status, output = run_script(command, tmp_path)
+            assert comparable(output) == comparable(shown)
+            assert bool(status) == ("tokcli: error" in shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_has_only_real_flags(page):
-    for name, rest in re.findall(
-        r"tokcli (\w+) ((?:[^|\n']|'[^']*')*)", "".join(examples(page, "sh")).replace("\\\n", "")
-    ):
+    in_tables = re.findall(r"\| `(tokcli \w+ [^`]*)`", page.read_text(encoding="utf-8"))
+    scripts = "\n".join([*examples(page, "sh"), *in_tables]).replace("\\\n", "")
+    for name, rest in re.findall(r"tokcli (\w+) ((?:[^|\n']|'[^']*')*)", scripts):
         assert command_named(name).parse(shlex.split(rest, comments=True)), rest
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokcli.pipeline.encoding import Encoding
     from tokcli.tokenizer import Tokenizer, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batches",
     "ChatEncoding",

@@ -87,7 +87,7 @@ def without_credentials(text: str) -> str:
 
 
 def quote(value: object, limit: int = 60) -> str:
-    """A value as it appears in a message: on one line, harmless in a terminal, and short."""
+    """Return a value as it appears in a message: on one line, harmless in a terminal, and short."""
     shown = without_credentials(repr(value))
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."
 

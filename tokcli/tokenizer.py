@@ -100,7 +100,7 @@ class Tokenizer:
         dropout: float | None = None,
         seed: int = 0,
     ) -> list[int]:
-        """The ids of a text, or of a pair of texts."""
+        """Return the ids of a text, or of a pair of texts."""
         if pair is not None or max_length is not None or bos or eos or dropout or self._has_dropout:
             options = add_special_tokens, literal_special, max_length, bos, eos, dropout, seed
             (rows,) = self._rows(Examples.of([_item(text, pair)]), *options, 1)
@@ -122,7 +122,7 @@ class Tokenizer:
         seed: int = 0,
         jobs: int | None = None,
     ) -> list[list[int]]:
-        """The ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
+        """Return the ids of each text or pair. For padding and masks, see `encode_batch_detailed`."""
         examples, lists = Examples.of(texts), []
         for rows in self._rows(
             examples, add_special_tokens, literal_special, max_length, bos, eos, dropout, seed, jobs
@@ -143,7 +143,9 @@ class Tokenizer:
         seed: int = 0,
         jobs: int | None = None,
     ) -> "tuple[NDArray[np.uint32], NDArray[np.uint64]]":
-        """The ids of all the texts end to end, and row offsets: text `i` has `ids[offsets[i]:offsets[i + 1]]`."""
+        """Return the ids of all the texts end to end, and row offsets: text `i` has `ids[offsets[i]:offsets[i
+        + 1]]`.
+        """
         examples = Examples.of(texts)
         blocks = self._rows(examples, add_special_tokens, literal_special, max_length, bos, eos, dropout, seed, jobs)
         return as_arrays(blocks, examples.characters // 2)
@@ -177,7 +179,7 @@ class Tokenizer:
         seed: int = 0,
         jobs: int | None = None,
     ) -> list[Encoding]:
-        """An `Encoding` for each text or pair.
+        """Return an `Encoding` for each text or pair.
 
         What `max_length` cuts off comes back in `overflowing`, in windows that overlap by `stride`.
         `padding` is True for the longest in the batch, or a length; `pad_id` defaults to the tokenizer's.
@@ -204,7 +206,7 @@ class Tokenizer:
     def count(
         self, text: str, pair: str | None = None, *, add_special_tokens: bool = True, literal_special: bool = False
     ) -> int:
-        """The number of ids that `encode` gives."""
+        """Return the number of ids that `encode` gives."""
         options = add_special_tokens, literal_special, None, False, False, None, 0, 1
         return sum(rows.total for rows in self._rows(Examples.of([_item(text, pair)]), *options))
 
@@ -217,7 +219,7 @@ class Tokenizer:
         add_special_tokens: bool = True,
         literal_special: bool = False,
     ) -> str:
-        """The text, cut on this side so that it encodes to at most `max_tokens`, the template's included."""
+        """Return the text, cut on this side so that it encodes to at most `max_tokens`, the template's included."""
         require_choice("side", side, SIDES)
         chunker = self._chunker(text, max_tokens, 0, add_special_tokens, literal_special)
         return chunker.head(text) if side == "right" else chunker.tail(text)
@@ -252,7 +254,7 @@ class Tokenizer:
         allow_special: str | Iterable[str] = (),
         **variables: Any,
     ) -> "ChatEncoding":
-        """A conversation's text, ids and labels, under the model's own template or the one given as text.
+        """Return a conversation's text, ids and labels, under the model's own template or the one given as text.
 
         `messages` is a list of them, or a record in any layout that `encode --chat` reads. `variables`, such as
         `enable_thinking`, go to the template. Special tokens that a message spells stay text, but for those in
@@ -278,7 +280,7 @@ class Tokenizer:
         return chat[1].encoding(read_example(messages, {"tools": tools, **variables}), options, max_length)
 
     def with_dictionary(self, dictionary: "Tokenizer | StrPath") -> "Tokenizer":
-        """A tokenizer that finds the same tokens, and gives them the dictionary's ids.
+        """Return a tokenizer that finds the same tokens, and gives them the dictionary's ids.
 
         The dictionary is what `Trainer(dictionary_for=...)` makes, a flat token-to-id JSON file, or fairseq's dict.txt.
         """
@@ -288,7 +290,7 @@ class Tokenizer:
         return Tokenizer(with_dictionary(self._pipeline, named))
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False, cleanup: bool = False) -> str:
-        """The text of the ids. Bytes that are not UTF-8 become U+FFFD; an unknown id is an error.
+        """Return the text of the ids. Bytes that are not UTF-8 become U+FFFD; an unknown id is an error.
 
         `cleanup` closes the gaps that word tokenizers leave before punctuation and clitics.
         """
@@ -296,19 +298,19 @@ class Tokenizer:
         return _cleaned(text) if cleanup else text
 
     def decode_bytes(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> bytes:
-        """Like `decode`, but every byte is kept."""
+        """Decode as `decode` does, but keep every byte."""
         data: bytes = self._decoder.decode([ids], skip_special_tokens, as_bytes=True)[0]
         return data
 
     def decode_batch(
         self, rows: Iterable[Iterable[int]], *, skip_special_tokens: bool = False, cleanup: bool = False
     ) -> list[str]:
-        """The text of each row, of a list or of a 2-D array or tensor."""
+        """Return the text of each row, of a list or of a 2-D array or tensor."""
         texts = self._decoder.decode(as_list(rows), skip_special_tokens)
         return list(map(_cleaned, texts)) if cleanup else texts
 
     def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
-        """A decoder for one id at a time, which never splits a character."""
+        """Return a decoder for one id at a time, which never splits a character."""
         return self._decoder.stream(bool(skip_special_tokens))
 
     def token_to_id(self, token: str) -> int | None:
@@ -319,13 +321,13 @@ class Tokenizer:
 
     @cached_property
     def vocab(self) -> Mapping[str, int]:
-        """Every token's id, added tokens included."""
+        """This is every token's id, added tokens included."""
         added = {token.content: id_ for id_, token in self._pipeline.added.items()}
         return MappingProxyType(self._pipeline.model.vocab | added)
 
     @property
     def vocab_size(self) -> int:
-        """One more than the largest id: the number of rows that an embedding needs."""
+        """This is one more than the largest id: the number of rows that an embedding needs."""
         return self._pipeline.vocab_size
 
     @property

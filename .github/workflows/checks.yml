@@ -22,7 +22,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make setup-all
       - name: Test
-        # The published tokenizers and vectors of $TOKCLI_TEST_DATA are not here, so their tests may skip.
+        # Some test data has no maker to fetch it from (docs/testing.md), so its tests may skip.
         run: env -u CI make test test-slow
       - run: make lint test-sanitized test-threads demo check-install
       - run: env -u CI make test-lowest

@@ -97,7 +97,7 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
 
 
 def run_checks(checks: list[Check], report: Json) -> list[Json]:
-    """Each on every tokenizer, corpus or comparison that has its figure."""
+    """Run each check on every tokenizer, corpus or comparison that has its figure."""
     results = []
     for corpus, subject, scope in _scopes(report):
         found = dict(_figures(scope))

@@ -33,7 +33,7 @@ _EXAMPLES = 4
 
 
 def find_faults(vocabulary: Vocabulary) -> Json:
-    """The count of each kind as "faults", and a few of each as "fault_examples"."""
+    """Return the count of each kind as "faults", and a few of each as "fault_examples"."""
     pipeline, model = vocabulary.pipeline, vocabulary.pipeline.definition.model
     saved = {name: pipeline.definition.components.get(name) for name in ("truncation", "padding")}
     entries = Counter(model.entries) if isinstance(model, Unigram) and len(model.vocab) < model.size else {}

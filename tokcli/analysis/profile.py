@@ -19,8 +19,12 @@ from tokcli.pipeline.steps import Replace, Split
 from tokcli.runtime.decoder import RowDecoder, tokens_of
 from tokcli.runtime.encoder import EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_text
-from tokcli.text.hard_strings import SENTENCES, hard_strings
 from tokcli.text.readable import contrasted, quoted, readable
+from tokcli.text.sample_strings import SENTENCES, sample_strings
+
+# Programs may compare these values of "speed_path", so they keep their wording.
+CACHED_PATH = "compiled, with a word cache, since every step has a table"
+UNCACHED_PATH = "compiled, but with no word cache, since nothing splits the text"
 
 _PATTERNS = {GPT4_PATTERN: "cl100k", GPT4O_PATTERN: "o200k", LLAMA3_PATTERN: "Llama 3", QWEN2_PATTERN: "Qwen2"}
 _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
@@ -83,7 +87,7 @@ def _stage(stage: Json) -> str:
 
 
 def _first_loss(pipeline: Pipeline, plan: EncoderPlan) -> Json | None:
-    """The smallest hard string that does not come back from encoding and decoding."""
+    """Return the smallest test string that does not survive a round trip."""
     encoder, decoder = plan.new_encoder(), RowDecoder(pipeline)
 
     def decoded(text: str) -> bytes | None:
@@ -95,7 +99,7 @@ def _first_loss(pipeline: Pipeline, plan: EncoderPlan) -> Json | None:
 
     failing = next(filter(is_changed, SENTENCES), None)
     if failing is None:
-        texts = hard_strings()
+        texts = sample_strings()
         documents = Documents.of([text.encode() for text in texts])
         try:
             changed, first = count_changed(documents, decoder.decode(encoder.encode(documents).rows, SEPARATOR))
@@ -126,5 +130,5 @@ def _speed_path(plan: EncoderPlan) -> str:
         )
         return f"Python steps and a compiled model, since {reason}"
     if plan.has_phases or any(isinstance(step, Split) for step in plan.stages.before_cache):
-        return "compiled, with a word cache, since every step has a table"
-    return "compiled, but with no word cache, since nothing splits the text"
+        return CACHED_PATH
+    return UNCACHED_PATH

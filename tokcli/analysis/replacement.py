@@ -5,8 +5,8 @@ from tokcli.errors import plural
 from tokcli.formats.equivalence import Comparison
 from tokcli.kernels.blocks import Documents
 from tokcli.pipeline.spec import Json
-from tokcli.text.hard_strings import hard_strings
 from tokcli.text.readable import quoted
+from tokcli.text.sample_strings import sample_strings
 
 _EXAMPLES = 4
 _TEXTS = 3000
@@ -58,7 +58,7 @@ def _difference(first: Vocabulary, second: Vocabulary) -> str | None:
     if first.pipeline.template.around(True) != second.pipeline.template.around(True):
         return "any text, by the BOS and EOS around it"
     comparison = Comparison(first.pipeline, second.pipeline)
-    texts = hard_strings()[:_TEXTS] + [
+    texts = sample_strings()[:_TEXTS] + [
         token.content for one in (first, second) for token in one.pipeline.added.values()
     ]
     comparison.check(Documents.of([text.encode() for text in texts]))

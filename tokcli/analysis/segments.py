@@ -32,7 +32,7 @@ def conversation(vocabulary: Vocabulary, text: str, ids: list[int], labels: list
 
 
 def _segments(vocabulary: Vocabulary, ids: list[int], labels: Sequence[int] | None) -> Iterator[Json]:
-    """A token each; but tokens that share a character stay together, so that it can be read."""
+    """Return a segment for each token, but keep tokens together that share a character."""
     pipeline, decoder = vocabulary.pipeline, codecs.getincrementaldecoder("utf-8")("surrogateescape")
     texts, ends = [vocabulary.texts.get(id_, b"?") for id_ in ids], [0]
     for at, data in enumerate(texts, 1):
@@ -47,7 +47,7 @@ def _segments(vocabulary: Vocabulary, ids: list[int], labels: Sequence[int] | No
 
 
 def explanation(vocabulary: Vocabulary, text: str) -> Json:
-    """The pieces after each stage that changes them, and what the model does with each word."""
+    """Return the pieces after each stage that changes them, and what the model does with each word."""
     pipeline = vocabulary.pipeline.splitter
     steps, stages = pipeline.steps, [{"stage": "input", "pieces": [readable(text)]}]
     count, first = len(pipeline.normalizer), next(iter(steps), None)

@@ -48,7 +48,7 @@ class Sweep:
         return [totals[self.largest - size] for size in sizes]
 
     def _parts_first(self) -> list[int]:
-        """The merges' own order, but with no token before the tokens that it is made of."""
+        """Return the merges' own order, but with no token before the tokens that it is made of."""
         order: dict[int, None] = {}
         for result in self._parts:
             waiting, seen = [result], {result}

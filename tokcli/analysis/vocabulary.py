@@ -28,7 +28,7 @@ class Vocabulary:
 
     @cached_property
     def texts(self) -> dict[int, bytes]:
-        """What each token stands for in the middle of a text."""
+        """This is what each token stands for in the middle of a text."""
         pipeline = self.pipeline
         if pipeline.components["decoder"]:
             texts = pipeline.token_bytes()
@@ -38,7 +38,7 @@ class Vocabulary:
 
     @cached_property
     def byte_ids(self) -> frozenset[int]:
-        """Those of byte fallback."""
+        """These are the ids of the byte-fallback tokens."""
         model = self.pipeline.model
         ids = (model.vocab.get(byte_token(byte)) for byte in range(256) if model.byte_fallback)
         return frozenset(id_ for id_ in ids if id_ is not None)
@@ -66,13 +66,13 @@ class Vocabulary:
         return readable(token if id_ is None else self.texts[id_])
 
     def find(self, text: str) -> list[int]:
-        """The tokens that hold the text, or are spelled as it in the file; the closest come first."""
+        """Return the tokens that hold the text, or are spelled as it in the file; the closest come first."""
         wanted, tokens = to_bytes(text), self.pipeline.tokens
         found = (id_ for id_, data in self.texts.items() if wanted in data or tokens[id_] == text)
         return sorted(found, key=lambda id_: (wanted not in self.texts[id_], len(self.texts[id_]), id_))
 
     def make_up(self) -> tuple[dict[str, int], dict[int, int]]:
-        """How many tokens there are of each script, and of each length in characters less outer spaces."""
+        """Return how many tokens there are of each script, and of each length in characters less outer spaces."""
         scripts, lengths = Counter[str](), Counter[int]()
         for id_, data in self.texts.items():
             if id_ in self.pipeline.added:

@@ -69,7 +69,7 @@ def padded_batches(
     allow_special: str | Sequence[str] = (),
     **options: Unpack[BatchOptions],
 ) -> Batches:
-    """A row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
+    """Return a row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
 
     With `chat`, the documents are conversations, and there are `labels` too. With `max_tokens`, documents of like
     length are grouped, as many as fit in so many tokens with their padding. With `pack`, each row has whole documents
@@ -127,8 +127,8 @@ def pair_batches(
     decoder_start_id: int | None = None,
     **options: Unpack[BatchOptions],
 ) -> Batches:
-    """For an encoder and a decoder: `input_ids`, `attention_mask`, `decoder_input_ids`, `decoder_attention_mask`
-    and `labels`, which are the decoder's inputs one step ahead.
+    """Return batches for an encoder and a decoder: `input_ids`, `attention_mask`, `decoder_input_ids`,
+    `decoder_attention_mask` and `labels`, which are the decoder's inputs one step ahead.
 
     Pairs come from the files `source` and `target`, or from `field` and `target_field` of `source`'s records: by
     default its first two columns. `bos` and `eos` are for the source. The target ends with EOS, and the decoder

@@ -19,7 +19,7 @@ class Padding(NamedTuple):
     side: str = "right"
 
     def apply(self, rows: Sequence[Ids], filler: int | None = None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The rows, and their attention mask."""
+        """Return the rows, and their attention mask."""
         lengths = np.array([len(row) for row in rows])
         width = int(lengths.max() + -lengths.max() % self.multiple)
         mask = np.arange(width) < lengths[:, None]

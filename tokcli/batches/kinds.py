@@ -51,7 +51,7 @@ class BatchKind(ABC):
 
     @property
     def regroups(self) -> bool:
-        """Whether the order of the examples depends on their lengths."""
+        """This says whether the order of the examples depends on their lengths."""
         return False
 
     def boundary_finder(self, task: ColumnTask, errors: str) -> FindBoundary:

@@ -25,6 +25,8 @@ def rank() -> tuple[int, int]:
 
 
 def is_under_accelerate() -> bool:
-    """Whether the program has made an Accelerator, which divides any DataLoader that it prepares among the ranks."""
+    """Tell whether the program has made an Accelerator, which divides any DataLoader that it prepares among
+    the ranks.
+    """
     state = sys.modules.get("accelerate.state")
     return bool(state and state.is_initialized())

@@ -103,7 +103,7 @@ class Batches:
 
     @property
     def epoch(self) -> int:
-        """That of the next loop, which a restored position sets too."""
+        """This is the epoch of the next loop, which a restored position sets too."""
         return self._start.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -116,7 +116,9 @@ class Batches:
             self._state = self._start
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the latest batch. With DataLoader workers, loop over `track(loader)` to have it here."""
+        """Return the position after the latest batch. With DataLoader workers, loop over `track(loader)` to have it
+        here.
+        """
         return self._state.to_dict(self._order)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -139,7 +141,9 @@ class Batches:
         self._changes += 1
 
     def track(self, loader: Iterable[Loaded]) -> Iterator[Loaded]:
-        """The batches of a DataLoader over this stream, such that the methods above work although workers run."""
+        """Return the batches of a DataLoader over this stream, such that the methods above work although
+        workers run.
+        """
         if getattr(loader, "dataset", self) is not self or getattr(loader, "persistent_workers", False):
             raise UsageError("track takes a DataLoader over this very stream, without persistent_workers")
         self._is_tracked, self._state, changes = True, self._start, None

@@ -40,7 +40,7 @@ class AnswerFinder:
         self._turns: dict[str, Turns] = {}
 
     def spans(self, conversation: Conversation, text: str, render: Render, has_prompt: bool) -> list[Span]:
-        """Each from the start of the assistant's own text to the end of its end-of-turn token."""
+        """Return each answer's span, from the start of the assistant's text to the end of its end-of-turn token."""
         if not conversation.has_answer:
             return []
         turns = self._turns_for(conversation, render)
@@ -108,13 +108,13 @@ class AnswerFinder:
         return header[max((match.start() for match in self._marker.finditer(header)), default=0) :]
 
     def _closer(self, gap: str, ends_of_turn: set[str | None]) -> str:
-        """To the EOS or to what closes the user's turn too; else to the first marker."""
+        """An answer runs to the EOS, or to what closes the user's turn too, or else to the first marker."""
         markers = list(self._marker.finditer(gap))
         last = next((match for match in markers if match[0] in ends_of_turn), markers[0] if markers else None)
         return gap[: last.end()].lstrip() if last else ""
 
     def _places(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> dict[int, Span]:
-        """By message: from the first of its text that is printed to the last."""
+        """Return for each message the span from the first of its text that is printed to the last."""
         marks = Marks(text)
         for marks_blanks in (True, False):  # a template may test whether an answer is empty
             tails: dict[int, tuple[int, str]] = {}
@@ -213,7 +213,7 @@ class AnswerFinder:
         raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
 
     def _calls(self, history: Conversation, message: Message, render: Render, turns: Turns) -> str:
-        """What the message's tool calls come to, from where they differ from an answer in words."""
+        """Return what the message's tool calls come to, from where they differ from an answer in words."""
         # A template may drop what was said beside earlier calls once an answer in words follows.
         earlier = [_only_calls(one) if one.get("tool_calls") else one for one in history.messages]
 

@@ -77,7 +77,7 @@ class ChatEncoder:
         self._finder = TokenFinder(encoder)
 
     def printed_date(self) -> str | None:
-        """What the output depends on, if a template asks for the time."""
+        """Return what the output depends on, if a template asks for the time."""
         return f"{current_time():%F}" if any("strftime_now" in text for text in self.sources.values()) else None
 
     def encoding(self, example: Example, options: ChatOptions, max_length: int | None = None) -> ChatEncoding:

@@ -82,12 +82,14 @@ class Forms:
 
     @cached_property
     def _takes_results(self) -> bool:
-        """Whether a tool's result may be an object."""
+        """This says whether a tool's result may be an object."""
         return self._prints(self._with_result({"role": "tool", "content": _RESULT}), "qzx_result", "Qzx result")
 
     @cached_property
     def _call_forms(self) -> tuple[bool, bool]:
-        """Whether a call with no words beside it needs null content, and whether its arguments must be a string."""
+        """This says whether a call with no words beside it needs null content, and whether its arguments must be a
+        string.
+        """
         for needs_null, needs_string in product((False, True), repeat=2):
             if self._prints(self._call(needs_null, needs_string), "qzx_tool", "Qzx value"):
                 return needs_null, needs_string

@@ -25,7 +25,7 @@ class Marks:
         return f"{self.sign}{number}{self.sign}"
 
     def find(self, marked: str) -> list[Found] | None:
-        """None if the marks have made the template do something else."""
+        """Return None if the marks have made the template do something else."""
         parts = re.split(f"{self.sign}([0-9]+){self.sign}", marked)
         if "".join(parts[::2]) != self._text:
             return None

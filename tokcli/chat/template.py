@@ -52,7 +52,9 @@ class ChatTemplate:
 
 
 def template_sources(pipeline: Pipeline, chosen: str | None = None) -> dict[str, str]:
-    """By name. "default" is the usual one, and "tool_use" is for conversations with tools."""
+    """Return the text of each chat template, by its name. "default" is the usual one, and "tool_use" is for
+    conversations with tools.
+    """
     saved = chosen or pipeline.definition.settings.get("chat_template")
     if isinstance(saved, list):
         saved = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}

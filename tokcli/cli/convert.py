@@ -24,6 +24,7 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         "tokcli convert slices/ train.bin",
     )
 
+    common = ("--to", "--verify", "--allow-lossy")
     settings_kinds = (ConvertSettings,)
 
     paths: Sequence[str] = option(

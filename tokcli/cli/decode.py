@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from tokcli.cli import console
+from tokcli.cli.hints import refuse_text_as_files
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import SyncsOutput, UsesTokenizer
 from tokcli.corpus.sources import STDIN
@@ -22,6 +23,7 @@ class Decode(SyncsOutput, UsesTokenizer):
         'tokcli decode --text "[15496, 995]" -t openai-community/gpt2',
     )
 
+    common = ("--tokenizer", "--output", "--text", "--skip-special")
     settings_kinds = (DecodeSettings,)
 
     inputs: Sequence[str] = option(
@@ -55,6 +57,9 @@ class Decode(SyncsOutput, UsesTokenizer):
     cleanup: bool = option("--cleanup", kind=bool, group="Output", help="Close gaps before punctuation and clitics.")
 
     def run(self) -> None:
+        refuse_text_as_files("decode", self.inputs)
+        if not (self.inputs or self.text or self.quiet) and os.isatty(0):
+            console.say("Type ids, and end with Ctrl-D. To decode something else, name a file or give --text.")
         inputs, output = self.inputs or [STDIN] * (not self.text), STDOUT if self.output is None else self.output
         shows_bars = not self.quiet and (output != STDOUT or not os.isatty(1)) and bool(self.inputs)
         with console.progress_bars(wanted=shows_bars) as progress:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tokcli.cli import console
 from tokcli.cli.encode_options import EncodeOptions
+from tokcli.cli.hints import refuse_text_as_files
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import byte_size, plural
 from tokcli.jobs.encode.job import encode
@@ -29,9 +30,13 @@ class Encode(EncodeOptions):
         "tokcli encode src/ --count --per-file --gitignore",
     )
 
+    common = ("--tokenizer", "--output", "--format", "--text", "--eos", "--count", "--chat")
     settings_kinds = (EncodeSettings,)
 
     def run(self) -> None:
+        refuse_text_as_files("encode", self.inputs)
+        if not (self.inputs or self.text or self.quiet) and os.isatty(0):
+            console.say("Type text, and end with Ctrl-D. To encode something else, name a file or give --text.")
         inputs, output = self.inputs or [STDIN] * (not self.text), STDOUT if self.output is None else self.output
         settings = self.settings(EncodeSettings, inputs=inputs, output=output)
         shows_ids = output == STDOUT and os.isatty(1) and not self.count

@@ -17,7 +17,7 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
         "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."
     )
     output: str | None = option(
-        "-o", "--output", metavar="FILE", group=_OUTPUT, help="Default: stdout. Shards can go to a DIR/."
+        "-o", "--output", metavar="FILE", group=_OUTPUT, help="A file, or a DIR/ for a dataset. Default: stdout."
     )
     format: str | None = option("--format", choices=FORMATS, group=_OUTPUT, help="Default: by suffix, else ids.")
     dtype: str | None = option(

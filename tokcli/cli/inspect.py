@@ -27,6 +27,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
         "tokcli inspect --corpus held-out.txt --check 'bytes_per_token>=3.5'",
     )
 
+    common = ("--text", "--corpus", "--check", "--json", "--html")
     settings_kinds = (InspectSettings,)
 
     names: Sequence[str] = option(
@@ -89,13 +90,16 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
             raise UsageError("--json and --html - would both go to stdout; give --html a file")
         settings = self.settings(InspectSettings, tokenizer=names, list=self.listed, id=self.ids)
         with console.progress_bars(wanted=not self.quiet) as progress:
-            report = inspect(settings, progress, is_whole=self.json).report
+            summary = inspect(settings, progress, is_whole=self.json)
+        report = summary.report
         try:
             if self.json:
                 with stream_output(STDOUT) as write:
                     write(_json(report))
             elif self.html != STDOUT and not (self.quiet and (self.check or self.html)):
                 _print(report, with_profiles=settings.is_overview)
+                for note in () if self.quiet else summary.notes:
+                    console.say(note)
         finally:  # a reader that has left must not turn a failed check into success
             _require_passed(report["checks"])
 

@@ -80,6 +80,9 @@ def _parse(arguments: list[str]) -> "Command | int":
     """Return the command to run; or an exit status, if there was only help or a usage error to show."""
     if arguments and arguments[0] in COMMANDS and (command := command_named(arguments[0]).parse(arguments[1:])):
         return command
+    from tokcli.cli.hints import refuse_foreign_command
+
+    refuse_foreign_command(arguments[0] if arguments else "")
     from tokcli.cli.typer_app import parse
     from tokcli.storage.output import reporting_failure
 

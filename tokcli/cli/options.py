@@ -5,13 +5,15 @@ from dataclasses import fields
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tokcli.amounts import whole_number
+from tokcli.cli.hints import unknown_flag
 from tokcli.errors import UsageError, quote, warn
 from tokcli.jobs.settings import unescaped
 
 Settings = TypeVar("Settings")
 
 MACHINES = "Many machines"
-_SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES)
+_RUNNING = "Every command"
+_SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", MACHINES, _RUNNING)
 _FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
 
 
@@ -31,7 +33,14 @@ class Option(NamedTuple):
         return next((flag[2:].replace("-", "_") for flag in self.flags if flag.startswith("--")), "inputs")
 
     def read(self, text: str) -> Any:
-        return whole_number(text) if self.kind is int else self.kind(text)
+        try:
+            value = whole_number(text) if self.kind is int else self.kind(text)
+        except ValueError:
+            example = "a whole number, such as 32000, 32k or 1e6" if self.kind is int else "a number, such as 0.1"
+            raise UsageError(f"{self.flags[-1]} cannot be {quote(text)}; give {example}") from None
+        if self.choices and value not in self.choices:
+            raise UsageError(f"{self.flags[0]} cannot be {quote(text)}; choose one of {', '.join(self.choices)}")
+        return value
 
     @property
     def placeholder(self) -> str:
@@ -64,15 +73,20 @@ class Command:
     """A subclass's docstring is its help."""
 
     examples: ClassVar[Sequence[str]] = ()
+    common: ClassVar[Sequence[str]] = ()  # The help opens with these flags, which are all that most people need.
     settings_kinds: ClassVar[Sequence[type]] = ()  # whose fields are the keys of a config file
 
-    config: str | None = option("--config", metavar="FILE", help="Take flags and inputs from this TOML file.")
-    jobs: int | None = option(
-        "-j", "--jobs", kind=int, metavar="N", help="Threads or processes. Default: the usable CPUs."
+    config: str | None = option(
+        "--config", metavar="FILE", group=_RUNNING, help="Take flags and inputs from this TOML file."
     )
-    quiet: bool = option("-q", "--quiet", kind=bool, help="Print only warnings and errors.")
-    strict: bool = option("--strict", kind=bool, help="Fail at any warning, and replace no output.")
-    summary: str | None = option("--summary", metavar="FILE", help="Write the figures and warnings as JSON.")
+    jobs: int | None = option(
+        "-j", "--jobs", kind=int, metavar="N", group=_RUNNING, help="Threads or processes. Default: the usable CPUs."
+    )
+    quiet: bool = option("-q", "--quiet", kind=bool, group=_RUNNING, help="Print only warnings and errors.")
+    strict: bool = option("--strict", kind=bool, group=_RUNNING, help="Fail at any warning, and replace no output.")
+    summary: str | None = option(
+        "--summary", metavar="FILE", group=_RUNNING, help="Write the figures and warnings as JSON."
+    )
 
     def __init__(self, **values: Any) -> None:
         given = {name: unescaped(name, value) for name, value in values.items()}
@@ -115,16 +129,21 @@ class Command:
 
     @classmethod
     def documented(cls) -> dict[str, Option]:
-        """What is particular to the command comes first, and what it shares with others last."""
+        """Return the options as the help lists them: the common ones, the command's own, and then the shared ones."""
+        places = {
+            name: at
+            for at, flag in enumerate(cls.common)
+            for name, spec in cls.declared().items()
+            if flag in spec.flags
+        }
+        specs = {name: spec._replace(group=None) if name in places else spec for name, spec in cls.declared().items()}
         groups = [spec.group for spec in cls.declared().values() if spec.group not in (None, *_SHARED_GROUPS)]
         order = [None, *dict.fromkeys(groups), *_SHARED_GROUPS]
-        return dict(
-            sorted(cls.declared().items(), key=lambda entry: (order.index(entry[1].group), "-t" not in entry[1].flags))
-        )
+        return dict(sorted(specs.items(), key=lambda entry: (order.index(entry[1].group), places.get(entry[0], -1))))
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Command | None":
-        """An ordinary command line, without typer, which takes 0.3 s to start. None leaves it to typer."""
+        """Parse an ordinary command line without typer, which takes 0.3 s to start. None leaves it to typer."""
         by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
         values: dict[str, Any] = {}
         repeats: dict[str, str] = {}
@@ -135,13 +154,13 @@ class Command:
             if is_flag and not argument.startswith("--") and len(argument) > 2:  # as in -j4
                 flag, attached, text = argument[:2], "=", argument[2:]
             name, spec = by_flag.get(flag if is_flag else "", ("", None))
+            if spec is None and flag.startswith("--") and flag not in ("--", "--help"):
+                raise unknown_flag(cls.__name__.lower(), flag, by_flag)
             if spec is None or (attached and spec.kind is bool):
                 return None
             try:
                 value = spec.kind is bool or spec.read(text if attached else next(remaining) if is_flag else argument)
-            except (StopIteration, ValueError):
-                return None
-            if spec.choices and value not in spec.choices:
+            except StopIteration:
                 return None
             if not spec.is_repeatable and values.get(name, value) != value:
                 repeats[name] = f"{flag} is given more than once, and only the last, {quote(value)}, counts; "

@@ -83,7 +83,7 @@ class _Screen:
             )
 
     def _table(self, table: blocks.Table) -> Iterator[Text]:
-        """As many groups of columns as fit; the rest follow in another table."""
+        """Lay out as many groups of columns as fit. The rest follow in another table."""
         rows = [[Text(name, "bold") for name in table.header], *(list(map(_text, row)) for row in table.rows)]
         widths = [min(max(cell.cell_len for cell in column), _LABEL_WIDTH) for column in zip(*rows, strict=True)]
         size = table.group_size
@@ -125,7 +125,7 @@ class _Screen:
             yield line
 
     def _tokens(self, tokens: blocks.Tokens) -> Iterator[Text]:
-        """Each token above its ids. A line ends with the token that holds a line end."""
+        """Lay out each token above its ids. A line ends with the token that holds a line end."""
         yield from self._wrapped(Text(tokens.title, "bold cyan"), self._width)
         lines = [Text(), Text(), Text()]
         for number, segment in enumerate(tokens.segments):
@@ -140,7 +140,9 @@ class _Screen:
         yield from self._finished(lines)
 
     def _cells(self, segment: Json, number: int) -> Iterator[list[Text]]:
-        """The text, the ids and the mask, of one width; several times over if the token is wider than the screen."""
+        """Return the text, the ids and the mask, of one width; several times over if the token is wider than the
+        screen.
+        """
         style = _KIND_COLOURS.get(segment["kind"]) or _TOKEN_COLOURS[number % len(_TOKEN_COLOURS)]
         style = _MASK_COLOURS[segment["learned"]][number % 2] if "learned" in segment else style
         text = (

@@ -26,6 +26,7 @@ class Train(TrainOptions):
         "tokcli train counts/ --vocab-size 128000",
     )
 
+    common = ("--output", "--vocab-size", "--model", "--preset", "--special")
     settings_kinds = (TrainSettings, TrainingOptions)
 
     def run(self) -> None:

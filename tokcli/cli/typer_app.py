@@ -6,11 +6,29 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import tokcli
-from tokcli.amounts import whole_number
 from tokcli.cli.options import Command, Option
 from tokcli.kernels.backend import backend_name
+
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    """typer would show <bool> beside --help and its other switches, as if they took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
 
 
 def version_line() -> str:
@@ -18,9 +36,10 @@ def version_line() -> str:
 
 
 def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command | int:
-    """The command to run; or an exit status, once typer has dealt with the arguments itself."""
+    """Return the command to run, or an exit status once typer has dealt with the arguments itself."""
     chosen: list[Callable[[], Command]] = []
     app = typer.Typer(
+        cls=_Group,
         help="Train and apply tokenizers: exact, lossless and fast.",
         epilog=_listed([command.examples[0] for command in commands.values()]),
         no_args_is_help=True,
@@ -30,7 +49,9 @@ def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command |
     for name, command in commands.items():
         (inputs,) = (spec for spec in command.declared().values() if not spec.flags)
         text = f"{command.__doc__}\n\n{inputs.metavar}: {inputs.description}"
-        app.command(name, help=text, epilog=_listed(command.examples))(_function_for(command, chosen.append))
+        app.command(name, cls=_Command, help=text, epilog=_listed(command.examples))(
+            _function_for(command, chosen.append)
+        )
     try:
         app(arguments, prog_name="tokcli")
     except SystemExit as exit_:
@@ -80,17 +101,10 @@ def _function_for(command: type[Command], choose: Callable[[Callable[[], Command
     return function
 
 
-def _whole_number(text: str) -> int:
-    try:
-        return whole_number(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
 def _annotation(spec: Option) -> Any:
     kind: Any = Literal[tuple(spec.choices)] if spec.choices else spec.kind
     shared: dict[str, Any] = {"help": spec.description, "metavar": spec.placeholder, "show_default": False}
-    shared |= {"parser": _whole_number} if kind is int else {}
+    shared |= {"parser": lambda value: spec.read(str(value))} if kind in (int, float) else {}
     info = (
         typer.Option(*spec.flags, rich_help_panel=spec.group, **shared)
         if spec.flags

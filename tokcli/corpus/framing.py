@@ -24,7 +24,7 @@ class Delimiter(NamedTuple):
     reach: int = 0  # how far before a chunk a match may begin
 
     def ends(self, data: bytes) -> tuple[int, int]:
-        """Where the first match and the last end, or zeros."""
+        """Return where the first match and the last end, or zeros."""
         if self is LINE_END:
             return data.find(b"\n") + 1, data.rfind(b"\n") + 1
         ends = [match.end() for match in self.pattern.finditer(data)] if self.pattern else []
@@ -137,7 +137,7 @@ class _Held:
             raise too_large(self._blank.name, self._blank.lines_before() + self._line, self._offset)
 
     def release(self, chunk: bytes, end: int, *, continues: bool = False) -> RawBlock:
-        """All that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
+        """Return all that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
         if end < 0:
             chunk = self.tail(-end) + chunk
             del self._bytes[end:]

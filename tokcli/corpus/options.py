@@ -97,13 +97,13 @@ class ReadOptions:
 
     @property
     def takes_binary(self) -> bool:
-        """Whether a file with NULs in it is expected."""
+        """This says whether a file with NULs in it is expected."""
         is_wide = bool(self.encoding) and b"\0" in "a".encode(self.encoding or "")
         return is_wide or self.input_format in ("raw", *COLUMNAR_SUFFIXES.values())
 
     @property
     def fields(self) -> tuple[str | None, ...]:
-        """The field of each document that a record gives. A template is known by the first that it names."""
+        """This is the field of each document that a record gives. A template is known by the first that it names."""
         first = self.field if self.template is None else self.other_fields[0]
         if self.whole_records and first == BOTH_SIDES:
             return SIDES[:1]
@@ -111,7 +111,7 @@ class ReadOptions:
 
     @property
     def other_fields(self) -> tuple[str, ...]:
-        """The fields that the template names, and then those that are kept."""
+        """This is the fields that the template names, and then those that are kept."""
         if self.template is None:
             return self.keep
         from tokcli.corpus.templates import parse_template
@@ -120,7 +120,7 @@ class ReadOptions:
 
     @property
     def is_one_field(self) -> bool:
-        """Whether all that is wanted of a record is one string, which the kernels can find."""
+        """This says whether all that is wanted of a record is one string, which the kernels can find."""
         return not (self.whole_records or self.target_field or self.template or self.keep)
 
     @property

@@ -15,7 +15,7 @@ from tokcli.keywords import respelled
 
 
 def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
-    """For the files of the sources, and for those of the targets."""
+    """Return the options for reading the source files, and those for the target files."""
     source = replace(options, target_field=None)
     template = None if options.target_field else options.template
     return source, replace(source, field=options.target_field or options.field, template=template, keep=())

@@ -73,7 +73,7 @@ class Division:
 
 
 def whole_files(shares: Sequence[Share]) -> list[Share]:
-    """Those that start in the shares."""
+    """Return the files that start in the shares."""
     return [share._replace(end=share.size) for share in shares if not share.start]
 
 

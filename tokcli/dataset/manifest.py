@@ -71,7 +71,7 @@ class Manifest(NamedTuple):
 
     @property
     def slice(self) -> tuple[int, int] | None:
-        """The slice's number and how many there are, if this is one slice of a job array."""
+        """This is the slice's number and how many there are, if this is one slice of a job array."""
         match = re.fullmatch("([0-9]+)/([0-9]+)", str(self.settings.get("slice")))
         return (int(match[1]), int(match[2])) if match else None
 

@@ -52,7 +52,7 @@ class Target:
 
     @property
     def slices_directory(self) -> str:
-        """Where a cluster's workers write, and where a mixture keeps what --resume needs."""
+        """This is where a cluster's workers write, and where a mixture keeps what --resume needs."""
         return self.lock_path.removesuffix("lock") + "slices"
 
     @property
@@ -97,7 +97,7 @@ class Target:
         return f"{stem}_{number:06}{suffix}" if self.has_numbers else stem + suffix
 
     def may_name(self, name: str) -> bool:
-        """Whether a run with this -o could write such a file, in any format and however it is divided."""
+        """Tell whether a run with this -o could write such a file, in any format and however it is divided."""
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
         suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
@@ -120,7 +120,7 @@ def file_names(name: str, format_: str) -> tuple[str, ...]:
 
 
 def index_name(name: str) -> str:
-    """That of the .idx file beside Megatron's .bin."""
+    """Return the name of the .idx file beside Megatron's .bin."""
     return name.removesuffix(".bin") + ".idx"
 
 

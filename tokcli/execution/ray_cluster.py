@@ -72,7 +72,7 @@ def _stdout_on_stderr() -> Iterator[None]:
 
 
 def _join(address: str) -> None:
-    """On a thread that can be abandoned, since Ray would keep trying for many minutes, deaf to Ctrl-C."""
+    """Connect on a thread that can be abandoned, since Ray would keep trying for minutes, deaf to Ctrl-C."""
     failures: list[Exception] = []
 
     def join() -> None:

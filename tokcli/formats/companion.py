@@ -21,7 +21,7 @@ SUFFIX = ".tokcli.json"
 
 
 def companion_file(name: str, content: bytes, pipeline: Pipeline, **more: object) -> dict[str, bytes]:
-    """For the file with this name and content. `more` adds keys, or replaces them."""
+    """Return the companion of the file with this name and content. `more` adds keys, or replaces them."""
     definition = pipeline.definition
     roles = {role: pipeline.role_id(role) for role in (*ROLES, *definition.roles)}
     segmenter = definition.segmenter
@@ -75,5 +75,5 @@ def with_companion(model: Model, spec: Spec, components: Iterable[str] = COMPONE
 
 
 def _checksum(content: bytes) -> int:
-    """Of the lines, so that it survives other line ends."""
+    """Hash the file's lines, so that the checksum survives other line ends."""
     return zlib.crc32("\n".join(split_lines(content)).rstrip().encode())

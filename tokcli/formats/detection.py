@@ -42,7 +42,7 @@ def foreign_format(path: str) -> str | None:
 
 
 def format_of_file(path: str) -> str | None:
-    """Like `format_of`, but by the file's start alone, and with gguf among the answers."""
+    """This is like `format_of`, but goes by the file's start alone, and knows GGUF too."""
     if is_gguf(path):
         return "gguf"
     start = files.read_start(path, _SAMPLE_BYTES + 1).removeprefix(BOM)
@@ -55,7 +55,7 @@ def _is_tekken(data: bytes) -> bool:
 
 
 def format_of(name: str, data: bytes) -> str:
-    """One of sentencepiece, tekken, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
+    """Return one of sentencepiece, tekken, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
     if _PIECE.match(data):
         return "sentencepiece"
     if _JSON_START.match(data) and _is_tekken(data):

@@ -27,7 +27,7 @@ _FILLER = re.compile(r"madeupword[0-9]{4}")  # fairseq's, up to a multiple of 8
 
 
 def with_dictionary(base: Pipeline, dictionary: str | Pipeline) -> Pipeline:
-    """A pipeline that finds the base's tokens and gives the dictionary's ids, with no template around them."""
+    """Return a pipeline that finds the base's tokens and gives the dictionary's ids, with no template around them."""
     if base.base:
         raise UsageError("this tokenizer has a dictionary already, as Marian's have; start from the one without it")
     name = dictionary if isinstance(dictionary, str) else "the dictionary"

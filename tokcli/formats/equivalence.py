@@ -15,7 +15,7 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import Encoder, EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_bytes, to_text
 from tokcli.text.graphemes import graphemes
-from tokcli.text.hard_strings import hard_strings
+from tokcli.text.sample_strings import sample_strings
 
 Row = list[int] | None  # None where the text cannot be encoded
 
@@ -56,13 +56,13 @@ class Comparison:
         self.library_examples: dict[str, str] = {}  # the shortest text, by the kind of difference
 
     def check_built_in(self) -> None:
-        """With every token's own text: if two BPE models build each token alike, they agree on all words."""
+        """Compare on every token's own text too. BPE models that build each token alike agree on all words."""
         first = self._pipelines[0]
         ids, second = sorted(first.tokens), self._pipelines[1]
         if not self._is_compiled and _have_same_tables(first, second):  # in Python, all would take long
             ids = ids[:: len(ids) // _SAMPLE + 1]
         own = (data.decode(errors="ignore") for data in first.token_bytes(ids).values())
-        texts = [*hard_strings(token.content for token in first.added.values()), *own]
+        texts = [*sample_strings(token.content for token in first.added.values()), *own]
         for documents in Documents.batches(map(to_bytes, texts), 1 << (16 if self._is_compiled else 12)):
             self.check(documents)
 

@@ -30,7 +30,7 @@ def tokens_by_id(pipeline: Pipeline) -> list[str | None]:
 
 
 def filler(id_: int) -> str:
-    """What stands for an id with no token, in a format that cannot skip one."""
+    """Return what stands for an id with no token, in a format that cannot skip one."""
     return f"[PAD{id_}]"
 
 

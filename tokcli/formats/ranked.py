@@ -10,7 +10,10 @@ from tokcli.kernels.merge_recovery import MAX_TOKEN_LENGTH, last_splits
 
 
 def recover_merges(vocab: dict[str, int], ranks: dict[str, int]) -> "tuple[array[int], list[str]]":
-    """The merges' ids in order, and the tokens that no merge makes. `ranks` has the tokens that text can become."""
+    """Return the merges' ids in order, and the tokens that no merge makes.
+
+    `ranks` has the tokens that text can become.
+    """
     if len(longest := max(ranks, key=len, default="")) > MAX_TOKEN_LENGTH:
         raise TokenizerError(f"the token {quote(longest)} is over the limit of {MAX_TOKEN_LENGTH:,} characters")
     tokens, values = list(ranks), list(ranks.values())

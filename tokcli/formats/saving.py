@@ -134,10 +134,10 @@ def _obstacle(pipeline: Pipeline, format_: str) -> str | None:
     if not holds.get(format_, True):
         return f"this {'byte-level ' * is_byte_level}{kind_of(model)} model"
     if format_ == "gguf" and isinstance(model, Bpe) and is_byte_level and not model.merge_ids:
-        from tokcli.formats.gguf.splits import nearest_rule
+        from tokcli.formats.gguf.splits import KNOWN_RECIPES, nearest_rule
 
         if not nearest_rule(pipeline.components["pre_tokenizer"], ignores_merges=model.ignore_merges)[1]:
-            return "this split rule, for which llama.cpp has no name"
+            return f"this split rule, for which llama.cpp has no name ({KNOWN_RECIPES})"
     has_no_normalizer = is_byte_level and format_ in ("gguf", "tiktoken")
     return "the normalizer of a byte-level model" if has_no_normalizer and pipeline.components["normalizer"] else None
 

@@ -89,7 +89,7 @@ def count_lines(data: bytes) -> int:
 
 
 def line_ends(data: bytes) -> bytes:
-    """The offset after each LF."""
+    """Return the offset after each LF."""
     if is_native():
         return native.line_ends(data)
     return pack(accumulate(len(line) + 1 for line in data.split(b"\n")[:-1]))

@@ -13,7 +13,9 @@ from tokcli.text.byte_alphabet import to_bytes
 
 
 def field_texts(lines: bytes, field: str) -> Documents | None:
-    """None unless every line is an object with text in that field. The kernel also declines what is very unusual."""
+    """Return each line's text in this field, or None unless every line is an object that has some. The kernel also
+    declines what is very unusual.
+    """
     if is_native():
         found = native.field_texts(lines, to_bytes(field))
         return found and Documents(*found)

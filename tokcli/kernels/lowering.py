@@ -46,7 +46,7 @@ _QUICK_SPLITS = {
 
 
 def lower_steps(steps: list[Step]) -> "list[native.Stage] | None":
-    """None where a step has to run in Python."""
+    """Return the kernels' stages for these steps, or None if one of them has to run in Python."""
     if not is_native():
         return None
     stages = []
@@ -194,7 +194,7 @@ def _byte_ids(model: Bpe | Unigram) -> list[int]:
 
 
 def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
-    """Each character's id for each place in a word: 1 is added past the start, and 2 at the end."""
+    """Return each character's id for each place in a word: 1 is added past the start, and 2 at the end."""
     longest = len(model.prefix) + 1 + len(model.suffix)
     short = native.short_tokens(model.short_pieces(longest), longest, "")
     affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]

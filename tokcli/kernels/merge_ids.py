@@ -6,7 +6,7 @@ from tokcli.kernels.backend import is_native, native
 
 
 def split_merge(merge: object) -> list[str] | None:
-    """The two parts of `["a", "b"]` or `"a b"`."""
+    """Return the two parts of `["a", "b"]` or `"a b"`."""
     parts = merge.split(" ") if isinstance(merge, str) else merge
     is_pair = isinstance(parts, list) and len(parts) == 2 and all(isinstance(part, str) for part in parts)
     return parts if is_pair and isinstance(parts, list) else None

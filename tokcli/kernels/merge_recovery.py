@@ -23,7 +23,7 @@ def plain_rank_file(data: bytes) -> Bpe | None:
 
 
 def last_splits(tokens: Sequence[str], ranks: Sequence[int]) -> Sequence[int]:
-    """For each token, the length of the left part of the merge that makes it; 0 if none does.
+    """Return for each token the length of the left part of the merge that makes it, or 0 if none does.
 
     The lowest rank goes first, and the leftmost of equal ranks.
     """

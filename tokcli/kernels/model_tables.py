@@ -22,7 +22,7 @@ class Tables(NamedTuple):
 
 
 def lift_tables(data: bytes) -> tuple[bytes, Tables] | None:
-    """The file with an empty vocabulary and no merges, and those. None where they are faulty or unusual."""
+    """Return the file with an empty vocabulary and no merges, and those. None where they are faulty or unusual."""
     if not (lifted := is_native() and native.lift_tables(data)):
         return None
     rest, vocab, merge_ids, entries, decimals, scores = lifted

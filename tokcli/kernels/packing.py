@@ -10,7 +10,9 @@ NAMES = ("input_ids", "attention_mask", "labels", "position_ids", "document_ids"
 
 
 def pack_documents(ids: bytes, is_first: bytes, length: int, pad_id: int) -> NDArray[np.int64]:
-    """An array of rows for each of NAMES. `is_first` has a byte for each id, which is set where a document starts."""
+    """Return an array of rows for each of NAMES. `is_first` has a byte for each id, which is set where a document
+    starts.
+    """
     count, size = len(is_first), len(is_first) + -len(is_first) % length
     if is_native():
         return np.frombuffer(native.pack_documents(ids, is_first, length, pad_id), np.int64).reshape(5, -1, length)

@@ -21,7 +21,7 @@ def count_text(documents: Documents) -> tuple[int, int]:
 
 
 def count_changed(documents: Documents, decoded: bytes) -> tuple[int, int]:
-    """How many documents differ from their decoded texts, each ended by SEPARATOR; and which is the first."""
+    """Return how many documents differ from their decoded texts, each ended by SEPARATOR; and which is the first."""
     if is_native():
         return native.count_changed(*documents[:3], decoded)
     pairs = zip_longest(documents.texts(), decoded.split(SEPARATOR)[: documents.size])

@@ -28,12 +28,12 @@ class Mixture(NamedTuple):
 
     @property
     def is_head(self) -> bool:
-        """Whether only the first tokens are wanted, so that the rest need not be read."""
+        """This says whether only the first tokens are wanted, so that the rest need not be read."""
         return not (self.shuffle or self.has_portions)
 
     @property
     def has_quotas(self) -> bool:
-        """Whether the sources have to be measured before any of their documents can be chosen."""
+        """This says whether the sources have to be measured before any of their documents can be chosen."""
         return self.has_portions or bool(self.max_tokens and self.shuffle)
 
     def described(self) -> dict[str, Any]:

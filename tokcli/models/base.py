@@ -28,20 +28,20 @@ class Model(ABC):
     def tokenize(self, word: str) -> list[Token]: ...
 
     def count_dropped(self, word: str) -> int:
-        """How many of the word's characters `tokenize` leaves out."""
+        """Return how many of the word's characters `tokenize` leaves out."""
         return 0
 
     def ids_for(self, token: str) -> list[int]:
-        """The ids that spell the text of a token from another vocabulary of the same kind."""
+        """Return the ids that spell the text of a token from another vocabulary of the same kind."""
         return [id_ for id_, _, _ in self.tokenize(token)]
 
     def saving(self, token: str) -> int:
-        """How many more tokens this one's text would take without it."""
+        """Return how many more tokens this one's text would take without it."""
         return 1
 
     @property
     def size(self) -> int:
-        """The number of entries, from which the ids of added tokens count up."""
+        """This is the number of entries, from which the ids of added tokens count up."""
         return len(self.vocab)
 
     @property
@@ -69,13 +69,13 @@ class Model(ABC):
 
     @cached_property
     def pieces(self) -> dict[str, int]:
-        """The part of the vocabulary that text can be spelled with."""
+        """This is the part of the vocabulary that text can be spelled with."""
         if not self.hidden:
             return self.vocab
         return {token: id_ for token, id_ in self.vocab.items() if token not in self.hidden}
 
     def hiding(self, tokens: Collection[str]) -> Self:
-        """A copy that never finds these tokens in text."""
+        """Return a copy that never finds these tokens in text."""
         if not (hidden := frozenset(token for token in tokens if self.id_of(token) is not None)):
             return self
         model = copy.copy(self)
@@ -83,7 +83,7 @@ class Model(ABC):
         return model
 
     def with_vocab(self, vocab: dict[str, int]) -> Self:
-        """A copy with the same settings."""
+        """Return a copy with the same settings."""
         model = copy.copy(self)
         model.vocab = vocab
         return model

@@ -58,7 +58,7 @@ class Bpe(Model):
         return self._merge(self._symbols(word), dropout)
 
     def merges_applied(self, word: str) -> list[tuple[int, str, str, str]]:
-        """In the order in which `tokenize` makes them: the rank, the two parts and the result."""
+        """Return the rank, the two parts and the result of each merge, in the order that `tokenize` makes them."""
         ranks: list[int] = []
         if not (self.ignore_merges and word in self.pieces):
             self._merge(self._symbols(word), None, applied=ranks)
@@ -74,7 +74,7 @@ class Bpe(Model):
         return super().ids_for(token.removeprefix(self.prefix).removesuffix(self.suffix))
 
     def last_merge(self, token: str) -> tuple[int, int] | None:
-        """The two tokens that this one is made from when its own text is encoded, if it is made at all."""
+        """Return the two tokens that this one is made from when its own text is encoded, if it is made at all."""
         continues, ends = token.startswith(self.prefix), token.endswith(self.suffix)
         text = token.removeprefix(self.prefix).removesuffix(self.suffix)
         spellings = [self.prefix * (continues or at > 0) + char for at, char in enumerate(text)]

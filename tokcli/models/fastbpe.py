@@ -26,7 +26,7 @@ class FastBpe(Model):
         return {pair: rank for rank, pair in enumerate(self.merges)}
 
     def merges_applied(self, word: str) -> list[tuple[int, str, str, str]]:
-        """In the order in which `tokenize` makes them: the rank, the two parts and the result."""
+        """Return the rank, the two parts and the result of each merge, in the order that `tokenize` makes them."""
         ranks: list[int] = []
         self.tokenize(word, ranks)
         return [(rank, *self.merges[rank], "".join(self.merges[rank])) for rank in ranks]

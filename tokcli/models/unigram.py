@@ -15,7 +15,7 @@ _POWERS_OF_TEN = [float(10**exponent) for exponent in range(309)]
 
 
 def parse_score(decimal: str) -> float:
-    """A JSON number as HF reads it: the digits as one integer, scaled by a power of ten.
+    """Return a JSON number as HF reads it: the digits as one integer, scaled by a power of ten.
 
     That rounds twice, so a quarter of T5's scores are off by one bit, and those bits decide ties.
     """
@@ -101,7 +101,7 @@ class Unigram(Model):
         return model
 
     def in_single_precision(self) -> "Unigram":
-        """A copy that rounds each sum to 32 bits, as SentencePiece does. That decides some ties."""
+        """Return a copy that rounds each sum to 32 bits, as SentencePiece does. That decides some ties."""
         model = copy.copy(self)
         model.is_single_precision = True
         model.scores, model.unk_score = array("f", self.scores).tolist(), _to_single(self.unk_score)

@@ -33,7 +33,10 @@ def assign_ids(tokens: Iterable[AddedToken], model: Model) -> dict[int, AddedTok
 
 
 def with_ids(model: Model, added: dict[int, AddedToken]) -> Model:
-    """The model with which the tokens, listed by id, get these ids. Only its own entries can stand beyond a gap."""
+    """Return the model with which the tokens, listed by id, get these ids.
+
+    Only its own entries can stand beyond a gap.
+    """
     if assign_ids((token for _, token in sorted(added.items())), model) == added:
         return model
     return model.with_tokens({token.content: id_ for id_, token in sorted(added.items())})

@@ -63,7 +63,7 @@ class Charsmap(Rewrite):
         return self._offset(0)
 
     def next_characters(self, node: int) -> dict[str, tuple[int, str | None]]:
-        """Those that keys go on with from a node: for each, its node, and the replacement if a key ends there."""
+        """Return the characters that lead on from a node, each with its node and any replacement that ends there."""
         if node not in self._characters:
             found = self._characters[node] = {}
             waiting = [(node, b"")]
@@ -101,7 +101,7 @@ class Charsmap(Rewrite):
         yield from self._alone.edits(text, done, len(text))
 
     def _replacement(self, data: bytes) -> str | None:
-        """That of the shortest key that `data` starts with: HF gives it the whole grapheme."""
+        """Return the replacement of the shortest key that `data` starts with. HF gives it the whole grapheme."""
         node = self._offset(0)
         for byte in data:
             edge = node ^ byte
@@ -162,7 +162,7 @@ class LongestKeys(Rewrite):
         return piece.edited(self._edits(piece.text))
 
     def _later_characters(self) -> set[str]:
-        """Those that stand in a key after its first."""
+        """Return the characters that stand in a key after its first."""
         waiting = {node for node, _ in self._rules.next_characters(self._rules.root).values()}
         seen, later = set(waiting), set[str]()
         while waiting:

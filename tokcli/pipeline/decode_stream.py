@@ -21,7 +21,7 @@ class DecodeStream:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def step(self, id_: int) -> str:
-        """The text that this id completes, which is empty while a character is unfinished."""
+        """Return the text that this id completes, which is empty while a character is unfinished."""
         id_ = _as_number(id_)
         if id_ in self._skipped:
             return ""
@@ -37,7 +37,7 @@ class DecodeStream:
         return self._characters.decode(new)
 
     def finish(self) -> str:
-        """What is still held back: U+FFFD, if the last character was left unfinished."""
+        """Return what is still held back: U+FFFD, if the last character was left unfinished."""
         text = self._decode_bytes(self._ids)
         rest = text[len(commonprefix((text, self._done))) :]
         self._ids, self._done = [], b""

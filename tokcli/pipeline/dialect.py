@@ -25,7 +25,7 @@ class Dialect:
 
     @property
     def is_slight(self) -> bool:
-        """Whether the one difference is that a word spelled like a byte token, as <0x41> is, stays text."""
+        """This says whether the one difference is that a word spelled like a byte token, as <0x41> is, stays text."""
         return self.keeps_split and self.finds_special_tokens
 
     def hiding(self, model: Model, special_tokens: list[str]) -> Model:

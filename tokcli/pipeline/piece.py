@@ -35,7 +35,7 @@ class Piece:
         return Piece(self.text[start:end], spans, lead, resumes=self.resumes and start == 0)
 
     def with_text(self, text: str) -> "Piece":
-        """For a piece that is not tracked."""
+        """Return the piece with another text. This is for a piece whose sources are not tracked."""
         return Piece(text, resumes=self.resumes)
 
     def edited(self, edits: Iterable[Edit], *, anchor_at_end: bool = False) -> "Piece":
@@ -55,7 +55,7 @@ class Piece:
         return Piece("".join(parts), None if self.spans is None else spans, lead, resumes=self.resumes)
 
     def source(self, start: int, end: int) -> Span:
-        """The part of the document that these characters came from."""
+        """Return the part of the document that these characters came from."""
         assert self.spans
         if start < end:
             return self.spans[start][0], self.spans[end - 1][1]

@@ -73,7 +73,7 @@ class Pipeline:
 
     @cached_property
     def vocab_size(self) -> int:
-        """One more than the largest id."""
+        """This is one more than the largest id."""
         before, after = self.template.around(add_special=True)
         return max(self.model.largest_id, *self.added, *before, *after, -1) + 1
 
@@ -91,7 +91,7 @@ class Pipeline:
 
     @property
     def carries_bytes(self) -> bool:
-        """Whether bytes that are not UTF-8 can be encoded."""
+        """This says whether bytes that are not UTF-8 can be encoded."""
         if self.base:
             return self.base.carries_bytes
         if self.is_byte_level:
@@ -100,7 +100,7 @@ class Pipeline:
 
     @property
     def splitter(self) -> "Pipeline":
-        """The pipeline that turns text into tokens: this one, unless it is a dictionary."""
+        """This is the pipeline that turns text into tokens: this one, unless it is a dictionary."""
         return self.base or self
 
     def renumbered(self, base_id: int) -> int:
@@ -112,7 +112,7 @@ class Pipeline:
         return Pipeline(replace(self.definition, dialect=None)) if self.definition.dialect else self
 
     def token_bytes(self, ids: Iterable[int] | None = None) -> dict[int, bytes]:
-        """What each token stands for in the middle of a text."""
+        """Return what each token stands for in the middle of a text."""
         inputs, spell = self.decoder_inputs, self.decoder.spell_alone
         return {id_: spell(inputs[id_]) for id_ in (inputs if ids is None else ids)}
 

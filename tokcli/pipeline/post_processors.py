@@ -53,7 +53,7 @@ class Template:
         return [item for part in parts for item in part]
 
     def around(self, add_special: bool) -> tuple[list[int], list[int]]:
-        """The ids before and after a single text."""
+        """Return the ids before and after a single text."""
         items = self.items(1, add_special)
         slot = next(index for index, item in enumerate(items) if isinstance(item, Slot))
         ids = [item.id for item in items if isinstance(item, Inserted)]
@@ -61,7 +61,7 @@ class Template:
 
 
 def template_of(single: list[Item], pair: list[Item]) -> Json:
-    """The post-processor that lays texts out so."""
+    """Return the post-processor that lays texts out so."""
 
     def spelled(item: Item) -> Json:
         if isinstance(item, Slot):

@@ -21,7 +21,7 @@ def pre_tokenizer_steps(spec: Spec) -> list[Step]:
 
 
 def metaspace_settings(spec: Spec) -> tuple[str, str, bool]:
-    """The marker, when to prepend it, and whether to split. The decoder has the same fields."""
+    """Return the marker, when to prepend it, and whether to split. The decoder has the same fields."""
     marker = spec.char("replacement", "▁")
     legacy_default = "never" if spec.value.get("add_prefix_space") is False else "always"
     scheme = spec.choice("prepend_scheme", ("always", "first", "never"), legacy_default)

@@ -220,7 +220,7 @@ READABLE = tuple(name for name in PRESETS if name not in ("llama", "t5"))
 
 
 def template_around(before: dict[str, int], after: dict[str, int]) -> Json | None:
-    """The post-processor that puts these tokens around each text."""
+    """Return the post-processor that puts these tokens around each text."""
 
     def layout(number: int) -> list[Item]:
         first, last = ([Inserted(id_, token, number) for token, id_ in side.items()] for side in (before, after))
@@ -234,7 +234,7 @@ def wrap_roles(preset: Preset) -> list[str]:
 
 
 def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str], int | None]) -> Json | None:
-    """The post-processor that puts the preset's tokens around a text."""
+    """Return the post-processor that puts the preset's tokens around a text."""
     if preset.wrap is None:
         return None
     single, second = (template.split() for template in _WRAPS[preset.wrap])

@@ -35,7 +35,7 @@ class Rewrite(Step):
 
     @abstractmethod
     def track(self, piece: Piece) -> Piece:
-        """The same as `rewrite`, keeping each character's source."""
+        """Return the same as `rewrite`, keeping each character's source."""
 
     def apply(self, piece: Piece) -> Iterator[Piece]:
         yield self.track(piece) if piece.is_tracked else piece.with_text(self.rewrite(piece.text))
@@ -46,7 +46,7 @@ class Rewrite(Step):
         return frozenset(filter(self.leaders.__contains__, map(chr, range(128))))
 
     def cluster_starts(self, text: str) -> Iterator[int]:
-        """Where a cluster starts, whatever stands before the text."""
+        """Return where a cluster starts, whatever stands before the text."""
         led = bool(self.leaders)
         for index, char in enumerate(text):
             if char not in self.joiners:

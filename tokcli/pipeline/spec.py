@@ -91,7 +91,7 @@ class Spec:
         return children
 
     def pattern(self) -> tuple[Pattern, str | None]:
-        """The `pattern` field, and its text if it is a literal."""
+        """Return the `pattern` field, and its text if it is a literal."""
         pattern = self.child("pattern")
         if "String" in pattern.value:
             literal = pattern.get("String", str)
@@ -105,7 +105,7 @@ class Spec:
             raise TokenizerError(f"{pattern.path}: {error}") from None
 
     def kind(self, kinds: Collection[str], telltales: Mapping[str, str]) -> str:
-        """The component's type. Old files leave it out, and then a telltale key shows it."""
+        """Return the component's type. Old files leave it out, and then a telltale key shows it."""
         implied = next((kind for key, kind in telltales.items() if key in self.value), _REQUIRED)
         return self.choice("type", kinds, implied)
 

@@ -56,7 +56,7 @@ def _probe(step: Step, piece: Piece) -> list[Piece]:
 
 
 def unsplit_marker(steps: list[Step]) -> str:
-    """What stands for a space in a pipeline that does not part words at spaces; else nothing."""
+    """Return what stands for a space in a pipeline that does not part words at spaces; else nothing."""
     pieces = run_steps([step for step in steps if not isinstance(step, FindTokens)], Piece(_PROBE, lead=1))
     return pieces[0].text.partition("two")[2][:1] if len(pieces) == 1 else ""
 

@@ -27,7 +27,7 @@ class Truncation:
         return self.max_length - inserted
 
     def lengths(self, lengths: list[int], inserted: int) -> list[int]:
-        """How many tokens of each text to keep."""
+        """Return how many tokens of each text to keep."""
         room = self.room(inserted)
         excess = sum(lengths) - room
         if excess <= 0 or room == 0:
@@ -41,7 +41,7 @@ class Truncation:
         return [length - excess * (index == chosen) for index, length in enumerate(lengths)]
 
     def windows(self, total: int, length: int) -> list[slice]:
-        """The tokens that are kept, then those that overflow; each window repeats `stride` tokens."""
+        """Return the tokens that are kept, then those that overflow; each window repeats `stride` tokens."""
         if length >= total or length == 0:
             return [slice(0, length)] + [slice(0, total)] * (length < total)
         if self.stride >= length:

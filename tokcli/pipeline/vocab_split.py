@@ -58,7 +58,7 @@ class VocabSplit(Step):
 
     @cached_property
     def _adjacent_pairs(self) -> set[tuple[int, int] | int]:
-        """For two whole characters of several bytes, a hash; else the two bytes that touch."""
+        """This holds a hash for two whole characters of several bytes, and else the two bytes that touch."""
         spellings = {to_bytes(self.marker): [to_bytes(self.marker), b" "]}
         tokens = map(unspell if self.is_spelled else to_bytes, self.model.vocab)
         pairs = {pair for token in tokens for pair in pairwise(_CHARACTER.findall(token))}
@@ -79,7 +79,7 @@ def _wide_key(left: bytes, right: bytes) -> int:
 
 
 def with_vocab_split(steps: list[Step], model: Model) -> Stages | None:
-    """The steps with a `VocabSplit` before the cache, where the model is sure to give the same ids."""
+    """Return the steps with a `VocabSplit` before the cache, where the model is sure to give the same ids."""
     if not isinstance(model, Bpe) or model.prefix or model.suffix:
         return None
     before_cache, after_cache = divide(steps, None)

@@ -111,13 +111,13 @@ class WordCounter:
         self.table.absorb(other.table)  # type: ignore[arg-type]
 
     def words(self) -> Iterator[tuple[str, int]]:
-        """Words as the model sees them, in a fixed order. One may come more than once."""
+        """Return words as the model sees them, in a fixed order. One may come more than once."""
         for data, count in sorted(self.table.items()):
             for word in self.plan.stages.refine(to_text(data)):
                 yield word, count
 
     def compiled(self) -> "tuple[native.WordCounts, list[native.Stage]] | None":
-        """What a kernel needs in order to see the same words."""
+        """Return what a kernel needs in order to see the same words."""
         if isinstance(self.table, PythonTable):
             return None
         if self.plan.after_cache is not None:

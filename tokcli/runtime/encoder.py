@@ -126,7 +126,7 @@ class Encoder(ABC):
         """`first_number` counts the documents before these, which dropout is seeded by."""
 
     def encode_text(self, data: bytes) -> tuple[list[int], int]:
-        """The ids of one document, and the number of dropped characters."""
+        """Return the ids of one document, and the number of dropped characters."""
         encoded = self.encode(Documents.of([data]))
         return encoded.rows.lists()[0], encoded.dropped
 

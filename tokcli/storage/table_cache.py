@@ -12,7 +12,6 @@ from functools import cache
 
 import xxhash
 
-import tokcli
 from tokcli.kernels.backend import is_native, native
 
 MAX_BYTES = 256 << 20
@@ -84,4 +83,4 @@ def _path(key: bytes) -> str:
 def _build() -> bytes:
     """Every installation writes the kernels' file anew, and looking at that is far quicker than hashing the code."""
     status = os.stat(native.__file__)
-    return f"{tokcli.__version__} {status.st_size} {status.st_mtime_ns}".encode()
+    return f"{native.__file__} {status.st_size} {status.st_mtime_ns}".encode()

@@ -70,7 +70,7 @@ class ColumnTask(Task[Columns]):
 
     @property
     def keeps_documents(self) -> bool:
-        """Whether each document is sure to give exactly one row."""
+        """This says whether each document is sure to give exactly one row."""
         return False
 
     @abstractmethod

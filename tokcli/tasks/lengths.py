@@ -47,7 +47,7 @@ class LengthRule(NamedTuple):
 
     @property
     def keeps_documents(self) -> bool:
-        """Whether each document gives exactly one row."""
+        """This says whether each document gives exactly one row."""
         return self.overflow == "cut" and not self.min_length
 
     def described(self) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Builder:
         return moves
 
     def _choices(self, state: tuple[int, ...]) -> list[tuple[int, int | None]]:
-        """In order of priority: the classes that allow a move, and its target (None for a match)."""
+        """Return the classes that allow each move, and its target or None for a match, in order of priority."""
         choices: list[tuple[int, int | None]] = []
         seen: dict[int, int] = {}
         stack = [(index, self._anything) for index in reversed(state)]
@@ -168,7 +168,7 @@ class Builder:
         return following
 
     def _next_classes(self, tree: Tree) -> int:
-        """The classes before which `tree` matches, where one character decides that."""
+        """Return the classes before which `tree` matches, where one character decides that."""
         if isinstance(tree, Chars):
             return sum(1 << number for number in self._partition.members[tree.chars])
         if isinstance(tree, Look) and not tree.behind:

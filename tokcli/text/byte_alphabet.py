@@ -21,12 +21,12 @@ def to_text(data: bytes) -> str:
 
 
 def spell(text: str) -> str:
-    """The text's bytes in the alphabet: " é" is "ĠÃ©"."""
+    """Return the text's bytes in the alphabet: " é" is "ĠÃ©"."""
     return to_bytes(text).decode("latin-1").translate(ALPHABET)
 
 
 def unspell(token: str) -> bytes:
-    """The bytes that a token spells. One with a character outside the alphabet is plain text."""
+    """Return the bytes that a token spells. One with a character outside the alphabet is plain text."""
     try:
         return token.translate(_BYTE_OF).encode("latin-1")
     except UnicodeEncodeError:

@@ -20,7 +20,7 @@ class CharSet:
 
     @classmethod
     def of_ranges(cls, ranges: Iterable[tuple[int, int]]) -> "CharSet":
-        """The union of ranges that include both of their ends."""
+        """Return the union of ranges that include both of their ends."""
         edges: list[int] = []
         for first, last in sorted(ranges):
             if not edges or first > edges[-1]:

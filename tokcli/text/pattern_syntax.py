@@ -70,7 +70,7 @@ class Parser:
         return tree
 
     def respell(self) -> str:
-        """The same pattern in Oniguruma's syntax."""
+        """Return the same pattern in Oniguruma's syntax."""
         self.parse()
         source = self._source
         for start, end, text in sorted(self._respellings, reverse=True):

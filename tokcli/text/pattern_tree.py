@@ -83,7 +83,7 @@ def unrolled_size(tree: Tree) -> int:
 
 
 def backtracking_degree(tree: Tree) -> int:
-    """A bound on the power of a text's length that one failing attempt may cost a backtracking engine."""
+    """Return a bound on the power of a text's length that one failing attempt may cost a backtracking engine."""
     if isinstance(tree, Chars | Backreference):
         return 0
     if isinstance(tree, Concat):

@@ -27,7 +27,7 @@ def quoted(data: bytes | str, limit: int | None = None) -> str:
 
 
 def contrasted(first: str, second: str) -> tuple[str, str]:
-    """Both readable; with code points, where they differ but would look the same."""
+    """Return both texts made readable, with code points where they differ but would look the same."""
     if (
         unicodedata.normalize("NFC", first[:_ALIKE])[: _ALIKE // 2]
         != unicodedata.normalize("NFC", second[:_ALIKE])[: _ALIKE // 2]

@@ -38,13 +38,13 @@ def _numbers(hexadecimal: str) -> list[int]:
 
 @cache
 def chars(name: str) -> CharSet:
-    """One of the sets that the pipeline's components test for."""
+    """Return one of the sets that the pipeline's components test for."""
     return CharSet(_numbers(_tables()["sets"][name]))
 
 
 @cache
 def pattern_class(name: str) -> CharSet | None:
-    r"""What `\p{name}` matches. Escapes and POSIX classes go by their spelling: `\w`, `[:alpha:]`."""
+    r"""Return what `\p{name}` matches. Escapes and POSIX classes go by their spelling: `\w`, `[:alpha:]`."""
     name = "".join(char for char in name.lower() if char not in " _-")
     edges = _tables()["classes"].get(_tables()["class_aliases"].get(name, name))
     return None if edges is None else CharSet(_numbers(edges))
@@ -52,7 +52,7 @@ def pattern_class(name: str) -> CharSet | None:
 
 @cache
 def scripts() -> list[CharSet]:
-    """The groups of characters that the UnicodeScripts pre-tokenizer keeps together."""
+    """Return the groups of characters that the UnicodeScripts pre-tokenizer keeps together."""
     return [CharSet(_numbers(edges)) for edges in _tables()["scripts"]]
 
 
@@ -67,7 +67,7 @@ def _case_groups() -> dict[str, str]:
 
 
 def with_all_cases(letters: CharSet) -> CharSet:
-    """The set, and all that matches one of its members when case is ignored."""
+    """Return the set, and all that matches one of its members when case is ignored."""
     groups = _case_groups()
     few = sum(last - first for first, last in letters.ranges()) < len(groups)
     members = letters if few else (char for char in groups if char in letters)

@@ -33,7 +33,7 @@ def train_fresh(recipe: Recipe, goal: TrainingGoal) -> tuple[Definition, Trained
 
 
 def check_size(recipe: Recipe, goal: TrainingGoal) -> None:
-    """What can be known of the least size before any text is read."""
+    """Check the size as far as that can be done before any text is read."""
     empty = recipe.skeleton.model
     reserved = reserved_tokens(empty.vocab, byte_fallback=empty.byte_fallback)
     if recipe.is_byte_level and isinstance(empty, Bpe):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from tokcli.analysis.report.blocks import Bars, Cell, Chart, Facts, Heading, Note, Section, Table, Text
-from tokcli.analysis.report.names import short_names
+from tokcli.analysis.report.names import corpus_names
 from tokcli.errors import byte_size, plural
 from tokcli.pipeline.spec import Json
 from tokcli.text.readable import readable
@@ -16,18 +16,18 @@ _LISTED = 6
 
 def corpora(tokenizers: Named) -> Iterator[Section]:
     first = next(iter(tokenizers.values()))
-    names = short_names([corpus["name"] for corpus in first["corpora"]])
+    names = corpus_names([corpus["name"] for corpus in first["corpora"]])
     if len(names) > 1:
         yield from _by_corpus(tokenizers, names)
     overall = {name: data.get("all_corpora") or data["corpora"][0] for name, data in tokenizers.items()}
     yield from _details(names[0] if len(names) == 1 else "All corpora", overall)
     if swept := {name: data for name, data in tokenizers.items() if "sweep" in overall[name]}:
-        yield from _sweep(swept, overall)
+        yield from _sweep(swept, overall, names)
 
 
 def chats(tokenizers: Named) -> Iterator[Section]:
     by_corpus = list(zip(*(data["chats"] for data in tokenizers.values()), strict=True))
-    for name, measured in zip(short_names([each[0]["name"] for each in by_corpus]), by_corpus, strict=True):
+    for name, measured in zip(corpus_names([each[0]["name"] for each in by_corpus]), by_corpus, strict=True):
         rows = [(figure, *(f"{found[figure]:,}" for found in measured)) for figure in ("conversations", "tokens")]
         rows.append(("labelled", *(percent(found["labelled_share"]) for found in measured)))
         for key in measured[0]["lengths"]:
@@ -73,9 +73,9 @@ def _by_corpus(tokenizers: Named, names: list[str]) -> Iterator[Section]:
         ]
         return Table(("", *header * len(tokenizers)), rows, list(tokenizers), len(header))
 
-    yield Heading("Tokens, the share that is unknown, and the documents that come back")
+    yield Heading("Tokens, unknown tokens, and the documents that survive a round trip")
     yield table(
-        ("tokens", "unk", "back"),
+        ("tokens", "unk", "trip"),
         lambda c: (_tokens(c, len(tokenizers) > 1, ""), _rate(c["unk_rate"], 0, 0), _rate(c["round_trip_rate"], 1, 0)),
     )
     yield Note(_RANKING)
@@ -137,12 +137,12 @@ def _examples(corpus: Json) -> Iterator[tuple[str, Text]]:
     for label, key in (("Most used", "most_used"), ("Least used", "least_used")):
         yield label, "  ".join(f"'{token['text']}' ×{token['count']:,}" for token in corpus[key][:_LISTED])
     if failure := corpus["round_trip_failure"]:
-        yield "First change", readable(failure["place"].rpartition("/")[2])
-        yield "  was", f"'{failure['text']}'"
-        yield "  came back", Cell(f"'{failure['decoded']}'", "bad")
+        yield "First failure", readable(failure["place"].rpartition("/")[2])
+        yield "  text", f"'{failure['text']}'"
+        yield "  decoded", Cell(f"'{failure['decoded']}'", "bad")
 
 
-def _sweep(tokenizers: Named, overall: Named) -> Iterator[Section]:
+def _sweep(tokenizers: Named, overall: Named, corpora: list[str]) -> Iterator[Section]:
     curves = {
         name: [(p["vocab_size"], p["bytes_per_token"] or 0) for p in overall[name]["sweep"]] for name in tokenizers
     }
@@ -160,5 +160,11 @@ def _sweep(tokenizers: Named, overall: Named) -> Iterator[Section]:
         ]
         yield Heading(f"{name} with fewer merges")
         yield Table(("Vocabulary", "tokens", "bytes per token", "change"), rows)
+        if len(corpora) > 1:
+            each = ([_decimal(point["bytes_per_token"]) for point in corpus["sweep"]] for corpus in data["corpora"])
+            yield Heading(f"{name} with fewer merges: bytes per token of each corpus")
+            yield Table(
+                ("", *(row[0] for row in rows)), [(one, *cells) for one, cells in zip(corpora, each, strict=True)]
+            )
         if not data["sweep_is_exact"]:
             yield Note("These are estimates: the merges are not in an order that training gives.")

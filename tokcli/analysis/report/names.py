@@ -8,7 +8,7 @@ from tokcli.text.readable import readable
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """The least of each path's end that tells them apart."""
+    """Return the least of each path's end that tells them apart."""
     paths = [_parts(name) for name in names]
     shown = []
     for number, parts in enumerate(paths):
@@ -20,6 +20,18 @@ def short_names(names: Sequence[str]) -> list[str]:
         repeats = paths[:number].count(parts)
         shown.append(readable("/".join(parts[-size:])) + f" ({repeats + 1})" * bool(repeats))
     return shown
+
+
+def corpus_names(names: Sequence[str]) -> list[str]:
+    """Return the paths without the directory that they share, so that each file can still be found."""
+    paths = list(map(_parts, names))
+    shared = min(len(os.path.commonprefix(paths)), *(len(parts) - 1 for parts in paths)) if paths else 0
+    shown = [readable("/".join(parts[shared:])) for parts in paths]
+    return [
+        name + f" ({repeats + 1})" * bool(repeats)
+        for at, name in enumerate(shown)
+        for repeats in [shown[:at].count(name)]
+    ]
 
 
 def _parts(name: str) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tokcli.analysis.quality import RARE_USES
 from tokcli.analysis.report.blocks import Cell, Facts, Heading, Note, Section, Table
-from tokcli.analysis.report.names import short_names
+from tokcli.analysis.report.names import corpus_names
 from tokcli.pipeline.spec import Json
 from tokcli.text.readable import readable
 
@@ -21,7 +21,7 @@ def sections(tokenizers: dict[str, Json]) -> Iterator[Section]:
     corpora = dict(
         zip(
             (one["name"] for one in first["corpora"]),
-            short_names([one["name"] for one in first["corpora"]]),
+            corpus_names([one["name"] for one in first["corpora"]]),
             strict=True,
         )
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tokcli.analysis.faults import KINDS
+from tokcli.analysis.profile import CACHED_PATH, UNCACHED_PATH
 from tokcli.analysis.report.blocks import Bars, Cell, Facts, Heading, Note, Section, Table, Text, Tokens
 from tokcli.analysis.vocabulary import LONGEST_COUNTED
 from tokcli.errors import plural
@@ -12,6 +13,10 @@ from tokcli.text.readable import readable
 _SPECIALS_SHOWN = 6
 _BARS = 8
 _FOUND_SHOWN = 200
+_BACKENDS = {
+    CACHED_PATH: "native, with a word cache",
+    UNCACHED_PATH: "native, with no word cache, since nothing splits the text",
+}
 
 
 def profile(name: str, data: Json) -> Iterator[Section]:
@@ -29,7 +34,7 @@ def profile(name: str, data: Json) -> Iterator[Section]:
             ("Decoder", parts["decoder"]),
             ("Special", _specials(data)),
             ("Lossless", _losslessness(data["loss_example"])),
-            ("Speed", data["speed_path"]),
+            ("Backend", _BACKENDS.get(data["speed_path"]) or str(data["speed_path"])),
             *(_faults(data) or [("Faults", Cell("none", "good"))]),
         ]
     )
@@ -58,8 +63,8 @@ def _specials(data: Json) -> str:
 
 def _losslessness(loss: Json | None) -> Cell:
     if loss is None:
-        return Cell("yes, on every hard string", "good")
-    fate = "cannot be encoded" if loss["decoded"] is None else f"comes back as '{loss['decoded']}'"
+        return Cell("yes, every test string survives a round trip", "good")
+    fate = "cannot be encoded" if loss["decoded"] is None else f"decodes as '{loss['decoded']}'"
     return Cell(f"no: '{loss['text']}' {fate}", "bad")
 
 

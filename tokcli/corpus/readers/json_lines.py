@@ -26,14 +26,14 @@ _FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
 
 
 def has_json_lines(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
-    """Whether each line is a record, and the chunks again."""
+    """Tell whether each line is a record, and the chunks again."""
     head, chunks = peek(chunks, lambda head: _is_by_line(head) is not None or len(head) >= _SAMPLE)
     is_by_line = _is_by_line(head)
     return not head.lstrip().startswith(b"[") if is_by_line is None else is_by_line, chunks
 
 
 def _is_by_line(head: bytes) -> bool | None:
-    """None while more has to be seen."""
+    """Tell whether each line is a record, or return None while more has to be seen."""
     match = _FIRST_LINES.match(head)
     assert match
     first, is_whole, following = match.groups()

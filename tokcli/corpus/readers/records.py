@@ -8,7 +8,7 @@ import orjson
 
 from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
 from tokcli.corpus.losses import Location, Loss, Losses, quoted_name
-from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, SIDES, ReadOptions
+from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, LEADING_FIELDS, SIDES, ReadOptions
 from tokcli.corpus.readers.text import mend
 from tokcli.corpus.templates import parse_template
 from tokcli.errors import InputError, quote
@@ -29,7 +29,7 @@ class BadRecordError(Exception):
 
 
 def find_name(names: Iterable[str], wanted: str) -> str | None:
-    """The name itself, or else the only one that differs from it just in letter case and outer spaces."""
+    """Return the name itself, or else the only one that differs from it just in letter case and outer spaces."""
     close = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
     return wanted if wanted in close else close[0] if len(close) == 1 else None
 
@@ -39,7 +39,10 @@ def column_number(field: str | None) -> int | None:
 
 
 def missing_field(field: str, names: Iterable[str], remedy: str = "name one with --field") -> BadRecordError:
-    return BadRecordError(f"there is no field {quote(field)}, only {quote(list(names), 200)}", remedy)
+    names = list(names)
+    if any(name in LEADING_FIELDS for name in names):
+        remedy = f"add --chat to encode or inspect conversations, or {remedy}"
+    return BadRecordError(f"there is no field {quote(field)}, only {quote(names, 200)}", remedy)
 
 
 def documents_of(record: Any, options: ReadOptions) -> list[str]:

@@ -53,13 +53,13 @@ class _Sample(NamedTuple):
 
     @property
     def usual_width(self) -> tuple[int, int]:
-        """The commonest number of cells, and how many rows have it."""
+        """This is the commonest number of cells, and how many rows have it."""
         widths = Counter(len(row.cells) for row in self.rows)
         return max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
 
     @property
     def splits_quotes(self) -> bool:
-        """Whether a cell that is quoted between commas has been taken apart."""
+        """This says whether a cell that is quoted between commas has been taken apart."""
         return any(re.search(',"|",', cell) for row in self.rows for cell in row.cells)
 
     @property

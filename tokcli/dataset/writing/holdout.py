@@ -16,7 +16,7 @@ class Holdout:
         self._seed = mix(seed)
 
     def among(self, first: int, count: int) -> list[int]:
-        """Of `count` documents from number `first` on, counting from 0."""
+        """Return which of `count` documents are held out, from number `first` on. Both count from 0."""
         runs = range(first * self._held // self._of, (first + count - 1) * self._held // self._of + 1)
         chosen = (self._choice(run) - first for run in runs)
         return [index for index in chosen if 0 <= index < count]

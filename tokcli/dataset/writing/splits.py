@@ -157,7 +157,7 @@ class SplitRouter:
 
     @property
     def blocks_to_skim(self) -> int:
-        """How many blocks hold documents that finished shards have."""
+        """This is how many blocks hold documents that finished shards have."""
         return max(split.start.block for split in self._splits.values())
 
     def unwritten(self, block: int, first: int, count: int) -> list[range]:

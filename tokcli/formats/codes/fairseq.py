@@ -36,7 +36,7 @@ def read_fairseq(data: bytes) -> dict[str, int]:
 
 
 def fairseq_definition(path: str, data: bytes) -> Definition:
-    """As fairseq encodes a line that is tokenized already: split at white space, and append </s>."""
+    """Encode as fairseq does a line that is tokenized already: split at white space, and append </s>."""
     components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "post_processor": template_around({}, {"</s>": 2})}
     with naming(path):
         model = WordLevel(read_fairseq(data), "<unk>")

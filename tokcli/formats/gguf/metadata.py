@@ -76,7 +76,7 @@ class _Reader:
 
 
 def metadata_file(values: Mapping[str, Any]) -> bytes:
-    """A GGUF file with no tensors."""
+    """Return a GGUF file with no tensors."""
     parts = [MAGIC, struct.pack("<IQQ", 3, 0, len(values))]
     for key, value in values.items():
         parts.append(_packed(_STRING, [key]))

@@ -55,6 +55,8 @@ _DIGITS_FROM_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
 _PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _JAIS_SPACES = "|".join(rf"\s{{{1 << power}}}(?!\S)" for power in range(9, 1, -1)) + r"|\s{1,2}(?!\S)|\s"
 
+KNOWN_RECIPES = "it runs train's default split, and for single digits --preset qwen2 --normalize none"
+
 
 class SplitRule(NamedTuple):
     names: tuple[str, ...]  # the first is the one that we write
@@ -177,10 +179,10 @@ def _is_gpt4(pre_tokenizer: Json | None) -> bool:
 
 
 def nearest_rule(pre_tokenizer: Json | None, *, ignores_merges: bool) -> tuple[SplitRule, bool]:
-    """By how it splits hard strings, since one rule has many spellings; and whether it splits all of them alike."""
-    from tokcli.text.hard_strings import SENTENCES, hard_strings
+    """Return the rule that splits the test strings most alike, and whether it splits all of them alike."""
+    from tokcli.text.sample_strings import SENTENCES, sample_strings
 
-    texts = hard_strings()[: len(SENTENCES) + 600]
+    texts = sample_strings()[: len(SENTENCES) + 600]
 
     def words(spelled: Json | None) -> list[list[str]]:
         steps = pre_tokenizer_steps(Spec(spelled, "pre_tokenizer")) if spelled else []

@@ -5,7 +5,7 @@ from typing import Any
 from tokcli.formats.export import Export, cannot_hold, filler, kind_of, tokens_by_id
 from tokcli.formats.gguf.metadata import metadata_file
 from tokcli.formats.gguf.reader import PREFIX, ROLE_KEYS, is_bracketed
-from tokcli.formats.gguf.splits import nearest_rule
+from tokcli.formats.gguf.splits import KNOWN_RECIPES, nearest_rule
 from tokcli.formats.hf.bare_files import splittable_merges
 from tokcli.formats.sentencepiece import pieces as sp
 from tokcli.models.bpe import Bpe
@@ -36,7 +36,9 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
             cannot_hold("GGUF", "byte-level BPE with word markers")
         rule, is_alike = nearest_rule(pipeline.components["pre_tokenizer"], ignores_merges=model.ignore_merges)
         merges, losses = splittable_merges(model.merges, "GGUF")
-        losses += [f"llama.cpp has no such split rule; the nearest is {rule.names[0]}"] * (not is_alike)
+        losses += [f"llama.cpp has no such split rule; the nearest is {rule.names[0]} ({KNOWN_RECIPES})"] * (
+            not is_alike
+        )
         losses += ["llama.cpp has no normalizer for byte-level BPE"] * bool(pipeline.components["normalizer"])
         notes += [
             "llama.cpp only approximates this split rule: ids may differ at accented capitals and combining marks"

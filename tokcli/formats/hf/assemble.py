@@ -112,7 +112,7 @@ def _has_capitals(vocab: dict[str, int]) -> bool:
 
 
 def _configured(family: str, config: Config) -> Preset:
-    """The family's preset, with the switches of tokenizer_config.json."""
+    """Return the family's preset, with the switches of tokenizer_config.json."""
     preset = PRESETS[_PRESET_OF.get(family, family)]
     if family == "mpnet":
         preset = replace(preset, specials=(), roles={}, wrap=None)

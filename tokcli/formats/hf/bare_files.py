@@ -74,7 +74,7 @@ def vocab_json(vocab: dict[str, int]) -> bytes:
 
 
 def splittable_merges(merges: list[tuple[str, str]], format_: str) -> tuple[list[str], list[str]]:
-    """As `left right`, but for those that could not be read back; and what that loses."""
+    """Return the merges as `left right`, less those that could not be read back, and what that loses."""
     lines = [f"{left} {right}" for left, right in merges]
     unfit = {line for line in lines if line.count(" ") > 1 or "\n" in line or "\r" in line}
     first = next((merge for merge, line in zip(merges, lines, strict=True) if line in unfit), None)
@@ -83,5 +83,5 @@ def splittable_merges(merges: list[tuple[str, str]], format_: str) -> tuple[list
 
 
 def merges_txt(merges: list[tuple[str, str]]) -> bytes:
-    """With no header, as XLM reads it."""
+    """Return merges.txt with no header, as XLM reads it."""
     return "".join(f"{left} {right}\n" for left, right in merges).encode()

@@ -142,7 +142,7 @@ def _read_model_config(directory: str) -> tuple[str | None, str | None]:
 
 
 def read_chat_template(path: str) -> str:
-    """A Jinja file; or JSON that has one as "chat_template", as tokenizer_config.json does."""
+    """Read a Jinja file, or JSON that has a "chat_template", as tokenizer_config.json does."""
     with naming(path):
         data = read_utf8(path)
         if path.lower().endswith(".json"):

@@ -45,7 +45,7 @@ def fetch(name: str) -> str:
 
 
 def _obstacle(repository: str, file: str, revision: str) -> Exception | None:
-    """One request with no retries: with no network, each download would keep trying for half a minute."""
+    """Make one request with no retries. With no network, each download would keep trying for half a minute."""
     try:
         url = hub.hf_hub_url(repository, file, revision=revision)
         hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)

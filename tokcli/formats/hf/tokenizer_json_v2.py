@@ -10,7 +10,7 @@ from tokcli.text.pattern_syntax import Parser
 
 
 def as_version_1(spec: Spec) -> tuple[Json, dict[str, str | None]]:
-    """The document, and the roles that it names."""
+    """Return the document, and the roles that it names."""
     document = {key: value for key, value in spec.value.items() if key not in ("piece_normalizer", "role_to_token")}
     for name in ("normalizer", "pre_tokenizer", "decoder"):
         document[name] = _with_plain_patterns(document.get(name), name)

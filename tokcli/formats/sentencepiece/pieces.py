@@ -48,7 +48,7 @@ class Pieces:
 
 
 def to_definition(pieces: Pieces, unk_id: int | None) -> Definition:
-    """In HF's spelling, which gives the same ids but for what `Dialect` lists."""
+    """Return the tokenizer in HF's spelling, which gives the same ids but for what `Dialect` lists."""
     if not all(map(math.isfinite, pieces.scores)):
         raise TokenizerError("a piece's score is not a number; download the file again")
     has_bytes = BYTE in pieces.types
@@ -110,7 +110,7 @@ def _components(pieces: Pieces, has_bytes: bool) -> Json:
 
 
 def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
-    """The nearest that such a file can come. The rules for spaces are read off what the pipeline does."""
+    """Return the nearest that such a file can come. The rules for spaces are read off what the pipeline does."""
     model = pipeline.definition.model
     if not isinstance(model, Unigram | Bpe) or pipeline.is_byte_level or (isinstance(model, Bpe) and model.suffix):
         cannot_hold(
@@ -163,7 +163,7 @@ def _user_symbols(pipeline: Pipeline) -> Iterable[str]:
 
 
 def _charsmap(pipeline: Pipeline) -> bytes:
-    """The pipeline's own, or one compiled from its normal forms and the like."""
+    """Return the pipeline's own, or one compiled from its normal forms and the like."""
     steps = [step for step in pipeline.normalizer if isinstance(step, Rewrite) and step.rewrite(" ") != MARKER]
     splitters = stages(pipeline.components["pre_tokenizer"], "pretokenizers")
     spaces = white_space() if any(stage["type"] == "WhitespaceSplit" for stage in splitters) else ""
@@ -188,7 +188,7 @@ def _charsmap(pipeline: Pipeline) -> bytes:
 
 
 def _composable(singles: dict[str, str]) -> Iterator[str]:
-    """The sequences that compose to one character, with each part in any spelling that normalizes to it."""
+    """Return the sequences that compose to one character, with each part in any spelling that normalizes to it."""
     spellings = defaultdict(list)
     for char, result in singles.items():
         spellings[result].append(char)

@@ -171,7 +171,10 @@ def _lines(vocab: dict[str, int]) -> bytes:
 
 
 def _chosen_pattern(preset: str | None, pattern: str | None) -> str | None:
-    """In Oniguruma's syntax. One that goes with ranks is written in tiktoken's."""
+    """Return the pattern that the user chose, in Oniguruma's syntax.
+
+    One that goes with ranks is written in tiktoken's.
+    """
     if pattern is not None:
         try:
             Pattern.parse(respelled := Parser(pattern, fancy=True).respell())
@@ -185,7 +188,7 @@ def _chosen_pattern(preset: str | None, pattern: str | None) -> str | None:
 
 
 def _patterns(pre_tokenizer: Json | None) -> list[str | None]:
-    """One for each stage that acts before the bytes are spelled; None where it is no plain pattern."""
+    """Return the pattern of each stage before the bytes are spelled, or None for a stage that has none."""
     patterns: list[str | None] = []
     for stage in stages(pre_tokenizer, "pretokenizers"):
         if stage["type"] == "ByteLevel":
@@ -198,7 +201,7 @@ def _patterns(pre_tokenizer: Json | None) -> list[str | None]:
 def components_for(pattern: str, *, is_known_whole: bool = False) -> Json:
     if pattern in _WHOLE_PATTERNS or is_known_whole:
         return bytes_split_by(None if pattern == GPT2_PATTERN else pattern)
-    from tokcli.text.hard_strings import SENTENCES
+    from tokcli.text.sample_strings import SENTENCES
 
     for text in SENTENCES:
         matched = {at for start, end in Pattern.parse(pattern).spans(text) for at in range(start, end)}

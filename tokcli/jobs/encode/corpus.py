@@ -68,7 +68,7 @@ class CorpusEncoder(NamedTuple):
 
     @property
     def has_linked_parts(self) -> bool:
-        """Whether a part of a document cannot be encoded without those before it."""
+        """This says whether a part of a document cannot be encoded without those before it."""
         columns = self.task.columns
         return columns.template.max_length is not None or bool(columns.dropout and self.options.reads_whole_files)
 

@@ -83,7 +83,7 @@ class EncodeSettings(CorpusSettings):
 
     @property
     def changes_amounts(self) -> bool:
-        """Whether some documents may be repeated or left out, so that the output is not the whole input."""
+        """This says whether some documents may be repeated or left out, so that the output is not the whole input."""
         has_weight = self.weight or any("weight" in table for table in tables_in(self.inputs))
         return bool(has_weight or self.has_budget or self.max_tokens is not None)
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 Corpora = list[tuple[str, list[Source]]]
 
+_BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
 _EXTRAS = ("waste", "formats", "parallel", "bigram")
 
 
@@ -63,7 +64,7 @@ class InspectSettings(CorpusSettings):
 
     @property
     def has_chats(self) -> bool:
-        """Whether the corpus is one of conversations. With --text, --chat is for that alone."""
+        """This says whether the corpus is one of conversations. With --text, --chat is for that alone."""
         return bool(self.corpus and (self.chat or self.chat_template) and not listed(self.text))
 
     @property
@@ -133,8 +134,14 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     first = report["tokenizers"][0]
     measured = first["corpora"] + [chats | {"documents": chats["conversations"]} for chats in first.get("chats", ())]
     read = [{name: corpus[name] for name in figures} for corpus in measured]
+    has_lines = any(options.format_of(source.suffix) == "text" and not source.options for source in sources)
+    notes = [_BY_LINES] * (has_lines and settings.unit is None and settings.separator is None)
     return InspectSummary(
-        checks=report["checks"], report=report, sources=read, files=[page] if page and page != STDOUT else []
+        checks=report["checks"],
+        report=report,
+        notes=notes,
+        sources=read,
+        files=[page] if page and page != STDOUT else [],
     )
 
 

@@ -92,7 +92,7 @@ class Inspection:
         }
 
     def add_profiles(self) -> None:
-        """And how each later tokenizer compares with the first."""
+        """Add the profile of each tokenizer, and how each later one compares with the first."""
         for subject in self.subjects:
             subject.data |= profile(subject.vocabulary, subject.plan)
         first, *others = self.subjects
@@ -128,7 +128,7 @@ class Inspection:
             subject.data["sweep_is_exact"] = sweep.is_exact
 
     def sample(self, corpora: int, *, has_chats: bool) -> Json:
-        """The report with a corpus of no text, which has the name of every figure."""
+        """Return the report with a corpus of no text, which has the name of every figure."""
         if has_chats:
             from tokcli.tasks.chat_lengths import ChatLengths
 

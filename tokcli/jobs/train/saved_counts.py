@@ -38,7 +38,7 @@ def with_saved_options(options: TrainingOptions, saved: Source) -> TrainingOptio
 
 
 def check_together(saved: Sequence[Source], counts: Counts) -> None:
-    """Before any is read whole."""
+    """Check that saved counts belong together, before any of them is read whole."""
     headers = list(map(read_header, saved))
     for source, header in zip(saved, headers, strict=True):
         if header.pipeline != headers[0].pipeline:

@@ -120,13 +120,13 @@ class Trainer:
         self.old_to_new: dict[int, int] = {}
 
     def add_text(self, text: str, *, weight: float = 1, parity: StrPath | None = None) -> None:
-        """One document."""
+        """Add one document."""
         with self._counting(parity):
             (data,) = self._record.hashed([utf8(text)], weight_of(weight))
             self._job.counts.add_text(data, weight)
 
     def add_texts(self, texts: Iterable[str], *, weight: float = 1, parity: StrPath | None = None) -> None:
-        """Any number of documents, drawn as they are needed."""
+        """Add any number of documents, which are drawn as they are needed."""
         if isinstance(texts, str):
             raise UsageError("add_texts takes several texts; for one, use add_text")
         with self._counting(parity):
@@ -157,7 +157,7 @@ class Trainer:
     def add_stream(
         self, stream: IO[Any], *, weight: float = 1, parity: StrPath | None = None, **options: Unpack[ReadingOptions]
     ) -> None:
-        """A binary or text stream, read to its end in pieces and left open."""
+        """Add a binary or text stream, which is read to its end in pieces and left open."""
         source, reading = Source.of_stream(stream), read_options(options)
         if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
@@ -166,7 +166,7 @@ class Trainer:
             self._add([source], reading, weight)
 
     def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
-        """A tokenizer for all that has been added. A size given here holds for this call only."""
+        """Return a tokenizer for all that has been added. A size given here holds for this call only."""
         is_resized = vocab_size is not None or add is not None
         result = self._job.train(size := self._job.target_size(vocab_size, add) if is_resized else self._size)
         self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new

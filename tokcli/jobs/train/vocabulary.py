@@ -145,7 +145,10 @@ class TrainJob:
             self._options.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
 
     def _described(self) -> dict[str, Any]:
-        """All that decides which words are counted. Saved counts hold it, so its form belongs to their format."""
+        """Return all that decides which words are counted.
+
+        Saved counts hold it, so its form belongs to their format.
+        """
         pipeline, segmenter = self.pipeline, self.pipeline.definition.segmenter
         tokens = sorted(list(token) for token in pipeline.added.values())
         rule = "extending" if self._extending else "own pattern" if self._options.pattern is not None else "usual"
@@ -166,7 +169,7 @@ class TrainJob:
             raise UsageError("--errors bytes needs a byte-level or byte-fallback model; use replace or skip")
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
-        """The size that is asked for, checked as far as it can be before any text is read."""
+        """Return the size that is asked for, checked as far as it can be before any text is read."""
         require_range("--vocab-size", vocab_size, 1, MAX_ID)
         require_range("--add", add, 1, MAX_ID)
         if self._extending and (add is None) == (vocab_size is None):
@@ -213,7 +216,7 @@ class TrainJob:
         return result
 
     def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
-        """How many tokens the counted text takes and how many of them are unknown, at the scale of the counts."""
+        """Return how many tokens the counted text takes and how many of them are unknown, at the scale of the counts."""
         uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 

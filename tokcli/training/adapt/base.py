@@ -26,7 +26,7 @@ def check_ids(base: Pipeline) -> None:
 
 
 def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) -> Pipeline:
-    """With the special tokens and roles that the options name."""
+    """Return the tokenizer with the special tokens and roles that the options name."""
     added = {token.content for token in base.added.values()}
     new = [token for token in dict.fromkeys((*options.special_tokens, *options.roles.values())) if token not in added]
     for token in new:

@@ -88,7 +88,7 @@ class Edits:
 
 
 def _with_template(pipeline: Pipeline, old_ids: dict[str, int | None]) -> Pipeline:
-    """With each role's token around a text: where the role's old one stood, or else at the start or the end."""
+    """Put each role's token around a text: where the role's old one stood, or else at the start or the end."""
     if not old_ids:
         return pipeline
     layouts = [pipeline.template.items(texts, True) for texts in (1, 2)]

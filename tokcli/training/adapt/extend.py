@@ -23,7 +23,7 @@ def check_extensible(base: Pipeline) -> None:
 
 
 def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
-    """Up to `goal.vocab_size`, counting from the base's largest id."""
+    """Add tokens up to `goal.vocab_size`, counting from the base's largest id."""
     count = goal.vocab_size - base.vocab_size
     model = base.model
     # HF numbers added tokens from the model's size, so they keep their ids only by joining its vocabulary.
@@ -48,7 +48,7 @@ def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
 def _missing_symbols(
     goal: TrainingGoal, model: Bpe | WordPiece, alphabet: dict[str, CharacterCount], vocab: dict[str, int], count: int
 ) -> list[str]:
-    """The forms of characters that the corpus uses and the vocabulary lacks; at most half of the new ids."""
+    """Return the forms of characters that the corpus uses and the vocabulary lacks; at most half of the new ids."""
     suffix = model.suffix if isinstance(model, Bpe) else ""
     missing = [form for form in symbols(alphabet, model.prefix, suffix) if form not in vocab]
     missing = [form for form in missing if goal.allows(form.removeprefix(model.prefix).removesuffix(suffix))]
@@ -88,7 +88,7 @@ def _extend_unigram(
 
 
 def replaced_ids(base: Pipeline, extended: Pipeline) -> dict[int, list[int]]:
-    """For each new id, the old ids that spell its text."""
+    """Return for each new id the old ids that spell its text."""
     model = extended.model
     new = {id_: token for id_, token in sorted(extended.tokens.items()) if id_ >= base.vocab_size}
     if not isinstance(model, Bpe):

@@ -17,7 +17,7 @@ from tokcli.training.goal import TrainingGoal
 
 
 def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
-    """The added and special tokens and the alphabet, which stay whatever the corpus is."""
+    """Return the added and special tokens and the alphabet, which stay whatever the corpus is."""
     model = base.model
     if isinstance(model, FastBpe):
         raise UsageError("an XLM tokenizer cannot be pruned; train a smaller one with --like")
@@ -42,7 +42,7 @@ def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
 
 
 def prune(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, dict[int, int]]:
-    """The smaller tokenizer, and the new id of each old one that stays. Their order is unchanged."""
+    """Return the smaller tokenizer, and the new id of each old one that stays. Their order is unchanged."""
     model, essential = base.model, essential_ids(base, goal)
     excess = len(base.tokens) - goal.vocab_size
     if isinstance(model, Bpe):

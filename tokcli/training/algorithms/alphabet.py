@@ -13,7 +13,7 @@ def reserved_tokens(specials: Iterable[str], *, byte_fallback: bool) -> list[str
 
 
 def covered_characters(goal: TrainingGoal) -> dict[str, CharacterCount]:
-    """The commonest characters that together make up the wanted share of the text, commonest first."""
+    """Return the commonest characters that together make up the wanted share of the text, commonest first."""
     counts = count_characters(goal.counter)
     characters = sorted((char for char in counts if not _is_raw_byte(char)), key=lambda c: (-counts[c].total, c))
     uncovered = sum(counts[char].total for char in characters) * (1 - goal.character_coverage)
@@ -27,7 +27,7 @@ def alphabet_of(goal: TrainingGoal, *, is_byte_level: bool) -> dict[str, Charact
 
 
 def symbols(alphabet: dict[str, CharacterCount], prefix: str, suffix: str) -> list[str]:
-    """Each character in every form that a word may need, so that a known one is never unknown in a new place."""
+    """Return each character in every form that a word may need, so that a known one is never unknown in a new place."""
     joining = sorted(char for char, count in alphabet.items() if count.has_neighbours)
     alone = [char + suffix for char in sorted(alphabet)]
     inside = [*joining, *(prefix + char for char in joining), *(prefix + char + suffix for char in joining)]
@@ -35,7 +35,7 @@ def symbols(alphabet: dict[str, CharacterCount], prefix: str, suffix: str) -> li
 
 
 def require_room(goal: TrainingGoal, reserved: list[str], symbols: list[str], *, is_byte_level: bool) -> list[str]:
-    """The first tokens of the vocabulary."""
+    """Return the first tokens of the vocabulary."""
     tokens = list(dict.fromkeys(reserved + symbols))
     what = f"the {len(reserved)} reserved tokens and the alphabet of {len(tokens) - len(reserved)}"
     goal.require_room(len(tokens), what, "" if is_byte_level else ", or lower --character-coverage")

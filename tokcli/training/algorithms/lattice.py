@@ -19,7 +19,9 @@ class Words:
         self.words = words
 
     def frequent_substrings(self, max_length: int, min_count: int, limit: int) -> list[tuple[str, int]]:
-        """Those that cover the most text, with their counts. Any that only occur inside a longer one come last."""
+        """Return the substrings that cover the most text, with their counts. Any that only occur inside a longer one
+        come last.
+        """
         found: dict[str, int] = {}
         enclosed = set()
         for length in range(2, max_length + 1):
@@ -56,7 +58,7 @@ class Lattice:
             endings[:] = [[numbers[piece] for piece in pieces if piece in numbers] for pieces in endings]
 
     def expected_counts(self, probabilities: Sequence[float]) -> list[float]:
-        """The E-step, by the forward-backward algorithm.
+        """This is the E-step, by the forward-backward algorithm.
 
         A long word's probability would underflow, so only ratios are kept: `shrink[end]` is the probability
         of the text before `end - 1` over that of the text before `end`.
@@ -82,7 +84,7 @@ class Lattice:
         return expected
 
     def best_splits(self, scores: Sequence[float]) -> list[float]:
-        """For each word, the total score of its best split into two or more pieces."""
+        """Return for each word the total score of its best split into two or more pieces."""
         splits = []
         for endings, _ in self._words:
             best = [0.0] + [-math.inf] * len(endings)

@@ -53,7 +53,7 @@ class MergeLearner:
             self._offer(pair)
 
     def take_best(self) -> tuple[int, int, int]:
-        """The next pair and its count, which is zero if none is left. It does not come again."""
+        """Return the next pair and its count, which is zero if none is left. It does not come again."""
         while self._queue:
             negated_count, _, pair = heappop(self._queue)
             if -negated_count == self._counts[pair]:

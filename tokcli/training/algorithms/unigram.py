@@ -82,11 +82,11 @@ def learn_pieces(
 
 
 def _probabilities(expected: list[float], fixed: list[float]) -> list[float]:
-    """The M-step."""
+    """This is the M-step."""
     total = math.fsum(expected) or 1.0  # `sum` rounds differently from Python 3.12 on
     return fixed + [max(count / total, MIN_PROBABILITY) for count in expected[len(fixed) :]]
 
 
 def _loss(uses: float, score: float, split: float) -> float:
-    """How much less likely the corpus would be if each use of a piece were its best split instead."""
+    """Return how much less likely the corpus would be if each use of a piece were its best split instead."""
     return uses * (score - split)

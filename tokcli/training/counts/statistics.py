@@ -26,7 +26,7 @@ def count_characters(counter: WordCounter) -> dict[str, CharacterCount]:
 
 
 def count_tokens(counter: WordCounter, model: Model) -> list[int]:
-    """How often the model uses each id."""
+    """Return how often the model uses each id."""
     vocab_size = max(max(model.vocab.values(), default=-1) + 1, model.size)
     if (lowered := lower_model(model)) and (compiled := counter.compiled()):
         try:

@@ -76,11 +76,11 @@ def _template_fits(pipeline: Pipeline, family: str) -> bool:
 
 def _words(components: Json) -> list[list[str]]:
     """One rule has many spellings, so rules are compared by how they split test strings."""
-    from tokcli.text.hard_strings import SENTENCES, hard_strings
+    from tokcli.text.sample_strings import SENTENCES, sample_strings
 
     readers = {"normalizer": normalizer_steps, "pre_tokenizer": pre_tokenizer_steps}
     steps = [
         step for name, read in readers.items() if components.get(name) for step in read(Spec(components[name], name))
     ]
-    texts = hard_strings()[: len(SENTENCES) + 400]
+    texts = sample_strings()[: len(SENTENCES) + 400]
     return [[word.text for word in run_steps(steps, Piece(text, lead=lead))] for text in texts for lead in (0, 1)]

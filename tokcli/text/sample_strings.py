@@ -24,8 +24,10 @@ _FRAGMENTS = (
 )
 
 
-def hard_strings(added_tokens: Iterable[str] = ()) -> list[str]:
-    """The same on every call. Added tokens stand in each kind of place that their flags are about."""
+def sample_strings(added_tokens: Iterable[str] = ()) -> list[str]:
+    """Return strings that are hard to tokenize. They are the same on every call. Added tokens stand in each kind of
+    place that their flags are about.
+    """
     rng = random.Random(0)
     texts = [*SENTENCES, *("".join(rng.choices(_FRAGMENTS, k=rng.randint(1, 8))) for _ in range(3000))]
     points = (*range(0x3400), *range(0x3400, 0xD800, 61), *range(0xF900, 0x10000), *range(0x10000, 0x20000, 37))
