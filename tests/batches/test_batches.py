@@ -294,6 +294,7 @@ def test_errors_name_their_place(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_dataloader_with_two_workers(tokenizer, corpus, start_method):
     data, texts = optional_module("torch.utils.data"), []
     for rank in range(2 if start_method == "fork" else 1):
@@ -331,6 +332,7 @@ def test_position_and_swap_through_a_dataloader(tokenizer, extended, corpus):
     assert later == extended.encode_batch(extended.decode_batch(later))
 
 
+@pytest.mark.slow
 def test_torchdatas_stateful_loader(tokenizer, corpus):
     loaders = optional_module("torchdata.stateful_dataloader")
 

@@ -64,6 +64,7 @@ def fail_at(number, how, command):
         ("error", ["--format", "jsonl", "--val-fraction", 0.3, "-j", 3]),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_at_every_write_sync_and_rename(how, flags, trained, tmp_path):
     def command(output):
         return shards(PROSE, trained, output, "--shard-tokens", 600, *flags)
@@ -198,6 +199,7 @@ def test_a_second_run_replaces_its_own_files_and_no_others(trained, tmp_path):
     assert (tmp_path / "val.jsonl").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_resuming_with_the_output_inside_the_input(trained, tmp_path):
     for name in ("killed", "whole"):
         (tmp_path / name).mkdir()

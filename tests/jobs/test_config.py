@@ -180,4 +180,4 @@ def test_numbers():
         (3 << 19, "bytes"),
         (6 * 10**7, "tokens"),
     ]
-    assert "not a whole number" in call("train", "--vocab-size", "1.5", status=2).err
+    assert "cannot be '1.5'; give a whole number" in call("train", "--vocab-size", "1.5", status=2).err

@@ -89,15 +89,19 @@ def distinct_words(first, count):
 @pytest.mark.slow
 def test_a_full_word_cache_starts_again(letters):
     plan = EncoderPlan(load_pipeline(str(letters)))
-    block, blocks = 50_000, 56
+    block, first, blocks = 50_000, 30, 56
 
     def is_right(encoder, data):
         return encoder.encode(Documents.of([data])).rows.ids == code_points(data.decode())
 
     def work(number):
         encoder = plan.new_encoder()
-        return all(is_right(encoder, distinct_words(at * block, block)) for at in range(number, blocks, THREADS))
+        return all(
+            is_right(encoder, distinct_words(at * block, block)) for at in range(first + number, blocks, THREADS)
+        )
 
+    # One thread brings the table to its largest size, since other threads would go on with the old one meanwhile.
+    assert all(is_right(plan.new_encoder(), distinct_words(at * block, block)) for at in range(first))
     assert plan.cache_restarts == 0
     assert on_threads(work) == [True] * THREADS
     assert plan.cache_restarts == 1

@@ -346,3 +346,10 @@ def test_the_kernels_equal_their_definitions(seed):
                 + [take_ranges(bytes(range(100)), starts, sizes)]
             )
     assert results[0] == results[1]
+
+
+def test_a_long_document_that_crowds_out_a_source_gets_a_warning(trained, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"{name}q" * 4000)
+    flags = ("-t", trained, "--eos", "--shuffle", "--max-tokens", 5000, "-o", tmp_path / "out.bin")
+    assert "more than its share" in call("encode", tmp_path / "a.txt", tmp_path / "b.txt", *flags).err

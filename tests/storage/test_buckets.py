@@ -59,6 +59,7 @@ def objects_in(s3, url):
         "--format parquet --shard-tokens 400k",
     ],
 )
+@pytest.mark.slow
 def test_from_a_bucket_to_a_bucket_gives_the_local_files(flags, s3, bucket, corpus, trained, tmp_path):
     s3.put(f"{corpus}/", f"{bucket}/in/", recursive=True)
     for source, output in ((f"{bucket}/in", f"{bucket}/out/"), (corpus, f"{tmp_path}/")):
@@ -99,6 +100,7 @@ def test_a_failed_run_leaves_the_old_dataset(s3, bucket, corpus, trained, tmp_pa
     assert {name: data for name, data in objects_in(s3, bucket).items() if not name.startswith(".")} == old
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_resumed_in_the_bucket(s3, bucket, corpus, trained, tmp_path):
     command = ["encode", *[str(corpus)] * 6, "-t", str(trained), "--eos", "--format", "bin", "--shard-tokens", "200k"]
     with subprocess.Popen([*TOKCLI, *command, "-o", f"{bucket}/out/"]) as process:

@@ -42,6 +42,7 @@ def ids_of(oracle, texts, **options):
 
 
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.slow
 def test_extend(name, tmp_path):
     corpus, path = [shared("udhr/rus.txt"), shared("udhr/amh.txt")], tmp_path / "tokenizer.json"
     result = run("train", *corpus, "--extend", source_of(name), "--add", 400, "-o", f"{tmp_path}/")

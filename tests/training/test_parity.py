@@ -129,3 +129,10 @@ def test_refusals(languages, tmp_path):
     trainer.add_text("some text", parity=PROSE)
     with pytest.raises(tokcli.UsageError, match="has to belong to a language"):
         trainer.add_text("more text")
+
+
+def test_texts_that_cannot_be_translations_get_a_warning(languages, trained, tmp_path):
+    (corpus, dev), (other, _), *_ = languages.items()
+    pairs = ("--parity", f"{corpus}={dev}", "--parity", f"{other}={corpus}")
+    assert "over 10 times as long" in call("train", *pairs, "--vocab-size", 300, "-o", tmp_path / "t.json").err
+    assert "over 10 times as long" in call("inspect", trained, "--corpus", corpus, "--corpus", dev, "--parallel").err

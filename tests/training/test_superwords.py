@@ -195,3 +195,13 @@ def test_extending_with_superwords(tmp_path):
 )
 def test_refusals(flags, message, tmp_path):
     assert message in refusal("train", PROSE, *flags.split(), status=2, cwd=tmp_path)
+
+
+def test_what_superwords_would_silently_change_is_said(gpt2, tmp_path):
+    (ours := trained(vocab_size=600, superwords=100)).save(tmp_path / "super.json")
+    count = sum(" " in ours.decode([id_]).strip(" ") for id_ in range(600))
+    assert f"{count} tokens of several words" in " ".join(call("inspect", tmp_path / "super.json").out.split())
+    with pytest.warns(tokcli.TokcliWarning, match="will stay within words"):
+        tokcli.Trainer(like=ours)
+    with pytest.warns(tokcli.TokcliWarning, match="whatever script"):
+        tokcli.Trainer(extend=gpt2, add=9, superwords=5, script="Cyrillic")

@@ -21,6 +21,7 @@ from tokcli.runtime.encoder import EncoderPlan, UnencodableError
 from tokcli.text.byte_alphabet import to_text
 from tokcli.text.readable import contrasted, quoted, readable
 from tokcli.text.sample_strings import SENTENCES, sample_strings
+from tokcli.training.superwords import count_superwords
 
 # Programs may compare these values of "speed_path", so they keep their wording.
 CACHED_PATH = "compiled, with a word cache, since every step has a table"
@@ -45,6 +46,7 @@ def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
     loss = _first_loss(pipeline, plan)
     return {
         "merge_count": merges,
+        **({"superwords": superwords} if (superwords := count_superwords(pipeline)) else {}),
         "byte_level": pipeline.is_byte_level,
         "byte_fallback": model.byte_fallback,
         "pipeline": _pipeline(pipeline),

@@ -67,7 +67,11 @@ def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:
         line += f", {size / summary.tokens:.2f} bytes per token,"
     line += f" in {console.seconds()}"
     if files:
-        names = " and ".join(files) if len(files) <= 2 else f"{plural(summary.shards, 'shard')}, from {files[0]} on"
+        names = (
+            " and ".join(files)
+            if len(files) <= 2 or summary.shards == 1
+            else f"{plural(summary.shards, 'shard')}, from {files[0]} on"
+        )
         line += f"; wrote {names}" + (f" ({summary.dtype})" if summary.dtype else "")
     return line
 

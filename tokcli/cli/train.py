@@ -48,7 +48,7 @@ class Train(TrainOptions):
         if summary.new_ascii_tokens and not self.script:
             console.say(
                 f"The new tokens include {summary.new_ascii_tokens:,} in plain ASCII, so the ids of English and code "
-                "change too; --script prevents that"
+                "change too" + "; --script prevents that" * (not self.superwords)
             )
         if summary.moved_roles:
             moves = ", ".join(f"{role.upper()} from {old} to {new}" for role, (old, new) in summary.moved_roles.items())

@@ -84,14 +84,14 @@ def _function_for(command: type[Command], choose: Callable[[Callable[[], Command
     def function(context: typer.Context, **values: Any) -> None:
         sources = {name: context.get_parameter_source(name) for name in values}
         given = {name: values[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-        choose(partial(command, **given))
+        choose(partial(_with_values_read, command, given))
 
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
     parameters += [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
-            default=None if spec.is_repeatable else spec.default,
+            default=False if spec.kind is bool else None,
             annotation=_annotation(spec),
         )
         for name, spec in command.documented().items()
@@ -101,10 +101,18 @@ def _function_for(command: type[Command], choose: Callable[[Callable[[], Command
     return function
 
 
+def _with_values_read(command: type[Command], given: dict[str, Any]) -> Command:
+    """Numbers are read here, and not by typer, so that every command line gets the same errors."""
+
+    def read(spec: Option, value: Any) -> Any:
+        return tuple(map(spec.read, value)) if spec.is_repeatable else spec.kind is bool or spec.read(value)
+
+    return command(**{name: read(command.declared()[name], value) for name, value in given.items()})
+
+
 def _annotation(spec: Option) -> Any:
-    kind: Any = Literal[tuple(spec.choices)] if spec.choices else spec.kind
+    kind: Any = Literal[tuple(spec.choices)] if spec.choices else bool if spec.kind is bool else str
     shared: dict[str, Any] = {"help": spec.description, "metavar": spec.placeholder, "show_default": False}
-    shared |= {"parser": lambda value: spec.read(str(value))} if kind in (int, float) else {}
     info = (
         typer.Option(*spec.flags, rich_help_panel=spec.group, **shared)
         if spec.flags

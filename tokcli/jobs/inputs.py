@@ -35,7 +35,11 @@ def unknown_key(place: str, key: str, known: Collection[str], command: str | Non
     import difflib
 
     close = difflib.get_close_matches(key.replace("-", "_").lower(), known, n=1, cutoff=0.7)
-    others = f"see tokcli {command} --help" if command else f"a source takes {', '.join(known).replace('_', '-')}"
+    others = (
+        f"see tokcli {command} --help, or put another command's key under its table, such as [encode]"
+        if command
+        else f"a source takes {', '.join(known).replace('_', '-')}"
+    )
     remedy = f"did you mean {close[0] if '_' in key else close[0].replace('_', '-')}?" if close else others
     return UsageError(f"{place}: unknown key {quote(key)}; {remedy}")
 

@@ -57,13 +57,18 @@ def quotas_for(
         totals = before + np.cumsum(np.bincount(documents, own[unit]).astype(np.int64))
         last = int(totals.searchsorted(rest))
         quotas[source] = quotas[source]._replace(last_draw=int(draws[last]))
-        if int(totals[last]) - rest > max(_LEAST_EXCESS, wanted[source] * _EXCESS_SHARE):
+        if int(totals[last]) - rest > _tolerated(wanted[source]):
             name, excess = mixture.portions[source].name, _spelled(int(totals[last]) - rest, unit)
             warn(
                 f"{name} gives {excess} more than its share, "
                 "since documents are taken whole; choose shorter ones, as with --unit paragraph"
             )
     return quotas
+
+
+def _tolerated(wanted: int) -> float:
+    """Return by how much a sample may pass its size unremarked. A small one needs room for one ordinary document."""
+    return max(min(max(wanted / 2, _LEAST_EXCESS / 16), _LEAST_EXCESS), wanted * _EXCESS_SHARE)
 
 
 def entries_in(log: Log, bands: dict[int, int]) -> NDArray[Any]:

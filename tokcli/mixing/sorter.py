@@ -1,7 +1,7 @@
 """Sorting more rows than memory holds.
 
-Each run is sorted into bins by its keys' leading bits. A bin is then read from all runs and sorted in memory, or, if it
-is too large for that, divided into finer bins in the same way.
+A run is as many rows as fit in memory at once. Each run is sorted into bins by its keys' leading bits. A bin is then
+read from all runs and sorted in memory, or, if it is too large for that, divided into finer bins in the same way.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,10 +65,10 @@ class Pile:
     """Runs whose bins are alike. Rows with the same key stay in the order of the runs."""
 
     def __init__(
-        self, runs: Sequence[tuple[Readable, Run]], directory: str | None, edges: NDArray[np.int64] | None = None
+        self, runs: Sequence[tuple[Readable, Run]], folder: str | None, edges: NDArray[np.int64] | None = None
     ) -> None:
-        """`directory` is for temporary files. `edges` are the sum of the runs' directories, if that is known."""
-        self._runs, self._directory = runs, directory
+        """Temporary files go in `folder`. `edges` say how much lies before each bin in all runs, if that is known."""
+        self._runs, self._folder = runs, folder
         self.edges = reduce(np.add, (run.directory(file) for file, run in runs)) if edges is None else edges
 
     def places(self, bins: range | None = None) -> Iterator[Place]:
@@ -115,11 +115,11 @@ class Pile:
             yield from (UnsortedRows([batch.entries.tobytes()], [batch.data]) for batch in self._batches(bins))
             return
         shift = max((most - least).bit_length() - _BIN_BITS, PLACE_SHIFT)
-        with Scratch(self._directory) as scratch:
+        with Scratch(self._folder) as scratch:
             sorter = new_sorter(scratch, 1, Bins(shift, least >> shift, (most >> shift) - (least >> shift) + 1))
             for batch in self._batches(bins):
                 if sorter.is_full:
                     sorter.flush()
                 sorter.add(batch)
             sorter.flush()
-            yield from blocks_in(Pile([(scratch, run) for run in sorter.runs], self._directory).places())
+            yield from blocks_in(Pile([(scratch, run) for run in sorter.runs], self._folder).places())

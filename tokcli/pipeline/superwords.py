@@ -37,7 +37,7 @@ def phases_of(steps: list[Step], model: Model) -> Phases | None:
     if not (steps and isinstance(steps[-1], ByteLevel) and spells_every_byte(model) and unsplit_marker(steps)):
         return None
     assert isinstance(model, Bpe)
-    merges, tokens = model.merge_ids, model.tokens
+    merges, tokens = model.merge_ids, model.tokens  # Each merge is three ids: left, right and result.
     pairs = list(zip(merges[::3], merges[1::3], strict=True))
     if len(set(pairs)) < len(pairs):  # A pair that is listed twice has only its later rank.
         return None

@@ -105,7 +105,7 @@ class EncoderPlan:
 
     @property
     def cache_restarts(self) -> int:
-        """The word cache has been full at its largest size, and started again, this many times."""
+        """The word cache has been full at its largest size, and kept only its common words, this many times."""
         return self._cache.restarts if self._cache else 0
 
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":

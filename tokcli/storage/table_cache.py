@@ -1,4 +1,4 @@
-"""A cache on disk for tables that take long to make, such as a parsed vocabulary. Entries are mapped, not read.
+"""A cache on disk for tables that take long to make, such as a parsed vocabulary. Entries are mapped, not parsed.
 
 An entry is a checksum and then its bytes, under a name that hashes its key and this build. It is written under another
 name and renamed, so two writers do no harm. Whatever goes wrong, the table is simply made again.

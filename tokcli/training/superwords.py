@@ -41,7 +41,11 @@ def spans_words(pipeline: Pipeline) -> bool:
 
 
 def has_superwords(pipeline: Pipeline) -> bool:
-    return spans_words(pipeline) and any(_SPACE in token.strip(_SPACE) for token in pipeline.model.vocab)
+    return count_superwords(pipeline) > 0
+
+
+def count_superwords(pipeline: Pipeline) -> int:
+    return sum(_SPACE in token.strip(_SPACE) for token in pipeline.model.vocab) if spans_words(pipeline) else 0
 
 
 def with_superword_split(pipeline: Pipeline, digits: str | int | None) -> Definition:

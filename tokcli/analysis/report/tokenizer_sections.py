@@ -22,6 +22,7 @@ _BACKENDS = {
 def profile(name: str, data: Json) -> Iterator[Section]:
     traits = ["byte-level"] * data["byte_level"] + ["byte fallback"] * data["byte_fallback"]
     traits += [plural(data["vocab_size"], "token")] + [plural(data["merge_count"], "merge")] * bool(data["merge_count"])
+    traits += [f"{plural(data['superwords'], 'token')} of several words"] if "superwords" in data else []
     parts = {key: ", ".join(stages) or "none" for key, stages in data["pipeline"].items()}
     template = " ".join(data["pipeline"]["template"]) + "; has a chat template" * data["has_chat_template"]
     yield Heading(name)

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 from tokcli.analysis import quality, segments
+from tokcli.analysis.parallel import warn_unless_parallel
 from tokcli.analysis.profile import outline, profile
 from tokcli.analysis.replacement import compare
 from tokcli.analysis.sweep import Sweep
@@ -153,6 +154,8 @@ class Inspection:
             for subject, found in zip(self.subjects, self._ranked(name, corpus), strict=True):
                 subject.data["corpora"].append(found)
                 found["parity"] = ratio(found["tokens"], subject.data["corpora"][0]["tokens"])
+        if "parallel" in self._extras:
+            warn_unless_parallel({name: corpus.text.bytes for (name, _), corpus in zip(corpora, measured, strict=True)})
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 BLOCKS_BETWEEN_DROPS = 32
 _MOST_LINE_CHECKS, _CHECKED_BYTES = 16, 1 << 16
-_FREQUENT_MARKERS = 3  # fewer are hardly worth a token
+_FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a warning only if it occurs so often.
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Counts:
         self.rules, self.pipeline, self._max_words = rules, pipeline, max_words
         self._workers, self.meter = worker_count(jobs), Meter(progress, "counting")
         self._sample_size, self._seed = sample_size, seed
-        self.whole = self._current = self._new_text()  # It holds whatever belongs to no language.
+        self.unassigned = self._current = self._new_text()  # It holds whatever belongs to no language.
         self.languages: dict[str, CountedText] = {}
         self._unchecked_files: set[str] = set()  # that are read by lines, though nobody asked for that
         self._line_checks = _MOST_LINE_CHECKS
@@ -106,14 +106,14 @@ class Counts:
             self.languages[language] = self._new_text()
             for sample in filter(None, (text.sample for text in self.languages.values())):
                 sample.shrink(self._sample_size // len(self.languages))
-        self._current = self.whole if language is None else self.languages[language]
+        self._current = self.unassigned if language is None else self.languages[language]
         try:
             yield
         finally:
-            self._current = self.whole
+            self._current = self.unassigned
 
     def check_lines_of(self, sources: Iterable[Source], options: ReadOptions) -> None:
-        """Warn at the start of such a text file if reading it by lines hides much that could be learned."""
+        """Note the text files among these. When one is read, it gets a warning if its lines hide much to learn."""
         if options.separator is None:
             plain = (source for source in sources if not source.options and options.format_of(source.suffix) == "text")
             self._unchecked_files.update(source.name for source in plain)
@@ -214,7 +214,7 @@ class Counts:
 
     @property
     def _texts(self) -> list[CountedText]:
-        return [self.whole, *self.languages.values()]
+        return [self.unassigned, *self.languages.values()]
 
     def _new_text(self) -> CountedText:
         if not self._sample_size:

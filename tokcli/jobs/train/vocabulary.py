@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
+from tokcli.analysis.parallel import warn_unless_parallel
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.execution.cpus import worker_count
 from tokcli.jobs.train.counts import CountedText, Counts
@@ -79,7 +80,7 @@ class TrainJob:
             extend.check_extensible(extending)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
-        self._check_method()
+        self._check_method(like or extending)
         if chat_template:
             self._check_template(chat_template)
         self._allows = self._token_rule()
@@ -88,13 +89,14 @@ class TrainJob:
         )
         size = options.sample_size if options.superwords else 0
         self.counts = Counts(rules, self._described(), max_words, jobs, progress, sample_size=size, seed=seed)
+        self._parallel_sizes: dict[str, int] = {}
         self._parallel = Counts(rules, self._described(), None, 1, no_progress, sample_size=size and NO_LIMIT)
 
     @property
     def _is_bpe(self) -> bool:
         return self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
 
-    def _check_method(self) -> None:
+    def _check_method(self, base: Pipeline | None) -> None:
         options = self._options
         if not self._is_bpe:
             options.refuse(_FOR_BPE, "to this model, only to BPE; leave it out")
@@ -104,7 +106,12 @@ class TrainJob:
             options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
         if options.superwords:
             superwords.check_superwords(self.pipeline, is_new=not self._extending)
-        elif self._extending and options.superwords is None and superwords.has_superwords(self._extending):
+            if options.script and not superwords.spans_words(self.pipeline):
+                warn(
+                    "--superwords replaces the split, which changes some ids of every script, whatever --script says; "
+                    "leave out --superwords to keep them"
+                )
+        elif base and options.superwords is None and superwords.has_superwords(base):
             warn(
                 "the tokenizer has superwords, but the new tokens will stay within words; "
                 "--superwords N lets the last N span spaces, and --superwords 0 keeps to words"
@@ -129,14 +136,16 @@ class TrainJob:
         """Whatever is counted in this block belongs to the language whose parallel text is at this path."""
         if language is not None and (not self._is_bpe or self._pruning):
             raise UsageError("--parity chooses the merges of BPE; leave it out with other models and with --prune")
-        if len(self.counts.whole.counter.table) if language else self.counts.languages:
+        if len(self.counts.unassigned.counter.table) if language else self.counts.languages:
             raise UsageError(
                 "with --parity, all text has to belong to a language; give it for every input, or for none"
             )
         if record and language is not None:
             record.language = [*self.counts.languages, language].index(language) + 1
         if language is not None and language not in self.counts.languages:
+            before = self._parallel.bytes_read
             count_parallel_text(self._parallel, language, record)
+            self._parallel_sizes[language] = self._parallel.bytes_read - before
         with self.counts.of_language(language):
             yield
 
@@ -198,6 +207,7 @@ class TrainJob:
 
     def train(self, size: int) -> Result:
         self.check_languages(bool(self.counts.languages))
+        warn_unless_parallel(self._parallel_sizes)
         self.counts.drop_rarest()
         if self.counts.is_empty:
             raise InputError("there is no text to train on; give a corpus that is not empty")
@@ -211,12 +221,13 @@ class TrainJob:
             remedy = "add text" + (
                 " or lower --min-frequency" if self._goal(size).min_count > self.counts.scale else ""
             )
+            remedy += ", or check that the text is in that --script" * bool(self._options.script)
             remedy += " or raise --max-token-length" * bool(self._options.max_token_length)
             warn(f"the corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
     def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
-        """Return how many tokens the counted text takes and how many of them are unknown, at the scale of the counts."""
+        """Return how many tokens the counted text takes, and how many are unknown, at the scale of the counts."""
         uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 
@@ -273,7 +284,7 @@ class TrainJob:
             return counter
 
         if not self.counts.languages:
-            return replace(goal, counter=chunks_of(self.counts.whole, self.counts.scale))
+            return replace(goal, counter=chunks_of(self.counts.unassigned, self.counts.scale))
         done = _merge_count(first) - _merge_count(self.pipeline)
         parity = self._parity(chunks_of, max((self._options.global_merges or 0) - done, 0))
         together = [language.training for language in parity.languages if parity.global_merges]

@@ -20,6 +20,7 @@ class ParityLearner:
     def __init__(self, goal: TrainingGoal, parity: Parity, learners: Learners) -> None:
         self._learners, self._window, self._global_merges = learners, parity.window, parity.global_merges
         texts = [(language.training, goal.min_count) for language in parity.languages]
+        # No pair is ever chosen from a parallel text, which is only there to be measured.
         texts += [(language.parallel, NEVER) for language in parity.languages]
         texts += [(goal.counter, goal.min_count)] * bool(parity.global_merges)
         with Background(parity.threads) as background:
@@ -28,7 +29,7 @@ class ParityLearner:
         self._training, self._parallel = self._all[:count], slice(count, 2 * count)
         self._lengths = [learner.tokens for learner in self._all[self._parallel]]  # of the parallel text
         self._active = list(range(count))  # A language retires when it has no pair left that is frequent enough.
-        self._chosen: int | None = None  # It stays chosen until one of its pairs is accepted.
+        self._chosen: int | None = None  # It stays chosen until the caller merges one of its pairs.
         self._recent, self._turns = deque[int](), Counter[int]()
 
     @property
@@ -41,8 +42,9 @@ class ParityLearner:
         while self._active:
             if self._chosen is None:
                 self._chosen = self._choose()
-            if (best := self._training[self._chosen].take_best())[2]:
-                return best
+            left, right, count = self._training[self._chosen].take_best()
+            if count:
+                return left, right, count
             self._active.remove(self._chosen)
             self._chosen = None
         return 0, 0, 0
@@ -51,7 +53,7 @@ class ParityLearner:
         self._lengths = self._learners.merge_in_all(self._all, left, right)[self._parallel]
         self._chosen = None
         if self._global_merges == 1:
-            self._all.pop()
+            self._all.pop()  # The learner for all languages together is the last, and has done its work.
         self._global_merges = max(self._global_merges - 1, 0)
 
     def _choose(self) -> int:
