@@ -46,7 +46,7 @@ def compare(name: str, plain: list[object], other: list[object], scratch: Path) 
 def main(scratch: Path) -> None:
     records, lines, files = corpus("code.jsonl"), [corpus("code.txt"), "--unit", "line"], parquet_files()
     print("| 1 GB of code | Plain | This | Ratio | Peak memory |\n|---|---|---|---|---|")
-    compare("`--shuffle`, 248,000 documents", [records], [records, "--shuffle"], scratch)
+    compare("`--shuffle`, 242,000 documents", [records], [records, "--shuffle"], scratch)
     compare("`--shuffle`, 25 million lines", lines, [*lines, "--shuffle"], scratch)
     compare("`--shuffle --budget`, 60M tokens", [records], [records, "--shuffle", f"--budget={records}=60M"], scratch)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -25,7 +25,7 @@ _FLAGS = (
     *("--resume", "--slice 0/1", "--shuffle", "--weight a.jsonl=0.999", "--max-tokens 10G", "--template '{id} {text}'"),
     *("--max-length 2000", "--min-length 5", "--max-length 512 --overflow split", "--dropout 0.1"),
 )
-_ROW_FLAGS = ("--keep id", "--max-length 2048 --pad", "--pack 4096", "--chunk 512", "--offsets")
+_ROW_FLAGS = ("--keep id", "--max-length 2048 --pad --pad-token !", "--pack 4096", "--chunk 512", "--offsets")
 _INPUTS = ("a.txt", "a.txt --unit line", "a.txt --unit paragraph", "a.json", "a.csv", "a.parquet", "a.arrow")
 _INPUTS += ("a.jsonl.gz", "a.jsonl.zst", "a.tar", "files", "wide.txt")
 _OUTPUTS = ("out.txt", "out.txt --format tokens", "out.jsonl", "out.parquet", "out.npy", "out.bin.zst", "out.ds")

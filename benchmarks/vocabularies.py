@@ -21,7 +21,6 @@ _SIZE = 64_000
 _WAYS = {
     "tokcli, BPE": [TOKCLI, "train"],
     "tokcli, `--superwords 12800`": [TOKCLI, "train", "--superwords", 12_800],
-    "tokcli, `--whole-characters --digits 3r`": [TOKCLI, "train", "--whole-characters", "--digits", "3r"],
     "tokcli, `--preset bert`": [TOKCLI, "train", "--preset", "bert"],
     "tokcli, `--preset t5`": [TOKCLI, "train", "--preset", "t5"],
     "tokenizers, byte-level BPE": [sys.executable, _PEERS, "bpe"],
