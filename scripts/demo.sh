@@ -14,7 +14,7 @@ show() {
     sh -ec "$1"
 }
 
-show 'tokcli train corpus.txt --vocab-size 16000 --errors replace'
+show 'tokcli train corpus.txt --vocab-size 16000 --unit file --errors replace'
 show 'echo "Hello, wörld 猫" | tokcli encode'
 show 'echo "Hello, wörld 猫" | tokcli encode | tokcli decode'
 show 'tokcli encode --format tokens --text "def main(): return self.value"'

@@ -39,6 +39,7 @@ def main(work: Path) -> None:
     sources = [ROOT / "corpora/prose.txt", *Path(sysconfig.get_path("stdlib")).glob("*.py")]
     for name, preset in (("bytes", "gpt4o"), ("wordpiece", "bert")):
         flags = ["--preset", preset, "--vocab-size", "8000", "--weight", f"{sources[0]}=4", "--errors", "replace"]
+        flags += ["--unit", "line"]
         tokcli(work, "train", *sources, *flags, "-q", "-o", f"{name}.json")
     corpora = [f"--corpus={name}.txt" for name in LANGUAGES]
     both = ["inspect", "bytes.json", "wordpiece.json"]

@@ -181,3 +181,8 @@ def test_numbers():
         (6 * 10**7, "tokens"),
     ]
     assert "cannot be '1.5'; give a whole number" in call("train", "--vocab-size", "1.5", status=2).err
+
+
+def test_an_empty_path_is_named(tmp_path):
+    (tmp_path / "empty.toml").write_text('[[source]]\npath = ""\n')
+    assert "source 1 has no path" in call("encode", "--config", tmp_path / "empty.toml", status=2).err

@@ -84,7 +84,7 @@ def _source(table: Any, place: str, directory: str) -> dict[str, Any]:
         if (name := key.replace("-", "_")) not in SOURCE_KEYS:
             raise unknown_key(place, key, SOURCE_KEYS)
         values[name] = _one(name, value, kinds[name], f"{place}: {key}", directory) if name != "glob" else value
-    if "path" not in values:
+    if not values.get("path"):
         raise UsageError(f'{place} has no path; add path = "..."')
     return values
 
