@@ -51,11 +51,23 @@ def _from_package(requirement, member):
             return wheel.read(member)
 
 
+@cache
+def hub_answers():
+    """One request settles it, since with no network each download would keep trying for half a minute."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=10)
+    except Exception:  # Each version of the client has its own HTTP library.
+        return False
+    return True
+
+
 def _from_hub(repository, member):
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, member)).read_bytes()
+        return hub_answers() and Path(huggingface_hub.hf_hub_download(repository, member)).read_bytes()
     except OSError:
         return None
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from published_data import fetched
+from published_data import fetched, hub_answers
 
 from tokcli.kernels import backend
 
@@ -52,6 +52,8 @@ def hub_file(repository, name="tokenizer.json"):
     import huggingface_hub
 
     cached = huggingface_hub.try_to_load_from_cache(repository, name)
+    if not (isinstance(cached, str) or os.environ.get("CI") or hub_answers()):
+        pytest.skip(f"{repository} cannot be downloaded, since the Hub does not answer")
     try:
         return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
     except OSError as error:

@@ -25,7 +25,8 @@ SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 80").split()))
 
 
 def located(name):
-    return name if "/" in name else str(shared(name))
+    """A model that cannot be had skips the test here, before transformers asks for it."""
+    return hub_file(name) and name if "/" in name else str(shared(name))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def charsmap():
 
 @pytest.fixture
 def bert():
-    return tokcli.for_transformers(BERT)
+    return tokcli.for_transformers(located(BERT))
 
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA, T5, "mistral", pytest.param("qwen2.5", marks=pytest.mark.slow)])
@@ -64,7 +65,7 @@ def test_random_pipelines(seed, charsmap, tmp_path, monkeypatch):
 
 
 def test_it_is_the_models_class_and_leaves_the_original_alone(tmp_path):
-    original = transformers.AutoTokenizer.from_pretrained(BERT)
+    original = transformers.AutoTokenizer.from_pretrained(located(BERT))
     real, stand_in = type(original), tokcli.for_transformers(original)
     assert isinstance(stand_in, real)
     assert type(original) is real
