@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import not_
 
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.own_files import own_files
@@ -14,6 +16,7 @@ from tokcli.corpus.sources import (
     STDIN,
     Source,
     is_binary,
+    is_ordinary,
     suffix_of,
 )
 from tokcli.errors import InputError, UsageError, plural, warn
@@ -127,7 +130,7 @@ def _directory(
     look = _remote_files if is_url(directory) else _local_files
     for file, head in look(directory, globs, options, takes_binary, skipped):
         source = Source.of(file, number)
-        if takes_binary or source.suffix in COLUMNAR_SUFFIXES or file.size is None:
+        if (head and is_ordinary(head)) or takes_binary or source.suffix in COLUMNAR_SUFFIXES or file.size is None:
             sources.append(source)
         else:
             head = source.head() if head is None or is_compressed(head) else head
@@ -148,12 +151,12 @@ def _local_files(
         found = files_under(directory, globs, honours_gitignore=options.gitignore)
         is_regular = {entry.path: entry.is_file() for entry in found}
         ours = own_files(is_regular, with_shards=not takes_binary)
-    paths = [path for path in is_regular if path not in ours]
-    for path in paths:
-        if not is_regular[path]:
-            InputFile.at(path)  # it refuses a broken link
-            skipped.add(path, "binary file")
-    return look_at_files([path for path in paths if is_regular[path]], HEAD_SIZE)
+    for path in ours:
+        is_regular.pop(path, None)
+    for path in compress(is_regular, map(not_, is_regular.values())):
+        InputFile.at(path)  # It refuses a broken link.
+        skipped.add(path, "binary file")
+    return look_at_files(list(compress(is_regular, is_regular.values())), HEAD_SIZE)
 
 
 def _remote_files(
@@ -211,8 +214,11 @@ def _without_descriptions(directory: str, sources: list[Source]) -> list[Source]
     """In a dataset's folder, the card and the metadata describe the data and are no part of it."""
     described = [source for source in sources if source.name.endswith(DESCRIPTIONS)]
     described = [source for source in described if os.path.basename(source.name) in DESCRIPTIONS]
-    data = [source for source in sources if source not in described] if len(described) < _NAMES_SHOWN else []
-    is_dataset = all(ReadOptions().format_of(source.suffix) in RECORD_FORMATS for source in data)
+    if len(described) >= _NAMES_SHOWN:
+        return sources
+    data = [source for source in sources if source not in described] if described else sources
+    format_of = ReadOptions().format_of
+    is_dataset = all(format_of(source.suffix) in RECORD_FORMATS for source in data)
     if not data or not (is_dataset or any(is_dataset_card(source.name, source.head()) for source in described)):
         return sources
     # The metadata of Arrow files is always there and holds no text, so only a card is worth a warning.

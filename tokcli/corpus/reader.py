@@ -41,6 +41,8 @@ class _Layout(NamedTuple):
 
 
 class Reader:
+    """Turns sources of any input format into places and blocks."""
+
     def __init__(self, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False):
         """`find_boundary` says where a long document may be parted. With `keep_lf`, a line keeps its line end."""
         self._options, self._find_boundary, self._keep_lf = options, find_boundary, keep_lf
@@ -62,9 +64,9 @@ class Reader:
         options = self._options
 
         def kind_of(source: Source) -> str:
-            return (
-                "remote" if source.is_remote else "small" if source.is_repeatable and is_small(source, options) else ""
-            )
+            if not (file := source.file):
+                return ""
+            return "remote" if file.is_remote else "small" if file.path and is_small(source, options) else ""
 
         for kind, group in groupby(sources, kind_of):
             if kind == "remote":

@@ -1,20 +1,17 @@
 """Small files share a block, since a block's fixed cost is far more than that of encoding a few kilobytes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import COUNTS_MARK, HEAD_SIZE, LFS_MARK, Source
+from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary
 from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack, unpack
-from tokcli.storage.compression import MAGIC_NUMBERS
+from tokcli.storage.checksums import InputChecksum
 from tokcli.storage.input import read_files
-from tokcli.storage.text import BOM, WIDE_BOMS
 
-# A file that starts with one of these, or holds a NUL, takes the general reader.
-_UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
-_UNUSUAL_FIRST_BYTES = {start[:1] for start in _UNUSUAL_STARTS}
 _FIRST_LINE = (1,)
 
 
@@ -25,7 +22,7 @@ def is_small(source: Source, options: ReadOptions) -> bool:
 def read_together(sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
     """Read a run of small files on disk."""
     for source, data in zip(sources, read_files([source.file for source in sources if source.file]), strict=True):
-        if source.checksum:
+        if isinstance(source.checksum, InputChecksum):
             source.checksum.add_whole(data)
         yield source, data
 
@@ -66,18 +63,17 @@ class _PlainTexts:
     """The quick way for ordinary UTF-8 text files. It gives the documents that the general reader gives."""
 
     def __init__(self, options: ReadOptions, keep_lf: bool) -> None:
-        self._options, self._terminator_size = options, 0 if keep_lf else 1
+        self._terminator_size = 0 if keep_lf else 1
         self._is_by_line = options.unit == "line"
-        self._applies = options.unit != "paragraph" and not (options.separator or options.encoding)
-        self._applies &= not (options.target_field or options.other_fields)
+        applies = options.unit != "paragraph" and not (options.separator or options.encoding)
+        applies &= not (options.target_field or options.other_fields)
+        self._is_text = cache(lambda suffix: applies and options.format_of(suffix) == "text")
         self._texts: list[bytes] = []
         self._origins: list[Origin] = []
         self.size = self._documents = 0
 
     def add(self, source: Source, data: bytes) -> bool:
-        is_text = self._applies and self._options.format_of(source.suffix) == "text"
-        is_unusual = data[:1] in _UNUSUAL_FIRST_BYTES and data.startswith(_UNUSUAL_STARTS)
-        if not is_text or is_unusual or b"\0" in data or (self._is_by_line and b"\r" in data):
+        if not (self._is_text(source.suffix) and is_ordinary(data)) or (self._is_by_line and b"\r" in data):
             return False
         if not source.name.endswith(".txt") and (source.has_compression_suffix or _may_be_records(source, data)):
             return False
@@ -106,6 +102,8 @@ def _may_be_records(source: Source, data: bytes) -> bool:
 
 
 class _SharedBlock:
+    """Gathers the small blocks of several files until they fill one."""
+
     def __init__(self, size: int) -> None:
         self._limit, self._size = size, 0
         self._blocks: list[ParsedBlock] = []

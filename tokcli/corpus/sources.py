@@ -6,10 +6,10 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.errors import InputError
-from tokcli.storage.checksums import Checksum
+from tokcli.storage.checksums import Checksum, InputChecksum
 from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed
 from tokcli.storage.input import InputFile, file_at
-from tokcli.storage.text import WIDE_BOMS
+from tokcli.storage.text import BOM, WIDE_BOMS
 from tokcli.storage.urls import is_url
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ COLUMNAR_SUFFIXES = {
     ".feather": "arrow",
 }
 _TEXT_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tar", ".zip", *COLUMNAR_SUFFIXES)
+_LONGEST_SUFFIX = max(map(len, SUFFIXES))
+_UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
+_UNUSUAL_PAIRS = {start[:2] for start in _UNUSUAL_STARTS}
 
 
 class Span(NamedTuple):
@@ -39,6 +42,8 @@ class Span(NamedTuple):
 
 
 class Source(NamedTuple):
+    """One file or stream of input, or a span of a file."""
+
     name: str
     suffix: str  # in lower case, and from under that of a compression
     size: int | None  # of the span, if there is one
@@ -47,7 +52,7 @@ class Source(NamedTuple):
     read: Callable[[int], Iterator[bytes]] | None = None  # in place of the file; it is given a size to aim for
     is_decoded: bool = False  # it was text already, so its bytes are UTF-8 whatever the options say
     span: Span | None = None
-    checksum: Checksum | None = None  # of the file or the span, which every byte that is read is added to
+    checksum: Checksum | InputChecksum | None = None  # Every byte that is read of the file or span is added to it.
     globs: Sequence[str] = ()  # they narrow an archive's members
     options: "ReadOptions | None" = None  # its own, in place of the job's
 
@@ -57,7 +62,11 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, file: InputFile, input_: int = 0) -> "Source":
-        return cls(name := file.name, suffix_of(name), file.size, file, input_)
+        name = file.name
+        return tuple.__new__(cls, (name, suffix_of(name), file.size, file, input_, *_LATER_DEFAULTS))
+
+    def with_checksum(self, checksum: InputChecksum) -> "Source":
+        return tuple.__new__(Source, (*self[:_CHECKSUM_AT], checksum, *self[_CHECKSUM_AT + 1 :]))
 
     @classmethod
     def of_stream(cls, stream: IO[Any]) -> "Source":
@@ -121,11 +130,21 @@ class Source(NamedTuple):
             return False  # it may be meant to be read raw
 
 
+# `of` and `with_checksum` run for each file of a corpus, so they go round the slow constructor and `_replace`.
+_LATER_DEFAULTS = tuple(Source._field_defaults.values())[1:]
+_CHECKSUM_AT = Source._fields.index("checksum")
+
+
 def suffix_of(name: str) -> str:
     stem, dot, suffix = name.lower().rpartition(".")
     if dot + suffix in SUFFIXES:
         stem, dot, suffix = stem.rpartition(".")
     return dot + suffix if dot and os.sep not in suffix else ""
+
+
+def is_ordinary(data: bytes) -> bool:
+    """Tell quickly that these bytes have no NUL, and start with no mark of a compression, an encoding or a format."""
+    return not (data[:2] in _UNUSUAL_PAIRS and data.startswith(_UNUSUAL_STARTS)) and 0 not in data
 
 
 def is_binary(head: bytes) -> bool:
@@ -144,8 +163,11 @@ def refuse_lfs_pointer(name: str, head: bytes) -> None:
 
 def relative_names(sources: Sequence[Source]) -> list[str]:
     """Name the files from the directory that holds them all, so that no output depends on where it was made."""
-    names = iter(relative_paths([source.name for source in sources if source.path]))
-    return [next(names) if source.path else source.name for source in sources]
+    names = relative_paths([source.name for source in sources if source.file and source.file.path])
+    if len(names) == len(sources):
+        return names
+    remaining = iter(names)
+    return [next(remaining) if source.path else source.name for source in sources]
 
 
 def relative_paths(paths: Sequence[str]) -> list[str]:
@@ -154,15 +176,13 @@ def relative_paths(paths: Sequence[str]) -> list[str]:
     directories = {directory + slash for directory, slash, _ in parts}
     for names in (urls := set(filter(is_url, directories)), directories - urls):
         root = os.path.commonpath(list(map(os.path.abspath, names))) if names else ""
-        prefixes |= {name: os.path.relpath(name or ".", root) + os.sep for name in names}
-    return [prefixes[directory + slash].removeprefix("." + os.sep) + name for directory, slash, name in parts]
+        prefixes |= {name: (os.path.relpath(name or ".", root) + os.sep).removeprefix("." + os.sep) for name in names}
+    return [prefixes[directory + slash] + name for directory, slash, name in parts]
 
 
 def total_size(sources: Sequence[Source]) -> int | None:
     """Return the size of the text, where the files' own sizes tell it."""
-    total = 0
-    for source in sources:
-        if source.size is None or source.suffix in COLUMNAR_SUFFIXES or source.has_compression_suffix:
-            return None
-        total += source.size
-    return total
+    sizes = [source.size for source in sources if source.size is not None and source.suffix not in COLUMNAR_SUFFIXES]
+    endings = {source.name[-_LONGEST_SUFFIX:] for source in sources}
+    is_compressed = any(ending.lower().endswith(SUFFIXES) for ending in endings)
+    return None if is_compressed or len(sizes) < len(sources) else sum(sizes)

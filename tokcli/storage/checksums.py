@@ -6,6 +6,8 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+import xxhash
+
 from tokcli.storage.background import Background
 from tokcli.storage.files import open_binary
 
@@ -20,8 +22,6 @@ _READ_SIZE = 1 << 20
 
 def new_hash(algorithm: str) -> Any:
     if algorithm == "xxh3":
-        import xxhash
-
         return xxhash.xxh3_128()
     import hashlib
 
@@ -67,12 +67,6 @@ class Checksum:
         elif offset <= self.size and not self._hashing.locked():
             self._background.submit(self._catch_up)
 
-    def add_whole(self, data: Bytes) -> None:
-        """Add all of a small file, at a fraction of the cost of `add`."""
-        with self._hashing:
-            self._hash.update(data[self.size :])
-            self.size = max(self.size, len(data))
-
     def so_far(self) -> tuple[int, str]:
         """Return the size and the checksum of all that has been added with no gap before it."""
         with self._hashing:
@@ -101,3 +95,30 @@ class Checksum:
                     data = self._read(start, end)
                 self._hash.update(memoryview(data)[self.size - start :])
                 self.size = end
+
+
+class InputChecksum:
+    """The XXH3 checksum of an input, which costs next to nothing for a small file that is read in one piece."""
+
+    __slots__ = ("_pieces", "_whole")
+
+    _starting = threading.Lock()
+
+    def __init__(self) -> None:
+        self._pieces: Checksum | None = None
+        self._whole: tuple[int, str] | None = None
+
+    def add_whole(self, data: bytes) -> None:
+        self._whole = len(data), xxhash.xxh3_128_hexdigest(data)
+
+    def add(self, offset: int, data: Bytes) -> None:
+        self._started().add(offset, data)
+
+    def so_far(self) -> tuple[int, str]:
+        return self._whole or self._started().so_far()
+
+    def _started(self) -> Checksum:
+        if not self._pieces:
+            with self._starting:
+                self._pieces = self._pieces or Checksum("xxh3")
+        return self._pieces

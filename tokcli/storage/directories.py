@@ -17,9 +17,7 @@ def files_under(directory: str, globs: Sequence[str], *, honours_gitignore: bool
         from tokcli.storage.gitignore import IgnoreRules
 
         rules = IgnoreRules.at(directory)
-    for entry, parts in _walk(directory, (), {os.path.realpath(directory)}, rules):
-        if not globs or matches_any((*parts, entry.name), globs):
-            yield entry
+    return _walk(directory, (), globs, {os.path.realpath(directory)}, rules)
 
 
 def matching_paths(pattern: str) -> list[str]:
@@ -38,15 +36,17 @@ def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
 
 
 def _walk(
-    directory: str, parts: tuple[str, ...], ancestors: set[str], rules: "IgnoreRules | None"
-) -> Iterator[tuple[os.DirEntry[str], tuple[str, ...]]]:
+    directory: str, parts: tuple[str, ...], globs: Sequence[str], ancestors: set[str], rules: "IgnoreRules | None"
+) -> Iterator[os.DirEntry[str]]:
     for entry in sorted(os.scandir(directory), key=attrgetter("name")):
-        if entry.name.startswith(".") or (rules and rules.ignores(entry.name, is_directory=entry.is_dir())):
+        if entry.name[0] == "." or (rules and rules.ignores(entry.name, is_directory=entry.is_dir())):
             continue
         if not entry.is_dir():
-            yield entry, parts
+            if not globs or matches_any((*parts, entry.name), globs):
+                yield entry
         elif (real := os.path.realpath(entry.path)) not in ancestors:
-            yield from _walk(entry.path, (*parts, entry.name), ancestors | {real}, rules and rules.inside(entry.path))
+            inner_rules = rules and rules.inside(entry.path)
+            yield from _walk(entry.path, (*parts, entry.name), globs, ancestors | {real}, inner_rules)
 
 
 def _match_parts(parts: list[str], patterns: list[str]) -> bool:

@@ -153,7 +153,7 @@ def look_at_files(paths: list[str], size: int) -> Iterator[tuple[InputFile, byte
 
 def read_files(files: Sequence[InputFile]) -> list[bytes]:
     """Read small regular files whole."""
-    starts = file_starts([file.name for file in files], max(file.size or 0 for file in files))
+    starts = file_starts([file.path or "" for file in files], max([file.size or 0 for file in files]))
     return [
         start[1] if start and start[0] == file[1:] else b"".join(file.chunks(_CHUNK_SIZE))
         for file, start in zip(files, starts, strict=True)

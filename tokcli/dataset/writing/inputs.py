@@ -3,11 +3,12 @@
 import sys
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tokcli.corpus.options import BLOCK_SIZE
 from tokcli.corpus.sources import COLUMNAR_SUFFIXES, Source, relative_names
-from tokcli.storage.checksums import Checksum, new_hash
+from tokcli.storage.checksums import InputChecksum, new_hash
 
 
 class InputsRead(NamedTuple):
@@ -19,27 +20,30 @@ class InputsRead(NamedTuple):
 
 
 class Inputs:
+    """The sources of a job, each with a checksum that is taken as it is read."""
+
     def __init__(
         self, sources: Sequence[Source], names: Sequence[str] = (), *, are_pairs: bool = False, is_partial: bool = False
     ) -> None:
         """A job that `is_partial` stops before the end of its input, which then has no checksums in the manifest."""
         self.is_partial = is_partial
         self.originals, self._names, self._are_pairs = sources, names or relative_names(sources), are_pairs
-        self._checksums = [Checksum("xxh3") for _ in sources]
+        self._checksums = [InputChecksum() for _ in sources]
+        self._versions = [_version(source) if source.suffix in COLUMNAR_SUFFIXES else "" for source in sources]
         self.sources = [
-            source if _version(source) else source._replace(checksum=checksum)
-            for source, checksum in zip(sources, self._checksums, strict=True)
+            source if version else source.with_checksum(checksum)
+            for source, checksum, version in zip(sources, self._checksums, self._versions, strict=True)
         ]
         half = len(sources) // 2
         order = [at + side for at in range(half) for side in (0, half)] if are_pairs else range(len(sources))
-        self._order = [at for at in order if self.sources[at].checksum]
+        self._order = [at for at in order if not self._versions[at]]
         self._whole, self._hash_of_whole = 0, new_hash("xxh3")
 
     def outline(self) -> str:
         """Return a checksum of the inputs' names and sizes, and of the versions that stand for their content."""
         state = new_hash("xxh3")
-        state.update(ascii([self._names, [source.size for source in self.originals]]).encode())
-        state.update("".join(map(_version, self.originals)).encode())
+        state.update(ascii([self._names, list(map(attrgetter("size"), self.originals))]).encode())
+        state.update("".join(self._versions).encode())
         return str(state.hexdigest())
 
     def read_so_far(self) -> InputsRead:
@@ -63,18 +67,22 @@ class Inputs:
     def entries(self) -> list[dict[str, Any]]:
         """Describe the inputs for the manifest. What has not been read yet is read now."""
         entries = []
-        for name, source, checksum in zip(self._names, self.sources, self._checksums, strict=True):
-            if version := _version(source):
+        described = zip(self._names, self.sources, self._checksums, self._versions, strict=True)
+        for name, source, checksum, version in described:
+            if version:
                 entries.append({"name": name, "bytes": source.size, "version": version})
                 continue
             if self.is_partial:
                 entries.append({"name": name, "bytes": source.size})
                 continue
-            if source.is_repeatable and checksum.size < (source.size or 0):
-                deque(source.chunks(BLOCK_SIZE), maxlen=0)
             size, digest = checksum.so_far()
-            start = {"start": source.span.start} if source.span else {}
-            entries.append({"name": name, **start, "bytes": size, "xxh3_128": digest})
+            if size < (source.size or 0) and source.is_repeatable:
+                deque(source.chunks(BLOCK_SIZE), maxlen=0)
+                size, digest = checksum.so_far()
+            if source.span:
+                entries.append({"name": name, "start": source.span.start, "bytes": size, "xxh3_128": digest})
+            else:
+                entries.append({"name": name, "bytes": size, "xxh3_128": digest})
         return entries
 
     def afresh(self) -> "Inputs":
