@@ -93,6 +93,7 @@ def test_everyone_gets_our_ids(options, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.quick_cases(6)
 def test_two_phases_are_exact_for_any_list_of_merges(seed, tmp_path):
     """The lists are out of order, make a token in several ways, and may be ignored for a whole chunk."""
     rng = random.Random(seed)
@@ -205,3 +206,9 @@ def test_what_superwords_would_silently_change_is_said(gpt2, tmp_path):
         tokcli.Trainer(like=ours)
     with pytest.warns(tokcli.TokcliWarning, match="whatever script"):
         tokcli.Trainer(extend=gpt2, add=9, superwords=5, script="Cyrillic")
+
+
+def test_converting_to_tiktoken_is_refused_with_its_cause(tmp_path):
+    trained(vocab_size=500, superwords=50).save(path := tmp_path / "tokenizer.json")
+    message = refusal("convert", path, tmp_path / "ranks.tiktoken", status=1)
+    assert "tiktoken drops the text between its pattern's matches" in message

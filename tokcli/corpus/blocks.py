@@ -84,6 +84,8 @@ class RawBlock(NamedTuple):
 
 
 class Block(Protocol):
+    """A unit of work, which a worker parses into documents."""
+
     def parse(self) -> ParsedBlock: ...
 
 

@@ -45,6 +45,8 @@ DROPPED = Loss(
 
 
 class Losses:
+    """Counts each kind of loss, and keeps the first place where it happened."""
+
     __slots__ = ("counts", "first")
 
     def __init__(self) -> None:

@@ -66,6 +66,8 @@ def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator
 
 
 class _Side:
+    """One of the two files of a parallel text, with the documents that await their partners."""
+
     def __init__(self, source: Source, options: ReadOptions) -> None:
         is_text = options.format_of(source.suffix) in ("text", "raw")
         self.is_by_line = is_text and options.unit == "line" and options.separator is None

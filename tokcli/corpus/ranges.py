@@ -52,11 +52,15 @@ def next_start(file: InputFile, delimiter: Delimiter, offset: int, limit: int) -
 
 
 class _Cut(NamedTuple):
+    """An offset at which one range ends and the next begins."""
+
     offset: int
     is_inside: bool  # of a document
 
 
 class PlainFile:
+    """Divides an uncompressed UTF-8 file into byte ranges, and reads the blocks of each."""
+
     def __init__(
         self, source: Source, blank: RawBlock, delimiter: Delimiter, find_boundary: FindBoundary, size: int
     ) -> None:

@@ -23,6 +23,8 @@ _FILE_COST = 256  # bytes that each file counts for beyond its own, so that empt
 
 
 class Slice(NamedTuple):
+    """One machine's share of the input, as `--slice I/N` names it."""
+
     number: int
     of: int
 
@@ -57,6 +59,8 @@ class Share(NamedTuple):
 
 
 class Division:
+    """Works out which bytes of which sources each slice gets."""
+
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
         self._starts = [0, *accumulate((source.size or 0) + _FILE_COST for source in sources)]

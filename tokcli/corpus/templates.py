@@ -11,6 +11,8 @@ _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 
 
 class FieldTemplate(NamedTuple):
+    """A parsed `--template`, which fills a record's fields into one document."""
+
     fields: tuple[str, ...]
     pattern: str  # for str.format, with a bare {} for each field
 

@@ -10,6 +10,8 @@ from tokcli.kernels.blocks import unpack
 
 
 class Totals:
+    """The documents, bytes, tokens and losses of some blocks. Totals add up."""
+
     __slots__ = ("by_input", "bytes_read", "losses", "rows", "whole_inputs")
 
     def __init__(self, bytes_read: int = 0) -> None:

@@ -30,17 +30,18 @@ def read_utf8(path: str) -> bytes:
     """A binary file comes back as it is."""
     try:
         with files.open_binary(path) as stream:
-            chunks, data = iter(lambda: stream.read(_CHUNK), b""), b""
+            chunks, parts, size = iter(lambda: stream.read(_CHUNK), b""), [], 0
             for chunk in decompressed(chunks, "the file", _CHUNK) if compression_of(path) else chunks:
-                if len(data := data + chunk) > MAX_FILE_BYTES:
+                parts.append(chunk)
+                if (size := size + len(chunk)) > MAX_FILE_BYTES:
                     break
     except InputError as error:
         raise TokenizerError(str(error).removeprefix("the file: ")) from None
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
-    if len(data) > MAX_FILE_BYTES:
+    if size > MAX_FILE_BYTES:
         raise TokenizerError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB; name the tokenizer, not the weights")
-    if encoding := bom_encoding(data):
+    if encoding := bom_encoding(data := b"".join(parts)):
         data = decode(data, encoding).encode()
     if data.startswith(_LFS_POINTER):
         raise TokenizerError("this is a Git LFS pointer, not the file itself; run git lfs pull")

@@ -1,6 +1,6 @@
 """Sets of code points, held as sorted ranges."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 CODE_POINTS = 0x110000
@@ -49,12 +49,17 @@ class CharSet:
         return hash(self.edges)
 
     def __or__(self, other: "CharSet") -> "CharSet":
-        if not (self and other):
-            return self or other
-        return CharSet.of_ranges(self.ranges() + other.ranges())
+        few, many = sorted((self.edges, other.edges), key=len)
+        edges = list(many)
+        for first, end in zip(few[::2], few[1::2], strict=True):
+            # The range swallows the edges that it touches. Each of its ends is a new edge only if it lies in a gap.
+            start, stop = bisect_left(edges, first), bisect_right(edges, end)
+            edges[start:stop] = (first, end)[start % 2 : 2 - stop % 2]
+        return CharSet(edges)
 
     def __invert__(self) -> "CharSet":
-        return CharSet(sorted(set(self.edges) ^ {0, CODE_POINTS}))
+        edges = self.edges[1:] if self.edges[:1] == (0,) else (0, *self.edges)
+        return CharSet(edges[:-1] if edges[-1:] == (CODE_POINTS,) else (*edges, CODE_POINTS))
 
     def __and__(self, other: "CharSet") -> "CharSet":
         return ~(~self | ~other)
@@ -98,7 +103,7 @@ class Partition(dict[int, int]):
 
 
 class Renumbering(dict[int, int]):
-    """This gives the code points new numbers, one each, so that every class of a partition is a single range."""
+    """Gives the code points new numbers, one each, so that every class of a partition is a single range."""
 
     def __init__(self, partition: Partition) -> None:
         self._starts = partition.starts

@@ -30,6 +30,8 @@ _ROW_COST = 8  # bytes that each row counts for beyond its own, so that a block 
 
 
 class _Column(NamedTuple):
+    """Where a field's path leads in an Arrow schema."""
+
     names: tuple[str, ...]  # of a column, and of the structs' members that lead from it to the field
     namesakes_before: int
     rest: str  # of the field's path, which goes through lists or maps
@@ -46,6 +48,8 @@ class _Column(NamedTuple):
 
 
 class ColumnReader:
+    """Makes blocks of documents from the record batches of one source."""
+
     def __init__(self, source: Source, schema: Any, options: ReadOptions) -> None:
         self._source, self._size = source, options.block_size
         fields = [field or DEFAULT_FIELD for field in options.fields]

@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
 
 
 class Layout(NamedTuple):
+    """How the rows of one CSV or TSV file are to be read."""
+
     delimiter: str
     columns: tuple[int, ...]
     width: int
@@ -36,6 +38,8 @@ class Layout(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """One of a table's first rows, as parsed to work out the layout."""
+
     cells: list[str]
     end: int  # the index of the line after it
 

@@ -33,6 +33,8 @@ _EMPTY_DOCUMENTS = Loss("took {} for data, as the standard says", "empty row", "
 
 
 class _Line(NamedTuple):
+    """One line of a table, with its place in the file."""
+
     text: str
     number: int
     offset: int

@@ -1,12 +1,11 @@
 """tiktoken's rank files: a token in base64 and its rank on each line. The pattern and special tokens are elsewhere."""
 
 import binascii
-import hashlib
 import os
 from dataclasses import replace
 
 from tokcli.errors import TokenizerError, UsageError, plural, quote, warn
-from tokcli.formats.cached_models import ModelCache
+from tokcli.formats.cached_models import CachedBpe, ModelCache
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
 from tokcli.formats.directory import class_refusal
 from tokcli.formats.export import Export, cannot_hold, kind_of, template_note
@@ -34,6 +33,7 @@ from tokcli.pipeline.presets import (
     stages,
 )
 from tokcli.pipeline.spec import MAX_ID, Json, refuse
+from tokcli.pipeline.steps import GAP, Split
 from tokcli.text.byte_alphabet import ALPHABET, unspell
 from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_syntax import Parser
@@ -57,14 +57,18 @@ def read_tiktoken(
     """`config` is that of the model directory, if one was named, and `known` the encoding, if it was named."""
     cache = ModelCache("tiktoken", data)
     with naming(path):
-        model = cache.find() or cache.keep(plain_rank_file(data) or model_of_ranks(_ranks(data)))
+        model = cache.find() or plain_rank_file(data) or model_of_ranks(_ranks(data))
+    if isinstance(model, CachedBpe):
+        digest = model.note
+    else:
+        model = cache.keep(model, digest := _known_hash(data, model))
     chosen = _chosen_pattern(preset, pattern)
     if not known and (companion := read_companion(path, data)):
         with naming(path + SUFFIX):
             definition = with_companion(model, companion, ["post_processor"])
             own = chosen or Parser(companion.get("pat_str", str), fancy=True).respell()
             return replace(definition, components=components_for(own) | definition.components)
-    known = known or BY_HASH.get(_sha256(data)) or BY_HASH.get(_sha256(_lines(model.vocab)))
+    known = known or BY_HASH.get(digest)
     if known and chosen and chosen != known.pattern:
         warn(f"{path} is {known.name}, which was trained with another pattern; leave out --preset and --pattern")
     family = config and config.family
@@ -110,7 +114,15 @@ def _listed_tokens(config: Config, model: Bpe) -> dict[int, AddedToken]:
     return {id_: AddedToken(f"<|reserved_token_{id_}|>") for id_ in range(first, end)} | listed
 
 
+def _known_hash(data: bytes, model: Bpe) -> str:
+    """Return the hash that well-known ranks go by. A file in another spelling is written out again to find it."""
+    digest = _sha256(data)
+    return digest if digest in BY_HASH else _sha256(_lines(model.vocab))
+
+
 def _sha256(data: bytes) -> str:
+    import hashlib
+
     return hashlib.sha256(data).hexdigest()
 
 
@@ -126,6 +138,8 @@ def write_tiktoken(pipeline: Pipeline, name: str) -> Export:
     losses = [f"tiktoken needs a token for every byte, and {len(missing)} would have to be added"] * bool(missing)
     losses += ["tiktoken has no normalizer"] * bool(pipeline.components["normalizer"])
     losses += ["tiktoken splits by one pattern, and nothing else"] * (len(patterns) > 1)
+    if len(patterns) == 1 and patterns[0] and _keeps_gaps(pipeline) and _missed_by(patterns[0]):
+        losses.append("tiktoken drops the text between its pattern's matches, and this tokenizer encodes that too")
     content, added = _lines(vocab), sorted(pipeline.added.items())
     companion = companion_file(
         name,
@@ -140,6 +154,23 @@ def write_tiktoken(pipeline: Pipeline, name: str) -> Export:
         pre_tokenizer=None,
     )
     return Export({name: content} | companion, losses, template_note(pipeline, "tiktoken"))
+
+
+def _keeps_gaps(pipeline: Pipeline) -> bool:
+    return any(isinstance(step, Split) and GAP in step.kept for step in pipeline.steps)
+
+
+def _missed_by(pattern: str) -> str | None:
+    """Return a character of ordinary text that no match of the pattern covers, if there is one."""
+    if pattern in _WHOLE_PATTERNS:
+        return None
+    from tokcli.text.sample_strings import SENTENCES
+
+    for text in SENTENCES:
+        matched = {at for start, end in Pattern.parse(pattern).spans(text) for at in range(start, end)}
+        if missed := next((char for at, char in enumerate(text) if at not in matched), None):
+            return missed
+    return None
 
 
 def _ranks(data: bytes) -> dict[str, int]:
@@ -201,12 +232,7 @@ def _patterns(pre_tokenizer: Json | None) -> list[str | None]:
 def components_for(pattern: str, *, is_known_whole: bool = False) -> Json:
     if pattern in _WHOLE_PATTERNS or is_known_whole:
         return bytes_split_by(None if pattern == GPT2_PATTERN else pattern)
-    from tokcli.text.sample_strings import SENTENCES
-
-    for text in SENTENCES:
-        matched = {at for start, end in Pattern.parse(pattern).spans(text) for at in range(start, end)}
-        if missed := next((char for at, char in enumerate(text) if at not in matched), None):
-            warn(f"as in tiktoken, text that the pattern misses is dropped, such as {quote(missed)}; widen the pattern")
-            break
+    if missed := _missed_by(pattern):
+        warn(f"as in tiktoken, text that the pattern misses is dropped, such as {quote(missed)}; widen the pattern")
     splits = [split(pattern, "Removed", invert=True), byte_level(use_regex=False)]
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}, "decoder": byte_level()}

@@ -12,6 +12,7 @@
 
 namespace tokcli {
 
+// Keeps each word's best path, with the largest total at which it is sure to win.
 class SurePaths {
  public:
   static constexpr std::string_view kMarker = "\xE2\x96\x81";  // It stands for a space.
@@ -29,11 +30,52 @@ class SurePaths {
     return *table_;
   }
 
-  // A word's key leaves out its marker, so that more words fit in a slot.
-  static WordKey key_of(std::string_view word, size_t bytes_after) {
-    word.remove_prefix(kMarker.size());
-    return bytes_after >= 16 ? WordKey::of(bytes_of(word), static_cast<u32>(word.size())) : WordKey::of(word);
-  }
+  // The words of a text that starts with a marker, some at a time.
+  class Words {
+   public:
+    static constexpr size_t kWindow = 512, kMost = kWindow / kMarker.size() + 2;
+
+    struct Word {
+      std::string_view text;
+      WordKey key;  // It leaves out the marker, so that more words fit in a slot.
+    };
+
+    explicit Words(std::string_view text) : text_(text) {}
+
+    bool is_over() const { return begin_ == text_.size(); }
+
+    // This gives the words that end in the next window, and sends for what the table has of them.
+    std::span<const Word> next(const WordCache& table) {
+      const u8* const window = bytes_of(text_) + searched_;
+      const size_t left = text_.size() - searched_ - (kMarker.size() - 1), size = std::min(kWindow, left);
+      u8 marks[kWindow];
+      mark(window, size, marks);
+      std::fill(marks + size, marks + kWindow, 0);
+      Word* last = words_.data();
+      auto take_up_to = [&](size_t end) {
+        const std::string_view word(text_.data() + begin_, end - begin_), bare = word.substr(kMarker.size());
+        const bool has_slack = text_.size() - end >= 16;
+        *last = {word, has_slack ? WordKey::of(bytes_of(bare), static_cast<u32>(bare.size())) : WordKey::of(bare)};
+        prefetch(table.slots().home(last++->key.hash()));
+        begin_ = end;
+      };
+      for_each_top_bit(marks, marks + size, [&](const u8* at) { take_up_to(searched_ + (at - marks)); });
+      if (size == left) take_up_to(text_.size());
+      searched_ += size;
+      for (const Word* word = words_.data(); word < last; ++word) table.prefetch_record(word->key);
+      return {words_.data(), last};
+    }
+
+   private:
+    TOKCLI_WITH_AVX2 static void mark(const u8* __restrict text, size_t size, u8* __restrict marks) {
+      auto has = [&](size_t at, size_t byte) { return text[at + byte] == static_cast<u8>(kMarker[byte]); };
+      for (size_t at = 0; at < size; ++at) marks[at] = has(at, 0) & has(at, 1) & has(at, 2) ? 0xFF : 0;
+    }
+
+    std::string_view text_;
+    size_t begin_ = 0, searched_ = 1;
+    std::array<Word, kMost> words_;
+  };
 
   static std::optional<Path> find(const WordCache& table, WordKey key, std::string_view word) {
     const auto found = table.find(key, word);

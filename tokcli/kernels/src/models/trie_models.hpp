@@ -8,6 +8,7 @@
 
 namespace tokcli {
 
+// Looks each word up whole.
 class WordLevel : public Model {
  public:
   WordLevel(const Entries& pieces, u32 unk_id) : Model(unk_id, {}), trie_(pieces) {}
@@ -26,6 +27,7 @@ class WordLevel : public Model {
   Trie trie_;
 };
 
+// Takes the longest piece that fits, again and again.
 class WordPiece : public Model {
  public:
   WordPiece(const Entries& pieces, u32 unk_id, std::string_view prefix, u64 max_word_length)
@@ -71,6 +73,7 @@ class WordPiece : public Model {
   u64 max_word_length_;
 };
 
+// Finds the split with the highest total score, by Viterbi's algorithm.
 class Unigram : public Model {
  public:
   Unigram(const Entries& pieces, std::vector<double> scores, double unk_score, u32 unk_id, std::vector<u32> byte_ids,
@@ -89,6 +92,11 @@ class Unigram : public Model {
     const u32 marker =
         trie_.find(bytes_of(SurePaths::kMarker), bytes_of(SurePaths::kMarker) + SurePaths::kMarker.size());
     has_words_ &= is_single_precision && marker != kNone && marker != unk_id;
+    has_words_ &= largest_score_ < kResetTotal;
+    if (has_words_) {
+      for (const double score : scores_) single_scores_.push_back(static_cast<float>(score));
+      for (auto [piece, id] : pieces) has_words_ &= single_scores_[id] == scores_[id];
+    }
   }
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
@@ -107,42 +115,53 @@ class Unigram : public Model {
 
   // No piece and no run of unknowns spans the start of a word, so a word needs only the total before it.
   void search_by_words(std::string_view text, Buffer<u32>& ids, ModelSpace& space) const {
-    constexpr size_t kTogether = 32;
     WordCache& table = sure_paths_.table();
-    auto take_word = [&] {
-      const std::string_view word = text.substr(0, text.find(SurePaths::kMarker, 1));
-      text.remove_prefix(word.size());
-      return word;
-    };
-    auto search_word = [&](std::string_view word, double total) {
-      return search(bytes_of(word), bytes_of(word) + word.size(), ids, NoPlaces(), space, total);
-    };
-    double total = text.starts_with(SurePaths::kMarker) ? 0 : search_word(take_word(), 0);
-    for (size_t rounds = 1; !text.empty(); ++rounds) {
-      if (rounds % (kPollMask / kTogether) == 0) space.poll();
-      std::array<std::pair<std::string_view, WordKey>, kTogether> words;
-      size_t count = 0;
-      for (; count < kTogether && !text.empty(); ++count) {
-        const std::string_view word = take_word();
-        words[count] = {word, SurePaths::key_of(word, text.size())};
-        table.prefetch_slots(words[count].second);
-      }
-      for (const auto& [word, key] : std::span(words).first(count)) table.prefetch_record(key);
-      for (const auto& [word, key] : std::span(words).first(count)) {
-        std::array<u32, SurePaths::kLongest> room;
-        auto path = SurePaths::find(table, key, word);
-        if (!path && word.size() <= SurePaths::kLongest)
-          SurePaths::add(table, key, word, *(path = sure_path(word, room)));
-        if (!path || !(std::abs(total) < path->largest_total)) {
-          total = search_word(word, total);
-          continue;
-        }
-        for (const u32 id : path->ids) {
-          ids.push_back(id);
-          total = static_cast<float>(total + scores_[id]);
+    const u8* const start = bytes_of(text);
+    const size_t first_marker = std::min(text.find(SurePaths::kMarker), text.size());
+    float total = static_cast<float>(search(start, start + first_marker, ids, NoPlaces(), space));
+    SurePaths::Words words(text.substr(first_marker));
+    for (size_t rounds = 1; !words.is_over(); ++rounds) {
+      if (rounds % (kPollMask / SurePaths::Words::kMost) == 0) space.poll();
+      for (const auto& [word, key] : words.next(table)) {
+        if (!take_usual(*table.slots().home(key.hash()), key, total, ids)) {
+          total = take_unusual(word, key, total, table, ids, space);
         }
       }
     }
+  }
+
+  // A usual word is at its first place in the table, and has so few ids that they and its limit fill one slot.
+  TOKCLI_INLINE bool take_usual(const WordCache::Slot& home, WordKey key, float& total, Buffer<u32>& ids) const {
+    constexpr size_t kMostIds = WordCache::kInline - 1;
+    const u64 count = home.count_for(key) - 1;
+    if (key.is_long() || count - 1 >= kMostIds || !(std::abs(total) < std::bit_cast<float>(home.ids[0]))) return false;
+    u32* const out = ids.room(kMostIds);
+    // The spare places hold the id 0 and add nothing. A loop of the true length would be mispredicted.
+    for (size_t at = 0; at < kMostIds; ++at) {
+      out[at] = home.ids[at + 1];
+      total += std::bit_cast<float>(std::bit_cast<u32>(single_scores_[out[at]]) & -u32{at < count});
+    }
+    ids.set_end(out + count);
+    return true;
+  }
+
+  // This returns the total after the word.
+  float take_unusual(std::string_view word, WordKey key, float total, WordCache& table, Buffer<u32>& ids,
+                     ModelSpace& space) const {
+    std::array<u32, SurePaths::kLongest> room;
+    auto path = SurePaths::find(table, key, word);
+    if (!path && word.size() <= SurePaths::kLongest) {
+      path = sure_path(word, room);
+      SurePaths::add(table, key, word, *path);
+    }
+    if (!path || !(std::abs(total) < path->largest_total)) {
+      return static_cast<float>(search(bytes_of(word), bytes_of(word) + word.size(), ids, NoPlaces(), space, total));
+    }
+    for (const u32 id : path->ids) {
+      ids.push_back(id);
+      total += single_scores_[id];
+    }
+    return total;
   }
 
   // This searches one word with no rounding to speak of, and notes by how much each step of the best path wins.
@@ -262,6 +281,7 @@ class Unigram : public Model {
 
   Trie trie_;
   std::vector<double> scores_;
+  std::vector<float> single_scores_;  // They are there only for the search by words.
   double unk_score_;
   bool is_single_precision_;
   bool has_words_ = true;  // It is set where a text can be searched word by word, through the cache.
