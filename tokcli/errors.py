@@ -39,6 +39,8 @@ class TokcliWarning(UserWarning):
 
 
 class _WarningLog(NamedTuple):
+    """The warnings of the running job, and what is to be done with each new one."""
+
     messages: list[str]
     is_strict: bool
     is_shown: bool

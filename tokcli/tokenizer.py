@@ -143,8 +143,9 @@ class Tokenizer:
         seed: int = 0,
         jobs: int | None = None,
     ) -> "tuple[NDArray[np.uint32], NDArray[np.uint64]]":
-        """Return the ids of all the texts end to end, and row offsets: text `i` has `ids[offsets[i]:offsets[i
-        + 1]]`.
+        """Return the ids of all the texts end to end, and the offsets of their rows.
+
+        Text `i` has `ids[offsets[i]:offsets[i + 1]]`.
         """
         examples = Examples.of(texts)
         blocks = self._rows(examples, add_special_tokens, literal_special, max_length, bos, eos, dropout, seed, jobs)

@@ -36,6 +36,8 @@ _NEED_TEXT = ("waste.unused_tokens", "waste.rare_tokens")
 
 
 class Check(NamedTuple):
+    """One condition of `--check`, which compares a figure of the report with a limit."""
+
     expression: str
     figure: str
     operator: str

@@ -15,6 +15,8 @@ _LEAST_POINTS = 6
 
 
 class Sweep:
+    """Works out the tokens that a text takes at smaller sizes of one BPE vocabulary."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         model = pipeline.model
         assert isinstance(model, Bpe)

@@ -20,6 +20,8 @@ _CURVE_POINTS = 60
 
 @dataclass
 class TextCounts:
+    """The size of a corpus, which is the same for every tokenizer."""
+
     documents: int = 0
     bytes: int = 0
     characters: int = 0

@@ -23,6 +23,8 @@ _SCRIPTS = (
 
 
 class Vocabulary:
+    """A tokenizer's tokens and merges, in the form that `inspect` lists and searches."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
 

@@ -14,6 +14,8 @@ Arrays = dict[str, NDArray[np.int64]]
 
 
 class Padding(NamedTuple):
+    """How the rows of a batch are padded to one length."""
+
     id: int
     multiple: int = 1
     side: str = "right"

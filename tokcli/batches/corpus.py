@@ -29,6 +29,8 @@ _ITEMS_AT_A_TIME = 256
 
 @dataclass(frozen=True)
 class Corpus:
+    """The input of a stream of batches, and the options that it is read with."""
+
     paths: list[str]
     target_paths: list[str]
     globs: list[str]

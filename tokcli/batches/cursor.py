@@ -17,6 +17,8 @@ NO_IDS: Ids = np.zeros(0, np.int32)
 
 
 class Position(NamedTuple):
+    """How far one worker has got in an epoch, exactly enough to go on from there."""
+
     place: FeedPosition = FeedPosition()
     # The unused ids of a document that has been begun. They are kept, since the tokenizer may change.
     rest: Ids = NO_IDS
@@ -26,6 +28,8 @@ class Position(NamedTuple):
 
 
 class Cursor:
+    """Hands out rows or tokens from encoded groups, and keeps track of its position."""
+
     def __init__(self, groups: Generator[EncodedGroup, None, None], start: Position) -> None:
         self._groups = groups
         self._place = start.place

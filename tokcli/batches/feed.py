@@ -58,6 +58,8 @@ class RankShare(NamedTuple):
 
 
 class _Window:
+    """A stretch of the input whose examples are gathered and shuffled together."""
+
     def __init__(self, start: FeedPosition) -> None:
         self.start = start
         self.units: list[tuple[bytes, ...]] = []
@@ -65,6 +67,8 @@ class _Window:
 
 
 class Feed:
+    """Reads one worker's examples for an epoch, and yields them in groups to be encoded."""
+
     def __init__(
         self,
         readers: Sequence[ReadFile],

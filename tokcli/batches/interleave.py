@@ -30,6 +30,8 @@ _Item = tuple[float, Any, Origin | None, Sequence[int]]
 
 
 class Interleaving:
+    """Reads several sources in turns, so that each is spread evenly over a pass."""
+
     def __init__(self, sources: Sequence[tuple[Sequence[Piece], float]], each: int, salt: int) -> None:
         """Each source is its pieces and its weight. The `salt` chooses the documents of a last, partial repeat."""
         self._sources, self._each, self._salt = sources, each, salt

@@ -87,7 +87,7 @@ class BatchKind(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class RowKind(BatchKind):
-    """Each example has a row of its own."""
+    """A kind of batch in which each example has a row of its own."""
 
     max_length: int | None
     max_tokens: int | None
@@ -116,6 +116,8 @@ class RowKind(BatchKind):
 
 @dataclass(frozen=True, kw_only=True)
 class PaddedKind(RowKind):
+    """The settings of `padded_batches`, whose examples are texts or conversations."""
+
     padding_side: str
     lengths: LengthRule
     pack: int | None
@@ -168,6 +170,8 @@ class PaddedKind(RowKind):
 
 @dataclass(frozen=True, kw_only=True)
 class PairKind(RowKind):
+    """The settings of `pair_batches`, whose examples are a source and a target."""
+
     min_length: int
     decoder_start_id: int | None
     target_lang: str | None
@@ -196,6 +200,8 @@ class PairKind(RowKind):
 
 @dataclass(frozen=True, kw_only=True)
 class CausalKind(BatchKind):
+    """The settings of `causal_batches`, whose documents run on through rows of one length."""
+
     length: int
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:

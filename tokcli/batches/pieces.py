@@ -31,6 +31,8 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 class Piece(NamedTuple):
+    """A part of a source that one worker can read by itself."""
+
     size: int
     read: ReadPiece
 

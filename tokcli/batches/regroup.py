@@ -24,6 +24,8 @@ _ROWS_AT_A_TIME = 64
 
 
 class Example(NamedTuple):
+    """The ids and labels of one example that waits in the pool."""
+
     ids: Ids
     labels: Ids | None  # or a pair's target
 

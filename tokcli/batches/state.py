@@ -14,6 +14,8 @@ _OCCASIONAL = ("pieces", "batches")
 
 
 class State(NamedTuple):
+    """The position of a stream of batches, which is an epoch and each worker's place in it."""
+
     epoch: int
     workers: int = 1
     positions: Mapping[int, Position] = {}  # by worker; one that is missing has not begun

@@ -36,6 +36,8 @@ _USES = {
 
 
 class StoredDataset(NamedTuple):
+    """The files of an encoded dataset, opened as the input of a stream of batches."""
+
     files: list[IdFile]
     kind: str
 

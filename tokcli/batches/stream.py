@@ -33,7 +33,7 @@ _DEFAULT_WORKERS = 2  # they outrun any model, and each has a word cache
 
 
 class _TrackedBatch(dict[str, NDArray[np.int64]]):
-    """It brings its worker's position back through a DataLoader."""
+    """A batch that brings its worker's position back through a DataLoader."""
 
     origin: tuple[int, int, Position]
 

@@ -9,12 +9,16 @@ from tokcli.tasks.columns import Columns, ColumnTask
 
 
 class EncodedGroup(NamedTuple):
+    """The columns of one group of examples, with the place where the group starts."""
+
     start: FeedPosition
     resumes: bool  # its row goes on with a document that the group before began
     columns: Columns
 
 
 class GroupTask(Task[EncodedGroup]):
+    """Encodes the groups of a feed with a column task."""
+
     def __init__(self, columns: ColumnTask) -> None:
         self._columns, self.holds_gil = columns, columns.holds_gil
         self.threads_that_gain = columns.threads_that_gain

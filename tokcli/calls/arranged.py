@@ -33,7 +33,7 @@ _FIXED_COLUMNS = {"sequence_ids": NONE, "type_ids": 0, "attention_mask": 0, "spe
 
 
 class Layout:
-    """This is a template, as the pattern of each column."""
+    """A post-processor's template, as the pattern that each column of a row follows."""
 
     def __init__(self, single: list[Item], pair: list[Item]) -> None:
         self.items = single, pair
@@ -49,7 +49,7 @@ class Layout:
 
 
 class Layouts:
-    """This keeps the layouts of one template."""
+    """Makes the layouts of one template as they are asked for, and keeps them."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
@@ -77,6 +77,8 @@ def _between(bos: Inserted | None, items: list[Item], eos: Inserted | None) -> l
 
 
 class Padding(NamedTuple):
+    """How the rows of a call are padded."""
+
     length: int | None  # None is for the longest in the batch.
     multiple: int
     side: str
@@ -86,7 +88,7 @@ class Padding(NamedTuple):
 
 
 class Arranged:
-    """This has a row for each example and, with `keeps_overflow`, one after it for each window that overflows."""
+    """A batch with a row for each example and, with `keeps_overflow`, one for each window that overflows."""
 
     def __init__(
         self,

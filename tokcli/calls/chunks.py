@@ -42,6 +42,8 @@ class Chunk(NamedTuple):
 
 
 class Chunker:
+    """Cuts texts into slices that fit a number of tokens, with or without an overlap."""
+
     def __init__(self, encoder: TextEncoder, max_tokens: int, inserted: int, overlap: int = 0) -> None:
         """`inserted` counts the template's tokens, which take their part of `max_tokens`."""
         require_range("the number of tokens", max_tokens, 1, 1 << 62)
@@ -122,7 +124,7 @@ class Chunker:
 
 
 class _Tokens:
-    """This knows where the tokens of a text are, for a window that moves along it, so memory stays small."""
+    """Knows where a text's tokens are within a window that moves along it, so that memory stays small."""
 
     def __init__(self, encoder: TextEncoder, text: str, room: int, least_size: int) -> None:
         self._encoder, self._text, self._room = encoder, text, room

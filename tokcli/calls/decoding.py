@@ -13,7 +13,7 @@ from tokcli.runtime.decoder import RowDecoder, unknown_id_message
 
 
 class TextDecoder:
-    """This equals the pipeline's decoder on each row. Threads can share it."""
+    """Decodes rows of ids to strings, as the pipeline's decoder does. Threads can share it."""
 
     def __init__(self, pipeline: Pipeline, inputs: dict[int, str] | None = None) -> None:
         """`inputs` gives what the decoder takes for each id, in place of the pipeline's own."""

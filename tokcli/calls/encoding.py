@@ -24,7 +24,7 @@ _BLOCK = 1 << 18  # characters; a block, its words and its ids then stay in the 
 
 
 class Pool(Generic[Worker]):
-    """This keeps encoders that no thread is using. One that fails is not given back."""
+    """Keeps the encoders that no thread is using. One that fails is not given back."""
 
     def __init__(self, make: Callable[[], Worker]) -> None:
         self._make = make
@@ -39,7 +39,7 @@ class Pool(Generic[Worker]):
 
 
 class TextEncoder:
-    """This has a pipeline's tables, which are built on first use. Threads can share it."""
+    """Encodes strings with a pipeline's tables, which it builds on first use. Threads can share it."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline

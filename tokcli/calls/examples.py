@@ -12,6 +12,8 @@ from tokcli.runtime.encoder import Encoded
 
 
 class Examples(NamedTuple):
+    """The input of one call, flattened to a list of strings, with what is needed to regroup them."""
+
     strings: list[str]  # Each is encoded by itself.
     characters: int
     sizes: bytes = b""  # This counts the texts of each example, and is empty if each has one.

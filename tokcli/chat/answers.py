@@ -32,6 +32,8 @@ class Turns(NamedTuple):
 
 
 class AnswerFinder:
+    """Finds the spans of a rendered conversation that the assistant is to learn."""
+
     def __init__(self, source: str, special_tokens: list[str], eos: str | None) -> None:
         self._source, self._eos = source, eos
         unusual = [token for token in special_tokens if token.strip() and not re.fullmatch(TAG, token)]
@@ -236,7 +238,7 @@ _SPACES = re.compile(r"\s*+")
 
 
 class _History:
-    """This gives the messages before a call in short, so that rendering them does not take longer with each call.
+    """Shortens the messages before a tool call, so that rendering them takes no longer with each call.
 
     A round is a user's message with all that follows it. Templates tell the first call from later ones, and the
     latest round from earlier ones, so the short history keeps the ends of those two rounds.

@@ -44,7 +44,7 @@ class Completion(NamedTuple):
 
 
 class Preference(NamedTuple):
-    """Each side has the prompt."""
+    """A preference pair, as two conversations that each include the prompt."""
 
     chosen: Conversation | Completion
     rejected: Conversation | Completion

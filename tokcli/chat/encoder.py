@@ -27,7 +27,7 @@ _NO_EOS = Loss("no stop token ends {}, so a model would not learn to stop", "pla
 
 @dataclass(frozen=True)
 class ChatEncoding:
-    """`labels` has each id that the assistant is to learn, and -100 for the others. It is not shifted."""
+    """An encoded conversation. `labels` has each id to be learned and -100 elsewhere, and is not shifted."""
 
     text: str
     ids: list[int]

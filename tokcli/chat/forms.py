@@ -26,7 +26,7 @@ def switches_of(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 class Forms:
-    """Each form is tried only when a conversation first needs it."""
+    """Adapts conversations to one template. Each form is tried when a conversation first needs it."""
 
     def __init__(self, render: Callable[[Conversation], str], switches: dict[str, Any]) -> None:
         self._render, self._switches = render, switches

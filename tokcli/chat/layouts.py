@@ -21,6 +21,8 @@ _LAYOUTS = '"messages", "conversations", "instruction", "prompt" or "chosen"'
 
 
 class Example(NamedTuple):
+    """The conversation or the preference pair that one record holds."""
+
     content: Conversation | Completion | Preference
     has_unread_pair: bool = False  # The record has a whole conversation, and a preference pair beside it.
 

@@ -12,6 +12,8 @@ _STRUCTURE = ("role", "type", "id", "tool_call_id")
 
 
 class SpelledTokens:
+    """Finds the special tokens that messages spell out, and tells them from the template's own."""
+
     def __init__(self, special_tokens: Collection[str], allowed: Collection[str] = ()) -> None:
         """A message may spell the `allowed` tokens."""
         literal = [token for token in special_tokens if token not in allowed]

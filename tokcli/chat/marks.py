@@ -11,11 +11,15 @@ _PRIVATE = range(0x10FFFD, 0xFFFFF, -1)
 
 
 class Found(NamedTuple):
+    """Where one mark ended up in the rendered text."""
+
     number: int
     position: int  # in the text without marks
 
 
 class Marks:
+    """Makes numbered marks to put into messages, and finds them again in the rendered text."""
+
     def __init__(self, text: str) -> None:
         """`text` is the plain rendering."""
         self._text = text

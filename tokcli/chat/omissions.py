@@ -36,6 +36,8 @@ def omissions(conversation: Conversation, text: str, render: Callable[[Conversat
 
 
 class _Tagger:
+    """Puts a tag on each part of a conversation, so that one which is not printed can be named."""
+
     def __init__(self) -> None:
         self.things: list[tuple[Loss, int]] = []  # For each tag, this has what would be lost and its message.
 

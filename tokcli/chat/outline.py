@@ -20,6 +20,8 @@ _MOST_MESSAGES = 256
 
 
 class Rendered(NamedTuple):
+    """A conversation as text, with the places of its answers and its special tokens."""
+
     text: str
     spans: list[Span]  # that are to be learned
     special_places: list[int]  # A special token that is spelled anywhere else stays text.
@@ -28,6 +30,8 @@ class Rendered(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """A plain conversation, parted into what it shares with others of its shape and its own texts."""
+
     key: Hashable
     cores: list[str]  # Each message's text, without the white space around it, which a template may trim.
 
@@ -54,6 +58,8 @@ class Shape(NamedTuple):
 
 
 class Outline:
+    """The rendering of a made-up conversation, into which the texts of a real one are filled."""
+
     def __init__(self, made_up: Rendered) -> None:
         self._made_up, self._pieces = made_up, _PLACEHOLDER.split(made_up.text)
         self._order = [int(piece[3:-3]) for piece in self._pieces[1::2]]

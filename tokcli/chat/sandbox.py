@@ -26,10 +26,12 @@ _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
 
 
 class LimitError(Exception):
-    pass
+    """A template has gone over its limit of size or time."""
 
 
 class Program(NamedTuple):
+    """A compiled template that runs under the sandbox's limits."""
+
     template: jinja2.Template
 
     def run(self, variables: dict[str, Any]) -> str:
@@ -104,6 +106,8 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, extended to stop a template that grows too large or runs too long."""
+
     intercepted_binops = frozenset(("*", "**"))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

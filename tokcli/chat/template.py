@@ -22,6 +22,8 @@ CHATML = (
 
 
 class ChatTemplate:
+    """Renders conversations with a model's template and its special tokens."""
+
     def __init__(self, source: str, pipeline: Pipeline) -> None:
         self.source, self.prints_time = source, "strftime_now" in source
         self._program = compile_template(source)

@@ -26,6 +26,8 @@ _LONGEST_HEADER = 64  # characters between a special token and an answer's edge
 
 
 class Tokens(NamedTuple):
+    """A rendered conversation's ids, with the ranges of them that are to be learned."""
+
     text: str
     ids: bytes
     offsets: bytes  # These are a start and an end for each token, if they were asked for.

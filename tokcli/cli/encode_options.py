@@ -13,6 +13,8 @@ _MIXING, _CHAT, _PAIRS = "Mixing", "Chat", "Translation pairs"
 
 
 class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsText):
+    """Declares the flags of `tokcli encode`."""
+
     text: Sequence[str] = option(
         "--text", repeatable=True, metavar="STR", group="Input", help="Encode this, not files."
     )

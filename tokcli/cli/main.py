@@ -20,7 +20,7 @@ COMMANDS = ("train", "encode", "decode", "inspect", "convert")
 
 
 class _TerminatedError(BaseException):
-    pass
+    """SIGTERM or SIGHUP has arrived. Raising it lets the job remove its unfinished files."""
 
 
 def main() -> NoReturn:

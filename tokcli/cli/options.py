@@ -18,6 +18,8 @@ _FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{ans
 
 
 class Option(NamedTuple):
+    """The declaration of one flag, from which both the parser and the help are made."""
+
     flags: tuple[str, ...]  # none for the positional arguments
     kind: type
     help: str

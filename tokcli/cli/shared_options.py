@@ -8,6 +8,8 @@ from tokcli.pipeline.presets import READABLE
 
 
 class ChoosesDocuments(Command):
+    """The flags that say which files are read, and what a document in them is."""
+
     glob: Sequence[str] = option(
         "--glob",
         repeatable=True,
@@ -59,12 +61,16 @@ class ChoosesDocuments(Command):
 
 
 class ReadsText(ChoosesDocuments):
+    """The arguments of a command whose inputs are a corpus."""
+
     inputs: Sequence[str] = option(
         repeatable=True, metavar="FILE", help="Files, directories or URLs; - or none for stdin."
     )
 
 
 class Distributes(Command):
+    """The flags that divide a job among machines."""
+
     slice: str | None = option(
         "--slice", metavar="I/N", group=MACHINES, help="Take only slice I of N of the input; I is from 0."
     )
@@ -77,6 +83,8 @@ class Distributes(Command):
 
 
 class ReadsBareFiles(Command):
+    """The flags that supply what a bare vocabulary file does not say."""
+
     preset: str | None = option(
         "--preset", choices=READABLE, group="Tokenizer", help="The split rule for bare merges, ranks or vocab.txt."
     )
@@ -88,6 +96,8 @@ class ReadsBareFiles(Command):
 
 
 class UsesTokenizer(ReadsBareFiles):
+    """The flags that name the tokenizer of a command."""
+
     tokenizer: str | None = option(
         "-t",
         "--tokenizer",
@@ -101,10 +111,14 @@ class UsesTokenizer(ReadsBareFiles):
 
 
 class SyncsOutput(Command):
+    """The flag of a command that syncs its output to the disk."""
+
     no_sync: bool = option("--no-sync", kind=bool, group="Output", help="Do not wait for the disk to have the output.")
 
 
 class SetsRoles(Command):
+    """The flags that say which tokens are BOS, EOS and padding."""
+
     bos_token: str | None = option("--bos-token", metavar="TOKEN", group="Special tokens", help="The BOS token.")
     eos_token: str | None = option("--eos-token", metavar="TOKEN", group="Special tokens", help="The EOS token.")
     pad_token: str | None = option("--pad-token", metavar="TOKEN", group="Special tokens", help="The PAD token.")

@@ -40,6 +40,8 @@ def render(parts: Iterable[blocks.Section]) -> bytes:
 
 
 class _Screen:
+    """Lays the blocks of a report out as lines for one console."""
+
     def __init__(self, console: Console, has_colour: bool) -> None:
         self._console, self._width, self._has_colour = console, console.width, has_colour
         self.follows_heading = False

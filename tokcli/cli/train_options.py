@@ -12,6 +12,8 @@ _METHODS = "Superwords and language parity"
 
 
 class TrainOptions(Distributes, SetsRoles, ReadsText):
+    """Declares the flags of `tokcli train`."""
+
     output: str | None = option(
         "-o",
         "--output",

@@ -22,11 +22,15 @@ def _without_types(parameters: list[Any]) -> list[Any]:
 
 
 class _Group(TyperGroup):
+    """The application, whose help shows no type beside a switch."""
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))
 
 
 class _Command(TyperCommand):
+    """One command, whose help shows no type beside a switch."""
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))
 

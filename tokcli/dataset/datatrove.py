@@ -17,6 +17,8 @@ _SLICE = 1 << 18  # entries handled at a time
 
 
 class IndexWriter:
+    """Writes the .index file, which holds where each document ends."""
+
     def __init__(self, write: Write) -> None:
         self._write, self._tokens = write, 0
 
@@ -35,6 +37,8 @@ def metadata(tokenizer_name: str, width: int, tokens: int) -> bytes:
 
 
 class Index:
+    """Reads the document ends of a .ds file from its .index file."""
+
     def __init__(self, path: str, data_size: int) -> None:
         """The width of an id follows from the size of the .ds file."""
         self._path = path

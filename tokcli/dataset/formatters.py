@@ -10,6 +10,8 @@ from tokcli.pipeline.pipeline import Pipeline
 
 
 class Formatter(ABC):
+    """Spells rows of ids in one output format."""
+
     separator = b""
 
     @abstractmethod
@@ -21,11 +23,15 @@ class Formatter(ABC):
 
 
 class _NoFormatter(Formatter):
+    """Writes nothing, for a job that only counts."""
+
     def whole(self, rows: Rows) -> bytes:
         return b""
 
 
 class _BinaryFormatter(Formatter):
+    """Writes each id as a little-endian number of a fixed width."""
+
     def __init__(self, width: int) -> None:
         self._width = width
 
@@ -34,6 +40,8 @@ class _BinaryFormatter(Formatter):
 
 
 class _TextFormatter(Formatter):
+    """Writes each row as a line of ids, tokens or JSON."""
+
     def __init__(self, text_of: TextOf, vocab_size: int, opening: bytes, separator: bytes, closing: bytes) -> None:
         self._opening, self.separator, self._closing = opening, separator, closing
         self._ids = IdFormatter(text_of, vocab_size, separator.decode())

@@ -18,6 +18,8 @@ _LLMC_STARTS = {2: struct.pack("<2i", 20240520, 1), 4: struct.pack("<2i", 202408
 
 
 class Header(NamedTuple):
+    """What the header of a binary file says about the ids after it."""
+
     size: int
     dtype: str  # in NumPy's spelling, such as "<u2"
     tokens: int

@@ -20,6 +20,8 @@ _DTYPES = (None, "uint16", "uint32", "int32")
 
 
 class StoredFile(NamedTuple):
+    """One file of a dataset, with the size and the checksum that it should have."""
+
     name: str
     bytes: int
     checksum: str
@@ -44,6 +46,8 @@ class StoredFile(NamedTuple):
 
 
 class Shard(NamedTuple):
+    """One shard of a split, and the files that it consists of."""
+
     split: str
     tokens: int
     documents: int | None  # None where documents run on from one shard into the next
@@ -59,6 +63,8 @@ class Shard(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """The description of a finished dataset, as manifest.json stores it."""
+
     tokenizer: dict[str, Any]
     settings: dict[str, Any]
     inputs: list[dict[str, Any]]

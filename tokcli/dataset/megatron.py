@@ -21,7 +21,7 @@ _SLICE = 1 << 18  # entries handled at a time
 
 
 class IndexWriter:
-    """Each document is one sequence, or none if it is empty. Lengths wait in a file, so memory stays flat."""
+    """Writes an .idx file with one sequence for each document that is not empty. Lengths wait in a file."""
 
     def __init__(self, name: str, width: int) -> None:
         self._name, self._width = name, width
@@ -66,6 +66,8 @@ class IndexWriter:
 
 
 class Index:
+    """Reads the width of the ids and the document ends from an .idx file."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         try:

@@ -16,7 +16,10 @@ TRAIN, VAL = "train", "val"
 
 @dataclass(frozen=True)
 class Target:
-    """`-o web.bin` gives web_val_000000.bin and so on; `-o web/` and `-o web/train.bin` give web/val_000000.bin."""
+    """The output of an encode job, which gives its shards their names.
+
+    `-o web.bin` gives web_val_000000.bin and so on; `-o web/` and `-o web/train.bin` give web/val_000000.bin.
+    """
 
     path: str
     format: str

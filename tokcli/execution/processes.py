@@ -43,6 +43,8 @@ def map_in_processes(
 
 
 class _Workers(Generic[Result]):
+    """Runs blocks in this process, and moves to a pool of processes once that would pay."""
+
     def __init__(self, task: "Task[Result]", limit: int, expected_blocks: int | None) -> None:
         self._task, self._limit, self._expected_blocks = task, limit, expected_blocks
         self._local: Callable[[Any], Result] | None = None

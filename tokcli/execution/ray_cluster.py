@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from tokcli.corpus.blocks import Place, blocks_in
 from tokcli.errors import TokcliError, UsageError, plural, quote
 from tokcli.execution import worker
-from tokcli.execution.task import Task
+from tokcli.execution.task import Executor, Task
 
 try:
     # Under `uv run`, Ray would upload the working directory, which is the root while tokcli joins a cluster.
@@ -151,7 +151,9 @@ def _remote_function() -> Any:
     return ray.remote(num_returns=2, max_retries=_RETRIES)(run)
 
 
-class RayExecutor:
+class RayExecutor(Executor):
+    """Runs a task's blocks on the nodes of a Ray cluster."""
+
     def __init__(self, threads: int) -> None:
         self._threads, self._remote, self._relay = threads, _remote_function(), worker.Relay()
 

@@ -15,6 +15,8 @@ _LEAST_COST = 1 << 14  # that a result counts for, since some memory stands for 
 
 
 class Spool:
+    """A queue of results in a temporary file."""
+
     def __init__(self, spools: int) -> None:
         """`spools` is how many there may be. Together they take at most a quarter of the free space."""
         self._file: IO[bytes] | None = None

@@ -50,11 +50,13 @@ class Task(ABC, Generic[Result]):
 
 
 class Executor(Protocol):
+    """Runs a task over places, on threads, in processes or on Ray."""
+
     def map(self, task: Task[Result], places: Iterable[Place]) -> Generator[Result, None, None]:
         """Yield the result of each block of the places, in order. Closing the generator stops the workers."""
 
 
-class LocalExecutor:
+class LocalExecutor(Executor):
     """Runs a task on threads, or in processes if it holds the GIL and the input is large enough to pay for them."""
 
     def __init__(self, jobs: int | None, expected_bytes: int | None = None) -> None:

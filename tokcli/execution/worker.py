@@ -14,6 +14,8 @@ _workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables an
 
 
 class Outcome(NamedTuple):
+    """What comes back from another process: a value or an error, and the warnings."""
+
     value: Any
     warnings: list[str]
     error: TokcliError | None = None

@@ -26,6 +26,8 @@ _ENOUGH = 200  # differences to look at, of which the shortest is shown
 
 
 class Difference(NamedTuple):
+    """A text to which two tokenizers give different ids."""
+
     text: str
     rows: tuple[Row, Row]
 

@@ -11,6 +11,8 @@ from tokcli.pipeline.pipeline import Pipeline
 
 
 class Export(NamedTuple):
+    """The files of a converted tokenizer, and what the conversion could not keep."""
+
     files: dict[str, bytes]  # by name; the first is the one to load
     losses: Sequence[str] = ()  # what the format cannot express, which may change ids
     notes: Sequence[str] = ()  # what only the format's own library does differently

@@ -23,6 +23,8 @@ _SHOWN_ROLES = ("bos", "eos", "pad")
 
 
 class Proof(NamedTuple):
+    """The result of comparing a converted tokenizer with its source."""
+
     export: Export
     texts: int  # these give the same ids
     excused: int  # on these texts the libraries differ

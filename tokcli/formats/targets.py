@@ -12,6 +12,8 @@ from tokcli.storage.output import names_directory
 
 
 class _Format(NamedTuple):
+    """How one tokenizer format is written and usually named."""
+
     writer: str  # a module and its function, imported on use
     usual_name: str
     holds_settings: bool = True  # a chat template
@@ -40,6 +42,8 @@ def implied_format(path: str) -> str | None:
 
 
 class Destination(NamedTuple):
+    """The format and the place that `convert` or `save` writes to."""
+
     format: str
     directory: str
     name: str  # of the main file; empty for a model directory

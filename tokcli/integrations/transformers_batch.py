@@ -25,6 +25,8 @@ _COLUMNS = ("ids", "type_ids", "tokens", "word_ids", "offsets", "special_tokens_
 
 
 class Batch:
+    """The rows of one call, from which transformers' columns and encodings are made."""
+
     def __init__(self, plan: CallPlan, inputs: list[Any], examples: Examples, arranged: Arranged) -> None:
         self.plan, self._inputs, self._examples, self.arranged = plan, inputs, examples, arranged
         self._lists: dict[str, list[list[Any]]] = {}
@@ -177,7 +179,7 @@ class Batch:
 
 
 class RowEncoding:
-    """This stands for a `tokenizers.Encoding`. It gives the columns itself, and becomes a real one for all else."""
+    """Stands for a `tokenizers.Encoding`. It gives the columns itself, and becomes a real one for the rest."""
 
     def __init__(self, batch: Batch, row: int) -> None:
         self.batch, self.row = batch, row
@@ -207,7 +209,7 @@ class RowEncoding:
 
 
 class RowEncodings(UserList[Any]):
-    """This is the list of a batch's encodings, which is made when it is first used."""
+    """The list of a batch's encodings, which is made when it is first used."""
 
     def __init__(self, batch: Any) -> None:
         if type(batch) is Batch:

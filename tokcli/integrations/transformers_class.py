@@ -90,6 +90,8 @@ def _new_stand_in(real: Any) -> Any:
 
 
 class StandIn(_Fast):  # type: ignore[misc]
+    """The methods that take over from those of a fast transformers tokenizer."""
+
     _real_class: Any
     _tokcli: Link
 

@@ -30,7 +30,7 @@ _MODEL_SETTINGS = (
 
 
 class Engine:
-    """This is one state of a backend, but for its post-processor. It raises TokenizerError if it cannot be exact."""
+    """Runs one state of a backend, less its post-processor. It raises TokenizerError if it cannot be exact."""
 
     def __init__(self, backend: Any) -> None:
         self._json, self._model = backend.to_str(), backend.model
@@ -105,6 +105,8 @@ class Engine:
 
 
 class CallSettings(NamedTuple):
+    """The truncation, the padding and the other settings that one call runs with."""
+
     truncation: Truncation | None
     padding: Padding | None
     splits_special: bool
@@ -129,13 +131,15 @@ class CallSettings(NamedTuple):
 
 
 class Current(NamedTuple):
+    """The engine and the layouts that match a backend as it is now."""
+
     engine: Engine
     layouts: Layouts
     post_processor: bytes | None
 
 
 class Link:
-    """This ties a stand-in to its engine. A pickle or a deep copy holds nothing of it, so fingerprints are stable."""
+    """Ties a stand-in to its engine. A pickle or a deep copy holds none of it, so fingerprints are stable."""
 
     def __init__(self) -> None:
         self.may_be_stale = True  # The backend has been within somebody's reach since it was last looked at.

@@ -16,6 +16,8 @@ _OPTIONAL = {
 
 
 class CallPlan(NamedTuple):
+    """What one call has to compute and return."""
+
     current: Current
     settings: CallSettings
     keys: list[str]

@@ -36,7 +36,7 @@ _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 class _Tokenizer:
-    """This stands for the Tokenizer class in the settings' annotations."""
+    """Stands for the Tokenizer class in the settings' annotations."""
 
 
 def read_config(path: str, command: str, settings: Sequence[type], given: Collection[str]) -> dict[str, Any]:

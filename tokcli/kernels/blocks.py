@@ -19,6 +19,8 @@ def unpack(data: bytes) -> "memoryview[int]":
 
 
 class Documents(NamedTuple):
+    """Texts end to end in one buffer, with the offset at which each ends."""
+
     data: bytes
     ends: bytes
     terminator_size: int = 0  # bytes before each end that are not part of the document

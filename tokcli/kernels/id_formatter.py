@@ -29,6 +29,8 @@ def _lower_replacements(steps: tuple[Replace, ...]) -> "list[native.Stage] | Non
 
 
 class IdFormatter:
+    """Spells rows of ids from a function that gives each id's text, or from a table of its results."""
+
     def __init__(
         self,
         text_of: TextOf,

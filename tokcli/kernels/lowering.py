@@ -30,6 +30,8 @@ _SPELLED = frozenset(ALPHABET)
 
 
 class _SplitStyle(NamedTuple):
+    """How one of the usual patterns differs from the others, for the kernel that runs them on bit masks."""
+
     splits_on_lines: bool  # it is of GPT-4's family, not GPT-2's
     splits_on_case: bool
     has_end_rule: bool  # white space at the end of the text has a rule of its own
@@ -169,6 +171,8 @@ def lower_model(model: Model) -> "native.Model | None":
 
 
 class CompiledPhases(NamedTuple):
+    """The stages and the two models that encode a superword tokenizer."""
+
     before_cache: "list[native.Stage]"
     after_cache: "list[native.Stage]"
     early: "native.Model"

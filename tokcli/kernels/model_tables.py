@@ -13,6 +13,8 @@ from tokcli.models.unigram import parse_score
 
 
 class Tables(NamedTuple):
+    """The vocabulary and the merges or scores of a tokenizer.json, as the kernel has read them."""
+
     vocab: dict[str, int]
     merge_ids: "array[int]"  # as they are where the model has no prefix
     # Unigram's.

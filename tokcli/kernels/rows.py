@@ -23,6 +23,8 @@ _DIGITS = re.compile(rb"[0-9]+")
 
 
 class Rows(NamedTuple):
+    """Rows of 32-bit ids end to end, with the count of ids at which each row ends."""
+
     ids: bytes
     ends: bytes
 

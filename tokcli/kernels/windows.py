@@ -23,6 +23,8 @@ class Part(NamedTuple):
 
 
 class Column(NamedTuple):
+    """One kind of value for each token, such as ids or offsets, and how it is laid out and padded."""
+
     patterns: Patterns
     values: bytes = b""  # Each token has `width` of them.
     first_values: bytes = b""  # Unless this is empty, the first token of a window takes its values from here.
@@ -47,7 +49,7 @@ def new_windows(
 
 
 class PythonWindows:
-    """Each example has a row for what is kept of it, and with `keeps_overflow` one for each window that overflows."""
+    """Plans a row for what is kept of each example and, with `keeps_overflow`, one for each further window."""
 
     def __init__(
         self, ends: bytes, sizes: bytes, patterns: Patterns, truncation: Truncation | None, keeps_overflow: bool

@@ -23,6 +23,8 @@ def shuffled(rows: NumberedRows) -> RowBatch:
 
 
 class Copier:
+    """Repeats or leaves out logged rows by their sources' quotas, and gives each copy a key to sort by."""
+
     def __init__(
         self, quotas: Sequence[Quota], tokens: Sequence[int], before: Sequence[int], *, shuffles: bool
     ) -> None:

@@ -15,6 +15,8 @@ _COMPACT: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False}
 
 
 class TokenLimit:
+    """Lets rows pass until a total of tokens is reached."""
+
     def __init__(self, tokens: int, format_: str | None, width: int, *, may_cut: bool) -> None:
         """Unless it `may_cut` a row, the output ends before the first that does not fit."""
         self.left, self._format, self._width, self._may_cut = tokens, format_, width, may_cut

@@ -23,6 +23,8 @@ _ONE_BIN = range(1)
 
 
 class Log(NamedTuple):
+    """The rows of a mixture in input order, as runs in a temporary file."""
+
     file: Readable
     runs: Sequence[Run]
 
@@ -34,7 +36,7 @@ class Log(NamedTuple):
 
 
 class Bands:
-    """For each source that is sampled, how much of its training documents lies in each band."""
+    """Counts, for each source that is sampled, how much of its training documents lies in each band."""
 
     def __init__(self, mixture: Mixture) -> None:
         self.units = [unit_of(portion, mixture) for portion in mixture.portions]

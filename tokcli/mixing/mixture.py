@@ -16,6 +16,8 @@ class Portion(NamedTuple):
 
 
 class Mixture(NamedTuple):
+    """The sources of an encode job with their weights and budgets, and how they are shuffled and cut off."""
+
     portions: tuple[Portion, ...]
     shuffle: bool = False
     max_tokens: int | None = None

@@ -42,6 +42,8 @@ class NumberedRows(NamedTuple):
 
 
 class Numbering:
+    """Gives each document of a mixture its split, and a random number that follows from its position."""
+
     def __init__(self, mixture: Mixture, width: int | None, firsts: Sequence[int] = ()) -> None:
         """`width` is that of a binary id, or 0 if no ids are written; with None, each row is a line.
 

@@ -18,7 +18,10 @@ _LEAST_EXCESS, _EXCESS_SHARE = 16384, 0.05
 
 
 class Quota(NamedTuple):
-    """Each document is taken `whole` times, and once more if its random number is at most `last_draw`."""
+    """How much of one source is taken.
+
+    Each document is taken `whole` times, and once more if its random number is at most `last_draw`.
+    """
 
     whole: int
     last_draw: int | None = None

@@ -24,6 +24,8 @@ RESUMES, CONTINUES, FOLLOWS = 1, 2, 4  # A row follows if an earlier one is of t
 
 
 class RowBatch(NamedTuple):
+    """Finished rows end to end, with an entry that describes each."""
+
     entries: NDArray[Any]  # They have a key, a size and tokens, and maybe more.
     data: bytes
 

@@ -25,15 +25,19 @@ _MOST_UNFINISHED = 4
 
 
 class Readable(Protocol):
+    """A file that can be read at any position."""
+
     def read(self, start: int, end: int) -> bytes: ...
 
 
 class Writable(Readable, Protocol):
+    """A file that can be read and written at any position."""
+
     def write_at(self, offset: int, data: Bytes) -> None: ...
 
 
 class Run(NamedTuple):
-    """Where a run's three parts start in its file, and where it ends."""
+    """The offsets at which a run's three parts start in its file, and at which it ends."""
 
     directory_at: int
     entries_at: int

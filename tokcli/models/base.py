@@ -17,6 +17,8 @@ def byte_token(byte: int) -> str:
 
 
 class Model(ABC):
+    """A vocabulary, and an algorithm that splits a word into its tokens."""
+
     byte_fallback = False
 
     def __init__(self, vocab: dict[str, int], unk_token: str | None) -> None:

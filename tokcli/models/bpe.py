@@ -16,6 +16,8 @@ _MERGED_AWAY = -1
 
 
 class Bpe(Model):
+    """A BPE model, whose merges are held as the ids of a left token, a right token and their result."""
+
     def __init__(
         self,
         vocab: dict[str, int],

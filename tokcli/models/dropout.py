@@ -11,6 +11,8 @@ def mix(value: int) -> int:
 
 
 class Dropout:
+    """Decides at random which merges are skipped, in a way that a seed and a document's number repeat."""
+
     def __init__(self, probability: float, seed: int) -> None:
         self.threshold = round(probability * (1 << 32))
         self.seed = seed & _MASK

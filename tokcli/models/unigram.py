@@ -46,6 +46,8 @@ def _to_single(value: float) -> float:
 
 
 class Unigram(Model):
+    """A Unigram model, in which each piece has a score."""
+
     is_single_precision = False
 
     def __init__(

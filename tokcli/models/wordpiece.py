@@ -6,6 +6,8 @@ from tokcli.models.base import Model, Token
 
 
 class WordPiece(Model):
+    """A WordPiece model, in which pieces that continue a word have a prefix."""
+
     def __init__(self, vocab: dict[str, int], *, unk_token: str, prefix: str, max_word_length: int) -> None:
         super().__init__(vocab, unk_token)
         self.prefix = prefix

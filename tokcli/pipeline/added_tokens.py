@@ -12,6 +12,8 @@ from tokcli.text import unicode
 
 
 class AddedToken(NamedTuple):
+    """An added token's text, and the rules by which it is matched, as tokenizer.json names them."""
+
     content: str
     single_word: bool = False
     lstrip: bool = False

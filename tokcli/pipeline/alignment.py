@@ -12,6 +12,8 @@ from tokcli.pipeline.steps import Step, run_steps, white_space
 
 
 class AlignedToken(NamedTuple):
+    """One token, with the characters and the word that it came from."""
+
     id: int
     source: Span
     word_id: int

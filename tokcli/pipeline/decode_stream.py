@@ -45,7 +45,7 @@ class DecodeStream:
 
 
 class TokenwiseStream(DecodeStream):
-    """This is for a decoder under which every id but the first always adds the same bytes.
+    """A stream for a decoder under which every id but the first always adds the same bytes.
 
     Most steps are one lookup in a table, which costs less than a call into the kernels would.
     """

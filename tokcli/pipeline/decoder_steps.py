@@ -39,6 +39,8 @@ def literal_replacements(*pairs: tuple[str, str]) -> list[Replace]:
 
 
 class DecoderStep(ABC):
+    """One operation of a decoder, from a list of tokens to another."""
+
     @abstractmethod
     def apply(self, tokens: list[str], keep_bytes: bool, has_first: bool = True, has_last: bool = True) -> list[str]:
         """`has_first` and `has_last` are false for a piece that lacks that end of its row."""
@@ -54,7 +56,7 @@ class DecoderStep(ABC):
 
 @dataclass(eq=False, repr=False)  # Each method that a dataclass writes adds to every command's start-up.
 class Respell(DecoderStep):
-    """This applies a rule to each token alone."""
+    """Applies a rule to each token alone."""
 
     rule: Spell
     on_whole_text: Callable[[], list[Replace]]
@@ -83,6 +85,8 @@ class Respell(DecoderStep):
 
 
 class Fuse(DecoderStep):
+    """Joins all tokens into one."""
+
     def apply(self, tokens: list[str], keep_bytes: bool, has_first: bool = True, has_last: bool = True) -> list[str]:
         return [str("".join(tokens))]
 
@@ -91,6 +95,8 @@ class Fuse(DecoderStep):
 
 
 class ByteLevel(DecoderStep):
+    """Turns the characters of the byte alphabet back into the bytes that they stand for."""
+
     def spell(self, token: str, first: bool, last: bool) -> str:
         return token if isinstance(token, Verbatim) else to_text(unspell(token))
 
@@ -106,6 +112,8 @@ class ByteLevel(DecoderStep):
 
 
 class ByteFallback(DecoderStep):
+    """Turns runs of tokens such as <0xE2> back into the text that their bytes spell."""
+
     def __init__(self, is_joined_next: bool = False) -> None:
         self.is_joined_next = is_joined_next  # No later step sees where its tokens end.
 
@@ -144,6 +152,8 @@ class ByteFallback(DecoderStep):
 
 
 class Ctc(DecoderStep):
+    """Drops repeated tokens and padding, as a speech model's output needs."""
+
     def __init__(self, pad_token: str, word_delimiter: str, cleanup: bool) -> None:
         self.pad_token, self.word_delimiter, self.cleanup = pad_token, word_delimiter, cleanup
 

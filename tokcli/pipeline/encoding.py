@@ -5,13 +5,15 @@ from typing import Any, Protocol
 
 
 class Batch(Protocol):
+    """The columns of a whole call, from which an Encoding takes its own row."""
+
     def lists(self, name: str) -> list[list[Any]]:
         """Return one of `Encoding`'s fields for every row."""
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Each list has one entry per token. Offsets count characters of the text that the token came from."""
+    """One encoded text or pair. Each list has an entry per token, and offsets count characters."""
 
     ids: list[int]
     tokens: list[str]

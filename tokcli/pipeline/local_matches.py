@@ -16,7 +16,7 @@ UNKNOWN = ("", "")
 
 
 class _Matches(NamedTuple):
-    """These are the matches that start between the two barriers, by their places in the two sides together."""
+    """The matches that start between the two barriers, by their places in the two sides together."""
 
     start: int
     end: int

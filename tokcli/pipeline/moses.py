@@ -25,6 +25,8 @@ _LONGEST_REWRITE = 8  # characters that Moses may delete or insert in a row, in 
 
 @dataclass(frozen=True)
 class Moses(Step):
+    """The step that splits text into words as Moses does for one language."""
+
     lang: str = "en"
     lowercase: bool = True
 

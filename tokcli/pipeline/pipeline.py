@@ -30,6 +30,8 @@ ROLES = ("bos", "eos", "pad", "unk", "mask")
 
 
 class Pipeline:
+    """A tokenizer that is ready to run: its steps, its model, its template and its decoder."""
+
     def __init__(self, definition: Definition, *, literal_special: bool = False) -> None:
         """With `literal_special`, text that spells a special token is encoded as ordinary text."""
         self.definition = definition

@@ -9,11 +9,15 @@ from tokcli.pipeline.spec import Json, Spec, checked_id, refuse
 
 
 class Slot(NamedTuple):
+    """The place in a template where the tokens of the first or the second text go."""
+
     sequence: int
     type_id: int
 
 
 class Inserted(NamedTuple):
+    """A special token that a template adds."""
+
     id: int
     token: str
     type_id: int
@@ -24,6 +28,8 @@ _Parts = list[list[Item]]  # processors hand on their parts unjoined, and the ne
 
 
 class _Processor(NamedTuple):
+    """What one post-processor does to the template and to the offsets."""
+
     arrange: Callable[[_Parts, bool], _Parts]
     trim: bool | None = None  # if offsets are trimmed: whether a prefix space is spared
 

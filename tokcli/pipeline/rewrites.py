@@ -57,6 +57,8 @@ class Rewrite(Step):
 
 
 class _Translation(dict[int, str]):
+    """A table for `str.translate` that works out each character's entry when it is first met."""
+
     def __init__(self, changes: CharSet, replace: Callable[[str], str]) -> None:
         self._changes = changes
         self._replace = replace
@@ -68,7 +70,7 @@ class _Translation(dict[int, str]):
 
 
 class CharMap(Rewrite):
-    """Each character of `changes` becomes what `replace` makes of it."""
+    """A rewrite in which each character of `changes` becomes what `replace` makes of it."""
 
     def __init__(self, changes: CharSet, replace: Callable[[str], str]) -> None:
         self.changes = changes

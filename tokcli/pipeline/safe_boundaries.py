@@ -26,6 +26,8 @@ _RAW_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class _Search(NamedTuple):
+    """How hard one round of the search for a safe boundary tries."""
+
     size: int  # So many of the last bytes are searched.
     kinds: tuple[str, ...]  # These patterns find the candidates, in the reversed text.
     tries: int  # Each kind gives at most so many.
@@ -150,6 +152,8 @@ def _first_kinds(automaton: Automaton, text: str) -> list[bool]:
 
 
 class _Spellings(NamedTuple):
+    """What the search needs to know about the added tokens, so that it cuts none of them."""
+
     heads: set[str]
     tails: set[str]
     outermost: set[str]  # Each spelling starts and ends with one of these characters.

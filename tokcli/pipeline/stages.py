@@ -16,6 +16,8 @@ _PROBE = "one two six"
 
 
 class Stages(NamedTuple):
+    """A pipeline's steps, divided into those before the word cache and those after it."""
+
     before_cache: list[Step]
     after_cache: list[Step]
 

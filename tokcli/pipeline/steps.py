@@ -27,6 +27,8 @@ BEHAVIORS: dict[str, list[tuple[bool, bool]]] = {
 
 
 class Step(ABC):
+    """One operation of a normalizer or a pre-tokenizer, from a piece of text to pieces."""
+
     @abstractmethod
     def apply(self, piece: Piece) -> Iterable[Piece]: ...
 
@@ -135,6 +137,8 @@ class Strip(Step):
 
 
 class ByteLevel(Step):
+    """Spells each byte of a piece as its character in the byte alphabet."""
+
     def apply(self, piece: Piece) -> Iterator[Piece]:
         if piece.is_tracked:
             yield piece.edited((at, at + 1, byte_alphabet.spell(char)) for at, char in enumerate(piece.text))

@@ -19,6 +19,8 @@ _WHITE_SPACE = frozenset(ALPHABET[byte] for byte in b" \t\n\v\f\r")
 
 
 class Phases(NamedTuple):
+    """A superword model as two: the early merges, which stay within words, and the late ones."""
+
     early: Bpe
     late: Bpe
 

@@ -10,6 +10,8 @@ SIDES = ("right", "left")
 
 @dataclass(frozen=True)
 class Truncation:
+    """The settings by which a text or a pair is cut to a maximum length."""
+
     max_length: int
     stride: int = 0
     strategy: str = "longest_first"

@@ -23,6 +23,8 @@ _EDGE = b"\0"
 
 
 class VocabSplit(Step):
+    """The step that splits between any two characters that stand side by side in no token."""
+
     def __init__(self, model: Bpe, after: Split | None, *, is_spelled: bool, marker: str = "") -> None:
         """`after` runs first. `marker` is what a space is going to become."""
         self.model, self.after, self.is_spelled, self.marker = model, after, is_spelled, marker

@@ -24,7 +24,7 @@ from tokcli.text.charset import CharSet
 
 
 class Aligned(NamedTuple):
-    """Each column has 32-bit numbers, in the order of the ids."""
+    """Encoded rows with their word ids and offsets. Each column has 32-bit numbers, in the order of the ids."""
 
     encoded: Encoded
     word_ids: bytes
@@ -55,7 +55,7 @@ class Aligned(NamedTuple):
 
 
 class AlignerPlan:
-    """This holds the tables that threads share. Each thread then needs an aligner of its own."""
+    """The tables that threads share for finding offsets. Each thread then needs an aligner of its own."""
 
     def __init__(self, plan: EncoderPlan, *, trims: bool = True) -> None:
         """`trims` says whether offsets leave out spaces where the post-processor asks for that."""
@@ -85,6 +85,8 @@ class AlignerPlan:
 
 
 class Aligner(ABC):
+    """Encodes documents, and finds each token's offsets and word id. It serves one thread."""
+
     @abstractmethod
     def align(self, documents: Documents, first_number: int = 0, allowed_specials: Sequence[int] = ()) -> Aligned:
         """`first_number` counts the documents before these, which dropout is seeded by.
@@ -95,6 +97,8 @@ class Aligner(ABC):
 
 
 class PythonAligner(Aligner):
+    """The aligner that runs the steps in Python, and defines the result."""
+
     def __init__(self, plan: AlignerPlan, dropout: Dropout | None) -> None:
         self._pipeline, self._trims, self._dropout = plan.pipeline, plan.trims, dropout and dropout.copy()
 
@@ -136,6 +140,8 @@ class PythonAligner(Aligner):
 
 
 class NativeAligner(Aligner):
+    """The aligner that runs in the kernels."""
+
     def __init__(self, kernel: "native.Aligner", definition: Aligner, dropout: Dropout | None) -> None:
         self._kernel, self._definition = kernel, definition
         if dropout:
@@ -152,6 +158,8 @@ class NativeAligner(Aligner):
 
 
 class DictionaryAligner(Aligner):
+    """Wraps an aligner, and changes its ids to a dictionary's."""
+
     def __init__(self, aligner: Aligner, renumbering: Renumbering) -> None:
         self._aligner, self._renumbering = aligner, renumbering
 
@@ -161,6 +169,8 @@ class DictionaryAligner(Aligner):
 
 
 class _FindAllowedTokens(FindTokens):
+    """Finds special tokens only at the given places, and leaves them as text elsewhere."""
+
     def __init__(self, step: FindTokens, places: Sequence[int]) -> None:
         self.tokens, self.literal_special, self._regex = step.tokens, step.literal_special, step._regex
         self._places = places

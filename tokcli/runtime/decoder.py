@@ -34,7 +34,7 @@ def tokens_of(pipeline: Pipeline, ids: Iterable[int]) -> list[str]:
 
 
 class RowDecoder:
-    """This turns rows into bytes, which are not always UTF-8. It equals `Decoder.decode_bytes` on each row."""
+    """Turns rows into bytes, which are not always UTF-8. It equals `Decoder.decode_bytes` on each row."""
 
     def __init__(self, pipeline: Pipeline, inputs: dict[int, str] | None = None) -> None:
         """`inputs` gives what the decoder takes for each id, in place of the pipeline's own."""

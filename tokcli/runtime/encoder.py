@@ -23,6 +23,8 @@ _MAX_CACHED_WORDS = 200_000
 
 
 class Encoded(NamedTuple):
+    """The ids of some documents, with counts of what a job may have to warn about."""
+
     rows: Rows
     special_tokens: int  # spelled out in the text
     dropped: int  # characters that the model had no token for
@@ -121,6 +123,8 @@ class EncoderPlan:
 
 
 class Encoder(ABC):
+    """Turns documents into ids. It serves one thread."""
+
     @abstractmethod
     def encode(self, documents: Documents, first_number: int = 0) -> Encoded:
         """`first_number` counts the documents before these, which dropout is seeded by."""
@@ -184,6 +188,8 @@ class PythonEncoder(Encoder):
 
 
 class NativeEncoder(Encoder):
+    """The encoder that runs in the kernels."""
+
     def __init__(self, plan: EncoderPlan, encoder: "native.Encoder", dropout: Dropout | None) -> None:
         self._plan = plan
         self._encoder = encoder
@@ -208,6 +214,8 @@ class NativeEncoder(Encoder):
 
 
 class DictionaryEncoder(Encoder):
+    """Wraps an encoder, and changes its ids to a dictionary's."""
+
     def __init__(self, encoder: Encoder, renumbering: "Renumbering") -> None:
         self._encoder, self._renumbering = encoder, renumbering
 
@@ -216,7 +224,7 @@ class DictionaryEncoder(Encoder):
 
 
 class Renumbering:
-    """This gives a dictionary's ids. It equals `Pipeline.renumbered` on each of the base's ids."""
+    """Changes a base tokenizer's ids to a dictionary's. It equals `Pipeline.renumbered` on each id."""
 
     def __init__(self, dictionary: Pipeline) -> None:
         import numpy as np

@@ -15,6 +15,8 @@ TAR_HEAD_SIZE = 265
 
 
 class Member(NamedTuple):
+    """One file in an archive."""
+
     parts: tuple[str, ...]  # of its path
     size: int
     chunks: Callable[[int], Iterator[bytes]] | None  # None for a link or a device. They last until the next member
@@ -31,6 +33,8 @@ def tar_members(chunks: Iterator[bytes], name: str) -> Iterator[Member]:
     has_end_mark = False
 
     class Header(tarfile.TarInfo):
+        """A tar header that raises an error if it is damaged or missing."""
+
         @classmethod
         def fromtarfile(cls, archive: Any) -> Any:
             """tarfile takes a damaged or missing header for the archive's end, which would lose the rest."""
@@ -83,6 +87,8 @@ def _chunks(content: IO[bytes], name: str, size: int) -> Iterator[bytes]:
 
 
 class _ChunkStream(io.RawIOBase):
+    """Presents an iterator of chunks as a file, for the library that reads an archive."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = filter(None, chunks), memoryview(b"")
 

@@ -14,6 +14,8 @@ from tokcli.storage.urls import is_url
 
 
 class Scratch:
+    """A temporary file whose errors say where it lies and how to make room."""
+
     def __init__(self, directory: str | None = None, name: str | None = None) -> None:
         """With a `name`, the file outlives the run, and keeps what an earlier run has left in it."""
         self._place = files.temporary_place() if directory is None or is_url(directory) else directory or "."

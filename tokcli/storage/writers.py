@@ -15,6 +15,8 @@ _MEMBER_SIZE = 2 << 20
 
 
 class Writer(Protocol):
+    """Takes the bytes of one output in order."""
+
     def write(self, data: Bytes) -> None: ...
 
     def flush(self) -> None:

@@ -29,6 +29,8 @@ _UNREAD_PAIR = Loss(
 
 
 class ChatTask(ConversationTask):
+    """Renders each record's conversation with the chat template, and gives its ids and labels."""
+
     def __init__(
         self,
         pipeline: Pipeline,

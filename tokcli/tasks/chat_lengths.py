@@ -19,7 +19,7 @@ PERCENTILES = (50, 75, 90, 95, 99)
 
 
 class ChatLengths:
-    """Each side of a preference pair counts as a conversation, with the prompt."""
+    """The lengths of conversations under one tokenizer. Each side of a preference pair counts as one."""
 
     def __init__(self) -> None:
         self.lengths = Counter[int]()
@@ -57,6 +57,8 @@ class ChatLengths:
 
 
 class ChatLengthsTask(Task[list[ChatLengths]]):
+    """Measures the conversations of a block with each tokenizer."""
+
     holds_gil = True
 
     def __init__(self, tasks: list[ChatTask]) -> None:

@@ -14,6 +14,8 @@ from tokcli.tasks.text import TextTask
 
 
 class ChunkTask(ColumnTask):
+    """Gives a row for each chunk of a document, with its text and its place."""
+
     holds_gil = True
 
     def __init__(self, text_task: TextTask, max_tokens: int, overlap: int) -> None:

@@ -49,6 +49,8 @@ PLAIN_ROWS = RowOptions()
 
 
 class ColumnTask(Task[Columns]):
+    """A task that encodes a block's documents into rows, with ids and any other columns."""
+
     documents_each = 1  # that make one row
 
     def __init__(

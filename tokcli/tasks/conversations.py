@@ -25,6 +25,8 @@ _UNLABELLED_PIECES = Loss(
 
 
 class Labelled(NamedTuple):
+    """The ids and labels of one conversation, before it is cut or padded."""
+
     ids: bytes
     labels: bytes
     losses: Sequence[tuple[Loss, int]] = ()
@@ -42,6 +44,8 @@ def attempt(step: Callable[..., Result], *arguments: Any) -> Result | TokcliErro
 
 
 class ConversationTask(ColumnTask):
+    """The base of the tasks whose rows have labels. A subclass says how a record is labelled."""
+
     holds_gil = True
     threads_that_gain = 2  # One encodes while the other renders. Two processes gain no more, in three times the memory.
 

@@ -56,6 +56,8 @@ class WordRules:
 
 
 class CountedWords(NamedTuple):
+    """What counting the words of one block gives back."""
+
     totals: Totals
     documents: Documents | None  # of the first block that a worker sees of a file, or of all if the task keeps text
     name: str  # of the file that has most of the block's lines
@@ -102,11 +104,15 @@ class WordCountTask(Task[CountedWords]):
 
 
 class CountedTokens(NamedTuple):
+    """How often each token occurs in one block."""
+
     totals: Totals
     counts: dict[int, int]  # by id, in order of first appearance
 
 
 class TokenCountTask(Task[CountedTokens]):
+    """Encodes a block and counts its tokens, for training a dictionary."""
+
     def __init__(self, columns: ColumnTask) -> None:
         self.columns, self.holds_gil = columns, columns.holds_gil
 

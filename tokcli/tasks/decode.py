@@ -18,6 +18,8 @@ from tokcli.tasks.parts import DecodedPart
 
 
 class DecodedBlock(NamedTuple):
+    """The text of one block of ids, and its figures."""
+
     text: bytes | DecodedPart
     closing: bytes  # what follows the row that this part ends
     continues: bool
@@ -28,6 +30,8 @@ class DecodedBlock(NamedTuple):
 
 
 class IdParser:
+    """Parses a block of any id format into rows."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._parser_for = pipeline, cache(partial(new_parser, pipeline=pipeline))
 
@@ -45,6 +49,8 @@ class IdParser:
 
 
 class DecodeTask(Task[DecodedBlock]):
+    """Parses a block of ids, and decodes its rows to text."""
+
     def __init__(self, pipeline: Pipeline, formats: frozenset[str], *, ends_lines: bool, skip_special: bool) -> None:
         self._pipeline, self._ends_lines, self._skip_special = pipeline, ends_lines, skip_special
         self.decoder = RowDecoder(pipeline)

@@ -22,6 +22,8 @@ _AS_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
 
 
 class FormattingTask(Task[EncodedBlock]):
+    """Runs a column task on a block, and spells the result in the output format."""
+
     def __init__(
         self,
         columns: ColumnTask,

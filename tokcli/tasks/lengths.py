@@ -35,6 +35,8 @@ _SPLIT = Loss(
 
 
 class LengthRule(NamedTuple):
+    """What `--overflow` and `--min-length` ask for."""
+
     overflow: str = "cut"
     min_length: int = 0  # It counts a document's own tokens, without the template's.
     warns_of_splits: bool = False  # Splitting is a default that the user did not choose.
@@ -62,7 +64,7 @@ class LengthRule(NamedTuple):
 
 
 class Overhang(NamedTuple):
-    """Each document's own tokens in its block: all but a BOS or EOS that the template would supply."""
+    """Where each document's own tokens are, less a BOS or EOS of the template, and by how many it is too long."""
 
     starts: "NDArray[np.int64]"
     ends: "NDArray[np.int64]"

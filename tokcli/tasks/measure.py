@@ -32,6 +32,8 @@ _CONTEXT = 16  # characters that are shown before a change, and twice as many af
 
 
 class Measured(NamedTuple):
+    """The figures of one whole corpus."""
+
     text: TextCounts
     tallies: list[Tally]  # for each tokenizer
 
@@ -67,6 +69,8 @@ class _Figures(NamedTuple):
 
 
 class _Part(NamedTuple):
+    """A part of a long document, which is kept until the document is complete."""
+
     text: bytes
     place: Location
     resumes: bool
@@ -74,6 +78,8 @@ class _Part(NamedTuple):
 
 
 class MeasuredBlock(NamedTuple):
+    """The figures of one block under each tokenizer."""
+
     corpus: int
     totals: Totals
     text: TextCounts

@@ -13,11 +13,15 @@ from tokcli.mixing.sorter import UnsortedRows
 
 
 class SortedRows(NamedTuple):
+    """Rows in the order of their keys, and the same rows as blocks for the output."""
+
     rows: RowBatch
     blocks: list[EncodedBlock]
 
 
 class SortTask(Task[SortedRows]):
+    """Sorts the rows of one range of keys in memory."""
+
     def new_worker(self) -> Callable[[UnsortedRows], SortedRows]:
         return lambda unsorted: SortedRows(rows := unsorted.sorted(), as_blocks(rows))
 

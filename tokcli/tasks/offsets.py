@@ -20,6 +20,8 @@ from tokcli.tasks.text import TextTask, encode_block
 
 
 class OffsetsTask(TextTask):
+    """Encodes documents, and adds the columns of `--offsets`."""
+
     def __init__(
         self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, rows: RowOptions = PLAIN_ROWS
     ) -> None:

@@ -18,6 +18,8 @@ _ROWS_AT_A_TIME = 64
 
 
 class _Sequence(NamedTuple):
+    """One document that waits to be packed, as its length and the JSON of its columns."""
+
     length: int
     cells: tuple[bytes, ...]
 

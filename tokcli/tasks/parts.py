@@ -29,6 +29,8 @@ def join_encoded(blocks: Iterable[EncodedBlock], task: "FormattingTask") -> Iter
 
 
 class _EncodedRow:
+    """The row of a long document, while its encoded parts are coming in."""
+
     def __init__(self, task: "FormattingTask") -> None:
         from tokcli.tasks.text import TextTask
 

@@ -13,7 +13,7 @@ from tokcli.tasks.text import TextTask
 
 
 class StoredTask(TextTask):
-    """Each document is its packed ids."""
+    """Cuts and pads documents that are packed ids already."""
 
     def __init__(self, pipeline: Pipeline, template: RowTemplate, rows: RowOptions = PLAIN_ROWS) -> None:
         super().__init__(pipeline, template, None, rows)
@@ -28,7 +28,7 @@ class StoredTask(TextTask):
 
 
 class StoredChatTask(ConversationTask):
-    """Each document is its packed ids, and then as many labels."""
+    """Cuts and pads documents that are packed ids, each followed by as many labels."""
 
     def label(self, records: list[bytes]) -> list[Labelled]:
         return [Labelled(data[: len(data) // 2], data[len(data) // 2 :]) for data in records]

@@ -26,6 +26,8 @@ _TWO_BOS = Loss(
 
 
 class TextTask(ColumnTask):
+    """Encodes each document to a row of ids in the template, and notes what was lost."""
+
     def __init__(
         self,
         pipeline: Pipeline,

@@ -18,11 +18,15 @@ MAX_WORK = 3_000_000  # choices weighed, which is about a second
 
 
 class Move(NamedTuple):
+    """What the automaton does on one class of character in one state."""
+
     state: int
     accepts: bool  # a match ends just before the character that makes this move
 
 
 class Automaton(NamedTuple):
+    """A table of moves that finds a pattern's matches without backtracking."""
+
     partition: Partition
     moves: list[list[Move]]  # by state, then by class; the last column is the end of the text
     arrivals: list[frozenset[int]]  # Each class has the live states that it leads to.
@@ -55,10 +59,12 @@ def matches_in(moves: list[list[Move]], columns: list[int], offset: int) -> Iter
 
 
 class NeedsBacktrackingError(Exception):
-    pass
+    """The pattern has a feature or a size that no automaton can run."""
 
 
 class _Position(NamedTuple):
+    """One state of the nondeterministic automaton that a pattern is first turned into."""
+
     classes: int  # a bit for each class that may come next
     consumes: bool
     following: list[int]  # in order of priority; empty where the pattern has matched
@@ -77,6 +83,8 @@ def compile_automaton(tree: Tree, partition: Partition) -> Automaton | None:
 
 
 class Builder:
+    """Turns the tree of a pattern into an automaton, by the subset construction."""
+
     def __init__(self, partition: Partition, columns: int) -> None:
         """The automaton has so many columns, and then one for the end of the text. Here each is a class."""
         self._partition = partition

@@ -38,6 +38,8 @@ _BATCH = 1024  # So many matches are found between two readings of the clock.
 
 
 class Backtracker:
+    """Finds a pattern's matches with `re` or `regex`, on text that is translated to classes."""
+
     def __init__(self, tree: Tree, partition: Partition, *, is_cheap: bool) -> None:
         """With `is_cheap` the caller vouches for the cost, and there is no time limit."""
         self._tree = tree

@@ -40,7 +40,7 @@ def clean_up(data: bytes) -> bytes:
 
 
 class Cleaner:
-    """`clean_up` on text that comes in pieces."""
+    """Applies `clean_up` to text that comes in pieces."""
 
     def __init__(self) -> None:
         self._before = self._held = b""

@@ -30,6 +30,8 @@ _MAX_STATES = 256
 
 
 class LookaheadAutomaton(NamedTuple):
+    """An automaton with a second table, which reads the text backwards first to settle the lookaheads."""
+
     partition: Partition
     moves: list[list[Move]]  # They go by state, then by column. The last column is the end of the text.
     # The backward machine starts in state 0. By state and then by class, this gives its next state and the column.
@@ -118,6 +120,8 @@ class _Lookaheads(Builder):
 
 
 class _ColumnBuilder(Builder):
+    """Builds the automaton whose columns are a class of character and the lookaheads that hold there."""
+
     def __init__(self, partition: Partition, looks: list[Look], columns: list[_Column]) -> None:
         super().__init__(partition, len(columns) - 1)
         self._classes = [number for number, _ in columns]

@@ -31,6 +31,8 @@ MAX_UNROLLED_SIZE = 1_000_000  # `regex` compiles a copy of a repeat's item for 
 
 
 class Pattern:
+    """A parsed pattern, which builds each of its matchers when that is first needed."""
+
     def __init__(self, tree: Tree) -> None:
         self.source: str | None = None
         self._tree = tree

@@ -16,7 +16,7 @@ _LONGEST_MARGIN = 8  # A lookaround that may read more characters is held back b
 
 
 class _Edges(NamedTuple):
-    """These hold a bit for each class that a tree's match may start with, and may end with."""
+    """The classes that a tree's match may start with and end with, as a bit for each."""
 
     first: int
     last: int
@@ -24,6 +24,8 @@ class _Edges(NamedTuple):
 
 
 class Reach:
+    """Tells which matches in a short stretch of text cannot depend on what lies outside it."""
+
     def __init__(self, tree: Tree, partition: Partition) -> None:
         self._partition = partition
         self._followers = [0] * partition.size  # Each class has a bit for those that can be matched next.

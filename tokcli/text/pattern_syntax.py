@@ -46,6 +46,8 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 class Parser:
+    """Parses the source of one pattern into a tree, and refuses what tokcli cannot match exactly."""
+
     def __init__(self, source: str, *, fancy: bool = False) -> None:
         self._source = source
         self._fancy = fancy

@@ -9,18 +9,26 @@ _FEW = 8
 
 
 class Chars(NamedTuple):
+    """Matches one character of a set."""
+
     chars: CharSet
 
 
 class Concat(NamedTuple):
+    """Matches its items one after another."""
+
     items: tuple["Tree", ...]
 
 
 class Either(NamedTuple):
+    """Matches the first of its items that leads to a match."""
+
     items: tuple["Tree", ...]
 
 
 class Repeat(NamedTuple):
+    """Matches its item from `least` to `most` times."""
+
     item: "Tree"
     least: int
     most: int | None
@@ -28,10 +36,14 @@ class Repeat(NamedTuple):
 
 
 class Atomic(NamedTuple):
+    """Matches its item, and never backtracks into it."""
+
     item: "Tree"
 
 
 class Look(NamedTuple):
+    """A lookahead or a lookbehind, which consumes nothing."""
+
     item: "Tree"
     behind: bool = False
     negated: bool = False
@@ -45,6 +57,8 @@ class Group(NamedTuple):
 
 
 class Backreference(NamedTuple):
+    """Matches again what an earlier group has matched."""
+
     number: int
     sets: frozenset[CharSet]  # Each character that the group matches is in one of these.
     may_be_empty: bool

@@ -16,11 +16,15 @@ NEVER = 1 << 63  # As a least count, it lets no pair be chosen.
 
 
 class Language(NamedTuple):
+    """The word counts of one language, for language-parity BPE."""
+
     training: WordCounter
     parallel: WordCounter  # its side of a text that all languages share
 
 
 class Parity(NamedTuple):
+    """The languages and the settings of language-parity BPE."""
+
     languages: Sequence[Language]
     global_merges: int  # So many come first, and are chosen by the counts of all languages together.
     window: int | None
@@ -29,6 +33,8 @@ class Parity(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingGoal:
+    """The word counts to train on, and the size and the limits of the vocabulary."""
+
     counter: WordCounter
     vocab_size: int
     min_count: int
@@ -48,11 +54,15 @@ class TrainingGoal:
 
 
 class Trained(NamedTuple):
+    """The model that a training algorithm has made."""
+
     model: Model
     tokens: int | None = None  # what the counted text takes, if training has found that out
 
 
 class Result(NamedTuple):
+    """The finished tokenizer, and how its ids relate to those of its base."""
+
     pipeline: Pipeline
     tokens: int | None  # what the counted text takes, if training has found that out
     new_to_old: dict[int, list[int]]  # after extending

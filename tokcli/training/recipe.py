@@ -24,6 +24,8 @@ from tokcli.training.overrides import check_digits, overridden
 
 @dataclass(frozen=True)
 class Recipe:
+    """The algorithm of a new tokenizer, and its pipeline with an empty model."""
+
     algorithm: str  # a key of presets.DEFAULTS
     # Its model has the settings of the one to be trained, and only the special tokens.
     skeleton: Pipeline

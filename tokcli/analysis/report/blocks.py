@@ -8,6 +8,8 @@ from tokcli.pipeline.spec import Json
 
 
 class Cell(NamedTuple):
+    """One cell of a table in the report."""
+
     text: str
     tone: str = ""  # good, bad or dim
 
@@ -17,16 +19,22 @@ Text = str | Cell
 
 @dataclass
 class Heading:
+    """The title of a section of the report."""
+
     text: str
 
 
 @dataclass
 class Note:
+    """A paragraph of prose in the report."""
+
     text: str
 
 
 @dataclass
 class Facts:
+    """A list of labels, each with its value."""
+
     rows: list[tuple[str, Text]]
 
 
@@ -50,6 +58,8 @@ class Bars:
 
 @dataclass
 class Tokens:
+    """A text that is shown divided into its tokens."""
+
     title: str
     segments: list[Json]
 

@@ -13,17 +13,23 @@ _LONGEST_LABEL = 20
 
 
 class Tick(NamedTuple):
+    """A labelled position on an axis."""
+
     at: float
     label: str
 
 
 class Point(NamedTuple):
+    """A labelled point of a series, in the chart's coordinates."""
+
     x: float
     y: float
     label: str
 
 
 class Plot(NamedTuple):
+    """A chart that is laid out and ready to be drawn."""
+
     height: int
     box: tuple[int, int, int, int]  # left, top, right, bottom
     x_ticks: list[Tick]

@@ -29,6 +29,8 @@ _ROWS_AT_A_TIME = 1 << 18
 
 
 class IdBlock(NamedTuple):
+    """Some bytes of a file of ids, with what a worker needs to parse them."""
+
     name: str
     file: int  # its place among the files
     format: str
@@ -56,6 +58,8 @@ class _Extent(NamedTuple):
 
 
 class IdReader:
+    """Divides files of ids, in any of their formats, into places and blocks."""
+
     def __init__(self, width: Callable[[IdFile], int], size: int, *, keeps_records: bool = False) -> None:
         """`width` gives that of a file of bare ids. With `keeps_records`, lines are whole and Parquet is JSON Lines."""
         self._width, self._size, self._keeps_records = width, size, keeps_records

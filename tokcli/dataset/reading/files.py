@@ -40,6 +40,8 @@ class Listing(NamedTuple):
 
 
 class IdFile(NamedTuple):
+    """One file of ids, with what its name, its manifest and the flags say about it."""
+
     source: Source
     format: str
     may_have_header: bool = False  # nothing has said what it is, so its first bytes may

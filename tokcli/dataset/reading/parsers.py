@@ -16,12 +16,16 @@ Parse = Callable[[bytes], Rows]
 
 
 class BadLineError(InputError):
+    """A line of a block cannot be read as a row of ids."""
+
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
         self.index = index
 
 
 class NotAnIdError(Exception):
+    """A binary file holds a number that cannot be an id."""
+
     def __init__(self, index: int, value: int) -> None:
         self.index, self.value = index, value
 

@@ -26,6 +26,8 @@ class Mark(NamedTuple):
 
 
 class JournalEntry(NamedTuple):
+    """The note of one finished shard, with the state of the job at its end."""
+
     shard: Shard
     end: Mark
     read: InputsRead
@@ -34,12 +36,16 @@ class JournalEntry(NamedTuple):
 
 
 class Notes(NamedTuple):
+    """What an earlier run has left in its journal."""
+
     job: Any = None
     entries: tuple[JournalEntry, ...] = ()
     is_swapping: bool = False
 
 
 class Journal:
+    """Reads and writes the journal file of one dataset."""
+
     def __init__(self, manifest_path: str, tag: str, *, syncs: bool) -> None:
         self.path, self._tag, self._syncs = journal_path(manifest_path), tag, syncs
 

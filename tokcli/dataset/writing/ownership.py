@@ -14,6 +14,8 @@ from tokcli.storage.output import require_replaceable
 
 
 class Ownership:
+    """Knows which files at a target are tokcli's, and refuses to replace any other."""
+
     def __init__(self, target: Target, earlier: Manifest | None, unfinished: set[str]) -> None:
         """`earlier` is the finished dataset at the target, and `unfinished` has the names in its journal."""
         self._target, self._earlier = target, earlier

@@ -100,6 +100,8 @@ def _storable(kind: Any) -> Any:
 
 
 class _Sink(io.BytesIO):
+    """Collects what Arrow writes, until the caller takes it."""
+
     def take(self) -> bytes:
         data = self.getvalue()
         self.seek(0)

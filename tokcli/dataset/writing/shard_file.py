@@ -18,6 +18,8 @@ from tokcli.storage.writers import FileWriter, compressed_by_suffix
 
 
 class ShardFile:
+    """Writes the files of one shard, in the target's format."""
+
     def __init__(
         self, target: Target, split: str, number: int, new_file: Callable[[str], PendingFile], background: Background
     ) -> None:

@@ -46,6 +46,8 @@ def transaction(
 
 
 class Transaction:
+    """Holds a run's new files under hidden names, and swaps them in for the old dataset at the end."""
+
     def __init__(self, target: Target, require_lock: Callable[[], None]) -> None:
         self._target, self._require_lock = target, require_lock
         self._tag = f"{zlib.crc32(os.fsencode(os.path.basename(target.manifest_path))):08x}-dataset"

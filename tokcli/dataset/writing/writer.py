@@ -40,6 +40,8 @@ class _FullShard(NamedTuple):
 
 
 class DatasetWriter:
+    """Takes encoded blocks in order, writes them to shards, and makes the manifest."""
+
     def __init__(
         self, opened: Transaction, target: Target, inputs: Inputs, tokenizer: dict[str, Any], settings: dict[str, Any]
     ) -> None:

@@ -20,6 +20,8 @@ _MOST_METADATA = 64 << 20  # The weights follow it, and are not downloaded.
 
 
 class Metadata(NamedTuple):
+    """The keys and values of a GGUF file."""
+
     values: dict[str, Any]  # an array of bytes is `bytes`
     tensors: int
 
@@ -35,6 +37,8 @@ def read_metadata(path: str) -> Metadata:
 
 
 class _Reader:
+    """Parses GGUF's typed values from the start of a file."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._at = data, len(MAGIC)
 

@@ -59,6 +59,8 @@ KNOWN_RECIPES = "it runs train's default split, and for single digits --preset q
 
 
 class SplitRule(NamedTuple):
+    """One of llama.cpp's pre-tokenizers, with the names that it goes by."""
+
     names: tuple[str, ...]  # the first is the one that we write
     patterns: tuple[str, ...]  # each splits what the one before has left
     ignores_merges: bool = False

@@ -17,6 +17,8 @@ _COUNTED_PIECE = re.compile(r"([^ ]+) [0-9]+")
 
 
 class Merges(NamedTuple):
+    """The lines of a file of merges."""
+
     path: str
     lines: list[str]
     header: str

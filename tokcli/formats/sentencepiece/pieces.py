@@ -34,6 +34,8 @@ MARKER = "▁"
 
 @dataclass
 class Pieces:
+    """The pieces of a SentencePiece model, and its rules for normalizing."""
+
     is_unigram: bool
     texts: list[str]
     scores: list[float]

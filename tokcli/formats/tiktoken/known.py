@@ -9,6 +9,8 @@ _END = "<|endoftext|>"
 
 
 class KnownRanks(NamedTuple):
+    """A published rank file, with the pattern and the special tokens that go with it."""
+
     name: str  # for OpenAI's, it is also the name of the file
     sha256: str
     pattern: str

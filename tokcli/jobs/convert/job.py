@@ -38,6 +38,8 @@ from tokcli.training.adapt.edits import Edits
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConvertSettings(CorpusSettings):
+    """The flags of the convert job."""
+
     source: "TokenizerName"
     dest: StrPath
     _: KW_ONLY

@@ -45,6 +45,8 @@ class EncodedSlice(NamedTuple):
 
 
 class Written(NamedTuple):
+    """What the task for one slice reports back."""
+
     totals: Totals
     manifest: Manifest
     kept_shards: int
@@ -113,6 +115,8 @@ class SliceTask(Task[Any]):
 
 
 class Driver:
+    """Sends the slices of an encode job to the cluster, and joins what they write into one dataset."""
+
     task_kind: ClassVar[type[SliceTask]] = SliceTask
 
     def __init__(

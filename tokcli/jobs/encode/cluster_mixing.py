@@ -48,6 +48,8 @@ class _Rows(NamedTuple):
 
 
 class _Encoded(NamedTuple):
+    """What one slice reports when it has encoded its rows."""
+
     rows: _Rows
     counts: list[SourceCounts]
     totals: Totals
@@ -65,6 +67,8 @@ class _Range(NamedTuple):
 
 
 class _MixingTask(SliceTask):
+    """The steps of a mixture that run on the nodes. The driver calls each by its name."""
+
     def count_sources(self, slice_: EncodedSlice) -> tuple[int, dict[int, int]]:
         """Count the documents that are read, and for each source those that give rows."""
         encoder, sources = self._encoder, self._inputs(slice_).originals
@@ -161,6 +165,8 @@ class _MixingTask(SliceTask):
 
 
 class MixingDriver(Driver):
+    """Takes the cluster through the steps of a mixture, from counting to writing."""
+
     task_kind = _MixingTask
 
     def write(self) -> list[Written]:

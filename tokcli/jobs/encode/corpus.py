@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class CorpusEncoder(NamedTuple):
+    """Reads sources, runs the encoding task on them, and gives the blocks to a stream or to shards."""
+
     task: FormattingTask
     options: ReadOptions
     texts: list[bytes]  # in place of files

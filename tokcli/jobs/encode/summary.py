@@ -45,6 +45,8 @@ class EncodeSummary(Summary):
 
 
 class Reporter(NamedTuple):
+    """Turns the totals of an encode job into its warnings and its summary."""
+
     settings: EncodeSettings
     format: str
     width: int

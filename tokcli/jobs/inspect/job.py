@@ -40,6 +40,8 @@ _EXTRAS = ("waste", "formats", "parallel", "bigram")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InspectSettings(CorpusSettings):
+    """The flags of the inspect job."""
+
     tokenizer: "TokenizerName | Sequence[TokenizerName] | None" = None
     _: KW_ONLY
     list: str | None = None
@@ -74,6 +76,8 @@ class InspectSettings(CorpusSettings):
 
 @dataclass(kw_only=True, eq=False)
 class InspectSummary(Summary):
+    """The report of the inspect job, and the outcome of its checks."""
+
     checks: list[dict[str, Any]]
     report: dict[str, Any] = field(repr=False)  # what --json prints
 

@@ -83,6 +83,8 @@ class Subject:
 
 
 class Inspection:
+    """Builds the report on some tokenizers, one section at a time."""
+
     def __init__(self, subjects: list[Subject], extras: Collection[str] = ()) -> None:
         """`extras` are the flags of the figures that have to be asked for."""
         self.subjects, self._extras = subjects, extras

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class WeightedSource(NamedTuple):
+    """One file of the training corpus, with how much it counts and for which language."""
+
     source: Source
     weight: float
     sampled: tuple[int, Portion] | None  # The files with the same number share that portion's budget.

@@ -16,6 +16,8 @@ from tokcli.training.options import TrainingOptions
 
 
 class TrainingRecord:
+    """Collects the settings and the inputs' checksums that go into training.json."""
+
     def __init__(self, options: TrainingOptions, bases: Mapping[str, Pipeline | None], **others: Any) -> None:
         """`bases` are the tokenizers that training starts from, by their flags. A setting that is None is left out."""
         self._settings = _chosen(asdict(options), asdict(TrainingOptions()))

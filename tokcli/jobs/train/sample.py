@@ -23,6 +23,8 @@ from tokcli.tasks.mixed import TextRowsTask
 
 
 class Sample(NamedTuple):
+    """The documents that were chosen from a source, and the losses of reading it."""
+
     parts: list[tuple[int, Stream]]  # Each has documents, and the number of times that they count.
     losses: Losses
 

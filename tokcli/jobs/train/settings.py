@@ -10,6 +10,8 @@ from tokcli.training.options import TrainingOptions
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TrainSettings(CorpusSettings):
+    """The flags of the train job."""
+
     inputs: Inputs
     options: TrainingOptions
     output: StrPath | None = None

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokcli.analysis.parallel import warn_unless_parallel
 from tokcli.errors import InputError, UsageError, plural, require_range, warn
 from tokcli.execution.cpus import worker_count
+from tokcli.jobs.train import checks
 from tokcli.jobs.train.counts import CountedText, Counts
 from tokcli.jobs.train.languages import count_parallel_text
 from tokcli.models.bpe import Bpe
@@ -15,8 +16,7 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
 from tokcli.runtime.counter import CounterPlan, WordCounter
-from tokcli.tasks.counting import MARKER, WordRules
-from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.tasks.counting import WordRules
 from tokcli.training import fresh, superwords
 from tokcli.training.adapt import extend, prune
 from tokcli.training.adapt.base import check_ids, with_specials
@@ -33,18 +33,13 @@ if TYPE_CHECKING:
     from tokcli.jobs.train.dictionary import DictionaryJob
     from tokcli.jobs.train.record import TrainingRecord
 
-_FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
-_FOR_BPE = ("superwords", "superword_sample", "global_merges", "parity_window", "whole_characters")
-_FOR_EXTENDING = (
-    *_FOR_PRUNING,
-    *_FOR_BPE,
-    *("special_tokens", "min_frequency", "max_token_length", "character_coverage", "reserve", "script"),
-)
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
 
 
 class TrainJob:
+    """Checks the options of training, holds the word counts, and trains a tokenizer from them."""
+
     def __init__(
         self,
         options: TrainingOptions,
@@ -69,9 +64,7 @@ class TrainJob:
         self._extending = extending and with_specials(extending, options, may_add=True)
         self._pruning = pruning and with_specials(pruning, options, may_add=False)
         if self.base:
-            allowed = _FOR_PRUNING if pruning else _FOR_EXTENDING
-            fixed = [entry.name for entry in fields(options) if entry.name not in allowed]
-            options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
+            checks.check_adapting(options, prunes=bool(pruning))
             self._recipe, self.pipeline = None, self._extending or self._pruning or self.base
         else:
             self._recipe = make_recipe(options, like)
@@ -80,9 +73,9 @@ class TrainJob:
             extend.check_extensible(extending)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
-        self._check_method(like or extending)
+        checks.check_method(options, self.pipeline, like or extending, is_bpe=self._is_bpe, extends=bool(extending))
         if chat_template:
-            self._check_template(chat_template)
+            checks.check_template(self.pipeline, chat_template)
         self._allows = self._token_rule()
         rules = WordRules(
             self.pipeline, options.pattern is not None, bool(extending), bool(pruning), bool(options.digits)
@@ -95,35 +88,6 @@ class TrainJob:
     @property
     def _is_bpe(self) -> bool:
         return self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
-
-    def _check_method(self, base: Pipeline | None) -> None:
-        options = self._options
-        if not self._is_bpe:
-            options.refuse(_FOR_BPE, "to this model, only to BPE; leave it out")
-        if not self.pipeline.is_byte_level:
-            options.refuse(["whole_characters"], "to a model on characters, whose tokens are whole ones; leave it out")
-        if not self._extending:
-            options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
-        if options.superwords:
-            superwords.check_superwords(self.pipeline, is_new=not self._extending)
-            if options.script and not superwords.spans_words(self.pipeline):
-                warn(
-                    "--superwords replaces the split, which changes some ids of every script, whatever --script says; "
-                    "leave out --superwords to keep them"
-                )
-        elif base and options.superwords is None and superwords.has_superwords(base):
-            warn(
-                "the tokenizer has superwords, but the new tokens will stay within words; "
-                "--superwords N lets the last N span spaces, and --superwords 0 keeps to words"
-            )
-
-    def _check_template(self, template: str) -> None:
-        markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
-        if missing := [marker for marker in markers if self.pipeline.token_to_id(marker) is None]:
-            warn(
-                f"the chat template spells {', '.join(missing)}, which will be encoded as ordinary text; "
-                "name each with --special"
-            )
 
     def _token_rule(self) -> TokenRule:
         rule = keeps_characters_whole if self._options.whole_characters else any_token
@@ -190,20 +154,10 @@ class TrainJob:
         require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._goal(size))
-        if later := (self._options.superwords or 0) + (self._options.reserve or 0):
-            self._check_room(size, later)
+        checks.check_room(self._options, self.pipeline, size, extends=bool(self._extending))
         if self._pruning:
             prune.essential_ids(self._pruning, self._goal(size))
         return size
-
-    def _check_room(self, size: int, later: int) -> None:
-        first = self.pipeline.vocab_size + len(ALPHABET) * bool(self._recipe and self._recipe.is_byte_level)
-        if size - later < first + (not (self._extending or self.pipeline.is_byte_level)):
-            flags = " and ".join(f"--{name}" for name in ("superwords", "reserve") if getattr(self._options, name))
-            raise UsageError(
-                f"a vocabulary of {size:,} has room for {max(size - first, 0):,} new tokens, and not for the {later:,} "
-                f"of {flags}; ask for fewer of those, or for a larger vocabulary"
-            )
 
     def train(self, size: int) -> Result:
         self.check_languages(bool(self.counts.languages))

@@ -18,6 +18,8 @@ _HEADS_KEPT = 128
 
 
 class RemoteFile(InputFile):
+    """One version of an object on a server or in a bucket."""
+
     __slots__ = ()
 
     @classmethod

@@ -10,7 +10,7 @@ from tokcli.storage.remote import objects
 
 
 class PendingObject(PendingFile):
-    """It is written to a temporary file, since threads write at any position, and is uploaded when it is whole.
+    """An object that is written to a temporary file, since threads write at any position, and then uploaded.
 
     An upload is atomic. So `publish` needs no hidden name, and `close` has one only for a transaction's sake.
     """

@@ -18,6 +18,8 @@ _SILENCE = 60  # seconds
 
 
 class Version(NamedTuple):
+    """What a server's headers say about one state of a file."""
+
     size: int | None  # None if the server gives no ranges, so that the file can be read only like a pipe
     tag: str
 
@@ -29,6 +31,8 @@ def session_options() -> dict[str, Any]:
 
 
 class WebFile:
+    """Sends the requests for one URL, and checks that each answer is of the same version."""
+
     def __init__(self, filesystem: Any, url: str, version: Version | None, headers: Mapping[str, str] = {}) -> None:
         """If the `version` has no tag, that of the first response is taken."""
         self._filesystem, self._url, self._version = filesystem, url, version

@@ -17,6 +17,8 @@ _MAX_MULTIPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Edits:
+    """The tokens, roles and template that are to be added to a tokenizer or changed in it."""
+
     tokens: Sequence[str] = ()
     special_tokens: Sequence[str] = ()
     roles: dict[str, str] = field(default_factory=dict)

@@ -13,6 +13,8 @@ _PROGRESS_STEP = 256
 
 
 class Growth(NamedTuple):
+    """A vocabulary and its merges, after merges have been learned."""
+
     vocab: dict[str, int]
     merge_ids: "array[int]"
     tokens: int

@@ -15,6 +15,8 @@ MIN_PROBABILITY = 1e-9
 
 
 class Words:
+    """The counted words that Unigram is trained on."""
+
     def __init__(self, words: list[tuple[str, int]]) -> None:
         self.words = words
 
@@ -38,7 +40,7 @@ class Words:
 
 
 class Lattice:
-    """For each position of each word, the pieces that end there, shortest first."""
+    """Holds, for each position of each word, the pieces that end there, shortest first."""
 
     def __init__(self, words: Words, pieces: list[str]) -> None:
         numbers = {piece: number for number, piece in enumerate(pieces)}

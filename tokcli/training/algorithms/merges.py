@@ -101,7 +101,7 @@ def _greatest_first(text: str) -> tuple[int, ...]:
 
 
 class Learners:
-    """This makes learners that start from the same tokens, on either backend."""
+    """Makes merge learners that start from the same tokens, on either backend."""
 
     def __init__(
         self, start: Model, lengths: list[int], max_length: int, expected_merges: int, *, has_chunks: bool = False

@@ -15,7 +15,7 @@ _ALPHA = 2
 
 
 class ParityLearner:
-    """This stands in for one MergeLearner, and holds one for each text."""
+    """Stands in for one MergeLearner, and holds one for each text."""
 
     def __init__(self, goal: TrainingGoal, parity: Parity, learners: Learners) -> None:
         self._learners, self._window, self._global_merges = learners, parity.window, parity.global_merges

@@ -27,6 +27,8 @@ class Amounts(NamedTuple):
 
 
 class CountsHeader(NamedTuple):
+    """The line of JSON that says how a file's counts were made."""
+
     pipeline: dict[str, Any]  # all that decides what the words are
     options: dict[str, Any]  # the flags that it came from
     amounts: Amounts

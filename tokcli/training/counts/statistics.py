@@ -9,6 +9,8 @@ from tokcli.runtime.counter import WordCounter
 
 
 class CharacterCount(NamedTuple):
+    """How often one character occurs in the counted words."""
+
     total: int
     has_neighbours: bool  # it occurs in a word of several characters
 

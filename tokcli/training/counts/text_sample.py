@@ -24,6 +24,8 @@ _Place = tuple[Fraction, int]  # a weight, and the number of a stretch
 
 
 class TextSample:
+    """Keeps a seeded sample of the text that it is given, within a limit of bytes."""
+
     def __init__(self, size: int, seed: int) -> None:
         self._most, self._seed = max(size // STRETCH, 1), seed
         self._seen: dict[Fraction, int] = {}  # bytes, by weight

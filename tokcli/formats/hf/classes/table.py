@@ -6,6 +6,8 @@ GENERIC = "PreTrainedTokenizerFast"  # it runs a tokenizer.json as it stands, in
 
 
 class TokenizerClass(NamedTuple):
+    """What one of transformers' tokenizer classes reads and assumes."""
+
     family: str  # classes of one family give the same ids
     file: str  # the file that holds the vocabulary; ByT5 has none
     roles: dict[str, str]

@@ -10,6 +10,7 @@ namespace tokcli {
 
 using Entries = std::vector<std::pair<std::string_view, u32>>;
 
+// Maps byte strings to ids, and finds all entries that a text starts with.
 class Trie {
  public:
   static constexpr u32 kRoot = 0;
@@ -86,8 +87,11 @@ class Trie {
     for (auto first = branch.entries.begin(), last = first; first != branch.entries.end(); first = last) {
       const int byte = next_byte(*first);
       last = std::partition_point(first, branch.entries.end(), [&](auto& entry) { return next_byte(entry) == byte; });
-      byte < 0 ? void(nodes_[branch.node].value = first->second)
-               : branches.push_back({static_cast<u32>(byte), branch.depth + 1, {first, last}});
+      if (byte < 0) {
+        nodes_[branch.node].value = first->second;
+      } else {
+        branches.push_back({static_cast<u32>(byte), branch.depth + 1, {first, last}});
+      }
     }
     const std::span<Branch> children(branches.begin() + known, branches.end());
     if (children.empty()) return;
@@ -97,7 +101,10 @@ class Trie {
 
   template <class ByteOf>
   void sort_by(std::span<Entries::value_type> entries, ByteOf byte_of) {
-    if (entries.size() < 48) return void(std::ranges::sort(entries, {}, byte_of));
+    if (entries.size() < 48) {
+      std::ranges::sort(entries, {}, byte_of);
+      return;
+    }
     std::array<size_t, kFan + 2> starts{};
     for (const auto& entry : entries) ++starts[byte_of(entry) + 2];
     std::partial_sum(starts.begin(), starts.end(), starts.begin());

@@ -10,6 +10,7 @@ namespace tokcli {
 constexpr u32 kCodePoints = 0x110000;
 constexpr u32 kEscape = 0xDC00;  // plus the byte
 
+// A code point, and the bytes that it takes.
 struct Char {
   u32 point;
   u32 size;
@@ -117,8 +118,11 @@ inline void line_ends(std::string_view text, Buffer<u32>& ends) {
   for (size_t first = 0; first < text.size(); first += sizeof is_end) {
     const std::string_view window = text.substr(first, sizeof is_end);
     auto mark = [](char byte) { return byte == '\n' ? 0xFF : 0; };
-    window.size() == sizeof is_end ? std::transform(window.data(), window.data() + sizeof is_end, is_end, mark)
-                                   : std::ranges::transform(window, is_end, mark).out;
+    if (window.size() == sizeof is_end) {  // A fixed size lets the compiler use whole vectors.
+      std::transform(window.data(), window.data() + sizeof is_end, is_end, mark);
+    } else {
+      std::ranges::transform(window, is_end, mark);
+    }
     u32* out = ends.room(sizeof is_end);
     for_each_top_bit(is_end, is_end + window.size(),
                      [&](const u8* at) { *out++ = static_cast<u32>(first + (at - is_end) + 1); });

@@ -8,6 +8,7 @@
 
 namespace tokcli {
 
+// The 16 bytes by which a hash table knows a word.
 struct WordKey {
   static constexpr u32 kMaxInline = 15;
   static constexpr u64 kLong = u64{0xFF} << 56;
@@ -67,7 +68,8 @@ inline void for_each_keyed(std::span<const Piece> pieces, const u8* text, SlotVi
   Slot* homes[kAhead];
   auto prepare = [&](size_t place, Piece piece) {
     const WordKey key = WordKey::of_short(text + piece.begin, std::min(piece.size(), WordKey::kMaxInline + 1));
-    lows[place] = key.low, highs[place] = key.high;
+    lows[place] = key.low;
+    highs[place] = key.high;
     prefetch(homes[place] = slots.home(WordKey::mix(key.low, key.high)));
   };
   auto take = [&](size_t place, const Piece& piece) {
@@ -77,7 +79,10 @@ inline void for_each_keyed(std::span<const Piece> pieces, const u8* text, SlotVi
   size_t left = pieces.size();
   for (size_t place = 0; place < std::min(kAhead, left); ++place) prepare(place, next[place]);
   for (; left >= 2 * kAhead; left -= kAhead, next += kAhead) {
-    for (size_t place = 0; place < kAhead; ++place) take(place, next[place]), prepare(place, next[place + kAhead]);
+    for (size_t place = 0; place < kAhead; ++place) {
+      take(place, next[place]);
+      prepare(place, next[place + kAhead]);
+    }
   }
   for (size_t at = 0; at < left; ++at) {
     take(at % kAhead, next[at]);

@@ -6,6 +6,7 @@
 
 namespace tokcli {
 
+// Gathers the words of one tile that the cache lacks, encodes them, and adds them to it.
 class NewWords {
  public:
   NewWords(Stages after_cache, std::shared_ptr<const Model> model)

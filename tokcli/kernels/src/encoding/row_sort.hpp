@@ -8,11 +8,13 @@
 
 namespace tokcli {
 
+// One row's sort key, its bytes and its tokens.
 struct RowEntry {
   u64 key;
   u32 size, tokens;
 };
 
+// Rows end to end, with an entry for each.
 struct RowBatch {
   std::span<const RowEntry> index;
   std::string_view data;

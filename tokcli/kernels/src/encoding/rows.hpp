@@ -9,6 +9,7 @@
 
 namespace tokcli {
 
+// Rows of ids end to end, with the count of ids at which each ends.
 struct Rows {
   std::span<const u32> ids, ends;
 
@@ -23,6 +24,7 @@ struct Rows {
   }
 };
 
+// Rows that are being written.
 struct NewRows {
   Buffer<u32> ids, ends;
 
@@ -33,6 +35,7 @@ struct NewRows {
   }
 };
 
+// What goes around each row, and the length that it is cut and padded to.
 struct RowTemplate {
   std::vector<u32> before, after;
   std::optional<u32> bos, eos, pad;
@@ -84,13 +87,21 @@ inline void pack_documents(std::span<const u32> ids, std::span<const u8> is_firs
   for (size_t row = 0; row < ids.size(); row += length) {
     int64_t position = 0, document = 1;
     for (size_t at = row; at < std::min(row + length, ids.size()); ++at) {
-      if (is_first[at] && at > row) position = 0, ++document;
-      inputs[at] = ids[at], mask[at] = 1, labels[at] = is_first[at] ? kIgnored : ids[at];
-      positions[at] = position++, documents[at] = document;
+      if (is_first[at] && at > row) {
+        position = 0;
+        ++document;
+      }
+      inputs[at] = ids[at];
+      mask[at] = 1;
+      labels[at] = is_first[at] ? kIgnored : ids[at];
+      positions[at] = position++;
+      documents[at] = document;
     }
   }
   for (size_t at = ids.size(); at < size; ++at) {
-    inputs[at] = pad_id, labels[at] = kIgnored, mask[at] = positions[at] = documents[at] = 0;
+    inputs[at] = pad_id;
+    labels[at] = kIgnored;
+    mask[at] = positions[at] = documents[at] = 0;
   }
 }
 
@@ -117,6 +128,7 @@ inline bool parse_ids(std::string_view text, NewRows& out) {
   return true;
 }
 
+// A row has an id that the vocabulary lacks. Python words the error.
 struct UnknownId : std::runtime_error {
   UnknownId() : std::runtime_error("an id with no text") {}
 };

@@ -32,6 +32,7 @@ struct Part {
   u32 value;  // kNone stands for None, and kOwn for each token's own value
 };
 
+// Plans the rows of a batch, and then gathers each column's values into them.
 class Windows {
  public:
   static constexpr u32 kOwn = kNone - 1;

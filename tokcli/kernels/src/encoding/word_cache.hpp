@@ -72,7 +72,10 @@ class WordCache {
 
   // Two threads may add the same word, which only wastes a slot. Only a long word's text is looked at.
   void add(WordKey key, std::string_view word, std::span<const u32> ids) {
-    if (is_full()) return void(refused_.fetch_add(1, std::memory_order_relaxed));
+    if (is_full()) {
+      refused_.fetch_add(1, std::memory_order_relaxed);
+      return;
+    }
     if (ids.empty()) return;
     const size_t word_room = key.is_long() ? 1 + (word.size() + 3) / 4 : 0;
     const bool is_stored = key.is_long() || ids.size() > kInline;

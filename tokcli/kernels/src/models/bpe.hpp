@@ -8,11 +8,13 @@
 
 namespace tokcli {
 
+// The settings of a BPE model that decide how a word is first spelled.
 struct BpeOptions {
   std::string prefix, suffix;
   bool has_unk_token, fuse_unk;
 };
 
+// Spells a word as symbols, and merges them in the order of their ranks.
 class Bpe : public Model {
  public:
   static constexpr u32 kContinues = 1, kEnds = 2;
@@ -29,7 +31,8 @@ class Bpe : public Model {
     common_symbols_.fill(kNone);
     for (auto [point, place, id] : symbols) {
       require(place <= (kContinues | kEnds), "no place in a word");
-      (point < kCommon ? common_symbols_[point * 4 + place] : symbols_.at(point, place)) = id;
+      u32& symbol = point < kCommon ? common_symbols_[point * 4 + place] : symbols_.at(point, place);
+      symbol = id;
     }
   }
 

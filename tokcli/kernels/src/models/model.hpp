@@ -76,6 +76,7 @@ struct NoPlaces {
   void reverse_last(size_t) const {}
 };
 
+// A model holds only tables, so threads share it.
 class Model {
  public:
   // `byte_ids` is empty where there is no byte fallback.

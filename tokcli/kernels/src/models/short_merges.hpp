@@ -6,6 +6,7 @@
 
 namespace tokcli {
 
+// Collects short words, and merges them all in `finish`.
 class ShortMerges {
  public:
   static constexpr u32 kMaxSymbols = 128, kRankLimit = 1 << 23;

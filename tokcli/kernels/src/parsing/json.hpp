@@ -9,6 +9,7 @@
 
 namespace tokcli {
 
+// Walks through one JSON text, a value at a time.
 class JsonReader {
  public:
   explicit JsonReader(std::string_view text) : at(bytes_of(text)), end_(at + text.size()) {}
@@ -41,10 +42,14 @@ class JsonReader {
       while (at < end_ && *at >= '0' && *at <= '9') ++at;
       return at > first;
     };
-    const u8* const start = (peek(), at);
+    peek();
+    const u8* const start = at;
     skip("-");
-    const bool is_whole =
-        (skip("0") || digits()) && (!skip(".") || digits()) && (!skip("eE") || (skip("+-"), digits()));
+    bool is_whole = (skip("0") || digits()) && (!skip(".") || digits());
+    if (is_whole && skip("eE")) {
+      skip("+-");
+      is_whole = digits();
+    }
     return view_of(start, is_whole && at - start <= kLongest ? at : start);
   }
 
@@ -71,12 +76,18 @@ class JsonReader {
         return depth_left && object([&](std::string_view) { return skip_value(depth_left - 1); });
     }
     for (std::string_view word : {"true", "false", "null"}) {
-      if (view_of(at, end_).starts_with(word)) return at += word.size(), true;
+      if (view_of(at, end_).starts_with(word)) {
+        at += word.size();
+        return true;
+      }
     }
     return !number().empty();
   }
 
-  void restart(std::string_view text) { at = bytes_of(text), end_ = at + text.size(); }
+  void restart(std::string_view text) {
+    at = bytes_of(text);
+    end_ = at + text.size();
+  }
 
   const u8* at;
 
@@ -91,7 +102,10 @@ class JsonReader {
     return take(closing);
   }
 
-  bool scratch_string() { return scratch_.clear(), string(scratch_); }
+  bool scratch_string() {
+    scratch_.clear();
+    return string(scratch_);
+  }
 
   // Up to a quote, a backslash or a control character.
   void copy_plain(Buffer<u8>& text) {

@@ -8,6 +8,7 @@
 
 namespace tokcli {
 
+// The vocabulary, the merges and the scores of a tokenizer.json, and the rest of its text.
 class ModelTables {
  public:
   // False unless the tables are ordinary and sound.
@@ -130,7 +131,11 @@ inline double plain_score(std::string_view decimal) {
   bool is_fraction = false;
   for (char mark : decimal.substr(decimal[0] == '-')) {
     if (is_fraction) scale *= 10;
-    mark == '.' ? void(is_fraction = true) : void(digits = digits * 10 + (mark - '0'));
+    if (mark == '.') {
+      is_fraction = true;
+    } else {
+      digits = digits * 10 + (mark - '0');
+    }
   }
   return (decimal[0] == '-' ? -1 : 1) * (static_cast<double>(digits) / scale);
 }

@@ -10,6 +10,7 @@
 
 namespace tokcli {
 
+// The tokens of a rank file, and the merges that make them.
 class RankFile {
  public:
   // This is false unless the ranks count up from 0, and each token is made of two earlier ones or is a single byte.

@@ -10,6 +10,7 @@
 namespace tokcli {
 namespace {
 
+// The version of one file, and where its first bytes are kept.
 struct FileStart {
   u64 size, device, inode;
   int64_t modified;

@@ -38,6 +38,7 @@ class Stage;
 // A sink takes the last stage's pieces in order, some at a time.
 using Sink = std::function<void(std::span<const Piece>)>;
 
+// The documents that one thread is working on, and its room to work in.
 struct Block {
   // A split writes the parts of so many bytes, and then offers them to the sink.
   static constexpr u32 kWindow = 1 << 15;

@@ -17,6 +17,7 @@ struct SplitStyle {
   u32 most_digits;
 };
 
+// Each kind of character in a window, as a bit for each byte.
 struct Kinds {
   u64 upper, lower, digit, space, line_end, blank, slash, symbol;  // `blank` is the white space that ends no line
 };
@@ -50,6 +51,7 @@ inline u64 starts_as_gpt4(const Kinds& is, SplitStyle style) {
   return starts | (is.blank & solid >> 1);
 }
 
+// Splits by one of the usual patterns, on bit masks where the text is mostly ASCII.
 class QuickSplit : public Stage {
  public:
   // `general` is for other processors, and for text with many wide characters.

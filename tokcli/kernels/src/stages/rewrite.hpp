@@ -6,6 +6,7 @@
 
 namespace tokcli {
 
+// Normalizes text. It asks Python about each new cluster of characters, and remembers the answer.
 class Rewrite : public Stage {
  public:
   using Ask = std::function<std::vector<std::string>(const std::vector<std::string>&)>;

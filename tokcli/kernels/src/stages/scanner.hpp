@@ -9,6 +9,7 @@
 
 namespace tokcli {
 
+// Marks where the parts of a block's text begin, and which of them are gaps between matches.
 class Scanner {
  public:
   static constexpr u8 kCut = 0x80, kGap = 1;
@@ -38,6 +39,7 @@ class Scanner {
   }
 };
 
+// The base of the scanners that sort each character into a class first.
 class PatternScanner : public Scanner {
  protected:
   PatternScanner(const std::vector<u32>& class_starts, const std::vector<u8>& classes) : class_of_(kCodePoints) {
@@ -54,6 +56,7 @@ class PatternScanner : public Scanner {
   u32 classes_;
 };
 
+// Runs one table backwards over the text and another forwards, and so never backs up.
 class TwoWayScanner : public PatternScanner {
  public:
   using Table = std::vector<std::string_view>;
@@ -80,13 +83,19 @@ class TwoWayScanner : public PatternScanner {
     if (is_long) backward_.run(codes + size - 1, outlooks + size - 1, size);
     block.for_each_text([&](Piece piece) {
       const u32 last = piece.end - 1;
-      is_long ? backward_.mend(0, codes + last, outlooks + last, piece.size())
-              : backward_.walk(0, codes + last, outlooks + last, piece.size());
+      if (is_long) {
+        backward_.mend(0, codes + last, outlooks + last, piece.size());
+      } else {
+        backward_.walk(0, codes + last, outlooks + last, piece.size());
+      }
     });
     if (is_long) forward_.run(outlooks, marks, size);
     block.for_each_text([&](Piece piece) {
-      is_long ? forward_.mend(0, outlooks + piece.begin, marks + piece.begin, piece.size())
-              : forward_.walk(0, outlooks + piece.begin, marks + piece.begin, piece.size());
+      if (is_long) {
+        forward_.mend(0, outlooks + piece.begin, marks + piece.begin, piece.size());
+      } else {
+        forward_.walk(0, outlooks + piece.begin, marks + piece.begin, piece.size());
+      }
     });
   }
 

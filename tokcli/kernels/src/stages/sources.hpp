@@ -9,18 +9,21 @@
 
 namespace tokcli {
 
+// A range of positions, without its end.
 struct Span {
   u32 start, end;
 
   bool operator==(const Span&) const = default;
 };
 
+// An added token as it was spelled in the text, and where that was.
 struct FoundToken {
   Span source;
   bool is_one_for_one;
   std::string text;
 };
 
+// Follows each byte of a block back to the characters of its document, through every rewrite.
 class Sources {
  public:
   // There is one for each byte of the text, and it counts characters of that byte's document.

@@ -8,6 +8,7 @@ namespace tokcli {
 
 inline void append(Buffer<u8>& out, std::string_view text) { out.append(bytes_of(text), text.size()); }
 
+// Cuts the text where a scanner has marked it, and keeps the matches, the gaps or both.
 class Split : public Stage {
  public:
   // `kept` is indexed by whether a part is a gap.
@@ -43,6 +44,7 @@ class Split : public Stage {
   std::array<bool, 2> kept_;
 };
 
+// Puts a fixed text in place of each match.
 class Replace : public Stage {
  public:
   Replace(std::shared_ptr<const Scanner> scanner, const std::string& content) : scanner_(std::move(scanner)) {
@@ -118,6 +120,7 @@ class ReplaceStart : public Stage {
   std::string content_;
 };
 
+// Puts a text before each piece, or before a document's first.
 class Prefix : public Stage {
  public:
   Prefix(std::string text, std::vector<std::string> unless_before, bool only_first)
@@ -152,6 +155,7 @@ class Prefix : public Stage {
   bool only_first_;
 };
 
+// Takes white space off the ends of each piece.
 class Strip : public Stage {
  public:
   Strip(std::vector<u32> spaces, bool left, bool right) : spaces_{std::move(spaces)}, left_(left), right_(right) {}
@@ -188,6 +192,7 @@ struct ShortText {
   }
 };
 
+// Spells each byte as its character in the byte alphabet.
 class ByteLevel : public Stage {
  public:
   explicit ByteLevel(const std::vector<std::string>& alphabet) : alphabet_(alphabet.begin(), alphabet.end()) {
@@ -219,11 +224,13 @@ class ByteLevel : public Stage {
   std::vector<ShortText> alphabet_;
 };
 
+// An added token's id, and the rules by which it is matched.
 struct AddedToken {
   u32 id;
   bool single_word, lstrip, rstrip, special;
 };
 
+// Takes the added tokens out of the text, before any other stage can change them.
 class FindTokens : public Stage {
  public:
   // The value of each of `spellings` is its place in `tokens`.

@@ -75,7 +75,11 @@ class VocabScanner : public Scanner {
   }
 
   void mark(Block& block) const override {
-    first_ ? first_->mark(block) : cut_beside_ascii(block);
+    if (first_) {
+      first_->mark(block);
+    } else {
+      cut_beside_ascii(block);
+    }
     const u8* const text = block.text.data();
     u8* const marks = block.marks.data();
     block.for_each_text([&](Piece piece) {

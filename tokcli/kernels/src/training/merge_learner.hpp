@@ -22,6 +22,7 @@
 
 namespace tokcli {
 
+// Counts the pairs of neighbours in all words, and keeps the counts right from merge to merge.
 class MergeLearner {
  public:
   struct Pair {

@@ -8,6 +8,7 @@
 
 namespace tokcli {
 
+// Keeps each token's text, so that two pairs can be compared.
 class Spellings {
  public:
   void append(std::string text) {

@@ -103,7 +103,11 @@ class WordCounts {
     kept.expect(limit);
     u64 dropped = 0;
     for (size_t i = 0; i < counted.size(); ++i) {
-      i < limit ? kept.add(counted[i].word, counted[i].count) : void(dropped += counted[i].count);
+      if (i < limit) {
+        kept.add(counted[i].word, counted[i].count);
+      } else {
+        dropped += counted[i].count;
+      }
     }
     for (size_t number = 0; number < kShards; ++number) shards_[number].table.swap(kept.shards_[number].table);
     return dropped;

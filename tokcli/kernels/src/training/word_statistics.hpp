@@ -6,6 +6,7 @@
 
 namespace tokcli {
 
+// How often one character occurs in the counted words.
 struct CharacterCount {
   u64 total;
   bool has_neighbours;

@@ -5,6 +5,7 @@
 
 namespace tokcli {
 
+// Counts the words that one thread gives it at a time.
 class WordTable {
  public:
   struct Slot {

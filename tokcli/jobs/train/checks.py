@@ -1,0 +1,69 @@
+"""The options of training that do not go together, which are refused before any text is read."""
+
+from dataclasses import fields
+
+from tokcli.errors import UsageError, warn
+from tokcli.pipeline.pipeline import Pipeline
+from tokcli.tasks.counting import MARKER
+from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.training import superwords
+from tokcli.training.options import TrainingOptions
+
+_FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
+_FOR_BPE = ("superwords", "superword_sample", "global_merges", "parity_window", "whole_characters")
+_FOR_EXTENDING = (
+    *_FOR_PRUNING,
+    *_FOR_BPE,
+    *("special_tokens", "min_frequency", "max_token_length", "character_coverage", "reserve", "script"),
+)
+
+
+def check_adapting(options: TrainingOptions, *, prunes: bool) -> None:
+    allowed = _FOR_PRUNING if prunes else _FOR_EXTENDING
+    fixed = [entry.name for entry in fields(options) if entry.name not in allowed]
+    options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
+
+
+def check_method(
+    options: TrainingOptions, pipeline: Pipeline, base: Pipeline | None, *, is_bpe: bool, extends: bool
+) -> None:
+    """`base` is the tokenizer of --like or --extend."""
+    if not is_bpe:
+        options.refuse(_FOR_BPE, "to this model, only to BPE; leave it out")
+    if not pipeline.is_byte_level:
+        options.refuse(["whole_characters"], "to a model on characters, whose tokens are whole ones; leave it out")
+    if not extends:
+        options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
+    if options.superwords:
+        superwords.check_superwords(pipeline, is_new=not extends)
+        if options.script and not superwords.spans_words(pipeline):
+            warn(
+                "--superwords replaces the split, which changes some ids of every script, whatever --script says; "
+                "leave out --superwords to keep them"
+            )
+    elif base and options.superwords is None and superwords.has_superwords(base):
+        warn(
+            "the tokenizer has superwords, but the new tokens will stay within words; "
+            "--superwords N lets the last N span spaces, and --superwords 0 keeps to words"
+        )
+
+
+def check_template(pipeline: Pipeline, template: str) -> None:
+    markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
+    if missing := [marker for marker in markers if pipeline.token_to_id(marker) is None]:
+        warn(
+            f"the chat template spells {', '.join(missing)}, which will be encoded as ordinary text; "
+            "name each with --special"
+        )
+
+
+def check_room(options: TrainingOptions, pipeline: Pipeline, size: int, *, extends: bool) -> None:
+    """Refuse more superwords and placeholders than a vocabulary of this size has room for."""
+    later = (options.superwords or 0) + (options.reserve or 0)
+    first = pipeline.vocab_size + len(ALPHABET) * (pipeline.is_byte_level and not extends)
+    if later and size - later < first + (not (extends or pipeline.is_byte_level)):
+        flags = " and ".join(f"--{name}" for name in ("superwords", "reserve") if getattr(options, name))
+        raise UsageError(
+            f"a vocabulary of {size:,} has room for {max(size - first, 0):,} new tokens, and not for the {later:,} "
+            f"of {flags}; ask for fewer of those, or for a larger vocabulary"
+        )
