@@ -73,7 +73,7 @@ test-lowest:
 	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --group lowest --editable ".[parquet,xlm]"
 	$(LOWEST)/bin/python -m pip install --quiet --no-deps --target $(LOWEST)/tokenizers-1 "tokenizers>=1,<2"
 	$(LOWEST)/bin/python scripts/main_job.py native
-	$(LOWEST)/bin/python -m pytest --quiet -m "not slow" --deselect "$(LOWEST_LEFT_OUT)" $(LOWEST_TESTS)
+	$(LOWEST)/bin/python -m pytest --quiet -m "not slow or quick_cases" --deselect "$(LOWEST_LEFT_OUT)" $(LOWEST_TESTS)
 
 fuzz: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)

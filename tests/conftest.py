@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -16,6 +17,17 @@ os.environ.pop("TOKCLI_TOKENIZER", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the later cases of a costly test as slow, so that `make test` stays short and `make test-slow` has them."""
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("quick_cases"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=["native", "python"])

@@ -60,6 +60,11 @@ def hub_file(repository, name="tokenizer.json"):
         unavailable(f"{repository} cannot be downloaded: {error}")
 
 
+def located(name):
+    """A model that cannot be had skips the test here, before transformers asks for it."""
+    return hub_file(name) and name if "/" in name else str(shared(name))
+
+
 def run(*arguments, stdin=b"", status=0, env=None, cwd=None):
     """Run tokcli. The result has `stdout` as bytes, and `out` and `err` as text."""
     result = subprocess.run(

@@ -161,6 +161,7 @@ def test_ranks_share_out_every_document_once(tokenizer, corpus, world_size, shuf
 @pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
 @pytest.mark.parametrize("options", [{}, {"shuffle": 9, "rank": 1, "world_size": 2}, {"shuffle": 1000, "dropout": 0.3}])
 @pytest.mark.parametrize("kind", ["causal", "padded", "pair"])
+@pytest.mark.quick_cases(3)
 def test_every_position_can_be_restored(tokenizer, corpus, kind, options):
     def make():
         if kind == "causal":

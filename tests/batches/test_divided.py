@@ -68,6 +68,7 @@ def texts(tokenizer, batches):
 
 @pytest.mark.parametrize("shuffle", [0, 50])
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.parquet", "many", *STORED])
+@pytest.mark.quick_cases(8)
 def test_ranks_and_workers_have_each_document_once(name, shuffle, data, tokenizer, monkeypatch):
     shares = []
     for rank, workers in enumerate([1, 3, 2]):

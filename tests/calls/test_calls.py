@@ -28,6 +28,7 @@ def test_flat_arrays(trained, texts, backend):
 
 
 @pytest.mark.parametrize("jobs", [1, 3, None])
+@pytest.mark.quick_cases(1)
 def test_large_batches_on_any_number_of_threads(trained, tokenizer, jobs):
     expected = hf(trained).encode_batch(LARGE)
     assert tokenizer.encode_batch(LARGE, jobs=jobs) == [one.ids for one in expected]

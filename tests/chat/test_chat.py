@@ -93,6 +93,7 @@ def check_labels(ours, messages, encoded):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.quick_cases(1)
 def test_published_models(model, name):
     ours, oracle, _ = model(name)
     results = list(compare(ours, oracle))
@@ -104,6 +105,7 @@ def test_published_models(model, name):
 
 
 @pytest.mark.parametrize("has_tokens", [True, False], ids=["with its tokens", "as plain text"])
+@pytest.mark.quick_cases(0)
 def test_every_template(trained, tmp_path, has_tokens):
     from transformers import PreTrainedTokenizerFast
 

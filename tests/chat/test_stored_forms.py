@@ -158,6 +158,7 @@ def test_each_stored_form_gives_the_plain_forms_result(tokenizer, collection):
 
 
 @pytest.mark.parametrize("collection", ["shared", pytest.param("trl", marks=pytest.mark.slow)])
+@pytest.mark.quick_cases(0)
 def test_calls_are_found_from_a_short_history_as_from_the_whole(tokenizer, collection, monkeypatch):
     step = WITH_CALL[1:3]
     messages = [*chat("Ask0", "Say0"), *[*chat("Ask1"), *step * 4, WITH_CALL[3]] * 3, *chat("Ask2"), *step * 3, step[0]]

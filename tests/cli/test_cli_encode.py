@@ -47,6 +47,7 @@ def test_a_file_in_another_spelling(clean, encoding, newline, trained, tmp_path)
 
 
 @pytest.mark.parametrize("format", ["ids", "tokens", "jsonl", "bin"])
+@pytest.mark.quick_cases(1)
 def test_any_file_survives(format, trained):
     text = ("\ufeff" + PROSE.read_text(encoding="utf-8").replace("\n", "\r\n") + "<s> \0\r").encode()
     shared_options = ["-t", trained, "--unit", "file", "--format", format]

@@ -69,6 +69,7 @@ def test_large_files_are_divided_evenly_and_the_rest_stay_whole(tmp_path):
 
 
 @pytest.mark.parametrize("unit", ["line", "file"])
+@pytest.mark.quick_cases(0)
 def test_slices_of_thousands_of_tiny_files(unit, tmp_path):
     for number in range(2000):
         (tmp_path / f"{number:04}.txt").write_text(f"{number}\n" * (number % 3))
@@ -104,6 +105,7 @@ RECIPES = [
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.quick_cases(3)
 def test_saved_counts_train_the_same_file(recipe, backend, tmp_path):
     (tmp_path / "counts").mkdir()
     for number in range(4):

@@ -34,6 +34,7 @@ def by_pyarrow(rows, names, delimiter):
 
 @pytest.mark.parametrize("by_name", [True, False])
 @pytest.mark.parametrize("writer", ["csv", "csv, all quoted", "pyarrow", "pyarrow, tabs"])
+@pytest.mark.quick_cases(2)
 def test_random_tables_come_back_or_are_refused_as_ambiguous(writer, by_name):
     rng, refused, trials = random.Random(f"{writer} {by_name}"), 0, 400
     for _ in range(trials):

@@ -35,6 +35,7 @@ def test_one_slice_cannot_replace_another(trained, tmp_path):
 
 
 @pytest.mark.parametrize("format_", SUFFIXES)
+@pytest.mark.quick_cases(2)
 def test_slices_decode_and_join_as_the_whole(format_, trained, tmp_path):
     folder = sliced(trained, tmp_path / "slices", format_, "--shard-tokens", 100)
     whole, joined = tmp_path / "whole", tmp_path / "joined"

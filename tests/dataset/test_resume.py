@@ -73,6 +73,7 @@ def stopped(after, *arguments):
     ],
     ids=lambda flags: "".join(map(str, flags[1:])),
 )
+@pytest.mark.quick_cases(2)
 def test_stopped_anywhere(trained, inputs, tmp_path, small_blocks, flags):
     command = ["encode", inputs, "-t", trained, "--eos", "--shard-tokens", 900, *flags, "-o"]
     small_blocks(1 << 20)
@@ -102,6 +103,7 @@ def test_finished_text_is_not_encoded_again(trained, inputs, tmp_path, small_blo
 
 
 @pytest.mark.parametrize("change", ["text", "parquet", "shard", "missing", "journal", "flag"])
+@pytest.mark.quick_cases(2)
 def test_a_change_after_the_stop_is_noticed(trained, inputs, tmp_path, small_blocks, change):
     command = ["encode", inputs, "-t", trained, "--eos", "--shard-tokens", 900, "--format", "bin", "-o"]
     stopped(70, *command, f"{tmp_path}/out/")
@@ -167,6 +169,7 @@ def test_a_pipe_cannot_be_resumed(trained, tmp_path):
     assert "save it to a file" in run("encode", "-t", trained, "--resume", "-o", tmp_path / "a.bin", status=2).err
 
 
+@pytest.mark.quick_cases(0)
 def test_really_killed(trained, tmp_path):
     (tmp_path / "big.txt").write_bytes(PROSE.read_bytes() * 4000)
     command = ["encode", tmp_path / "big.txt", "-t", trained, "--shard-tokens", 30_000, "--format", "llmc", "-o"]

@@ -88,6 +88,14 @@ def test_the_trained_file_is_the_local_one(cluster, corpus, recipe):
     assert on(cluster, *command, cwd=corpus).stdout == run(*command, cwd=corpus).stdout
 
 
+def test_language_parity_is_the_local_one(cluster, corpus):
+    languages = ["--parity", "a.txt=c1.txt", "--parity", "b.jsonl=c3.txt"]
+    command = ["train", *languages, "--vocab-size", 600, "-o", "-"]
+    trained = on(cluster, *command, cwd=corpus).stdout
+    assert trained == run(*command, cwd=corpus).stdout
+    assert trained != run("train", "a.txt", "b.jsonl", "--vocab-size", 600, "-o", "-", cwd=corpus).stdout
+
+
 def test_saved_counts_are_the_local_ones(cluster, corpus, trained):
     command = ["train", corpus, "--extend", trained, "--save-counts", "-"]
     assert on(cluster, *command).stdout == call(*command).stdout

@@ -53,6 +53,7 @@ def test_every_family_has_a_case():
         if name not in (*OWN_CODE, *LIKE_SENTENCEPIECE)
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_classes_give_the_ids_of_transformers(name, tmp_path):
     ours, oracle = tokcli.load(case(name, tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
     texts = HARD + udhr_lines()

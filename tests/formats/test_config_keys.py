@@ -65,6 +65,7 @@ def test_switches_of_classes(name, settings, tmp_path):
         ("google-bert/bert-base-uncased", {"tokenizer_class": "BertTokenizerFast", "do_lower_case": False}),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_the_config_wins_over_a_tokenizer_json(repository, config, tmp_path):
     lay_out(tmp_path, from_hub(repository, "tokenizer.json"), config)
     assert_like_transformers(tmp_path, [*TEXTS, "a <|endoftext|>  b"])

@@ -28,6 +28,7 @@ def assert_like_transformers(directory):
 
 
 @pytest.mark.parametrize("config", ["qwen2", "qwen2.5", "qwen3"])
+@pytest.mark.quick_cases(1)
 def test_qwen_directory_with_no_tokenizer_json(config, tmp_path):
     files = shared("qwen2.5/vocab.json"), shared("qwen2.5/merges.txt"), shared(f"{config}/tokenizer_config.json")
     ours, oracle = assert_like_transformers(directory_of(tmp_path, *files))
@@ -45,6 +46,7 @@ def test_qwen_directory_with_no_tokenizer_json(config, tmp_path):
         (BERT, ["vocab.txt"], {"do_lower_case": False, "tokenize_chinese_chars": False, "strip_accents": True}),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_bare_directories(repository, names, settings, tmp_path):
     directory_of(tmp_path, *(hub_file(repository, name) for name in [*names, "config.json"]))
     write_json(tmp_path / "tokenizer_config.json", settings)

@@ -48,12 +48,14 @@ def short_texts():
     return [line for document in documents() for line in document.split("\n")[2:40:3]] + hard_strings(600)
 
 
+@pytest.mark.quick_cases(2)
 def test_ids(published):
     _, ours, _, oracle = published
     texts = documents() + short_texts()
     assert ours.encode_batch(texts) == [encoding.ids for encoding in oracle.encode_batch(texts)]
 
 
+@pytest.mark.quick_cases(2)
 def test_ids_on_the_python_backend(published):
     _, ours, _, oracle = published
     with using_backend("python"):
@@ -61,6 +63,7 @@ def test_ids_on_the_python_backend(published):
         assert slow.encode_batch(short_texts()) == [encoding.ids for encoding in oracle.encode_batch(short_texts())]
 
 
+@pytest.mark.quick_cases(2)
 def test_tokens_offsets_and_word_ids(published):
     _, ours, _, oracle = published
     for text in short_texts():
@@ -80,6 +83,7 @@ def has_listed_difference(ours, oracle, text):
     return "".join(alone) != whole or ("Precompiled" in str(oracle.normalizer) and "" in alone)
 
 
+@pytest.mark.quick_cases(2)
 def test_decoded_text(published):
     source, ours, _, oracle = published
     for ids in ours.encode_batch(documents() + short_texts()):
@@ -102,6 +106,7 @@ def test_a_whole_file_streams_in_the_kernels(published):
     assert in_memory.decode(ours._pipeline, b"".join(parts), block_size=30_000, jobs=2) == ours.decode_bytes(ids)
 
 
+@pytest.mark.quick_cases(2)
 def test_load_then_save_changes_no_id(published, tmp_path):
     _, ours, _, _ = published
     ours.save(tmp_path / "saved.json")
@@ -125,6 +130,7 @@ def test_the_file_that_version_1_saves(published, tmp_path):
     ("vectors", "name"),
     [("gpt-2", GPT2), ("bert-bge", ON_THE_HUB[2]), ("roberta-bpe", ON_THE_HUB[1]), ("qwen2", "qwen2.5/tokenizer.json")],
 )
+@pytest.mark.quick_cases(2)
 def test_llama_cpp_vectors(vectors, name, backend):
     texts = (
         shared(f"llamacpp/ggml-vocab-{vectors}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

@@ -68,6 +68,7 @@ def test_published_models(name):
     ],
     ids=["symbols", "bytes", "no prefix", "identity"],
 )
+@pytest.mark.quick_cases(4)
 def test_each_option(model_type, options, tmp_path, backend):
     path = trained_by_sentencepiece(tmp_path / "m", model_type=model_type, **options)
     texts = [*HARD[:400], PROSE.read_text() * 9]

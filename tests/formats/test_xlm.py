@@ -23,6 +23,7 @@ def oracle(directory):
     return transformers.XLMTokenizer(str(directory / "vocab.json"), str(directory / "merges.txt"))
 
 
+@pytest.mark.quick_cases(0)
 def test_the_books_sentences():
     for sentence in read_json(shared("book-ch9/expected.json")):
         options = ["--preset", "xlm", "--lang", sentence["lang"], "--format", "tokens", "--no-add-special"]

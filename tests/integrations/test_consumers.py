@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import transformers
-from support import GPT2, PROSE, optional_module
+from support import GPT2, PROSE, located, optional_module
 
 import tokcli
 
@@ -21,7 +21,7 @@ def torch():
 
 
 def same_with_both(name, run, **options):
-    original = transformers.AutoTokenizer.from_pretrained(name, **options)
+    original = transformers.AutoTokenizer.from_pretrained(located(name), **options)
     results = []
     for tokenizer in (tokcli.for_transformers(original), original):
         transformers.set_seed(0)

@@ -27,6 +27,7 @@ def original(pattern):
 
 @pytest.mark.parametrize("pattern", [r50k_pat_str, GPT4O_PATTERN, r"\p{L}+"], ids=["r50k", "o200k", "with gaps"])
 @pytest.mark.filterwarnings("ignore:as in tiktoken, text that the pattern misses")
+@pytest.mark.quick_cases(1)
 def test_random_calls(pattern):
     theirs, rng = original(pattern), random.Random(0)
     ours = pickle.loads(pickle.dumps(tokcli.for_tiktoken(theirs)))

@@ -15,18 +15,13 @@ import random_calls
 import tokenizers
 import transformers
 from random_pipelines import random_tokenizer
-from support import GPT2, hub_file, read_json, shared, unavailable, write_json
+from support import GPT2, hub_file, located, read_json, shared, unavailable, write_json
 
 import tokcli
 from tokcli.kernels import id_formatter
 
 BERT, ROBERTA, T5 = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"
 SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 80").split()))
-
-
-def located(name):
-    """A model that cannot be had skips the test here, before transformers asks for it."""
-    return hub_file(name) and name if "/" in name else str(shared(name))
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +35,7 @@ def bert():
 
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA, T5, "mistral", pytest.param("qwen2.5", marks=pytest.mark.slow)])
+@pytest.mark.quick_cases(1)
 def test_random_calls(name):
     random_calls.compare_model(located(name), 200)
 
@@ -53,6 +49,7 @@ def test_random_calls_in_version_4():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.quick_cases(20)
 def test_random_pipelines(seed, charsmap, tmp_path, monkeypatch):
     monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
     document, new_text = random_tokenizer(seed, charsmap)

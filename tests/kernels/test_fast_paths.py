@@ -91,6 +91,7 @@ def test_random_lookaheads_on_long_texts_with_bad_bytes():
 
 
 @pytest.mark.parametrize("source", lowering._QUICK_SPLITS)
+@pytest.mark.quick_cases(2)
 def test_the_vector_split_equals_the_pattern(source):
     rng = random.Random(3)
     alphabets = [

@@ -86,6 +86,7 @@ MIXTURES = [
 
 
 @pytest.mark.parametrize("flags", MIXTURES)
+@pytest.mark.quick_cases(2)
 def test_the_bytes_depend_on_neither_threads_nor_blocks_nor_memory(flags, request, tmp_path):
     encode(flags, "--shard-tokens", "150k", "-j", 1, "-o", f"{tmp_path}/one/")
     request.getfixturevalue("in_little_memory")
@@ -252,6 +253,7 @@ def test_packing_comes_after_mixing(tokenizer):
     "flags", [MIXTURES[0], MIXTURES[1].replace("a.jsonl long.txt", "long.txt a.jsonl"), MIXTURES[3], MIXTURES[6]]
 )
 @pytest.mark.parametrize("stage", ["encoding", "writing"])
+@pytest.mark.quick_cases(2)
 def test_an_interrupted_run_is_resumed_without_encoding_it_all_again(
     flags, stage, in_little_memory, tmp_path, monkeypatch
 ):

@@ -17,6 +17,7 @@ import tokcli
         ("Quick", [(0, 5)]),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_a_prefix_space_is_not_trimmed_from_the_text(text, offsets, spares_prefix, tmp_path):
     document = read_json(hub_file("FacebookAI/roberta-base"))
     document["pre_tokenizer"]["add_prefix_space"] = True

@@ -74,6 +74,7 @@ def test_same_result_as_hf(seed, charsmap, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.quick_cases(16)
 def test_a_streamed_document_equals_a_whole_one(seed, charsmap, tmp_path, monkeypatch):
     monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
     document, new_text = random_tokenizer(seed, charsmap)

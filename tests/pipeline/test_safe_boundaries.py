@@ -54,6 +54,7 @@ def ids_in_parts(plan, text, size):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::30])
+@pytest.mark.quick_cases(1)
 def test_random_patterns_with_no_automaton(seed):
     rng, with_cuts = random.Random(seed), 0
     for _ in range(60):

@@ -76,6 +76,7 @@ def random_step(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::15])
+@pytest.mark.quick_cases(3)
 def test_random_decoders(seed, tmp_path):
     rng, with_cuts = random.Random(seed), 0
     for _ in range(30):

@@ -119,6 +119,7 @@ def test_random_patterns_split_like_hf():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.quick_cases(1)
 def test_random_patterns_that_no_plain_table_runs_split_like_hf(seed, monkeypatch):
     if seed % 2:  # These texts are short, so `re` would else run many of the patterns.
         monkeypatch.setattr(backtracking, "_LONG_RUN", 0)
@@ -198,6 +199,7 @@ def test_one_repeat_meets_the_time_limit_on_a_long_run(monkeypatch):
 
 
 @pytest.mark.parametrize("source", [r"\b\w+", r"\b", r"\b\w*?", r"\b(?:a+b*)?"])
+@pytest.mark.quick_cases(0)
 def test_matches_run_on_from_batch_to_batch(source):
     assert_splits_like_hf(source, ["ab c, " * 2000, "ab c, " * 2000 + "a" * 600])
 

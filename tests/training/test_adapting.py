@@ -140,6 +140,7 @@ def test_added_tokens_after_the_vocabulary_keep_their_ids(trained, tmp_path):
 
 
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.quick_cases(2)
 def test_prune(name, tmp_path):
     corpus, path = shared("udhr/eng.txt"), tmp_path / "small.json"
     run("train", corpus, "--prune", source_of(name), "--vocab-size", 6000, "-o", path)

@@ -47,6 +47,7 @@ def lines(path):
         ),
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_the_merges_are_those_of_tokenizers(ours, theirs, languages, backend, tmp_path):
     call("train", *flags(languages), *ours.split(), "-o", tmp_path / "ours.json")
     reference = hf(tmp_path / "ours.json")
@@ -69,6 +70,7 @@ def test_the_merges_are_those_of_tokenizers(ours, theirs, languages, backend, tm
     [{}, {"superwords": 60}, {"superwords": 60, "global_merges": 400}, {"preset": "llama"}, {"preset": "fastbpe"}],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_python_and_both_backends_give_the_commands_file(options, languages, tmp_path):
     more = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
     call("train", *flags(languages), *more, "--vocab-size", 700, "-o", tmp_path / "command.json")

@@ -44,6 +44,7 @@ def hf_model(like, files, **options):
 
 
 @pytest.mark.parametrize("preset", [[], *(["--preset", name] for name in ("gpt2", "gpt4", "gpt4o", "qwen2"))], ids=str)
+@pytest.mark.quick_cases(1)
 def test_the_same_vocabulary_and_merges_as_hf(preset, tmp_path):
     files, path = [tmp_path / "udhr.txt", CODE], tmp_path / "ours.json"
     files[0].write_bytes(b"".join(file.read_bytes() + b"\n" for file in sorted(shared("udhr").glob("*.txt"))))
@@ -57,6 +58,7 @@ def test_the_same_vocabulary_and_merges_as_hf(preset, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:the corpus is too small")
+@pytest.mark.quick_cases(1)
 def test_tiny_random_corpora_give_the_same_merges_as_hf(backend, tmp_path):
     rng = random.Random(0)
     corpus, path = tmp_path / "corpus.txt", tmp_path / "ours.json"
@@ -79,6 +81,7 @@ def test_the_default_is_lossless_and_adds_nothing(trained):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.quick_cases(0)
 def test_one_long_unbroken_line():
     """A trainer that rescans the word for each merge would need hours."""
     line = "".join(random.Random(0).choices("ACGT", k=2_000_000))

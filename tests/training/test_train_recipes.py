@@ -57,6 +57,7 @@ def sentences(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:the .* rarest characters")
 @pytest.mark.parametrize("options", RECIPES + OVERRIDES, ids=str)
+@pytest.mark.quick_cases(4)
 def test_exact_size_same_bytes_and_the_same_ids_everywhere(options, tmp_path):
     ours = train(**options, min_frequency=1, jobs=2)
     assert ours.vocab_size == len(ours.vocab) == size_for(options)
@@ -100,6 +101,7 @@ def count(tokenizer, lines):
     return sum(map(len, tokenizer.encode_batch(lines, add_special_tokens=False)))
 
 
+@pytest.mark.quick_cases(0)
 def test_wordpiece_compresses_as_well_as_hfs(sentences):
     corpus, held_out = sentences
     oracle = tokenizers.Tokenizer(tokenizers.models.WordPiece())
@@ -113,6 +115,7 @@ def test_wordpiece_compresses_as_well_as_hfs(sentences):
     assert count(train([corpus], preset="bert", vocab_size=4000), held_out) <= count(oracle, held_out)
 
 
+@pytest.mark.quick_cases(0)
 def test_unigram_compresses_as_well_as_sentencepieces(sentences):
     corpus, held_out = sentences
     model = io.BytesIO()
@@ -124,6 +127,7 @@ def test_unigram_compresses_as_well_as_sentencepieces(sentences):
 
 
 @pytest.mark.parametrize("preset", ["bert", "t5", "fastbpe", "llama"])
+@pytest.mark.quick_cases(1)
 def test_the_same_bytes_for_any_thread_count(preset, sentences, tmp_path):
     for jobs in (1, 3):
         run(
@@ -157,6 +161,7 @@ def test_max_token_length(model, sentences):
     "name",
     [GPT2, "FacebookAI/roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small", "mistral", "qwen2.5"],
 )
+@pytest.mark.quick_cases(2)
 def test_like(name, tmp_path):
     source = hub_file(name) if "/" in name else shared(f"{name}/tokenizer.json")
     run("train", PROSE, CODE, "--like", source, "--vocab-size", 900, "--min-frequency", 1, "-o", tmp_path / "t.json")
