@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -144,9 +144,9 @@ class Reader:
     def _places_of(self, source: Source) -> Iterable[Place]:
         options, kind = self._options, self._options.format_of(source.suffix)
         if kind == "parquet" and source.file and source.is_repeatable and source.file.read(0, 4) == b"PAR1":
-            from tokcli.corpus.readers.arrow import parquet_places
+            from tokcli.corpus.readers.arrow import checksum_places, parquet_places
 
-            return parquet_places(source, options)
+            return chain(checksum_places(source), parquet_places(source, options))
         head = plain_head(source, options) if kind in ("text", "raw", "json", "jsonl") else None
         if head is None or not (kind in ("text", "raw") or source.span or holds_json_lines(source)):
             return [Stream(self._blocks(source), is_live=not source.is_repeatable)]

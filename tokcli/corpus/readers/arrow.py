@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import IO, Any
 
-from tokcli.corpus.blocks import Block, Stream
+from tokcli.corpus.blocks import Block, Place, Stream
 from tokcli.corpus.members import seekable
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
@@ -18,6 +18,7 @@ _FEW_ROWS, _MANY_ROWS = 32, 16384
 _SHORT_ROW = 2048
 _SAFE_BYTES = 16 << 20
 _LARGEST_GAP, _SHARED_REQUEST = 4096, 4 << 20
+_HASHED_AT_ONCE = 2 << 20
 
 
 def require_pyarrow(name: str, verb: str = "reading") -> None:
@@ -48,7 +49,7 @@ def parquet_places(source: Source, options: ReadOptions) -> Iterator[Stream]:
 
         return Stream(blocks(), downloads=downloads)
 
-    if source.checksum:
+    if source.checksum and file.is_remote:
         yield Stream(block for _ in source.chunks(options.block_size) for block in list[Block]())
     first = first_row = row = size = 0
     for group in range(metadata.num_row_groups):
@@ -57,6 +58,19 @@ def parquet_places(source: Source, options: ReadOptions) -> Iterator[Stream]:
             yield place(range(first, group + 1), first_row)
             first, first_row, size = group + 1, row, 0
     yield place(range(first, metadata.num_row_groups), first_row)
+
+
+def checksum_places(source: Source) -> Iterator[Place]:
+    """Arrow reads only some columns, so the input's checksum needs a pass of its own. These places give no blocks."""
+    file, checksum = source.file, source.checksum
+    if not (file and checksum) or file.is_remote:
+        return
+
+    def hashed(start: int) -> Iterator[Block]:
+        checksum.add(start, file.read(start, start + _HASHED_AT_ONCE))
+        yield from ()
+
+    yield from map(hashed, range(0, file.size or 0, _HASHED_AT_ONCE))
 
 
 def parquet_rows(source: Source, options: ReadOptions, start: int, end: int) -> tuple[range, Iterator[Block]]:
