@@ -119,6 +119,23 @@ def test_data_is_synced_before_it_is_renamed(name, trained, tmp_path, monkeypatc
     assert not synced
 
 
+def test_a_sync_that_fails_in_mid_run_fails_the_job(trained, tmp_path, monkeypatch):
+    """Only the first sync of the large file fails, as on Linux, which reports a lost write once."""
+    failed, fsync, text = [], os.fsync, tmp_path / "large.txt"
+
+    def fail_once(file):
+        if os.fstat(file).st_size > 1 << 20 and not failed:
+            failed.append(os.fstat(file).st_size)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fsync(file)
+
+    text.write_bytes(b"\x01\x02\x03 " * 3_000_000)
+    monkeypatch.setattr(os, "fsync", fail_once)
+    result = call("encode", text, "-t", trained, "--eos", "-o", tmp_path / "out.bin", status=1)
+    assert "out.bin" in result.err and "Input/output error" in result.err
+    assert failed[0] < 24_000_000 and os.listdir(tmp_path) == ["large.txt"]
+
+
 def start_writing(command, directory):
     """Start a run that waits for its input, and return once it has begun a file."""
     process = subprocess.Popen([*TOKCLI, *map(str, command)], stdin=subprocess.PIPE, bufsize=0)

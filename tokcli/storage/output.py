@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from tokcli.errors import OutputError, stop_if_strict
 from tokcli.storage import files
+from tokcli.storage.background import Pending, in_background
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.compression import compress, compression_of
 from tokcli.storage.files import StrPath
@@ -20,6 +21,7 @@ STDOUT = "-"
 Write = Callable[[Bytes], None]
 
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_EARLY_SYNC_STEP = 8 << 20
 
 
 def partial_path(name: str, tag: str) -> str:
@@ -38,7 +40,9 @@ class PendingFile:
         self.name, self.syncs = name, syncs
         self.path = partial_path(name, os.urandom(6).hex() if tag is None else tag)
         self.destination = self.path  # where it is once it is closed
-        self._seeking = threading.Lock()
+        self._seeking, self._starting_sync = threading.Lock(), threading.Lock()
+        self._early_sync: Pending[None] | None = None
+        self._synced_to = 0
         with reporting_failure(name):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.path)
@@ -65,9 +69,21 @@ class PendingFile:
 
     def begin_sync(self, start: int, end: int) -> None:
         """Have the disk start on a range now, so that the sync at the end has little left to wait for."""
-        if self.syncs and hasattr(os, "posix_fadvise"):
+        if not self.syncs:
+            return
+        if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._stream.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+        # A disk has a cache of its own, which only a real sync empties.
+        with self._starting_sync, reporting_failure(self.name):
+            if end >= self._synced_to + _EARLY_SYNC_STEP and (not self._early_sync or self._early_sync.is_done):
+                self._finish_early_sync()
+                self._synced_to, self._early_sync = end, in_background(_sync_and_close, os.dup(self._stream.fileno()))
+
+    def _finish_early_sync(self) -> None:
+        """The system reports a failed write to one sync only, so an early one's error must not be dropped."""
+        if self._early_sync:
+            self._early_sync.result()
 
     def close(self) -> None:
         """Sync the file, and give it the permissions of the one that it will replace."""
@@ -76,6 +92,7 @@ class PendingFile:
                 os.chmod(self.path, stat.S_IMODE(os.stat(self.name).st_mode))
             if self.syncs:
                 _sync(self._stream.fileno())
+                self._finish_early_sync()
             self._stream.close()  # a network file system may report a full disk only now
 
     def publish(self) -> None:
@@ -174,11 +191,14 @@ def sync_directory(directory: str) -> None:
     if is_url(directory):
         return
     with reporting_failure(directory), contextlib.suppress(PermissionError):  # it may be writable and not readable
-        descriptor = os.open(directory or ".", os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync_and_close(os.open(directory or ".", os.O_RDONLY))
+
+
+def _sync_and_close(descriptor: int) -> None:
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _sync(descriptor: int) -> None:
