@@ -202,6 +202,8 @@ def _symbols(model: Bpe) -> list[tuple[int, int, int]]:
     longest = len(model.prefix) + 1 + len(model.suffix)
     short = native.short_tokens(model.short_pieces(longest), longest, "")
     affixes = [("", ""), (model.prefix, ""), ("", model.suffix), (model.prefix, model.suffix)]
+    if longest == 1:  # With no affixes, a character has one id wherever it stands.
+        return [(ord(token), place, id_) for token, id_ in short.items() if token for place in range(len(affixes))]
     found = {
         (prefix, suffix): [
             (ord(token[len(prefix)]), id_)

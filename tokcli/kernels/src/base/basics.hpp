@@ -13,6 +13,14 @@
 #include <string_view>
 #include <utility>
 
+#ifdef __GNUC__
+#define TOKCLI_INLINE inline __attribute__((always_inline))
+#define TOKCLI_RARE __attribute__((noinline, cold))
+#else
+#define TOKCLI_INLINE inline
+#define TOKCLI_RARE
+#endif
+
 namespace tokcli {
 
 static_assert(std::endian::native == std::endian::little, "word keys and id files assume little-endian");

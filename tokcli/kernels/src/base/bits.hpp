@@ -12,12 +12,6 @@
 #define TOKCLI_WITH_AVX2
 #endif
 
-#ifdef __GNUC__
-#define TOKCLI_INLINE inline __attribute__((always_inline))
-#else
-#define TOKCLI_INLINE inline
-#endif
-
 namespace tokcli {
 
 // The top bit of each byte from `at` on, but of none from `end` on. It reads 64 bytes.

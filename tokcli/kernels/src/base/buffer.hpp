@@ -23,7 +23,7 @@ class Buffer {
   T& operator[](size_t index) const { return data_[index]; }
 
   // Where the next `count` elements go. They belong to the buffer once `set_end` says so.
-  T* room(size_t count) {
+  TOKCLI_INLINE T* room(size_t count) {
     if (size_ + count > capacity_) grow(size_ + count);
     return end();
   }
@@ -36,7 +36,7 @@ class Buffer {
   // This gives the memory back too.
   void release() { Buffer().swap(*this); }
 
-  void push_back(T value) {
+  TOKCLI_INLINE void push_back(T value) {
     *room(1) = value;
     ++size_;
   }
@@ -58,7 +58,7 @@ class Buffer {
   }
 
  private:
-  void grow(size_t needed) {
+  TOKCLI_RARE void grow(size_t needed) {
     size_t capacity = std::max(needed, capacity_ * 2);
     void* data = std::realloc(data_, (capacity + kSlack) * sizeof(T));
     if (!data) throw std::bad_alloc();

@@ -153,10 +153,22 @@ class IdFormatter {
 
   void spell(Rows rows, std::string_view opening, std::string_view closing, bool has_first, bool has_last,
              Buffer<u8>& out) const {
+    require(!tables_.empty(), "a table is missing");
+    const std::span<const Entry> entries = tables_[0];
+    const u32* fetched = rows.ids.data();
+    auto append = [&](std::string_view few) {
+      for (const char byte : few) out.push_back(static_cast<u8>(byte));
+    };
     rows.for_each([&](std::span<const u32> row) {
-      out.append(bytes_of(opening), opening.size());
+      // The end of a short row is mispredicted, so the processor would not send for the next one's entries by itself.
+      const u32* const next = row.data() + row.size();
+      const u32* const stop = next + std::min<size_t>(kAhead, rows.ids.data() + rows.ids.size() - next);
+      for (fetched = std::max(fetched, next); fetched < stop; ++fetched) {
+        prefetch(entries.data() + std::min<size_t>(*fetched, entries.size()));
+      }
+      append(opening);
       write_row(row, has_first, has_last, out);
-      out.append(bytes_of(closing), closing.size());
+      append(closing);
     });
   }
 
@@ -190,6 +202,8 @@ class IdFormatter {
 
  private:
   static constexpr u8 kMaxInline = 15, kLong = 0xFE, kUnknown = 0xFF;
+
+  static constexpr size_t kAhead = 48;
 
   struct Entry {
     std::array<u8, kMaxInline> bytes{};  // or the index in `long_texts_`

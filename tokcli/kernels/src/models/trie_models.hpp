@@ -182,7 +182,10 @@ class Unigram : public Model {
         Node& node = nodes[stop - begin];
         const double total = nodes[at - begin].best + score;
         node.second = std::max(node.second, std::min(node.best, total));
-        if (total > node.best) node = {total, node.second, id, static_cast<u32>(at - begin)};
+        const u32 wins = -u32{total > node.best};  // It is a mask, since a branch here is a guess.
+        node.best = std::max(node.best, total);
+        node.id ^= (node.id ^ id) & wins;
+        node.start ^= (node.start ^ static_cast<u32>(at - begin)) & wins;
         is_known |= stop == next;
       };
       trie_.for_each_prefix(Trie::kRoot, at, end, [&](u32 id, const u8* stop) { offer(id, scores_[id], stop); });
