@@ -42,32 +42,45 @@ struct RowTemplate {
   std::optional<u64> max_length;
 };
 
-// Returns the number of ids that were cut off.
-inline u64 apply_template(Rows rows, const RowTemplate& row_template, NewRows& out) {
-  u64 removed = 0;
-  rows.for_each([&](std::span<const u32> row) {
-    bool has_bos = row_template.bos && row_template.before.empty() && !row.empty() && row.front() == *row_template.bos;
-    row = row.subspan(has_bos);
-    bool has_eos = row_template.eos && row_template.after.empty() && !row.empty() && row.back() == *row_template.eos;
-    row = row.first(row.size() - has_eos);
-    u64 inserted = row_template.before.size() + row_template.after.size() + row_template.bos.has_value() +
-                   row_template.eos.has_value();
-    require(!row_template.max_length || *row_template.max_length >= inserted, "no room for the inserted ids");
-    u64 kept = row_template.max_length ? std::min<u64>(row.size(), *row_template.max_length - inserted) : row.size();
-    removed += row.size() - kept;
-    if (row_template.bos) out.ids.push_back(*row_template.bos);
-    out.append(row_template.before);
-    out.append(row.first(kept));
-    out.append(row_template.after);
-    if (row_template.eos) out.ids.push_back(*row_template.eos);
-    if (row_template.pad && row_template.max_length) {
-      for (u64 length = kept + inserted; length < *row_template.max_length; ++length)
-        out.ids.push_back(*row_template.pad);
+// This equals apply_template. The rows are measured first, so that their ids are copied only once.
+class ArrangedRows {
+ public:
+  ArrangedRows(Rows rows, const RowTemplate& around) : head_(around.before), tail_(around.after), pad_(around.pad) {
+    if (around.bos) head_.insert(head_.begin(), *around.bos);
+    if (around.eos) tail_.push_back(*around.eos);
+    const u64 inserted = head_.size() + tail_.size();
+    rows.for_each([&](std::span<const u32> row) {
+      require(around.max_length.value_or(inserted) >= inserted, "no room for the inserted ids");
+      row = row.subspan(around.before.empty() && !row.empty() && row.front() == around.bos);
+      row = row.first(row.size() - (around.after.empty() && !row.empty() && row.back() == around.eos));
+      const u64 kept = around.max_length ? std::min<u64>(row.size(), *around.max_length - inserted) : row.size();
+      const u64 length = pad_ ? around.max_length.value_or(kept + inserted) : kept + inserted;
+      if (length >= kNone - size) throw std::overflow_error("too many ids in a block");
+      cut_off += row.size() - kept;
+      kept_.push_back(row.first(kept));
+      ends.push_back(static_cast<u32>(size += length));
+    });
+  }
+
+  // `ids` has room for `size` of them.
+  void write(u32* const ids) const {
+    u32* out = ids;
+    for (size_t row = 0; row < ends.size(); ++row) {
+      for (const u32 id : head_) *out++ = id;
+      out = std::ranges::copy(kept_[row], out).out;
+      for (const u32 id : tail_) *out++ = id;
+      while (out < ids + ends[row]) *out++ = *pad_;
     }
-    out.end_row();
-  });
-  return removed;
-}
+  }
+
+  Buffer<u32> ends;
+  u64 size = 0, cut_off = 0;
+
+ private:
+  std::vector<u32> head_, tail_;
+  std::optional<u32> pad_;
+  std::vector<std::span<const u32>> kept_;
+};
 
 inline void drop_ids(Rows rows, const std::vector<u32>& sorted_ids, NewRows& out) {
   rows.for_each([&](std::span<const u32> row) {

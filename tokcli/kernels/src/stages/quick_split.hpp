@@ -120,6 +120,32 @@ class QuickSplit : public Stage {
     return starts & ~u64{0} >> std::countl_zero(solid | 1);
   }
 
+  // This writes the words that end at these bits, and begins the next. It has no branch, which would be mispredicted.
+  TOKCLI_WIDE static Piece* write_words(u64 ends, u32 origin, Piece* out) {
+    // A byte's row has the place of each of its bits twice: as the end of one word, and as the start of the next.
+    alignas(64) static constexpr auto kPlaces = [] {
+      std::array<std::array<u32, 16>, 256> places{};
+      for (u32 byte = 0; byte < 256; ++byte) {
+        for (u32 bits = byte, at = 0; bits; bits &= bits - 1, at += 2)
+          places[byte][at] = places[byte][at + 1] = std::countr_zero(bits);
+      }
+      return places;
+    }();
+    using Eight = u32 __attribute__((vector_size(32)));
+    out->begin = origin;
+    Eight origins = Eight{} + origin;
+    for (int i = 0; i < 8; ++i, ends >>= 8, origins += 8) {
+      for (int half = 0; half < 2; ++half) {
+        Eight places;
+        std::memcpy(&places, &kPlaces[ends & 0xFF][8 * half], sizeof places);
+        places += origins;
+        std::memcpy(reinterpret_cast<u8*>(out + 4 * half) + sizeof(u32), &places, sizeof places);
+      }
+      out += std::popcount(ends & 0xFF);
+    }
+    return out;
+  }
+
   // This writes the words of about Block::kWindow bytes, and returns where the next word begins.
   TOKCLI_WIDE __attribute__((flatten)) u32 cut(const u8* text, Piece piece, Buffer<Piece>& words) const {
     const u32 stop = std::min(piece.begin + Block::kWindow, piece.end);
@@ -133,14 +159,8 @@ class QuickSplit : public Stage {
         *out++ = {origin, begin};
         continue;
       }
-      u64 ends = found & ~u64{1};
-      Piece* const last = out + std::popcount(ends);
-      // Eight at a time, however many there are, since the end of a loop is mispredicted.
-      for (out->begin = origin; out < last; out += 8) {
-        for (int i = 0; i < 8; ++i, ends &= ends - 1) out[i].end = out[i + 1].begin = origin + std::countr_zero(ends);
-      }
+      out = write_words(found & ~u64{1}, origin, out);
       begin = origin + std::bit_width(found) - 1;
-      out = last;
       if (found & 1) out++->end = begin = piece.end;
     }
     words.set_end(out);
