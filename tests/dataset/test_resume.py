@@ -102,6 +102,19 @@ def test_finished_text_is_not_encoded_again(trained, inputs, tmp_path, small_blo
     assert 0 < sum(sizes) < size / 2
 
 
+@pytest.mark.parametrize("jobs", [1, 2, 64])
+def test_another_number_of_threads_keeps_the_shards(trained, tmp_path, jobs):
+    """The input is large enough for one, two and 64 threads each to read it in blocks of another size."""
+    text = tmp_path / "large.txt"
+    text.write_bytes(PROSE.read_bytes() * (36_000_000 // PROSE.stat().st_size))
+    command = ["encode", text, "-t", trained, "--format", "bin", "--shard-tokens", 2_000_000, "--no-sync", "-o"]
+    call(*command, f"{tmp_path}/whole/", "-j", jobs)
+    stopped(9, *command, f"{tmp_path}/stopped/")
+    count = len(list((tmp_path / "stopped").glob("[!.]*")))
+    assert count and f"kept {count} finished" in call(*command, tmp_path / "stopped", "--resume", "-j", jobs).err
+    assert contents(tmp_path / "stopped") == contents(tmp_path / "whole")
+
+
 @pytest.mark.parametrize("change", ["text", "parquet", "shard", "missing", "journal", "flag"])
 @pytest.mark.quick_cases(2)
 def test_a_change_after_the_stop_is_noticed(trained, inputs, tmp_path, small_blocks, change):

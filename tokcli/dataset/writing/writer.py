@@ -74,6 +74,10 @@ class DatasetWriter:
         build = [tokcli.__version__, sys.version, block_size]
         return as_json([build, self._tokenizer, self._settings, self.inputs.outline()])
 
+    def noted_block_size(self, sizes: Iterable[int]) -> int | None:
+        """Return the size with which an unfinished run of this job read. That run may have had other workers."""
+        return next((size for size in sizes if self._transaction.notes.job == self.job(size)), None)
+
     def begin(self, background: Background, block_size: int, *, resumes: bool, first_row: int = 0) -> SplitRouter:
         """Start writing. The result says which documents finished shards hold already."""
         job = self.job(block_size)

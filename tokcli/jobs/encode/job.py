@@ -14,6 +14,7 @@ from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, column_names, warn_of_suffix, width_for
 from tokcli.errors import UsageError, warn
 from tokcli.execution.cpus import worker_count
+from tokcli.jobs.encode.block_sizes import allowed_sizes, best_size
 from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
@@ -38,8 +39,6 @@ from tokcli.tasks.formatting import FormattingTask
 if TYPE_CHECKING:
     from tokcli.corpus.slices import Slice
     from tokcli.dataset.target import Target
-
-_PADDED_IDS = 1 << 24
 
 
 def encode(settings: EncodeSettings, progress: Progress = no_progress) -> EncodeSummary:
@@ -72,9 +71,8 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
         raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
     written = None if settings.count else format_, width, options.keep, settings.pack and int(settings.pack)
     task = FormattingTask(columns, *written, measures_text=bool(mixture and mixture.has_quotas))
-    # A block of blank lines must not pad to more ids than memory holds.
-    size = min(task.block_size, max(_PADDED_IDS // (settings.row_limit or 1), 1)) if settings.pad else task.block_size
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
+    size = best_size(allowed_sizes(task, settings), sources, workers)
     reading = options.in_blocks_of(size), _texts(settings), bool(settings.target)
     encoder = CorpusEncoder(task, *reading, workers, mixture, own_options)
     reporter = Reporter(settings, format_, width, columns.template, names, mixture)
@@ -247,5 +245,7 @@ def _write_dataset(
         writer = DatasetWriter(opened, target, inputs, tokenizer, described)
         if settings.resume and (current := writer.find_current()):
             return reporter.up_to_date(target, current)
+        if settings.resume and (size := writer.noted_block_size(allowed_sizes(encoder.task, settings))):
+            encoder = encoder._replace(options=encoder.options.in_blocks_of(size))
         manifest = encoder.write_shards(writer, resumes=settings.resume, progress=progress)
         return reporter.commit(opened, target, manifest, writer.totals, writer.kept_shards)
