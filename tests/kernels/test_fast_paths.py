@@ -181,6 +181,18 @@ def test_json_fields_are_read_as_orjson_reads_them():
     assert field_texts(b'{"text": "a", "text": "b"}', "text") is None
 
 
+def test_escapes_are_read_wherever_they_lie_in_a_window():
+    rng = random.Random(8)
+    for _ in range(2000):
+        text = "".join(rng.choices('\\"\n\t\x01éa', [3, 3, 3, 3, 0.1, 1, rng.choice([1, 40])], k=rng.randrange(400)))
+        line = json.dumps({"text": text, "more": "a" * rng.randrange(200)}, ensure_ascii=False).encode()
+        assert list(field_texts(line, "text").texts()) == [text.encode()]
+        line = damaged(rng, line)
+        with using_backend("python"):
+            expected = field_texts(line, "text")
+        assert field_texts(line, "text") in (expected, None), line
+
+
 @pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
 @pytest.mark.parametrize("model", ["bpe", "wordpiece", "unigram", "word"])
 def test_lifted_tables_equal_parsed_ones(model, tmp_path):

@@ -107,9 +107,40 @@ class JsonReader {
     return string(scratch_);
   }
 
-  // Up to a quote, a backslash or a control character.
+  // What a backslash and this letter stand for, or 0. It is 0 for `u` as well.
+  static u8 meaning_of(u8 letter) {
+    static constexpr auto kMeanings = [] {
+      std::array<u8, 256> meanings{};
+      for (std::string_view pair : {"\"\"", "\\\\", "//", "b\b", "f\f", "n\n", "r\r", "t\t"})
+        meanings[pair[0]] = pair[1];
+      return meanings;
+    }();
+    return kMeanings[letter];
+  }
+
+  // This copies up to a quote, a control character or a backslash, and may take escapes of one letter on its way.
   void copy_plain(Buffer<u8>& text) {
 #if defined(TOKCLI_SSE2) || defined(TOKCLI_NEON)
+    // One scan serves all the escapes in 64 bytes. Each copy is of 64 bytes too, so it may read twice as far.
+    for (const u8* window = at; end_ - window > 128; at = window) {
+      u8* out = text.room(64);
+      int done = 0;
+      for (u64 stops = bytes_special_in_json(window); stops; stops &= ~(u64{3} << (done - 2))) {
+        const int stop = std::countr_zero(stops);
+        std::memcpy(out, window + done, 64);
+        out += stop - done;
+        const u8 meaning = window[stop] == '\\' ? meaning_of(window[stop + 1]) : 0;
+        if (!meaning) {
+          at = window + stop;
+          return text.set_end(out);
+        }
+        *out++ = meaning;
+        done = stop + 2;
+      }
+      std::memcpy(out, window + done, 64);
+      text.set_end(out + std::max(64 - done, 0));
+      window += std::max(done, 64);
+    }
     while (end_ - at >= 64) {
       u8* const out = text.room(64);
       const u64 stops = bytes_special_in_json(at);
@@ -125,14 +156,8 @@ class JsonReader {
   bool unescape(Buffer<u8>& text) {
     if (at == end_) return false;
     if (*at != 'u') {
-      static constexpr auto kMeanings = [] {
-        std::array<u8, 256> meanings{};
-        for (std::string_view pair : {"\"\"", "\\\\", "//", "b\b", "f\f", "n\n", "r\r", "t\t"})
-          meanings[pair[0]] = pair[1];
-        return meanings;
-      }();
-      text.push_back(kMeanings[*at]);
-      return kMeanings[*at++];
+      text.push_back(meaning_of(*at));
+      return meaning_of(*at++);
     }
     u32 point = code_unit();
     if (point >> 10 == 0xD800 >> 10 && at < end_ && *at++ == '\\') {
