@@ -76,11 +76,12 @@ def test_text_that_spells_the_separator(trained, tmp_path):
     assert "spelled_special_tokens" not in read_json(tmp_path / "a.bin.manifest.json")
 
 
-def test_rendered_text_that_would_get_a_second_bos(tmp_path):
-    (text := tmp_path / "a.txt").write_text("plain\n<s>[INST] Hi [/INST]\n")
+@pytest.mark.parametrize("blank_lines", [0, 5000])
+def test_rendered_text_that_would_get_a_second_bos(tmp_path, blank_lines):
+    (text := tmp_path / "a.txt").write_text("plain\n<s>[INST] Hi [/INST]\n" + "\n" * blank_lines + "<s>\n")
     command = "encode", text, "-t", hub_file("FacebookAI/roberta-base"), "-q"
     (warning,) = call(*command).err.splitlines()
-    assert "two BOS" in warning and "line 2" in warning and "--no-add-special" in warning
+    assert "two BOS tokens start 2 documents" in warning and "line 2" in warning and "--no-add-special" in warning
     assert call(*command, "--no-add-special").err == ""
 
 

@@ -1,6 +1,7 @@
 """The task that encodes plain documents."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from tokcli.corpus.blocks import ParsedBlock
@@ -17,6 +18,8 @@ from tokcli.tasks.columns import PLAIN_ROWS, SPELLED, UNKNOWN, Columns, ColumnTa
 from tokcli.tasks.lengths import Arrangement, Overhang
 
 Result = TypeVar("Result")
+
+_FEW_ROWS = 2000  # A loop over so many costs less than importing NumPy, which stops every thread.
 
 _TWO_BOS = Loss(
     "two BOS tokens start {}, one from the text and one from the tokenizer",
@@ -131,13 +134,15 @@ def encode_block(encode: Callable[[Documents, int], Result], block: ParsedBlock)
 
 def _count_at_edge(rows: Rows, id_: int | None, edge: int, *, only_alone: bool = False) -> int:
     """Count the rows whose first id (edge 0) or last id (edge -1) is this one."""
-    if len(rows.ends) == 4:  # a long document's parts are counted without importing NumPy
-        return int(rows.total > 0 and unpack(rows.ids)[edge] == id_ and not (only_alone and rows.total > 1))
+    longest = 1 if only_alone else rows.total
+    if len(unpack(rows.ends)) <= _FEW_ROWS:
+        ids, spans = unpack(rows.ids), pairwise((0, *unpack(rows.ends)))
+        return sum(ids[end - 1 if edge else start] == id_ for start, end in spans if 0 < end - start <= longest)
     import numpy as np
 
     ends = np.frombuffer(rows.ends, np.uint32).astype(np.int64)
     lengths = np.diff(ends, prepend=0)
-    places = (ends - 1 if edge else ends - lengths)[lengths == 1 if only_alone else lengths > 0]
+    places = (ends - 1 if edge else ends - lengths)[(lengths > 0) & (lengths <= longest)]
     return int((np.frombuffer(rows.ids, np.uint32)[places] == id_).sum())
 
 

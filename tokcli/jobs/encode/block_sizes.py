@@ -1,13 +1,13 @@
 """How much text a worker takes at a time. No output depends on it.
 
-Each block costs some Python, and pushes the common words out of the processor's cache, so larger blocks are up to a tenth
-faster. But each worker holds several, and a small input has too few of them to share evenly.
+Each block costs some Python, and pushes the common words out of the processor's cache, so larger blocks are faster,
+by up to a tenth. But each worker holds several, and a small input has too few of them to share evenly.
 """
 
 from collections.abc import Sequence
 
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import Source
+from tokcli.corpus.sources import Source, total_size
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.tasks.columns import PLAIN_ROWS
 from tokcli.tasks.formatting import FormattingTask
@@ -16,6 +16,7 @@ from tokcli.tasks.text import TextTask
 _PADDED_IDS = 1 << 24
 _MOST_FOR_ALL_WORKERS = 4 << 20
 _FEWEST_BLOCKS_EACH = 16
+_USUAL_COMPRESSION = 3
 
 
 def allowed_sizes(task: FormattingTask, settings: EncodeSettings) -> list[int]:
@@ -30,6 +31,6 @@ def allowed_sizes(task: FormattingTask, settings: EncodeSettings) -> list[int]:
 
 
 def best_size(sizes: Sequence[int], sources: Sequence[Source], workers: int) -> int:
-    stored = sum(source.size or 0 for source in sources)
-    most = min(_MOST_FOR_ALL_WORKERS, stored // _FEWEST_BLOCKS_EACH) // workers
+    expected = total_size(sources) or _USUAL_COMPRESSION * sum(source.size or 0 for source in sources)
+    most = min(_MOST_FOR_ALL_WORKERS, expected // _FEWEST_BLOCKS_EACH) // workers
     return max((size for size in sizes if size <= most), default=sizes[0])

@@ -67,7 +67,7 @@ class ArrangedRows {
     u32* out = ids;
     for (size_t row = 0; row < ends.size(); ++row) {
       for (const u32 id : head_) *out++ = id;
-      out = std::ranges::copy(kept_[row], out).out;
+      out = std::copy_n(kept_[row].data(), kept_[row].size(), out);
       for (const u32 id : tail_) *out++ = id;
       while (out < ids + ends[row]) *out++ = *pad_;
     }

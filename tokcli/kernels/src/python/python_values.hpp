@@ -115,12 +115,12 @@ nb::bytes filled_bytes(size_t count, Fill fill) {
 
 template <class T>
 nb::bytes to_bytes(const Buffer<T>& buffer) {
-  return filled_bytes<T>(buffer.size(), [&](T* data) { std::ranges::copy(buffer, data); });
+  return filled_bytes<T>(buffer.size(), [&](T* data) { std::copy_n(buffer.data(), buffer.size(), data); });
 }
 
 template <class T>
 nb::bytes to_bytes(std::span<const T> values) {
-  return filled_bytes<T>(values.size(), [&](T* data) { std::ranges::copy(values, data); });
+  return filled_bytes<T>(values.size(), [&](T* data) { std::copy_n(values.data(), values.size(), data); });
 }
 
 inline PyObject* checked(PyObject* object) { return object ? object : throw nb::python_error(); }
