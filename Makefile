@@ -91,11 +91,11 @@ check-install:
 check-unicode: setup
 	$(BIN)/python scripts/generate_unicode_tables.py --check
 
-# About 35 minutes. tokcli is installed as a user would have it, beside its peers.
+# About 40 minutes. tokcli is installed as a user would have it, beside its peers.
 bench:
 	test -x $(BENCH)/bin/python || $(PYTHON) -m venv $(BENCH)
 	$(BENCH)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
-	$(BENCH)/bin/python -m pip install --quiet --group bench .
+	$(BENCH)/bin/python -m pip install --quiet --group bench ".[xlm]"
 	$(BENCH)/bin/python -m pip install --quiet --upgrade --no-deps --target $(BENCH)/tokenizers-1 "tokenizers>=1,<2"
 	TOKCLI_BACKEND=native $(BENCH)/bin/tokcli --version
 	set -e; for name in $(BENCHMARKS); do $(BENCH)/bin/python benchmarks/$$name.py; echo; done

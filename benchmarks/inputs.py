@@ -9,10 +9,11 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 HOME = Path(os.environ.get("TOKCLI_CORPORA", "~/.cache/tokcli-corpora")).expanduser()
@@ -26,15 +27,20 @@ def corpus(name: str) -> Path:
     path = HOME / name
     if not path.exists():
         print(f"Making {path}", flush=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = HOME / f"{name}.unfinished"
-        if name in _COPIES:
-            _COPIES[name](unfinished)
-        else:
-            with unfinished.open("wb") as stream:
-                stream.writelines(text.encode() for text in _RECIPES[name]())
-        unfinished.replace(path)
+        # Another process makes it, since this one's memory would count towards the peak of every later child.
+        subprocess.run([sys.executable, __file__, name], check=True)
     return path
+
+
+def _make(name: str) -> None:
+    path, unfinished = HOME / name, HOME / f"{name}.unfinished"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if name in _COPIES:
+        _COPIES[name](unfinished)
+    else:
+        with unfinished.open("wb") as stream:
+            stream.writelines(text.encode() for text in _RECIPES[name]())
+    unfinished.replace(path)
 
 
 def tokenizer(repository: str, name: str = "tokenizer.json") -> Path:
@@ -72,7 +78,6 @@ def _english() -> Iterator[str]:
     yield from _prose("debian-handbook", "en-US/*.html")
 
 
-@cache
 def _translated_lines() -> list[str]:
     """No line twice, since repeats would flatter a cache."""
     packages = ["debian-handbook", *(f"libreoffice-help-{language}" for language in _HELP_LANGUAGES)]
@@ -165,3 +170,6 @@ _RECIPES: dict[str, Callable[[], Iterator[str]]] = {
     "code.jsonl": lambda: _records(corpus("code.txt")),
     "one-line.txt": lambda: iter(["A single short line to encode.\n"]),
 }
+
+if __name__ == "__main__":
+    _make(sys.argv[1])
