@@ -110,6 +110,10 @@ class EncoderPlan:
         """The word cache has been full at its largest size, and kept only its common words, this many times."""
         return self._cache.restarts if self._cache else 0
 
+    def forget_words(self) -> None:
+        """Start an empty word cache. The old one's memory is freed with the last encoder that uses it."""
+        self._cache = native.SharedCache() if self._cached_model else None
+
     def new_encoder(self, dropout: Dropout | None = None) -> "Encoder":
         encoder: Encoder
         if self.before_cache is None or self.after_cache is None or self._cached_model is None or self._cache is None:

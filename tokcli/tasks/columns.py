@@ -65,6 +65,11 @@ class ColumnTask(Task[Columns]):
     def plan(self) -> EncoderPlan:
         return EncoderPlan(self.pipeline, for_dropout=self.dropout is not None)
 
+    def forget_words(self) -> None:
+        """Give up the word cache of the plan, if the task has made one."""
+        if "plan" in vars(self):
+            self.plan.forget_words()
+
     @property
     def largest_vocab_size(self) -> int:
         """No id or label reaches this."""

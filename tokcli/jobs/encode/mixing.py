@@ -54,6 +54,7 @@ def mixed_blocks(
         intake = Intake(mixture, row_width(encoder), file, encoder.workers, checkpoints=checkpoints)
         with closing(encoder.encoded(sources, progress, skipped=intake.blocks)) as blocks:
             intake.take(blocks)
+        encoder.task.columns.forget_words()  # Sorting needs the memory.
         runs, counts = intake.runs, intake.counts
         if mixture.has_quotas:
             quotas = quotas_for(mixture, counts, intake.bands, lambda bands: [entries_in(intake.log, bands)])
