@@ -119,7 +119,7 @@ def digest(job: Job, output: Path) -> str | None:
 def race(job: Job, runs: int) -> tuple[dict[str, Cost], dict[str, str | None]]:
     # What takes memory is done by another process, since a child's peak starts from its parent's size.
     with multiprocessing.Pool(1) as aside:
-        model, source = aside.apply(tokenizer_path, [job.tokenizer]), aside.apply(corpus, [job.corpus])
+        model, source = aside.apply(tokenizer_path, [job.tokenizer]), corpus(job.corpus)
         source = ids_of(source, model) if job.kind == "decode" else source
         dtype = "uint32" if job.tokenizer in ("qwen", "xlmr") else "uint16"
         best: dict[str, Cost] = {}

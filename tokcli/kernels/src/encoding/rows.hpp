@@ -28,7 +28,6 @@ struct Rows {
 struct NewRows {
   Buffer<u32> ids, ends;
 
-  void append(std::span<const u32> values) { ids.append(values.data(), values.size()); }
   void end_row() {
     if (ids.size() >= kNone) throw std::overflow_error("too many ids in a block");
     ends.push_back(static_cast<u32>(ids.size()));
