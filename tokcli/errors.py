@@ -35,39 +35,77 @@ class OutputError(TokcliError):
 
 
 class TokcliWarning(UserWarning):
-    """The work was done, but the result is not quite what was asked for."""
+    """Something was lost, as the user's options or the model's own tokenizer chose."""
 
 
-class _WarningLog(NamedTuple):
-    """The warnings of the running job, and what is to be done with each new one."""
+class Remarks(NamedTuple):
+    """What a job has had to say so far."""
 
-    messages: list[str]
+    warnings: list[str]
+    notes: list[str]
+
+
+class _Log(NamedTuple):
+    """The remarks of the running job, and what is to be done with each new one."""
+
+    remarks: Remarks
     is_strict: bool
     is_shown: bool
 
 
-_log: ContextVar[_WarningLog | None] = ContextVar("warnings", default=None)
+_log: ContextVar[_Log | None] = ContextVar("log", default=None)
+_allows_lossy: ContextVar[bool | None] = ContextVar("allows_lossy", default=None)  # None where there is no such option
 
 
 def warn(message: str) -> None:
+    """Report a loss that the user or the model's tokenizer chose. A result that would be wrong takes `stop`."""
     message, log = respelled(without_credentials(message)), _log.get()
     if log:
-        log.messages.append(message)
+        log.remarks.warnings.append(message)
     if not log or log.is_shown:
         warnings.warn(message, TokcliWarning, stacklevel=3)
 
 
-@contextlib.contextmanager
-def logging_warnings(*, is_strict: bool = False, is_shown: bool = True) -> Iterator[list[str]]:
-    """Collect the warnings that are given in this block, on this thread and on the threads that tokcli starts.
+def note(message: str) -> None:
+    """Add a line to the running job's summary. Unlike a warning, it leaves `--strict` content."""
+    message, log = respelled(without_credentials(message)), _log.get()
+    if log and message not in log.remarks.notes:
+        log.remarks.notes.append(message)
 
-    Warnings that are shown share their list with an enclosing block. The others are kept from it.
+
+def stop(message: str, kind: type[TokcliError] = InputError) -> None:
+    """Refuse to make a wrong result, unless `--allow-lossy` asks for it. The message ends with the other remedies."""
+    if not _allows_lossy.get():
+        raise kind(message if _allows_lossy.get() is None else f"{message}. --allow-lossy goes on regardless")
+    if not ((log := _log.get()) and respelled(without_credentials(message)) in log.remarks.warnings):
+        warn(message)
+
+
+def allows_lossy() -> bool | None:
+    return _allows_lossy.get()
+
+
+@contextlib.contextmanager
+def allowing_lossy(is_allowed: bool | None) -> Iterator[None]:
+    """Say whether a `stop` in this block goes on, on this thread and on the threads that tokcli starts."""
+    token = _allows_lossy.set(is_allowed)
+    try:
+        yield
+    finally:
+        _allows_lossy.reset(token)
+
+
+@contextlib.contextmanager
+def logging_warnings(*, is_strict: bool = False, is_shown: bool = True) -> Iterator[Remarks]:
+    """Collect the remarks that are made in this block, on this thread and on the threads that tokcli starts.
+
+    Warnings that are shown share their lists with an enclosing block. The others are kept from it.
     """
     outer = _log.get()
-    log = _WarningLog(outer.messages if outer and is_shown else [], is_strict, is_shown)
+    log = _Log(outer.remarks if outer and is_shown else Remarks([], []), is_strict, is_shown)
     token = _log.set(log)
     try:
-        yield log.messages
+        yield log.remarks
     finally:
         _log.reset(token)
 
@@ -75,8 +113,8 @@ def logging_warnings(*, is_strict: bool = False, is_shown: bool = True) -> Itera
 def stop_if_strict() -> None:
     """Fail a strict run that has given a warning. Every output calls this before it replaces a file."""
     log = _log.get()
-    if log and log.is_strict and log.messages:
-        count = plural(len(log.messages), "warning")
+    if log and log.is_strict and log.remarks.warnings:
+        count = plural(len(log.remarks.warnings), "warning")
         raise TokcliError(f"stopped after {count}, as --strict asks; mend the cause, or leave that option out")
 
 

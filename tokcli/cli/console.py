@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokcli.errors import without_credentials
@@ -26,6 +26,11 @@ def say(line: str) -> None:
         _bar.clear()
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
+
+
+def say_all(lines: Iterable[str]) -> None:
+    for line in lines:
+        say(line)
 
 
 def seconds() -> str:

@@ -34,7 +34,6 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
         "--to", metavar="FORMAT", choices=tuple(FORMATS), help="Default: by DEST's name, suffix or final /."
     )
     verify: Sequence[str] = option("--verify", repeatable=True, metavar="CORPUS", help="Compare on this text too.")
-    allow_lossy: bool = option("--allow-lossy", kind=bool, help="Write it even if ids change.")
     add_token: Sequence[str] = option(
         "--add-token", repeatable=True, metavar="TOKEN", group=_EDITS, help="One more ordinary token."
     )
@@ -69,3 +68,4 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
             done = f"Converted {plural(summary.vocab_size, 'token')} {proof}"
         if not self.quiet:
             console.say(f"{done}, in {console.seconds()}; wrote {', '.join(summary.files)}")
+            console.say_all(summary.notes)

@@ -67,3 +67,4 @@ class Decode(SyncsOutput, UsesTokenizer):
         if summary.files and not self.quiet:
             done = f"Decoded {plural(summary.tokens, 'token')} to {byte_size(summary.bytes)}"
             console.say(f"{done} in {console.seconds()}; wrote {output}")
+        console.say_all(() if self.quiet else summary.notes)

@@ -48,10 +48,7 @@ class Encode(EncodeOptions):
             console.say(f"{output} is up to date")
         elif self.inputs or summary.files or (summary.bytes or 0) >= _WORTH_A_SUMMARY:
             console.say(_headline(settings, summary))
-        for line in _shares(summary.sources):
-            console.say(line)
-        for note in summary.notes:
-            console.say(note)
+        console.say_all([*_shares(summary.sources), *summary.notes])
 
 
 def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:

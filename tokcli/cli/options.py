@@ -86,6 +86,9 @@ class Command:
     )
     quiet: bool = option("-q", "--quiet", kind=bool, group=_RUNNING, help="Print only warnings and errors.")
     strict: bool = option("--strict", kind=bool, group=_RUNNING, help="Fail at any warning, and replace no output.")
+    allow_lossy: bool = option(
+        "--allow-lossy", kind=bool, group=_RUNNING, help="Go on after a stop that protects the data, with a warning."
+    )
     summary: str | None = option(
         "--summary", metavar="FILE", group=_RUNNING, help="Write the figures and warnings as JSON."
     )

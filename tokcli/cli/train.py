@@ -55,6 +55,7 @@ class Train(TrainOptions):
             console.say(f"Ids have moved: {moves}; change them in the model's config.json and generation_config.json")
         if summary.unknown_share:
             console.say(f"Unknown tokens make up {summary.unknown_share:.3%} of the corpus")
+        console.say_all(summary.notes)
 
     def _headline(self, summary: TrainSummary) -> str:
         size = byte_size(summary.bytes)

@@ -53,6 +53,7 @@ class ReadOptions:
     other_paths: tuple[str, ...] = ()  # where a reader has put `other_fields` in its records, if under other names
     gitignore: bool = False
     records_as_text: bool = False  # a suffix such as .json says nothing, as in a source tree
+    for_training: bool = False  # Something will learn from the text, so a test split or a doubled file is a stop.
 
     @classmethod
     def chosen(cls, *, unit: str | None, default_unit: str = "line", **options: Any) -> "ReadOptions":
@@ -93,7 +94,9 @@ class ReadOptions:
 
     def described(self) -> dict[str, Any]:
         """Return the options as manifests and batch positions store them. One that is newer appears only if set."""
-        return {name: value for name, value in asdict(self).items() if name not in _NEWER_OPTIONS or value}
+        values = {name: value for name, value in asdict(self).items() if name not in _NEWER_OPTIONS or value}
+        del values["for_training"]  # It changes no document.
+        return values
 
     @property
     def takes_binary(self) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tokcli.corpus.blocks import Place
-from tokcli.errors import TokcliError
+from tokcli.errors import TokcliError, allows_lossy
 from tokcli.execution.threads import map_on_threads
 from tokcli.execution.worker import Outcome, Relay, capture, perform
 
@@ -61,7 +61,7 @@ class _Workers(Generic[Result]):
         from loky import BrokenProcessPool
 
         try:
-            outcome: Outcome = self._pool.submit(_work_there, block).result()
+            outcome: Outcome = self._pool.submit(_work_there, block, allows_lossy()).result()
         except BrokenProcessPool:
             raise TokcliError("a worker process was killed, perhaps for lack of memory; use fewer --jobs") from None
         return outcome
@@ -119,5 +119,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _work_there(block: Any) -> Outcome:
-    return perform("", _task, block)
+def _work_there(block: Any, is_lossy: bool | None) -> Outcome:
+    return perform("", _task, block, is_lossy)

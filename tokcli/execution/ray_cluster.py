@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tokcli.corpus.blocks import Place, blocks_in
-from tokcli.errors import TokcliError, UsageError, plural, quote
+from tokcli.errors import TokcliError, UsageError, allows_lossy, plural, quote
 from tokcli.execution import worker
 from tokcli.execution.task import Executor, Task
 
@@ -140,10 +140,10 @@ def _remote_function() -> Any:
             return (socket.gethostname(), f"an earlier tokcli {tokcli.__version__}", b""), b""
         if build() != wanted:
             return (socket.gethostname(), f"tokcli {build()}", b""), b""
-        directory, block, has_table = pickle.loads(call)
+        directory, block, has_table, is_lossy = pickle.loads(call)
         with contextlib.suppress(OSError):  # absolute paths work without it, and the others get their own error
             os.chdir(directory)
-        outcome, table = perform(key, task, tables or block), b""
+        outcome, table = perform(key, task, tables or block, is_lossy), b""
         if has_table and outcome.value:  # it then need not pass through the driver
             outcome, table = outcome._replace(value=outcome.value[0]), outcome.value[1]
         return (socket.gethostname(), "", pickle.dumps(outcome)), table
@@ -234,7 +234,7 @@ class RayExecutor(Executor):
     def _start(
         self, task: tuple[str, Any], block: object, tables: Sequence[Any] = (), has_table: bool = False, **options: Any
     ) -> Any:
-        call = pickle.dumps((os.getcwd(), block, has_table))
+        call = pickle.dumps((os.getcwd(), block, has_table, allows_lossy()))
         return self._remote.options(**options).remote(worker.build(), *task, call, *tables)
 
     def _result(self, report: Any) -> Any:

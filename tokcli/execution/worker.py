@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from tokcli.errors import TokcliError, logging_warnings, warn
+from tokcli.errors import Remarks, TokcliError, allowing_lossy, logging_warnings, note, warn
 from tokcli.keywords import spelling_options
 
 _MAX_WARNINGS = 20
@@ -14,22 +14,22 @@ _workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables an
 
 
 class Outcome(NamedTuple):
-    """What comes back from another process: a value or an error, and the warnings."""
+    """What comes back from another process: a value or an error, and the remarks."""
 
     value: Any
-    warnings: list[str]
+    remarks: Remarks
     error: TokcliError | None = None
 
 
 def capture(function: Callable[[], Any]) -> Outcome:
-    with spelling_options("flags"), logging_warnings(is_shown=False) as messages:
+    with spelling_options("flags"), logging_warnings(is_shown=False) as remarks:
         try:
-            return Outcome(function(), messages)
+            return Outcome(function(), remarks)
         except TokcliError as error:
-            return Outcome(None, messages, error)
+            return Outcome(None, remarks, error)
 
 
-def perform(key: str, task: bytes, block: Any) -> Outcome:
+def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> Outcome:
     """Run a pickled task on a block, or with no block only build its tables. `key` tells one task from another."""
 
     def work() -> Any:
@@ -38,7 +38,8 @@ def perform(key: str, task: bytes, block: Any) -> Outcome:
             _workers[key] = pickle.loads(task).new_worker()
         return None if block is None else _workers[key](block)
 
-    return capture(work)
+    with allowing_lossy(allows_lossy):
+        return capture(work)
 
 
 class Relay:
@@ -48,8 +49,10 @@ class Relay:
         self._said: set[str] = set()
 
     def value_of(self, outcome: Outcome, place: str = "") -> Any:
-        for message in outcome.warnings:
+        for message in outcome.remarks.warnings:
             self.warn(message)
+        for message in outcome.remarks.notes:
+            note(message)
         if outcome.error:
             raise type(outcome.error)(f"{place}{outcome.error}")
         return outcome.value

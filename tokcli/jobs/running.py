@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tokcli.corpus.own_files import MANIFEST, lock_path
 from tokcli.corpus.sources import STDIN, Source
 from tokcli.corpus.totals import Totals
-from tokcli.errors import TokcliError, UsageError, logging_warnings, stop_if_strict
+from tokcli.errors import TokcliError, UsageError, allowing_lossy, logging_warnings, stop_if_strict
 from tokcli.jobs.settings import JobSettings, optional_path, path_of
 from tokcli.keywords import spelling_options
 from tokcli.storage import files
@@ -48,7 +48,11 @@ Result = TypeVar("Result", bound=Summary)
 def run_job(settings: JobSettings, work: Callable[[], Result]) -> Result:
     """If the job fails, the summary's file has its error and its warnings."""
     started, path = time.monotonic(), optional_path(settings.summary)
-    with spelling_options("keywords"), logging_warnings(is_strict=settings.strict) as warnings:
+    with (
+        spelling_options("keywords"),
+        allowing_lossy(bool(settings.allow_lossy)),
+        logging_warnings(is_strict=settings.strict) as (warnings, notes),
+    ):
         if path is not None:
             require_file_name(path)
             check_writable(path)
@@ -63,6 +67,7 @@ def run_job(settings: JobSettings, work: Callable[[], Result]) -> Result:
             raise
         finally:
             _summary_path.reset(token)
+        summary.notes += notes
         summary.warnings, summary.seconds = list(warnings), time.monotonic() - started
         if path is not None:
             _write_summary(path, summary.to_dict() | {"error": None})

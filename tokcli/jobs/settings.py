@@ -78,6 +78,7 @@ class JobSettings:
     config: StrPath | None = None
     jobs: int | None = None
     strict: bool = False
+    allow_lossy: bool = False
     summary: StrPath | None = None
     preset: str | None = None
     pattern: str | None = None
@@ -165,7 +166,7 @@ class CorpusSettings(JobSettings):
     encoding: str | None = None
     errors: str = "strict"
 
-    def read_options(self, default_unit: str = "line") -> ReadOptions:
+    def read_options(self, default_unit: str = "line", *, for_training: bool = False) -> ReadOptions:
         if self.header not in (None, True, False, "yes", "no"):
             raise UsageError(f"--header cannot be {quote(self.header)}; give True or False")
         return ReadOptions.chosen(
@@ -180,6 +181,7 @@ class CorpusSettings(JobSettings):
             delimiter=self.delimiter,
             encoding=self.encoding,
             errors=self.errors,
+            for_training=for_training,
         )
 
     def refuse_input_options(self, needed: str) -> None:

@@ -122,7 +122,7 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
 
 def _open(source: str, *, allows_gaps: bool) -> tuple[list[IdFile], list[Manifest], bool]:
     """Return the shards, their manifests, and whether they are the whole dataset."""
-    with logging_warnings(is_shown=False) as said:
+    with logging_warnings(is_shown=False) as (said, _):
         files = open_id_files([source], None)
     manifests = list({file.listing.path: file.listing.manifest for file in files if file.listing}.values())
     problems = [message for message in said if not message.startswith("left out")]

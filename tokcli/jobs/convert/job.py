@@ -45,7 +45,6 @@ class ConvertSettings(CorpusSettings):
     _: KW_ONLY
     to: str | None = None
     verify: Inputs = ()
-    allow_lossy: bool = False
     add_token: Texts = ()
     special: Texts = ()
     chat_template: StrPath | None = None

@@ -91,7 +91,7 @@ def _read_options(settings: EncodeSettings, format_: str) -> ReadOptions:
     is_by_file = (settings.count or settings.chunk or format_ in FLAT_FORMATS) and is_text
     names_field = settings.field is not None or settings.template is not None
     target_field = None if settings.target_field is None else str(settings.target_field)
-    options = settings.read_options("file" if is_by_file else "line")
+    options = settings.read_options("file" if is_by_file else "line", for_training=format_ not in ("ids", "tokens"))
     return replace(
         options,
         target_field=target_field,

@@ -66,7 +66,7 @@ def train(settings: TrainSettings, progress: Progress = no_progress, *, measures
 
 def _train(settings: TrainSettings, progress: Progress, measures: bool) -> TrainSummary:
     settings.check()
-    options = settings.read_options()
+    options = settings.read_options(for_training=True)
     sources = open_inputs(settings, settings.inputs, TrainSettings.read_options, takes_counts=True)
     check_division(settings.slice, settings.ray, sources)
     target, weighted = _target(settings, sources), weighted_sources(settings, sources)
