@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokcli.errors import plural, quote, warn
+from tokcli.errors import note, plural, quote, warn
 
 
 class Location(NamedTuple):
@@ -25,6 +25,7 @@ class Loss(NamedTuple):
     noun: str
     remedy: str = ""
     second_noun: str = ""  # The remedy then has {} for a second figure, such as the rows that lost the tokens.
+    is_figure: bool = False  # Nothing was lost that the user did not ask to leave out, so it is a note and no warning.
 
     @property
     def second(self) -> "Loss":
@@ -82,4 +83,4 @@ class Losses:
     def warn(self, *, but: tuple[Loss, ...] = (), prefix: str = "") -> None:
         for loss in sorted(self.counts.keys() - but):
             if loss.message:
-                warn(prefix + self.message(loss))
+                (note if loss.is_figure else warn)(prefix + self.message(loss))
