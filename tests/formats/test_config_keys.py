@@ -7,6 +7,7 @@ from support import GPT2, PROSE, call, hf, read_json, shared
 from transformers_probe import CHAT
 
 import tokcli
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.formats.loading import load_pipeline, target_side
 from tokcli.tokenizer import Tokenizer
 
@@ -124,3 +125,20 @@ def test_a_dictionary_remembers_its_language(tmp_path):
     with pytest.warns(tokcli.TokcliWarning, match="was made with lang fr"):
         assert Tokenizer(english).with_dictionary(dictionary).encode("l'été") != expected
     assert hf(dictionary).encode("<s>").ids == [2]
+
+
+@pytest.mark.parametrize(
+    ("model", "generation", "expected"), [(2, 1, 2), (0, 1, 0), (None, 1, 1), (None, [1, 2], None), (None, None, None)]
+)
+def test_the_decoders_first_id_comes_from_the_models_configs(model, generation, expected, trained, tmp_path):
+    ids = {"config.json": model, "generation_config.json": generation}
+    lay_out(tmp_path, {"tokenizer.json": trained} | {name: {"decoder_start_token_id": ids[name]} for name in ids})
+    for name in (tmp_path, tmp_path / "tokenizer.json"):
+        pipeline = load_pipeline(str(name))
+        assert pipeline.definition.decoder_start_id == expected
+        assert fingerprint(pipeline) == fingerprint(load_pipeline(str(trained)))
+
+
+def test_barts_decoder_starts_where_transformers_starts_it():
+    expected = transformers.AutoConfig.from_pretrained("facebook/bart-large-cnn").decoder_start_token_id
+    assert load_pipeline("facebook/bart-large-cnn").definition.decoder_start_id == expected == 2

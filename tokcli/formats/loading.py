@@ -180,7 +180,7 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
         return _read_bare(path, _read_bytes(path), hints, has_merges=name != "vocab.txt")
     require_class(directory, config, name)
     if config.is_empty and not config.model_type:
-        return _read_file(path, hints)
+        return config.describe(_read_file(path, hints))
     if kind == "tiktoken":
         from tokcli.formats.tiktoken.ranks import read_tiktoken
 

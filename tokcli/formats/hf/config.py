@@ -20,6 +20,7 @@ CONFIG_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "processor_config.json",
+    "generation_config.json",
 )
 TEMPLATE_DIRECTORY = "additional_chat_templates"
 # transformers adds the tokens of these roles in this order.
@@ -38,6 +39,7 @@ class Config:
     settings: Json = field(default_factory=dict)
     class_name: str | None = None  # from either config, or the usual one of the model type
     model_type: str | None = None
+    decoder_start_id: int | None = None
     role_tokens: dict[str, AddedToken | None] = field(default_factory=dict)
     listed: list[AddedToken] = field(default_factory=list)  # special tokens with no role
     numbered: list[tuple[int | None, AddedToken]] = field(default_factory=list)
@@ -72,6 +74,7 @@ class Config:
 
     def describe(self, definition: Definition) -> Definition:
         """Give the definition the roles and settings, and leave its ids as they are."""
+        definition = replace(definition, decoder_start_id=self.decoder_start_id)
         if self.is_empty:
             return definition
         settings = definition.settings | self.settings | {LISTED_TOKENS: [token.content for token in self.listed]}
@@ -119,8 +122,7 @@ def read_config(directory: str) -> Config:
                 config.numbered.append((id_, specials.get(name, AddedToken(name, normalized=True, special=False))))
     _read_templates(directory, config.settings)
     try:
-        config.model_type, declared = _read_model_config(directory)
-        config.class_name = config.class_name or declared
+        _read_model_config(directory, config)
     except TokenizerError:  # beside a whole tokenizer, a file of so common a name may be any program's
         if not (config.class_name or files.is_file(os.path.join(directory, "tokenizer.json"))):
             raise
@@ -129,16 +131,20 @@ def read_config(directory: str) -> Config:
 
 
 def read_model_type(directory: str) -> str | None:
-    return _read_model_config(directory)[0]
+    _read_model_config(directory, config := Config())
+    return config.model_type
 
 
-def _read_model_config(directory: str) -> tuple[str | None, str | None]:
-    """Return the model type and the tokenizer class that config.json names."""
-    if not files.is_file(path := os.path.join(directory, "config.json")):
-        return None, None
-    with naming(path):
-        spec = _read_object(path)
-        return spec.optional("model_type", str), spec.optional("tokenizer_class", str)
+def _read_model_config(directory: str, config: Config) -> None:
+    """Fill in what the model's own configs say, where nothing has said it before."""
+    for name in ("config.json", "generation_config.json"):
+        if config.decoder_start_id is None and files.is_file(path := os.path.join(directory, name)):
+            with naming(path):
+                spec = _read_object(path)
+                config.model_type = config.model_type or spec.optional("model_type", str)
+                config.class_name = config.class_name or spec.optional("tokenizer_class", str)
+            start = spec.value.get("decoder_start_token_id")  # It may also be a list, with an id for each row.
+            config.decoder_start_id = start if type(start) is int and start >= 0 else None
 
 
 def read_chat_template(path: str) -> str:
@@ -176,7 +182,7 @@ def _read_templates(directory: str, settings: Json) -> None:
                 templates[name] = decode(read_utf8(path), "utf-8").replace("\r\n", "\n").replace("\r", "\n")
     if templates:
         settings["chat_template"] = templates["default"] if list(templates) == ["default"] else templates
-    for path in (os.path.join(directory, name) for name in CONFIG_FILES[4:]):
+    for path in (os.path.join(directory, name) for name in CONFIG_FILES[4:6]):
         if not settings.get("chat_template") and files.is_file(path):
             with naming(path):
                 if template := _read_object(path).value.get("chat_template"):
