@@ -6,6 +6,7 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.errors import InputError
+from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.checksums import Checksum, InputChecksum
 from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed
 from tokcli.storage.input import InputFile, file_at
@@ -26,7 +27,7 @@ COLUMNAR_SUFFIXES = {
     ".arrows": "arrow",
     ".feather": "arrow",
 }
-_TEXT_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tar", ".zip", *COLUMNAR_SUFFIXES)
+DATA_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tab", ".tar", ".zip", *COLUMNAR_SUFFIXES)
 _LONGEST_SUFFIX = max(map(len, SUFFIXES))
 _UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
 _UNUSUAL_PAIRS = {start[:2] for start in _UNUSUAL_STARTS}
@@ -92,6 +93,10 @@ class Source(NamedTuple):
         return self.file is not None and self.file.is_remote
 
     @property
+    def is_archive(self) -> bool:
+        return self.suffix in ARCHIVE_SUFFIXES
+
+    @property
     def has_compression_suffix(self) -> bool:
         return self.name.lower().endswith(SUFFIXES)
 
@@ -122,7 +127,7 @@ class Source(NamedTuple):
 
     def holds_counts(self) -> bool:
         """Tell whether this is a file of `train --save-counts`."""
-        if self.is_remote and self.suffix in _TEXT_SUFFIXES:  # This saves a request for each file of a corpus.
+        if self.is_remote and self.suffix in DATA_SUFFIXES:  # This saves a request for each file of a corpus.
             return False
         try:
             return self.is_repeatable and not self.span and self.head().startswith(COUNTS_MARK)
