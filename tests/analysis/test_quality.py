@@ -96,8 +96,9 @@ def test_bigram_probabilities_add_up_to_one(count):
 
 
 def test_one_document_cannot_be_held_out(trained):
-    with pytest.warns(tokcli.TokcliWarning, match="too few documents"):
-        assert first(trained, corpus=PROSE, unit="file", bigram=True)["corpora"][0]["bigram_bits_per_byte"] is None
+    report = tokcli.inspect(trained, corpus=PROSE, unit="file", bigram=True, strict=True)
+    assert report["tokenizers"][0]["corpora"][0]["bigram_bits_per_byte"] is None
+    assert "too few documents" in report["notes"][0]
 
 
 def test_the_formats_are_those_that_convert_accepts(trained, tmp_path):

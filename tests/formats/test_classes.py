@@ -14,11 +14,12 @@ from tiktoken.load import load_tiktoken_bpe
 from transformers_probe import ask
 
 import tokcli
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.formats.hf.classes.table import CLASSES
 from tokcli.formats.loading import load_pipeline, target_side
 from tokcli.tokenizer import Tokenizer, pipeline_of
 
-OWN_CODE = ("glm4", "internlm2")
+OWN_CODE = {"glm4": ["[gMASK]", "<sop>"], "internlm2": ["<s>"]}  # with what that code puts before a text
 LIKE_SENTENCEPIECE = ("llama", "yi")
 SMALL = ("byt5", "deberta", "gemma", "mbart", "mbart50", "nllb")
 # This is the pattern of Kimi's own code.
@@ -87,19 +88,22 @@ def test_classes_with_code_of_their_own(name):
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(directory)
     # transformers takes a whole word that is spelled like a byte token for that byte, and SentencePiece does not.
     texts = [text for text in HARD + udhr_lines() if "<0x41>" not in text]
-    assert differing(texts, tokcli.load(directory).encode_batch(texts), oracle(texts)["input_ids"]) == []
+    prefix = oracle.convert_tokens_to_ids(OWN_CODE[name])
+    expected = [prefix + ids for ids in oracle(texts, add_special_tokens=False)["input_ids"]]
+    assert differing(texts, tokcli.load(directory).encode_batch(texts), expected) == []
     if name == "internlm2":
         # SentencePiece has stopped using a piece for NUL, which this model has and transformers uses.
         plain = [text for text in HARD + udhr_lines() if not any(t in text for t in ("s>", "<unk>", "<|im_", "\0"))]
-        expected = sentencepiece.SentencePieceProcessor(str(directory / "tokenizer.model")).encode(plain)
+        expected = sentencepiece.SentencePieceProcessor(str(directory / "tokenizer.model")).encode(plain, add_bos=True)
         assert differing(plain, tokcli.load(directory).encode_batch(plain), expected) == []
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "text", "expected"),
     [
-        ("internlm2", [], "<|im_start|><|im_end|>", [92543, 92542]),
-        ("glm4", [], "<|user|>Hi", [151336, 13041]),
+        ("internlm2", [], "<|im_start|><|im_end|>", [1, 92543, 92542]),
+        ("internlm2", ["--no-add-special"], "<|im_start|>", [92543]),
+        ("glm4", [], "<|user|>Hi", [151331, 151333, 151336, 13041]),
         ("glm4/tokenizer.model", [], "<|user|>Hi", [151336, 13041]),
         ("marian", [], "Bonjour le monde", [7869, 29025, 32333, 43311]),
         ("whisper", ["--preset", "gpt2"], "Hello world", [15947, 1002]),
@@ -165,7 +169,7 @@ def test_marian_with_a_vocabulary_for_each_side(tmp_path):
     assert Tokenizer(pipeline_of(tmp_path, as_target=True)).encode_batch(HARD) == expected["labels"]
     assert_pairs(tmp_path, transformers.AutoTokenizer.from_pretrained(tmp_path)("the ferry", text_target="a boat"))
     report = tokcli.inspect(tmp_path, corpus=PROSE, text="the ferry", explain=True)["tokenizers"][0]
-    with pytest.warns(tokcli.TokcliWarning, match="the dictionary lacks 1 token"):
+    with pytest.warns(tokcli.TokcliWarning, match="1 piece of the text became UNK"):
         counted = tokcli.encode_files(PROSE, tmp_path, unit="line", count=True, no_add_special=True)
     assert report["corpora"][0]["tokens"] == counted.tokens
 
@@ -202,8 +206,8 @@ def test_each_side_gets_its_language(name, settings, languages, is_whole, tmp_pa
     for target in (target_side(source, languages[1]), pipeline_of(directory, languages[1], as_target=True)):
         assert Tokenizer(target).encode("a boat") == expected["labels"]
     assert_pairs(directory, expected, *languages)
-    with pytest.warns(tokcli.TokcliWarning, match="target_lang"):
-        assert target_side(source, None) is source
+    with pytest.raises(tokcli.UsageError, match="give target_lang"):
+        target_side(source, None)
     with pytest.raises(tokcli.UsageError, match=f"no language 'fr'; give target_lang one such as {languages[0]}"):
         target_side(source, "fr")
 
@@ -293,9 +297,70 @@ def test_a_directorys_files_are_known_by_their_content(tmp_path):
     assert tokcli.load(tmp_path / "b").encode("Hello") == [15496]
 
 
-def test_a_file_that_classes_renumber_is_warned_of_without_its_config(tmp_path):
-    with pytest.warns(tokcli.TokcliWarning, match="nothing names the class"):
-        tokcli.load(lay_out(tmp_path, {"sentencepiece.bpe.model": trained_model()}))
+@pytest.mark.parametrize("name", ["sentencepiece.bpe.model", "sentence.bpe.model", "spiece.model"])
+def test_a_file_that_classes_renumber_stops_without_its_config(name, tmp_path):
+    lay_out(tmp_path, {name: trained_model()})
+    assert "nothing names the class" in call("encode", "-t", tmp_path, "--text", "a", status=1).err
+    expected = sentencepiece.SentencePieceProcessor(model_proto=trained_model()).encode("a boat")
+    assert encoded("-t", tmp_path / name, "--text", "a boat", "--strict") == expected
+    assert encoded("-t", tmp_path, "--text", "a boat", "--allow-lossy") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("glm4", "a722d44a3ab801d4866257f0da19d9f66d1912c1a566c33ebfe7528bf648fb2a"),
+        ("internlm2", "9329394846d73426c883ab2a6dfc6a28feaa31149bb2d711741a13ecf11b7596"),
+    ],
+)
+def test_a_prefix_from_a_models_own_code_leaves_the_hash_that_manifests_hold(name, stored):
+    assert fingerprint(load_pipeline(str(shared(f"models/{name}"))))["sha256"] == stored
+
+
+def own_code(name, fast=None):
+    return {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [f"own.{name}", fast]}}
+
+
+def test_a_known_prefix_is_added_to_a_tokenizer_json_and_is_saved(trained, tmp_path):
+    source = lay_out(tmp_path / "a", {"tokenizer.json": trained}, own_code("ChatGLM4Tokenizer"))
+    assert "puts [gMASK] before each text" in call("encode", "-t", source, "--text", "a", status=1).err
+    lay_out(source, {}, own_code("ChatGLM4Tokenizer") | {"additional_special_tokens": OWN_CODE["glm4"]})
+    expected = [600, 601, *tokcli.load(trained).encode("a boat")]
+    assert tokcli.load(source).encode("a boat") == expected
+    tokcli.load(source).save(saved := f"{tmp_path}/b/")
+    assert transformers.AutoTokenizer.from_pretrained(saved)("a boat")["input_ids"] == expected
+    assert fingerprint(load_pipeline(saved)) == fingerprint(load_pipeline(str(source)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [1]), ({"add_bos_token": True}, [1]), ({"add_bos_token": False}, []), ({"add_eos_token": True}, [1, 2])],
+)
+def test_the_config_can_switch_internlms_prefix(settings, expected, tmp_path):
+    lay_out(tmp_path, {"tokenizer.model": trained_model()}, own_code("InternLM2Tokenizer") | settings)
+    assert tokcli.load(tmp_path).encode("") == expected
+
+
+def test_unknown_code_stops_unless_the_files_say_what_it_adds(trained, tmp_path):
+    lay_out(tmp_path, {"tokenizer.json": trained}, own_code("NewTokenizer"))
+    assert "'NewTokenizer' is the model's own code" in call("encode", "-t", tmp_path, "--text", "a", status=1).err
+    expected = tokcli.load(trained).encode("a")
+    assert tokcli.load(tmp_path / "tokenizer.json").encode("a") == expected
+    for config in (own_code("NewTokenizer", "own.NewTokenizerFast"), own_code("New") | {"add_bos_token": False}):
+        assert tokcli.load(lay_out(tmp_path, {}, config)).encode("a") == expected
+
+
+def test_pairs_stop_where_a_language_was_forgotten(tmp_path):
+    directory = case("mbart50", tmp_path / "model")
+    (pair := tmp_path / "pair.tsv").write_text("un bateau\ta boat\n")
+    command = ("encode", pair, "-t", directory, "--field", 1, "--target-field", 2)
+    assert "give --target-lang" in call(*command, "--lang", "fr_XX", status=2).err
+    assert "give their language as --lang" in call(*command, "--target-lang", "en_XX", status=2).err
+    with pytest.raises(tokcli.UsageError, match="give target_lang"):
+        list(tokcli.pair_batches(tokcli.load(directory), pair, batch_size=1))
+    for source, target in (("fr_XX", "en_XX"), ("en_XX", "en_XX")):
+        oracle = transformers.AutoTokenizer.from_pretrained(directory, src_lang=source, tgt_lang=target)
+        assert_pairs(directory, oracle("the ferry", text_target="a boat"), source, target)
 
 
 def test_another_programs_config_json_does_not_stop_a_tokenizer_json(trained, tmp_path):

@@ -57,8 +57,8 @@ def test_we_apply_its_codes(learned, tmp_path, start):
 def test_codes_with_no_vocabulary(codes, tmp_path):
     (tmp_path / "c").write_text(codes)
     lines = ["low lower slow w lo", "abc abcd ###", "ababx é"]
-    with pytest.warns(tokcli.TokcliWarning, match="no vocabulary"):
-        assert ours(tokcli.load(tmp_path / "c"), lines) == theirs(codes, lines)
+    assert ours(tokcli.load(tmp_path / "c"), lines) == theirs(codes, lines)
+    assert "no vocabulary" in tokcli.inspect(tmp_path / "c", strict=True)["notes"][0]
 
 
 def test_it_applies_our_codes(tmp_path):

@@ -1,5 +1,6 @@
 """The keys of tokenizer_config.json that change ids or a chat, against transformers."""
 
+import jinja2
 import pytest
 import transformers
 from model_directories import HARD, case, differing, from_hub, lay_out, mistral
@@ -7,6 +8,7 @@ from support import GPT2, PROSE, call, hf, read_json, shared
 from transformers_probe import CHAT
 
 import tokcli
+from tokcli.chat.sandbox import compile_template
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.formats.loading import load_pipeline, target_side
 from tokcli.tokenizer import Tokenizer
@@ -122,8 +124,8 @@ def test_a_dictionary_remembers_its_language(tmp_path):
     english = load_pipeline(xlm, lang="en")
     assert Tokenizer(target_side(english, None)).with_dictionary(dictionary).encode("l'été") == expected
     assert Tokenizer(target_side(english, "fr")).encode("l'été") == tokcli.load(xlm, lang="fr").encode("l'été")
-    with pytest.warns(tokcli.TokcliWarning, match="was made with lang fr"):
-        assert Tokenizer(english).with_dictionary(dictionary).encode("l'été") != expected
+    with pytest.raises(tokcli.TokenizerError, match="was made with lang fr"):
+        Tokenizer(english).with_dictionary(dictionary)
     assert hf(dictionary).encode("<s>").ids == [2]
 
 
@@ -142,3 +144,26 @@ def test_the_decoders_first_id_comes_from_the_models_configs(model, generation, 
 def test_barts_decoder_starts_where_transformers_starts_it():
     expected = transformers.AutoConfig.from_pretrained("facebook/bart-large-cnn").decoder_start_token_id
     assert load_pipeline("facebook/bart-large-cnn").definition.decoder_start_id == expected == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% set ns = namespace(_n=1) %}", None),
+        ("{% set ns = namespace({'__html__': 1}) %}", None),
+        ("{% set ns = namespace() %}{% set ns._n = 1 %}", None),
+        ("{% set a = {} %}{{ dict.update(a, b=1) }}", None),
+        ("{{ dict.keys({}) }}", None),
+        ("{% set ns = namespace(self=1) %}{% set ns.n = 2 %}{{ ns.self + ns.n }}", "3"),
+        ("{{ dict([('a', 1)], b=2) }} {{ dict.fromkeys('a') }}", "{'a': 1, 'b': 2} {'a': None}"),
+    ],
+)
+def test_a_template_has_the_dict_and_namespace_of_transformers(template, expected, trained):
+    oracle = transformers.PreTrainedTokenizerFast(tokenizer_file=str(trained), chat_template=template)
+    if expected:
+        assert compile_template(template).run({}) == oracle.apply_chat_template(CHAT, tokenize=False) == expected
+        return
+    with pytest.raises(jinja2.TemplateError) as theirs:
+        oracle.apply_chat_template(CHAT, tokenize=False)
+    with pytest.raises(theirs.type):
+        compile_template(template).run({})

@@ -6,7 +6,8 @@ import subprocess
 
 import gguf
 import pytest
-from support import CODE, PROSE, call, hf, hub_file, id_rows, shared
+from model_directories import lay_out
+from support import CODE, PROSE, call, hf, hub_file, id_rows, read_json, shared
 
 import tokcli
 from tokcli.formats.gguf.metadata import metadata_file, read_metadata
@@ -144,16 +145,9 @@ def test_glm4_looks_whole_words_up(pre, expected, tmp_path):
 
 def test_tokens_that_llamacpp_promotes(tmp_path):
     tokens = [*"</s>PRE", "</s>", "<PRE>"]
-    with pytest.warns(tokcli.TokcliWarning, match="'</s>' or '<PRE>' becomes one control token"):
-        assert tokcli.load(gguf_with(tmp_path / "a.gguf", tokens)).encode("</s><PRE>") == [7, 8]
-    with pytest.warns(tokcli.TokcliWarning, match="spells '</s>' becomes"):
-        assert tokcli.load(gguf_with(tmp_path / "a.gguf", tokens, fim_pre_token_id=0)).encode("<PRE>") == [
-            0,
-            4,
-            5,
-            6,
-            3,
-        ]
+    assert tokcli.load(path := gguf_with(tmp_path / "a.gguf", tokens)).encode("</s><PRE>") == [7, 8]
+    assert "'</s>' or '<PRE>' becomes one control token" in tokcli.inspect(path, strict=True)["notes"][0]
+    assert tokcli.load(gguf_with(path, tokens, fim_pre_token_id=0)).encode("<PRE>") == [0, 4, 5, 6, 3]
     path = gguf_with(tmp_path / "a.gguf", [*tokens[:8], "<|tool_response>"], token_type=[1] * 7 + [3, 3])
     assert tokcli.load(path).encode("</s>") == [0, 1, 2, 3]
 
@@ -207,3 +201,30 @@ def test_every_split_rule_runs_as_in_hf_and_in_llamacpp(tmp_path):
             command = [program, "-m", tmp_path / "a.gguf", "-f", tmp_path / "a.txt", "--ids", "--no-escape"]
             result = subprocess.run(command, capture_output=True)
             assert b"unknown pre-tokenizer" in result.stderr or json.loads(result.stdout) == ids, rule.names[0]
+
+
+@pytest.mark.parametrize(
+    ("specials", "roles", "expected"),
+    [
+        (["<|im_end|>", "<|endoftext|>"], {"bos_token": None, "eos_token": "<|im_end|>"}, (601, 600)),
+        (["<x>", "<end>"], {"eos_token": "<end>"}, (601, 601)),
+        (["<x>", "<start>"], {"bos_token": "<start>"}, (601, 601)),
+    ],
+)
+def test_llamacpp_is_not_left_to_take_a_comma_for_bos_or_eos(specials, roles, expected, trained, tmp_path):
+    document = read_json(trained) | {"added_tokens": []}
+    config = {
+        "added_tokens_decoder": {600 + at: {"content": text, "special": True} for at, text in enumerate(specials)}
+    }
+    document["model"]["vocab"] = {token.replace("<|", "(|"): id_ for token, id_ in document["model"]["vocab"].items()}
+    lay_out(tmp_path, {"tokenizer.json": document}, {"bos_token": None, "eos_token": None} | config | roles)
+    call("convert", tmp_path, tmp_path / "a.gguf")
+    fields = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert tuple(fields[f"tokenizer.ggml.{role}_token_id"].contents() for role in ("bos", "eos")) == expected
+    assert not fields["tokenizer.ggml.add_bos_token"].contents()
+
+
+def test_a_cased_bert_converts_with_no_word_of_older_releases(tmp_path):
+    call("train", PROSE, "--preset", "bert-cased", "--vocab-size", 800, "-o", tmp_path / "t.json")
+    assert "older" not in call("convert", tmp_path / "t.json", tmp_path / "a.gguf").err
+    assert read_metadata(str(tmp_path / "a.gguf")).values["tokenizer.ggml.normalizer.lowercase"] is False

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import transformers
 from hard_text import hard_strings
-from support import GPT2, hf, hub_file, read_json, refusal, run, shared, write_json
+from support import GPT2, PROSE, call, hf, hub_file, read_json, refusal, run, shared, write_json
 
 import tokcli
 
@@ -145,8 +145,33 @@ def test_an_added_tokens_id_is_the_one_that_hf_gives(trained, tmp_path):
     document = read_json(trained)
     document["added_tokens"].append(document["added_tokens"][0] | {"id": 9000, "content": "<new>"})
     path = write_json(tmp_path / "gap.json", document)
-    with pytest.warns(tokcli.TokcliWarning, match="listed with id 9000 but gets 600"):
-        assert tokcli.load(path).encode("<new>") == hf(path).encode("<new>").ids == [600]
+    assert tokcli.load(path).encode("<new>") == hf(path).encode("<new>").ids == [600]
+    assert "listed with id 9000 but gets 600" in tokcli.inspect(path, strict=True)["notes"][0]
+
+
+@pytest.mark.parametrize(("format_", "name"), [("vocab-merges", "merges.txt"), ("tiktoken", "*.tiktoken")])
+def test_a_stale_companion_stops(format_, name, trained, tmp_path):
+    call("train", PROSE, "--vocab-size", 400, "--special", "<a>", "-o", tmp_path / "other.json")
+    for source, folder in ((trained, "old"), (tmp_path / "other.json", "new")):
+        call("convert", source, f"{tmp_path / folder}/", "--to", format_)
+    (stale,), (new,) = ((tmp_path / folder).glob(name) for folder in ("old", "new"))
+    stale.write_bytes(new.read_bytes())
+    assert "has changed since" in call("encode", "-t", tmp_path / "old", "--text", "a", "--eos", status=1).err
+
+
+def test_a_companion_stops_where_the_vocabulary_has_moved_its_tokens(trained, tmp_path):
+    call("convert", trained, f"{tmp_path}/", "--to", "vocab-merges")
+    write_json(path := tmp_path / "vocab.json", {token: 599 - id_ for token, id_ in read_json(path).items()})
+    assert "the vocabulary beside it does not" in call("encode", "-t", tmp_path, "--text", "a", status=1).err
+
+
+def test_a_dictionary_of_another_tokenizer_stops(trained, tmp_path):
+    call("train", PROSE, "--vocab-size", 500, "-o", other := tmp_path / "other.json")
+    call("train", PROSE, "--dictionary-for", other, "-o", dictionary := tmp_path / "dictionary.json")
+    command = ("encode", "--dictionary", dictionary, "--text", "a", "-t")
+    call(*command, other, "--strict")
+    assert "the tokenizer lacks" in call(*command, trained, status=1).err
+    assert "the tokenizer lacks" in call(*command, trained, "--allow-lossy").err
 
 
 def test_the_default_tokenizer(trained, tmp_path):

@@ -1,6 +1,7 @@
 """.model files, with sentencepiece as the judge."""
 
 import io
+import random
 import shutil
 import unicodedata
 
@@ -53,7 +54,7 @@ def test_published_models(name):
     assert len(udhr) == 29
     assert ours.encode_batch(texts) == oracle.encode(texts)
     assert (ours.vocab_size, ours.eos_id, ours.unk_id) == (len(oracle), oracle.eos_id(), oracle.unk_id())
-    rows = [row for row in oracle.encode(PLAIN) if oracle.unk_id() not in row]
+    rows = oracle.encode(HARD)
     assert ours.decode_batch(rows) == oracle.decode(rows)
 
 
@@ -73,6 +74,45 @@ def test_each_option(model_type, options, tmp_path, backend):
     path = trained_by_sentencepiece(tmp_path / "m", model_type=model_type, **options)
     texts = [*HARD[:400], PROSE.read_text() * 9]
     assert tokcli.load(path).encode_batch(texts) == judge(path).encode(texts)
+
+
+def streamed(tokenizer, ids):
+    stream = tokenizer.decode_stream()
+    return "".join(map(stream.step, ids)) + stream.finish()
+
+
+@pytest.mark.parametrize("name", ["", "tokenizer.json", "tokenizer.model.v1"])
+def test_broken_bytes_spare_their_neighbours(name, backend):
+    oracle, ours, rng = judge(published("mistral")), tokcli.load(shared("mistral") / name), random.Random(0)
+    rows = [[6895, 13, 243, 162, 143, 185, 243, 162, 143]]
+    assert ours.decode(rows[0]) == "Hot\n🌶\ufffd\ufffd\ufffd"
+    rows += [[6895, *rng.choices([13, 243, 162, 143, 185, 198, 172, 240, 227, 264], k=12)] for _ in range(400)]
+    assert ours.decode_batch(rows) == [streamed(ours, row) for row in rows] == oracle.decode(rows)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"unk_surface": "", "add_dummy_prefix": False},
+        {"unk_surface": "[▁?]", "byte_fallback": True, "remove_extra_whitespaces": False, "model_type": "bpe"},
+        {"denormalization_rule_tsv": "rules.tsv", "byte_fallback": True},
+    ],
+    ids=["usual", "no surface", "own surface", "denormalizer"],
+)
+def test_decoding_gives_the_librarys_text(options, tmp_path, backend, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rules = {"t": "T", "th": "þ", "the b": "猫", "e e": "", "\u2047": "?"}
+    spelled = ("\t".join(" ".join(f"{ord(char):X}" for char in side) for side in rule) for rule in rules.items())
+    (tmp_path / "rules.tsv").write_text("\n".join(spelled))
+    oracle, ours = judge(path := trained_by_sentencepiece(tmp_path / "m.model", **options)), tokcli.load(path)
+    rows = [*oracle.encode([*PLAIN, "猫", "the boat 猫 at the end th", "a猫b"]), [0], [0, *oracle.encode("a")]]
+    expected = oracle.decode(rows)
+    assert ours.decode_batch(rows) == [streamed(ours, row) for row in rows] == expected
+    (tmp_path / "ids").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
+    assert call("decode", "ids", "-t", path, "--strict").out == "".join(f"{text}\n" for text in expected)
+    call("convert", path, tmp_path / "again.model")
+    assert judge(tmp_path / "again.model").decode(rows) == expected
 
 
 @pytest.mark.parametrize("options", [{"model_type": "char"}, {"treat_whitespace_as_suffix": True}])

@@ -61,6 +61,13 @@ def test_random_pipelines(seed, charsmap, tmp_path, monkeypatch):
     assert random_calls.compare(original, stand_in, new_text, seed, 25) > 0
 
 
+def test_broken_bytes_are_decoded_as_transformers_decodes_them(monkeypatch):
+    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+    original = transformers.AutoTokenizer.from_pretrained(located("mistral"))
+    ids = [6895, 13, 243, 162, 143, 185, 243, 162, 143]
+    assert tokcli.for_transformers(original).decode(ids) == original.decode(ids) == "Hot" + "\ufffd" * 8
+
+
 def test_it_is_the_models_class_and_leaves_the_original_alone(tmp_path):
     original = transformers.AutoTokenizer.from_pretrained(located(BERT))
     real, stand_in = type(original), tokcli.for_transformers(original)

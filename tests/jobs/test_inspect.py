@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,7 @@ from support import (
     call,
     hf,
     hub_file,
+    id_rows,
     lines_of,
     read_json,
     run,
@@ -25,6 +27,7 @@ from support import (
 )
 
 import tokcli
+from tokcli.kernels import id_formatter
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.text_counts import count_changed, count_text
 from tokcli.text.byte_alphabet import ALPHABET
@@ -329,3 +332,54 @@ def test_checks(trained):
 )
 def test_usage(trained, flags, remedy):
     assert remedy in call("inspect", trained, *flags, status=2).err
+
+
+def test_a_failed_check_raises_in_python(trained):
+    assert [check["passed"] for check in tokcli.inspect(trained, check="vocab_size==600")["checks"]] == [True]
+    with pytest.raises(tokcli.InputError, match="1 of 2 checks failed, such as vocab_size<5, which is 600 for"):
+        tokcli.inspect(trained, check=["lossless", "vocab_size<5"])
+
+
+def test_what_is_found_passes_strict(trained, tmp_path):
+    lacking = write_json(tmp_path / "a.json", {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}})
+    assert "1 character dropped" in tokcli.inspect(lacking, text="ab", strict=True)["notes"][0]
+    (short := tmp_path / "short.txt").write_text("a\n")
+    flags = ["--corpus", PROSE, "--corpus", short, "--parallel", "--sizes", "5,500", "--strict"]
+    notes = call("inspect", trained, *flags).err
+    assert "cannot be compared" in notes
+    assert "the other sizes are left out" in notes
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    chats = write_jsonl(tmp_path / "c.jsonl", [{"messages": turns}])
+    notes = tokcli.inspect(trained, corpus=chats, chat_template=template, strict=True)["notes"]
+    assert any("leaves out a stop token" in note for note in notes)
+
+
+def test_a_far_id_costs_no_more_than_a_near_one(trained, tmp_path, monkeypatch, backend):
+    document, far = read_json(trained), 2**24 - 1
+    vocab = document["model"]["vocab"]
+    near, vocab["Ġthe"] = vocab["Ġthe"], far
+    path, tables = write_json(tmp_path / "far.json", document), []
+    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+    build = id_formatter.IdFormatter._table_of
+    monkeypatch.setattr(
+        id_formatter.IdFormatter,
+        "_table_of",
+        lambda self, ids, text_of: tables.append(len(ids)) or build(self, ids, text_of),
+    )
+    tracemalloc.start()
+    try:
+        (report,) = tokcli.inspect(path, waste=True)["tokenizers"]
+        assert tracemalloc.get_traced_memory()[1] < 4 * far  # A list with an entry for each id takes twice that.
+    finally:
+        tracemalloc.stop()
+    assert report["lossless"]
+    assert report["faults"]["missing_ids"] == far + 1 - 600
+    assert report["fault_examples"]["missing_ids"] == [str(near), "600", "601", "602"]
+    written = call("encode", PROSE, "-t", path, "--format", "ids", "--unit", "line").out
+    rows = [row.ids for row in hf(path).encode_batch(lines_of(PROSE))]
+    assert id_rows(written) == rows
+    assert tokcli.load(path).decode_batch(rows) == lines_of(PROSE)
+    (tmp_path / "ids").write_text(written)
+    assert call("decode", tmp_path / "ids", "-t", path).out.splitlines() == lines_of(PROSE)
+    assert max(tables, default=0) <= 600

@@ -3,6 +3,8 @@
 Unlike a count of tokens, this also says how hard the tokens are to predict, and it needs no GPU.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -65,14 +67,20 @@ def probabilities(pairs: Numbers, counts: Numbers, asked: Numbers, vocab_size: i
     """Return the probability of each asked pair's second id after its first."""
     firsts, seconds = pairs >> 32, pairs & 0xFFFFFFFF
     # A token is likely in a new context if it has followed many different ones.
-    contexts = np.bincount(seconds, minlength=vocab_size)
+    ids, contexts = np.unique(seconds, return_counts=True)
     taken = _discounts(contexts)
-    unigram = (contexts - taken + taken.sum() / vocab_size) / contexts.sum()
+    lower = (_looked_up(ids, contexts - taken, asked & 0xFFFFFFFF) + taken.sum() / vocab_size) / contexts.sum()
+    ids, places = np.unique(firsts, return_inverse=True)
     taken = _discounts(counts)
-    totals, spared = (np.bincount(firsts, weights, vocab_size + 1)[asked >> 32] for weights in (counts, taken))
-    places = pairs.searchsorted(asked).clip(max=len(pairs) - 1)
-    seen, lower = (counts - taken)[places] * (pairs[places] == asked), unigram[asked & 0xFFFFFFFF]
+    totals, spared = (_looked_up(ids, np.bincount(places, weights), asked >> 32) for weights in (counts, taken))
+    seen = _looked_up(pairs, counts - taken, asked)
     return np.where(totals > 0, (seen + spared * lower) / np.maximum(totals, 1), lower)
+
+
+def _looked_up(keys: Numbers, values: NDArray[Any], asked: Numbers) -> NDArray[np.float64]:
+    """The keys are in order, and one that is not among them has the value 0."""
+    places = keys.searchsorted(asked).clip(max=len(keys) - 1)
+    return np.where(keys[places] == asked, values[places], 0.0)
 
 
 def _discounts(counts: Numbers) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse, islice
 
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.errors import InputError
@@ -42,13 +43,12 @@ def find_faults(vocabulary: Vocabulary) -> Json:
         "missing_bytes": [f"{byte:#04x}" for byte in _missing_bytes(pipeline)],
         "duplicate_tokens": [quoted(token) for token, count in entries.items() if count > 1],
         "clashing_ids": list(_clashes(pipeline)),
-        "missing_ids": sorted(set(range(pipeline.vocab_size)) - pipeline.tokens.keys())
-        if len(pipeline.tokens) < pipeline.vocab_size
-        else [],
+        "missing_ids": list(islice(filterfalse(pipeline.tokens.__contains__, range(pipeline.vocab_size)), _EXAMPLES)),
         **{f"saved_{name}": [_length_of(value)] * bool(value) for name, value in saved.items()},
     }
     examples = {kind: list(map(str, items[:_EXAMPLES])) for kind, items in found.items() if items}
     counts = {kind: len(items) for kind, items in found.items()}
+    counts["missing_ids"] = pipeline.vocab_size - len(pipeline.tokens)
     return {"fault_count": sum(counts.values()), "faults": counts, "fault_examples": examples}
 
 

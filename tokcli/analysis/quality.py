@@ -19,7 +19,7 @@ def waste(vocabulary: Vocabulary, tally: Tally | None) -> Json:
     learned.sort(key=lambda id_: (-len(texts[id_]), id_))
     kinds = {"partial": [id_ for id_ in learned if not is_utf8(texts[id_])]}
     if tally:
-        uses = tally.uses_by_id(pipeline.vocab_size).tolist()
+        uses = tally.uses_by_id()
         kinds["unused"] = [id_ for id_ in learned if not uses[id_]]
         kinds["rare"] = [id_ for id_ in learned if 0 < uses[id_] < RARE_USES]
     counts = {f"{kind}_tokens": len(ids) for kind, ids in kinds.items()}

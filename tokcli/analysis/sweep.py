@@ -41,8 +41,8 @@ class Sweep:
             sizes = [self.smallest + span * step // _LEAST_POINTS for step in range(1, _LEAST_POINTS)]
         return sorted({*sizes, self.largest})
 
-    def tokens(self, uses_by_id: list[int], sizes: Sequence[int]) -> list[int]:
-        uses, totals = list(uses_by_id), [sum(uses_by_id)]
+    def tokens(self, uses_by_id: Counter[int], sizes: Sequence[int]) -> list[int]:
+        uses, totals = uses_by_id.copy(), [uses_by_id.total()]
         for result in reversed(self._order):
             for part in self._parts[result]:
                 uses[part] += uses[result]

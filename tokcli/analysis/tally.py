@@ -48,15 +48,14 @@ class Tally:
         self.ids = np.flatnonzero(by_id)
         self.uses = by_id[self.ids]
 
-    def uses_by_id(self, size: int) -> NDArray[np.int64]:
-        by_id = np.zeros(size, np.int64)
-        by_id[self.ids] = self.uses
-        return by_id
+    def uses_by_id(self) -> Counter[int]:
+        return Counter(dict(zip(self.ids.tolist(), self.uses.tolist(), strict=True)))
 
 
-def pooled(tallies: list[Tally], size: int) -> Tally:
+def pooled(tallies: list[Tally]) -> Tally:
     total = Tally(first_change=next((tally.first_change for tally in tallies if tally.changed), None))
-    total.set_uses(sum((tally.uses_by_id(size) for tally in tallies), np.zeros(size, np.int64)))
+    total.ids, places = np.unique(np.concatenate([tally.ids for tally in tallies]), return_inverse=True)
+    total.uses = np.bincount(places, np.concatenate([tally.uses for tally in tallies])).astype(np.int64)
     for tally in tallies:
         total.lengths += tally.lengths
         total.dropped, total.changed = total.dropped + tally.dropped, total.changed + tally.changed

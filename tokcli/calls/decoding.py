@@ -7,7 +7,7 @@ from typing import Any
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.kernels.backend import native
 from tokcli.kernels.blocks import pack
-from tokcli.pipeline.decode_stream import DecodeStream, TokenwiseStream
+from tokcli.pipeline.decode_stream import DecodeStream, DenormalizedStream, TokenwiseStream
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.decoder import RowDecoder, unknown_id_message
 
@@ -49,9 +49,15 @@ class TextDecoder:
 
     def stream(self, skips_special: bool) -> DecodeStream:
         skipped = self._pipeline.special_ids if skips_special else frozenset()
-        if self._rows.cuts_anywhere and not self._pipeline.decoder.depends_on_last:
-            return TokenwiseStream(self._decode_bytes, skipped, self._inner_bytes, self._inner_texts[skips_special])
-        return DecodeStream(self._decode_bytes, skipped)
+        decoder, inner_texts = self._pipeline.decoder, self._inner_texts[skips_special]
+        if decoder.denormalizer:
+            return DenormalizedStream(self._before_denormalizer, skipped, decoder.errors, decoder.denormalizer)
+        if self._rows.cuts_anywhere and not decoder.depends_on_last:
+            return TokenwiseStream(self._decode_bytes, skipped, decoder.errors, self._inner_bytes, inner_texts)
+        return DecodeStream(self._decode_bytes, skipped, decoder.errors)
+
+    def _before_denormalizer(self, ids: list[int]) -> bytes:
+        return self._pipeline.decoder.before_denormalizer(self._tokens(list(map(self._checked, ids)), False))
 
     def _decode_bytes(self, ids: list[int]) -> bytes:
         data: bytes = self.decode([ids], False, as_bytes=True)[0]

@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from tokcli.errors import TokenizerError
 
@@ -105,6 +106,31 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _DictMaker:
+    """It makes dicts, as `dict` does, but leads to no type whose methods could change one."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> dict[Any, Any]:
+        return dict(*arguments, **keywords)
+
+
+class _Namespace(Namespace):
+    """As in transformers, it holds no name with an underscore first, which Python might take for a hook."""
+
+    def __init__(self, /, *arguments: Any, **keywords: Any) -> None:
+        super().__init__({_public(name): value for name, value in dict(*arguments, **keywords).items()})
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(_public(name), value)
+
+
+def _public(name: Any) -> Any:
+    if isinstance(name, str) and name.startswith("_"):
+        raise SecurityError(f"a namespace cannot hold {name!r}, since the name begins with an underscore")
+    return name
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, extended to stop a template that grows too large or runs too long."""
 
@@ -136,7 +162,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 def _environment() -> jinja2.Environment:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     environment.filters |= {"tojson": _to_json, "tokcli_bounded": _bounded, "tokcli_timed": _timed}
-    environment.globals["raise_exception"] = _raise
+    environment.globals |= {"raise_exception": _raise, "dict": _DictMaker(), "namespace": _Namespace}
     return environment
 
 

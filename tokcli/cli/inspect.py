@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import orjson
-
 from tokcli.cli import console
 from tokcli.cli.options import option
 from tokcli.cli.shared_options import ChoosesDocuments, ReadsBareFiles
 from tokcli.errors import InputError, UsageError, plural
-from tokcli.jobs.inspect.job import InspectSettings, inspect
+from tokcli.jobs.inspect.job import InspectSettings, InspectSummary, inspect
 from tokcli.pipeline.spec import Json
 from tokcli.storage.output import STDOUT, stream_output
 
@@ -101,7 +99,7 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
                 for note in () if self.quiet else summary.notes:
                     console.say(note)
         finally:  # a reader that has left must not turn a failed check into success
-            _require_passed(report["checks"])
+            _require_passed(summary)
 
 
 def _print(report: Json, *, with_profiles: bool) -> None:
@@ -120,12 +118,9 @@ def _json(report: Json) -> bytes:
     return json.dumps(report, indent=2).encode() + b"\n"  # in ASCII, so nothing in it acts on a terminal
 
 
-def _require_passed(results: list[Json]) -> None:
-    failed = [result for result in results if not result["passed"]]
-    for result in failed[:_FAILURES_SHOWN]:
-        value = (
-            f"{result['value']:.6g}" if isinstance(result["value"], float) else orjson.dumps(result["value"]).decode()
-        )
-        console.say(f"tokcli: failed: {result['check']}, which is {value} for {result['subject']}")
+def _require_passed(summary: InspectSummary) -> None:
+    failed = summary.failures()
+    for failure in failed[:_FAILURES_SHOWN]:
+        console.say(f"tokcli: failed: {failure}")
     if failed:
-        raise InputError(f"{len(failed):,} of {plural(len(results), 'check')} failed")
+        raise InputError(f"{len(failed):,} of {plural(len(summary.checks), 'check')} failed")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import orjson
 
-from tokcli.errors import TokenizerError, warn
+from tokcli.errors import TokenizerError, stop
 from tokcli.formats.hf.tokenizer_json import read_added_token
 from tokcli.formats.text_files import naming, parse_json, read_utf8, split_lines
 from tokcli.models.base import Model
@@ -49,7 +49,11 @@ def read_companion(path: str, content: bytes) -> Spec | None:
             raise TokenizerError(f"it has version {spec.get('version', int)}; upgrade tokcli to read it")
         is_for_it = spec.get("crc32", int) == _checksum(content)
     if not is_for_it:
-        warn(f"{path} has changed since {path + SUFFIX} was written for it; remove that if it no longer applies")
+        stop(
+            f"{path} has changed since {path + SUFFIX} was written for it, so the special tokens and the split rule "
+            "there may be another tokenizer's; write both again, or remove that file",
+            TokenizerError,
+        )
     return spec
 
 

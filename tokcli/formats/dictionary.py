@@ -2,7 +2,7 @@
 
 import re
 
-from tokcli.errors import TokenizerError, UsageError, quote, warn
+from tokcli.errors import TokenizerError, UsageError, quote, stop
 from tokcli.formats.codes import fairseq
 from tokcli.formats.detection import is_json
 from tokcli.formats.hf.model_json import checked_vocab
@@ -24,6 +24,8 @@ _NAMES = {
     "eos": ("</s>", "<eos>", "[EOS]", "<EOS>", "[SEP]", "EOS"),
 }
 _FILLER = re.compile(r"madeupword[0-9]{4}")  # fairseq's, up to a multiple of 8
+# The share of a dictionary's tokens that its tokenizer may lack. Another tool's list may serve two tokenizers.
+_FOREIGN_IN_TRAINED, _FOREIGN_IN_LISTS = 0.01, 0.5
 
 
 def with_dictionary(base: Pipeline, dictionary: str | Pipeline) -> Pipeline:
@@ -40,7 +42,8 @@ def with_dictionary(base: Pipeline, dictionary: str | Pipeline) -> Pipeline:
         seen: dict[int, str] = {}
         token = next(token for token, id_ in vocab.items() if seen.setdefault(id_, token) != token)
         raise TokenizerError(f"{name}: {quote(seen[vocab[token]])} and {quote(token)} have the same id; mend it")
-    renumbering = _renumbering(base, vocab, specials, name)
+    most_foreign = _FOREIGN_IN_TRAINED if isinstance(read, Pipeline) else _FOREIGN_IN_LISTS
+    renumbering = _renumbering(base, vocab, specials, name, most_foreign)
     added = [AddedToken(token) for token in sorted(specials, key=vocab.__getitem__)]
     added += [token for token in base.added.values() if token.content in vocab and token.content not in specials]
     model = WordLevel(vocab, roles["unk"])
@@ -55,12 +58,15 @@ def _in_its_language(base: Definition, dictionary: Pipeline, name: str) -> Defin
     if not (lang and base.segmenter) or lang == base.lang:
         return base
     if base.lang:
-        warn(f"{name} was made with --lang {lang}, and may lack tokens of --lang {base.lang}; leave the flag out")
+        problem = f"{name} was made with --lang {lang}, and would lack tokens of --lang {base.lang}"
+        stop(f"{problem}; leave the flag out, or name that language's dictionary", TokenizerError)
         return base
     return with_language(base, lang, name)
 
 
-def _renumbering(base: Pipeline, vocab: dict[str, int], specials: set[str], name: str) -> dict[int, int]:
+def _renumbering(
+    base: Pipeline, vocab: dict[str, int], specials: set[str], name: str, most_foreign: float
+) -> dict[int, int]:
     """A word of the text that happens to be spelled like one of the dictionary's special tokens is unknown."""
     renumbering, foreign = {}, []
     for token, id_ in vocab.items():
@@ -69,10 +75,11 @@ def _renumbering(base: Pipeline, vocab: dict[str, int], specials: set[str], name
             renumbering[base_id] = id_
         elif token not in specials and not _FILLER.fullmatch(token):
             foreign.append(token)
-    if len(foreign) > len(renumbering):
-        warn(
+    if len(foreign) > most_foreign * (len(foreign) + len(renumbering)):
+        stop(
             f"{name}: the tokenizer lacks {len(foreign):,} of its {len(vocab):,} tokens, such as {quote(foreign[0])}; "
-            "check that -t names the one that it was made for"
+            "check that -t names the one that it was made for",
+            TokenizerError,
         )
     return renumbering
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tokcli.errors import TokenizerError, quote, warn
+from tokcli.errors import TokenizerError, quote, stop
 from tokcli.formats.companion import SUFFIX
 from tokcli.formats.detection import format_of_file
 from tokcli.formats.hf.classes.table import NEEDS, short_name
@@ -13,6 +13,7 @@ from tokcli.storage import files
 # A file with such a name is a tokenizer, whatever it holds, so that a damaged one is reported as damaged.
 _USUAL_NAME = re.compile(r".*\.(model(\.v\w+)?|gguf|tiktoken)|tekken.*\.json|dict\.txt")
 _SELF_EVIDENT = ("gguf", "sentencepiece", "tiktoken", "tekken")
+_RUN_BY_CLASSES = ("sentencepiece.bpe.model", "sentence.bpe.model", "spiece.model", "spm.model")
 _MOST_FILES = 100  # a directory of more is no model's, and is not searched by content
 
 
@@ -52,14 +53,13 @@ def refuse_python_class(directory: str, config: Config, names: list[str]) -> Non
 
 def require_class(directory: str, config: Config, file: str) -> None:
     """Several classes use these names for a SentencePiece model, and each gives it other ids or another template."""
-    if config.class_name or config.model_type or file not in ("sentencepiece.bpe.model", "spiece.model", "spm.model"):
-        return
-    problem = f"{directory}: nothing names the class that runs {file}, which may move its ids and add tokens"
-    remedy = f"add the model's config.json, or name {os.path.join(directory, file)} to run that file alone"
-    if not config.is_empty:
-        raise TokenizerError(f"{problem}; {remedy}")
-    if file == "sentencepiece.bpe.model":  # all the classes of this name move every id
-        warn(f"{problem}; {remedy}")
+    is_users_own = file == "spm.model" and config.is_empty  # This is also a usual name for a model that has no class.
+    if file in _RUN_BY_CLASSES and not (config.class_name or config.model_type or is_users_own):
+        stop(
+            f"{directory}: nothing names the class that runs {file}, which may move its ids and add tokens; "
+            f"add the model's config.json, or name {os.path.join(directory, file)} to run that file alone",
+            TokenizerError,
+        )
 
 
 def class_refusal(directory: str, config: Config, file: str | None) -> TokenizerError:

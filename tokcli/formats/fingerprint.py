@@ -12,6 +12,7 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
+from tokcli.pipeline.definition import FILE_TEMPLATE
 from tokcli.pipeline.pipeline import Pipeline
 
 
@@ -20,7 +21,11 @@ def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
     model = pipeline.definition.model
     added = sorted((id_, *token) for id_, token in pipeline.added.items())
     base = pipeline.base and fingerprint(pipeline.base)["sha256"]
-    before, after = [pipeline.components, added, base, model.unk_token, _settings(model)], []
+    template = pipeline.definition.settings.get(FILE_TEMPLATE, pipeline.components["post_processor"])
+    before, after = (
+        [pipeline.components | {"post_processor": template}, added, base, model.unk_token, _settings(model)],
+        [],
+    )
     if (dialect := pipeline.definition.dialect) and not dialect.is_slight:
         after.append([dialect.finds_special_tokens, dialect.user_symbols])
     digest = model.derived(orjson.dumps(["fingerprint", before, after]), lambda: _digest(model, before, after))

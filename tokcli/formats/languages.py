@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokcli.errors import UsageError, warn
+from tokcli.errors import UsageError, stop
 from tokcli.formats.hf.classes.table import TRANSLATING, WITH_LANGUAGE_TOKENS, family_of
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
@@ -36,7 +36,12 @@ def target_side(pipeline: Pipeline, lang: str | None) -> Pipeline:
     definition = target = pipeline.definition
     family = family_of(definition.settings.get("tokenizer_class"))
     if family in TRANSLATING and not (lang := lang or definition.settings.get("tgt_lang")):
-        warn("the targets get the source's language token; give --target-lang")
+        stop("the targets would be marked with the source's language token; give --target-lang", UsageError)
+    elif family in TRANSLATING and not definition.lang:
+        from tokcli.formats.hf.classes.languages import source_language
+
+        if lang == source_language(definition):
+            stop(f"the sources would be marked as {lang}, like the targets; give their language as --lang", UsageError)
     if lang:
         target = with_language(definition, str(lang), "this tokenizer", "--target-lang")
     elif family == "marian" and definition.base:

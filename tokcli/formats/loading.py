@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tokcli.errors import InputError, TokenizerError, UsageError, quote, require_choice
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
-from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, family_of
-from tokcli.formats.hf.config import Config, read_config
+from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, class_named, family_of
+from tokcli.formats.hf.config import Config, own_classes, read_config
 from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
 from tokcli.formats.languages import target_side, with_language
 from tokcli.formats.text_files import naming, read_utf8
@@ -51,6 +51,8 @@ def load_pipeline(
     hints, source_lang = _Hints(preset, pattern, vocab), None if as_target else lang
     definition = _read(name, hints, source_lang)
     definition = with_language(definition, source_lang, name)
+    if as_target and lang:  # This tokenizer has no source side, whose language could have been forgotten.
+        definition = replace(definition, lang=lang)
     with naming(os.path.join(name, "tokenizer.json") if files.is_directory(name) else name):
         pipeline = Pipeline(definition, literal_special=literal_special)
     return target_side(pipeline, lang) if as_target else pipeline
@@ -89,7 +91,13 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
     definition = _read_directory(name, hints) if is_directory else _read_file(name, hints)
     if hints.preset or hints.pattern or (os.path.basename(name) == "tokenizer.json" and not is_directory):
         return definition
-    family = family_of(definition.settings.get("tokenizer_class"))
+    class_name = definition.settings.get("tokenizer_class")
+    family, known, own = family_of(class_name), class_named(class_name), own_classes(definition.settings)
+    # A fast class runs the tokenizer.json, whose template says what it adds.
+    if known.own_prefix if known else class_name in own and not any(one.endswith("Fast") for one in own):
+        from tokcli.formats.hf.classes.own_code import with_own_prefix
+
+        definition = with_own_prefix(definition, name)
     if family == "whisper" and files.is_file(spellings := os.path.join(name, "normalizer.json")):
         definition = replace(definition, files=(("normalizer.json", _read_bytes(spellings)),))
     if family in WITH_LANGUAGE_TOKENS:

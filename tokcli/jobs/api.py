@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from tokcli.errors import InputError, plural, warn
+from tokcli.errors import InputError, plural
 from tokcli.jobs.convert import job as converting
 from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
 from tokcli.jobs.decode import DecodeSettings, DecodeSummary, decode
@@ -81,13 +81,10 @@ def convert(settings: ConvertSettings) -> ConvertSummary:
 def inspect(settings: InspectSettings) -> dict[str, Any]:
     """Describe one tokenizer or a list of them, and return what `tokcli inspect --json` prints.
 
-    The keywords are the command's flags. A `check` that fails is a warning, and is marked in the result's "checks".
+    The keywords are the command's flags. A `check` that fails raises InputError.
     """
     summary = inspecting.inspect(settings)
-    if failed := [check["check"] for check in summary.checks if not check["passed"]]:
-        message = f"{len(failed):,} of {plural(len(summary.checks), 'check')} failed, such as {failed[0]}"
-        if settings.strict:
-            raise InputError(message)
-        warn(message)
+    if failed := summary.failures():
+        raise InputError(f"{len(failed):,} of {plural(len(summary.checks), 'check')} failed, such as {failed[0]}")
     report: dict[str, Any] = json.loads(json.dumps(summary.report))
     return report

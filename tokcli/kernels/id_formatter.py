@@ -17,6 +17,8 @@ from tokcli.text.byte_alphabet import to_bytes, to_text
 TextOf = Callable[[int, bool, bool], bytes | None]
 
 _WORTH_A_TABLE = 4096  # ids; for fewer, asking about each is quicker than asking about the whole vocabulary
+_MOST_IDS_A_TOKEN = 8  # A vocabulary with more is sparse, and a table of all its ids would be mostly gaps.
+_USUAL_TOKENS = 1 << 17
 
 
 class UnknownIdError(Exception):
@@ -37,9 +39,12 @@ class IdFormatter:
         vocab_size: int,
         separator: str = "",
         *,
+        tokens: int = _USUAL_TOKENS,
         depends_on_first: bool = False,
         depends_on_last: bool = False,
     ) -> None:
+        """`tokens` is the number of ids that have a text, where that is known."""
+        self.is_sparse = vocab_size > max(_MOST_IDS_A_TOKEN * tokens, _USUAL_TOKENS)
         self._text_of = text_of
         self._remembered = cache(text_of)
         self._vocab_size = vocab_size
@@ -62,7 +67,8 @@ class IdFormatter:
         """`has_first` and `has_last` are false for a part from inside a row."""
         if self.is_worth_compiling(rows.total):
             try:
-                return self.compiled().spell(*rows, opening, closing, has_first, has_last)
+                table, numbered = self._table_for(rows)
+                return table.spell(*numbered, opening, closing, has_first, has_last)
             except native.UnknownIdError:
                 raise UnknownIdError from None
         parts: list[bytes] = []
@@ -80,7 +86,8 @@ class IdFormatter:
         """Spell each row, and make these replacements in its text before it is closed."""
         if self.is_worth_compiling(rows.total) and (stages := self.lowered(tuple(steps))) is not None:
             try:
-                return self.compiled().spell_through(stages, *rows, closing, has_first, has_last)
+                table, numbered = self._table_for(rows)
+                return table.spell_through(stages, *numbered, closing, has_first, has_last)
             except native.UnknownIdError:
                 raise UnknownIdError from None
         parts: list[bytes] = []
@@ -95,10 +102,21 @@ class IdFormatter:
 
     def compiled(self) -> "native.IdFormatter":
         with self._building:
-            if not self._native:
-                id_formatter = native.IdFormatter(self._separator)
-                for table in range(self._tables):
-                    first, last = bool(table & 1), bool(table & 2)
-                    id_formatter.add_table([self._text_of(id_, first, last) for id_ in range(self._vocab_size)])
-                self._native = id_formatter
+            self._native = self._native or self._table_of(range(self._vocab_size), self._text_of)
             return self._native
+
+    def _table_for(self, rows: Rows) -> "tuple[native.IdFormatter, Rows]":
+        """A sparse vocabulary gets a table of just these rows' ids, and the rows are numbered by that."""
+        if not self.is_sparse:
+            return self.compiled(), rows
+        import numpy as np
+
+        ids, places = np.unique(np.frombuffer(rows.ids, np.uint32), return_inverse=True)
+        return self._table_of(ids.tolist(), self._remembered), Rows(places.astype(np.uint32).tobytes(), rows.ends)
+
+    def _table_of(self, ids: Sequence[int], text_of: TextOf) -> "native.IdFormatter":
+        id_formatter = native.IdFormatter(self._separator)
+        for table in range(self._tables):
+            first, last = bool(table & 1), bool(table & 2)
+            id_formatter.add_table([text_of(id_, first, last) for id_ in ids])
+        return id_formatter

@@ -3,22 +3,25 @@
 import codecs
 from collections.abc import Callable
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokcli.errors import InputError
+
+if TYPE_CHECKING:
+    from tokcli.pipeline.sentencepiece_decoding import Denormalize
 
 _CONTEXT = 8  # ids that are decoded again, since a token's text may depend on those before it
 
 
 class DecodeStream:
-    """Made by `Tokenizer.decode_stream`. Its strings add up to `decode_bytes`, read as UTF-8."""
+    """Made by `Tokenizer.decode_stream`. Its strings add up to what `decode` gives."""
 
-    def __init__(self, decode_bytes: Callable[[list[int]], bytes], skipped: frozenset[int]) -> None:
+    def __init__(self, decode_bytes: Callable[[list[int]], bytes], skipped: frozenset[int], errors: str) -> None:
         self._decode_bytes = decode_bytes
         self._skipped = skipped
         self._ids: list[int] = []
         self._done = b""
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors)
 
     def step(self, id_: int) -> str:
         """Return the text that this id completes, which is empty while a character is unfinished."""
@@ -54,11 +57,12 @@ class TokenwiseStream(DecodeStream):
         self,
         decode_bytes: Callable[[list[int]], bytes],
         skipped: frozenset[int],
+        errors: str,
         inner_bytes: Callable[[int], bytes],
         inner_texts: dict[int, str],
     ) -> None:
         """`inner_texts` gathers the ids that are whole characters, and streams may share it."""
-        super().__init__(decode_bytes, skipped)
+        super().__init__(decode_bytes, skipped, errors)
         self._inner_bytes, self._inner_texts = inner_bytes, inner_texts
         self._has_begun = False
         self._usable: dict[int, str] = {}  # It is empty before the first id, and while a character is unfinished.
@@ -85,6 +89,24 @@ class TokenwiseStream(DecodeStream):
             self._inner_texts[id_] = text
         self._has_begun, self._usable = True, {} if is_unfinished else self._inner_texts
         return text
+
+
+class DenormalizedStream(DecodeStream):
+    """A stream that holds back the text which the denormalizer's rules may yet change."""
+
+    def __init__(
+        self, decode_bytes: Callable[[list[int]], bytes], skipped: frozenset[int], errors: str, rules: "Denormalize"
+    ) -> None:
+        super().__init__(decode_bytes, skipped, errors)
+        self._rules, self._held = rules, ""
+
+    def step(self, id_: int) -> str:
+        text, self._held = self._rules.settled(self._held + super().step(id_))
+        return text
+
+    def finish(self) -> str:
+        rest, self._held = [self._held, super().finish()], ""
+        return self._rules.apply(rest, False)[0]
 
 
 def _as_number(id_: Any) -> Any:

@@ -1,10 +1,12 @@
 """The few operations that every decoder comes down to. Each makes a list of tokens of another."""
 
+import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import cast
 
 from tokcli.pipeline.steps import Replace
 from tokcli.text.byte_alphabet import to_bytes, to_text, unspell
@@ -17,6 +19,10 @@ Sides = tuple[list[str], list[str]]
 
 CLEANUPS = [(" .", "."), (" ?", "?"), (" !", "!"), (" ,", ","), (" ' ", "'"), (" n't", "n't"), (" 'm", "'m")]
 CLEANUPS += [(" do not", " don't"), (" 's", "'s"), (" 've", "'ve"), (" 're", "'re")]
+
+# SentencePiece gives U+FFFD for each byte that is not UTF-8, and Python only one for the start of a character.
+REPLACE_EACH_BYTE = "tokcli.replace_each_byte"
+codecs.register_error(REPLACE_EACH_BYTE, lambda error: ("\ufffd", cast(UnicodeDecodeError, error).start + 1))
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f+][0-9A-Fa-f])>")
 _RAW_BYTES = to_text(bytes(range(0x80, 0x100)))
@@ -127,10 +133,7 @@ class ByteFallback(DecoderStep):
                 result += run
                 continue
             data = b"".join(map(self._byte, run))
-            try:
-                result.append(to_text(data) if keep_bytes else data.decode())
-            except UnicodeDecodeError:
-                result += "\ufffd" * len(data)
+            result.append(to_text(data) if keep_bytes else data.decode(errors=REPLACE_EACH_BYTE))
         return result
 
     def carry(self, left: list[str], right: list[str]) -> Sides | None:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tokcli.pipeline.decoder_steps import (
     CLEANUPS,
+    REPLACE_EACH_BYTE,
     ByteFallback,
     ByteLevel,
     Ctc,
@@ -26,7 +28,13 @@ from tokcli.text.pattern import Pattern
 from tokcli.text.pattern_shorthands import TEXT_END, TEXT_START
 from tokcli.text.pattern_tree import Chars, Concat, Repeat
 
-__all__ = ["Decoder", "Verbatim", "for_piece"]
+if TYPE_CHECKING:
+    from tokcli.pipeline.sentencepiece_decoding import Denormalize
+
+__all__ = ["OWN_RULES", "Decoder", "Verbatim", "for_piece"]
+
+# A decoder from a SentencePiece model has that library's own rules under this key. They are neither saved nor hashed.
+OWN_RULES = "tokcli_sentencepiece"
 
 _BYTE_TOKEN_LENGTH = len("<0x00>")
 _MOST_STRIPPED = 1 << 31  # No row is longer, and `re` takes no count that is much higher.
@@ -40,6 +48,12 @@ class Decoder:
             lambda token, first, last: token if first else " " + token, list, " ", depends_on_first=True
         )
         self._steps: list[DecoderStep] = [with_spaces] if spec is None else _steps(spec)
+        self.denormalizer: Denormalize | None = None
+        if spec and (rules := spec.value.get(OWN_RULES)):
+            from tokcli.pipeline import sentencepiece_decoding as own
+
+            self._steps = own.own_steps(Spec(rules, spec.path_of(OWN_RULES)), self._steps)
+            self.denormalizer = next((step for step in self._steps if isinstance(step, own.Denormalize)), None)
         for at, step in enumerate(self._steps):
             if isinstance(step, ByteFallback) and isinstance([*self._steps, Fuse()][at + 1], Fuse):
                 self._steps[at] = ByteFallback(is_joined_next=True)
@@ -52,6 +66,7 @@ class Decoder:
         self.is_tokenwise = self._spelled_steps == len(self._steps)
         # Its text is `decode_bytes` with U+FFFD as Python puts it in. ByteFallback has a rule of its own for that.
         self.replaces_as_python = self.is_tokenwise and isinstance([None, *self._steps][-1], ByteLevel)
+        self.errors = REPLACE_EACH_BYTE if any(isinstance(step, ByteFallback) for step in self._steps) else "replace"
 
     def decode(self, tokens: list[str]) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
@@ -66,6 +81,12 @@ class Decoder:
         replacements = [step for steps in self._replacements for step in steps or ()]
         pieces = run_steps(for_piece(replacements, has_first, has_last), Piece("".join(tokens)))
         return b"".join(to_bytes(piece.text) for piece in pieces)
+
+    def before_denormalizer(self, tokens: list[str]) -> bytes:
+        """This is `decode_bytes` less its last step, the denormalizer, which a stream applies by itself."""
+        for step in self._steps[:-1]:
+            tokens = step.apply(tokens, True)
+        return to_bytes("".join(tokens))
 
     def is_safe_cut(self, left: list[str], right: list[str]) -> bool:
         """Tell whether any row with these tokens side by side may be decoded in two pieces that meet between them."""
@@ -92,7 +113,7 @@ class Decoder:
         if self._spelled_steps < self._fused_at:
             return None
         rest = self._steps[self._spelled_steps :]
-        if any(isinstance(step, ByteFallback | ByteLevel) for step in rest):
+        if any(isinstance(step, ByteFallback) or step.replacements() is None for step in rest):
             return None
         # An empty token between two runs of bytes keeps them from forming a character, which spelled text cannot show.
         spelled = self._steps[: self._fused_at]

@@ -16,6 +16,7 @@ COMPONENTS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # These are keys of `Definition.settings`.
 LISTED_TOKENS = "additional_special_tokens"  # it is there whenever the tokenizer came with a config
 DICTIONARY_LANGUAGE = "dictionary_lang"
+FILE_TEMPLATE = "tokcli_file_template"  # the post-processor of a model's files, where its own code adds to that
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,10 +45,13 @@ class RowDecoder:
         self._formatter = IdFormatter(
             self._text_of,
             pipeline.vocab_size if inputs is None else max(inputs, default=-1) + 1,
+            tokens=len(self._inputs),
             depends_on_first=decoder.depends_on_first,
             depends_on_last=decoder.depends_on_last,
         )
-        self._blanks = IdFormatter(lambda id_, first, last: b"" if id_ in self._inputs else None, pipeline.vocab_size)
+        self._blanks = IdFormatter(
+            lambda id_, first, last: b"" if id_ in self._inputs else None, pipeline.vocab_size, tokens=len(self._inputs)
+        )
         # A table alone gives the text, so a row may be cut between any two ids.
         self.cuts_anywhere = self._after_table == []
         # The kernels do all of the work, without the GIL.
@@ -73,7 +76,7 @@ class RowDecoder:
 
     def kernel(self, more_ids: int) -> "tuple[native.IdFormatter, list[native.Stage]] | None":
         """Return the table and the stages that decode whole rows, once enough ids have come to pay for them."""
-        if self._after_table is None or not self._formatter.is_worth_compiling(more_ids):
+        if self._after_table is None or self._formatter.is_sparse or not self._formatter.is_worth_compiling(more_ids):
             return None
         stages = self._formatter.lowered(tuple(self._after_table))
         return None if stages is None else (self._formatter.compiled(), stages)

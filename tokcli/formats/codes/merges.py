@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokcli.errors import quote, warn
+from tokcli.errors import note, quote
 from tokcli.formats.companion import companion_file, with_companion
 from tokcli.formats.export import Export, cannot_hold, kind_of
 from tokcli.formats.hf.bare_files import Merges, splittable_merges
@@ -25,7 +25,7 @@ def read_codes(merges: Merges, vocab: dict[str, int]) -> Definition:
     """
     preset, pairs = PRESETS["fastbpe"], list(dict.fromkeys(merges.pairs()))  # of equal merges, the first counts
     if not vocab:
-        warn(f"{merges.path} has no vocabulary, so characters beyond its own and Latin-1 are unknown; give --vocab")
+        note(f"{merges.path} has no vocabulary, so characters beyond its own and Latin-1 are unknown; give --vocab")
     specials = [token for token in preset.specials if token in vocab or not vocab or token == "<unk>"]
     made, ends_apart = ["".join(pair) for pair in pairs], _ends_apart(merges, pairs)
     spelled = {*(vocab.keys() - set(specials) or _LATIN_1), *made}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tokcli.errors import TokenizerError, UsageError, quote, warn
+from tokcli.errors import TokenizerError, UsageError, note, quote
 from tokcli.formats.export import filler
 from tokcli.formats.gguf import control
 from tokcli.formats.gguf.metadata import read_metadata
@@ -119,7 +119,7 @@ def _with_control_tokens(definition: Definition, spec: Spec, path: str) -> Defin
     known = {token.content for token in kept}
     new = [name for name in control.promoted(vocab, spec.value, spec.value.get("pre")) if name not in known]
     if new:
-        warn(
+        note(
             f"{path}: as in llama.cpp, text that spells {' or '.join(map(quote, new))} becomes one control token, "
             "though the file lists it as ordinary; the model's own tokenizer.json may give other ids"
         )

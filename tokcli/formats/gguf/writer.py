@@ -12,6 +12,9 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.pipeline import Pipeline
 
+# Where the file names no token for these, llama.cpp takes a fixed id: for byte-level BPE 11, which is mostly a comma.
+_ASSUMED_ROLES = {"gpt2": ("eos", "bos"), "llama": ("eos", "bos"), "t5": ("eos",)}
+
 
 def write_gguf(pipeline: Pipeline, name: str) -> Export:
     model, losses, notes = pipeline.definition.model, list[str](), list[str]()
@@ -30,7 +33,6 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
         notes.append("llama.cpp has rules of its own for Hangul, combining marks, controls and very long words")
         fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
         fields |= _bert_switches(pipeline)
-        notes += ["older releases of llama.cpp always lower-case text and strip its accents"] * (len(fields) > 4)
     elif isinstance(model, Bpe) and pipeline.is_byte_level:
         if model.prefix or model.suffix:
             cannot_hold("GGUF", "byte-level BPE with word markers")
@@ -50,11 +52,24 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
     before, after = pipeline.template.around(True)
     roles |= {"bos": before[0]} if before else {}
     roles |= {"sep" if isinstance(model, WordPiece) else "eos": after[-1]} if after else {}
+    for role in _ASSUMED_ROLES.get(fields["model"], ()):
+        if roles[role] is None and (spare := _spare_id(pipeline)) is not None:
+            roles[role] = spare
+        elif roles[role] is None:
+            notes.append(
+                f"with no special token, llama.cpp takes an ordinary one for {role.upper()}; add one with --special"
+            )
     fields |= {f"{ROLE_KEYS[role]}_token_id": id_ for role, id_ in roles.items() if id_ is not None}
     fields |= {} if isinstance(model, WordPiece) else {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     architecture = {"bert": "bert", "t5": "t5"}.get(fields["model"], "llama")  # llama.cpp loads no file without one
     values = {"general.architecture": architecture} | {PREFIX + key: value for key, value in fields.items()}
     return Export({name: metadata_file(values | _chat_values(pipeline))}, losses, notes)
+
+
+def _spare_id(pipeline: Pipeline) -> int | None:
+    """Return a special token that does no harm as a BOS or an EOS. One that parts documents is best."""
+    candidates = (pipeline.token_to_id("<|endoftext|>"), *map(pipeline.role_id, ("eos", "bos", "pad")))
+    return next((id_ for id_ in candidates if id_ in pipeline.special_ids), min(pipeline.special_ids, default=None))
 
 
 def _bert_switches(pipeline: Pipeline) -> dict[str, bool]:

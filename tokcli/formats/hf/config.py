@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.formats.hf.classes.table import CLASS_OF_MODEL_TYPE, TokenizerClass, class_named
-from tokcli.formats.hf.tokenizer_json import ESCAPED_SURROGATE, read_added_token, warn_of_moved_ids
+from tokcli.formats.hf.tokenizer_json import ESCAPED_SURROGATE, note_moved_ids, read_added_token
 from tokcli.formats.text_files import decode, naming, parse_json, read_utf8
 from tokcli.pipeline.added_tokens import AddedToken
 from tokcli.pipeline.definition import LISTED_TOKENS, Definition
@@ -97,7 +97,7 @@ class Config:
             added_tokens=(*old, *new.values()),
             literal_special=self.switch("split_special_tokens", False),
         )
-        warn_of_moved_ids(definition, [entry for entry in self.numbered if entry[1].content in new])
+        note_moved_ids(definition, [entry for entry in self.numbered if entry[1].content in new])
         return definition
 
 
@@ -206,13 +206,14 @@ def _read_main(spec: Spec, config: Config) -> None:
             refuse(key, f"expected true or false, found {quote(spec.value[key])}")
     read = {"added_tokens_decoder", LISTED_TOKENS, NAMED_TOKENS, *(f"{role}_token" for role in config.role_tokens)}
     config.settings |= {key: value for key, value in spec.value.items() if key not in read}
-    config.class_name = spec.optional("tokenizer_class", str) or _custom_class(spec.value.get("auto_map"))
+    config.class_name = spec.optional("tokenizer_class", str) or next(iter(own_classes(spec.value)), None)
 
 
-def _custom_class(auto_map: object) -> str | None:
-    """A model that brings its own code names the class as "module.Class"."""
+def own_classes(settings: Json) -> list[str]:
+    """A model that brings its own code names a slow class, a fast one or both, each as "module.Class"."""
+    auto_map = settings.get("auto_map")
     names = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
-    return next((str(name).rpartition(".")[2] for name in names if name), None) if isinstance(names, list) else None
+    return [str(name).rpartition(".")[2] for name in names if name] if isinstance(names, list) else []
 
 
 def _read_roles(spec: Spec, config: Config) -> None:

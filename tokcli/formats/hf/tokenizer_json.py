@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from tokcli.errors import TokenizerError, quote, warn
+from tokcli.errors import TokenizerError, note, quote
 from tokcli.formats.cached_models import ModelCache
 from tokcli.formats.hf.model_json import Decimal, model_json, read_model
 from tokcli.formats.text_files import parse_json
@@ -71,7 +71,7 @@ def _read_definition(document: Any, tables: Tables | None = None, model: Model |
     declared = [(token.optional("id", int), read_added_token(token)) for token in spec.children("added_tokens", [])]
     components = {name: spec.value.get(name) for name in (*_KEPT, *COMPONENTS)}
     definition = Definition(model, components, tuple(token for _, token in declared), roles, _own_settings(spec))
-    warn_of_moved_ids(definition, declared)
+    note_moved_ids(definition, declared)
     return definition
 
 
@@ -98,11 +98,11 @@ def read_added_token(spec: Spec, *, special: bool = False) -> AddedToken:
     )
 
 
-def warn_of_moved_ids(definition: Definition, declared: list[tuple[int | None, AddedToken]]) -> None:
+def note_moved_ids(definition: Definition, declared: list[tuple[int | None, AddedToken]]) -> None:
     ids = {token.content: id_ for id_, token in assign_ids(definition.added_tokens, definition.model).items()}
     for id_, token in declared:
         if id_ is not None and ids.get(token.content, id_) != id_:
-            warn(
+            note(
                 f"the added token {quote(token.content)} is listed with id {id_} but gets {ids[token.content]}, "
                 "as in HF; put it in the model's vocabulary to fix its id"
             )

@@ -2,7 +2,7 @@
 
 import os
 
-from tokcli.errors import quote
+from tokcli.errors import TokenizerError, quote, stop
 from tokcli.formats.codes.merges import read_codes_with_companion
 from tokcli.formats.companion import companion_file, with_companion
 from tokcli.formats.export import Export, cannot_hold, filler, kind_of, tokens_by_id
@@ -50,8 +50,24 @@ def read_with_companion(path: str, merges: Merges | None, vocab_path: str | None
     if merges and "vocab" in spec.value:
         return read_codes_with_companion(merges, spec)
     vocab = read_vocab(vocab_path or (os.path.join(os.path.dirname(path), "vocab.json") if merges else path))
+    if merges:
+        _require_same_ids(vocab, spec)
     tables = {"vocab": vocab, "merges": merges.lines} if merges else {"vocab": vocab}
     return with_companion(read_model(Spec(spec.get("model", dict) | tables, "model")), spec)
+
+
+def _require_same_ids(vocab: dict[str, int], spec: Spec) -> None:
+    """The companion's checksum is of the merges, and says nothing of the vocabulary beside them."""
+    taken = set(vocab.values())
+    for token in spec.children("added_tokens"):
+        content, id_ = token.get("content", str), token.get("id", int)
+        if vocab.get(content) != id_ and (content in vocab or id_ in taken):
+            stop(
+                f"it gives {quote(content)} the id {id_}, and the vocabulary beside it does not, so the two may be "
+                "of different tokenizers; write both again, or remove this file",
+                TokenizerError,
+            )
+            return
 
 
 def _settings(pipeline: Pipeline) -> Json:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tokcli.errors import TokenizerError, quote, warn
+from tokcli.errors import TokenizerError, quote
 from tokcli.formats.export import Export, cannot_hold, template_note
 from tokcli.formats.sentencepiece.pieces import (
     BYTE,
@@ -24,6 +24,7 @@ from tokcli.pipeline.pipeline import Pipeline
 
 _UNIGRAM, _BPE = 1, 2
 _ROLES = ("unk", "bos", "eos", "pad")
+_SPACE_RULES = ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces")
 # The fields that we use: a name, a number, a type and a default.
 _MESSAGES: dict[str, list[tuple[str, int, str, str]]] = {
     "Piece": [("piece", 1, "bytes", ""), ("score", 2, "float", ""), ("type", 3, "int32", "1")],
@@ -32,6 +33,7 @@ _MESSAGES: dict[str, list[tuple[str, int, str, str]]] = {
         ("vocab_size", 4, "int32", ""),
         ("treat_whitespace_as_suffix", 24, "bool", ""),
         ("byte_fallback", 35, "bool", ""),
+        ("unk_surface", 44, "bytes", ""),
         *((f"{role}_id", 40 + at, "int32", "") for at, role in enumerate(_ROLES)),
         *(
             (f"{role}_piece", 45 + at, "bytes", name)
@@ -56,7 +58,7 @@ _MESSAGES: dict[str, list[tuple[str, int, str, str]]] = {
 
 def read_sentencepiece(data: bytes) -> Definition:
     pieces, roles = read_pieces(data)
-    definition = to_definition(pieces, pieces.types.index(UNKNOWN))
+    definition = to_definition(pieces, pieces.types.index(UNKNOWN), decodes_as_library=True)
     return replace(definition, roles=roles, dialect=Dialect(False, tuple(pieces.of_type(USER_DEFINED))))
 
 
@@ -79,6 +81,8 @@ def read_pieces(data: bytes) -> tuple[Pieces, dict[str, str | None]]:
         normalizer.add_dummy_prefix,
         normalizer.remove_extra_whitespaces,
         normalizer.escape_whitespaces,
+        trainer.unk_surface.decode(errors="replace") if trainer.HasField("unk_surface") else Pieces.unk_surface,
+        model.denormalizer.precompiled_charsmap,
     )
     _check(model, pieces)
     named = {role: getattr(trainer, f"{role}_piece").decode(errors="replace") for role in _ROLES}
@@ -98,11 +102,11 @@ def _check(model: Any, pieces: Pieces) -> None:
         "a model of words or characters": model.trainer.model_type not in (_UNIGRAM, _BPE),
         "treat_whitespace_as_suffix": model.trainer.treat_whitespace_as_suffix,
         "BPE with unused pieces": not pieces.is_unigram and UNUSED in pieces.types,
+        "a denormalizer with rules for spaces": pieces.denormalizer
+        and any(getattr(model.denormalizer, name) for name in _SPACE_RULES),
     }
     for name in filter(unsupported.__getitem__, unsupported):
         raise TokenizerError(f"tokcli cannot run {name} exactly; use the sentencepiece package for this model")
-    if model.denormalizer.precompiled_charsmap:
-        warn("this SentencePiece model has denormalization rules, which tokcli does not apply when it decodes")
 
 
 def write_sentencepiece(pipeline: Pipeline, name: str) -> Export:
@@ -130,6 +134,12 @@ def write_sentencepiece(pipeline: Pipeline, name: str) -> Export:
     model.normalizer.add_dummy_prefix = pieces.adds_prefix
     model.normalizer.remove_extra_whitespaces = pieces.removes_extra_spaces
     model.normalizer.escape_whitespaces = pieces.marks_spaces
+    if pieces.unk_surface != Pieces.unk_surface:
+        model.trainer.unk_surface = pieces.unk_surface.encode()
+    if pieces.denormalizer:
+        model.denormalizer.precompiled_charsmap = pieces.denormalizer
+        for rule in _SPACE_RULES:
+            setattr(model.denormalizer, rule, False)
     return Export({name: model.SerializeToString()}, notes=template_note(pipeline, "SentencePiece"))
 
 

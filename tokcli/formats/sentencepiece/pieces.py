@@ -16,6 +16,7 @@ from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.pipeline.added_tokens import AddedToken, FindTokens
 from tokcli.pipeline.charsmap import Charsmap
+from tokcli.pipeline.decoders import OWN_RULES
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.pipeline import Pipeline
@@ -44,18 +45,25 @@ class Pieces:
     adds_prefix: bool = True
     removes_extra_spaces: bool = False
     marks_spaces: bool = True
+    unk_surface: str = " \u2047 "  # what the unknown piece decodes to
+    denormalizer: bytes = b""
 
     def of_type(self, *types: int) -> list[str]:
         return [text for text, kind in zip(self.texts, self.types, strict=True) if kind in types]
 
 
-def to_definition(pieces: Pieces, unk_id: int | None) -> Definition:
+def to_definition(pieces: Pieces, unk_id: int | None, *, decodes_as_library: bool = False) -> Definition:
     """Return the tokenizer in HF's spelling, which gives the same ids but for what `Dialect` lists."""
     if not all(map(math.isfinite, pieces.scores)):
         raise TokenizerError("a piece's score is not a number; download the file again")
     has_bytes = BYTE in pieces.types
     model = _unigram(pieces, unk_id, has_bytes) if pieces.is_unigram else bpe_model(pieces, unk_id, has_bytes)
     components, symbols = _components(pieces, has_bytes), pieces.of_type(USER_DEFINED)
+    rules: Json = {"denormalizer": _base64(pieces.denormalizer)} if pieces.denormalizer else {}
+    if decodes_as_library and unk_id is not None:
+        rules |= {"unk_token": pieces.texts[unk_id], "unk_surface": pieces.unk_surface}
+        rules |= {"strips_prefix": pieces.adds_prefix or pieces.removes_extra_spaces}
+    components["decoder"] |= {OWN_RULES: rules} if rules else {}
     # As added tokens, user-defined pieces would bring a second prefix in HF. Unigram has them by their scores,
     # and BPE as words of their own, which are looked up whole.
     pattern = "|".join(map(_escaped, sorted(symbols, key=len, reverse=True)))
@@ -90,10 +98,17 @@ def bpe_model(pieces: Pieces, unk_id: int | None, has_bytes: bool) -> Model:
     return Bpe(vocab, merge_ids, unk_token=unk_token, fuse_unk=True, byte_fallback=has_bytes)
 
 
+def _base64(data: bytes) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def charsmap_steps(pieces: Pieces) -> list[Json]:
+    return [{"type": "Precompiled", "precompiled_charsmap": _base64(pieces.charsmap)}] if pieces.charsmap else []
+
+
 def _components(pieces: Pieces, has_bytes: bool) -> Json:
     marker = MARKER if pieces.marks_spaces else " "
-    encoded = binascii.b2a_base64(pieces.charsmap, newline=False).decode()
-    steps: list[Json] = [{"type": "Precompiled", "precompiled_charsmap": encoded}] * bool(encoded)
+    steps = charsmap_steps(pieces)
     steps += [{"type": "Prepend", "prepend": " " if pieces.removes_extra_spaces else marker}] * pieces.adds_prefix
     if pieces.removes_extra_spaces:
         steps += [replacing("Regex", " {2,}", " "), *[replacing("Regex", r"\A ", "")] * (not pieces.adds_prefix)]
@@ -141,6 +156,7 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
                 types[id_], scores[id_] = kind, 0.0
     steps = [step for step in pipeline.steps if not isinstance(step, FindTokens)]
     probe = "".join(piece.text for piece in run_steps(steps, Piece("a  b", lead=1)))
+    rules = (pipeline.definition.components.get("decoder") or {}).get(OWN_RULES, {})
     removes_extra = len(probe.partition("a")[2]) <= 2
     return Pieces(
         isinstance(model, Unigram),
@@ -151,6 +167,8 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
         adds_prefix=not probe.startswith("a"),
         removes_extra_spaces=removes_extra,
         marks_spaces=" " not in probe,
+        unk_surface=rules.get("unk_surface", Pieces.unk_surface),
+        denormalizer=binascii.a2b_base64(rules.get("denormalizer", "")),
     )
 
 

@@ -44,6 +44,7 @@ _ANYTHING = r"[\s\S]+"
 _EMPTY = b"="  # how Whisper's file spells a token of no bytes
 _CLASS_PATTERNS = {"generic": LLAMA3_PATTERN, "glm4": LLAMA3_PATTERN, "kimi": KIMI_PATTERN, "qwen": QWEN2_PATTERN}
 _KIMI_RESERVED, _QWEN_EXTRAS = 256, 205
+_MOST_RESERVED = 1 << 16
 
 
 def read_tiktoken(
@@ -110,6 +111,8 @@ def _listed_tokens(config: Config, model: Bpe) -> dict[int, AddedToken]:
             problem = f"the config gives the id {id_} of {quote(model.tokens[id_])} to {quote(token.content)}"
             raise TokenizerError(f"{problem}; check that the config belongs to these ranks")
     first = max(model.tokens) + 1
+    if max(listed) - first > len(listed) + _MOST_RESERVED:
+        raise TokenizerError(f"the config's id {max(listed):,} is far beyond the ranks; check that it belongs to them")
     end = max(max(listed) + 1, first + _KIMI_RESERVED * (config.family == "kimi"))
     return {id_: AddedToken(f"<|reserved_token_{id_}|>") for id_ in range(first, end)} | listed
 

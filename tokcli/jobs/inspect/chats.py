@@ -9,7 +9,7 @@ from tokcli.corpus.sources import Source, total_size
 from tokcli.errors import InputError
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
-from tokcli.jobs.inspect.report import Subject
+from tokcli.jobs.inspect.report import Subject, as_findings
 from tokcli.kernels.rows import RowTemplate
 from tokcli.progress import Progress
 from tokcli.tasks.chat import ChatTask
@@ -44,7 +44,8 @@ def add_chats(
                     total.add(found)
                 meter.advance(block[0].totals.bytes_read)
         for subject, total in zip(subjects, sums, strict=True):
-            total.totals.losses.warn(prefix=f"{subject.name}: " * (len(subjects) > 1))
+            with as_findings():
+                total.totals.losses.warn(prefix=f"{subject.name}: " * (len(subjects) > 1))
             if not total.lengths:
                 raise InputError(f"{name}: there is no conversation to measure; give a corpus that is not empty")
             subject.data.setdefault("chats", []).append({"name": name, **total.figures()})

@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import orjson
+
 from tokcli.corpus.listing import has_members
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
@@ -81,15 +83,29 @@ class InspectSummary(Summary):
     checks: list[dict[str, Any]]
     report: dict[str, Any] = field(repr=False)  # what --json prints
 
+    def failures(self) -> list[str]:
+        """Describe each check that failed, with the value that it found."""
+        return [
+            f"{check['check']}, which is {_shown_value(check['value'])} for {check['subject']}"
+            for check in self.checks
+            if not check["passed"]
+        ]
+
+
+def _shown_value(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else orjson.dumps(value).decode()
+
 
 def inspect(settings: InspectSettings, progress: Progress = no_progress, *, is_whole: bool = True) -> InspectSummary:
     """Unless the report `is_whole`, it has the profiles only where they are shown or checked."""
-    return run_job(settings, partial(_inspect, settings, progress, is_whole))
+    summary = run_job(settings, partial(_inspect, settings, progress, is_whole))
+    summary.report["notes"] = summary.notes
+    return summary
 
 
 def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> InspectSummary:
     from tokcli.analysis.checks import Check, require_figures, run_checks
-    from tokcli.jobs.inspect.report import Inspection, Subject
+    from tokcli.jobs.inspect.report import Inspection, Subject, as_findings
 
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
@@ -107,15 +123,16 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
         check_writable(page)
     names = [shown(tokenizer_name(one) or "") or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
     pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
-    inspection = Inspection(list(map(Subject, names, pipelines)), extras)
-    for subject in inspection.subjects:
-        _look_at(settings, subject)
+    with as_findings():
+        inspection = Inspection(list(map(Subject, names, pipelines)), extras)
+        for subject in inspection.subjects:
+            _look_at(settings, subject)
+        if is_whole or settings.is_overview or page or checks:
+            inspection.add_profiles()
     for id_ in listed(settings.id):
         if not any(id_ in subject.pipeline.tokens for subject in inspection.subjects):
             last = max(subject.pipeline.vocab_size for subject in inspection.subjects) - 1
             raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
-    if is_whole or settings.is_overview or page or checks:
-        inspection.add_profiles()
     inspection.add_vocabulary_extras()
     if settings.sweep or settings.sizes:
         inspection.plan_sweep(_sizes(settings.sizes))

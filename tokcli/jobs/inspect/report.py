@@ -1,8 +1,8 @@
 """The report that `inspect` shows, as plain data. `--json` prints it as it is."""
 
 import json
-from collections.abc import Collection, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain
 
@@ -17,7 +17,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError, UsageError, warn
+from tokcli.errors import InputError, UsageError, logging_warnings, note
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.formats.export import kind_of
@@ -32,6 +32,15 @@ from tokcli.tasks.measure import CorpusSum, Measured, MeasureTask
 
 VERSION = 1
 ALL_CORPORA = "all corpora"
+
+
+@contextmanager
+def as_findings() -> Iterator[None]:
+    """What a job that makes data would warn of is, for `inspect`, a note in the report."""
+    with logging_warnings(is_shown=False) as remarks:
+        yield
+    for message in (*remarks.warnings, *remarks.notes):
+        note(message)
 
 
 class Subject:
@@ -74,7 +83,7 @@ class Subject:
     def figures(self, name: str, text: TextCounts, tally: Tally) -> Json:
         found = figures(name, text, tally, self.vocabulary)
         if self.sweep:
-            totals = self.sweep.tokens(tally.uses_by_id(self.pipeline.vocab_size).tolist(), self.sizes)
+            totals = self.sweep.tokens(tally.uses_by_id(), self.sizes)
             found["sweep"] = [
                 {"vocab_size": size, "tokens": tokens, "bytes_per_token": ratio(text.bytes, tokens)}
                 for size, tokens in zip(self.sizes, totals, strict=True)
@@ -118,7 +127,7 @@ class Inspection:
             )
         for subject in self.subjects:
             if subject in others:
-                warn(f"{subject.name} has no merge order, and is left out of the sweep")
+                note(f"{subject.name} has no merge order, and is left out of the sweep")
                 continue
             sweep = subject.sweep = Sweep(subject.pipeline)
             subject.sizes = [size for size in sorted(set(sizes)) if sweep.smallest <= size <= sweep.largest]
@@ -126,7 +135,7 @@ class Inspection:
                 limits = f"{subject.name} can be swept only from {sweep.smallest:,} to {sweep.largest:,} tokens"
                 if not subject.sizes:
                     raise UsageError(f"{limits}; give --sizes in that range")
-                warn(f"{limits}; the other sizes are left out")
+                note(f"{limits}; the other sizes are left out")
             subject.sizes = subject.sizes or sweep.usual_sizes()
             subject.data["sweep_is_exact"] = sweep.is_exact
 
@@ -157,7 +166,8 @@ class Inspection:
                 subject.data["corpora"].append(found)
                 found["parity"] = ratio(found["tokens"], subject.data["corpora"][0]["tokens"])
         if "parallel" in self._extras:
-            warn_unless_parallel({name: corpus.text.bytes for (name, _), corpus in zip(corpora, measured, strict=True)})
+            with as_findings():
+                warn_unless_parallel({name: one.text.bytes for (name, _), one in zip(corpora, measured, strict=True)})
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found
@@ -166,13 +176,13 @@ class Inspection:
 
     def _add_corpus_extras(self, subject: Subject, tallies: list[Tally]) -> None:
         if "waste" in self._extras:
-            subject.data["waste"] = quality.waste(subject.vocabulary, pooled(tallies, subject.pipeline.vocab_size))
+            subject.data["waste"] = quality.waste(subject.vocabulary, pooled(tallies))
         if "parallel" in self._extras:
             subject.data |= quality.fairness(subject.data["corpora"])
         for corpus, tally in zip(subject.data["corpora"], tallies, strict=True) if "bigram" in self._extras else ():
             corpus["bigram_bits_per_byte"] = tally.bigram_bits_per_byte
             if tally.bigram_bits_per_byte is None and subject is self.subjects[0]:
-                warn(f"{corpus['name']} has too few documents to hold a tenth out for --bigram; try --unit line")
+                note(f"{corpus['name']} has too few documents to hold a tenth out for --bigram; try --unit line")
 
     def _measure(
         self, corpora: list[list[Source]], options: ReadOptions, jobs: int | None, progress: Progress
@@ -209,10 +219,7 @@ class Inspection:
         text = TextCounts()
         for corpus in measured:
             text.add(corpus.text)
-        sizes = (subject.pipeline.vocab_size for subject in self.subjects)
-        return Measured(
-            text, [pooled([corpus.tallies[at] for corpus in measured], size) for at, size in enumerate(sizes)]
-        )
+        return Measured(text, [pooled([corpus.tallies[at] for corpus in measured]) for at in range(len(self.subjects))])
 
 
 def is_conversation(text: str) -> bool:

@@ -1,6 +1,5 @@
 """A model directory whose vocabulary is a SentencePiece file. Its class moves ids, and adds tokens and a template."""
 
-import binascii
 from dataclasses import replace
 
 from tokcli.errors import TokenizerError, quote
@@ -84,7 +83,8 @@ def _like_llama(pieces: sp.Pieces, roles: dict[str, str | None], config: Config,
     definition = replace(config, numbered=numbered).apply(definition)
     if family in ("llama", "generic") and pieces.adds_prefix and not config.switch("legacy", True):
         definition = with_llama_prefix(definition, "first")
-    return with_bos_and_eos(definition, config, adds_bos=family != "internlm2")
+    has_own_prefix = config.known_class and config.known_class.own_prefix
+    return with_bos_and_eos(definition, config, adds_bos=not has_own_prefix)
 
 
 def _rebuilt(pieces: sp.Pieces, config: Config, family: str) -> Definition:
@@ -106,9 +106,7 @@ def _rebuilt(pieces: sp.Pieces, config: Config, family: str) -> Definition:
         model = Unigram.of_scores(pieces.texts + last, pieces.scores + [0.0] * len(last), unk_id)
     else:
         model = sp.bpe_model(pieces, unk_id, has_bytes=False)
-    encoded = binascii.b2a_base64(pieces.charsmap, newline=False).decode()
-    charsmap = [{"type": "Precompiled", "precompiled_charsmap": encoded}] * bool(encoded)
-    definition = Definition(model, class_components(family, config.settings, charsmap))
+    definition = Definition(model, class_components(family, config.settings, sp.charsmap_steps(pieces)))
     definition = config.apply(definition, tuple(controls))
     return definition if family in CODES else with_class_template(definition, family)
 

@@ -13,20 +13,25 @@ _ENGLISH = {"mbart": "en_XX", "mbart50": "en_XX", "nllb": "eng_Latn"}
 _WHISPER_LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 
 
+def source_language(definition: Definition) -> str:
+    settings = definition.settings
+    return str(settings.get("src_lang") or _ENGLISH[str(family_of(settings.get("tokenizer_class")))])
+
+
 def with_language_token(definition: Definition, lang: str | None, flag: str = "--lang") -> Definition:
     """Rebuild the template for the language, as the class does. None stands for the config's language."""
     settings = definition.settings
     family, ids = str(family_of(settings.get("tokenizer_class"))), added_ids(definition)
     if family == "whisper":
         return _with_whisper_prefix(definition, lang, ids, flag)
-    code = lang or str(settings.get("src_lang") or _ENGLISH[family])
+    code = lang or source_language(definition)
     if code not in ids or code in definition.roles.values():
         _refuse_language(code, [token for token in ids if token not in definition.roles.values()], flag, bool(lang))
     comes_last = family == "mbart" or (family == "nllb" and settings.get("legacy_behaviour"))
     layouts = ("A eos lang", "A B eos lang") if comes_last else ("lang A eos", "lang A B eos")
     post_processor = template(layouts, definition.roles | {"lang": code}, ids.get)
     definition = with_components(definition, post_processor=post_processor)
-    return replace(definition, settings=settings | {"src_lang": lang}) if lang else definition
+    return replace(definition, settings=settings | {"src_lang": lang}, lang=lang) if lang else definition
 
 
 def _refuse_language(code: str, known: list[str], flag: str, is_from_user: bool) -> None:

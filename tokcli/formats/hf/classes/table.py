@@ -13,6 +13,7 @@ class TokenizerClass(NamedTuple):
     roles: dict[str, str]
     padding_side: str = "right"
     has_type_ids: bool = False
+    own_prefix: tuple[str, ...] = ()  # what a model's own code puts before each text, which none of its files says
 
 
 def _roles(**tokens: str) -> dict[str, str]:
@@ -36,7 +37,7 @@ CLASSES = {
         TokenizerClass("bert", "vocab.txt", _BERT, has_type_ids=True),
     ),
     "ByT5": TokenizerClass("byt5", "", _T5),
-    "ChatGLM4": TokenizerClass("glm4", "tokenizer.model", {}, "left"),
+    "ChatGLM4": TokenizerClass("glm4", "tokenizer.model", {}, "left", own_prefix=("[gMASK]", "<sop>")),
     "CLIP": TokenizerClass("clip", "merges.txt", _roles(bos="<|startoftext|>", eos=_END, unk=_END, pad=_END)),
     "DebertaV2": TokenizerClass("deberta", "spm.model", _DEBERTA, has_type_ids=True),
     "DistilBert": TokenizerClass("bert", "vocab.txt", _BERT),
@@ -44,7 +45,9 @@ CLASSES = {
         "gemma", "tokenizer.model", _roles(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>"), "left"
     ),
     **dict.fromkeys(("GPT2", "CodeGen"), TokenizerClass("gpt2", "merges.txt", _GPT)),
-    "InternLM2": TokenizerClass("internlm2", "tokenizer.model", _LLAMA),
+    **dict.fromkeys(
+        ("InternLM", "InternLM2"), TokenizerClass("internlm2", "tokenizer.model", _LLAMA, own_prefix=("<s>",))
+    ),
     "Llama": TokenizerClass("llama", "tokenizer.model", _LLAMA, "left"),
     "Marian": TokenizerClass("marian", "source.spm", _T5),
     "MBart": TokenizerClass("mbart", _FAIRSEQ_FILE, _FAIRSEQ),
@@ -93,6 +96,7 @@ _MODEL_TYPES = {
     "Bert": "bert ernie megatron-bert",
     "BertJapanese": "bert-japanese",
     "ByT5": "byt5",
+    "ChatGLM4": "chatglm",
     "CLIP": "clip",
     "CodeGen": "codegen",
     "ConvBert": "convbert",
@@ -101,7 +105,7 @@ _MODEL_TYPES = {
     "Electra": "electra",
     "Gemma": "gemma gemma2 gemma3 gemma3_text",
     "GPT2": "gpt2 gpt_neo gptj opt",
-    "InternLM2": "internlm2",
+    "InternLM2": "internlm internlm2",
     "LED": "led",
     "Llama": "llama mistral mistral3 mixtral",
     "Longformer": "longformer",
