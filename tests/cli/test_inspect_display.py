@@ -38,9 +38,8 @@ def plain_terminal(monkeypatch):
 def hostile(trained, tmp_path):
     """Arguments that put such text in the vocabulary, the corpus, the text and the names."""
     tokenizer, corpus = tmp_path / "<b>[red]\x1b[1m.json", tmp_path / "<img src=y>[link=z]\x1b[2J.txt"
-    call(
-        "convert", trained, tokenizer, *(f"--special={token}" for token in HOSTILE), "--bos-token", HOSTILE[1], "--bos"
-    )
+    specials = [f"--special={token}" for token in HOSTILE]
+    call("convert", trained, tokenizer, *specials, "--bos-token", HOSTILE[1], "--bos", "--allow-lossy")
     corpus.write_text("\n".join(HOSTILE * 50))
     looks = ["--text", " ".join(HOSTILE), "--explain", "--find", "script"]
     return [

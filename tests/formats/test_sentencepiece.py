@@ -130,7 +130,7 @@ def test_a_cut_file(size, tmp_path):
 @pytest.mark.parametrize("name", ["mistral", "t5"])
 @pytest.mark.slow
 def test_to_hf_and_back(name, tmp_path):
-    warnings = call("convert", published(name), tmp_path / "t.json", "--verify", PROSE, "-q").err
+    warnings = call("convert", published(name), tmp_path / "t.json", "--verify", PROSE).err
     assert "special tokens that the text spells" in warnings
     assert ("combining characters" in warnings, "ties between splits" in warnings) == (name == "t5",) * 2
     assert [row.ids for row in hf(tmp_path / "t.json").encode_batch(PLAIN)] == judge(published(name)).encode(PLAIN)

@@ -13,7 +13,7 @@ from tokcli.pipeline.pipeline import Pipeline
 from tokcli.storage import files
 from tokcli.storage.output import names_directory, reporting_failure
 
-_WHOLE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_WHOLE, _CONFIG, _PROCESSOR = "tokenizer.json", "tokenizer_config.json", "processor_config.json"
 _TOKEN_CONFIGS = (_CONFIG, "added_tokens.json", "special_tokens_map.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", TEMPLATE_DIRECTORY)
 _VOCABULARY = re.compile(
@@ -43,6 +43,8 @@ def check_leftovers(pipeline: Pipeline, destination: Destination, written: Colle
     if _CONFIG in written and pipeline.added:  # Its list of added tokens makes readers ignore the other two.
         configs = []
     templates = [name for name in _TEMPLATES if name in names]
+    if _PROCESSOR in names and b'"chat_template"' in files.read_start(destination.path(_PROCESSOR), 1 << 20):
+        templates.append(_PROCESSOR)
     kept = [name for name in (*vocabularies * is_whole, *configs, *templates) if name not in written]
     if not (kept or weights):
         return

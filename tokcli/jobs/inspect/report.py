@@ -166,8 +166,8 @@ class Inspection:
                 subject.data["corpora"].append(found)
                 found["parity"] = ratio(found["tokens"], subject.data["corpora"][0]["tokens"])
         if "parallel" in self._extras:
-            with as_findings():
-                warn_unless_parallel({name: one.text.bytes for (name, _), one in zip(corpora, measured, strict=True)})
+            sizes = {name: corpus.text.bytes for (name, _), corpus in zip(corpora, measured, strict=True)}
+            warn_unless_parallel(sizes, note)
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found
