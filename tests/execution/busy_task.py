@@ -1,6 +1,5 @@
 """A task for the tests of worker processes, which have to be able to import it."""
 
-import multiprocessing
 import os
 import time
 from contextlib import closing
@@ -14,12 +13,12 @@ class BusyTask(Task):
 
     holds_gil = True
 
-    def __init__(self, in_worker=None):
-        self.in_worker = in_worker
+    def __init__(self, in_worker=None, parent=None):
+        self.in_worker, self.parent = in_worker, parent
 
     def new_worker(self):
         def work(block):
-            is_worker = multiprocessing.parent_process() is not None
+            is_worker = os.getppid() == self.parent
             if is_worker and self.in_worker == "dies":
                 os._exit(9)
             if is_worker and self.in_worker == "complains":

@@ -18,35 +18,36 @@ if TYPE_CHECKING:
 
 COMMANDS = ("train", "encode", "decode", "inspect", "convert")
 
-
-class _TerminatedError(BaseException):
-    """SIGTERM or SIGHUP has arrived. Raising it lets the job remove its unfinished files."""
+_signals: list[int] = []  # that have arrived
+_is_interruptible = True
 
 
 def main() -> NoReturn:
+    global _is_interruptible
     # Loading a vocabulary makes 100,000s of objects and no cycles; looking for some would double its time.
     gc.set_threshold(1_000_000)
     _occupy_closed_streams()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps 50 MB more, and is no faster
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), _terminate)
+    sys.unraisablehook = _on_unraisable
     try:
-        status = _run(sys.argv[1:])
-    except BrokenPipeError:
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+                signal.signal(getattr(signal, name), _interrupt)
         status = 0
-    except KeyboardInterrupt:
-        _die_of(signal.SIGINT)
-    except _TerminatedError as error:
-        _die_of(error.args[0])
-    with contextlib.suppress(OSError, AttributeError):
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            status = _run(sys.argv[1:])
+        with contextlib.suppress(OSError, AttributeError):
+            sys.stdout.flush()
+    finally:
+        _is_interruptible = False
+        _die_if_signalled()  # A library may have turned the signal's exception into another, or into none.
     os._exit(status)  # all output is out; a thread may still be waiting for input
 
 
 def _run(arguments: list[str]) -> int:
     from tokcli.cli.console import say
+    from tokcli.storage.notices import announcing_to
 
     def show_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
         if issubclass(category, TokcliWarning):
@@ -55,13 +56,16 @@ def _run(arguments: list[str]) -> int:
     warnings.simplefilter("always", TokcliWarning)
     warnings.showwarning = show_warning
     try:
-        with spelling_options("flags"), logging_warnings():
+        with spelling_options("flags"), logging_warnings(), announcing_to(lambda message: say(f"tokcli: {message}")):
             command = _parse(arguments)
             if isinstance(command, int):
                 return command
             if command.config is not None:
                 command.read_config(command.config)
-            command.run()
+            from tokcli.storage.locks import reserving_outputs
+
+            with reserving_outputs():
+                command.run()
     except TokcliError as error:
         say(f"tokcli: error: {error}")
         return 2 if isinstance(error, UsageError) else 1
@@ -116,13 +120,27 @@ def command_named(name: str) -> "type[Command]":
     return command
 
 
-def _terminate(number: int, frame: object) -> None:
-    raise _TerminatedError(number)
+def _interrupt(number: int, frame: object) -> None:
+    """The exception lets the job stop its workers and remove its unfinished files."""
+    _signals.append(number)
+    if _is_interruptible:
+        raise KeyboardInterrupt
 
 
-def _die_of(number: int) -> NoReturn:
+def _on_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that lands in a finalizer, and the job would then go on."""
+    _die_if_signalled()
+    sys.__unraisablehook__(event)
+
+
+def _die_if_signalled() -> None:
     """A shell stops a loop or a script only if the command really died of the signal."""
+    if not _signals:
+        return
+    for path in list(getattr(sys.modules.get("tokcli.storage.output"), "transient", ())):  # It may be half imported.
+        with contextlib.suppress(OSError):
+            os.unlink(path)
     if os.name == "posix":
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-    os._exit(128 + number)
+        signal.signal(_signals[0], signal.SIG_DFL)
+        signal.raise_signal(_signals[0])
+    os._exit(128 + _signals[0])

@@ -1,8 +1,9 @@
 """Following a job's way through its input."""
 
-from tokcli.errors import stop_if_strict, warn
+from tokcli.errors import stop_if_strict
 from tokcli.kernels import backend
 from tokcli.progress import Progress
+from tokcli.storage.notices import announce
 
 _LARGE_INPUT = 4 << 20
 
@@ -26,5 +27,5 @@ class Meter:
 def warn_if_slow(size: int, place: str = "here") -> bool:
     is_slow = size >= _LARGE_INPUT and not backend.is_native() and not backend.is_forced()
     if is_slow:
-        warn(f"tokcli has no compiled kernels {place}, which is very slow; {backend.HOW_TO_GET_NATIVE}")
+        announce(f"there are no compiled kernels {place}, which is very slow; {backend.HOW_TO_GET_NATIVE}")
     return is_slow

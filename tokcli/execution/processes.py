@@ -2,20 +2,28 @@
 
 Threads still read the blocks and keep the order. The task runs in this process until it has shown that enough work is
 left to pay for starting others, and until those are ready.
+
+Each process has a pair of pipes to itself. The libraries' pools share one queue, which a worker that is killed while it
+writes leaves blocked, and their workers print tracebacks if Ctrl-C finds them starting.
 """
 
+import atexit
+import contextlib
 import os
 import pickle
-import signal
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tokcli.corpus.blocks import Place
 from tokcli.errors import TokcliError, allows_lossy
 from tokcli.execution.threads import map_on_threads
-from tokcli.execution.worker import Outcome, Relay, capture, perform
+from tokcli.execution.worker import Outcome, Relay, capture
+from tokcli.storage.background import start_thread
 
 if TYPE_CHECKING:
     from tokcli.execution.task import Task
@@ -24,9 +32,8 @@ Result = TypeVar("Result")
 
 _TRIAL_SECONDS = 0.2
 _SECONDS_TO_PAY = 1.0  # of work for each process, which takes about half as long to start
-_POLL_SECONDS = 1.0
-
-_task = b""  # in a worker process, the pickled task
+# A worker is a fresh interpreter with this one's path, and never imports the caller's script.
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.worker import serve; serve()"
 
 
 def map_in_processes(
@@ -35,11 +42,40 @@ def map_in_processes(
     workers, relay = _Workers(task, limit, expected_blocks), Relay()
     outcomes = map_on_threads(lambda: workers.work, places, limit + 1)  # one more, so that no process waits for a block
     try:
+        atexit.register(workers.stop)  # A loop may still be open when its script ends.
         for outcome in outcomes:
             yield relay.value_of(outcome)
     finally:
         workers.stop()
         outcomes.close()
+        atexit.unregister(workers.stop)
+
+
+class _Process:
+    """A worker, which answers one request at a time."""
+
+    def __init__(self) -> None:
+        self._popen = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Ctrl-C does not reach it, but only its parent, which then stops it.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+
+    def ask(self, request: bytes) -> Any:
+        assert self._popen.stdin and self._popen.stdout
+        try:
+            self._popen.stdin.write(request)
+            self._popen.stdin.flush()
+            return pickle.load(self._popen.stdout)
+        except (OSError, ValueError, EOFError, pickle.UnpicklingError):
+            return TokcliError("a worker process was killed, perhaps for lack of memory; use fewer --jobs")
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError), self._popen:
+            self._popen.kill()
 
 
 class _Workers(Generic[Result]):
@@ -48,30 +84,34 @@ class _Workers(Generic[Result]):
     def __init__(self, task: "Task[Result]", limit: int, expected_blocks: int | None) -> None:
         self._task, self._limit, self._expected_blocks = task, limit, expected_blocks
         self._local: Callable[[Any], Result] | None = None
-        self._working_here, self._changing = threading.Lock(), threading.Lock()
+        self._working_here = threading.Lock()
         self._seconds, self._blocks = 0.0, 0
-        self._pool: Any = None
-        self._started: Any = None  # a future that is done once a process has built the task's tables
-        self._may_start, self._process = True, os.getpid()
+        self._all: list[_Process] = []
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._may_start, self._has_moved, self._is_stopped, self._parent = True, False, False, os.getpid()
 
     def work(self, block: Any) -> Outcome:
         with self._working_here:
-            if not (self._started and self._started.done() and not self._started.exception()):
+            if not (self._has_moved or self._is_stopped):
                 return self._work_here(block)
-        from loky import BrokenProcessPool
+        if self._is_stopped:
+            raise InterruptedError
+        import cloudpickle  # A block may hold a closure.
 
+        request, process = cloudpickle.dumps((block, allows_lossy())), self._idle.get()
         try:
-            outcome: Outcome = self._pool.submit(_work_there, block, allows_lossy()).result()
-        except BrokenProcessPool:
-            raise TokcliError("a worker process was killed, perhaps for lack of memory; use fewer --jobs") from None
-        return outcome
+            answer: Outcome | Exception = process.ask(request)
+        finally:
+            self._idle.put(process)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def stop(self) -> None:
-        if os.getpid() == self._process:
-            with self._changing:
-                self._may_start = False
-                if self._pool:
-                    self._pool.shutdown(kill_workers=True)
+        if os.getpid() == self._parent:
+            self._is_stopped = True
+            while self._all:
+                self._all.pop().kill()
 
     def _work_here(self, block: Any) -> Outcome:
         local = self._local = self._local or self._task.new_worker()
@@ -89,35 +129,19 @@ class _Workers(Generic[Result]):
         """If the system allows no processes, or this is a daemon such as a DataLoader's worker, the work stays here."""
         import multiprocessing
 
-        import loky
+        self._may_start = False
+        if not multiprocessing.current_process().daemon:
+            request = pickle.dumps(pickle.dumps(self._task))
+            for _ in range(count):
+                start_thread(lambda: self._add_process(request))
 
-        with self._changing:
-            may_start, self._may_start = self._may_start and not multiprocessing.current_process().daemon, False
-            if not may_start:
-                return
-            try:
-                # loky's processes are fresh interpreters that never import the caller's script.
-                arguments = pickle.dumps(self._task), os.getpid()
-                context = loky.backend.get_context("loky")
-                self._pool = loky.ProcessPoolExecutor(count, context=context, initializer=_set_up, initargs=arguments)
-                self._started = self._pool.submit(bool)
-            except (OSError, RuntimeError, NotImplementedError):
-                self._started = None
-
-
-def _set_up(task: bytes, parent: int) -> None:
-    global _task
-    _task = task
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops the workers
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    perform("", task, None)
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_POLL_SECONDS)
-    os._exit(1)
-
-
-def _work_there(block: Any, is_lossy: bool | None) -> Outcome:
-    return perform("", _task, block, is_lossy)
+    def _add_process(self, request: bytes) -> None:
+        try:
+            self._all.append(process := _Process())
+        except (OSError, RuntimeError):
+            return
+        if self._is_stopped:
+            process.kill()
+        elif isinstance(process.ask(request), Outcome):  # It has built the task's tables.
+            self._idle.put(process)
+            self._has_moved = True

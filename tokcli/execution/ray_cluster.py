@@ -228,7 +228,7 @@ class RayExecutor(Executor):
     def _room(self) -> int:
         """More calls are started than can run, so that no worker waits and an autoscaler sees the need."""
         if not (nodes := self._nodes()):
-            self._relay.warn(f"no node of the cluster has {plural(self._threads, 'CPU')}; waiting for one to join")
+            self._relay.announce(f"no node of the cluster has {plural(self._threads, 'CPU')}; waiting for one to join")
         return 2 * sum(int(node["Resources"]["CPU"]) // self._threads for node in nodes) + _FAN_IN
 
     def _start(

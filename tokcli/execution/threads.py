@@ -2,6 +2,9 @@
 
 Workers read as well as work. Each takes the earliest place that has a block to give, so a single stream feeds every
 worker, and a worker that finds it busy begins on the next place.
+
+The thread that takes the results holds no lock and uses no Condition. A signal raises its exception there between any
+two calls, such as inside `Condition.__enter__`, which would leave the lock held for good.
 """
 
 import atexit
@@ -50,16 +53,20 @@ def _stop_pools() -> None:
 class _Lane:
     """One place, and the outcomes of its blocks."""
 
-    __slots__ = ("held", "is_busy", "is_live", "is_stream", "outcomes", "place", "spool")
+    __slots__ = ("claimed", "is_busy", "is_live", "is_stream", "outcomes", "place", "spool", "taken")
 
     def __init__(self, place: Place) -> None:
         self.place = place
         self.is_stream = isinstance(place, Stream)
         self.is_live = isinstance(place, Stream) and place.is_live
         self.outcomes: SimpleQueue[_Outcome | None] = SimpleQueue()
-        self.held = 0  # blocks whose results are in memory, or will be
+        self.claimed = self.taken = 0  # blocks whose results go to memory, and those of them that have left it
         self.is_busy = False  # a worker is reading its next block
         self.spool: Spool | None = None
+
+    @property
+    def held(self) -> int:
+        return self.claimed - self.taken
 
 
 class _Pool:
@@ -72,50 +79,47 @@ class _Pool:
         self._threads: list[threading.Thread] = []
         self._on_pipes: set[threading.Thread] = set()
         self._process = os.getpid()
-        self._changed = threading.Condition(threading.Lock())  # it guards all that follows
-        self._streams: list[_Lane] = []  # that have not ended, in order
+        self._bell: SimpleQueue[None] = SimpleQueue()  # Idle workers wait here for a change.
+        # Only the thread that takes the results changes these.
         self._head: _Lane | None = None  # whose results are being taken
-        self._held = self._open_lanes = self._waiting = 0
-        self._is_planned = self._is_stopped = False
+        self._taken = self._closed_lanes = 0
+        self._is_stopped = False
+        self._choosing = threading.Lock()  # Only workers take it, and it guards all that follows.
+        self._streams: list[_Lane] = []  # that have not ended, in order
+        self._claimed = self._opened_lanes = self._waiting = 0
+        self._started, self._is_planned = 1, False
 
     def start(self) -> bool:
         _pools.add(self)
-        with self._changed:
-            self._start_thread()
-        return bool(self._threads)
+        return bool(start_thread(self._work))
 
     def results(self) -> Generator[Any, None, None]:
         while (lane := self._lanes.get()) is not None:
             if isinstance(lane, BaseException):
                 raise lane
             if lane.is_stream:
-                with self._changed:
-                    self._head = lane
-                    self._changed.notify()
+                self._head = lane
+                self._ring()
             while (outcome := lane.outcomes.get()) is not None:
                 results = outcome.get()
                 if isinstance(results, BaseException):
                     raise results
                 yield from results if isinstance(results, list) else results()
-                with self._changed:
-                    if isinstance(results, list):
-                        lane.held, self._held = lane.held - 1, self._held - 1
-                    self._open_lanes -= not lane.is_stream
-                    if self._waiting:
-                        self._changed.notify()
+                if isinstance(results, list):
+                    lane.taken, self._taken = lane.taken + 1, self._taken + 1
+                self._closed_lanes += not lane.is_stream
+                self._ring()
             if lane.spool:
                 lane.spool.close()
             if lane.is_stream:
-                with self._changed:
-                    self._open_lanes -= 1
-                    self._changed.notify()
+                self._closed_lanes += 1
+                self._ring()
 
     def stop(self, patience: float | None) -> None:
         if os.getpid() != self._process:
-            return  # a forked child has none of the threads, and its copy of the lock may be held
-        with self._changed:
-            self._is_stopped = True
-            self._changed.notify_all()
+            return  # a forked child has none of the threads
+        self._is_stopped = True
+        self._ring()
         deadline = None if patience is None else time.monotonic() + patience
         for thread in self._threads:
             if thread is not threading.current_thread() and thread not in self._on_pipes:
@@ -123,13 +127,17 @@ class _Pool:
         if not any(thread.is_alive() for thread in self._threads):
             _pools.discard(self)
 
-    def _start_thread(self) -> None:
-        if thread := start_thread(self._work):
-            self._threads.append(thread)
-        else:
-            self._limit = len(self._threads)  # the job goes on with those that it has
+    @property
+    def _held(self) -> int:
+        return self._claimed - self._taken
+
+    def _ring(self) -> None:
+        """Have one worker look again. If it finds a turn or the end, it rings for the next."""
+        if self._bell.empty():
+            self._bell.put(None)
 
     def _work(self) -> None:
+        self._threads.append(threading.current_thread())  # Its starter may be interrupted before it could note this.
         worker = None
         while turn := self._take_turn():
             lane, spool = turn
@@ -157,30 +165,38 @@ class _Pool:
             return blocks
         finally:
             self._on_pipes.discard(threading.current_thread())
-            with self._changed:
+            with self._choosing:
                 lane.is_busy = False
                 if not blocks:
                     self._streams.remove(lane)
                     lane.outcomes.put(None)
-                if self._waiting:
-                    self._changed.notify()
+            self._ring()
 
     def _take_turn(self) -> "tuple[_Lane, Spool | None] | None":
         """Wait for a place to read a block from. With a spool, that block's result is to wait on disk."""
-        with self._changed:
-            while not self._is_stopped and (self._streams or not self._is_planned):
+        has_waited = False
+        while not self._is_stopped:
+            with self._choosing:
+                self._waiting -= has_waited
                 if turn := self._choose():
-                    if self._waiting:
-                        self._changed.notify()
-                    elif len(self._threads) < self._limit:  # so a short input starts few threads
-                        self._start_thread()
+                    self._call_another()
                     return turn
-                if self._streams or not self._is_planned:
-                    self._waiting += 1
-                    self._changed.wait()
-                    self._waiting -= 1
-            self._changed.notify_all()
+                if self._is_planned and not self._streams:
+                    break
+                self._waiting += 1
+            self._bell.get()
+            has_waited = True
+        self._ring()
         return None
+
+    def _call_another(self) -> None:
+        if self._waiting:
+            self._ring()
+        elif self._started < self._limit:  # so a short input starts few threads
+            if start_thread(self._work):
+                self._started += 1
+            else:
+                self._limit = self._started  # the job goes on with those that it has
 
     def _choose(self) -> "tuple[_Lane, Spool | None] | None":
         head = self._head
@@ -191,7 +207,7 @@ class _Pool:
                 return turn
         if (
             not self._is_planned
-            and self._open_lanes < self._room
+            and self._opened_lanes - self._closed_lanes < self._room
             and len(self._streams) < self._limit
             and (self._held < self._room or may_spool)
             and not (self._streams and self._streams[-1].is_live)
@@ -204,7 +220,7 @@ class _Pool:
         if lane.is_live and lane is not self._head:
             return None
         if not lane.is_stream or (lane.held if lane is self._head else self._held) < self._room:
-            lane.held, self._held, lane.is_busy = lane.held + 1, self._held + 1, True
+            lane.claimed, self._claimed, lane.is_busy = lane.claimed + 1, self._claimed + 1, True
             return lane, None
         if not may_spool:
             return None
@@ -221,7 +237,7 @@ class _Pool:
             self._is_planned = True
             self._lanes.put(None if isinstance(error, StopIteration) else error)
             return None
-        self._open_lanes += 1
+        self._opened_lanes += 1
         self._streams += [lane] * lane.is_stream
         self._lanes.put(lane)
         return lane

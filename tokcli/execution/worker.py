@@ -1,12 +1,14 @@
 """What another process does with a task, and how its warnings and errors come back. It knows nothing of Ray."""
 
+import os
 import pickle
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tokcli.errors import Remarks, TokcliError, allowing_lossy, logging_warnings, note, warn
 from tokcli.keywords import spelling_options
+from tokcli.storage.notices import announce, announcing_to
 
 _MAX_WARNINGS = 20
 
@@ -18,15 +20,17 @@ class Outcome(NamedTuple):
 
     value: Any
     remarks: Remarks
+    notices: list[str]
     error: TokcliError | None = None
 
 
 def capture(function: Callable[[], Any]) -> Outcome:
-    with spelling_options("flags"), logging_warnings(is_shown=False) as remarks:
+    notices: list[str] = []
+    with spelling_options("flags"), logging_warnings(is_shown=False) as remarks, announcing_to(notices.append):
         try:
-            return Outcome(function(), remarks)
+            return Outcome(function(), remarks, notices)
         except TokcliError as error:
-            return Outcome(None, remarks, error)
+            return Outcome(None, remarks, notices, error)
 
 
 def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> Outcome:
@@ -42,20 +46,46 @@ def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None)
         return capture(work)
 
 
+def serve() -> NoReturn:
+    """Take a task and then its blocks from stdin, and answer each on stdout, until the parent has gone."""
+    with open(0, "rb") as requests, open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # Whatever a library prints must not get among the answers.
+        try:
+            task, block, allows_lossy = pickle.load(requests), None, None
+            while True:
+                try:
+                    answer = pickle.dumps(perform("", task, block, allows_lossy))
+                except Exception as error:
+                    answer = pickle.dumps(error)
+                answers.write(answer)
+                answers.flush()
+                block, allows_lossy = pickle.load(requests)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            os._exit(0)
+
+
 class Relay:
     """Repeats in this process what workers had to say. Each of them gives the same warnings, which are shown once."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
+        self._announced: set[str] = set()
 
     def value_of(self, outcome: Outcome, place: str = "") -> Any:
         for message in outcome.remarks.warnings:
             self.warn(message)
         for message in outcome.remarks.notes:
             note(message)
+        for message in outcome.notices:
+            self.announce(message)
         if outcome.error:
             raise type(outcome.error)(f"{place}{outcome.error}")
         return outcome.value
+
+    def announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            announce(message)
 
     def warn(self, message: str) -> None:
         if message not in self._said and len(self._said) <= _MAX_WARNINGS:

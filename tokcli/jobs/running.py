@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from tokcli.corpus.own_files import MANIFEST, lock_path
 from tokcli.corpus.sources import STDIN, Source
 from tokcli.corpus.totals import Totals
 from tokcli.errors import TokcliError, UsageError, allowing_lossy, logging_warnings, stop_if_strict
@@ -119,10 +118,6 @@ def protect_inputs(
 def plain_output(path: str, background: Background, *, syncs: bool) -> Iterator[Writer]:
     """Open an output that has no manifest. If the file that it replaces had one, that goes too."""
     outdated: list[str] = []
-    if not is_stream(path):
-        from tokcli.storage.locks import refuse_if_locked
-
-        refuse_if_locked(lock_path(f"{path}.{MANIFEST}"), path)
     if files.is_file(path) and not is_stream(path):
         from tokcli.dataset.writing.ownership import outdated_by
 

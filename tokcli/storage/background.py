@@ -4,6 +4,7 @@ concurrent.futures would do, but it takes 10 ms to import, and fails where the s
 """
 
 import contextvars
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,9 +21,13 @@ _MOST_THREADS = 16
 def start_thread(function: Callable[[], None]) -> threading.Thread | None:
     """Start a daemon thread that shares the caller's warning log. Return None if the system has no room for one."""
     thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), daemon=True)
+    handled = sys.exception()
     try:
         thread.start()
-    except RuntimeError:
+    except RuntimeError as error:
+        # `start` waits on a Condition, which turns a signal's exception into a complaint about its lock.
+        if error.__context__ and error.__context__ is not handled:
+            raise error.__context__ from None
         return None
     return thread
 
@@ -71,6 +76,12 @@ def in_background(function: Callable[..., Value], *arguments: object) -> Pending
     return pending
 
 
+def shielded(function: Callable[..., Value], *arguments: object) -> Value:
+    """Call a library that waits on Conditions, whose locks a signal's exception can leave held, off the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return in_background(function, *arguments).result() if is_main else function(*arguments)
+
+
 def in_advance(function: Callable[[Item], Value], items: Iterable[Item], count: int) -> Iterator[Value]:
     """Map a function that mostly waits over the items, `count` at a time, and yield the results in order."""
     started = (in_background(function, item) for item in items)
@@ -92,7 +103,7 @@ class Background:
         self.backlog = 2 * self._limit + 2
         self._calls: SimpleQueue[Pending[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._is_closed = False
+        self._started, self._is_closed = 0, False
         # A queue of tickets bounds the backlog, as a semaphore would at several times the cost.
         self._tickets: SimpleQueue[None] = SimpleQueue()
         for _ in range(self.backlog):
@@ -101,13 +112,13 @@ class Background:
     def submit(self, function: Callable[..., Value], *arguments: object) -> Pending[Value]:
         """Queue a call. This waits while the backlog is full, which bounds memory when a disk is slow."""
         pending, unfinished = Pending(function, arguments), self.backlog - self._tickets.qsize()
-        if len(self._threads) <= unfinished and len(self._threads) < self._limit:
-            if thread := start_thread(self._serve):
-                self._threads.append(thread)
+        if self._started <= unfinished and self._started < self._limit:
+            if start_thread(self._serve):
+                self._started += 1
             else:
-                self._limit = len(self._threads)
+                self._limit = self._started
         self._tickets.get()
-        if self._threads and not self._is_closed:
+        if self._started and not self._is_closed:
             self._calls.put(pending)
         else:
             self._tickets.put(None)
@@ -118,8 +129,7 @@ class Background:
     def stop(self) -> None:
         """Drop the calls that have not begun, and wait for the others, so that their files can be closed."""
         self._is_closed, self._limit = True, 0
-        for _ in self._threads:
-            self._calls.put(None)
+        self._calls.put(None)
         while self._threads:
             self._threads.pop().join()
 
@@ -130,6 +140,8 @@ class Background:
         self.stop()
 
     def _serve(self) -> None:
+        self._threads.append(threading.current_thread())  # Its starter may be interrupted before it could note this.
         while pending := self._calls.get():
             pending.run(is_cancelled=self._is_closed)
             self._tickets.put(None)
+        self._calls.put(None)

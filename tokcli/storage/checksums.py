@@ -74,11 +74,9 @@ class Checksum:
             return self.size, self._hash.hexdigest()
 
     def _catch_up(self) -> None:
-        while self._has_next() and self._hashing.acquire(blocking=False):
-            try:
+        while self._has_next() and not self._hashing.locked():
+            with self._hashing:
                 self._hash_waiting()
-            finally:
-                self._hashing.release()
 
     def _has_next(self) -> bool:
         with self._adding:

@@ -7,7 +7,10 @@ import os
 import re
 import stat
 import threading
+import zlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from tokcli.errors import OutputError, stop_if_strict
 from tokcli.storage import files
@@ -20,13 +23,38 @@ from tokcli.storage.urls import is_url
 STDOUT = "-"
 Write = Callable[[Bytes], None]
 
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_STDOUT_NAMES = (STDOUT, "/dev/stdout")  # Windows has no such file, and a socket cannot be opened through it.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY)
 _EARLY_SYNC_STEP = 8 << 20
+
+
+class Reservations(NamedTuple):
+    """The function that locks a file or a directory until the running job ends, and the paths that it has locked."""
+
+    lock: Callable[[str, bool], None]
+    paths: set[str]
+
+
+reservations: ContextVar[Reservations | None] = ContextVar("reservations", default=None)
+# These files must not outlive the process. A signal may land between the making of one and the `try` that removes it.
+transient: set[str] = set()
+
+
+def remove_transient(path: str) -> None:
+    if path in transient:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        transient.discard(path)
+
+
+def tag_of(name: str) -> str:
+    """Return the tag for a file's sole writer, whose hidden file so replaces any that a killed run has left."""
+    return f"{zlib.crc32(os.fsencode(os.path.basename(resolved(name)))):08x}-file"
 
 
 def partial_path(name: str, tag: str) -> str:
     """Return the hidden path at which a file with this tag waits for its name."""
-    directory, base = os.path.split(_resolved(name))
+    directory, base = os.path.split(resolved(name))
     return os.path.join(directory, f".tokcli-{tag}-{base[-48:]}.partial")  # shards' names differ near their ends
 
 
@@ -43,6 +71,7 @@ class PendingFile:
         self._seeking, self._starting_sync = threading.Lock(), threading.Lock()
         self._early_sync: Pending[None] | None = None
         self._synced_to = 0
+        transient.add(self.path)
         with reporting_failure(name):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.path)
@@ -86,6 +115,11 @@ class PendingFile:
             self._early_sync.result()
 
     def close(self) -> None:
+        """Finish the file under its hidden name, where a later run may find it."""
+        self._finish()
+        transient.discard(self.path)
+
+    def _finish(self) -> None:
         """Sync the file, and give it the permissions of the one that it will replace."""
         with reporting_failure(self.name):
             if os.path.exists(self.name):
@@ -96,9 +130,10 @@ class PendingFile:
             self._stream.close()  # a network file system may report a full disk only now
 
     def publish(self) -> None:
-        self.close()
+        self._finish()
         stop_if_strict()
         move(self.path, self.name)
+        transient.discard(self.path)
         if self.syncs:
             sync_directory(os.path.dirname(self.path))
 
@@ -108,6 +143,7 @@ class PendingFile:
             self._stream.close()
         with contextlib.suppress(OSError):
             os.unlink(self.path)
+        transient.discard(self.path)
 
 
 def pending_file(name: str, tag: str | None = None, *, syncs: bool = True) -> PendingFile:
@@ -127,7 +163,9 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     """
     name, pieces = os.fspath(path), list[Bytes]()
     require_file_name(name)
-    file = None if is_stream(name) else pending_file(name)
+    held = reservations.get()
+    is_sole = held and not held.paths.isdisjoint(map(os.path.abspath, (name, os.path.dirname(name))))
+    file = None if is_stream(name) else pending_file(name, tag_of(name) if is_sole else None)
     try:
         yield pieces.append
         data, kind = b"".join(pieces), compression_of(name)
@@ -147,9 +185,9 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
 @contextlib.contextmanager
 def stream_output(name: str, *, escapes: bool = True) -> Iterator[Write]:
     """Yield a write function for stdout, a pipe or a device. With `escapes`, text cannot drive a terminal."""
-    shown = "<stdout>" if name == STDOUT else name
+    shown = "<stdout>" if name in _STDOUT_NAMES else name
     with reporting_failure(shown):
-        stream = io.FileIO(1, "wb", closefd=False) if name == STDOUT else io.FileIO(name, "ab")
+        stream = io.FileIO(1, "wb", closefd=False) if name in _STDOUT_NAMES else io.FileIO(name, "ab")
     escapes = escapes and stream.isatty()
 
     def write(data: Bytes) -> None:
@@ -202,11 +240,22 @@ def _sync_and_close(descriptor: int) -> None:
 
 
 def _sync(descriptor: int) -> None:
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_SYNC:
-            raise
+    for sync in (_sync_fully, os.fsync):
+        try:
+            sync(descriptor)
+            return
+        except (ImportError, AttributeError):
+            continue
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC:
+                raise
+
+
+def _sync_fully(descriptor: int) -> None:
+    """Only macOS has this. Its fsync leaves the data in the disk's own cache."""
+    import fcntl
+
+    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined,unused-ignore]
 
 
 def remove_partial_files(directory: str, tag: str, *, but: frozenset[str] = frozenset()) -> None:
@@ -232,7 +281,7 @@ def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
         from tokcli.storage.remote import objects
 
         if not only_if_empty:
-            objects.remove_directory(path)
+            objects.remove(path, is_directory=True)
         return
     with contextlib.suppress(OSError):
         os.rmdir(path)
@@ -257,7 +306,7 @@ def move(path: str, name: str) -> None:
         return
     require_replaceable(name)
     with reporting_failure(name):
-        os.replace(path, _resolved(name))
+        os.replace(path, resolved(name))
 
 
 def names_directory(path: str) -> bool:
@@ -265,15 +314,22 @@ def names_directory(path: str) -> bool:
 
 
 def is_stream(name: str) -> bool:
-    if name in (STDOUT, "/dev/stdout", "/dev/stderr") or name.startswith("/dev/fd/"):
+    if name in (*_STDOUT_NAMES, "/dev/stderr") or name.startswith("/dev/fd/"):
         return True  # even where the shell has pointed them at a regular file
     return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
 
 
 def check_writable(path: str, *, makes_directories: bool = False) -> None:
-    """Find out before the work whether its result can be written."""
+    """Find out before the work whether its result can be written, and reserve its place if a job is running."""
     if is_stream(path) and not makes_directories:
         return
+    _try_writing(path, makes_directories)
+    if (held := reservations.get()) and os.path.abspath(path) not in held.paths:
+        held.lock(path, makes_directories)
+        held.paths.add(os.path.abspath(path))
+
+
+def _try_writing(path: str, makes_directories: bool) -> None:
     if is_url(path):
         from tokcli.storage.remote import objects
 
@@ -289,9 +345,12 @@ def check_writable(path: str, *, makes_directories: bool = False) -> None:
     if not makes_directories:
         require_replaceable(path)
     trial = partial_path(os.path.join(directory, "trial"), os.urandom(6).hex())
-    with reporting_failure(path):
-        open(trial, "xb").close()
-        os.unlink(trial)
+    transient.add(trial)
+    try:
+        with reporting_failure(path):
+            open(trial, "xb").close()
+    finally:
+        remove_transient(trial)
 
 
 def require_file_name(name: str) -> None:
@@ -299,7 +358,7 @@ def require_file_name(name: str) -> None:
         raise OutputError(f"cannot write {name}: it is a directory; name a file")
 
 
-def _resolved(name: str) -> str:
+def resolved(name: str) -> str:
     return os.path.realpath(name) if os.path.islink(name) else name
 
 

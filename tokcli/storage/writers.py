@@ -8,7 +8,8 @@ from typing import Protocol
 from tokcli.storage.background import Background, Pending
 from tokcli.storage.checksums import Bytes, Checksum
 from tokcli.storage.compression import compress, compression_of
-from tokcli.storage.output import PendingFile, Write, is_stream, pending_file, stream_output
+from tokcli.storage.locks import sole_writer
+from tokcli.storage.output import PendingFile, Write, is_stream, pending_file, require_file_name, stream_output, tag_of
 
 _SYNC_STEP = 2 << 20
 _MEMBER_SIZE = 2 << 20
@@ -117,20 +118,22 @@ def compressed_by_suffix(name: str, writer: Writer, background: Background) -> W
 
 @contextlib.contextmanager
 def large_output(
-    name: str, background: Background, *, syncs: bool, before_publishing: Callable[[], None] | None = None
+    name: str, background: Background, *, syncs: bool, before_publishing: Callable[[], None]
 ) -> Iterator[Writer]:
     """Yield a writer, which the caller flushes. A file takes its name only if the block ends without an error."""
     if is_stream(name):
         with stream_output(name) as write:
             yield compressed_by_suffix(name, StreamWriter(write), background)
         return
-    file = pending_file(name, syncs=syncs)
-    try:
-        yield compressed_by_suffix(name, writer := FileWriter(file, background), background)
-        writer.wait()
-        if before_publishing:
+    require_file_name(name)
+    with sole_writer(name) as require_lock:
+        file = pending_file(name, tag_of(name), syncs=syncs)
+        try:
+            yield compressed_by_suffix(name, writer := FileWriter(file, background), background)
+            writer.wait()
+            require_lock()
             before_publishing()
-        file.publish()
-    finally:
-        background.stop()
-        file.discard()
+            file.publish()
+        finally:
+            background.stop()
+            file.discard()

@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import os
 
-from tokcli.errors import OutputError, TokenizerError, warn
+from tokcli.errors import OutputError, TokenizerError
 from tokcli.formats.tiktoken.known import KnownRanks
 from tokcli.storage import downloads, files
+from tokcli.storage.notices import announce
 from tokcli.storage.output import atomic_output, make_directories
 
 _ADDRESS = "https://openaipublic.blob.core.windows.net/encodings"
@@ -39,7 +40,7 @@ def ranks_of(encoding: KnownRanks) -> bytes:
         with atomic_output(own) as write:
             write(data)
     except OutputError:
-        warn(f"{own} cannot be written, so each run downloads it; set TOKCLI_CACHE_DIR to another place")
+        announce(f"{own} cannot be written, so each run downloads it; set TOKCLI_CACHE_DIR to another place")
     return data
 
 
