@@ -4,6 +4,7 @@ This file also runs as a web server by itself, for the benchmarks: servers.py DI
 """
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -35,6 +36,7 @@ class WebServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault, self.gives_ranges, self.token = lambda path, start, end: None, True, None
         self.sent, self.hub_requests = [], 0  # `sent` has the path, the start and the size of each response
+        self.api_calls, self.fault_headers = 0, {"Retry-After": "0"}
 
     def bytes_sent(self, suffix=""):
         return sum(size for path, _, size in self.sent if path.endswith(suffix))
@@ -55,6 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(self.server.latency)
         path = unquote(urlsplit(self.path).path)
         if match := re.fullmatch(r"/(api/)?datasets/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path):
+            self.server.api_calls += bool(match[1])
             self._hub(self.server.directory / "hub" / match[2], *match.groups()[1:])
             return
         file = self.server.directory / path.lstrip("/")
@@ -94,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
         match = self.server.gives_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, last = (int(match[1]), int(match[2] or sys.maxsize)) if match else (0, sys.maxsize)
         if isinstance(fault := self.server.fault(path, start, last + 1), int):
-            self._answer(fault, b"", {"Retry-After": "0"})
+            self._answer(fault, b"", self.server.fault_headers)
             return
         with file.open("rb") as stream:
             status = os.fstat(stream.fileno())
@@ -113,13 +116,37 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, status, body=b"", headers=None):
         self._start(status, {"Content-Length": len(body), "Content-Type": "application/json", **(headers or {})})
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body * (self.command != "HEAD"))
 
     def _start(self, status, headers):
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
+
+
+class _FlakyHandler(_Handler):
+    """It passes each request on to the server's `upstream`, unless `fault` gives a status for its method and path."""
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if status := self.server.fault(self.command, self.path):
+            self._answer(status, b"<Error><Code>InternalError</Code><Message>try again</Message></Error>")
+            return
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(self.server.upstream).netloc)) as upstream:
+            upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+            response = upstream.getresponse()
+            self._start(response.status, dict(response.getheaders()))
+            self.wfile.write(response.read())
+
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+
+@contextlib.contextmanager
+def flaky_proxy(upstream):
+    with web_server(".") as server:
+        server.RequestHandlerClass, server.upstream = _FlakyHandler, upstream
+        yield server
 
 
 @contextlib.contextmanager

@@ -32,13 +32,13 @@ def served(trained):
     nested = {f"text/tokenizer/{name}": data for name, data in files.items()}
     templates = {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
     pieces = {"spiece.model": trained_model(), "config.json": b'{"model_type": "xlm-roberta"}'}
-    models = dict.fromkeys(("open", "gated", "mirrored", "down", "slow"), files)
+    models = dict.fromkeys(("open", "gated", "mirrored", "down", "slow", "limited", "unlisted"), files)
     return models | {"nested": nested, "chat": files | templates, "pieces": pieces, "gguf": {"q4.gguf": b""}}, []
 
 
 @pytest.fixture
 def hub(served, tmp_path):
-    models, requests = served
+    (models, requests), window = served, []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -50,6 +50,10 @@ def hub(served, tmp_path):
                 return self.answer(404, b"", "RepoNotFound")
             if model == "down":
                 return self.answer(503, b"")
+            if model == "limited" or (model == "unlisted" and rest[0] == "tree"):
+                window.append(window[0] if window else time.monotonic() + 2)
+                if time.monotonic() < window[0]:
+                    return self.answer(429, b"")
             if model == "slow":
                 time.sleep(3)
             if model == "gated" and not has_token:
@@ -58,7 +62,21 @@ def hub(served, tmp_path):
                 return self.answer(404, b"", "RevisionNotFound")
             files, name = models[model], "/".join(filter(None, rest[2:]))
             missing = None if model == "mirrored" else "EntryNotFound"
+            if rest[0] == "revision":
+                siblings = [{"rfilename": name} for name in files]
+                return self.answer(200, json.dumps({"id": model, "sha": COMMIT, "siblings": siblings}).encode())
             if rest[0] == "tree" and model != "mirrored":
+                if "recursive=true" in self.path.lower():
+                    entries = [
+                        {
+                            "type": "file",
+                            "path": name,
+                            "size": len(files[name]),
+                            "oid": hashlib.sha1(files[name]).hexdigest(),
+                        }
+                        for name in files
+                    ]
+                    return self.answer(200, json.dumps(entries).encode())
                 return self.answer(200, json.dumps(listing(files, name)).encode())
             return self.answer(200, files[name]) if name in files else self.answer(404, b"", missing)
 
@@ -69,6 +87,8 @@ def hub(served, tmp_path):
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
+            if status == 429:
+                self.send_header("RateLimit", '"resolvers";r=0;t=2')
             if error:
                 self.send_header("X-Error-Code", error)
             self.end_headers()
@@ -148,11 +168,41 @@ def test_a_warm_name_needs_neither_the_hub_nor_its_library_for_a_day(hub, no_net
     assert eos_ids("someone/open", hub) == "4\n"
 
 
-def test_a_cache_with_only_the_tokenizer_json_is_warned_of(hub):
-    script = "import huggingface_hub; huggingface_hub.hf_hub_download('someone/open', 'tokenizer.json')"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | hub, check=True)
-    result = run("encode", "-t", "someone/open", "--eos", "--text", "", env=hub | {"HF_HUB_OFFLINE": "1"})
-    assert "lacks tokenizer_config.json" in result.err
+def download(hub, *calls):
+    script = "from huggingface_hub import hf_hub_download as one, snapshot_download as whole\n" + "\n".join(calls)
+    subprocess.run([sys.executable, "-c", script], env=os.environ | hub, check=True, capture_output=True)
+    return hub | {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("calls", "lacking"),
+    [
+        (["one('someone/chat', 'tokenizer.json')"], "tokenizer_config.json"),
+        (
+            ["one('someone/chat', 'tokenizer.json')", "one('someone/chat', 'tokenizer_config.json')"],
+            "chat_template.jinja",
+        ),
+        (["whole('someone/chat', ignore_patterns='additional*')"], "additional_chat_templates/tool_use.jinja"),
+    ],
+)
+def test_a_partial_cache_is_a_stop(calls, lacking, hub):
+    offline = download(hub, *calls)
+    assert f"lacks {lacking}" in refusal("encode", "-t", "someone/chat", "--eos", "--text", "", env=offline)
+    assert "warning" in run("encode", "-t", "someone/chat", "--text", "", "--allow-lossy", env=offline).err
+    assert eos_ids("someone/chat", hub) == eos_ids("someone/chat", offline) == "4\n"
+
+
+def test_another_programs_whole_cache_works_offline(hub):
+    assert eos_ids("someone/open", download(hub, "whole('someone/open', allow_patterns='*.json')")) == "4\n"
+
+
+@pytest.mark.parametrize("library", ["newest", "0.x"])
+@pytest.mark.parametrize("model", ["limited", "unlisted"])
+@pytest.mark.quick_cases(1)
+def test_the_rate_limit_is_waited_out_and_is_no_warning(model, library, hub):
+    hub = hub | {"TOKCLI_RETRIES": "1"} | ({"PYTHONPATH": str(TRANSFORMERS_4)} if library == "0.x" else {})
+    result = run("encode", "-t", f"someone/{model}", "--eos", "--text", "", "--strict", env=hub)
+    assert (result.out, result.err) == ("4\n", "tokcli: the server limits requests, and asks for a wait of 3 s\n")
 
 
 @pytest.mark.parametrize("library", ["0.x", "newest"])
@@ -172,5 +222,5 @@ def test_folders_templates_and_bare_files(library, hub, tmp_path):
 
 @pytest.mark.slow
 def test_a_hub_that_is_down_or_slow_is_called_so(hub):
-    assert "down or busy (HTTP 503)" in refusal("encode", "-t", "someone/down", env=hub)
+    assert "down or busy (HTTP 503)" in refusal("encode", "-t", "someone/down", env=hub | {"TOKCLI_RETRIES": "2"})
     assert "did not answer in time" in refusal("encode", "-t", "someone/slow", env=hub | {"HF_HUB_ETAG_TIMEOUT": "1"})

@@ -8,11 +8,11 @@ import time
 
 import pytest
 from mixtures import documents, files_in, write_source
-from servers import s3_server
+from servers import flaky_proxy, s3_server
 from support import PROSE, TOKCLI, call, optional_module, refusal
 
 import tokcli
-from tokcli.storage.remote import clients, lease, objects, read_ahead
+from tokcli.storage.remote import clients, failures, lease, objects, read_ahead
 
 TEXTS = documents("a", 5000)
 _numbers = itertools.count()
@@ -28,7 +28,7 @@ def s3(tmp_path_factory):
         patch.setattr(read_ahead, "_PIECE_SIZE", 200_000)
         patch.setattr(lease, "_BEAT_SECONDS", 0.2)
         yield s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
-        clients._client.cache_clear()
+        clients._clients.clear()
 
 
 @pytest.fixture
@@ -179,6 +179,28 @@ def test_batches_read_shards_from_a_bucket(bucket, corpus, trained):
     tokenizer = tokcli.load(trained)
     ranks = (tokcli.padded_batches(tokenizer, bucket, batch_size=1, rank=rank, world_size=2) for rank in range(2))
     assert [tokenizer.decode(batch["input_ids"][0]) for rank in ranks for batch in rank] == TEXTS
+
+
+@pytest.mark.parametrize(("method", "name"), [("HEAD", "in.txt"), ("GET", "in.txt"), ("PUT", "out"), ("PUT", ".lock")])
+def test_a_failing_bucket_is_asked_again(method, name, s3, bucket, trained, monkeypatch):
+    s3.put_file(PROSE, f"{bucket}/in.txt")
+    command, failed = ("encode", f"{bucket}/in.txt", "-t", trained, "-o", f"{bucket}/out"), []
+
+    def fault(asked, path):
+        return asked == method and path.endswith(name) and len(failed) < 20 and not failed.append(path) and 500
+
+    with flaky_proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy, monkeypatch.context() as patch:
+        proxy.fault = fault
+        patch.setattr(failures, "_LONGEST_WAIT", 0.001)
+        patch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
+        patch.setenv("AWS_MAX_ATTEMPTS", "1")
+        patch.setattr(clients, "_clients", {})
+        patch.setenv("TOKCLI_RETRIES", "2")
+        assert "(HTTP 500); try again later, or raise TOKCLI_RETRIES" in call(*command, status=1).err
+        patch.setenv("TOKCLI_RETRIES", "50")
+        call(*command)
+    assert len(failed) == 20
+    assert objects_in(s3, bucket) == {"in.txt": PROSE.read_bytes(), "out": call("encode", PROSE, "-t", trained).stdout}
 
 
 def test_missing_buckets_and_credentials_are_named(s3, bucket, trained):

@@ -7,7 +7,9 @@ import os
 import random
 import shutil
 import tarfile
+import time
 import zipfile
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -78,12 +80,13 @@ def test_directories_and_patterns_are_read_in_the_local_order(path, server, site
 def test_a_dataset_and_its_manifest_equal_a_local_runs(server, site, trained, tmp_path):
     for root, name in ((server.url, "remote"), (site, "local")):
         flags = "--eos", "--format", "bin", "--shard-tokens", "100k", "-o", f"{tmp_path}/{name}/"
-        ids(trained, f"{root}/data/a.jsonl", f"{root}/data/a.jsonl.gz", *flags)
+        ids(trained, f"{root}/data/a.txt", f"{root}/data/a.jsonl.gz", *flags)
     assert files_in(tmp_path / "remote") == files_in(tmp_path / "local")
 
 
 def test_parquet_fetches_only_its_column_even_for_a_manifest(server, site, trained, tmp_path):
     command = "encode", f"{server.url}/data/a.parquet", "-t", trained, "--eos", "--resume", "-o", tmp_path / "a.bin"
+    command += ("--allow-special", "all")  # so that its start is not read once more, to look for special tokens
     call(*command)
     assert server.bytes_sent() < (site / "data/a.parquet").stat().st_size / 8
     assert "up to date" in call(*command).err
@@ -124,12 +127,30 @@ def test_a_busy_server_is_asked_again(status, server, site, trained):
     assert len(failed) > 3
 
 
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"RateLimit": '"resolvers";r=0;t=280'}, 281),
+        ({"RateLimit": '"api"; r=7; t=290, "resolvers"; t=100; r=0', "Retry-After": "5"}, 101),
+        ({"Retry-After": "120"}, 120),
+    ],
+)
+def test_a_rate_limit_is_waited_out_and_announced(headers, seconds, server, site, trained, monkeypatch):
+    waits = []
+    monkeypatch.setattr(failures, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
+    monkeypatch.setattr(failures, "_announced_until", 0)
+    server.fault_headers, server.fault = headers, lambda *request: None if len(waits) > 1 else 429
+    result = call("encode", f"{server.url}/data/a.txt", "-t", trained, "--strict", "-q")
+    assert (result.stdout, waits) == (ids(trained, site / "data/a.txt"), [seconds] * 2)
+    assert result.err == f"tokcli: the server limits requests, and asks for a wait of {seconds} s\n"
+
+
 @pytest.mark.parametrize(("fault", "words"), [(503, "HTTP 503"), ((0,), "keeps failing"), (403, "access was refused")])
 def test_retries_are_bounded_and_no_output_is_left(fault, words, server, trained, tmp_path, monkeypatch):
     tries = itertools.count()
     monkeypatch.setenv("TOKCLI_RETRIES", "3")
     server.fault = lambda path, start, end: (next(tries) >= 0 and fault) if start == 300_000 else None
-    result = call("encode", f"{server.url}/data/a.txt", "-t", trained, "-o", tmp_path / "a.bin", status=1)
+    result = call("encode", f"{server.url}/data/a.txt", "-t", trained, "-o", tmp_path / "ids.txt", status=1)
     assert words in result.err and "/data/a.txt" in result.err
     assert next(tries) == (1 if fault == 403 else 4)
     assert not list(tmp_path.iterdir())
@@ -196,6 +217,19 @@ def test_a_hub_directory_is_narrowed_and_recorded(server, site, trained, tmp_pat
     (entry,) = read_json(tmp_path / "a.bin.manifest.json")["inputs"]
     assert entry.keys() == {"name", "bytes", "version"}
     assert (tmp_path / "a.bin").read_bytes() == ids(trained, site / "data/a.parquet", "--eos", "--format", "bin")
+
+
+@pytest.mark.parametrize(("name", "most"), [("data/{}.txt", 4), ("data/{}/part.txt", 12)])
+def test_many_named_files_cost_a_few_calls_of_the_hubs_api(name, most, trained, tmp_path):
+    names = [name.format(number) for number in range(200)]
+    for one, text in zip(names, TEXTS, strict=False):
+        (path := tmp_path / "hub/owner/name" / one).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    with web_server(tmp_path) as server:
+        urls = (f"hf://datasets/owner/name/{one}" for one in names)
+        result = run("encode", *urls, "-t", trained, env=hub_env(server, tmp_path / "home", ""))
+    assert result.stdout == ids(trained, *(tmp_path / "hub/owner/name" / one for one in names))
+    assert server.api_calls <= most
 
 
 def test_a_wrong_hub_token_is_not_shown(server, trained, tmp_path):

@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import posixpath
+import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +22,8 @@ _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "etag", "mtime")
 _CONNECTIONS = 64
 _OPEN_FILES = 256
+_FRESH_SECONDS = 2.0  # The Hub's listings are dropped after such a pause, so that a later job sees what has changed.
+_FOLDERS_SINGLY = 8
 
 
 class Entry(NamedTuple):
@@ -31,30 +36,31 @@ class Entry(NamedTuple):
 
 
 class Client:
-    """The client for buckets, and for any other protocol that fsspec knows. Their libraries retry by themselves."""
+    """The client for buckets, and for any other protocol that fsspec knows."""
 
     def __init__(self, filesystem: Any, protocol: str) -> None:
         self.filesystem, self._prefix = filesystem, f"{protocol}://"
         self._reader = lru_cache(_OPEN_FILES)(self._open)
+        self._has_answered = False
 
     def look(self, url: str) -> Entry | None:
         try:
-            return self._entry(self._ask(lambda: self.filesystem.info(url)))._replace(url=url)
+            return self._entry(self.ask(lambda: self.filesystem.info(url)))._replace(url=url)
         except FileNotFoundError:
             return None
 
     def names_in(self, url: str) -> list[str]:
         """A bucket has no empty directories, so one that is not there has no names."""
         with contextlib.suppress(FileNotFoundError):
-            found = self._ask(lambda: self.filesystem.ls(url, detail=False))
+            found = self.ask(lambda: self.filesystem.ls(url, detail=False))
             own = self.filesystem._strip_protocol(url).rstrip("/")
             return sorted({os.path.basename(name.rstrip("/")) for name in found if name.rstrip("/") != own})
         return []
 
     def files_under(self, url: str) -> list[Entry]:
         """Each file's URL starts with the directory's, as that is spelled."""
-        root = self._ask(lambda: self.filesystem.info(url))["name"].rstrip("/")
-        found = self._ask(lambda: self.filesystem.find(url, detail=True))
+        root = self.ask(lambda: self.filesystem.info(url))["name"].rstrip("/")
+        found = self.ask(lambda: self.filesystem.find(url, detail=True))
         return _in_order(
             self._entry(info)._replace(url=url.rstrip("/") + name[len(root) :])
             for name, info in found.items()
@@ -62,12 +68,12 @@ class Client:
         )
 
     def matching(self, pattern: str) -> list[Entry]:
-        return _in_order(map(self._entry, self._ask(lambda: self.filesystem.glob(pattern, detail=True)).values()))
+        return _in_order(map(self._entry, self.ask(lambda: self.filesystem.glob(pattern, detail=True)).values()))
 
     def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
         """Return a range in the parts in which it has arrived."""
         try:
-            data: bytes = self._reader(entry)(start, end)
+            data: bytes = retrying(lambda: self._reader(entry)(start, end), has_connected=True)
         except OSError as error:
             if isinstance(error, FileNotFoundError) or type(error).__name__ == "FileExpired":
                 raise ChangedError from None
@@ -92,8 +98,10 @@ class Client:
         pinned = {"generation": entry.version} if _EXTRAS.get(self._prefix[:-3]) == "gcsfs" and entry.version else {}
         return lambda start, end: self.filesystem.cat_file(entry.url, start=start, end=end, **pinned)
 
-    def _ask(self, request: Callable[[], Value]) -> Value:
-        return request()
+    def ask(self, request: Callable[[], Value]) -> Value:
+        value = retrying(request, has_connected=self._has_answered)
+        self._has_answered = True
+        return value
 
     def _entry(self, info: dict[str, Any]) -> Entry:
         url = info["name"] if "://" in info["name"] else self._prefix + info["name"]
@@ -120,10 +128,10 @@ class WebClient(Client):
         return [name for name in super().names_in(os.path.join(url, "")) if "?" not in name]
 
     def files_under(self, url: str) -> list[Entry]:
-        return self._looked_at(self._ask(lambda: self.filesystem.find(url)))
+        return self._looked_at(self.ask(lambda: self.filesystem.find(url)))
 
     def matching(self, pattern: str) -> list[Entry]:
-        return self._looked_at(self._ask(lambda: self.filesystem.glob(pattern)))
+        return self._looked_at(self.ask(lambda: self.filesystem.glob(pattern)))
 
     def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
         return list(self._web_file(entry).chunks(start, end))
@@ -140,9 +148,6 @@ class WebClient(Client):
 
         return WebFile(self.filesystem, entry.url, Version(entry.size, entry.version))
 
-    def _ask(self, request: Callable[[], Value]) -> Value:
-        return retrying(request)
-
     def _looked_at(self, urls: list[str]) -> list[Entry]:
         """A page gives no sizes. A link with a query only sorts the page."""
         from tokcli.storage.background import in_advance
@@ -158,8 +163,14 @@ class WebClient(Client):
 class HubClient(WebClient):
     """The Hub is listed through its API, and its files are read as any web server's are."""
 
+    def __init__(self, filesystem: Any, protocol: str) -> None:
+        super().__init__(filesystem, protocol)
+        self._asking, self._last_asked = threading.Lock(), 0.0
+        self._folders: dict[str, list[str]] = {}  # that each repository has been asked about
+
     def look(self, url: str) -> Entry | None:
-        self.filesystem.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            self.ask(lambda: self._list_ahead(url))
         return Client.look(self, url)
 
     def names_in(self, url: str) -> list[str]:
@@ -169,8 +180,31 @@ class HubClient(WebClient):
         return Client.files_under(self, url)
 
     def matching(self, pattern: str) -> list[Entry]:
-        self.filesystem.invalidate_cache()
         return Client.matching(self, pattern)
+
+    def ask(self, request: Callable[[], Value]) -> Value:
+        """The Hub allows few calls to its API. They are made in turn, so that each finds the listings of the others."""
+
+        def in_turn() -> Value:
+            with self._asking:
+                if time.monotonic() - self._last_asked > _FRESH_SECONDS:
+                    self.filesystem.invalidate_cache()
+                    self._folders.clear()
+                try:
+                    return request()
+                finally:
+                    self._last_asked = time.monotonic()
+
+        return super().ask(in_turn)
+
+    def _list_ahead(self, url: str) -> None:
+        """Files in many folders cost one listing of the folder above them all."""
+        found = self.filesystem.resolve_path(url)
+        path, inside = found.unresolve(), getattr(found, "path_in_repo", "")
+        if inside and posixpath.dirname(path) not in self.filesystem.dircache:
+            (folders := self._folders.setdefault(path.removesuffix(inside), [])).append(posixpath.dirname(path))
+            if len(folders) % _FOLDERS_SINGLY == 0:
+                self.filesystem.find(posixpath.commonpath(folders))
 
     def _open(self, entry: Entry) -> Any:
         from huggingface_hub import hf_hub_url
@@ -178,7 +212,7 @@ class HubClient(WebClient):
 
         from tokcli.storage.remote.web import Version, WebFile
 
-        found = retrying(lambda: self.filesystem.resolve_path(entry.url))
+        found = retrying(lambda: self.filesystem.resolve_path(entry.url))  # Its answer is kept from the listing.
         if hasattr(found, "repo_id"):  # This asks the Hub nothing more.
             address = hf_hub_url(found.repo_id, found.path_in_repo, repo_type=found.repo_type, revision=found.revision)
         else:
@@ -187,12 +221,16 @@ class HubClient(WebClient):
         return WebFile(client_for("https://").filesystem, address, Version(entry.size, ""), build_hf_headers())
 
 
+_clients: dict[tuple[str, int], Client] = {}
+
+
 def client_for(url: str) -> Client:
-    return _client(protocol_of(url) or "", os.getpid())  # A forked process cannot use its parent's connections.
+    """Threads that come at once get the same client. A forked process cannot use its parent's connections."""
+    key = protocol_of(url) or "", os.getpid()
+    return _clients.get(key) or _clients.setdefault(key, _new_client(key[0]))
 
 
-@lru_cache
-def _client(protocol: str, process: int) -> Client:
+def _new_client(protocol: str) -> Client:
     if protocol in WEB_PROTOCOLS:
         from tokcli.storage.remote.web import session_options
 

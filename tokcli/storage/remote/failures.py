@@ -3,11 +3,14 @@
 import contextlib
 import os
 import random
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from tokcli.errors import TokcliError, require_range
+from tokcli.storage.background import shielded
+from tokcli.storage.notices import announce
 from tokcli.storage.urls import protocol_of, shown
 
 Value = TypeVar("Value")
@@ -15,13 +18,17 @@ Value = TypeVar("Value")
 _RETRIES = 8
 _RETRIES_TO_CONNECT = 3  # A host that has never answered is more likely misspelled than busy.
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 60.0
+_LONGEST_ASKED = 900.0  # The Hub's windows last five minutes.
+_WORTH_A_NOTICE = 2.0  # seconds
 # Each client has exceptions of its own, and these words are in the names of those for a broken connection.
-_BROKEN = ("Connect", "Timeout", "Payload", "Protocol", "ReadError", "ClientOSError")
+_BROKEN = ("Connect", "Timeout", "Payload", "Protocol", "ReadError", "ClientOSError", "Streaming", "IncompleteRead")
 _CREDENTIALS = {
     "s3": "check your AWS credentials, or set FSSPEC_S3_ANON=true for a public bucket",
     "gs": "check your Google Cloud credentials, or set FSSPEC_GS_TOKEN=anon for a public bucket",
     "hf": "set HF_TOKEN, and accept the repository's terms if it has any",
 }
+
+_announced_until = 0.0
 
 
 class ChangedError(Exception):
@@ -31,8 +38,8 @@ class ChangedError(Exception):
 class StatusError(Exception):
     """A web server has answered with an error."""
 
-    def __init__(self, status: int, retry_after: str = "") -> None:
-        self.status, self.retry_after = status, retry_after
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
 
 
 class Backoff:
@@ -46,22 +53,47 @@ class Backoff:
     def note_progress(self) -> None:
         self._failures = 0
 
-    def wait_or_raise(self, error: Exception) -> None:
+    def may_retry(self, error: BaseException) -> bool:
         most = self._most if self._has_connected or _status(error) else min(self._most, _RETRIES_TO_CONNECT)
-        if self._failures >= most or not _is_transient(error):
+        return self._failures < most and _is_transient(error)
+
+    def wait_or_raise(self, error: BaseException) -> None:
+        if not self.may_retry(error):
             raise error
-        asked = getattr(error, "retry_after", "")
         # The waits vary, so that many workers do not come back at the same moment.
-        usual = _FIRST_WAIT * 2**self._failures * (1 - random.SystemRandom().random() / 2)
-        time.sleep(min(float(asked) if asked.isdecimal() else usual, _LONGEST_WAIT))
+        usual = min(_FIRST_WAIT * 2 ** min(self._failures, 20), _LONGEST_WAIT) * (
+            1 - random.SystemRandom().random() / 2
+        )
+        if (asked := _asked_wait(error)) is not None:
+            announce_wait(asked)
+        time.sleep(usual if asked is None else asked)
         self._failures += 1
 
 
-def retrying(request: Callable[[], Value]) -> Value:
-    backoff = Backoff(has_connected=False)
+def announce_wait(seconds: float) -> None:
+    """Many requests meet a limit at once, and the user is told once."""
+    global _announced_until
+    if seconds >= _WORTH_A_NOTICE and (now := time.monotonic()) >= _announced_until:
+        _announced_until = now + seconds
+        announce(f"the server limits requests, and asks for a wait of {seconds:.0f} s")
+
+
+def _asked_wait(error: BaseException) -> float | None:
+    """The Hub sends `RateLimit: "resolvers";r=0;t=N`, which says that no request is left for N seconds."""
+    headers = getattr(getattr(error, "response", error), "headers", {})
+    waits = [int(after)] if (after := headers.get("Retry-After", "")).isdecimal() else []
+    for limit in headers.get("RateLimit", "").split(","):
+        values = dict(re.findall(r";\s*([rt])\s*=\s*(\d+)", limit))
+        if values.get("r") == "0" and "t" in values:
+            waits.append(int(values["t"]) + 1)  # The seconds may have been rounded down.
+    return min(max(waits), _LONGEST_ASKED) if waits else None
+
+
+def retrying(request: Callable[[], Value], *, has_connected: bool = False) -> Value:
+    backoff = Backoff(has_connected=has_connected)
     while True:
         try:
-            return request()
+            return shielded(request)
         except Exception as error:
             backoff.wait_or_raise(error)
 
@@ -84,13 +116,25 @@ def is_forbidden(error: BaseException) -> bool:
 
 
 def _status(error: BaseException) -> int | None:
-    found = (getattr(error, "status", None), getattr(getattr(error, "response", None), "status_code", None))
+    """s3fs raises OSErrors, with botocore's error as their cause. Their own words serve, but for a busy server."""
+    reply = getattr(error.__cause__, "response", None)
+    of_s3 = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if isinstance(reply, dict) else 0
+    found = (
+        getattr(error, "status", None),
+        getattr(getattr(error, "response", None), "status_code", None),
+        getattr(error, "code", None) if type(error).__name__ == "HttpError" else None,  # gcsfs
+        of_s3 * _is_busy(of_s3),
+    )
     return next((status for status in found if isinstance(status, int) and status), None)
+
+
+def _is_busy(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 def _is_transient(error: BaseException) -> bool:
     if status := _status(error):
-        return status in (408, 429) or (status >= 500 and status != 501)
+        return _is_busy(status)
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     return any(word in names for word in _BROKEN) and "Certificate" not in names
 

@@ -66,5 +66,6 @@ def _is_alive(url: str, output: str) -> bool:
 def _content(url: str, output: str) -> bytes:
     """One request reads it, since it may change at any moment."""
     with contextlib.suppress(FileNotFoundError), reporting(output, "write", OutputError):
-        return bytes(client_for(url).filesystem.cat_file(url, start=0, end=64))
+        client = client_for(url)
+        return bytes(client.ask(lambda: client.filesystem.cat_file(url, start=0, end=64)))
     return b""

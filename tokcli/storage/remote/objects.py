@@ -4,7 +4,7 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tokcli.errors import OutputError, TokcliError
@@ -61,13 +61,13 @@ def start_of(file: RemoteFile, size: int) -> bytes:
     return bytes(data[:size])
 
 
-@contextlib.contextmanager
-def _writing(url: str, name: str | None = None) -> Iterator[Any]:
-    """Yield the file system. `name` is the output that a hidden object is for."""
+def _change(url: str, request: Callable[[Any], Any], name: str | None = None) -> None:
+    """Make a request of the file system. `name` is the output that a hidden object is for."""
     try:
         with reporting(name or url, "write", OutputError):
             require_writable(url)
-            yield client_for(url).filesystem
+            client = client_for(url)
+            client.ask(lambda: request(client.filesystem))
     except FileNotFoundError:
         raise OutputError(f"cannot write {shown(name or url)}: its bucket does not exist; create it first") from None
 
@@ -78,28 +78,23 @@ def require_writable(url: str) -> None:
 
 
 def upload(path: str, url: str, name: str) -> None:
-    with _writing(url, name) as filesystem:
-        filesystem.put_file(path, url)
+    _change(url, lambda filesystem: filesystem.put_file(path, url), name)
 
 
 def write(url: str, data: bytes, name: str | None = None) -> None:
-    with _writing(url, name) as filesystem:
-        filesystem.pipe_file(url, data)
+    _change(url, lambda filesystem: filesystem.pipe_file(url, data), name)
 
 
 def move(url: str, name: str) -> None:
     """A bucket cannot rename, so its server copies the object."""
-    with _writing(name) as filesystem:
-        filesystem.cp_file(url, name)
-        filesystem.rm_file(url)
+    _change(name, lambda filesystem: filesystem.cp_file(url, name))
+    remove(url)
 
 
-def remove(url: str) -> None:
-    with _writing(url) as filesystem, contextlib.suppress(FileNotFoundError):
-        filesystem.rm_file(url)
+def remove(url: str, *, is_directory: bool = False) -> None:
+    def request(filesystem: Any) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for name in filesystem.find(url) if is_directory else [url]:
+                filesystem.rm_file(name)
 
-
-def remove_directory(url: str) -> None:
-    with _writing(url) as filesystem, contextlib.suppress(FileNotFoundError):
-        for name in filesystem.find(url):
-            filesystem.rm_file(name)
+    _change(url, request)

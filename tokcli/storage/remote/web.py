@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from fsspec.asyn import sync
 
+from tokcli.storage.background import shielded
 from tokcli.storage.remote.failures import Backoff, ChangedError, StatusError, retrying
 
 _READ_SIZE = 4 << 20
@@ -86,7 +87,7 @@ class WebFile:
             if response.status in (404, 410):
                 raise FileNotFoundError(self._url) if self._version is None else ChangedError()
             if response.status >= 400 and response.status != 416:
-                raise StatusError(response.status, response.headers.get("Retry-After", ""))
+                raise StatusError(response.status, response.headers)
             yield response
         finally:
             self._filesystem.loop.call_soon_threadsafe(response.release)
@@ -105,7 +106,7 @@ class WebFile:
         return response
 
     def _run(self, function: Any, argument: Any) -> Any:
-        return sync(self._filesystem.loop, function, argument)
+        return shielded(sync, self._filesystem.loop, function, argument)
 
 
 async def _read_some(response: Any) -> list[bytes]:
