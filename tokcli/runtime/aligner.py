@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.kernels.backend import native
-from tokcli.kernels.blocks import Documents, pack
+from tokcli.kernels.blocks import Documents, pack, unpack
 from tokcli.kernels.lowering import lower_steps
 from tokcli.kernels.rows import Rows
 from tokcli.models.dropout import Dropout
@@ -19,8 +19,10 @@ from tokcli.pipeline.alignment import AlignedToken, aligned_tokens, trimmed, tri
 from tokcli.pipeline.piece import Piece
 from tokcli.pipeline.steps import Step
 from tokcli.runtime.encoder import Encoded, EncoderPlan, Renumbering, UnencodableError
-from tokcli.text.byte_alphabet import to_text
+from tokcli.text.byte_alphabet import to_bytes, to_text
 from tokcli.text.charset import CharSet
+
+_CONTEXT = 1 << 10  # characters, which is more than the proof of a safe boundary looks at
 
 
 class Aligned(NamedTuple):
@@ -82,6 +84,45 @@ class AlignerPlan:
             kernel = native.Aligner(self._stages, self._finer, lowered, self._trimming, shown_unknown, self._cache)
             aligner = NativeAligner(kernel, aligner, dropout)
         return DictionaryAligner(aligner, Renumbering(self.plan.dictionary)) if self.plan.dictionary else aligner
+
+    def in_parts(self, aligner: "Aligner", text: bytes, size: int) -> Iterator[Aligned]:
+        """Align one document in parts of about `size` bytes, since a whole one takes 45 times its size.
+
+        An aligner cannot resume a document. So each part is aligned behind the end of the one before, whose tokens are
+        then dropped, and whose last word shows how the numbers of the words go on.
+        """
+        characters = last_word = 0
+        for start, end, context, known in self._parts(aligner, text, size):
+            aligned, skipped = aligner.align(Documents.of([context + text[start:end]])), known.encoded.rows.total
+            words = _shifted(aligned.word_ids[4 * skipped :], last_word - unpack(known.word_ids)[-1] if skipped else 0)
+            yield Aligned(
+                Encoded(
+                    Rows.single(aligned.encoded.rows.ids[4 * skipped :]),
+                    aligned.encoded.special_tokens - known.encoded.special_tokens,
+                    aligned.encoded.dropped - known.encoded.dropped,
+                ),
+                words,
+                _shifted(aligned.offsets[8 * skipped :], characters - len(to_text(context))),
+                b"" if skipped else aligned.first_offsets,
+                {at - skipped: spelling for at, spelling in aligned.spellings.items() if at >= skipped},
+                aligned.is_plain,
+            )
+            characters, last_word = characters + len(to_text(text[start:end])), unpack(words)[-1] if words else 0
+
+    def _parts(self, aligner: "Aligner", text: bytes, size: int) -> Iterator[tuple[int, int, bytes, Aligned]]:
+        """Yield each part's start and end, with the text before it and the tokens of that."""
+        from tokcli.pipeline.safe_boundaries import find_boundary
+
+        start, context, known = 0, b"", aligner.align(Documents.of([b""]))
+        for at in range(0, len(text) - size, size):
+            cut = find_boundary(self.plan.stages.before_cache, text[at : at + size], errors="replace")
+            ending = to_text(text[at : at + cut][-8 * _CONTEXT :])[-_CONTEXT:]
+            tokens = aligner.align(Documents.of([to_bytes(ending)]))
+            # The last token must be one that the whole text has too.
+            if len(ending) == _CONTEXT and tokens.offsets and unpack(tokens.offsets)[-1] > _CONTEXT // 2:
+                yield start, at + cut, context, known
+                start, context, known = at + cut, to_bytes(ending), tokens
+        yield start, len(text), context, known
 
 
 class Aligner(ABC):
@@ -178,6 +219,12 @@ class _FindAllowedTokens(FindTokens):
     def stays_text(self, token: AddedToken, piece: Piece, start: int, end: int) -> bool:
         first, last = piece.source(start, end)
         return self.literal_special and bisect_left(self._places, first) == bisect_left(self._places, last)
+
+
+def _shifted(numbers: bytes, by: int) -> bytes:
+    import numpy as np
+
+    return (np.frombuffer(numbers, np.uint32) + np.int64(by)).astype(np.uint32).tobytes()
 
 
 def _allowing(step: Step, places: Sequence[int]) -> Step:

@@ -16,6 +16,7 @@ from tokcli.kernels.blocks import unpack
 from tokcli.kernels.id_formatter import IdFormatter
 from tokcli.kernels.rows import IGNORED, Rows
 from tokcli.tasks.columns import Columns, ColumnTask
+from tokcli.tasks.long_rows import LongBlock, Pieces
 
 CELL_SEPARATOR = b",\t"
 _AS_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
@@ -73,6 +74,8 @@ class FormattingTask(Task[EncodedBlock]):
         if columns.labels and not (columns.details or self._keep or self.pack):
             return encoded._replace(data=self._with_labels(columns.ids, columns.labels))
         named = self._named(columns, block)
+        if any(isinstance(cell, Pieces) for cell in named.get("offsets", [])[:1]):
+            return LongBlock._make((_in_pieces(named), *encoded[1:]))
         if self.pack:  # JSON has no tab of its own, so the packer finds each value without parsing any.
             cells = [[_json({name: value})[1:-1] for value in column] for name, column in named.items()]
             lines = (b"{%b}\n" % CELL_SEPARATOR.join(row) for row in zip(*cells, strict=True))
@@ -102,6 +105,15 @@ class FormattingTask(Task[EncodedBlock]):
                     raise UsageError(f"the rows have a column {quote(name)} of their own; leave it out of --keep")
                 named[name] = [orjson.Fragment(row[at]) for row in values]
         return named
+
+
+def _in_pieces(named: dict[str, list[Any]]) -> Pieces:
+    pieces = Pieces()
+    for row in zip(*named.values(), strict=True):
+        for at, (name, cell) in enumerate(zip(named, row, strict=True)):
+            pieces += [b"," if at else b"{", _json(name), b":", *(cell if isinstance(cell, Pieces) else [_json(cell)])]
+        pieces.append(b"}\n")
+    return pieces
 
 
 def _json(value: Any) -> bytes:
