@@ -21,10 +21,9 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make setup-all
-      - name: Test
-        # Some test data has no maker to fetch it from (docs/testing.md), so its tests may skip.
-        run: env -u CI make test test-slow
-      - run: make lint test-sanitized test-threads demo check-install
+      - run: make lint demo check-install
+      # Some test data has no maker to fetch it from (docs/testing.md), and with CI set its tests would fail, not skip.
+      - run: env -u CI make test test-slow test-sanitized test-threads
       - run: env -u CI make test-lowest
         if: matrix.python == '3.11'
 
