@@ -80,7 +80,7 @@ def test_a_version_1_companion_opens(tmp_path):
     loaded = tokcli.load(tmp_path / "vocab.txt")
     assert (loaded.encode("AB c<end>"), loaded.eos_id) == ([1, 2, 0, 7], 7)
     (tmp_path / "vocab.txt").write_text("?\n@b\na\n")
-    with pytest.warns(tokcli.TokcliWarning, match="has changed since"):
+    with pytest.raises(tokcli.TokenizerError, match="has changed since"):
         tokcli.load(tmp_path / "vocab.txt")
 
 
@@ -157,6 +157,28 @@ def test_edits_move_no_id(gpt2, tmp_path):
         in call("convert", gpt2, tmp_path / "t.json", "--chat-template", tmp_path / "chat.jinja", status=1).err
     )
     assert "spells other text" in call("convert", gpt2, tmp_path / "t.json", "--add-token", "é", status=2).err
+
+
+@pytest.mark.parametrize("name", ["mistral", GPT2, BERT, "google-t5/t5-small"])
+@pytest.mark.quick_cases(1)
+def test_an_added_token_is_found_as_after_add_tokens(name, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    source = shared("mistral/tokenizer.json") if name == "mistral" else hub_file(name)
+    call("convert", source, f"{tmp_path}/m/", "--add-token", "Zorbix", "--strict")
+    oracle, ours = PreTrainedTokenizerFast(tokenizer_file=str(source)), tokcli.load(tmp_path / "m")
+    oracle.add_tokens(["Zorbix"])
+    texts = ["We met Zorbix today.", "Zorbix", "zorbix (Zorbix)  Zorbixes"]
+    assert ours.encode_batch(texts) == oracle(texts).input_ids
+    ids = ours.encode(texts[0], add_special_tokens=False)
+    assert ours.vocab_size - 1 in ids
+    assert ours.decode(ids).lower() == oracle.backend_tokenizer.decode(ids).lower()
+    assert "t5" in name or ours.decode(ids).lower() == texts[0].lower()  # T5's split drops the space in both.
+
+
+def test_what_only_the_libraries_do_differently_is_a_note(tmp_path):
+    result = call("convert", shared("mistral/tokenizer.model.v1"), f"{tmp_path}/m/", "--bos", "--strict")
+    assert "ids differ for special tokens that the text spells" in result.err
 
 
 def test_a_new_bos_takes_the_old_ones_place(gpt2, tmp_path):

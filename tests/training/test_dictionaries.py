@@ -59,10 +59,10 @@ def test_order_and_caps(trained, tmp_path, flags, least, size):
 def test_round_trip_through_binary(trained, tmp_path, backend):
     call("train", PROSE, "--unit", "file", "--dictionary-for", trained, "-o", tmp_path / "d.json")
     flags = ["-t", trained, "--dictionary", tmp_path / "d.json"]
-    call("encode", PROSE, *flags, "-o", tmp_path / "a.bin")
+    call("encode", PROSE, *flags, "--no-add-special", "-o", tmp_path / "a.bin")
     decoded = call("decode", tmp_path / "a.bin", *flags)
     assert (decoded.stdout, decoded.err) == (PROSE.read_bytes(), "")
-    assert "another tokenizer" in call("decode", tmp_path / "a.bin", "-t", trained).err
+    assert "another tokenizer" in call("decode", tmp_path / "a.bin", "-t", trained, status=1).err
 
 
 def test_from_python(trained):
@@ -113,7 +113,7 @@ def test_bad_dictionaries(trained, tmp_path, name, content, problem):
 
 
 def test_another_tokenizers_dictionary(trained):
-    with pytest.warns(tokcli.TokcliWarning, match="made for"):
+    with pytest.raises(tokcli.TokenizerError, match="made for"):
         tokcli.load(trained).with_dictionary(shared("book-ch9/en_word_dict.json"))
 
 
@@ -153,7 +153,7 @@ def test_pairs_from_columns_and_from_files(trained, sides):
     for inputs in ([PAIRS, "--field", 1, "--target-field", 2], [english, "--target", french]):
         result = call("encode", *inputs, "-t", trained, "--eos", "--max-length", limit)
         assert jsonl_records(result.out) == expected
-        assert f"left out {len(rows) - len(expected)} pairs" in result.err
+        assert f"Left out {len(rows) - len(expected)} pairs" in result.err
 
 
 def test_unequal_line_counts(trained, sides, tmp_path):
@@ -169,5 +169,6 @@ def test_a_bad_line_takes_its_partner_with_it(trained, tmp_path):
     (tmp_path / "b").write_bytes(b"w\nx\ny\n\xff\n")
     result = call("encode", tmp_path / "a", "--target", tmp_path / "b", "-t", trained, "--errors", "skip")
     decode = tokcli.load(trained).decode
-    assert [decode(record["input_ids"] + record["labels"]) for record in jsonl_records(result.out)] == ["aw", "cy"]
+    texts = [decode(record["input_ids"] + record["labels"]) for record in jsonl_records(result.out)]
+    assert texts == ["aw</s>", "cy</s>"]
     assert "skipped 2 bad pairs" in result.err

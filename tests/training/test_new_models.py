@@ -110,12 +110,13 @@ def test_chat_template(tmp_path):
     assert "warning" not in call(*command, f"{tmp_path}/model/", "--special", "<|turn|>").err
     auto = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     assert auto.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<|turn|>hi"
-    assert "spells <|turn|>" in call(*command, f"{tmp_path}/model/").err
+    assert "spells <|turn|>" in call(*command, f"{tmp_path}/plain/", status=2).err
+    assert not (tmp_path / "plain").exists()
+    assert "warning: the chat template spells" in call(*command, f"{tmp_path}/plain/", "--allow-lossy").err
     assert "no place for a chat template" in refusal(*command, tmp_path / "bare.json", status=2)
 
 
 @pytest.mark.parametrize("base", [GPT2, "google-bert/bert-base-cased", "google-t5/t5-small"])
-@pytest.mark.filterwarnings("ignore:the corpus is too small")
 def test_a_script_leaves_other_languages_alone(base):
     old, others = tokcli.load(hub_file(base)), LINES + CHINESE + ["ελληνικά հայերեն"]
     others = [line for line in others if not any("а" <= char <= "я" for char in line.lower())]
@@ -150,26 +151,6 @@ def test_the_summary_tells_of_ascii_tokens_and_of_roles_that_moved(tmp_path):
     assert len(read_json(tmp_path / "more.id_map.json")["new_to_old"]) == 30
     result = call("train", PROSE, "--prune", hub_file(GPT2), "--vocab-size", 1000, "-o", f"{tmp_path}/less/")
     assert "EOS from 50256 to 999" in result.err
-
-
-@pytest.mark.parametrize(
-    ("gap", "flags", "warns"),
-    [
-        ("\n\n", "", True),
-        ("\n    ", "--preset gpt2", True),
-        ("\n    ", "", False),  # The default split ends a word at the line end anyway.
-        ("\n", "", False),
-        ("\n\n", "--unit line", False),
-        ("\n\n", "--unit file", False),
-        ("\n\n", "--preset bert", False),
-    ],
-)
-def test_lines_that_hide_what_could_be_learned(gap, flags, warns, tmp_path):
-    (tmp_path / "gaps.txt").write_text(gap.join(line.strip() for line in RUSSIAN), encoding="utf-8")
-    result = call(
-        "train", PROSE, tmp_path / "gaps.txt", *flags.split(), "--vocab-size", 600, "-o", tmp_path / "out.json"
-    )
-    assert ("gaps.txt is read by lines" in result.err) == warns
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def lines(path):
 )
 @pytest.mark.quick_cases(3)
 def test_the_merges_are_those_of_tokenizers(ours, theirs, languages, backend, tmp_path):
-    call("train", *flags(languages), *ours.split(), "-o", tmp_path / "ours.json")
+    call("train", *flags(languages), *ours.split(), "--unit", "line", "-o", tmp_path / "ours.json")
     reference = hf(tmp_path / "ours.json")
     reference.model = tokenizers.models.BPE()
     alphabet, count = tokenizers.pre_tokenizers.ByteLevel.alphabet(), int(ours.split()[1]) - 261
@@ -73,7 +73,7 @@ def test_the_merges_are_those_of_tokenizers(ours, theirs, languages, backend, tm
 @pytest.mark.quick_cases(1)
 def test_python_and_both_backends_give_the_commands_file(options, languages, tmp_path):
     more = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
-    call("train", *flags(languages), *more, "--vocab-size", 700, "-o", tmp_path / "command.json")
+    call("train", *flags(languages), *more, "--unit", "line", "--vocab-size", 700, "-o", tmp_path / "command.json")
     with using_backend("python"):
         trainer = tokcli.Trainer(vocab_size=700, **options)
         for corpus, dev in languages.items():
@@ -95,7 +95,7 @@ def test_it_is_fairer_than_plain_bpe(languages, tmp_path):
     assert fair["gini"] < plain["gini"] / 5
     assert fair["worst_ratio"] < 1.05 < plain["worst_ratio"]
     inputs = read_json(tmp_path / "fair/training.json")["inputs"]
-    assert [(one["name"], one["language"], "parallel" in one) for one in inputs[2:4]] == [
+    assert [(one["name"], one["language"], "parallel" in one) for one in inputs[1::4]] == [
         ("ru.dev", 2, True),
         ("ru.txt", 2, False),
     ]
@@ -133,8 +133,11 @@ def test_refusals(languages, tmp_path):
         trainer.add_text("more text")
 
 
-def test_texts_that_cannot_be_translations_get_a_warning(languages, trained, tmp_path):
+def test_texts_that_cannot_be_translations_are_refused(languages, trained, tmp_path):
     (corpus, dev), (other, _), *_ = languages.items()
     pairs = ("--parity", f"{corpus}={dev}", "--parity", f"{other}={corpus}")
-    assert "over 10 times as long" in call("train", *pairs, "--vocab-size", 300, "-o", tmp_path / "t.json").err
-    assert "over 10 times as long" in call("inspect", trained, "--corpus", corpus, "--corpus", dev, "--parallel").err
+    (bad := tmp_path / "bad.txt").write_bytes(b"Counting this would fail at \xff")
+    error = call("train", "--parity", f"{bad}={dev}", *pairs, "-o", tmp_path / "t.json", status=1).err
+    assert "over 10 times as long" in error
+    result = call("inspect", trained, "--corpus", corpus, "--corpus", dev, "--parallel", status=None)
+    assert "over 10 times as long" in result.err

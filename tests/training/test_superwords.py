@@ -17,6 +17,7 @@ from tokcli.kernels.backend import is_native
 from tokcli.kernels.blocks import Documents
 from tokcli.runtime.encoder import EncoderPlan
 from tokcli.tokenizer import pipeline_of
+from tokcli.training.counts import text_sample
 from tokcli.training.counts.text_sample import STRETCH, TextSample
 
 PUBLISHED = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
@@ -163,23 +164,23 @@ def test_weights_and_budgets_count_in_the_second_stage(tmp_path):
     (tmp_path / "a.txt").write_text("a b\n" * 300)
     (tmp_path / "c.txt").write_text("c d\n" * 200)
     for more, first in (((), "a"), (("--weight", "c.txt=2"), "c"), (("--budget", "a.txt=0.4kB"), "c")):
-        run("train", "a.txt", "c.txt", *more, "--vocab-size", 266, "--superwords", 3, cwd=tmp_path)
+        run("train", "a.txt", "c.txt", *more, "--vocab-size", 266, "--superwords", 3, "--unit", "line", cwd=tmp_path)
         merges = read_json(tmp_path / "tokenizer.json")["model"]["merges"]
         assert next(left for left, _ in merges if left in "ac") == first
 
 
 def test_extending_with_superwords(tmp_path):
     base, old = hub_file(GPT2), read_json(hub_file(GPT2))["model"]
-    call("train", PROSE, PROSE, "--extend", base, "--add", 60, "--superwords", 50, "-o", f"{tmp_path}/one/")
-    call("train", CODE, CODE, "--extend", tmp_path / "one", "--add", 20, "--superwords", 20, "-o", f"{tmp_path}/two/")
+    flags = ("--min-frequency", 1, "--strict", "--extend")
+    call("train", PROSE, *flags, base, "--add", 60, "--superwords", 50, "-o", f"{tmp_path}/one/")
+    call("train", CODE, *flags, tmp_path / "one", "--add", 20, "--superwords", 20, "-o", f"{tmp_path}/two/")
     ours, new_to_old = tokcli.load(tmp_path / "two"), read_json(tmp_path / "one/id_map.json")["new_to_old"]
     assert ours.vocab.items() >= old["vocab"].items()
     assert ours.vocab_size == 50257 + 80
     assert all(ours.decode_bytes([int(id_)]) == ours.decode_bytes(ids) for id_, ids in new_to_old.items())
     assert any(" " in ours.decode([int(id_)]).strip() for id_ in new_to_old)
     assert ours.encode_batch(TEXTS) == transformers.AutoTokenizer.from_pretrained(tmp_path / "two")(TEXTS)["input_ids"]
-    with pytest.warns(tokcli.TokcliWarning, match="will stay within words"):
-        tokcli.Trainer(extend=ours, add=5)
+    assert "stay within words" in call("train", CODE, *flags, tmp_path / "two", "--add", 5, "-o", f"{tmp_path}/3/").err
 
 
 @pytest.mark.parametrize(
@@ -198,14 +199,46 @@ def test_refusals(flags, message, tmp_path):
     assert message in refusal("train", PROSE, *flags.split(), status=2, cwd=tmp_path)
 
 
-def test_what_superwords_would_silently_change_is_said(gpt2, tmp_path):
+def count_of_superwords(tokenizer):
+    return sum(" " in tokenizer.decode([id_]).strip(" ") for id_ in range(tokenizer.vocab_size))
+
+
+def test_inspect_counts_superwords(tmp_path):
     (ours := trained(vocab_size=600, superwords=100)).save(tmp_path / "super.json")
-    count = sum(" " in ours.decode([id_]).strip(" ") for id_ in range(600))
-    assert f"{count} tokens of several words" in " ".join(call("inspect", tmp_path / "super.json").out.split())
-    with pytest.warns(tokcli.TokcliWarning, match="will stay within words"):
-        tokcli.Trainer(like=ours)
-    with pytest.warns(tokcli.TokcliWarning, match="whatever script"):
+    report = " ".join(call("inspect", tmp_path / "super.json").out.split())
+    assert f"{count_of_superwords(ours)} tokens of several words" in report
+
+
+def test_superwords_cannot_keep_to_a_script(gpt2):
+    with pytest.raises(tokcli.UsageError, match="whatever script"):
         tokcli.Trainer(extend=gpt2, add=9, superwords=5, script="Cyrillic")
+
+
+def test_like_a_superword_tokenizer_learns_the_same_share(tmp_path):
+    (model := trained(vocab_size=561, superwords=100)).save(path := tmp_path / "super.json")
+    assert model.decode([461]).strip().count(" ")  # The second stage began with a superword.
+    larger = trained(like=model, vocab_size=861)
+    assert larger.merges == trained(like=model, vocab_size=861, superwords=200).merges
+    assert count_of_superwords(larger) > count_of_superwords(model) > 10
+    assert count_of_superwords(trained(like=model, vocab_size=600, superwords=0)) == 0
+    command = ("train", PROSE, "--like", path, "--strict")
+    call(*command, "--vocab-size", 500, "--superword-sample", "1MB", "-o", tmp_path / "like.json")
+    assert count_of_superwords(tokcli.load(tmp_path / "like.json")) > 10
+    assert "--superwords 0" in call(*command, "--save-counts", tmp_path / "counts", status=2).err
+    call(*command, "--superwords", 0, "--save-counts", tmp_path / "counts")
+    call("train", tmp_path / "counts", "--like", path, "--strict", "-o", tmp_path / "words.json")
+    assert count_of_superwords(tokcli.load(tmp_path / "words.json")) == 0
+
+
+def test_a_long_document_is_counted_in_parts_with_the_same_result(monkeypatch):
+    text = "".join(random.Random(0).choices(LINES, k=4000))
+    whole = trained([text], vocab_size=700, superwords=200).merges
+    monkeypatch.setattr(text_sample, "_BLOCK_SIZE", STRETCH)
+    (sample := TextSample(1 << 30, 0)).add(Documents.of([text.encode()]), Fraction(1))
+    parts = [block.data for block, _ in sample.blocks(lambda data: data.rfind(b"\n") + 1)]
+    assert max(map(len, parts)) < 2 * STRETCH < len(text)
+    assert b"".join(parts) == text.encode()
+    assert trained([text], vocab_size=700, superwords=200).merges == whole
 
 
 def test_converting_to_tiktoken_is_refused_with_its_cause(tmp_path):

@@ -48,7 +48,7 @@ def hf_model(like, files, **options):
 def test_the_same_vocabulary_and_merges_as_hf(preset, tmp_path):
     files, path = [tmp_path / "udhr.txt", CODE], tmp_path / "ours.json"
     files[0].write_bytes(b"".join(file.read_bytes() + b"\n" for file in sorted(shared("udhr").glob("*.txt"))))
-    run("train", *files, *preset, "--vocab-size", 6000, "-o", path)
+    run("train", *files, *preset, "--unit", "line", "--vocab-size", 6000, "-o", path)
     assert read_json(path)["model"] == hf_model(path, files, vocab_size=6000, min_frequency=2)
     texts = lines_of(PROSE) + hard_strings(200)
     ids = tokcli.load(path).encode_batch(texts)
@@ -57,7 +57,6 @@ def test_the_same_vocabulary_and_merges_as_hf(preset, tmp_path):
     assert tokcli.load(path).encode_batch(texts) == hf1_ids(path, texts)
 
 
-@pytest.mark.filterwarnings("ignore:the corpus is too small")
 @pytest.mark.quick_cases(1)
 def test_tiny_random_corpora_give_the_same_merges_as_hf(backend, tmp_path):
     rng = random.Random(0)
@@ -68,7 +67,7 @@ def test_tiny_random_corpora_give_the_same_merges_as_hf(backend, tmp_path):
         )
         options = {"vocab_size": rng.randint(257, 300), "min_frequency": rng.randint(0, 3)}
         trainer = tokcli.Trainer(preset="gpt2", **options)
-        trainer.add_file(corpus)
+        trainer.add_file(corpus, unit="line")
         trainer.train().save(path)
         assert read_json(path)["model"] == hf_model(path, [corpus], **options)
 
@@ -104,10 +103,6 @@ def learned(tmp_path, text, *options):
     return [tokenizer.decode([tokenizer.token_to_id(left + right)]) for left, right in tokenizer.merges]
 
 
-def test_blank_lines_are_learned_from_whole_files(tmp_path):
-    assert "\n\n\n" in learned(tmp_path, "one\n\n\ntwo\n\n\n" * 200, "--unit", "file")
-
-
 def test_special_tokens_are_not_learned(tmp_path):
     tokens = learned(tmp_path, "cat<|endoftext|>dog\n" * 50, "--special", "<|endoftext|>")
     assert sorted(tokens) == ["at", "cat", "do", "dog"]
@@ -133,7 +128,7 @@ def test_sizes_that_cannot_be_honoured(tmp_path):
     assert "--vocab-size 25 or more" in refusal(
         "train", "--preset", "bert", "--vocab-size", 5, stdin="abcdefghij", cwd=tmp_path, status=2
     )
-    result = run("train", "--vocab-size", 8000, "-q", stdin="one two three", cwd=tmp_path)
+    result = run("train", "--vocab-size", 8000, "--strict", stdin="one two three", cwd=tmp_path)
     assert "too small for 8,000 tokens, so the vocabulary has 262" in result.err
     assert tokcli.load(tmp_path).vocab_size == 262
 

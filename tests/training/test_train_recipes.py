@@ -90,7 +90,6 @@ def test_byte_fallback_recipes_lose_nothing(options):
         assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
 
 
-@pytest.mark.filterwarnings("ignore:the corpus is too small")
 def test_byte_fallback_survives_training():
     trainer = tokcli.Trainer(model="char", byte_fallback=True)
     trainer.add_text("ab")
@@ -184,14 +183,12 @@ def test_like(name, tmp_path):
 def test_a_used_directory_does_not_leak_into_the_new_tokenizer(tmp_path):
     (tmp_path / "added_tokens.json").write_text('{"<old>": 300}')
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<old>"}')
-    (tmp_path / "chat_template.jinja").write_text("old")
-    assert "chat_template.jinja" in run("train", PROSE, "--vocab-size", 300, "-q", "-o", tmp_path).err
+    run("train", PROSE, "--vocab-size", 300, "--strict", "-o", tmp_path)
     ours, auto = tokcli.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert (ours.vocab_size, ours.eos_id) == (len(auto), auto.eos_token_id) == (300, 2)
 
 
-def test_what_a_file_cannot_hold_and_unknown_tokens_are_reported(tmp_path):
-    assert "-o DIR/" in run("train", PROSE, "--vocab-size", 300, "--eos-token", "<eot>", cwd=tmp_path).err
+def test_unknown_tokens_are_reported(tmp_path):
     assert "Unknown tokens make up 100" in run("train", "--model", "wordpiece", stdin="ab" * 99, cwd=tmp_path).err
 
 

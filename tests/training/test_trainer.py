@@ -2,11 +2,13 @@
 
 import io
 import random
+import re
 
 import pytest
 from support import CODE, PROSE, lines_of, run
 
 import tokcli
+from tokcli.errors import logging_warnings
 from tokcli.jobs.train import counts as counting
 
 
@@ -20,8 +22,7 @@ def test_hello_world():
     trainer = tokcli.Trainer(model="bpe", vocab_size=1000)
     trainer.add_text("hello world")
     trainer.add_text("hello there")
-    with pytest.warns(tokcli.TokcliWarning, match="too small"):
-        tokenizer = trainer.train()
+    tokenizer = trainer.train()
     assert tokenizer.encode_detailed("hello").tokens == ["hello"]
     assert tokenizer.decode(tokenizer.encode("hello world")) == "hello world"
 
@@ -29,8 +30,10 @@ def test_hello_world():
 def test_every_kind_of_input_gives_the_same_result(backend):
     expected = merges_after(lambda trainer: trainer.add_file(PROSE))
     lines = [line + "\n" for line in lines_of(PROSE)]
-    assert merges_after(lambda trainer: trainer.add_texts(iter(lines))) == expected
-    assert merges_after(lambda trainer: list(map(trainer.add_text, lines))) == expected
+    assert merges_after(lambda trainer: trainer.add_text("".join(lines))) == expected
+    by_line = merges_after(lambda trainer: trainer.add_file(PROSE, unit="line"))
+    assert merges_after(lambda trainer: trainer.add_texts(iter(lines))) == by_line
+    assert merges_after(lambda trainer: list(map(trainer.add_text, lines))) == by_line
     for stream in (io.BytesIO(PROSE.read_bytes()), io.StringIO("".join(lines))):
         assert merges_after(lambda trainer, stream=stream: trainer.add_stream(stream)) == expected
         assert not stream.closed
@@ -75,8 +78,10 @@ def test_a_weight_equals_repeating_the_source(tmp_path, backend):
         run("train", *arguments, "--vocab-size", 500, "-o", tmp_path / "t.json")
         return tokcli.load(tmp_path / "t.json").merges
 
-    assert trained(PROSE, CODE, "--weight", f"{CODE}=3") == trained(PROSE, CODE, CODE, CODE) != trained(PROSE, CODE)
-    assert trained(PROSE, CODE, "--weight", f"{CODE}=0.5") == trained(PROSE, PROSE, CODE, "--min-frequency", 4)
+    thrice = trained(PROSE, CODE, CODE, CODE, "--allow-lossy")
+    assert trained(PROSE, CODE, "--weight", f"{CODE}=3") == thrice != trained(PROSE, CODE)
+    twice = trained(PROSE, PROSE, CODE, "--min-frequency", 4, "--allow-lossy")
+    assert trained(PROSE, CODE, "--weight", f"{CODE}=0.5") == twice
 
 
 def test_max_words_keeps_the_commonest_and_says_so(tmp_path, backend):
@@ -84,8 +89,7 @@ def test_max_words_keeps_the_commonest_and_says_so(tmp_path, backend):
         "train",
         "--max-words",
         2,
-        "--unit",
-        "file",
+        "--strict",
         "-o",
         tmp_path / "t.json",
         stdin=" aa" * 5 + " bb" * 4 + " cc cc dd",
@@ -105,7 +109,9 @@ def test_max_words_repeats_however_the_input_arrives(monkeypatch):
             return super().read(min(size, rng.randint(1, 300)))
 
     def bounded(stream, jobs):
-        with pytest.warns(tokcli.TokcliWarning, match=r"dropped \d,\d\d\d rare words"):  # so some more than once
-            return merges_after(lambda trainer: trainer.add_stream(stream), max_words=200, jobs=jobs)
+        with logging_warnings() as remarks:
+            merges = merges_after(lambda trainer: trainer.add_stream(stream), max_words=200, jobs=jobs)
+        assert re.search(r"dropped \d,\d\d\d rare words", remarks.notes[0])  # so some more than once
+        return merges, remarks.notes
 
     assert bounded(io.BytesIO(data), 1) == bounded(Trickle(data), 3)

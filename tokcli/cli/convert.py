@@ -64,7 +64,7 @@ class Convert(SetsRoles, ReadsBareFiles, ChoosesDocuments):
             done = f"Joined {plural(summary.documents, 'document')} with {plural(summary.tokens, 'token')}"
         else:
             proof = f"with the same ids on {plural(summary.same_texts, 'text')}" if summary.is_exact else "with losses"
-            proof += f" and others on {summary.excused_texts:,}, as warned" * bool(summary.excused_texts)
+            proof += f" and others on {summary.excused_texts:,}, as noted below" * bool(summary.excused_texts)
             done = f"Converted {plural(summary.vocab_size, 'token')} {proof}"
         if not self.quiet:
             console.say(f"{done}, in {console.seconds()}; wrote {', '.join(summary.files)}")

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokcli.errors import OutputError, TokenizerError, logging_warnings, quote, warn
+from tokcli.errors import OutputError, TokenizerError, logging_warnings, note, quote, warn
 from tokcli.formats.companion import SUFFIX
 from tokcli.formats.detection import is_gguf
 from tokcli.formats.equivalence import Comparison, spelled_row, vocabulary_difference
 from tokcli.formats.export import Export
 from tokcli.formats.gguf.metadata import read_metadata
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.saving import check_directory, write_files
+from tokcli.formats.saving import refuse_dictionary, require_roles, write_files
 from tokcli.formats.targets import FORMATS, Destination
 from tokcli.kernels.blocks import Documents
 from tokcli.models.bpe import Bpe
@@ -29,14 +29,29 @@ class Proof(NamedTuple):
     texts: int  # these give the same ids
     excused: int  # on these texts the libraries differ
     problems: list[str]  # there are none if the result is the same tokenizer
-    notes: list[str]
+    notes: list[str]  # on how the format's own library runs it
+    lost_settings: list[str]  # for which the chosen format has no place
+
+    def report(self) -> None:
+        for message in (*self.problems, *self.lost_settings):
+            warn(message)
+        for message in self.notes:
+            note(f"Note: {message}")
 
 
-def prove(source: Pipeline, destination: Destination, corpus: Iterable[Documents] = ()) -> Proof:
-    """Nothing is written to the destination."""
-    export = destination.export(source)
+def prove(
+    source: Pipeline,
+    destination: Destination,
+    corpus: Iterable[Documents] = (),
+    *,
+    export: Export | None = None,
+    roles: Iterable[str] = (),
+) -> Proof:
+    """Nothing is written to the destination. The result has to keep the `roles` that the user has given."""
+    export = export or destination.export(source)
     _check_destination(source, destination, export)
     result = _loaded(export, destination)
+    require_roles(source, result, roles, destination.path(destination.name))
     comparison = Comparison(source, result)
     comparison.check_built_in()
     for documents in corpus:
@@ -48,8 +63,12 @@ def prove(source: Pipeline, destination: Destination, corpus: Iterable[Documents
         before, after = map(spelled_row, (source, result), difference.rows)
         problems.append(f"the text {quote(difference.text)} gives {before}, and would give {after}")
     notes = [f"ids differ for {kind}, as in {quote(text)}" for kind, text in comparison.library_differences()]
-    notes += [*export.notes, *_lost_settings(source, result, destination, has_notes=bool(export.notes))]
-    return Proof(export, comparison.texts - comparison.excused, comparison.excused, problems, notes)
+    lost = _lost_settings(source, result, destination)
+    if source.template.around(True) == result.template.around(True):
+        notes += export.notes
+    else:
+        lost += export.notes or [f"{destination.name} has no place for the BOS and EOS template"]
+    return Proof(export, comparison.texts - comparison.excused, comparison.excused, problems, notes, lost)
 
 
 def refuse_to_replace_weights(path: str) -> None:
@@ -62,16 +81,13 @@ def refuse_to_replace_weights(path: str) -> None:
 
 
 def _check_destination(source: Pipeline, destination: Destination, export: Export) -> None:
-    main, whole = destination.path(destination.name), destination.path("tokenizer.json")
-    if destination.format == "dir":
-        check_directory(source, main)
+    main = destination.path(destination.name)
+    refuse_dictionary(source)
     is_new = destination.makes_directory
     check_writable(destination.directory if is_new else main, makes_directories=is_new)
     refuse_to_replace_weights(main)
     if files.exists(main + SUFFIX) and destination.name + SUFFIX not in export.files:
         raise OutputError(f"{main + SUFFIX} would be read along with the new file; remove it, or name another file")
-    if is_new and "tokenizer.json" not in export.files and files.exists(whole):
-        warn(f"{whole} is read in place of the new files if the directory is named")
 
 
 def _loaded(export: Export, destination: Destination) -> Pipeline:
@@ -88,13 +104,11 @@ def _loaded(export: Export, destination: Destination) -> Pipeline:
             raise TokenizerError(f"the result would not load ({problem}); choose another format") from None
 
 
-def _lost_settings(source: Pipeline, result: Pipeline, destination: Destination, *, has_notes: bool) -> list[str]:
+def _lost_settings(source: Pipeline, result: Pipeline, destination: Destination) -> list[str]:
     roles = [role.upper() for role in _SHOWN_ROLES if source.role_id(role) not in (None, result.role_id(role))]
     lost = [f"which token is {' or '.join(roles)}"] * bool(roles)
     if source.definition.settings.get("chat_template") and not FORMATS[destination.format].holds_settings:
         lost.append("the chat template")
-    if source.template.around(True) != result.template.around(True) and not has_notes:
-        lost.append("the BOS and EOS template")
     if not lost:
         return []
     remedy = "a directory as DEST keeps that" if destination.name else "a role needs a --special token"

@@ -2,52 +2,89 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
+from dataclasses import replace
 
-from tokcli.errors import OutputError, TokenizerError, UsageError, warn
+from tokcli.errors import TokenizerError, UsageError, quote, stop, warn
 from tokcli.formats.export import Export, kind_of
 from tokcli.formats.hf.classes.fit import warn_of_forced_class
-from tokcli.formats.hf.config import TEMPLATE_DIRECTORY, read_model_type
+from tokcli.formats.hf.config import read_model_type
 from tokcli.formats.hf.model_directory import directory_files
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
+from tokcli.formats.leftovers import check_leftovers, note_old_records
 from tokcli.formats.targets import Destination, implied_format
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
 from tokcli.models.wordpiece import WordPiece
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.definition import LISTED_TOKENS
+from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.spec import Json
-from tokcli.storage.files import exists
 from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
 
 _SPLIT_SPECIALS = "tokenizer.json cannot hold the config's split_special_tokens"
 
 
-def check_target(pipeline: Pipeline, path: str) -> None:
-    """Find out before the work whether its result can be saved."""
+def check_target(pipeline: Pipeline, path: str, roles: Iterable[str] = (), *, is_new: bool = False) -> None:
+    """Find out before the work whether its result can be saved, with the `roles` that the user has given.
+
+    A vocabulary that `is_new` has yet to be trained.
+    """
     definition = pipeline.definition
-    if names_directory(path):
-        check_directory(pipeline, path)
-    elif pipeline.base and not definition.files:
-        raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
-    elif definition.segmenter or pipeline.base:
+    refuse_dictionary(pipeline)
+    if not names_directory(path):
+        _check_file(pipeline, path, roles)
+    check_writable(path, makes_directories=names_directory(path))
+    destination = Destination.of(path, "dir" if names_directory(path) else _other_format(path) or "hf")
+    written = [destination.name, *dict(definition.files)]
+    written += ["vocab.json", "merges.txt"] if definition.segmenter or destination.format == "vocab-merges" else []
+    if destination.format == "dir":
+        written += ["tokenizer_config.json", *["tokenizer.json"] * (not definition.segmenter and not pipeline.base)]
+        written += ["chat_template.jinja"] * isinstance(definition.settings.get("chat_template"), str)
+    check_leftovers(pipeline, destination, written, is_new=is_new)
+
+
+def _check_file(pipeline: Pipeline, path: str, roles: Iterable[str]) -> None:
+    definition = pipeline.definition
+    if definition.segmenter or pipeline.base:
         what = "XLM's Moses rules" if definition.segmenter else "Marian's two SentencePiece models"
         raise UsageError(f"{path} cannot hold {what}; name a directory, with a final /")
-    elif (format_ := _other_format(path)) and (obstacle := _obstacle(pipeline, format_)):
+    if (format_ := _other_format(path)) and (obstacle := _obstacle(pipeline, format_)):
         raise UsageError(f"{path} cannot hold {obstacle}; name a .json file or a directory, with a final /")
-    elif not format_ and definition.literal_special:
+    if not format_ and definition.literal_special:
         raise UsageError(f"{_SPLIT_SPECIALS}; name a directory, with a final /")
-    elif format_ == "gguf":
+    if format_ == "gguf":
         from tokcli.formats.proof import refuse_to_replace_weights
 
         refuse_to_replace_weights(path)
-    check_writable(path, makes_directories=names_directory(path))
+    if roles and not format_:
+        require_roles(pipeline, _as_bare_json(pipeline), roles, path)
 
 
-def check_directory(pipeline: Pipeline, path: str) -> None:
-    definition = pipeline.definition
-    if pipeline.base and not definition.files:
+def refuse_dictionary(pipeline: Pipeline) -> None:
+    if pipeline.base and not pipeline.definition.files:
         raise UsageError("no file holds a tokenizer together with a dictionary; save each of the two by itself")
-    if (definition.segmenter or pipeline.base) and exists(os.path.join(path, "tokenizer.json")):
-        raise OutputError(f"{path} holds a tokenizer.json, which would hide this tokenizer; name another directory")
+
+
+def require_roles(source: Pipeline, result: Pipeline, roles: Iterable[str], path: str) -> None:
+    """Stop unless the file that is read back as `result` keeps these roles."""
+    for role in roles:
+        if problem := _lost_role(source, result, role, path):
+            stop(problem, UsageError)
+
+
+def _lost_role(source: Pipeline, result: Pipeline, role: str, path: str) -> str | None:
+    wanted, found = source.role_id(role), result.role_id(role)
+    if wanted is None or wanted == found:
+        return None
+    return (
+        f"{path} has no place for the {role.upper()} token {quote(source.tokens[wanted])}, and loads with "
+        f"{'none' if found is None else quote(result.tokens[found])}; name a directory, with a final /"
+    )
+
+
+def _as_bare_json(pipeline: Pipeline) -> Pipeline:
+    """A tokenizer.json has no roles, so they follow from its tokens' names."""
+    return Pipeline(replace(pipeline.definition, roles={}))
 
 
 def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None, record: Json | None = None) -> None:
@@ -55,7 +92,7 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
 
     A directory also gets the `record` of its training.
     """
-    check_target(pipeline, path)
+    check_target(pipeline, path, [role for role in ROLES if record and f"{role}_token" in record["settings"]])
     if format_ := _other_format(path):
         _save_proved(pipeline, Destination.of(path, format_), companions or {})
         return
@@ -67,10 +104,15 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
             from tokcli.formats.training_record import record_file
 
             files |= record_file(path, pipeline, record)
-        warn_of_leftovers(pipeline, path, files.keys() | (companions or {}).keys())
+        check_model_type(pipeline, path)
     else:
         files = {path: tokenizer_json(pipeline)}
-    write_files(files | (companions or {}), path if names_directory(path) else "")
+        has_config = LISTED_TOKENS in pipeline.definition.settings
+        if has_config and (problem := _lost_role(pipeline, _as_bare_json(pipeline), "eos", path)):
+            warn(problem)
+    files |= companions or {}
+    note_old_records(path, files)
+    write_files(files, path if names_directory(path) else "")
 
 
 def write_files(files: dict[str, bytes], new_directory: str) -> None:
@@ -92,25 +134,12 @@ def write_directory(pipeline: Pipeline, name: str) -> Export:
     return Export(directory_files(pipeline))
 
 
-def warn_of_leftovers(pipeline: Pipeline, directory: str, written: set[str]) -> None:
-    names = [
-        "config.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        TEMPLATE_DIRECTORY,
-        "id_map.json",
-        "training.json",
-    ]
-    names += [] if pipeline.added else ["added_tokens.json", "special_tokens_map.json"]
-    paths = (os.path.join(directory, name) for name in names)
-    if leftovers := [path for path in paths if path not in written and exists(path)]:
-        warn(f"kept {', '.join(leftovers)}, which may be read along with the new tokenizer; remove what is outdated")
-    with contextlib.suppress(TokenizerError):  # a broken config.json has just been named
-        warn_of_forced_class(pipeline, read_model_type(directory))
-
-
-def writes_bare_json(path: str) -> bool:
-    return not (names_directory(path) or _other_format(path))
+def check_model_type(pipeline: Pipeline, directory: str) -> None:
+    try:
+        model_type = read_model_type(directory)
+    except TokenizerError:  # A file of so common a name may be any program's.
+        return
+    warn_of_forced_class(pipeline, model_type)
 
 
 def _other_format(path: str) -> str | None:
@@ -151,6 +180,5 @@ def _save_proved(pipeline: Pipeline, destination: Destination, companions: dict[
             f"{destination.path(destination.name)} was not written, since {'; '.join(proof.problems)}. "
             "Name a .json file or a directory, which tokcli convert --allow-lossy can then convert"
         )
-    for note in proof.notes:
-        warn(note)
+    proof.report()
     write_files({destination.path(name): data for name, data in proof.export.files.items()} | companions, "")

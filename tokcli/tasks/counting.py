@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import count
 from typing import NamedTuple
 
 from tokcli.corpus.blocks import Block, ParsedBlock
@@ -23,6 +22,7 @@ MARKERS = Loss(
     "the corpus spells what looks like a special token at least {}",
     "time",
     "its pieces are learned as ordinary text unless --special names it",
+    is_figure=True,
 )
 MARKER = re.compile(rb"<\|[A-Za-z_][\w-]{1,40}\|>")
 _MARKER_SAMPLE = 1 << 14
@@ -59,8 +59,7 @@ class CountedWords(NamedTuple):
     """What counting the words of one block gives back."""
 
     totals: Totals
-    documents: Documents | None  # of the first block that a worker sees of a file, or of all if the task keeps text
-    name: str  # of the file that has most of the block's lines
+    documents: Documents | None  # if the task keeps text
     words: bytes = b""  # packed, from a worker that cannot share the task's table
 
 
@@ -74,33 +73,28 @@ class WordCountTask(Task[CountedWords]):
         self.flushes: list[Callable[[], None]] = []
 
     def new_worker(self) -> Callable[[Block], CountedWords]:
-        shared, blocks = self.counter.for_thread(), count()
+        shared = self.counter.for_thread()
         self.flushes.append(shared.flush)
-        latest = ""
 
         def work(block: Block) -> CountedWords:
-            nonlocal latest
             parsed = block.parse()
-            totals, number = Totals.of(parsed), next(blocks)
-            self._note_markers(parsed, totals, len(parsed.documents.data) if number < 8 else _MARKER_SAMPLE)
-            name = max(parsed.origins, key=lambda origin: len(origin.lines)).name if parsed.origins else ""
-            documents = parsed.documents if self._keeps_text or name != latest else None
-            latest = name
+            totals, documents = Totals.of(parsed), parsed.documents if self._keeps_text else None
+            self._note_markers(parsed, totals)
             if not self.holds_gil:
                 shared.count(*parsed.documents[:4], self._weight)
-                return CountedWords(totals, documents, name)
+                return CountedWords(totals, documents)
             own = WordCounter(self._plan)
             own.count(parsed.documents, self._weight)
-            return CountedWords(totals, documents, name, own.table.packed(False))
+            return CountedWords(totals, documents, own.table.packed(False))
 
         return work
 
-    def _note_markers(self, block: ParsedBlock, totals: Totals, size: int) -> None:
+    def _note_markers(self, block: ParsedBlock, totals: Totals) -> None:
         """Look for text such as <|endoftext|>. One that is frequent enough to matter shows in a sample of a corpus."""
-        matches = MARKER.finditer(block.documents.data, 0, size)
+        matches = MARKER.finditer(block.documents.data, 0, _MARKER_SAMPLE)
         if found := [match for match in matches if self._rules.pipeline.token_to_id(match[0].decode()) is None]:
             place = block.locate(bisect_right(unpack(block.documents.ends), found[0].start()))
-            totals.losses.add(MARKERS, len(found), place._replace(name=f"{found[0][0].decode()} in {place.name}"))
+            totals.losses.add(MARKERS, len(found), f"{found[0][0].decode()} in {place.name}")
 
 
 class CountedTokens(NamedTuple):

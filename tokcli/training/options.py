@@ -59,8 +59,6 @@ class TrainingOptions:
             require_choice("--digits", self.digits, DIGITS)
             self.refuse(["split_digits"], "together with --digits; leave it out")
         object.__setattr__(self, "script", (self.script,) if isinstance(self.script, str) else tuple(self.script))
-        if self.superwords is None:
-            self.refuse(["superword_sample"], "without --superwords; add that, or leave it out")
         if self.character_coverage is not None and not 0 < self.character_coverage <= 1:
             raise UsageError(f"--character-coverage cannot be {self.character_coverage}; give a share such as 0.9995")
         if isinstance(self.special_tokens, str):

@@ -48,6 +48,16 @@ def count_superwords(pipeline: Pipeline) -> int:
     return sum(_SPACE in token.strip(_SPACE) for token in pipeline.model.vocab) if spans_words(pipeline) else 0
 
 
+def superword_share(pipeline: Pipeline) -> float:
+    """Return the share of a tokenizer's merged tokens that its second stage learned: all from the first superword."""
+    if not spans_words(pipeline):
+        return 0
+    ordered = sorted(pipeline.model.tokens.items())
+    merged = [token for id_, token in ordered if len(token) > 1 and id_ not in pipeline.added]
+    first = next((at for at, token in enumerate(merged) if _SPACE in token.strip(_SPACE)), len(merged))
+    return (len(merged) - first) / max(len(merged), 1)
+
+
 def with_superword_split(pipeline: Pipeline, digits: str | int | None) -> Definition:
     """Replace the word split. Digits that were single stay so, and a split that is for superwords stays as it is."""
     definition = pipeline.definition

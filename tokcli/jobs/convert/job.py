@@ -10,7 +10,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import TokenizerError, UsageError, require_choice, warn
+from tokcli.errors import TokenizerError, UsageError, require_choice
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.targets import FORMATS, Destination
@@ -76,8 +76,9 @@ def convert(settings: ConvertSettings, progress: Progress = no_progress) -> Conv
 
 def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     from tokcli.dataset.reading.folders import holds_dataset
+    from tokcli.formats.leftovers import check_leftovers, note_old_records
     from tokcli.formats.proof import prove
-    from tokcli.formats.saving import warn_of_leftovers, write_files
+    from tokcli.formats.saving import check_model_type, write_files
 
     name, dest, corpus = tokenizer_name(settings.source), path_of(settings.dest), paths_in(settings.verify)
     if dest in ("", "-"):
@@ -93,18 +94,20 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     options = settings.read_options()
     refuse_portions(settings.verify, "convert")
     sources = open_inputs(settings, settings.verify, ConvertSettings.read_options)
-    source = _edits(settings, destination).apply(settings.load(settings.source))
-    read = Totals()
-    proof = prove(source, destination, _documents(sources, options, read, progress))
-    contents = {destination.path(name): content for name, content in proof.export.files.items()}
+    edits = _edits(settings, destination)
+    source = edits.apply(settings.load(settings.source))
+    export, read = destination.export(source), Totals()
+    contents = {destination.path(name): content for name, content in export.files.items()}
     protect_inputs(contents, sources, [*_source_files(name), settings.vocab, settings.chat_template, settings.config])
+    check_leftovers(source, destination, export.files, is_new=False)
+    if destination.format == "dir":
+        check_model_type(source, destination.directory)
+    proof = prove(source, destination, _documents(sources, options, read, progress), export=export, roles=edits.roles)
     if proof.problems and not settings.allow_lossy:
         problems = "; ".join(proof.problems)
         raise TokenizerError(f"nothing written, since {problems}. Choose another format, or add --allow-lossy")
-    for message in (*proof.problems, *proof.notes):
-        warn(message)
-    if destination.format == "dir":
-        warn_of_leftovers(source, destination.directory, set(contents))
+    proof.report()
+    note_old_records(dest, contents)
     write_files(contents, destination.directory if destination.makes_directory else "")
     return ConvertSummary(
         output_format=destination.format,

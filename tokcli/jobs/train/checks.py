@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from tokcli.errors import UsageError, warn
+from tokcli.errors import UsageError, note, stop
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.tasks.counting import MARKER
 from tokcli.text.byte_alphabet import ALPHABET
@@ -25,35 +25,35 @@ def check_adapting(options: TrainingOptions, *, prunes: bool) -> None:
 
 
 def check_method(
-    options: TrainingOptions, pipeline: Pipeline, base: Pipeline | None, *, is_bpe: bool, extends: bool
+    options: TrainingOptions, pipeline: Pipeline, *, is_bpe: bool, extends: bool, learns_superwords: bool
 ) -> None:
-    """`base` is the tokenizer of --like or --extend."""
     if not is_bpe:
         options.refuse(_FOR_BPE, "to this model, only to BPE; leave it out")
     if not pipeline.is_byte_level:
         options.refuse(["whole_characters"], "to a model on characters, whose tokens are whole ones; leave it out")
     if not extends:
         options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
-    if options.superwords:
+    if learns_superwords:
         superwords.check_superwords(pipeline, is_new=not extends)
         if options.script and not superwords.spans_words(pipeline):
-            warn(
+            stop(
                 "--superwords replaces the split, which changes some ids of every script, whatever --script says; "
-                "leave out --superwords to keep them"
+                "leave out one of the two",
+                UsageError,
             )
-    elif base and options.superwords is None and superwords.has_superwords(base):
-        warn(
-            "the tokenizer has superwords, but the new tokens will stay within words; "
-            "--superwords N lets the last N span spaces, and --superwords 0 keeps to words"
-        )
+    elif options.superwords is None:
+        options.refuse(["superword_sample"], "without --superwords; add that, or leave it out")
+        if extends and superwords.has_superwords(pipeline):
+            note("The new tokens stay within words; --superwords N lets the last N span spaces, as old ones do")
 
 
 def check_template(pipeline: Pipeline, template: str) -> None:
     markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
     if missing := [marker for marker in markers if pipeline.token_to_id(marker) is None]:
-        warn(
-            f"the chat template spells {', '.join(missing)}, which will be encoded as ordinary text; "
-            "name each with --special"
+        stop(
+            f"the chat template spells {', '.join(missing)}, which would be encoded as ordinary text; "
+            "name each with --special",
+            UsageError,
         )
 
 

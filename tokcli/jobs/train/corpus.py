@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.slices import Slice, slice_of
+from tokcli.corpus.slices import Division, Slice, documents_of
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
 from tokcli.errors import UsageError
@@ -63,12 +63,13 @@ def count_corpus(
     progress: Progress,
 ) -> Totals:
     """Count each language in the order of the flags, which is the order in which they win ties."""
-    if settings.unit is None and isinstance(job, TrainJob):
-        job.counts.check_lines_of((one.source for one in weighted), options)
     if not (settings.parity and isinstance(job, TrainJob)):
         return _count(settings, job, weighted, options, record, progress)
-    totals = Totals()
-    for language in dict.fromkeys(parallel_texts(settings.parity).values()):
+    totals, languages = Totals(), dict.fromkeys(parallel_texts(settings.parity).values())
+    for language in languages:
+        with job.counting(language, record):  # This reads its parallel text, which is checked before any corpus.
+            job.check_languages(True)
+    for language in languages:
         with job.counting(language, record):
             own = [one for one in weighted if one.language == language]
             totals.add(_count(settings, job, own, options, record, progress))
@@ -103,9 +104,10 @@ def _count(
             )
         whole = []
     elif settings.slice is not None:
-        by_name = {(one.source.name, one.source.input): one for one in whole}
-        taken = slice_of([one.source for one in whole], options, Slice.parse(settings.slice))
-        whole = [by_name[source.name, source.input]._replace(source=source) for source in taken]
+        finder = job.counts.boundary_finder(options)  # A file that is one document is divided too.
+        shares = Division([one.source for one in whole]).shares(Slice.parse(settings.slice))
+        taken = ((whole[share.file], documents_of(share, options, finder)) for share in shares)
+        whole = [one._replace(source=source) for one, source in taken if source]
     sampled = [one for one in weighted if one.sampled]
     totals.add(LocalCorpus(job, options, record, settings.seed, settings.jobs, progress).add([*whole, *sampled]))
     return totals
@@ -145,11 +147,12 @@ class LocalCorpus(NamedTuple):
         return totals
 
     def _add_sample(self, sources: Sequence[Source], portion: Portion, weight: float) -> Totals:
-        from tokcli.jobs.train.sample import sample_of
+        from tokcli.jobs.train.sample import places_to_sample, sample_of
 
         counts, totals = self.job.counts, Totals()
         counts.meter.total = None
-        with sample_of(sources, portion, self.seed, counts.reader(self.options), self.jobs, self.progress) as sample:
+        places = places_to_sample(sources, portion, counts.reader(self.options), self.options)
+        with sample_of(places, sources, portion, self.seed, self.jobs, self.progress) as sample:
             totals.losses.update(sample.losses)
             for times, place in sample.parts:
                 totals.add(counts.add_places([place], weight * times))

@@ -16,7 +16,7 @@ from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError, UsageError, warn
+from tokcli.errors import InputError, UsageError
 from tokcli.execution.cpus import worker_count
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
@@ -28,14 +28,12 @@ from tokcli.runtime.counter import WordCounter
 from tokcli.storage.background import Background
 from tokcli.tasks.counting import MARKERS, WordCountTask, WordRules
 from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
-from tokcli.training.counts.word_rules import lines_hide_words
 
 if TYPE_CHECKING:
     from tokcli.training.counts.text_sample import TextSample
 
 BLOCKS_BETWEEN_DROPS = 32
-_MOST_LINE_CHECKS, _CHECKED_BYTES = 16, 1 << 16
-_FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a warning only if it occurs so often.
+_FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a note only if it occurs so often.
 
 
 @dataclass
@@ -66,10 +64,8 @@ class Counts:
         self._sample_size, self._seed = sample_size, seed
         self.unassigned = self._current = self._new_text()  # It holds whatever belongs to no language.
         self.languages: dict[str, CountedText] = {}
-        self._unchecked_files: set[str] = set()  # that are read by lines, though nobody asked for that
-        self._line_checks = _MOST_LINE_CHECKS
         self.scale = 1  # what one occurrence at weight 1 counts as
-        self.bytes_read = self.weighted_bytes = self._bytes_since_drop = 0
+        self.bytes_read = self.weighted_bytes = self._bytes_since_drop = 0  # of text, without the syntax of records
         self.dropped_words = self.dropped_count = 0
 
     @property
@@ -112,18 +108,12 @@ class Counts:
         finally:
             self._current = self.unassigned
 
-    def check_lines_of(self, sources: Iterable[Source], options: ReadOptions) -> None:
-        """Note the text files among these. When one is read, it gets a warning if its lines hide much to learn."""
-        if options.separator is None:
-            plain = (source for source in sources if not source.options and options.format_of(source.suffix) == "text")
-            self._unchecked_files.update(source.name for source in plain)
-
     def add_text(self, text: bytes, weight: float) -> None:
         whole_weight = self._whole_weight(weight)
         self.counter.count(Documents.of([text]), whole_weight)
         if self._current.sample:
             self._current.sample.add(Documents.of([text]), Fraction(whole_weight, self.scale))
-        self._note(len(text), len(text) * whole_weight)
+        self._note(len(text), whole_weight)
         self.meter.advance(len(text))
         if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * COUNTED_BLOCK_SIZE:
             self.drop_rarest()
@@ -175,9 +165,7 @@ class Counts:
             )
 
     def boundary_finder(self, options: ReadOptions) -> FindBoundary:
-        """Which words --max-words drops depends on where blocks end, so those places must never move."""
-        steps = self.rules.plan.stages.before_cache
-        return partial(find_boundary, steps, errors=options.errors, as_released=bool(self._max_words))
+        return partial(find_boundary, self.rules.plan.stages.before_cache, errors=options.errors)
 
     def _between_drops(self, sources: list[Source], options: ReadOptions) -> Iterator[Iterable[Place]]:
         """Yield the places of each stretch of input after which the rarest words are dropped."""
@@ -193,7 +181,7 @@ class Counts:
         """Return the size of the text that was counted."""
         if self._sample_size:
             raise UsageError(
-                f"{source.name} holds word counts, and --superwords needs the text; give the corpus itself"
+                f"{source.name} holds word counts, and superwords need the text; give the corpus, or --superwords 0"
             )
         header = read_header(source)
         self.check_pipeline(source, header)
@@ -223,16 +211,6 @@ class Counts:
 
         return CountedText(WordCounter(self.rules.plan), TextSample(self._sample_size, self._seed))
 
-    def _check_lines(self, name: str, documents: Documents) -> None:
-        self._unchecked_files.remove(name)
-        self._line_checks -= 1
-        if lines_hide_words(self.rules.plan, documents.data[:_CHECKED_BYTES]):
-            self._line_checks = 0
-            warn(
-                f"{name} is read by lines, so no token can hold its many blank lines, or a line end with the "
-                "indentation after it; add --unit file to learn those, or --unit line to keep to lines"
-            )
-
     def _count(self, places: Iterable[Place], weight: float, expected_bytes: int | None) -> Totals:
         """The counts are kept only if all of the blocks succeed."""
         whole_weight = self._whole_weight(weight)
@@ -244,8 +222,6 @@ class Counts:
                     task.counter.table.add_packed(counted.words, 1)
                 if counted.documents and sample:
                     sample.add(counted.documents, Fraction(whole_weight, self.scale))
-                if counted.documents and self._line_checks and counted.name in self._unchecked_files:
-                    self._check_lines(counted.name, counted.documents)
                 totals.add(counted.totals)
                 self.meter.advance(counted.totals.bytes_read)
         with Background(len(task.flushes)) as background:
@@ -253,14 +229,14 @@ class Counts:
                 pending.result()
         self.counter.absorb(task.counter)
         self._current.sample = sample
-        self._note(totals.bytes_read, totals.text_bytes * whole_weight)
+        self._note(totals.text_bytes, whole_weight)
         self.drop_rarest()
         return totals
 
-    def _note(self, bytes_read: int, weighted_bytes: int) -> None:
-        self.bytes_read += bytes_read
-        self.weighted_bytes += weighted_bytes
-        self._bytes_since_drop += bytes_read
+    def _note(self, text_bytes: int, whole_weight: int) -> None:
+        self.bytes_read += text_bytes
+        self.weighted_bytes += text_bytes * whole_weight
+        self._bytes_since_drop += text_bytes
 
     def _whole_weight(self, weight: float, of_scale: int = 1) -> int:
         if weight == of_scale == 1:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from itertools import groupby
 
 from tokcli.corpus.blocks import Place, Stream
+from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
@@ -67,7 +68,10 @@ class TokenCounts:
         return self._count(places, weight, LocalExecutor(self._jobs))
 
     def reader(self, options: ReadOptions) -> Reader:
-        return Reader(options.in_blocks_of(self._task.block_size), self._task.columns.boundary_finder(options.errors))
+        return Reader(options.in_blocks_of(self._task.block_size), self.boundary_finder(options))
+
+    def boundary_finder(self, options: ReadOptions) -> FindBoundary:
+        return self._task.columns.boundary_finder(options.errors)
 
     def warn_of_losses(self, totals: Totals) -> None:
         totals.losses.warn(but=(SPELLED,))
@@ -80,7 +84,7 @@ class TokenCounts:
                 counts.update(counted.counts)
                 totals.add(counted.totals)
                 self.meter.advance(counted.totals.bytes_read)
-        self.bytes_read += totals.bytes_read
+        self.bytes_read += totals.text_bytes
         self._absorb(counts, weight)
         return totals
 
@@ -91,6 +95,8 @@ class TokenCounts:
 
 class DictionaryJob:
     """The counterpart of `TrainJob`."""
+
+    default_unit = "line"
 
     def __init__(
         self, options: TrainingOptions, base: Pipeline, jobs: int | None = None, progress: Progress = no_progress

@@ -1,16 +1,17 @@
 """The train job: from its settings to its summary."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tokcli.corpus.slices import Slice
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, OutputError, UsageError, warn
+from tokcli.errors import InputError, OutputError, UsageError, note
+from tokcli.formats.hf.tokenizer_json import tokenizer_json
 from tokcli.formats.id_map import id_map_json, id_map_path
-from tokcli.formats.saving import check_target, save, writes_bare_json
-from tokcli.jobs.inputs import open_inputs
+from tokcli.formats.saving import check_target, save
+from tokcli.jobs.inputs import open_inputs, tables_in
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
     DEFAULT_TOKENIZER,
@@ -31,7 +32,15 @@ from tokcli.pipeline.spec import Json
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
-from tokcli.storage.output import atomic_output, check_writable, names_directory, require_file_name
+from tokcli.storage.output import (
+    STDOUT,
+    atomic_output,
+    check_writable,
+    names_directory,
+    reporting_failure,
+    require_file_name,
+)
+from tokcli.training.adapt.edits import Edits
 from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions
 from tokcli.training.superwords import has_superwords
@@ -66,10 +75,10 @@ def train(settings: TrainSettings, progress: Progress = no_progress, *, measures
 
 def _train(settings: TrainSettings, progress: Progress, measures: bool) -> TrainSummary:
     settings.check()
-    options = settings.read_options(for_training=True)
-    sources = open_inputs(settings, settings.inputs, TrainSettings.read_options, takes_counts=True)
+    options_of = partial(TrainSettings.read_options, for_training=True)
+    sources = open_inputs(settings, settings.inputs, options_of, takes_counts=True)
     check_division(settings.slice, settings.ray, sources)
-    target, weighted = _target(settings, sources), weighted_sources(settings, sources)
+    target = _target(settings, sources)
     saved = [source for source in sources if source.holds_counts()]
     training = settings.options
     if saved and settings.dictionary_for is None:
@@ -87,6 +96,13 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
         seed=settings.seed,
         chat_template=template,
     )
+    options = options_of(settings, job.default_unit if settings.separator is None else "line")
+    weighted = weighted_sources(settings, _with_unit(settings, sources, job.default_unit))
+    if isinstance(job, TrainJob) and job.learns_superwords and (settings.ray is not None or settings.save_counts):
+        raise UsageError(
+            "superwords need a sample of the text on this machine; "
+            "leave out --ray and --save-counts, or give --superwords 0"
+        )
     if isinstance(job, TrainJob) and not settings.save_counts:
         job.check_languages(bool(settings.parity))
     size = 0 if settings.save_counts else job.target_size(settings.vocab_size, settings.add)
@@ -94,11 +110,13 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
     if settings.save_counts:
         check_writable(target)
     else:
-        check_target(job.pipeline, target)
+        check_target(Edits(chat_template=template).apply(job.pipeline), target, training.roles, is_new=True)
     if saved and isinstance(job, TrainJob):
-        from tokcli.jobs.train.saved_counts import check_together
+        from tokcli.jobs.train.saved_counts import SavedCounts
 
-        check_together(saved, job.counts)
+        together = SavedCounts(job.counts)
+        together.admit(saved)
+        together.require_whole()
     record = None
     if names_directory(target):
         from tokcli.jobs.train.record import TrainingRecord
@@ -107,7 +125,7 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
         record = TrainingRecord(training, bases, **choices)
     totals = count_corpus(settings, job, weighted, options, record, progress)
     job.counts.warn_of_losses(totals)
-    summary = TrainSummary(bytes=job.counts.bytes_read, files=[target])
+    summary = TrainSummary(bytes=job.counts.bytes_read, files=["<stdout>" if target == STDOUT else target])
     summary.sources = sources_summary(paths_in(settings.inputs), totals, has_tokens=not isinstance(job, TrainJob))
     if isinstance(job, TrainJob):
         summary.distinct_words = job.counts.distinct_words
@@ -130,6 +148,14 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
         _measure(summary, job, result)
     summary.files += _save(settings, result, target, record.frozen(size) if record else None)
     return summary
+
+
+def _with_unit(settings: TrainSettings, sources: list[Source], unit: str) -> list[Source]:
+    """Give the recipe's unit to the sources that have options of their own, unless a unit was chosen for them."""
+    tables = tables_in(settings.inputs)
+    own = {source.options: tables[source.input].get("unit", settings.unit) for source in sources if source.options}
+    new = {old: replace(old, unit=unit) for old, chosen in own.items() if not (chosen or old.separator)}
+    return [source._replace(options=new[source.options]) if source.options in new else source for source in sources]
 
 
 def _bases(settings: TrainSettings, options: TrainingOptions) -> dict[str, Pipeline | None]:
@@ -180,10 +206,24 @@ def _save(settings: TrainSettings, result: Result, target: str, record: Json | N
         maps[id_map_path(target)] = id_map_json("new_to_old", result.new_to_old)
     elif settings.prune:
         maps[id_map_path(target)] = id_map_json("old_to_new", result.old_to_new)
-    if settings.options.roles and writes_bare_json(target):
-        warn(f"{target} has no place for the BOS, EOS and PAD roles; -o DIR/ keeps them")
-    save(result.pipeline, target, maps, record)
+    old = _old_file(result.pipeline, target) if settings.output is None else {}
+    save(result.pipeline, target, maps | old, record)
     return list(maps)
+
+
+def _old_file(pipeline: Pipeline, target: str) -> dict[str, bytes]:
+    """Only -o asks for a tokenizer to be replaced. Return the one that is in the way, under a name with its hash."""
+    if not files.is_file(target):
+        return {}
+    with reporting_failure(target), files.open_binary(target) as stream:
+        content = stream.read()
+    if content == tokenizer_json(pipeline):
+        return {}
+    import hashlib
+
+    name = f"tokenizer.{hashlib.sha256(content).hexdigest()[:12]}.json"
+    note(f"The earlier {target} is kept as {name}")
+    return {name: content}
 
 
 def _target(settings: TrainSettings, sources: list[Source]) -> str:
@@ -191,7 +231,6 @@ def _target(settings: TrainSettings, sources: list[Source]) -> str:
     if (counts := optional_path(settings.save_counts)) is not None:
         if not counts or (counts == "-" and os.isatty(1)):
             raise UsageError("counts are binary; give --save-counts a file")
-        counts = "/dev/stdout" if counts == "-" else counts
         require_file_name(counts)
         protect_inputs([counts], sources, [*tokenizer_files(*bases), settings.config])
         return counts
@@ -199,7 +238,7 @@ def _target(settings: TrainSettings, sources: list[Source]) -> str:
         raise OutputError("./tokenizer.json belongs to the model in this directory; name the output with -o")
     if settings.output == "-" and (settings.extend or settings.prune):
         raise UsageError("--extend and --prune write an id map beside the tokenizer; give -o a file")
-    target = "/dev/stdout" if settings.output == "-" else optional_path(settings.output) or DEFAULT_TOKENIZER
+    target = optional_path(settings.output) or DEFAULT_TOKENIZER
     # Only -o can ask for the tokenizer that this one is made from to be replaced. A dictionary needs its own.
     kept = [*(() if settings.output else bases), *tokenizer_files(settings.dictionary_for), settings.config]
     kept += [*parallel_texts(settings.parity).values(), optional_path(settings.chat_template)]

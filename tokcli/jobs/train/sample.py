@@ -1,11 +1,14 @@
 """Taking a seeded sample of a source's documents for training, as `encode --budget` takes one of their ids."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
-from tokcli.corpus.blocks import Origin, ParsedBlock, Stream
+from tokcli.corpus.blocks import Block, Origin, ParsedBlock, Place, Stream, blocks_in
 from tokcli.corpus.losses import Losses
+from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.dataset.encoded import EncodedBlock
@@ -21,6 +24,10 @@ from tokcli.progress import Progress
 from tokcli.storage.scratch import Scratch
 from tokcli.tasks.mixed import TextRowsTask
 
+_PASSAGES_IN_BUDGET, _LEAST_PASSAGE, _MOST_PASSAGE = 1024, 1 << 8, 1 << 12
+# The best places to cut, in order: before a line that has text, before a word, and before any character.
+_CUTS = tuple(map(re.compile, (rb"\n(?=[ \t]*[^\s/])", rb"\S(?= )", rb"(?![\x80-\xbf])")))
+
 
 class Sample(NamedTuple):
     """The documents that were chosen from a source, and the losses of reading it."""
@@ -29,14 +36,51 @@ class Sample(NamedTuple):
     losses: Losses
 
 
+def places_to_sample(
+    sources: Sequence[Source], portion: Portion, reader: Reader, options: ReadOptions
+) -> Iterator[Place]:
+    """A file that is one document is sampled by passages, which keep its blank lines and its indentation."""
+
+    def is_whole(source: Source) -> bool:
+        own = source.options or options
+        return own.reads_whole_files and not own.holds_records(source.suffix)
+
+    assert portion.budget
+    size = min(max(portion.budget.size // _PASSAGES_IN_BUDGET, _LEAST_PASSAGE), _MOST_PASSAGE)
+    for are_whole, run in groupby(sources, is_whole):
+        places = reader.places([source._replace(input=0) for source in run])
+        yield from [Stream(_passages(blocks_in(places), size, portion.name))] if are_whole else places
+
+
+def _passages(blocks: Iterable[Block], size: int, name: str) -> Iterator[ParsedBlock]:
+    """Cut documents into passages of `size` to four times as many bytes, wherever their blocks happen to end."""
+    held = b""
+    for block in (unparsed.parse() for unparsed in blocks):
+        passages = []
+        for text in block.documents.texts():
+            text, start = held + text, 0
+            while len(text) >= (limit := start + 4 * size):
+                end = next(match.end() for cut in _CUTS if (match := cut.search(text, start + size, limit)))
+                passages.append(text[start:end])
+                start = end
+            held = text[start:] if block.documents.continues else b""
+            passages += [text[start:]] * (start + len(held) < len(text))
+        origin = Origin(name, range(1, len(passages) + 1), noun="passage")
+        yield ParsedBlock(Documents.of(passages), [origin], block.bytes_read, block.losses)
+
+
 @contextmanager
 def sample_of(
-    sources: Sequence[Source], portion: Portion, seed: int, reader: Reader, jobs: int | None, progress: Progress
+    places: Iterable[Place],
+    sources: Sequence[Source],
+    portion: Portion,
+    seed: int,
+    jobs: int | None,
+    progress: Progress,
 ) -> Iterator[Sample]:
-    """Read the sources once. The sample waits in a temporary file until the block ends."""
+    """Read the sources' places once. The sample waits in a temporary file until the block ends."""
     mixture, total = Mixture((portion,), seed=seed), total_size(sources)
     executor, meter = LocalExecutor(jobs, total), Meter(progress, "sampling", total)
-    places = reader.places([source._replace(input=0) for source in sources])
 
     def metered(blocks: Iterator[EncodedBlock]) -> Iterator[EncodedBlock]:
         for block in blocks:

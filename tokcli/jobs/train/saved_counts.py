@@ -1,17 +1,16 @@
 """Counting now and learning later: what counts were made with, and whether several belong together."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any
 
 from tokcli.corpus.slices import Slice
 from tokcli.corpus.sources import Source, relative_names
-from tokcli.errors import InputError, plural, warn
+from tokcli.errors import InputError, plural, stop
 from tokcli.jobs.train.counts import Counts
 from tokcli.storage.output import Write
-from tokcli.training.counts.file import CountsHeader, counts_file, read_header
+from tokcli.training.counts.file import CountsHeader, counts_file, read_header, read_words
 from tokcli.training.options import TrainingOptions
 
 
@@ -37,24 +36,42 @@ def with_saved_options(options: TrainingOptions, saved: Source) -> TrainingOptio
     return replace(options, **values)
 
 
-def check_together(saved: Sequence[Source], counts: Counts) -> None:
-    """Check that saved counts belong together, before any of them is read whole."""
-    headers = list(map(read_header, saved))
-    for source, header in zip(saved, headers, strict=True):
-        if header.pipeline != headers[0].pipeline:
-            raise InputError(
-                f"{source.name} and {saved[0].name} were counted with different pipelines; "
-                "count them again with the same flags"
-            )
-    if saved:
-        counts.check_pipeline(saved[0], headers[0])
-    given = Counter(header.slice for header in headers if header.slice)
-    for corpus, of in dict.fromkeys((corpus, of) for corpus, _, of in given):
-        numbers = {number: times for (which, number, among), times in given.items() if (which, among) == (corpus, of)}
-        if len(numbers) < of:
-            first = next(number for number in range(of) if number not in numbers)
-            warn(
-                f"the counts lack {plural(of - len(numbers), 'slice')}, such as {first}/{of}; add them to use all text"
-            )
-        if repeated := [number for number, times in numbers.items() if times > 1]:
-            warn(f"the counts hold slice {repeated[0]}/{of} more than once; leave out the copies")
+class SavedCounts:
+    """Checks that the files of counts which are trained on together hold each part of the text once."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._slices: dict[tuple[str, int], dict[int, str]] = {}  # by corpus and N, the file that has each slice I
+        self._names: dict[bytes, str] = {}  # by the hash of a file's words
+
+    def admit(self, sources: Sequence[Source]) -> None:
+        headers = list(map(read_header, sources))
+        for source, header in zip(sources, headers, strict=True):
+            if header.pipeline != headers[0].pipeline:
+                raise InputError(
+                    f"{source.name} and {sources[0].name} were counted with different pipelines; "
+                    "count them again with the same flags"
+                )
+        self._counts.check_pipeline(sources[0], headers[0])
+        for source, header in zip(sources, headers, strict=True):
+            if header.slice:
+                self._admit_slice(source.name, *header.slice)
+            elif words := read_words(source):
+                if earlier := self._names.get(digest := hashlib.sha256(words).digest()):
+                    stop(f"{earlier} and {source.name} hold the same counts; give one, and --weight to repeat it")
+                self._names[digest] = source.name
+
+    def require_whole(self) -> None:
+        for (_, of), names in self._slices.items():
+            if len(names) < of:
+                first = next(number for number in range(of) if number not in names)
+                stop(f"the counts lack {plural(of - len(names), 'slice')}, such as {first}/{of}; add what is missing")
+
+    def _admit_slice(self, name: str, corpus: str, number: int, of: int) -> None:
+        for (other, among), names in self._slices.items():
+            if other == corpus and among != of:
+                stop(f"{min(names.values())} and {name} are of one corpus, cut in {among} and in {of}; give one set")
+        names = self._slices.setdefault((corpus, of), {})
+        if number in names:
+            stop(f"the counts hold slice {number}/{of} more than once, in {names[number]} and {name}; give one")
+        names[number] = name

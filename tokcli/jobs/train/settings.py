@@ -39,10 +39,6 @@ class TrainSettings(CorpusSettings):
             )
         if self.dictionary_for is not None and (self.ray is not None or self.save_counts is not None):
             raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
-        if self.options.superwords is not None and (self.ray is not None or self.save_counts is not None):
-            raise UsageError(
-                "--superwords keeps a sample of the text on this machine; leave out --ray and --save-counts"
-            )
         if self.save_counts is not None and self.parity:
             raise UsageError("saved counts have no languages; save each language's own, and give those to --parity")
         if self.save_counts is not None and self.chat_template is not None:

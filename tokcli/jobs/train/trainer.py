@@ -1,20 +1,22 @@
 """Training from Python."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO, Any, Unpack
 
 from tokcli.amounts import amount
 from tokcli.corpus.listing import check_formats, open_sources
 from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
 from tokcli.corpus.sources import Source
-from tokcli.errors import UsageError, require_range
+from tokcli.errors import UsageError, allowing_lossy, require_range
 from tokcli.formats.id_map import id_map_json
 from tokcli.jobs.inputs import weight_of
 from tokcli.jobs.settings import chat_template_in
 from tokcli.jobs.train.corpus import LocalCorpus, WeightedSource
 from tokcli.jobs.train.record import TrainingRecord
+from tokcli.jobs.train.saved_counts import SavedCounts
 from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.kernels.blocks import utf8
 from tokcli.mixing.mixture import Portion
@@ -76,6 +78,7 @@ class Trainer:
         superword_sample: str | None = None,
         global_merges: int | None = None,
         parity_window: int | None = None,
+        allow_lossy: bool = False,
     ) -> None:
         require_range("seed", seed, -(1 << 63), (1 << 64) - 1)
         options = TrainingOptions(
@@ -109,9 +112,18 @@ class Trainer:
         bases = {flag: None if name is None else pipeline_of(name) for flag, name in named.items()}
         bases["dictionary_for"] = None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang)
         template = None if chat_template is None else chat_template_in(chat_template)
-        self._job = new_job(
-            options, **bases, max_words=max_words, jobs=jobs, progress=no_progress, seed=seed, chat_template=template
-        )
+        self._allow_lossy = bool(allow_lossy)
+        with allowing_lossy(self._allow_lossy):
+            self._job = new_job(
+                options,
+                **bases,
+                max_words=max_words,
+                jobs=jobs,
+                progress=no_progress,
+                seed=seed,
+                chat_template=template,
+            )
+        self._saved = SavedCounts(self._job.counts) if isinstance(self._job, TrainJob) else None
         self._record, self._seed = TrainingRecord(options, bases, max_words=max_words, seed=seed or None), seed
         self._jobs = jobs
         self._size = self._job.target_size(vocab_size, add)
@@ -146,19 +158,20 @@ class Trainer:
 
         With a `budget` such as "2GB", only a seeded sample of that size counts.
         """
-        reading, name = read_options(options), os.fspath(path)
-        sources = open_sources([name], [glob] if glob else [], reading, takes_counts=True)
+        reading, name = self._reading(options), os.fspath(path)
         portion = None if budget is None else Portion(shown(name), None, amount("budget", budget))
-        if not options.get("unit") and isinstance(self._job, TrainJob):
-            self._job.counts.check_lines_of(sources, reading)
+        with allowing_lossy(self._allow_lossy):
+            sources = open_sources([name], [glob] if glob else [], reading, takes_counts=True)
         with self._counting(parity):
+            if self._saved and (saved := [source for source in sources if source.holds_counts()]):
+                self._saved.admit(saved)
             self._add(sources, reading, weight, portion)
 
     def add_stream(
         self, stream: IO[Any], *, weight: float = 1, parity: StrPath | None = None, **options: Unpack[ReadingOptions]
     ) -> None:
         """Add a binary or text stream, which is read to its end in pieces and left open."""
-        source, reading = Source.of_stream(stream), read_options(options)
+        source, reading = Source.of_stream(stream), self._reading(options)
         if source.is_decoded and reading.encoding:
             raise UsageError("a text stream is decoded already; leave out the encoding, or open it in binary")
         check_formats([source], reading)
@@ -168,7 +181,10 @@ class Trainer:
     def train(self, vocab_size: int | None = None, *, add: int | None = None) -> Tokenizer:
         """Return a tokenizer for all that has been added. A size given here holds for this call only."""
         is_resized = vocab_size is not None or add is not None
-        result = self._job.train(size := self._job.target_size(vocab_size, add) if is_resized else self._size)
+        with allowing_lossy(self._allow_lossy):
+            if self._saved:
+                self._saved.require_whole()
+            result = self._job.train(size := self._job.target_size(vocab_size, add) if is_resized else self._size)
         self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new
         tokenizer = Tokenizer(result.pipeline)
         tokenizer._training_record = self._record.frozen(size)
@@ -176,12 +192,20 @@ class Trainer:
             tokenizer._id_map = id_map_json(self._id_map_key, getattr(result, self._id_map_key))
         return tokenizer
 
-    def _counting(self, parity: StrPath | None) -> AbstractContextManager[None]:
-        if isinstance(self._job, TrainJob):
-            return self._job.counting(None if parity is None else os.fspath(parity), self._record)
-        if parity is not None:
-            raise UsageError("a dictionary has one language; leave out --parity")
-        return nullcontext()
+    def _reading(self, options: ReadingOptions) -> ReadOptions:
+        reading = read_options(options)
+        return reading if options.get("unit") or reading.separator else replace(reading, unit=self._job.default_unit)
+
+    @contextmanager
+    def _counting(self, parity: StrPath | None) -> Iterator[None]:
+        with allowing_lossy(self._allow_lossy):
+            if isinstance(self._job, TrainJob):
+                with self._job.counting(None if parity is None else os.fspath(parity), self._record):
+                    yield
+            elif parity is None:
+                yield
+            else:
+                raise UsageError("a dictionary has one language; leave out --parity")
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float, portion: Portion | None = None) -> None:
         self._job.check_errors_policy(options.errors)

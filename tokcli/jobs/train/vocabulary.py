@@ -3,20 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokcli.analysis.parallel import warn_unless_parallel
-from tokcli.errors import InputError, UsageError, plural, require_range, warn
+from tokcli.errors import InputError, UsageError, note, plural, require_range
 from tokcli.execution.cpus import worker_count
 from tokcli.jobs.train import checks
 from tokcli.jobs.train.counts import CountedText, Counts
 from tokcli.jobs.train.languages import count_parallel_text
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
 from tokcli.runtime.counter import CounterPlan, WordCounter
 from tokcli.tasks.counting import WordRules
+from tokcli.text.byte_alphabet import ALPHABET
 from tokcli.training import fresh, superwords
 from tokcli.training.adapt import extend, prune
 from tokcli.training.adapt.base import check_ids, with_specials
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
+_SOME_LINES = b"One line of text.\n" * 128
 
 
 class TrainJob:
@@ -73,17 +77,28 @@ class TrainJob:
             extend.check_extensible(extending)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
-        checks.check_method(options, self.pipeline, like or extending, is_bpe=self._is_bpe, extends=bool(extending))
+        is_open = options.superwords is None and options.pattern is None
+        self._superword_share = superwords.superword_share(like) if like and is_open else 0
+        self.learns_superwords = learns = bool(options.superwords or self._superword_share)
+        checks.check_method(
+            options, self.pipeline, is_bpe=self._is_bpe, extends=bool(extending), learns_superwords=learns
+        )
         if chat_template:
             checks.check_template(self.pipeline, chat_template)
         self._allows = self._token_rule()
         rules = WordRules(
             self.pipeline, options.pattern is not None, bool(extending), bool(pruning), bool(options.digits)
         )
-        size = options.sample_size if options.superwords else 0
+        size = options.sample_size if learns else 0
         self.counts = Counts(rules, self._described(), max_words, jobs, progress, sample_size=size, seed=seed)
         self._parallel_sizes: dict[str, int] = {}
         self._parallel = Counts(rules, self._described(), None, 1, no_progress, sample_size=size and NO_LIMIT)
+
+    @property
+    def default_unit(self) -> str:
+        """Byte-level tokens can hold line ends. A split with no safe boundary would need all of a file in memory."""
+        steps = self.counts.rules.plan.stages.before_cache
+        return "file" if self.pipeline.is_byte_level and find_boundary(steps, _SOME_LINES, errors="strict") else "line"
 
     @property
     def _is_bpe(self) -> bool:
@@ -116,6 +131,7 @@ class TrainJob:
     def check_languages(self, has_languages: bool) -> None:
         if not has_languages:
             self._options.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
+        warn_unless_parallel(self._parallel_sizes)
 
     def _described(self) -> dict[str, Any]:
         """Return all that decides which words are counted.
@@ -161,11 +177,12 @@ class TrainJob:
 
     def train(self, size: int) -> Result:
         self.check_languages(bool(self.counts.languages))
-        warn_unless_parallel(self._parallel_sizes)
         self.counts.drop_rarest()
         if self.counts.is_empty:
             raise InputError("there is no text to train on; give a corpus that is not empty")
-        self._warn_of_dropped_words()
+        if dropped := self.counts.dropped_words:
+            times = plural(self.counts.dropped_count // self.counts.scale, "occurrence")
+            note(f"--max-words dropped {plural(dropped, 'rare word')}, with {times} in all")
         try:
             result = self._train(size)
         except OverflowError as error:
@@ -177,7 +194,7 @@ class TrainJob:
             )
             remedy += ", or check that the text is in that --script" * bool(self._options.script)
             remedy += " or raise --max-token-length" * bool(self._options.max_token_length)
-            warn(f"the corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
+            note(f"The corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
     def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
@@ -200,13 +217,15 @@ class TrainJob:
         if self._pruning:
             definition, new_ids = prune.prune(self.pipeline, self._goal(size))
             return Result(Edits(chat_template=self._chat_template).apply(Pipeline(definition)), None, {}, new_ids)
-        goal = replace(self._goal(learned - (options.superwords or 0)), placeholders=size - learned)
+        merges = max(learned - self.pipeline.vocab_size - len(ALPHABET), 0)
+        later = options.superwords or round(self._superword_share * merges)
+        goal = replace(self._goal(learned - later), placeholders=size - learned)
         goal = self._on_words(goal)
         definition, trained = (
             fresh.train_fresh(self._recipe, goal) if self._recipe else extend.extend(self.pipeline, goal)
         )
         pipeline, added = Pipeline(definition), None
-        if options.superwords:
+        if self.learns_superwords:
             first = Pipeline(superwords.with_superword_split(pipeline, options.digits))
             trained = superwords.learn_superwords(first, self._on_chunks(self._goal(learned), first))
             pipeline = Pipeline(replace(first.definition, model=trained.model))
@@ -230,10 +249,11 @@ class TrainJob:
     def _on_chunks(self, goal: TrainingGoal, first: Pipeline) -> TrainingGoal:
         """`first` has the merges of the first stage, and the split of the second."""
         plan = CounterPlan(superwords.chunk_stages(first))
+        finder = partial(find_boundary, plan.stages.before_cache, errors="bytes")
 
         def chunks_of(text: CountedText, scale: int) -> WordCounter:
             counter = WordCounter(plan)
-            for documents, weight in text.sample.blocks() if text.sample else ():
+            for documents, weight in text.sample.blocks(finder) if text.sample else ():
                 counter.count(documents, int(weight * scale))
             return counter
 
@@ -254,14 +274,6 @@ class TrainJob:
     def _all_words(self) -> WordCounter:
         counters = [text.counter for text in self.counts.languages.values()]
         return WordCounter.joined(self.counts.rules.plan, counters) if counters else self.counts.counter
-
-    def _warn_of_dropped_words(self) -> None:
-        counts = self.counts
-        if counts.dropped_words:
-            warn(
-                f"--max-words dropped {plural(counts.dropped_words, 'rare word')}, "
-                f"with {plural(counts.dropped_count // counts.scale, 'occurrence')} in all"
-            )
 
 
 def _merge_count(pipeline: Pipeline) -> int:

@@ -46,7 +46,8 @@ class Edits:
         for text, is_special in wanted.items():
             id_ = self._checked_id(base, text)
             id_, size = (size, size + 1) if id_ is None else (id_, size)
-            token = added.get(id_, AddedToken(text, special=is_special))
+            # As after transformers' add_tokens, an ordinary token is found in the normalized text.
+            token = added.get(id_, AddedToken(text, normalized=not is_special, special=is_special))
             added[id_] = token._replace(special=token.special or is_special)
         for id_ in range(size, size + -size % (self.multiple or 1)):
             names = (f"<|unused_{id_}{'_' * more}|>" for more in count())

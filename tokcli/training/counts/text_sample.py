@@ -12,6 +12,7 @@ from heapq import heappop, heappush
 
 import numpy as np
 
+from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.kernels.blocks import Documents
 from tokcli.mixing.rows import mixed
 from tokcli.models.dropout import mix
@@ -75,8 +76,11 @@ class TextSample:
                 text += data[max(first - start, 0) : first + STRETCH - start]
                 self._kept[place] = text, own_ends + within.astype(np.uint16).tobytes()
 
-    def blocks(self) -> Iterator[tuple[Documents, Fraction]]:
-        """Yield the sample in its order. A document is cut where the next stretch has not been kept."""
+    def blocks(self, find_boundary: FindBoundary = no_boundary) -> Iterator[tuple[Documents, Fraction]]:
+        """Yield the sample in its order.
+
+        A document is cut where the next stretch has not been kept, and a long one at safe boundaries too.
+        """
         text, ends = bytearray(), list[bytes]()
         for weight, number in sorted(self._kept):
             stretch, own_ends = self._kept[weight, number]
@@ -84,7 +88,9 @@ class TextSample:
             text += stretch
             if is_last := (weight, number + 1) not in self._kept:
                 ends.append(np.uint32(len(text)).tobytes())
-            if is_last or (own_ends and len(text) >= _BLOCK_SIZE):
+            elif not own_ends and len(text) >= _BLOCK_SIZE and (boundary := find_boundary(stretch)):
+                ends.append(np.uint32(len(text) - len(stretch) + boundary).tobytes())
+            if is_last or (ends[-1] and len(text) >= _BLOCK_SIZE):
                 end = int(np.frombuffer(ends[-1], np.uint32)[-1])
                 yield Documents(bytes(text[:end]), b"".join(ends)), weight
                 text, ends = text[end:], []
