@@ -21,4 +21,6 @@ def number_of(text):
 
 
 def files_in(directory):
-    return {path.name: path.read_bytes() for path in sorted(directory.iterdir())}
+    return {
+        str(path.relative_to(directory)): path.read_bytes() for path in sorted(directory.rglob("*")) if path.is_file()
+    }

@@ -96,7 +96,9 @@ def test_packed(trained, backend):
 
 def test_long_documents_are_packed_in_parts(trained, corpus, backend):
     tokenizer = tokcli.load(trained)
-    whole, parted = (tokcli.causal_batches(tokenizer, corpus[0], batch_size=3, length=50) for _ in range(2))
+    whole, parted = (
+        tokcli.causal_batches(tokenizer, corpus[0], unit="line", batch_size=3, length=50) for _ in range(2)
+    )
     assert plain(in_small_blocks(parted)) == plain(whole)
     assert documents_of(tokenizer, whole) == corpus[1]
 
@@ -104,8 +106,7 @@ def test_long_documents_are_packed_in_parts(trained, corpus, backend):
 def test_pairs(tokenizer):
     x, y, z = (tokenizer.token_to_id(letter) for letter in "xyz")
     pairs = [("x", "yz"), ("xyzyzyz", "x"), ("", "x"), ("yz", "x"), ("x", "xyzyzyz")]
-    with pytest.warns(tokcli.TokcliWarning, match="left out 3 pairs"):
-        batches = plain(tokcli.pair_batches(tokenizer, texts=pairs, batch_size=8, min_length=1, max_length=4))
+    batches = plain(tokcli.pair_batches(tokenizer, texts=pairs, batch_size=8, min_length=1, max_length=4))
     assert batches == [
         {
             "input_ids": [[x, EOS, PAD], [y, z, EOS]],
@@ -139,7 +140,9 @@ def test_conversations(tokenizer):
 
 def test_shuffle(tokenizer, corpus):
     def order(epoch=0, **options):
-        batches = tokcli.causal_batches(tokenizer, corpus[0], batch_size=2, length=64, shuffle=40, **options)
+        batches = tokcli.causal_batches(
+            tokenizer, corpus[0], unit="line", batch_size=2, length=64, shuffle=40, **options
+        )
         batches.set_epoch(epoch)
         return documents_of(tokenizer, batches)
 
@@ -152,7 +155,9 @@ def test_shuffle(tokenizer, corpus):
 @pytest.mark.parametrize(("world_size", "shuffle"), [(2, 0), (3, 7), (7, 1000)])
 def test_ranks_share_out_every_document_once(tokenizer, corpus, world_size, shuffle):
     options = {"batch_size": 2, "length": 64, "shuffle": shuffle, "world_size": world_size}
-    streams = [tokcli.causal_batches(tokenizer, corpus[0], rank=rank, **options) for rank in range(world_size)]
+    streams = [
+        tokcli.causal_batches(tokenizer, corpus[0], unit="line", rank=rank, **options) for rank in range(world_size)
+    ]
     shares = [documents_of(tokenizer, in_small_blocks(stream)) for stream in streams]
     assert sorted(text for share in shares for text in share) == sorted(corpus[1])
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
@@ -165,7 +170,9 @@ def test_ranks_share_out_every_document_once(tokenizer, corpus, world_size, shuf
 def test_every_position_can_be_restored(tokenizer, corpus, kind, options):
     def make():
         if kind == "causal":
-            return in_small_blocks(tokcli.causal_batches(tokenizer, corpus[0], batch_size=3, length=111, **options))
+            return in_small_blocks(
+                tokcli.causal_batches(tokenizer, corpus[0], unit="line", batch_size=3, length=111, **options)
+            )
         if kind == "padded":
             return in_small_blocks(tokcli.padded_batches(tokenizer, corpus[0], batch_size=11, **options))
         sides = [corpus[0] / "a.txt"] * 2
@@ -220,7 +227,7 @@ def extended(tokenizer, corpus):
 
 
 def test_swapping_the_tokenizer(tokenizer, extended, corpus):
-    batches = tokcli.causal_batches(tokenizer, corpus[0], batch_size=2, length=64)
+    batches = tokcli.causal_batches(tokenizer, corpus[0], unit="line", batch_size=2, length=64)
     iterator = iter(batches)
     before = list(islice(iterator, 10))
     batches.set_tokenizer(extended)
@@ -252,7 +259,8 @@ def test_ranks_with_seeds_of_their_own_and_blank_lines_in_turn(tokenizer, tmp_pa
         (tmp_path / f"{file}.txt").write_text("".join(f"{file} {line}\n\n" for line in range(100)) + "last\n" * file)
     options = {"batch_size": 2, "length": 64, "shuffle": 50, "world_size": 2}
     shares = [
-        documents_of(tokenizer, tokcli.causal_batches(tokenizer, tmp_path, rank=r, seed=r, **options)) for r in (0, 1)
+        documents_of(tokenizer, tokcli.causal_batches(tokenizer, tmp_path, unit="line", rank=r, seed=r, **options))
+        for r in (0, 1)
     ]
     assert sorted(shares[0] + shares[1]) == sorted(line for path in tmp_path.iterdir() for line in lines_of(path))
     assert all(200 < share.count("") < 300 for share in shares)
@@ -271,7 +279,7 @@ def test_an_endless_source_is_read_as_needed(tokenizer):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_running_loop_survives_a_fork(tokenizer, corpus):
-    batches = in_small_blocks(tokcli.causal_batches(tokenizer, corpus[0], batch_size=2, length=64, jobs=2))
+    batches = in_small_blocks(tokcli.causal_batches(tokenizer, corpus[0], unit="line", batch_size=2, length=64, jobs=2))
     iterator, context = iter(batches), multiprocessing.get_context("fork")
     next(iterator)
     results = context.Queue()
@@ -338,7 +346,7 @@ def test_torchdatas_stateful_loader(tokenizer, corpus):
     loaders = optional_module("torchdata.stateful_dataloader")
 
     def make():
-        batches = tokcli.causal_batches(tokenizer, corpus[0], batch_size=4, length=64, shuffle=20)
+        batches = tokcli.causal_batches(tokenizer, corpus[0], unit="line", batch_size=4, length=64, shuffle=20)
         return loaders.StatefulDataLoader(batches, batch_size=None, num_workers=2)
 
     loader, restored = make(), make()

@@ -149,7 +149,7 @@ def test_a_position_is_restored(names, shuffle, data, tokenizer):
 def test_long_documents_stay_whole_among_other_sources(data, tokenizer, tmp_path):
     (tmp_path / "long.txt").write_text(long := " ".join(A * 5))
     batches = tokcli.causal_batches(
-        tokenizer, [tmp_path / "long.txt", data / "b.jsonl"], weights=[1, 1], batch_size=1, length=1 << 16
+        tokenizer, [tmp_path / "long.txt", data / "b.jsonl"], unit="line", weights=[1, 1], batch_size=1, length=1 << 16
     )
     found = tokenizer.decode(np.concatenate([batch["input_ids"][batch["attention_mask"] == 1] for batch in batches]))
     assert sorted(found.split("</s>")) == sorted([long, *B, ""])

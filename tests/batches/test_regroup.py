@@ -120,19 +120,21 @@ def test_a_position_is_refused_under_another_grouping(trained, texts):
 
 
 UNDER_ACCELERATE = """
-import sys, warnings, accelerate, torch, tokcli
+import sys, accelerate, torch, tokcli
 accelerator = accelerate.Accelerator(cpu=True)
 texts = ["a"] * 64
-with warnings.catch_warnings(record=True) as said:
+try:
     tokcli.padded_batches(sys.argv[1], texts=texts, batch_size=4)
-    batches = tokcli.padded_batches(sys.argv[1], texts=texts, batch_size=4, rank=0, world_size=1)
+except tokcli.UsageError as error:
+    said = error
+batches = tokcli.padded_batches(sys.argv[1], texts=texts, batch_size=4, rank=0, world_size=1)
 loader = accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
-print(sum(len(batch["input_ids"]) for batch in loader), *(warning.message for warning in said))
+print(sum(len(batch["input_ids"]) for batch in loader), said)
 """
 
 
 @pytest.mark.slow
-def test_under_accelerate_the_warnings_remedy_gives_every_document(trained):
+def test_under_accelerate_the_errors_remedy_gives_every_document(trained):
     optional_module("accelerate")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])

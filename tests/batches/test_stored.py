@@ -24,7 +24,7 @@ def encode(trained, output, *flags, source=PROSE):
 def test_texts(format_, around, trained, tmp_path):
     encode(trained, f"{tmp_path}/", "--format", format_, "--shard-tokens", 333, *around)
     for batches, options in ((tokcli.causal_batches, {"length": 50}), (tokcli.padded_batches, {"eos": True})):
-        expected = plain(batches(trained, PROSE, batch_size=3, **options))
+        expected = plain(batches(trained, PROSE, unit="line", batch_size=3, **options))
         assert plain(batches(trained, tmp_path, batch_size=3, **options)) == expected
 
 
@@ -33,12 +33,14 @@ def test_a_folder_of_slices_and_a_missing_one(trained, tmp_path):
         encode(trained, tmp_path / f"part{number}.bin", "--eos", "--slice", f"{number}/3")
     options = {"batch_size": 2, "length": 64}
     assert plain(tokcli.causal_batches(trained, tmp_path, **options)) == plain(
-        tokcli.causal_batches(trained, PROSE, **options)
+        tokcli.causal_batches(trained, PROSE, unit="line", **options)
     )
     for path in tmp_path.glob("part1*"):
         path.unlink()
-    with pytest.warns(tokcli.TokcliWarning, match="lacks 1 slice: 1/3"):
+    with pytest.raises(tokcli.InputError, match=r"lacks 1 slice: 1/3.*allow_lossy=True"):
         tokcli.causal_batches(trained, tmp_path, **options)
+    with pytest.warns(tokcli.TokcliWarning, match="lacks 1 slice: 1/3"):
+        assert list(tokcli.causal_batches(trained, tmp_path, allow_lossy=True, **options))
 
 
 def test_held_out_documents_are_read_only_by_name(trained, tmp_path):

@@ -150,14 +150,12 @@ def test_a_message_cannot_end_the_turn(model, name, token):
     ours = model(name)[0]
     clean = ours.encode_chat(chat("a", "b"), tools=TOOLS).ids.count(ours.token_to_id(token))
     tools = [{"type": "function", "function": FUNCTION | {"description": token, token: 1}}]
-    with pytest.warns(tokcli.TokcliWarning, match="kept as plain text [35] special tokens .* allow_special"):
-        encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
+    encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
     assert encoded.ids.count(ours.token_to_id(token)) == clean
     assert f"x{token}y" in ours.decode(encoded.ids)
     assert answers(ours, encoded) == [f"{token}z{token}{token}"]
 
 
-@pytest.mark.filterwarnings("ignore:kept as plain text")
 def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
     trainer = tokcli.Trainer(vocab_size=300, normalize="nfkc", special_tokens=["<|end|>"])
     trainer.add_file(CORPORA / "prose.txt")

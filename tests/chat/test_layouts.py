@@ -61,10 +61,10 @@ def test_real_tool_calls_are_learned_as_json(model, encode):
 def test_plain_strings_take_no_template(model, encode, gpt2):
     ours, oracle, _ = model("mistral")
     record = {"prompt": "The sky is", "completion": " blue."}
-    [row] = (result := encode([record], "--eos", name="mistral")).rows
+    [row] = (result := encode([record], name="mistral")).rows
     assert (row["input_ids"], result.err) == ([*oracle("The sky is blue.")["input_ids"], ours.eos_id], "")
     assert row["labels"] == [-100] * 4 + row["input_ids"][4:]
-    assert "no stop token ends 1 plain completion" in encode([record], name="mistral").err
+    assert "no stop token ends 1 plain completion" in encode([record], "--no-add-special", name="mistral").err
     base = tokcli.load(gpt2)
     assert answers(base, base.encode_chat(record, eos=True)) == [" blue.<|endoftext|>"]
     assert "one to avoid" in encode([record | {"label": False}], status=1).err
@@ -101,7 +101,7 @@ def test_pairs_of_plain_strings(encode):
 def test_a_pair_beside_messages(encode):
     pair = {"prompt": "Hi", "chosen": QUESTION + GOOD, "rejected": QUESTION + BAD}
     record = pair | {"messages": QUESTION + GOOD}
-    assert "--field chosen,rejected" in encode([record]).err
+    assert "--field chosen,rejected" in encode([record], status=1).err
     assert encode([record], "--field", "messages").err == ""
     assert encode([record], "--field", "chosen,rejected").rows == encode([pair]).rows
 
@@ -110,7 +110,7 @@ def test_pairs_are_never_cut_or_mixed(encode, monkeypatch):
     pair = {"prompt": QUESTION, "chosen": GOOD, "rejected": BAD}
     size = sum(len(encode([pair]).rows[0][name]) for name in ("prompt_ids", "rejected_ids"))
     assert len(encode([pair], "--max-length", size).rows) == 1
-    assert "left out 1 pair" in encode([pair], "--max-length", size - 1).err
+    assert encode([pair], "--max-length", size - 1, "--strict").rows == []
     assert "cannot be packed" in encode([pair], "--pack", 99, status=1).err
     for block_size in ("10", "100000"):
         monkeypatch.setenv("TOKCLI_BLOCK_SIZE", block_size)
@@ -122,21 +122,23 @@ def test_an_answer_that_the_template_leaves_open(tmp_path, trained):
     with pytest.warns(tokcli.TokcliWarning, match="stop token .* eos=True adds one"):
         ours.encode_chat(chat("a", "b"), chat_template=source)
     assert answers(ours, ours.encode_chat(chat("a", "b"), chat_template=source, eos=True)) == ["b</s>"]
-    flags = "-t", trained, "--chat-template", shared("chat-templates/GLM-4.6.jinja"), "--eos", "--format", "jsonl"
+    flags = "-t", trained, "--chat-template", shared("chat-templates/GLM-4.6.jinja"), "--format", "jsonl"
     [row] = jsonl_records(call("encode", "--text", json.dumps(chat("a", "b")), *flags).out)
     assert (row["input_ids"].count(ours.eos_id), row["labels"][-1]) == (1, ours.eos_id)
 
 
-def test_special_tokens_can_be_allowed(model, encode):
+def test_special_tokens_can_be_allowed(model, encode, tmp_path):
     ours, records = model("qwen2.5")[0], [chat("<|box_start|>", "<|quad_start|>4<|quad_end|>")] * 3
     tokens = "<|box_start|>", "<|quad_start|>", "<|quad_end|>"
     for flags, expected in (((), [0, 0, 0]), (("<|quad_start|>", "<|quad_end|>"), [0, 1, 1]), (("all",), [1, 1, 1])):
-        result = encode(records, *(f"--allow-special={flag}" for flag in flags), name="qwen2.5")
+        allowing = (f"--allow-special={flag}" for flag in flags)
+        result = encode(records, *allowing, "--strict", "--summary", tmp_path / "s.json", name="qwen2.5")
         assert [[row["input_ids"].count(ours.token_to_id(token)) for token in tokens] for row in result.rows] == [
             expected
         ] * 3
         spelled = 3 * expected.count(0)
-        assert (f"kept as plain text {spelled} special tokens" in result.err) if spelled else not result.err
+        notes = "".join(json.loads((tmp_path / "s.json").read_text())["notes"])
+        assert (f"Kept as plain text {spelled} special tokens" in notes) if spelled else not notes
     assert "not a special token" in encode(records, "--allow-special", "<x>", status=2).err
 
 

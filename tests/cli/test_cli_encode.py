@@ -69,7 +69,7 @@ def test_raw_bytes_through_byte_fallback():
 
 
 def test_binary_output(gpt2, tmp_path):
-    ids = hf(gpt2).encode(PROSE.read_bytes().decode()).ids
+    ids = [*hf(gpt2).encode(PROSE.read_bytes().decode()).ids, 50256]
     summary = run("encode", PROSE, "-t", gpt2, "-o", tmp_path / "a.bin").err
     assert (tmp_path / "a.bin").read_bytes() == struct.pack(f"<{len(ids)}H", *ids)
     assert f"{len(ids):,} tokens" in summary
@@ -77,8 +77,8 @@ def test_binary_output(gpt2, tmp_path):
     assert run("encode", PROSE, "-t", gpt2, "--format", "bin", "--dtype", "uint32", "-q").stdout == struct.pack(
         f"<{len(ids)}I", *ids
     )
-    assert run("decode", tmp_path / "a.bin", "-t", gpt2).stdout == PROSE.read_bytes()
-    assert run("encode", PROSE, "-t", gpt2, "--count").out == f"{len(ids)}\n"
+    assert run("decode", tmp_path / "a.bin", "-t", gpt2).stdout == PROSE.read_bytes() + b"<|endoftext|>"
+    assert run("encode", PROSE, "-t", gpt2, "--count").out == f"{len(ids) - 1}\n"
 
 
 def test_ids_never_wrap(tmp_path):
@@ -87,11 +87,6 @@ def test_ids_never_wrap(tmp_path):
     assert not list(tmp_path.iterdir())
     run("encode", *options)
     assert struct.unpack("<I", (tmp_path / "a.bin").read_bytes())[0] > 65535
-
-
-def test_documents_joined_with_nothing_between_get_a_warning(gpt2):
-    assert "--eos" in run("encode", RECORDS, "-t", gpt2, "--format", "bin", "-q").err
-    assert run("encode", RECORDS, "-t", gpt2, "--format", "bin", "-q", "--eos").err == ""
 
 
 def test_json_lines(gpt2):
@@ -199,9 +194,8 @@ def test_offsets():
     assert records(run("encode", PROSE, "-t", path, "--offsets").out) == expected
     options = ["encode", PROSE, "-t", path, "--format", "jsonl", "--max-length", 30, "--pad", "--dropout", 0.1]
     with_offsets = records(run(*options, "--offsets").out)
-    assert [{name: row[name] for name in ("input_ids", "attention_mask")} for row in with_offsets] == records(
-        run(*options).out
-    )
+    for name in ("input_ids", "attention_mask"):
+        assert [row[name] for row in with_offsets] == [row[name] for row in records(run(*options).out)]
 
 
 def test_tokens_are_escaped(tmp_path):

@@ -66,7 +66,7 @@ def test_each_slice_may_have_a_folder(trained, tmp_path):
 
 def test_missing_slices_are_named(trained, tmp_path):
     folder = sliced(trained, tmp_path / "slices", numbers=[0, 1, *range(3, 10)])
-    assert "lacks 2 slices: 2/11, 10/11" in call("decode", folder, "-t", trained, "-q").err
+    assert "lacks 2 slices: 2/11, 10/11" in call("decode", folder, "-t", trained, status=1).err
     assert "lacks 2 slices" in call("convert", folder, tmp_path / "all.bin", status=1).err
     assert not (tmp_path / "all.bin").exists()
     call("convert", folder, tmp_path / "all.bin", "--allow-lossy")
@@ -83,3 +83,9 @@ def test_a_damaged_slice_is_not_joined(trained, tmp_path):
     part.write_bytes(bytes(part.stat().st_size))
     assert "part3.bin does not have the checksum" in call("convert", part.parent, tmp_path / "all.bin", status=1).err
     assert not (tmp_path / "all.bin").exists()
+
+
+def test_a_joined_file_needs_a_suffix(trained, tmp_path):
+    sliced(trained, tmp_path / "slices")
+    assert "end it in .bin" in call("convert", tmp_path / "slices", tmp_path / "name", status=2).err
+    assert "promises" in call("convert", tmp_path / "slices", tmp_path / "name.pt", status=2).err

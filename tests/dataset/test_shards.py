@@ -26,7 +26,7 @@ from tokcli.dataset.headers import header
 from tokcli.dataset.writing.holdout import Holdout
 from tokcli.errors import OutputError
 
-EOS = 2
+BOS, EOS = 1, 2
 FORMATS = ("bin", "npy", "llmc", "megatron", "jsonl", "ids")
 
 
@@ -95,7 +95,9 @@ def test_megatrons_test_vector(letters, tmp_path):
 
 def test_an_empty_document_has_no_sequence_in_megatron(letters, tmp_path):
     (tmp_path / "in.txt").write_text("\nt1\n\n</s>\nt2 t3\n\n")
-    call("encode", tmp_path / "in.txt", "-t", letters, "--eos", "--format", "megatron", "-o", tmp_path / "v.bin")
+    call(
+        "encode", tmp_path / "in.txt", "-t", letters, "--unit", "line", "--format", "megatron", "-o", tmp_path / "v.bin"
+    )
     assert megatron_documents(tmp_path / "v.bin") == [[], [1, 20], [], [20], [2, 3, 20], []]
     for name in ("v", "v.bin", "v.idx", "v.bin.manifest.json"):
         assert call("decode", tmp_path / name, "-t", letters).out == "\nt1 </s>\n\n</s>\nt2 t3 </s>\n\n"
@@ -133,7 +135,7 @@ def test_llmc_header(trained, tmp_path, dtype, magic, version):
 def test_numpy_maps_npy(trained, tmp_path, dtype):
     call("encode", PROSE, "-t", trained, "--dtype", dtype, "-o", tmp_path / "a.npy")
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
-    assert (mapped.dtype, mapped.tolist()) == (np.dtype(dtype), hf(trained).encode(PROSE.read_text()).ids)
+    assert (mapped.dtype, mapped.tolist()) == (np.dtype(dtype), [*hf(trained).encode(PROSE.read_text()).ids, EOS])
 
 
 @pytest.mark.parametrize("format_", ["npy", "llmc"])
@@ -141,25 +143,32 @@ def test_headers_go_through_pipes(trained, tmp_path, format_):
     piped = call("encode", PROSE, "-t", trained, "--format", format_).stdout
     call("encode", PROSE, "-t", trained, "--format", format_, "-o", tmp_path / "a")
     assert piped == (tmp_path / "a").read_bytes()
-    assert run("decode", "-t", trained, stdin=piped).stdout == PROSE.read_bytes()
+    assert run("decode", "-t", trained, "--skip-special", stdin=piped).stdout == PROSE.read_bytes()
     assert "should hold" in run("decode", "-t", trained, stdin=piped[:-2], status=1).err
 
 
 @pytest.mark.parametrize(
-    ("format_", "flags", "warning"),
+    ("format_", "flags", "before", "after"),
     [
-        ("npy", [], "nothing between them; --eos"),
-        ("llmc", [], "nothing between them; --bos"),
-        ("llmc", ["--eos"], "before each document"),
-        ("llmc", ["--bos"], None),
-        ("megatron", [], "nothing between them; --eos"),
-        ("megatron", ["--bos"], "after each document"),
-        ("megatron", ["--eos"], None),
+        ("bin", [], [], [EOS]),
+        ("npy", [], [], [EOS]),
+        ("megatron", [], [], [EOS]),
+        ("llmc", [], [BOS], []),
+        ("llmc", ["--eos"], [], [EOS]),
+        ("megatron", ["--bos"], [BOS], []),
+        ("bin", ["--bos", "--eos"], [BOS], [EOS]),
+        ("bin", ["--no-add-special"], [], []),
+        ("bin", ["--no-add-special", "--eos"], [], [EOS]),
+        ("jsonl", [], [], []),
+        ("ids", [], [], []),
     ],
 )
-def test_separator_conventions(trained, corpus, tmp_path, format_, flags, warning):
-    err = call("encode", corpus[0], "-t", trained, "--format", format_, *flags, "-q", "-o", tmp_path / "a.bin").err
-    assert warning in err if warning else err == ""
+def test_separators(trained, corpus, tmp_path, format_, flags, before, after):
+    err = call("encode", corpus[0], "-t", trained, "--format", format_, *flags, "--strict", "-o", f"{tmp_path}/").err
+    (path,) = (path for path in tmp_path.glob("train.*") if path.suffix != ".idx")
+    assert flat(rows_in(path, format_)) == flat([*before, *row[:-1], *after] for row in corpus[2])
+    named = "Each document ends in </s>" if after else "Each document starts with <s>"
+    assert (named in err) == bool((before or after) and not flags)
 
 
 @pytest.mark.parametrize("format_", FORMATS)
@@ -187,9 +196,19 @@ def test_shards_and_the_held_out_split(trained, corpus, tmp_path, format_):
     files = [file for file in (tmp_path / "out").iterdir() if file.name != "manifest.json"]
     assert listed == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
     ending = "</s>" if format_ in ("bin", "npy", "llmc") else "</s>\n"
-    for name in ("out", "out/manifest.json"):
-        decoded = call("decode", tmp_path / name, "-t", trained)
-        assert (decoded.out, decoded.err) == ("".join(texts[at] + ending for at in flat(chosen.values())), "")
+    held_out = [path for path in sorted(tmp_path.glob("out/val_*")) if path.suffix != ".idx"]
+    for paths, split in (([tmp_path / "out"], "train"), ([tmp_path / "out/manifest.json"], "train"), (held_out, "val")):
+        decoded = call("decode", *paths, "-t", trained, "--strict")
+        assert decoded.out == "".join(texts[at] + ending for at in chosen[split])
+        assert ("Left out the held-out split" in decoded.err) == (split == "train")
+
+
+def test_a_folder_with_no_manifest_gives_one_split_too(trained, corpus, tmp_path):
+    call("encode", corpus[0], "-t", trained, "--val-fraction", 0.1, "-o", tmp_path / "train.bin")
+    train = call("decode", tmp_path / "train.bin", "-t", trained).out
+    assert call("decode", tmp_path, "-t", trained).out == train
+    (tmp_path / "train.bin.manifest.json").unlink()
+    assert call("decode", tmp_path, "-t", trained).out == train
 
 
 def test_a_document_runs_on_across_flat_shards(tmp_path):
@@ -223,10 +242,31 @@ def test_the_held_out_share_is_exact_and_independent_of_blocks(fraction):
     assert whole != Holdout(fraction, 6).among(0, 10_000)
 
 
-def test_one_document_cannot_be_divided(trained, tmp_path):
+@pytest.mark.parametrize("seed", range(12))
+def test_one_document_cannot_be_divided(trained, tmp_path, seed):
+    command = "encode", PROSE, "-t", trained, "--val-fraction", 0.1, "--seed", seed, "-o", tmp_path / "new/train.bin"
+    assert "--unit line" in call(*command, status=2).err
+    assert not list(tmp_path.iterdir())
+    call(*command, "--unit", "line", "--strict")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_whole_file_is_not_held_out_beside_a_few_records(trained, tmp_path, is_first):
+    records = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}] * 10)
+    inputs = (PROSE, records) if is_first else (records, PROSE)
     assert (
-        "--unit line" in call("encode", PROSE, "-t", trained, "--val-fraction", 0.1, "-o", tmp_path / "train.bin").err
+        "--unit"
+        in call("encode", *inputs, "-t", trained, "--val-fraction", 0.1, "-o", tmp_path / "a.bin", status=2).err
     )
+    assert list(tmp_path.iterdir()) == [records]
+
+
+def test_a_split_is_never_empty(trained, corpus, tmp_path):
+    command = "encode", corpus[0], "-t", trained, "--val-fraction", 1e-6, "--seed", 1, "-o", tmp_path / "train.bin"
+    assert "leaves val empty, with only 200 documents" in call(*command, status=2).err
+    assert not list(tmp_path.iterdir())
+    piped = run("encode", "-t", trained, "--val-fraction", 0.1, "-o", tmp_path / "train.bin", stdin="a\nb\n", status=2)
+    assert "--unit" in piped.err
 
 
 def test_the_manifest_does_not_depend_on_the_place(trained, corpus, tmp_path):
@@ -257,13 +297,21 @@ def test_decode_checks_the_manifest(trained, gpt2, tmp_path):
     call("encode", PROSE, "-t", trained, "--dtype", "uint32", "-o", ids)
     tokcli.load(trained).save(f"{tmp_path}/same/")
     same = call("decode", ids, "-t", tmp_path / "same")
-    assert (same.stdout, same.err) == (PROSE.read_bytes(), "")
-    assert "another tokenizer" in call("decode", ids, "-t", gpt2).err
+    assert (same.stdout, same.err) == (PROSE.read_bytes() + b"</s>", "")
+
+    def assert_stops(tokenizer, words):
+        for output in ("-", tmp_path / "text.txt"):
+            refused = call("decode", ids, "-t", tokenizer, "-o", output, status=1)
+            assert words in refused.err and not refused.stdout and not (tmp_path / "text.txt").exists()
+        lossy = call("decode", ids, "-t", tokenizer, "--allow-lossy")
+        assert lossy.stdout and lossy.err.startswith("tokcli: warning") and words in lossy.err
+
+    assert_stops(gpt2, "another tokenizer")
     data = ids.read_bytes()
     ids.write_bytes(data[4:8] + data[4:])
-    assert "checksum" in call("decode", ids, "-t", trained).err
+    assert_stops(trained, "checksum")
     ids.write_bytes(data[:-4])
-    assert "cut short" in call("decode", ids, "-t", trained).err
+    assert_stops(trained, f"says {len(data):,}")
     manifest = tmp_path / "a.bin.manifest.json"
     write_json(manifest, read_json(manifest) | {"version": 2})
     assert "upgrade tokcli" in call("decode", manifest, "-t", trained, status=1).err
@@ -301,7 +349,7 @@ def test_a_directory_is_checked_against_its_manifest(trained, tmp_path):
     call("encode", PROSE, "-t", trained, "--format", "bin", "--shard-tokens", 500, "-o", tmp_path)
     (tmp_path / "spare.bin").write_bytes(b"a\0")
     decoded = call("decode", tmp_path, "-t", trained)
-    assert (decoded.stdout, "left out 1 file" in decoded.err) == (PROSE.read_bytes(), True)
+    assert (decoded.stdout, "Left out 1 file" in decoded.err) == (PROSE.read_bytes() + b"</s>", True)
     (tmp_path / "train_000001.bin").unlink()
     assert "train_000001.bin: no such file" in call("decode", tmp_path, "-t", trained, status=1).err
 

@@ -28,7 +28,7 @@ def test_a_compressed_output(suffix, compression, trained, tmp_path):
     for path in (plain, packed):
         call("encode", PROSE, "-t", trained, "--strict", "-o", path)
     assert UNPACK[compression](packed.read_bytes()) == plain.read_bytes()
-    call("decode", packed, "-t", trained, "--strict", "-o", text := tmp_path / f"text{compression}")
+    call("decode", packed, "-t", trained, "--skip-special", "--strict", "-o", text := tmp_path / f"text{compression}")
     assert UNPACK[compression](text.read_bytes()) == PROSE.read_bytes()
 
 
@@ -48,7 +48,10 @@ def test_shards_resume_and_threads(name, trained, tmp_path, monkeypatch):
     assert "up to date" in written("many", "--resume")[1]
     (tmp_path / "many" / f"web_000001{name[3:]}").unlink()
     assert written("many", "--resume")[0] == files
-    assert call("decode", tmp_path / "many" / f"{name}.manifest.json", "-t", trained).stdout == PROSE.read_bytes()
+    assert (
+        call("decode", tmp_path / "many" / f"{name}.manifest.json", "-t", trained, "--skip-special").stdout
+        == PROSE.read_bytes()
+    )
 
 
 def test_datasets_loads_parquet_and_compressed_rows(trained, tmp_path):
@@ -73,13 +76,15 @@ def test_parquet_has_the_columns_of_json_lines(flags, trained, tmp_path):
 @pytest.mark.parametrize("name", ["x.json", "x.csv", "x.pt", "x.arrow", "x.zip", "x.h5"])
 def test_a_suffix_that_promises_something_else(name, trained, tmp_path):
     command = ["encode", PROSE, "-t", trained, "-q", "-o", tmp_path / name]
-    assert f"what {name[1:]} promises" in call(*command, "--strict", status=1).err
+    assert f"what {name[1:]} promises" in call(*command, status=2).err
     assert not list(tmp_path.iterdir())
-    assert call(*command).err.startswith("tokcli: warning: ")
+    assert call(*command, "--allow-lossy").err.startswith("tokcli: warning: ")
 
 
 def test_a_format_against_the_suffix(trained, tmp_path):
-    assert "promises" in call("encode", PROSE, "-t", trained, "--format", "bin", "-o", tmp_path / "a.jsonl").err
+    assert (
+        "promises" in call("encode", PROSE, "-t", trained, "--format", "bin", "-o", tmp_path / "a.jsonl", status=2).err
+    )
 
 
 def test_a_compressed_tokenizer_loads(trained, tmp_path):

@@ -157,7 +157,9 @@ def test_a_second_run_is_refused_until_the_first_is_killed(trained, tmp_path):
     output = ["-t", trained, "-o", tmp_path / "a.bin"]
     with start_writing(["encode", *output], tmp_path) as first:
         assert "another run is writing" in call("encode", PROSE, *output, status=1).err
-        assert "another run is writing" in call("encode", PROSE, *output, "--format", "ids", status=1).err
+        assert (
+            "another run is writing" in call("encode", PROSE, *output, "--format", "ids", "--allow-lossy", status=1).err
+        )
         first.kill()
     call("encode", PROSE, *output)
     assert set(everything(tmp_path)) == {"a.bin", "a.bin.manifest.json"}
@@ -203,7 +205,8 @@ def test_twenty_pairs_of_runs_on_one_output(trained, tmp_path):
 )
 def test_a_file_that_was_not_named_is_never_replaced(flags, theirs, trained, tmp_path):
     (tmp_path / theirs).write_text("mine")
-    assert "would be lost" in run("encode", PROSE, "-t", trained, *flags, cwd=tmp_path, status=1).err
+    for more in ([], ["--allow-lossy"]):
+        assert theirs in run("encode", PROSE, "-t", trained, *flags, *more, cwd=tmp_path, status=1).err
     assert (tmp_path / theirs).read_text() == "mine"
 
 
@@ -237,7 +240,7 @@ def test_resuming_with_the_output_inside_the_input(trained, tmp_path):
 def test_a_missing_shard_is_named(trained, tmp_path):
     call(*shards(PROSE, trained, tmp_path, "--shard-tokens", 300, "--format", "bin"))
     (tmp_path / "train_000002.bin").unlink()
-    assert "train_000002.bin" in call("decode", *sorted(tmp_path.glob("*.bin")), "-t", trained, "-q").err
+    assert "train_000002.bin" in call("decode", *sorted(tmp_path.glob("*.bin")), "-t", trained, status=1).err
     assert "train_000002.bin" in call("decode", tmp_path, "-t", trained, status=1).err
 
 
@@ -245,5 +248,16 @@ def test_a_manifest_goes_with_its_file(trained, tmp_path):
     command = ["encode", PROSE, "-t", trained, "-o", tmp_path / "a.bin"]
     call(*command)
     assert read_json(tmp_path / "a.bin.manifest.json")["tokens"]
-    call(*command, "--format", "ids")
+    call(*command, "--format", "ids", "--allow-lossy")
     assert set(everything(tmp_path)) == {"a.bin"}
+
+
+def test_nothing_of_an_earlier_run_stays_to_be_read_with_the_new(trained, tmp_path):
+    call(*shards(PROSE, trained, tmp_path, "--format", "bin", "--shard-tokens", 500, "--val-fraction", 0.3))
+    call(*shards(PROSE, trained, tmp_path, "--format", "bin", "--strict"))
+    assert set(before := everything(tmp_path)) == {"train.bin", "manifest.json"}
+    assert "train.bin is of an earlier run" in call(*shards(PROSE, trained, tmp_path, "--format", "npy"), status=1).err
+    (tmp_path / "train_000099.bin").write_text("mine")
+    sharded = shards(PROSE, trained, tmp_path, "--format", "bin", "--shard-tokens", 500)
+    assert "train_000099.bin is named like a shard" in call(*sharded, status=1).err
+    assert everything(tmp_path) == before | {"train_000099.bin": b"mine"}

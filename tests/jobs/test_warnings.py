@@ -1,7 +1,7 @@
-"""Whatever changes the data is a warning, which --strict makes a failure and --summary writes down."""
+"""A loss that was chosen is a warning, which --strict makes a failure and --summary writes down."""
 
 import pytest
-from support import CODE, PROSE, call, hub_file, read_json, write_jsonl
+from support import CODE, CORPORA, PROSE, call, hub_file, read_json, write_jsonl
 
 
 @pytest.fixture
@@ -13,15 +13,18 @@ def records(tmp_path):
 
 @pytest.mark.parametrize("name", ["train", "encode", "encode-bin", "decode", "inspect", "convert"])
 def test_strict_fails_at_a_warning_and_replaces_nothing(name, records, trained, tmp_path):
-    output, summary = tmp_path / ("out.bin" if name == "encode-bin" else "out"), tmp_path / "summary.json"
+    output, summary = (
+        tmp_path / {"encode-bin": "out.bin", "decode": "out.pt"}.get(name, "out"),
+        tmp_path / "summary.json",
+    )
     skipping = [records, "--errors", "skip"]
     command = {
         "train": ["train", PROSE, *skipping, "--vocab-size", 300, "-o", output],
         "encode": ["encode", *skipping, "-t", trained, "-o", output],
         "encode-bin": ["encode", *skipping, "-t", trained, "--eos", "-o", output],
-        "decode": ["decode", "--text", "1", "-t", "other", "-t", trained, "-o", output],
+        "decode": ["decode", "--text", "1", "-t", trained, "--allow-lossy", "-o", output],
         "inspect": ["inspect", trained, "--corpus", *skipping, "--html", output],
-        "convert": ["convert", trained, output, "--to", "gguf", "--to", "hf"],
+        "convert": ["convert", trained, output, "--to", "hf", "--verify", *skipping],
     }[name] + ["-q", "--summary", summary]
     output.write_text("old")
     assert "warning" in call(*command, "--strict", status=1).err
@@ -49,45 +52,37 @@ def test_the_summary_has_each_sources_figures(trained, tmp_path):
     ]
 
 
-def test_a_wrong_checksum_fails_a_strict_decode(trained, tmp_path):
-    call("encode", PROSE, "-t", trained, "-o", ids := tmp_path / "a.bin")
-    ids.write_bytes(ids.read_bytes()[2:] + ids.read_bytes()[:2])
-    command = "decode", ids, "-t", trained, "-q", "-o", tmp_path / "a.txt"
-    assert "checksum" in call(*command, "--strict", status=1).err
-    assert not (tmp_path / "a.txt").exists()
-    assert "checksum" in call(*command).err
-
-
 def test_a_flag_that_is_given_twice(trained, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "why", "answer": "the ferry"}])
-    result = call("encode", path, "-t", trained, "-q", "--field", "question", "--field", "answer")
-    assert "--field is given more than once" in result.err and "--template" in result.err
-    assert result.out == call("encode", "--text", "the ferry", "-t", trained).out
+    refused = call("encode", path, "-t", trained, "--field", "question", "--field", "answer", status=2).err
+    assert "--field is given as 'question' and as 'answer'" in refused and "--template" in refused
     assert call("encode", path, "-t", trained, "-q", "--field", "answer", "--field", "answer").err == ""
 
 
-def test_text_that_spells_the_separator(trained, tmp_path):
-    (text := tmp_path / "a.txt").write_text("plain\n<s>struck</s> and <s>more</s> text\n")
-    command = "encode", text, "-t", trained, "--unit", "line", "--eos", "-q", "-o", tmp_path / "a.bin"
-    warning = call(*command).err
-    assert "4 special tokens" in warning and "line 2" in warning and "--literal-special" in warning
-    assert read_json(tmp_path / "a.bin.manifest.json")["spelled_special_tokens"] == 4
-    assert call(*command, "--literal-special").err == ""
-    assert "spelled_special_tokens" not in read_json(tmp_path / "a.bin.manifest.json")
+@pytest.mark.parametrize(
+    ("name", "text", "loss"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "a\x04b\x04", "2 characters dropped"),
+        ("google-t5/t5-small", "the 日本 and 語 <unk>", "2 pieces of the text became UNK"),
+    ],
+)
+def test_the_models_own_loss_is_counted(name, text, loss, tmp_path, backend):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "plain"}, {"text": text}, {"text": "plain"}])
+    for flags in ([], ["--format", "bin", "--allow-special", "all"]):
+        (warning,) = call("encode", path, "-t", hub_file(name), "-q", *flags).err.splitlines()
+        assert loss in warning and "a.jsonl: line 2" in warning
 
 
-@pytest.mark.parametrize("blank_lines", [0, 5000])
-def test_rendered_text_that_would_get_a_second_bos(tmp_path, blank_lines):
-    (text := tmp_path / "a.txt").write_text("plain\n<s>[INST] Hi [/INST]\n" + "\n" * blank_lines + "<s>\n")
-    command = "encode", text, "-t", hub_file("FacebookAI/roberta-base"), "-q"
-    (warning,) = call(*command).err.splitlines()
-    assert "two BOS tokens start 2 documents" in warning and "line 2" in warning and "--no-add-special" in warning
-    assert call(*command, "--no-add-special").err == ""
-
-
-def test_training_on_text_that_spells_an_unknown_marker(tmp_path):
-    (text := tmp_path / "a.txt").write_text(PROSE.read_text().replace("\n", "<|endoftext|>\n"))
-    command = "train", text, "--vocab-size", 300, "-q", "-o", tmp_path / "t.json"
-    warning = call(*command).err
-    assert "<|endoftext|>" in warning and "--special" in warning
-    assert call(*command, "--special", "<|endoftext|>").err == ""
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-length 40 --overflow drop --format jsonl",
+        "--min-length 30 --format jsonl",
+        "--pack 16",
+        "--max-tokens 1M --format bin",
+        "--dtype uint32 --format llmc",
+        "--target-field text --field text --max-length 40",
+    ],
+)
+def test_what_was_asked_for_passes_strict(flags, trained):
+    assert call("encode", CORPORA / "documents.jsonl", "-t", trained, *flags.split(), "--strict").stdout

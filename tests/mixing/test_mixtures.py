@@ -12,7 +12,7 @@ from support import call, id_rows, jsonl_records, read_json, run, using_backend,
 
 import tokcli
 from tokcli.kernels.row_sort import sort_rows, take_ranges
-from tokcli.mixing import intake, runs, sorter
+from tokcli.mixing import intake, quotas, runs, sorter
 
 A, B = documents("a", 6000), documents("b", 3000, (2, 30, 100))
 
@@ -76,7 +76,7 @@ def test_a_shuffle_is_a_uniform_permutation_that_follows_its_seed(tokenizer):
 
 MIXTURES = [
     "a.jsonl b.jsonl --shuffle --eos --format bin --val-fraction 0.05",
-    "a.jsonl long.txt --shuffle --eos --format megatron",
+    "a.jsonl long.txt --shuffle --unit line --format megatron",
     "a.jsonl long.txt --weight long.txt=2 --weight a.jsonl=0.3 --format jsonl --val-fraction 0.3",
     "a.jsonl b.jsonl --shuffle --budget b.jsonl=50k --weight a.jsonl=1.5 --max-tokens 300k --eos --format ds",
     "long.txt a.jsonl --max-tokens 200001 --format tokens",
@@ -138,12 +138,21 @@ def test_a_budget_is_a_sample_from_across_the_source(amount, tokenizer):
     assert set(sample) < set(texts_of(tokenizer, f"a.jsonl --budget a.jsonl={amount.replace('0', '5')}"))
 
 
-def test_a_budget_says_when_it_repeats(tokenizer):
+def test_a_budget_never_repeats_unasked(tokenizer, tmp_path):
     whole = tokens_in(tokenizer, B)
-    result = encode(f"b.jsonl --count --budget b.jsonl={whole * 5 // 2}")
-    assert "2.50 epochs" in result.err and "warning" in result.err
-    assert 0 <= int(result.out) - whole * 5 // 2 < 500
-    assert "warning" not in encode(f"b.jsonl --count --budget b.jsonl={whole}").err
+    assert "--weight" in encode(f"b.jsonl --count --budget b.jsonl={whole + 1}", status=2).err
+    assert (
+        0 <= int(encode(f"b.jsonl --count --allow-lossy --budget b.jsonl={whole * 5 // 2}").out) - whole * 5 // 2 < 500
+    )
+    assert int(encode(f"b.jsonl --count --strict --budget b.jsonl={whole}").out) == whole
+    (tiny := tmp_path / "h.txt").write_text("hello world\n")
+    assert "has only 12 B" in encode(f"{tiny} --budget {tiny}=10G -o {tmp_path}/out/", status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_mild_shortfall_that_shows_only_after_long_work_is_filled(tokenizer, monkeypatch):
+    monkeypatch.setattr(quotas, "_COSTLY_SIZE", 1000)
+    assert "1.50 epochs" in encode(f"b.jsonl --count --strict --budget b.jsonl={tokens_in(tokenizer, B) * 3 // 2}").err
 
 
 def test_a_small_budget_keeps_its_temporary_file_small(laid_out, in_little_memory, monkeypatch):
@@ -175,7 +184,7 @@ def test_max_tokens_alone_is_the_start_of_the_plain_output(in_little_memory):
         50_000
     ]
     assert "before 1 input, such as b.jsonl" in encode("a.jsonl b.jsonl --max-tokens 100").err
-    assert "there are only" in encode("b.jsonl --max-tokens 1e9 --count").err
+    assert "of the 1,000,000,000 tokens" in encode("b.jsonl --max-tokens 1e9 --count --strict").err
 
 
 def test_max_tokens_keeps_the_shares_and_repeats_nothing_needlessly(tokenizer):
@@ -194,7 +203,7 @@ def test_held_out_documents_are_never_in_train_and_are_those_of_a_plain_run(tmp_
         (tmp_path / name).read_text().splitlines() for name in ("plain/val.ids", "mixed/val.ids", "mixed/train.ids")
     )
     assert sorted(val) == sorted(plain) and not set(val) & set(train)
-    assert "--weight" in encode(f"a.jsonl a.jsonl --val-fraction 0.1 -o {tmp_path}/twice.txt").err
+    assert "--weight" in encode(f"a.jsonl a.jsonl --val-fraction 0.1 -o {tmp_path}/twice.txt", status=1).err
 
 
 def test_the_summary_and_the_manifest_give_each_source(tokenizer, laid_out, tmp_path):
@@ -246,7 +255,13 @@ def test_packing_comes_after_mixing(tokenizer):
     assert sum(len(row["input_ids"]) for row in rows) == 20_001
     for row in rows:
         edges = pairwise(np.cumsum([0, *row["seq_lengths"]]))
-        assert all(map(str.startswith, row["text"], (tokenizer.decode(row["input_ids"][a:b]) for a, b in edges)))
+        assert all(
+            map(
+                str.startswith,
+                row["text"],
+                (tokenizer.decode(row["input_ids"][a:b], skip_special_tokens=True) for a, b in edges),
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -310,9 +325,21 @@ def test_refusals(flags, words):
     assert words in encode(flags, status=2).err
 
 
-def test_a_text_file_that_is_one_document_is_not_mixed_silently():
-    assert "a text file is one document" in encode("long.txt --shuffle --format bin --eos").err
-    assert "more than its share" in encode("long.txt --budget long.txt=1k --format bin --eos").err
+@pytest.mark.parametrize("flags", ["--shuffle", "--budget long.txt=10k", "--weight long.txt=0.3"])
+@pytest.mark.parametrize("format_", ["bin", "megatron"])
+def test_a_text_file_that_is_one_document_cannot_be_mixed(flags, format_, tmp_path):
+    assert "--unit line" in encode(f"long.txt {flags} --format {format_} -o {tmp_path}/out/", status=2).err
+    assert not list(tmp_path.iterdir())
+
+
+def test_whole_files_are_mixed_where_that_comes_near_what_was_asked(tmp_path, trained):
+    for number, text in enumerate(B[:300]):
+        (tmp_path / f"{number}.txt").write_text(text)
+    encode(f"{tmp_path} --shuffle --budget {tmp_path}=5k --val-fraction 0.1 --strict -o {tmp_path}/out/train.bin")
+    encode("long.txt --shuffle --unit file --format bin --strict")
+    assert (
+        "--unit line" in run("encode", "-t", trained, "--shuffle", "-o", tmp_path / "a.bin", stdin="a\nb", status=2).err
+    )
 
 
 def test_training_on_a_budget_is_training_on_that_sample(tokenizer, tmp_path):
@@ -350,8 +377,8 @@ def test_the_kernels_equal_their_definitions(seed):
     assert results[0] == results[1]
 
 
-def test_a_long_document_that_crowds_out_a_source_gets_a_warning(trained, tmp_path):
+def test_a_long_document_that_crowds_out_a_source_is_a_stop(trained, tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.txt").write_text(f"{name}q" * 4000)
     flags = ("-t", trained, "--eos", "--shuffle", "--max-tokens", 5000, "-o", tmp_path / "out.bin")
-    assert "more than its share" in call("encode", tmp_path / "a.txt", tmp_path / "b.txt", *flags).err
+    assert "more than its share" in call("encode", tmp_path / "a.txt", tmp_path / "b.txt", *flags, status=2).err

@@ -123,9 +123,9 @@ def flags():
     return {f"{name} {flag}": [spec.kind.__name__, *spec.choices] for name, spec in options for flag in spec.flags}
 
 
-def batches_named(name):
+def batches_named(name, **upgrade):
     function, source, options = BATCHES[name]
-    return getattr(tokcli, function)("bpe.json", source, **{"batch_size": 4} | options)
+    return getattr(tokcli, function)("bpe.json", source, **{"batch_size": 4} | upgrade | options)
 
 
 def digest_of_batches(batches):

@@ -74,7 +74,10 @@ def test_masks_and_word_ids_as_in_tokenizers(corpus, records):
     oracle.enable_padding(length=24)
     expected = oracle.encode_batch([one["text"] for one in records])
     flags = corpus, "-t", hub_file(BERT), "--max-length", 24, "--pad"
-    assert rows(*flags) == [{"input_ids": one.ids, "attention_mask": one.attention_mask} for one in expected]
+    assert rows(*flags) == [
+        {"input_ids": one.ids, "attention_mask": one.attention_mask, "labels": [id_ or -100 for id_ in one.ids]}
+        for one in expected
+    ]
     found = [(one["tokens"], list(map(tuple, one["offsets"])), one["word_ids"]) for one in rows(*flags, "--offsets")]
     assert found == [(one.tokens, one.offsets, one.word_ids) for one in expected]
 
@@ -120,7 +123,7 @@ def test_overflow_and_min_length(trained, corpus, tmp_path):
     assert [id_ for one in found for id_ in one["input_ids"]] == [id_ for one in whole for id_ in one["input_ids"]]
     found, summary = run(min_length=10)
     assert found == [one for one in whole if len(one["input_ids"]) > 10]
-    assert f"left out {len(whole) - len(found)} documents" in summary.warnings[0]
+    assert f"left out {len(whole) - len(found)} documents" in summary.notes[0] and not summary.warnings
 
 
 def test_each_piece_has_the_tokenizers_template(corpus):
@@ -185,10 +188,10 @@ def test_pairs_keep_their_fields_when_some_are_left_out(trained, records, corpus
         (corpus, "-t", trained, "--field", "meta.tag", "--target-field", "text", "--keep", "id"),
     )
     found = rows(*flags, "--max-length", 30)
-    expected = [(one["id"], ours.encode(one["text"])) for one in records if ours.count(one["text"]) <= 30]
+    expected = [(one["id"], ours.encode(one["text"], eos=True)) for one in records if ours.count(one["text"]) < 30]
     assert [(one["id"], one["labels"]) for one in found] == expected
     cut = rows(*flags, "--max-length", 30, "--overflow", "cut")
-    assert [one["labels"] for one in cut] == [ours.encode(one["text"], max_length=30) for one in records]
+    assert [one["labels"] for one in cut] == [ours.encode(one["text"], max_length=30, eos=True) for one in records]
 
 
 def test_chunks_are_those_of_the_tokenizer(records, corpus, tmp_path):
@@ -221,16 +224,19 @@ def test_chunks_are_those_of_the_tokenizer(records, corpus, tmp_path):
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_packed_rows_unpack_to_the_unpacked_ones(model, corpus, chats, is_chat, monkeypatch):
-    flags = (chats, "--chat") if is_chat else (corpus, "--eos")
+    flags = (chats, "--chat") if is_chat else (corpus,)
     flags += "-t", model("smollm2")[2], "--keep", "id"
-    packed, plain = rows(*flags, "--pack", 256), rows(*flags)
+    packed, plain = rows(*flags, "--pack", 256), rows(*flags, *["--eos"] * (not is_chat))
     assert sorted(unpacked(packed), key=lambda one: one["id"]) == plain
     assert max(len(one["input_ids"]) for one in packed) <= 256
     assert len(packed) <= 1.08 * sum(len(one["input_ids"]) for one in plain) / 256 + 1
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "900")
     assert rows(*flags, "--pack", 256, "-j", 3) == packed
-    result = call("encode", *flags, "--pack", 64)
-    assert "long documents over several rows" in result.err
+    result = call("encode", *flags, "--pack", 64, "--strict")
+    assert ("documents over the limit" if is_chat else "long documents over several rows") in result.err
+    if is_chat:
+        plain = [one for one in plain if len(one["input_ids"]) <= 64]
+        assert "raise --pack" in call("encode", *flags, "--pack", 36, status=1).err
     assert Counter(id_ for one in jsonl_records(result.out) for id_ in one["input_ids"]) == Counter(
         id_ for one in plain for id_ in one["input_ids"]
     )
@@ -295,7 +301,8 @@ def test_a_source_tree_is_counted_like_wc(trained, tmp_path, monkeypatch):
         "--keep id --format ids",
         "--chunk 9 --max-length 9",
         "--chunk 9 --overlap 9",
-        "--allow-special all",
+        "--allow-special all --literal-special",
+        "--allow-special <x>",
         "--eos --max-length 1 --overflow split",
     ],
 )

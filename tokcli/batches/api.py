@@ -9,12 +9,14 @@ from tokcli.batches import pytorch
 from tokcli.batches.corpus import Corpus
 from tokcli.batches.feed import RankShare
 from tokcli.batches.kinds import BatchKind, CausalKind, PaddedKind, PairKind
+from tokcli.batches.parts import part_sizes
 from tokcli.batches.stored import StoredDataset
 from tokcli.batches.stream import Batches
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadingOptions, read_options
 from tokcli.dataset.reading.folders import holds_dataset
-from tokcli.errors import UsageError, plural, require_choice, require_range
+from tokcli.errors import UsageError, allowing_lossy, plural, require_choice, require_range
 from tokcli.jobs.inputs import weight_of
+from tokcli.jobs.settings import listed
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.pipeline.truncation import SIDES
@@ -43,7 +45,9 @@ class BatchOptions(ReadingOptions, total=False):
     world_size: int
     drop_last: bool  # leave out a last batch that is not full
     add_special_tokens: bool
-    literal_special: bool
+    literal_special: bool  # True settles that special tokens in the text are text, as they are by default
+    allow_special: str | Sequence[str]  # the special tokens that the text may spell, or "all"
+    allow_lossy: bool
     pad_id: int  # by default PAD, else EOS
     dropout: float
     jobs: int
@@ -62,18 +66,18 @@ def padded_batches(
     pad_to_multiple_of: int = 1,
     padding_side: Literal["right", "left"] = "right",
     bos: bool = False,
-    eos: bool = False,
+    eos: bool | None = None,
     chat: bool = False,
     chat_template: str | None = None,
     tools: Sequence[dict[str, Any]] | None = None,
-    allow_special: str | Sequence[str] = (),
     **options: Unpack[BatchOptions],
 ) -> Batches:
     """Return a row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
 
     With `chat`, the documents are conversations, and there are `labels` too. With `max_tokens`, documents of like
     length are grouped, as many as fit in so many tokens with their padding. With `pack`, each row has whole documents
-    up to that length, in the arrays of `causal_batches`. `overflow` says what becomes of a longer document.
+    up to that length, each with an EOS, in the arrays of `causal_batches`.
+    `overflow` says what becomes of a longer document.
     """
     require_range("max_length", max_length, 1, MAX_LENGTH)
     require_range("pack", pack, max_length or 1, MAX_LENGTH)
@@ -85,11 +89,11 @@ def padded_batches(
         raise UsageError("packed rows all have one length; leave out max_tokens, pad_to_multiple_of and padding_side")
     require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
     require_choice("padding side", padding_side, SIDES)
-    if not chat and (chat_template is not None or tools is not None or allow_special):
-        raise UsageError("chat_template, tools and allow_special are for conversations; add chat=True")
+    if not chat and (chat_template is not None or tools is not None):
+        raise UsageError("chat_template and tools are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
-    corpus = _corpus(source, None, 1, options, whole_records=chat)
+    corpus = _corpus(source, None, 1, options, is_joined=bool(pack) and not chat, whole_records=chat)
     if corpus.stored and (chat_template is not None or tools is not None):
         raise UsageError(f"{corpus.paths[0]} is encoded already; leave out chat_template and tools")
     kind = PaddedKind(
@@ -98,7 +102,6 @@ def padded_batches(
         max_tokens=max_tokens,
         pack=pack,
         lengths=LengthRule.chosen(overflow, min_length, is_packed=bool(pack)),
-        allow_special=(allow_special,) if isinstance(allow_special, str) else tuple(allow_special),
         pad_to_multiple_of=pad_to_multiple_of,
         padding_side=padding_side,
         chat=chat,
@@ -132,7 +135,8 @@ def pair_batches(
 
     Pairs come from the files `source` and `target`, or from `field` and `target_field` of `source`'s records: by
     default its first two columns. `bos` and `eos` are for the source. The target ends with EOS, and the decoder
-    starts from `decoder_start_id`, else BOS, else PAD. A pair with a side outside the lengths is left out.
+    starts from `decoder_start_id`, else the model's own, else BOS, else PAD.
+    A pair with a side outside the lengths is left out.
     With `max_tokens`, pairs of like length are grouped, as many as fit in so many tokens on each padded side.
     """
     require_range("min_length", min_length, 0, MAX_LENGTH)
@@ -173,13 +177,18 @@ def causal_batches(
     document and each row. `document_ids` number a row's documents from 1, and are 0 in the last row's padding.
     """
     require_range("length", length or 0, 1, MAX_LENGTH)
-    corpus = _corpus(source, None, 1, options)
+    corpus = _corpus(source, None, 1, options, is_joined=True)
     kind = CausalKind(**_shared(corpus, batch_size, bos, eos, options), length=length)
     return _batches(kind, [tokenizer], corpus, options)
 
 
 def _shared(
-    corpus: Corpus, batch_size: int | None, bos: bool, eos: bool, options: BatchOptions, max_tokens: int | None = None
+    corpus: Corpus,
+    batch_size: int | None,
+    bos: bool,
+    eos: bool | None,
+    options: BatchOptions,
+    max_tokens: int | None = None,
 ) -> dict[str, Any]:
     if batch_size is None and max_tokens is None:
         raise UsageError("a batch needs a size; give batch_size")
@@ -191,15 +200,25 @@ def _shared(
     defaults = {
         "drop_last": False,
         "add_special_tokens": True,
-        "literal_special": False,
+        "literal_special": None,
+        "template": None,
         "pad_id": None,
         "dropout": None,
     }
     chosen = {name: options.get(name, default) for name, default in defaults.items()}
+    chosen["allow_special"] = listed(options.get("allow_special"))
     return {"batch_size": batch_size, "bos": bos, "eos": eos, "is_stored": corpus.stored is not None, **chosen}
 
 
-def _corpus(source: Paths | None, target: Paths | None, each: int, options: BatchOptions, **more: Any) -> Corpus:
+def _corpus(
+    source: Paths | None,
+    target: Paths | None,
+    each: int,
+    options: BatchOptions,
+    *,
+    is_joined: bool = False,
+    **more: Any,
+) -> Corpus:
     for name in options.keys() - BatchOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {name!r}")
     reading = {name: value for name, value in options.items() if name in ReadingOptions.__annotations__}
@@ -208,17 +227,25 @@ def _corpus(source: Paths | None, target: Paths | None, each: int, options: Batc
         raise UsageError("give either the paths of files, or texts= with an iterable of texts")
     if items is not None and (target is not None or glob or reading.keys() - {"errors"} or more.get("target_field")):
         raise UsageError("texts are taken as they are; leave out the options for reading files")
-    chosen = replace(read_options(cast(ReadingOptions, reading)), block_size=COUNTED_BLOCK_SIZE, **more)
+    is_unit_implied = is_joined and items is None and not (reading.get("unit") or reading.get("separator"))
+    # The stops for training come with the first loop, since an old position that is restored before it goes on.
+    chosen = replace(
+        read_options(cast(ReadingOptions, reading)), block_size=COUNTED_BLOCK_SIZE, for_training=False, **more
+    )
     paths, stored = _paths(source), None
     if target is None and not chosen.target_field and _is_stored(source, options):
         if needless := sorted(options.keys() & {"dropout", "literal_special"} | reading.keys() - {"errors"}):
             raise UsageError(f"{paths[0]} is encoded already; leave out {needless[0]}")
-        stored = StoredDataset.open(paths, "pairs" if each == 2 else "chat" if chosen.whole_records else "text")
+        with allowing_lossy(bool(options.get("allow_lossy"))):
+            stored = StoredDataset.open(paths, "pairs" if each == 2 else "chat" if chosen.whole_records else "text")
+    elif is_unit_implied:
+        chosen = replace(chosen, unit="file")
     weights, divide = _weights(options.get("weights"), paths), options.get("divide")
     require_choice("divide", divide or "files", ("files", "documents"))
     if weights and divide == "documents":
         raise UsageError('sources with weights are always divided by their files; leave out divide="documents"')
     corpus = Corpus(paths, _paths(target), [glob] if glob else [], chosen, items, each, stored, weights)
+    corpus = replace(corpus, is_unit_implied=is_unit_implied and not stored)
     # Files on a disk are divided by documents unless that is asked for, since programs rely on those batches.
     if divide == "documents" or not (divide or weights or stored or any(map(is_url, paths))):
         return corpus
@@ -255,10 +282,10 @@ def _is_stored(source: Paths | None, options: BatchOptions) -> bool:
 def _paths(paths: Paths | None) -> list[str]:
     if paths is None:
         return []
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not (isinstance(listed, Sequence) and listed and all(isinstance(path, str | os.PathLike) for path in listed)):
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not (isinstance(given, Sequence) and given and all(isinstance(path, str | os.PathLike) for path in given)):
         raise UsageError("expected a path or a list of paths; give texts that are in memory as texts=")
-    return [os.fspath(path) for path in listed]
+    return [os.fspath(path) for path in given]
 
 
 def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
@@ -274,6 +301,10 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
     require_range("shuffle", shuffle, 0, 1 << 32)
     require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
     require_range("jobs", options.get("jobs"), 1, 1 << 16)
+    is_divided = shuffle or world_size > 1 or corpus.weights
+    if isinstance(kind, CausalKind) and corpus.is_unit_implied and is_divided and not kind.dropout:
+        sizes = part_sizes(corpus.sources(), corpus.options, kind.length, world_size, is_weighted=bool(corpus.weights))
+        corpus = replace(corpus, part_sizes=sizes)
     return Batches(
         kind,
         corpus,
@@ -283,4 +314,5 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
         share=RankShare(int(rank), int(world_size)),
         jobs=options.get("jobs"),
         is_share_assumed=options.get("rank") is None,
+        is_lossy=bool(options.get("allow_lossy")),
     )

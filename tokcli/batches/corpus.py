@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from tokcli.batches.feed import RankShare, ReadFile
 from tokcli.batches.interleave import Interleaving
+from tokcli.batches.parts import read_parts
 from tokcli.batches.pieces import Divisible, ReadPiece, by_bytes_read, by_bytes_taken, divisible_file, own_pieces, uncut
 from tokcli.batches.stored import StoredDataset
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
-from tokcli.corpus.listing import open_sources
+from tokcli.corpus.listing import open_paths, open_sources
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.pairs import file_pairs, open_pairs, read_pairs
@@ -25,6 +26,7 @@ from tokcli.kernels.blocks import Documents, utf8
 from tokcli.pipeline.pipeline import Pipeline
 
 _ITEMS_AT_A_TIME = 256
+_ONCE_LEFT_OUT = ("state.json", "README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Corpus:
     stored: StoredDataset | None = None
     weights: tuple[float, ...] = ()  # of each path
     divides_files: bool = False  # among ranks and workers, which otherwise take documents in turn
+    is_unit_implied: bool = False  # Text files are whole because the documents are joined, and nobody asked for that.
+    part_sizes: Mapping[str, int] = field(default_factory=dict)  # by name, for the files that come in parts
+    left_out: tuple[str, ...] | None = None  # For an old position, only files of these names are not data.
 
     def sources(self) -> list[Source]:
         if self.items is not None:
@@ -48,7 +53,16 @@ class Corpus:
             return [file.source for file in self.stored.files]
         if self.target_paths:
             return open_pairs(self.paths, self.target_paths, self.globs, self.options)
-        return open_sources(self.paths, self.globs, self.options)
+        if self.left_out is None:
+            return open_sources(self.paths, self.globs, self.options)
+        found = open_paths(self.paths, self.globs, replace(self.options, records_as_text=True))
+        return [source for source in found if os.path.basename(source.name) not in self.left_out]
+
+    def as_first_released(self) -> Iterator["Corpus"]:
+        """Yield each way in which tokcli before 0.3 may have listed and read these files."""
+        options = replace(self.options, unit="line") if self.is_unit_implied else self.options
+        for left_out in (None, (), _ONCE_LEFT_OUT[1:], _ONCE_LEFT_OUT):
+            yield replace(self, options=options, is_unit_implied=False, part_sizes={}, left_out=left_out)
 
     @property
     def is_repeatable(self) -> bool:
@@ -84,7 +98,7 @@ class Corpus:
         if self.stored:
             return self.stored.divisible(pipeline)
         if not self.target_paths:
-            return [(one.input, divisible_file(one, self.options, self.documents_each)) for one in self.sources()]
+            return [(one.input, self._divisible_file(one)) for one in self.sources()]
 
         def divisible(source: Source, target: Source) -> Divisible:
             size = max((source.size or 0) + (target.size or 0), 1)
@@ -95,7 +109,15 @@ class Corpus:
 
         return [(pair[0].input, divisible(*pair)) for pair in file_pairs(self.sources())]
 
+    def _divisible_file(self, source: Source) -> Divisible:
+        if source.name not in self.part_sizes:
+            return divisible_file(source, self.options, self.documents_each)
+        size, read = source.size or 1, partial(by_bytes_taken, source, self._read_file)
+        return Divisible(size, lambda start, end: uncut(start, end, size, 1, read))
+
     def _read_file(self, source: Source, find_boundary: FindBoundary) -> Iterator[Block]:
+        if size := self.part_sizes.get(source.name):
+            return read_parts(source, self.options.in_blocks_of(size), find_boundary)
         return Reader(self.options, find_boundary).blocks(source)
 
     def _read_pair(self, source: Source, target: Source, find_boundary: FindBoundary) -> Iterator[Block]:

@@ -6,6 +6,7 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
 
+from tokcli.batches.parts import PART_NOUNS
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
@@ -44,7 +45,10 @@ class Group(NamedTuple):
             origins.append(Origin(name, lines, 0, first, noun))
             first += len(lines)
         number = (self.start.number + self.start.taken) * documents_each
-        return ParsedBlock(self.documents, origins, 0, self.losses, number)
+        documents = self.documents
+        if origins and (flags := PART_NOUNS.get(origins[0].noun)):
+            documents = documents._replace(resumes=flags[0], continues=flags[1])
+        return ParsedBlock(documents, origins, 0, self.losses, number)
 
 
 class RankShare(NamedTuple):
@@ -114,10 +118,14 @@ class Feed:
         return losses
 
     def _runs(self, window: _Window, order: list[int], taken: int) -> Iterator[list[int]]:
-        run, size = [], 0
+        run, size = list[int](), 0
         for index in islice(order, taken, None):
+            is_alone = window.lines[index][0][1] in PART_NOUNS
+            if is_alone and run:
+                yield run
+                run = []
             run.append(index)
-            if (size := size + len(window.units[index][0]) + 8) >= _GROUP_BYTES:
+            if (size := size + len(window.units[index][0]) + 8) >= _GROUP_BYTES or is_alone:
                 yield run
                 run, size = [], 0
         if run:

@@ -10,13 +10,16 @@ from tokcli.batches.collate import Arrays, Ids, Padding
 from tokcli.batches.cursor import Cursor, Position
 from tokcli.batches.regroup import by_best_fit, by_length, regrouped
 from tokcli.corpus.framing import FindBoundary, no_boundary
-from tokcli.formats.languages import target_side
+from tokcli.errors import UsageError, stop
+from tokcli.formats.languages import needs_language, target_side
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import dropout_for
 from tokcli.runtime.templates import row_template
-from tokcli.tasks.columns import PLAIN_ROWS, ColumnTask, RowOptions, safe_boundaries
+from tokcli.tasks.columns import PLAIN_ROWS, REVISION, ColumnTask, RowOptions, safe_boundaries
 from tokcli.tasks.lengths import LengthRule
 from tokcli.tasks.pairs import PairTask
+from tokcli.tasks.separators import with_separator, without_doubles
+from tokcli.tasks.special_text import allowed_tokens, finding_only, spelled_in
 from tokcli.tasks.stored import StoredChatTask, StoredTask
 from tokcli.tasks.text import TextTask
 from tokcli.tokenizer import Tokenizer
@@ -29,12 +32,15 @@ class BatchKind(ABC):
     batch_size: int | None  # There may be none under a token budget.
     drop_last: bool
     add_special_tokens: bool
-    literal_special: bool
+    literal_special: bool | None
+    allow_special: tuple[str, ...]
     bos: bool
-    eos: bool
+    eos: bool | None
     pad_id: int | None
     dropout: float | None
     is_stored: bool  # the documents are ids already
+    template: str | None
+    revision: int = REVISION  # of the defaults. It is 0 after a position from before they were safe is restored.
 
     @abstractmethod
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask: ...
@@ -47,7 +53,7 @@ class BatchKind(ABC):
 
     def described(self) -> dict[str, Any]:
         """Return the choices as plain data. One that is not made is left out, so that newer ones change nothing."""
-        return {name: value for name, value in sorted(vars(self).items()) if value}
+        return {name: value for name, value in sorted(vars(self).items()) if value and name != "template"}
 
     @property
     def regroups(self) -> bool:
@@ -57,24 +63,43 @@ class BatchKind(ABC):
     def boundary_finder(self, task: ColumnTask, errors: str) -> FindBoundary:
         return no_boundary
 
-    def _pipeline(self, tokenizer: Tokenizer) -> Pipeline:
-        return tokenizer._literal_pipeline if self.literal_special else tokenizer._pipeline
+    def doubtful_tokens(self, task: ColumnTask) -> frozenset[str]:
+        """Return the special tokens that stay text, though the caller has not said that they should."""
+        is_text = isinstance(task, TextTask | PairTask) and not self.is_stored
+        return (
+            frozenset()
+            if self.literal_special is not None or not (is_text and self.revision)
+            else task.text_only_tokens
+        )
+
+    def check(self, task: ColumnTask) -> None:  # noqa: B027
+        """Stop if the rows would be wrong to train on."""
+
+    def _pipeline(self, tokenizer: Tokenizer, allowed: frozenset[str]) -> Pipeline:
+        finds_all = self.is_stored or self.literal_special is False or not (self.revision or self.literal_special)
+        return tokenizer._pipeline if finds_all and not allowed else finding_only(tokenizer._pipeline, allowed)
 
     def _texts(
         self,
-        tokenizer: Tokenizer,
+        tokenizers: list[Tokenizer],
+        side: int,
         seed: int,
         *,
         bos: bool,
         eos: bool,
         max_length: int | None = None,
         rows: RowOptions = PLAIN_ROWS,
+        is_separated: bool = False,
     ) -> TextTask:
-        pipeline = self._pipeline(tokenizer)
+        allowed = allowed_tokens([tokenizer._pipeline for tokenizer in tokenizers], self.allow_special)
+        pipeline = self._pipeline(tokenizers[side], allowed)
+        marked = spelled_in([self.template], pipeline) if self.template and self.revision else frozenset()
         template = row_template(pipeline, add_special=self.add_special_tokens, bos=bos, eos=eos, max_length=max_length)
+        template = without_doubles(template, pipeline) if allowed or marked else template
+        template = with_separator(template, pipeline, "eos") if is_separated else template
         if self.is_stored:
             return StoredTask(pipeline, template, rows)
-        return TextTask(pipeline, template, dropout_for(pipeline, self.dropout, seed), rows)
+        return TextTask(pipeline, template, dropout_for(pipeline, self.dropout, seed), rows, marked=marked)
 
     def _pad_id(self, task: ColumnTask) -> int:
         """Padding is masked, so any id will do where the tokenizer has none for it."""
@@ -121,7 +146,6 @@ class PaddedKind(RowKind):
     padding_side: str
     lengths: LengthRule
     pack: int | None
-    allow_special: tuple[str, ...]
     chat: bool = False
     chat_template: str | None = None
     tools: Sequence[dict[str, Any]] | None = None
@@ -130,9 +154,13 @@ class PaddedKind(RowKind):
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
         rows, limit = RowOptions(self.lengths), self.max_length or self.pack
         if not self.chat:
-            return self._texts(tokenizers[0], seed, bos=self.bos, eos=self.eos, max_length=limit, rows=rows)
-        pipeline = tokenizers[0]._pipeline
-        template = row_template(pipeline, add_special=False, bos=self.bos, eos=self.eos, max_length=limit)
+            around = {"bos": self.bos, "eos": bool(self.eos), "is_separated": self._is_separated}
+            return self._texts(tokenizers, 0, seed, max_length=limit, rows=rows, **around)
+        pipeline, rows = (
+            tokenizers[0]._pipeline,
+            RowOptions(self.lengths.for_conversations()) if self.revision else rows,
+        )
+        template = row_template(pipeline, add_special=False, bos=self.bos, eos=bool(self.eos), max_length=limit)
         if self.is_stored:
             return StoredChatTask(pipeline, template, rows, skips=self.skips)
         from tokcli.chat.encoder import ChatOptions
@@ -142,13 +170,25 @@ class PaddedKind(RowKind):
             pipeline,
             template,
             rows,
-            ChatOptions(eos=self.eos, add_special=self.add_special_tokens),
+            ChatOptions(eos=bool(self.eos) or self._leaves_ends_to_us, add_special=self.add_special_tokens),
             chat_template=self.chat_template,
             tools=self.tools,
             skips=self.skips,
             allow_special=self.allow_special,
             no_pairs="has no place in these batches",
         )
+
+    @property
+    def _leaves_ends_to_us(self) -> bool:
+        return bool(self.revision) and self.eos is None and self.add_special_tokens
+
+    @property
+    def _is_separated(self) -> bool:
+        return bool(self.pack) and self._leaves_ends_to_us and not (self.bos or self.chat)
+
+    def check(self, task: ColumnTask) -> None:
+        if self._is_separated and not (task.template.head or task.template.tail):
+            stop("this tokenizer has no EOS token to part the documents; give eos=False to do without", UsageError)
 
     @property
     def regroups(self) -> bool:
@@ -178,13 +218,13 @@ class PairKind(RowKind):
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
         source, target = tokenizers[0], tokenizers[-1]
-        if len(tokenizers) == 1 or self.target_lang:
+        if len(tokenizers) == 1 or self.target_lang or (self.revision and needs_language(target._pipeline)):
             pipeline = target_side(target._pipeline, self.target_lang)
             target = target if pipeline is target._pipeline else Tokenizer(pipeline)
-        starts_with_bos = self.decoder_start_id is None and target.bos_id is not None
+        starts_with_bos = self._start_id(target._pipeline) is None and target.bos_id is not None
         return PairTask(
-            self._texts(source, seed, bos=self.bos, eos=self.eos),
-            self._texts(target, seed + 1, bos=starts_with_bos, eos=True),
+            self._texts([source, target], 0, seed, bos=self.bos, eos=bool(self.eos)),
+            self._texts([source, target], 1, seed + 1, bos=starts_with_bos, eos=True),
             self.min_length,
             self.max_length,
         )
@@ -192,10 +232,17 @@ class PairKind(RowKind):
     def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays:
         assert isinstance(task, PairTask)
         paddings = [Padding(self._pad_id(side), self.pad_to_multiple_of) for side in (task.source, task.target)]
-        start_id = self.decoder_start_id
+        start_id = self._start_id(task.target.pipeline)
         if start_id is None and task.target.pipeline.role_id("bos") is None:
             start_id = paddings[1].id  # as T5 has it
         return collate.paired(rows, labels, paddings[0], paddings[1], start_id)
+
+    def _start_id(self, target: Pipeline) -> int | None:
+        """A target that ends in its language's token, as mBART's does, starts from that too."""
+        if self.decoder_start_id is not None or not self.revision:
+            return self.decoder_start_id
+        after = target.template.around(self.add_special_tokens)[1]
+        return after[-1] if target.role_id("eos") in after[:-1] else target.definition.decoder_start_id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +252,7 @@ class CausalKind(BatchKind):
     length: int
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
-        return self._texts(tokenizers[0], seed, bos=self.bos, eos=self.eos)
+        return self._texts(tokenizers, 0, seed, bos=self.bos, eos=bool(self.eos))
 
     def boundary_finder(self, task: ColumnTask, errors: str) -> FindBoundary:
         """A part could not tell where its document's random numbers had got to, so dropout takes whole ones."""

@@ -13,7 +13,6 @@ import numpy as np
 
 from tokcli.batches.collate import Ids
 from tokcli.batches.cursor import NO_IDS, Cursor, Position
-from tokcli.errors import warn
 from tokcli.tasks.packing import best_fit
 
 # Saved positions depend on these, so they can never change.
@@ -75,7 +74,7 @@ def by_best_fit(capacity: int, batch_size: int, *, drop_last: bool) -> Regroup:
 
 
 def by_length(max_tokens: int, most_rows: int | None, multiple: int) -> Regroup:
-    """No array of a batch has more than `max_tokens` cells, its padding included."""
+    """No array of a batch has more than `max_tokens` cells, its padding included, unless it is one longer row."""
 
     def regroup(pool: list[Example], is_last: bool) -> tuple[list[Batch], list[Example]]:
         batches: list[Batch] = []
@@ -87,8 +86,6 @@ def by_length(max_tokens: int, most_rows: int | None, multiple: int) -> Regroup:
             if not batches or len(batches[-1]) >= min(max_tokens // width, most_rows or max_tokens):
                 batches.append([])
             batches[-1].append([example])
-        if batches and width > max_tokens:
-            warn(f"a row of {width:,} tokens is over max_tokens, and is a batch by itself; give max_length too")
         return batches, []
 
     return regroup

@@ -13,6 +13,11 @@ FORMAT, VERSION = "tokcli-batches-state", 1
 _OCCASIONAL = ("pieces", "batches")
 
 
+def is_before_safe_defaults(saved: Mapping[str, Any]) -> bool:
+    """Tell a position of tokcli 0.1 or 0.2, which has no revision."""
+    return isinstance(saved, Mapping) and isinstance(saved.get("order"), Mapping) and "revision" not in saved["order"]
+
+
 class State(NamedTuple):
     """The position of a stream of batches, which is an epoch and each worker's place in it."""
 

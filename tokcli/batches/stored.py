@@ -15,9 +15,8 @@ from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE
 from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, RECORD_FORMATS
 from tokcli.dataset.reading.blocks import IdBlock, IdReader
-from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.reading.files import IdFile, for_training, open_id_files
 from tokcli.dataset.reading.ranges import rows_between
-from tokcli.dataset.target import TRAIN
 from tokcli.errors import InputError, UsageError
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.kernels.blocks import Documents, pack
@@ -52,8 +51,7 @@ class StoredDataset(NamedTuple):
             is_chat = "chat" in settings and file.format in RECORD_FORMATS  # the other formats have no labels
             if kind != (held := "pairs" if "target" in settings else "chat" if is_chat else "text"):
                 raise UsageError(f"{file.listing.path} is a dataset of {_USES[held]}")
-        chosen = [file for file in files if _split(file) == TRAIN or file.source.name in paths]
-        return cls(chosen, kind)
+        return cls(for_training(files, paths), kind)
 
     def require_tokenizers(self, task: ColumnTask) -> None:
         sides = task, task.target if isinstance(task, PairTask) else task
@@ -234,14 +232,9 @@ def _blocks(files: Iterable[IdFile], *, keeps_records: bool) -> Iterator[IdBlock
     reader = IdReader(lambda file: file.width or 4, COUNTED_BLOCK_SIZE, keeps_records=keeps_records)
     for file in (file if file.source.span else file.checksummed(None) for file in files):
         yield from (block.parse() for block in blocks_in(reader.places([file])))
-        for problem in file.checksum_problems():
-            raise InputError(problem)
+        file.check_checksums()
 
 
 def _settings(file: IdFile) -> dict[str, Any]:
     assert file.listing
     return file.listing.manifest.settings
-
-
-def _split(file: IdFile) -> str | None:
-    return file.listing and file.listing.shard.split

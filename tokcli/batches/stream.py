@@ -5,6 +5,9 @@ import json
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,18 +16,23 @@ from numpy.typing import NDArray
 from tokcli.batches import pytorch
 from tokcli.batches.corpus import Corpus
 from tokcli.batches.cursor import NO_IDS, Cursor, Position
-from tokcli.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare
+from tokcli.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare, ReadFile
 from tokcli.batches.kinds import BatchKind
-from tokcli.batches.state import State
+from tokcli.batches.state import State, is_before_safe_defaults
 from tokcli.batches.task import EncodedGroup, GroupTask
-from tokcli.corpus.blocks import Stream
+from tokcli.corpus.blocks import Block, Stream
+from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
-from tokcli.errors import UsageError, plural, quote, require_range, warn
+from tokcli.corpus.sources import Source
+from tokcli.errors import UsageError, allowing_lossy, plural, quote, require_range, stop, warn
 from tokcli.execution.cpus import worker_count
 from tokcli.execution.task import LocalExecutor
 from tokcli.formats.fingerprint import fingerprint
+from tokcli.jobs.encode.amounts import outsized
 from tokcli.models.dropout import mix
-from tokcli.tasks.columns import SPELLED, ColumnTask
+from tokcli.tasks.columns import ColumnTask
+from tokcli.tasks.lengths import TOO_LONG
+from tokcli.tasks.special_text import check_inputs, checked_stream, with_marks
 from tokcli.tokenizer import Tokenizer
 
 Loaded = TypeVar("Loaded")
@@ -56,41 +64,28 @@ class Batches:
         share: RankShare,
         jobs: int | None,
         is_share_assumed: bool = False,
+        is_lossy: bool = False,
     ) -> None:
         """The share is assumed if it is torch.distributed's, and the caller named none."""
         self._kind, self._corpus, self._tokenizers = kind, corpus, tokenizers
         self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
         self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
         self._changes = 0  # a running loop starts afresh from `_state` when this moves
-        self._is_tracked = self._has_run = False
+        self._is_tracked = self._has_run = self._is_checked = False
+        self._is_lossy = is_lossy
         self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
         self._task: tuple[tuple[int, ...], ColumnTask] | None = None
         task = self._current_task()  # so that a bad option is refused at once
         if corpus.stored:
             corpus.stored.require_tokenizers(task)
-        described = json.dumps([corpus.outline(), corpus.options.described()]).encode()
-        self._order = {
-            "input": hashlib.sha256(described).hexdigest()[:16],
-            "shuffle": shuffle,
-            "seed": seed,
-            "rank": share.number,
-            "world_size": share.of,
-        }
-        if corpus.weights:
-            self._order["weights"] = list(corpus.weights)
-        if corpus.divides_files:
-            self._order["divide"] = "files"
-        if kind.regroups:
-            grouping = repr(
-                [kind.described(), [fingerprint(tokenizer._pipeline)["sha256"] for tokenizer in tokenizers]]
-            )
-            self._order["tokenizer or grouping"] = hashlib.sha256(grouping.encode()).hexdigest()[:16]
+        self._order = self._order_under(kind, corpus)
         self._may_be_divided_again = is_share_assumed and share.of > 1
-        self._warn_of_accelerate()
+        self._refuse_accelerate()
         pytorch.register_dataset(Batches)
 
     def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
-        self._warn_of_accelerate()
+        self._refuse_accelerate()
+        self._check()
         number, workers = pytorch.worker() or (0, 1)
         if not self._is_repeatable and (self._has_run or pytorch.worker()):
             raise UsageError("a pipe or an iterator gives one loop, and with no workers; give files or a list")
@@ -99,7 +94,7 @@ class Batches:
         self._has_run = True
         state, self._start = self._start, State(self._start.epoch)
         self._state = self._fitted(state, workers)
-        return self._batches(self._state, (number + state.next_worker) % workers)
+        return self._under_policy(self._batches(self._state, (number + state.next_worker) % workers))
 
     @property
     def epoch(self) -> int:
@@ -110,7 +105,8 @@ class Batches:
         """Choose another shuffle for the loops that follow. A position restored in this epoch still holds."""
         require_range("the epoch", epoch, 0, 1 << 62)
         if epoch < self._start.epoch and self._start.positions:
-            warn(f"set_epoch({epoch}) drops the position restored in epoch {self.epoch}; count on from batches.epoch")
+            problem = f"set_epoch({epoch}) would drop the position restored in epoch {self.epoch}"
+            raise UsageError(f"{problem}; count on from batches.epoch")
         if epoch != self._start.epoch:
             self._start = State(int(epoch))
             self._state = self._start
@@ -122,8 +118,16 @@ class Batches:
         return self._state.to_dict(self._order)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next loop go on from a saved position."""
-        self._start = self._state = State.from_dict(state, self._order)
+        """Have the next loop go on from a saved position, under the defaults that it was saved with."""
+        kind, corpus, order = self._kind, self._corpus, self._order
+        if is_before_safe_defaults(state):
+            kind = replace(kind, revision=0)
+            ways = ((one, self._order_under(kind, one)) for one in corpus.as_first_released())
+            first = next(ways)
+            corpus, order = next((way for way in chain([first], ways) if way[1] == state["order"]), first)
+        self._start = self._state = State.from_dict(state, order)
+        if kind is not self._kind:
+            self._kind, self._corpus, self._order, self._task = kind, corpus, order, None
         self._changes, self._restorer = self._changes + 1, os.getpid()
 
     def set_tokenizer(self, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None = None) -> None:
@@ -146,6 +150,7 @@ class Batches:
         """
         if getattr(loader, "dataset", self) is not self or getattr(loader, "persistent_workers", False):
             raise UsageError("track takes a DataLoader over this very stream, without persistent_workers")
+        self._check()
         self._is_tracked, self._state, changes = True, self._start, None
         try:
             while changes != self._changes:
@@ -170,10 +175,67 @@ class Batches:
         vars(self).update(state)
         pytorch.register_dataset(Batches)  # a spawned worker has a class of its own
 
-    def _warn_of_accelerate(self) -> None:
+    def _order_under(self, kind: BatchKind, corpus: Corpus) -> dict[str, Any]:
+        """Return all that the order of the examples depends on."""
+        described = json.dumps([corpus.outline(), corpus.options.described()]).encode()
+        order = {
+            "input": hashlib.sha256(described).hexdigest()[:16],
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "rank": self._share.number,
+            "world_size": self._share.of,
+        }
+        occasional = {
+            "revision": kind.revision,
+            "weights": list(corpus.weights),
+            "divide": corpus.divides_files and "files",
+            "length": sum(corpus.part_sizes.values()),
+        }
+        if kind.regroups:
+            grouping = repr([kind.described(), [fingerprint(one._pipeline)["sha256"] for one in self._tokenizers]])
+            order["tokenizer or grouping"] = hashlib.sha256(grouping.encode()).hexdigest()[:16]
+        return order | {name: value for name, value in occasional.items() if value}
+
+    def _check(self) -> None:
+        """Stop before the first batch where the data would be wrong to train on."""
+        if self._is_checked or not self._kind.revision:
+            return
+        with allowing_lossy(self._is_lossy):
+            corpus, task = self._corpus, self._current_task()
+            self._kind.check(task)
+            if not corpus.stored:
+                sources = replace(corpus, options=replace(corpus.options, for_training=True)).sources()
+                # Of a remote input, each rank but the first fetches only its own share.
+                sampled = [source for source in sources if not (source.is_remote and self._share.number)]
+                check_inputs(sampled, with_marks(corpus.options, task.marked), self._kind.doubtful_tokens(task))
+                if corpus.is_unit_implied and not corpus.part_sizes:
+                    self._check_whole_files(sources)
+        self._is_checked = True
+
+    def _check_whole_files(self, sources: list[Source]) -> None:
+        corpus, total = self._corpus, sum(source.size or 0 for source in sources)
+        for source in outsized(sources, corpus.options):
+            is_uneven = (source.size or 0) * self._share.of > 1.5 * total or any(
+                weight % 1 for weight in corpus.weights
+            )
+            if is_uneven or (self._shuffle and not self._kind.regroups):
+                problem = f"{source.name} is one document, and too much of the input to be shuffled or shared out"
+                stop(f"{problem}; say what parts it with --unit line, --unit paragraph or --separator", UsageError)
+                return
+
+    def _under_policy(self, batches: Generator[Loaded, None, None]) -> Generator[Loaded, None, None]:
+        """What stops a stream today was a warning where an old position of text was saved."""
+        with closing(batches):
+            while True:
+                with allowing_lossy(self._is_lossy or not (self._kind.revision or self._corpus.stored)):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
+
+    def _refuse_accelerate(self) -> None:
         if self._may_be_divided_again and pytorch.is_under_accelerate():
-            self._may_be_divided_again = False
-            warn(
+            raise UsageError(
                 f"these batches are one rank's share of {self._share.of}, and accelerator.prepare would divide them "
                 "again and lose the rest. If you prepare their DataLoader, pass rank=0, world_size=1; if not, pass "
                 "rank=accelerator.process_index, world_size=accelerator.num_processes"
@@ -206,7 +268,11 @@ class Batches:
                     yield arrays
                     if run != (self._changes, os.getpid()):
                         break
-        losses.warn(but=(SPELLED,))  # in a batch, no special token marks where a document ends
+        losses.warn()
+        if (
+            TOO_LONG in losses.counts and task.rows.lengths.warns_of_splits
+        ):  # Only a job has a summary to count them in.
+            warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with --overflow drop")
 
     def _current_task(self) -> ColumnTask:
         epoch = self._state.epoch
@@ -217,7 +283,8 @@ class Batches:
         return self._task[1]
 
     def _groups(self, task: ColumnTask, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
-        corpus, shares = self._corpus, (self._share, RankShare(worker, state.workers))
+        corpus = replace(self._corpus, options=with_marks(self._corpus.options, task.marked))
+        shares = self._share, RankShare(worker, state.workers)
         is_own = bool(corpus.weights) or (corpus.divides_files and self._share.of * state.workers > 1)
         if is_own:
             seed, salt = f"{self._seed} {state.epoch}" if self._shuffle else None, mix(mix(self._seed) + state.epoch)
@@ -225,6 +292,8 @@ class Batches:
             shares = RankShare(0, 1), RankShare(0, 1)
         else:
             readers = corpus.readers(task.pipeline)
+        if (corpus.items is not None or not self._is_repeatable) and (tokens := self._kind.doubtful_tokens(task)):
+            readers = [partial(_checked, read, tokens, not self._is_repeatable) for read in readers]
         feed = Feed(readers, task.documents_each, self._shuffle, self._seed, state.epoch, *shares, keeps_order=is_own)
         return feed.groups(start, self._kind.boundary_finder(task, corpus.options.errors))
 
@@ -232,7 +301,6 @@ class Batches:
         self, task: ColumnTask, groups: Iterator[Group], losses: Losses
     ) -> Generator[EncodedGroup, None, None]:
         task.located.intersection_update(losses.first)
-        task.located.add(SPELLED)
         with closing(LocalExecutor(self._workers()).map(GroupTask(task), [Stream(groups)])) as encoded:
             for group in encoded:
                 losses.update(group.columns.totals.losses)
@@ -244,6 +312,10 @@ class Batches:
         if self._corpus.items is not None or not self._is_repeatable or (self._jobs is None and pytorch.worker()):
             return 1
         return self._jobs or min(worker_count(None), _DEFAULT_WORKERS)
+
+
+def _checked(read: ReadFile, tokens: frozenset[str], is_live: bool, find_boundary: FindBoundary) -> Iterator[Block]:
+    return checked_stream(read(find_boundary), tokens, is_live=is_live)
 
 
 def _require_extension(old: Tokenizer, new: Tokenizer) -> None:

@@ -17,9 +17,10 @@ from tokcli.chat.template import ChatTemplate, current_time
 from tokcli.corpus.losses import Loss, quoted_name
 
 _SPELLED = Loss(
-    "kept as plain text {} that the messages spell",
+    "Kept as plain text {} that the messages spell",
     "special token",
     "if they are meant as tokens, name each with --allow-special, or give --allow-special all",
+    is_figure=True,
 )
 _MOST_REMEMBERED = 1024  # shapes, or sets of switches
 _NO_VARIABLES = {"tools": None, "documents": None}

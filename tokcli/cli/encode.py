@@ -21,16 +21,16 @@ class Encode(EncodeOptions):
 
     examples = (
         'echo "Hello world" | tokcli encode',
-        "tokcli encode corpus.jsonl -t openai-community/gpt2 --eos -o train.bin",
-        "tokcli encode web/ --format npy --eos --shard-tokens 100000000 -o shards/",
+        "tokcli encode corpus.jsonl -t openai-community/gpt2 -o train.bin",
+        "tokcli encode web/ --format npy --shard-tokens 100000000 -o shards/",
         "tokcli encode --config mix.toml --shuffle --max-tokens 10B -o s3://data/mix/",
         "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
-        "tokcli encode web/ --format bin --eos --ray auto --resume -o shards/",
+        "tokcli encode web/ --format bin --ray auto --resume -o shards/",
         "tokcli encode docs/ --chunk 512 --overlap 64 -o chunks.parquet",
         "tokcli encode src/ --count --per-file --gitignore",
     )
 
-    common = ("--tokenizer", "--output", "--format", "--text", "--eos", "--count", "--chat")
+    common = ("--tokenizer", "--output", "--format", "--text", "--unit", "--count", "--chat")
     settings_kinds = (EncodeSettings,)
 
     def run(self) -> None:

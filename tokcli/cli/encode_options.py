@@ -63,13 +63,22 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
         "--seed", kind=int, default=0, metavar="N", group=_MIXING, help="For every random choice. Default: 0."
     )
     bos: bool = option("--bos", kind=bool, group=_SPECIAL, help="Start each document with one BOS.")
-    eos: bool = option("--eos", kind=bool, group=_SPECIAL, help="End each document with one EOS.")
+    eos: bool | None = option(
+        "--eos",
+        kind=bool,
+        group=_SPECIAL,
+        help="End each document with one EOS. It is the default where they are joined.",
+    )._replace(default=None)
     no_add_special: bool = option(
-        "--no-add-special", kind=bool, group=_SPECIAL, help="Leave out the tokenizer's own template."
+        "--no-add-special", kind=bool, group=_SPECIAL, help="Add neither the tokenizer's own tokens nor a separator."
+    )
+    allow_special: Sequence[str] = option(
+        "--allow-special", repeatable=True, metavar="TOKEN", group=_SPECIAL, help="Text may spell this token, or all."
     )
     literal_special: bool = option(
-        "--literal-special", kind=bool, group=_SPECIAL, help="Treat special tokens in the text as plain text."
+        "--literal-special", kind=bool, group=_SPECIAL, help="Keep special tokens as text, as training data does."
     )
+
     max_length: int | None = option(
         "--max-length", kind=int, metavar="N", group=_LENGTH, help="Cut each document to N tokens; drop longer pairs."
     )
@@ -99,9 +108,6 @@ class EncodeOptions(SyncsOutput, Distributes, SetsRoles, UsesTokenizer, ReadsTex
     tools: str | None = option("--tools", metavar="FILE", group=_CHAT, help="JSON tools, for records that have none.")
     add_generation_prompt: bool = option(
         "--add-generation-prompt", kind=bool, group=_CHAT, help="End with the start of the assistant's turn."
-    )
-    allow_special: Sequence[str] = option(
-        "--allow-special", repeatable=True, metavar="TOKEN", group=_CHAT, help="A message may spell this token, or all."
     )
     target: Sequence[str] = option(
         "--target", repeatable=True, metavar="FILE", group=_PAIRS, help="The other side, line by line."

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tokcli.amounts import whole_number
 from tokcli.cli.hints import unknown_flag
-from tokcli.errors import UsageError, quote, warn
+from tokcli.errors import UsageError, quote
 from tokcli.jobs.settings import unescaped
 
 Settings = TypeVar("Settings")
@@ -151,7 +151,6 @@ class Command:
         """Parse an ordinary command line without typer, which takes 0.3 s to start. None leaves it to typer."""
         by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
         values: dict[str, Any] = {}
-        repeats: dict[str, str] = {}
         remaining = iter(arguments)
         for argument in remaining:
             is_flag = argument.startswith("-") and argument != "-"
@@ -168,9 +167,7 @@ class Command:
             except StopIteration:
                 return None
             if not spec.is_repeatable and values.get(name, value) != value:
-                repeats[name] = f"{flag} is given more than once, and only the last, {quote(value)}, counts; "
-                repeats[name] += _FOR_REPEATED_FIELD if name == "field" else "give it once"
+                remedy = _FOR_REPEATED_FIELD if name == "field" else "give it once"
+                raise UsageError(f"{flag} is given as {quote(values[name])} and as {quote(value)}; {remedy}")
             values[name] = (*values.get(name, ()), value) if spec.is_repeatable else value
-        for message in repeats.values():
-            warn(message)
         return cls(**values)

@@ -9,6 +9,7 @@ from tokcli.storage import files
 
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL = "manifest.journal"
+HELD_OUT_FOLDER = "val/"
 
 _NAME = rb'\{"name": ("(?:[^"\\]|\\.)*"), "bytes"'
 _MARKED_WITHIN = 1 << 24  # bytes. tokcli puts the mark first, but another program may have sorted the keys
@@ -20,6 +21,11 @@ def is_manifest(path: str) -> bool:
     return path.endswith(MANIFEST) and any(
         mark in files.read_start(path, size).replace(b"\0", b"") for size in (256, _MARKED_WITHIN)
     )
+
+
+def is_shard_name(name: str) -> bool:
+    """A shard lies beside its manifest, or in the one folder for held-out shards that no loader may find."""
+    return os.path.basename(name) == name.removeprefix(HELD_OUT_FOLDER)
 
 
 def journal_path(manifest_path: str) -> str:
@@ -50,7 +56,7 @@ def listed_names(path: str) -> set[str]:
                 names.update(entry.get("earlier_files", ()), (f["name"] for s in shards for f in s.get("files", ())))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
-    return {name for name in names if isinstance(name, str) and os.path.basename(name) == name}
+    return {name for name in names if isinstance(name, str) and is_shard_name(name)}
 
 
 def own_files(paths: Iterable[str], *, with_shards: bool, hidden: Iterable[str] | None = None) -> set[str]:

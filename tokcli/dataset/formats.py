@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokcli.corpus.sources import suffix_of
-from tokcli.errors import UsageError, require_choice, warn
+from tokcli.errors import UsageError, require_choice, stop
 
 FLAT_FORMATS = ("bin", "npy", "llmc")  # one run of ids, which does not say where documents end
 INDEXED_FORMATS = ("megatron", "ds")  # ids, with an index of the documents in a file beside them
@@ -39,8 +39,8 @@ def format_for(path: str | None, chosen: str | None) -> str:
     return _OF_SUFFIX.get(suffix_of(path or ""), "ids")
 
 
-def warn_of_suffix(path: str, format_: str | None) -> None:
-    """Warn if an output's suffix promises another format. None is for decoded text."""
+def check_suffix(path: str, format_: str | None) -> None:
+    """Stop if an output's suffix promises another format. None is for decoded text."""
     suffix = suffix_of(path)
     promised = _OF_SUFFIX.get(suffix)
     if promised:
@@ -48,11 +48,15 @@ def warn_of_suffix(path: str, format_: str | None) -> None:
     elif suffix == ".txt":
         is_true = format_ in (None, "ids", "tokens", "jsonl")
     else:
-        is_true = suffix not in _FOREIGN_SUFFIXES.split() or (format_, suffix) == ("megatron", ".idx")
+        is_true = suffix not in _FOREIGN_SUFFIXES.split() or (format_, suffix) in (
+            ("megatron", ".idx"),
+            ("jsonl", ".json"),
+        )
     if not is_true:
         content = {None: "plain text", "ids": "lines of ids"}.get(format_, f"the format {format_}")
         better = ".txt" if format_ in (None, "ids", "tokens") else SUFFIXES[format_ or ""]
-        warn(f"{path} will hold {content}, which is not what {suffix} promises; name it {better}")
+        others = " (or .bin, .npy, .jsonl or .parquet for training data)" * (format_ == "ids")
+        stop(f"{path} would hold {content}, which is not what {suffix} promises; name it {better}{others}", UsageError)
 
 
 def column_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
@@ -62,6 +66,7 @@ def column_names(settings: Mapping[str, Any]) -> tuple[str, ...]:
         "word_ids": ("word_ids",),
         "chunk": ("text", "start", "end"),
         "attention_mask": ("attention_mask",),
+        "labels": ("labels",),
         "chat": ("labels",),
         "target": ("labels",),
         "pack": ("seq_lengths",),

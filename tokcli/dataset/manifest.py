@@ -1,14 +1,13 @@
 """The manifest: what an encoded corpus was made from, and each shard's checksum."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import orjson
 
-from tokcli.corpus.own_files import MANIFEST_FORMAT
+from tokcli.corpus.own_files import MANIFEST_FORMAT, is_shard_name
 from tokcli.dataset.formats import FORMATS
 from tokcli.errors import InputError
 from tokcli.storage import files
@@ -40,7 +39,7 @@ class StoredFile(NamedTuple):
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "StoredFile":
         name, algorithm = str(entry["name"]), "xxh3" if CHECKSUM_KEYS["xxh3"] in entry else "sha256"
-        if os.path.basename(name) != name or "\0" in name:
+        if not is_shard_name(name) or "\0" in name:
             raise ValueError("a shard lies beside its manifest")
         return cls(name, int(entry["bytes"]), str(entry[CHECKSUM_KEYS[algorithm]]), algorithm)
 
@@ -70,7 +69,6 @@ class Manifest(NamedTuple):
     inputs: list[dict[str, Any]]
     documents: dict[str, int]  # by split
     shards: list[Shard]
-    spelled_special_tokens: int = 0  # that the text spells out, where they can be taken for those that were added
     slice_totals: Any = None  # in the manifest of a slice on Ray, the figures that a resumed run reports for it
     source_documents: int = 0  # that were encoded, if they did not give one row each; `documents` counts the rows
     sources: Sequence[dict[str, Any]] = ()  # of a mixture: each one's name, documents, tokens, share and epochs
@@ -137,7 +135,6 @@ def read_manifest(path: str) -> Manifest:
             list(document["inputs"]),
             {name: int(split["documents"]) for name, split in document["splits"].items()},
             list(map(Shard.from_json, document["shards"])),
-            int(document.get("spelled_special_tokens", 0)),
             document.get("slice_totals"),
             int(document.get("source_documents", 0)),
             list(map(dict, document.get("sources", ()))),

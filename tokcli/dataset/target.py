@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokcli.corpus.own_files import MANIFEST, lock_path
+from tokcli.corpus.own_files import HELD_OUT_FOLDER, MANIFEST, lock_path
 from tokcli.dataset.formats import SUFFIXES, dtype_name
 from tokcli.storage.compression import compression_of, without_compression
 from tokcli.storage.output import names_directory
@@ -97,14 +97,21 @@ class Target:
         stem, suffix = self._stem_and_suffix
         if self.val_fraction:
             stem = split if stem == TRAIN else f"{stem}_{split}"
-        return f"{stem}_{number:06}{suffix}" if self.has_numbers else stem + suffix
+        name = f"{stem}_{number:06}{suffix}" if self.has_numbers else stem + suffix
+        return HELD_OUT_FOLDER + name if (self.format, split) == ("ds", VAL) else name  # nanotron takes every *.ds.
+
+    def supersedes(self, name: str) -> bool:
+        """Tell whether an earlier run's file of this name is in this run's format, so that a loader would take both."""
+        own = file_names(self._stem_and_suffix[1], self.format)
+        return self.may_name(name) and name.endswith(own)
 
     def may_name(self, name: str) -> bool:
         """Tell whether a run with this -o could write such a file, in any format and however it is divided."""
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
+        base = name.removeprefix(HELD_OUT_FOLDER)
         suffixes = "|".join(map(re.escape, {suffix, ".idx", *(SUFFIXES.values() if self.is_directory else ())}))
-        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})(?:\\.index|\\.metadata)?", name))
+        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})(?:\\.index|\\.metadata)?", base))
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:
@@ -130,6 +137,18 @@ def index_name(name: str) -> str:
 def manifest_paths(shard_path: str) -> list[str]:
     """Return where the manifest that lists this file may be."""
     directory, name = os.path.split(shard_path)
+    if name.endswith(".ds") and os.path.basename(directory) == VAL:
+        return [*_manifests_for(directory, name), *_manifests_for(os.path.dirname(directory), name)]
+    return _manifests_for(directory, name)
+
+
+def name_in(manifest_path: str, shard_path: str) -> str:
+    """Return the name by which one of a file's `manifest_paths` would list it."""
+    is_beside = os.path.dirname(manifest_path) == os.path.dirname(shard_path)
+    return HELD_OUT_FOLDER * (not is_beside) + os.path.basename(shard_path)
+
+
+def _manifests_for(directory: str, name: str) -> list[str]:
     names = []
     for stem, suffix in (_split_name(name), os.path.splitext(name)):  # shards were once numbered before a final .gz
         whole = re.sub(r"_[0-9]{6,}\Z", "", stem)

@@ -31,6 +31,12 @@ def with_language(definition: Definition, lang: str | None, name: str, flag: str
     raise UsageError(f"{flag} applies only to XLM, NLLB, mBART and Whisper, and {name} is none of them; leave it out")
 
 
+def needs_language(pipeline: Pipeline) -> bool:
+    """Tell whether the tokenizer marks each text with a language, and none has been chosen for it."""
+    definition = pipeline.definition
+    return family_of(definition.settings.get("tokenizer_class")) in TRANSLATING and not definition.lang
+
+
 def target_side(pipeline: Pipeline, lang: str | None) -> Pipeline:
     """Return the pipeline for the target side of a pair, which is the source's own where nothing differs."""
     definition = target = pipeline.definition

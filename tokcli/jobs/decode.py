@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from itertools import accumulate
 
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, warn_of_suffix, width_for
+from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, check_suffix, width_for
 from tokcli.dataset.reading.blocks import IdReader
-from tokcli.dataset.reading.files import IdFile, open_id_files, other_tokenizers
+from tokcli.dataset.reading.files import IdFile, for_training, open_id_files, other_tokenizers
 from tokcli.dataset.target import file_names
-from tokcli.errors import UsageError, require_choice, warn
+from tokcli.errors import UsageError, require_choice, stop
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
@@ -34,6 +35,8 @@ from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream
 from tokcli.tasks.decode import DecodedBlock, DecodeTask
 from tokcli.tasks.parts import DecodedRow
+
+_CHECKED_AHEAD = 1 << 28  # bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,13 +73,13 @@ def decode(settings: DecodeSettings, progress: Progress = no_progress) -> Decode
 def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     output, files = _checked_output(settings), _files(settings)
     if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
-        warn_of_suffix(output, None)
+        check_suffix(output, None)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
     if any(file.listing for file in files):
         from tokcli.formats.fingerprint import fingerprint
 
         for problem in other_tokenizers(files, fingerprint(pipeline)):
-            warn(f"{problem}, so the text may be wrong; name that one with -t")
+            stop(f"{problem}; name that one with -t")
     formats = frozenset(file.format for file in files)
     task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
     total, totals = total_size([file.source for file in files]), Totals()
@@ -85,20 +88,26 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     def width(file: IdFile) -> int:
         return WIDTHS[settings.dtype] if settings.dtype else file.width or width_for(None, pipeline.vocab_size)
 
-    background = Background(executor.workers)
-    files = [file.checksummed(background) for file in files]
+    background, sizes = Background(executor.workers), accumulate(file.source.size or 0 for file in files)
+    # What has gone to a stream cannot be taken back, so there the first files are checked before any of it.
+    checked = sum(size <= _CHECKED_AHEAD for size in sizes) if is_stream(output) else 0
+    for file in files[:checked]:
+        file.check_ahead()
+    files[checked:] = [file.checksummed(background) for file in files[checked:]]
     with background, plain_output(output, background, syncs=not settings.no_sync) as writer:
         with closing(executor.map(task, IdReader(width, task.block_size).places(files))) as blocks:
             joined = _joined(blocks, task, files)
             for block, texts in _cleaned_up(joined) if settings.cleanup else joined:
+                while checked < block.file - 1:  # The hash of the file just before may still be under way.
+                    files[checked].check_checksums()
+                    checked += 1
                 for text in texts:
                     writer.write(text)
                 totals.count(files[block.file].source.input, block.rows, sum(map(len, texts)), block.tokens)
                 meter.advance(block.bytes_read)
         writer.flush()
-        for file in files:
-            for problem in file.checksum_problems():
-                warn(problem)
+        for file in files[checked:]:
+            file.check_checksums()
     return DecodeSummary(
         documents=totals.documents,
         bytes=totals.text_bytes,
@@ -129,7 +138,7 @@ def _files(settings: DecodeSettings) -> list[IdFile]:
     if any(isinstance(one, Mapping) and one.keys() - {"path"} for one in listed(settings.inputs)):
         raise UsageError("a source of ids has only a path; leave out its other keys")
     files = [IdFile(typed(text), settings.format or "ids") for text in listed(settings.text)]
-    files = files or open_id_files(paths, settings.format)
+    files = files or for_training(open_id_files(paths, settings.format), paths)
     others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, settings.config, *paths]
     others += [tokenizer_name(settings.dictionary)] if settings.dictionary else []
     others += [name for file in files for name in file_names(file.source.name, file.format)[1:]]

@@ -3,6 +3,7 @@
 import re
 import sys
 from array import array
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -158,6 +159,16 @@ def drop_ids(rows: Rows, ids: frozenset[int]) -> Rows:
     if is_native():
         return Rows(*native.drop_ids(*rows, sorted(ids)))
     return Rows.of([[id_ for id_ in row if id_ not in ids] for row in rows.lists()])
+
+
+def find_id(rows: Rows, id_: int) -> tuple[int, int]:
+    """Count an id, and find the first row that has it."""
+    if is_native():
+        count, first = native.find_id(rows.ids, id_)
+    else:
+        ids = unpack(rows.ids).tolist()
+        count, first = ids.count(id_), ids.index(id_) if id_ in ids else 0
+    return count, bisect_right(unpack(rows.ends), first)
 
 
 def parse_ids(data: bytes) -> Rows | None:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tokcli.amounts import Amount
+from tokcli.errors import UsageError, stop
 
 MOST_SOURCES = 1 << 13
 
@@ -51,3 +52,10 @@ class Mixture(NamedTuple):
 def held_out_input(source: int) -> int:
     """Return the number under which a mixture's totals count a source's held-out documents."""
     return -1 - source
+
+
+def stop_repeating(portion: Portion, size: str) -> None:
+    stop(
+        f"{portion.name} has only {size}, which is under its budget; lower --budget, or repeat it with --weight",
+        UsageError,
+    )

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokcli.errors import byte_size, plural, warn
+from tokcli.errors import UsageError, byte_size, note, plural, stop
 from tokcli.mixing.log import LOGGED, Bands, Log, bands_of
-from tokcli.mixing.mixture import Mixture, Portion
+from tokcli.mixing.mixture import Mixture, Portion, stop_repeating
 from tokcli.mixing.numbering import SourceCounts
 from tokcli.mixing.rows import HELD_OUT, sources_of
 
-_LEAST_EXCESS, _EXCESS_SHARE = 16384, 0.05
+_LEAST_EXCESS = 1024  # A small sample needs room for one ordinary document.
+# A budget that the files' sizes could not rule out is filled, if so much has been encoded by then. A model learns from
+# up to four epochs about as much as from fresh text (Muennighoff et al., arXiv 2305.16264).
+_COSTLY_SIZE, _HARMLESS_EPOCHS = 4 << 30, 4
 
 
 class Quota(NamedTuple):
@@ -36,22 +39,23 @@ def quotas_for(
 ) -> list[Quota]:
     """`find_entries` gives what `entries_in` finds in each log."""
     wanted, quotas, edges = _wanted(mixture, counts, bands.units), [], {}
+    is_costly = sum(seen.bytes for seen in counts) > _COSTLY_SIZE
     for source, (portion, unit) in enumerate(zip(mixture.portions, bands.units, strict=True)):
         total = getattr(counts[source], unit or "bytes")
         if not (unit and total):
             quotas.append(Quota(whole := int(portion.weight or 1), None, max(whole, 1)))
             if portion.budget:
-                warn(f"{portion.name} has no text, so none of its budget is filled; check its path and its flags")
+                stop(f"{portion.name} has no text to fill its budget; check its path and its flags")
             continue
         whole, rest = divmod(wanted[source], total)
         quotas.append(Quota(whole, None, wanted[source] / total or 1.0))
         if rest:
             edges[source] = (*bands.reaching(source, rest), rest)
         if portion.budget and wanted[source] > total:
-            warn(
-                f"{portion.name} has only {_spelled(total, unit)}, so filling its budget repeats it "
-                f"({wanted[source] / total:,.2f} epochs); lower --budget, or ask for that with --weight"
-            )
+            if is_costly and wanted[source] <= _HARMLESS_EPOCHS * total:
+                note(f"{portion.name} is repeated to fill its budget, for {wanted[source] / total:.2f} epochs")
+            else:
+                stop_repeating(portion, _spelled(total, unit))
     found = find_entries({source: edge[0] for source, edge in edges.items()}) if edges else ()
     entries = np.concatenate([np.zeros(0, LOGGED), *found])
     for source, (_, before, rest) in edges.items():
@@ -60,18 +64,14 @@ def quotas_for(
         totals = before + np.cumsum(np.bincount(documents, own[unit]).astype(np.int64))
         last = int(totals.searchsorted(rest))
         quotas[source] = quotas[source]._replace(last_draw=int(draws[last]))
-        if int(totals[last]) - rest > _tolerated(wanted[source]):
-            name, excess = mixture.portions[source].name, _spelled(int(totals[last]) - rest, unit)
-            warn(
-                f"{name} gives {excess} more than its share, "
-                "since documents are taken whole; choose shorter ones, as with --unit paragraph"
+        is_cut_to_size = mixture.max_tokens and len(counts) == 1 and not mixture.has_portions
+        if (excess := int(totals[last]) - rest) > max(wanted[source] / 2, _LEAST_EXCESS) and not is_cut_to_size:
+            stop(
+                f"{mixture.portions[source].name} would give {_spelled(excess, unit)} more than its share, since "
+                "documents are taken whole; choose shorter ones with --unit line, --unit paragraph or --separator",
+                UsageError,
             )
     return quotas
-
-
-def _tolerated(wanted: int) -> float:
-    """Return by how much a sample may pass its size unremarked. A small one needs room for one ordinary document."""
-    return max(min(max(wanted / 2, _LEAST_EXCESS / 16), _LEAST_EXCESS), wanted * _EXCESS_SHARE)
 
 
 def entries_in(log: Log, bands: dict[int, int]) -> NDArray[Any]:

@@ -76,6 +76,10 @@ class Model(ABC):
             return self.vocab
         return {token: id_ for token, id_ in self.vocab.items() if token not in self.hidden}
 
+    def within_reach(self, tokens: list[str]) -> list[str]:
+        """Return those of these tokens that the model may make of text. Only they need hiding."""
+        return tokens
+
     def hiding(self, tokens: Collection[str]) -> Self:
         """Return a copy that never finds these tokens in text."""
         if not (hidden := frozenset(token for token in tokens if self.id_of(token) is not None)):

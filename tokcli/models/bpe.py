@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator
 from functools import cached_property
 from heapq import heapify, heappop, heappush
+from itertools import compress
 
 from tokcli.models.base import Model, Token
 from tokcli.models.dropout import Dropout
@@ -48,6 +49,18 @@ class Bpe(Model):
     @property
     def hidden_ids(self) -> list[int]:
         return [self.vocab[token] for token in self.hidden]
+
+    def within_reach(self, tokens: list[str]) -> list[str]:
+        """As a rule no merge makes a special token. The model then stays as it is, with its cached tables."""
+        own = [token for token in tokens if self.id_of(token) is not None]
+        if self.ignore_merges or not own:
+            return own
+
+        def are_made() -> bytes:
+            results, longest = set(self.merge_ids[2::3]), len(self.prefix) + 1 + len(self.suffix)
+            return bytes(len(token) <= longest or self.id_of(token) in results for token in own)
+
+        return list(compress(own, self.derived(ascii(["made", own]).encode(), are_made)))
 
     def with_merges(self, vocab: dict[str, int], merge_ids: "array[int]") -> "Bpe":
         model = self.with_vocab(vocab)

@@ -32,25 +32,30 @@ ROLES = ("bos", "eos", "pad", "unk", "mask")
 class Pipeline:
     """A tokenizer that is ready to run: its steps, its model, its template and its decoder."""
 
-    def __init__(self, definition: Definition, *, literal_special: bool = False) -> None:
-        """With `literal_special`, text that spells a special token is encoded as ordinary text."""
-        self.definition = definition
+    def __init__(
+        self, definition: Definition, *, literal_special: bool = False, allowed: frozenset[str] | None = None
+    ) -> None:
+        """With `literal_special`, text that spells a special token is encoded as ordinary text, unless it is `allowed`.
+
+        Allowed tokens are found even where the tokenizer's own library looks for none.
+        """
+        self.definition, self.allowed = definition, allowed
         self.literal_special = literal_special = literal_special or definition.literal_special
         base = definition.base
-        self.base: Pipeline | None = Pipeline(base, literal_special=literal_special) if base else None
+        self.base: Pipeline | None = Pipeline(base, literal_special=literal_special, allowed=allowed) if base else None
         self.added = assign_ids(definition.added_tokens, definition.model)
         self.special_ids = frozenset(id_ for id_, token in self.added.items() if token.special)
         specials = [self.added[id_].content for id_ in self.special_ids]
-        self.model = definition.model.hiding(specials) if literal_special else definition.model
+        self.model = definition.model.hiding(definition.model.within_reach(specials) if literal_special else ())
 
         components = definition.components
         specs = {name: Spec(components[name], name) for name in COMPONENTS if components.get(name) is not None}
         self.normalizer = normalizer_steps(specs["normalizer"]) if "normalizer" in specs else []
         splitter = pre_tokenizer_steps(specs["pre_tokenizer"]) if "pre_tokenizer" in specs else []
         self.steps: list[Step] = [
-            *self._finder(normalized=False, literal_special=literal_special),
+            *self._finder(normalized=False),
             *self.normalizer,
-            *self._finder(normalized=True, literal_special=literal_special),
+            *self._finder(normalized=True),
             *splitter,
             *([definition.segmenter] if definition.segmenter else []),
         ]
@@ -60,18 +65,17 @@ class Pipeline:
         elif dialect:
             self.model = dialect.model(definition.model, specials)
             self.steps = dialect.normalizer(self.normalizer, self.model)
-            if dialect.finds_special_tokens:
-                tokens = {token.content: (id_, token) for id_, token in self.added.items()}
-                self.steps[:0] = [FindTokens(tokens, literal_special=literal_special)] * bool(tokens)
-            else:
-                self.steps += dialect.symbol_finder(self.model)
+            self.steps += [] if dialect.finds_special_tokens else dialect.symbol_finder(self.model)
+        if dialect and (not dialect.keeps_split if dialect.finds_special_tokens else allowed is not None):
+            found = (entry for entry in self.added.items() if entry[1].special or dialect.finds_special_tokens)
+            self.steps[:0] = self._finding({token.content: (id_, token) for id_, token in found})
         self.template = Template.read(specs["post_processor"]) if "post_processor" in specs else Template()
         self.decoder = Decoder(specs.get("decoder"))
         # Every field spelled out, and in today's spelling.
         self.components = {name: specs[name].written if name in specs else None for name in COMPONENTS}
 
     def __reduce__(self) -> tuple[Callable[[], "Pipeline"], tuple[()]]:
-        return partial(Pipeline, self.definition, literal_special=self.literal_special), ()
+        return partial(Pipeline, self.definition, literal_special=self.literal_special, allowed=self.allowed), ()
 
     @cached_property
     def vocab_size(self) -> int:
@@ -90,6 +94,12 @@ class Pipeline:
     @property
     def is_byte_level(self) -> bool:
         return any(isinstance(step, ByteLevel) for step in self.steps)
+
+    @property
+    def finds_special_tokens(self) -> bool:
+        """This says whether text becomes every special token that it spells."""
+        dialect = self.splitter.definition.dialect
+        return not self.splitter.literal_special and (dialect is None or dialect.finds_special_tokens)
 
     @property
     def carries_bytes(self) -> bool:
@@ -126,7 +136,7 @@ class Pipeline:
             if self.token_to_id(token) is None:
                 raise UsageError(f"--{role}-token {quote(token)} is not in the vocabulary; name one of its tokens")
         definition = replace(self.definition, roles=self.definition.roles | roles)
-        return Pipeline(definition, literal_special=self.literal_special) if roles else self
+        return Pipeline(definition, literal_special=self.literal_special, allowed=self.allowed) if roles else self
 
     def role_id(self, role: str) -> int | None:
         if role in self.definition.roles:
@@ -154,12 +164,18 @@ class Pipeline:
             return token.content
         return "".join(piece.text for piece in run_steps(self.normalizer, Piece(token.content)))
 
-    def _finder(self, *, normalized: bool, literal_special: bool) -> list[Step]:
+    def _finder(self, *, normalized: bool) -> list[Step]:
         tokens = {self._spelling(t): (id_, t) for id_, t in self.added.items() if t.normalized == normalized}
         if "" in tokens:  # HF would find it between all characters, or crash
             content = quote(tokens[""][1].content)
             refuse("added_tokens", f"the normalizer leaves nothing of {content}", 'set its "normalized" to false')
-        return [FindTokens(tokens, literal_special=literal_special)] if tokens else []
+        return self._finding(tokens)
+
+    def _finding(self, tokens: dict[str, tuple[int, AddedToken]]) -> list[Step]:
+        for spelling, (id_, token) in tokens.items():
+            if token.content in (self.allowed or ()):  # It is found as an ordinary added token is.
+                tokens[spelling] = id_, token._replace(special=False)
+        return [FindTokens(tokens, literal_special=self.literal_special)] if tokens else []
 
     def _decoder_input(self, id_: int, token: AddedToken) -> str:
         if self.base and (base_id := self.base.token_to_id(token.content)) is not None:

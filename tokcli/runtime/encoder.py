@@ -28,7 +28,6 @@ class Encoded(NamedTuple):
     rows: Rows
     special_tokens: int  # spelled out in the text
     dropped: int  # characters that the model had no token for
-    unknown: int = 0  # tokens that a dictionary lacks
 
     @classmethod
     def joined(cls, parts: Sequence["Encoded"]) -> "Encoded":
@@ -250,4 +249,4 @@ class Renumbering:
                 self._dictionary.renumbered(int(base_ids[unknown[0]]))  # it refuses if there is no unknown token
         except InputError as error:
             raise UnencodableError(str(error), bisect_right(unpack(encoded.rows.ends), unknown[0])) from None
-        return encoded._replace(rows=Rows(ids.tobytes(), encoded.rows.ends), unknown=len(unknown))
+        return encoded._replace(rows=Rows(ids.tobytes(), encoded.rows.ends))

@@ -12,20 +12,12 @@ from tokcli.chat.conversation import BadConversationError, Conversation, Prefere
 from tokcli.chat.encoder import SAYS_NOTHING, ChatEncoder, ChatOptions, Prepared
 from tokcli.chat.layouts import Example, parse_example, plain
 from tokcli.chat.tokens import Tokens
-from tokcli.corpus.losses import Loss
 from tokcli.corpus.options import BOTH_SIDES
 from tokcli.errors import InputError, TokcliError
 from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.tasks.columns import RowOptions
 from tokcli.tasks.conversations import ConversationTask, Labelled, attempt
-
-_NO_ANSWER = Loss("found nothing to learn from in {}", "conversation")
-_UNREAD_PAIR = Loss(
-    "read the messages of {}, and not the preference pair beside them",
-    "record",
-    f"choose with --field messages or --field {BOTH_SIDES}",
-)
 
 
 class ChatTask(ConversationTask):
@@ -82,15 +74,16 @@ class ChatTask(ConversationTask):
                 raise InputError(f"a preference pair {self._no_pairs}; for one side of it, add --field chosen")
             row, pair_losses = self._chat.pair_row(content, options)
             return Labelled(b"", b"", pair_losses, row)
-        prepared, losses = self._chat.prepare(content, options), [(_UNREAD_PAIR, 1)] * example.has_unread_pair
-        if not (options.with_labels or options.add_generation_prompt):
+        if example.has_unread_pair:
+            raise InputError(
+                f"this record has messages and a preference pair; choose with --field messages or --field {BOTH_SIDES}"
+            )
+        prepared = self._chat.prepare(content, options)
+        if self._needs_answer and not (options.with_labels or options.add_generation_prompt):
             has_answer = content.has_answer if isinstance(content, Conversation) else content.completion.strip()
-            if not has_answer and self._needs_answer:
+            if not has_answer:
                 raise BadConversationError(SAYS_NOTHING)
-            losses += [] if has_answer else [(_NO_ANSWER, 1)]
-        if not losses:
-            return prepared
-        return prepared._replace(rendered=prepared.rendered._replace(losses=[*prepared.rendered.losses, *losses]))
+        return prepared
 
     def _labelled(self, prepared: Prepared, tokens: Tokens | None) -> Labelled:
         tokens = tokens or self._chat.encode(prepared, self._options)

@@ -46,6 +46,6 @@ class ChunkTask(ColumnTask):
             totals = Totals.of(block, columns.ids.ends, owners)
             totals.losses.update(columns.totals.losses)
             details = {name: [getattr(chunk, name) for chunk in chunks] for name in Chunk._fields}
-            return Columns(columns.ids, totals, details=details | (columns.details or {}), kept=owners)
+            return Columns(columns.ids, totals, columns.labels, details | (columns.details or {}), owners)
 
         return encode

@@ -17,9 +17,17 @@ from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.encoder import EncoderPlan
 from tokcli.tasks.lengths import Arrangement, LengthRule
+from tokcli.tasks.special_text import text_only_tokens
 
-UNKNOWN = Loss("the dictionary lacks {} of the text, which became UNK", "token")
-SPELLED = Loss("the text spells out {}", "special token", "--literal-special would keep them as plain text")
+# Raise this whenever the same input and flags come to give other rows, so that --resume encodes them again.
+REVISION = 1
+
+UNKNOWN = Loss(
+    "{} of the text became UNK", "piece", "the vocabulary has no token for them; use one that covers the text"
+)
+SPELLED = Loss(
+    "The text spells out {}", "special token", "--literal-special would keep them as plain text", is_figure=True
+)
 
 
 class Columns(NamedTuple):
@@ -40,6 +48,7 @@ class RowOptions(NamedTuple):
 
     lengths: LengthRule = LengthRule()
     with_mask: bool = False
+    with_labels: bool = False  # A trainer that drops the mask would learn the padding.
 
     def details(self, arrangement: Arrangement) -> dict[str, list[Any]]:
         return {"attention_mask": arrangement.attention_masks()} if self.with_mask else {}
@@ -52,6 +61,7 @@ class ColumnTask(Task[Columns]):
     """A task that encodes a block's documents into rows, with ids and any other columns."""
 
     documents_each = 1  # that make one row
+    marked: frozenset[str] = frozenset()  # The tokens that a `--template` spells, which the reader has to mark.
 
     def __init__(
         self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, rows: RowOptions = PLAIN_ROWS
@@ -76,6 +86,11 @@ class ColumnTask(Task[Columns]):
         return self.pipeline.vocab_size
 
     @property
+    def text_only_tokens(self) -> frozenset[str]:
+        """These special tokens stay text where a document spells them."""
+        return text_only_tokens(self.pipeline)
+
+    @property
     def keeps_documents(self) -> bool:
         """This says whether each document is sure to give exactly one row."""
         return False
@@ -95,6 +110,8 @@ class ColumnTask(Task[Columns]):
         """Return what the ids depend on besides the tokenizer, as a manifest stores it."""
         segmenter: Any = self.pipeline.splitter.definition.segmenter
         newer = self.rows.lengths.described() | ({"attention_mask": True} if self.rows.with_mask else {})
+        newer |= {"labels": True} if self.rows.with_labels else {}
+        newer |= {"allow_special": sorted(self.pipeline.allowed)} if self.pipeline.allowed else {}
         return {"around": self.template._asdict(), "moses": segmenter and asdict(segmenter), **newer}
 
     def described_kind(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.corpus.losses import Location, Loss, Losses
 from tokcli.errors import UsageError
-from tokcli.kernels.rows import Rows, RowTemplate
+from tokcli.kernels.rows import IGNORED, Rows, RowTemplate
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,14 +24,10 @@ CUT_OFF = Loss(
     "that shortens {}, which --overflow drop would leave out and --overflow split would keep whole",
     "row",
 )
-TOO_LONG = Loss("--overflow drop left out {}", "document", "that is {}", "token")
-TOO_SHORT = Loss("--min-length left out {}", "document")
-UNFIT_PAIRS = Loss("left out {} with a side that is too long or too short", "pair")
-_SPLIT = Loss(
-    "split {} over several rows",
-    "long document",
-    "give --overflow split to accept that, or --overflow cut or --overflow drop",
-)
+TOO_LONG = Loss("Left out {} over the limit", "document", "that is {}", "token", is_figure=True)
+TOO_SHORT = Loss("--min-length left out {}", "document", is_figure=True)
+UNFIT_PAIRS = Loss("Left out {} with a side that is too long or too short", "pair", is_figure=True)
+_SPLIT = Loss("Split {} over several rows", "long document", is_figure=True)
 
 
 class LengthRule(NamedTuple):
@@ -39,13 +35,17 @@ class LengthRule(NamedTuple):
 
     overflow: str = "cut"
     min_length: int = 0  # It counts a document's own tokens, without the template's.
-    warns_of_splits: bool = False  # Splitting is a default that the user did not choose.
+    warns_of_splits: bool = False  # Splitting is a default, so the summary counts it. Batch positions hash this name.
 
     @classmethod
     def chosen(cls, overflow: str | None, min_length: int | None, *, is_packed: bool) -> "LengthRule":
         """Packing loses no token unless it is told to."""
         is_split_by_default = is_packed and not overflow
         return cls(overflow or ("split" if is_split_by_default else "cut"), int(min_length or 0), is_split_by_default)
+
+    def for_conversations(self) -> "LengthRule":
+        """The later pieces of a conversation would be answers with no question, so none is split unasked."""
+        return self._replace(overflow="drop") if self.warns_of_splits else self
 
     @property
     def keeps_documents(self) -> bool:
@@ -148,6 +148,12 @@ class Arrangement:
 
     def by_row(self, column: Any) -> list[Any]:
         return [column[start:end] for start, end in pairwise((0, *self._ends.tolist()))]
+
+    def labels(self) -> Rows:
+        """Return the ids, with nothing to learn in the padding."""
+        import numpy as np
+
+        return self.as_rows(np.where(self._padding().ravel(), np.int32(IGNORED), np.frombuffer(self.ids.ids, np.int32)))
 
     def attention_masks(self) -> list[Any]:
         return list((~self._padding()).astype("uint8"))

@@ -25,12 +25,16 @@ class PairTask(ColumnTask):
         self.pipeline, self.dropout, self.plan = source.pipeline, source.dropout, source.plan
         self.template = source.template._replace(max_length=max_length)
         self.located = target.located = source.located
-        self.rows = source.rows
+        self.rows, self.marked = source.rows, source.marked
         self.holds_gil = source.holds_gil or target.holds_gil
 
     @property
     def largest_vocab_size(self) -> int:
         return max(self.source.largest_vocab_size, self.target.largest_vocab_size)
+
+    @property
+    def text_only_tokens(self) -> frozenset[str]:
+        return self.source.text_only_tokens | self.target.text_only_tokens
 
     def described_kind(self) -> dict[str, Any]:
         from tokcli.formats.fingerprint import fingerprint

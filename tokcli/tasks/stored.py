@@ -17,7 +17,7 @@ class StoredTask(TextTask):
 
     def __init__(self, pipeline: Pipeline, template: RowTemplate, rows: RowOptions = PLAIN_ROWS) -> None:
         super().__init__(pipeline, template, None, rows)
-        self.holds_gil = False
+        self.holds_gil, self._unknown = False, None  # What became UNK was counted when it was stored.
 
     def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
         def arrange(block: ParsedBlock) -> Columns:

@@ -85,7 +85,7 @@ class IdReader:
             if not source.span and plain_head(source, ReadOptions()) is None:
                 return [Stream(self._stream(file, number))]
             blank, find_boundary = self._lines(file, number, len(BOM) * head.startswith(BOM))
-            return PlainFile(source, blank, LINE_END, find_boundary, self._size).ranges()
+            return PlainFile(source, blank, LINE_END, find_boundary, ReadOptions(block_size=self._size)).ranges()
         header, ends = self._layout(file, head)
         size, width = (source.size or 0) - header.size, int(header.dtype[2:])
         if file.format == "bin" and size % width:

@@ -1,6 +1,7 @@
 """What each file of ids is: its format, its width, its manifest, and whether it goes on from the file before."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
@@ -12,12 +13,13 @@ from tokcli.corpus.sources import Source
 from tokcli.dataset.formats import FLAT_FORMATS, format_for
 from tokcli.dataset.manifest import Manifest, Shard, read_manifest
 from tokcli.dataset.reading.folders import manifests_in, refuse_unfinished, shards_of, slice_problems
-from tokcli.dataset.target import index_name, manifest_paths
-from tokcli.errors import InputError, plural, warn
+from tokcli.dataset.target import TRAIN, VAL, index_name, manifest_paths, name_in
+from tokcli.errors import InputError, note, plural, stop
 from tokcli.storage import files as storage
 from tokcli.storage.background import Background
 from tokcli.storage.checksums import Checksum
 
+_HELD_OUT_NAME = r"(?<![a-z])(?:val|valid|validation|test)(?![a-z])"
 _INDEX_MAGIC = b"MMIDIDX"
 _BESIDE_DS = (".ds.index", ".ds.metadata", ".ds.loss")
 
@@ -49,6 +51,13 @@ class IdFile(NamedTuple):
     listing: Listing | None = None
     continues: bool = False
 
+    @property
+    def split(self) -> str:
+        """With no manifest, the name tells, as with nanoGPT's val.bin."""
+        if self.listing:
+            return self.listing.shard.split
+        return VAL if re.search(_HELD_OUT_NAME, os.path.basename(self.source.name)) else TRAIN
+
     def checksummed(self, background: Background | None) -> "IdFile":
         """Have the file hashed as it is read, if a manifest lists it."""
         if not (self.listing and self.source.file):
@@ -57,14 +66,23 @@ class IdFile(NamedTuple):
         checksum = Checksum(self.listing.shard.files[0].algorithm, read_again, background if read_again else None)
         return self._replace(source=self.source._replace(checksum=checksum))
 
-    def checksum_problems(self) -> Iterator[str]:
+    def check_checksums(self) -> None:
         """Compare the file with its manifest, once all of it has been read."""
         if self.listing and self.source.checksum:
-            first, *others = self.listing.shard.files
-            wrong = [self.source.name] * (self.source.checksum.so_far()[1] != first.checksum)
-            paths = ((os.path.join(os.path.dirname(self.source.name), file.name), file) for file in others)
-            for name in (*wrong, *(path for path, file in paths if not file.is_at(path))):
-                yield f"{name} does not have the checksum in {self.listing.path}; it is damaged or replaced"
+            self._check(self.source.checksum.so_far()[1] == self.listing.shard.files[0].checksum)
+
+    def check_ahead(self) -> None:
+        """Compare the file with its manifest before it is used, which takes a reading of its own."""
+        if self.listing:
+            self._check(self.listing.shard.files[0].is_at(self.source.name))
+
+    def _check(self, are_ids_intact: bool) -> None:
+        assert self.listing
+        others = (
+            (os.path.join(os.path.dirname(self.listing.path), one.name), one) for one in self.listing.shard.files[1:]
+        )
+        for name in [self.source.name] * (not are_ids_intact) + [path for path, one in others if not one.is_at(path)]:
+            stop(f"{name} does not have the checksum in {self.listing.path}; copy it again, or encode it again")
 
 
 def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFile]:
@@ -74,17 +92,28 @@ def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFil
         for source in open_paths(_data_files(path), takes_binary=True):
             if source.path and (_is_index(source.path) or source.path.endswith(_BESIDE_DS)):
                 continue  # it was met in a directory, beside its ids
-            name, places = os.path.basename(source.name), manifest_paths(source.path) if source.path else []
+            places = manifest_paths(source.path) if source.path else []
             places = [] if source.is_remote and "?" in (source.path or "") else places  # It is signed for one file.
-            for place in places:
+            names = {place: name_in(place, source.path or "") for place in places}
+            for place, name in names.items():
                 refuse_unfinished(place, name)
-            listing = next(filter(None, (listings(place).get(name) for place in places)), None)
+            listing = next(filter(None, (listings(place).get(name) for place, name in names.items())), None)
             files.append(_identified(source._replace(input=number), chosen_format, listing))
     for index, (file, following) in enumerate(pairwise(files)):
         if file.listing and following.listing and file.listing.precedes(following.listing):
             files[index] = file._replace(continues=file.format in FLAT_FORMATS)
-    _warn_of_gaps([file.listing for file in files if file.listing], any(map(storage.is_directory, paths)))
+    _check_gaps([file.listing for file in files if file.listing], any(map(storage.is_directory, paths)))
     return files
+
+
+def for_training(files: Sequence[IdFile], paths: Sequence[str]) -> list[IdFile]:
+    """Leave out the held-out shards of a folder or a manifest. Those that are named by themselves stay."""
+    with_train = {file.source.input for file in files if file.split == TRAIN}
+    wholes = {at for at in with_train if paths[at].endswith(MANIFEST) or storage.is_directory(paths[at])}
+    held_out = [file.source.name for file in files if file.split != TRAIN and file.source.input in wholes]
+    if held_out:
+        note(f"Left out the held-out split; name its shards, such as {held_out[0]}, to have it")
+    return [file for file in files if file.split == TRAIN or file.source.input not in wholes]
 
 
 def other_tokenizers(files: Iterable[IdFile], ours: dict[str, Any]) -> Iterator[str]:
@@ -113,7 +142,7 @@ def _data_files(path: str) -> list[str]:
     return [path + ".bin" if not storage.exists(path) and _is_index(path + ".idx") else path]
 
 
-def _warn_of_gaps(listings: list[Listing], is_folder: bool) -> None:
+def _check_gaps(listings: list[Listing], is_folder: bool) -> None:
     """One shard or one slice may be wanted alone. Several are taken to be meant as a whole."""
     manifests = {listing.path: listing.manifest for listing in listings}
     given: dict[str, set[int]] = {path: set() for path in manifests}
@@ -123,10 +152,10 @@ def _warn_of_gaps(listings: list[Listing], is_folder: bool) -> None:
         shards, low, high = shards_of({path: manifests[path]}), min(numbers), max(numbers)
         left_out = (at for at in range(len(shards)) if at not in numbers and len(numbers) > 1)
         if missing := [shards[at][0] for at in left_out if low < at < high or not storage.exists(shards[at][0])]:
-            warn(f"{path} lists {plural(len(missing), 'more shard')}, such as {missing[0]}, so text is missing")
+            stop(f"{path} lists {plural(len(missing), 'more shard')}, such as {missing[0]}; give all of them")
     slices = {path: manifest for path, manifest in manifests.items() if manifest.slice}
     for problem in slice_problems(slices) if len(slices) > 1 or is_folder else ():
-        warn(problem)
+        stop(problem)
 
 
 def _is_index(path: str) -> bool:
@@ -139,14 +168,14 @@ def _listings(path: str) -> dict[str, Listing]:
     try:
         manifest = read_manifest(path)
     except InputError as error:
-        warn(f"{error}. Its shards are decoded unchecked")
+        stop(str(error))
         return {}
     return {shard.files[0].name: Listing(path, manifest, number) for number, shard in enumerate(manifest.shards)}
 
 
 def _identified(source: Source, chosen: str | None, listing: Listing | None) -> IdFile:
     if listing and source.size != (size := listing.shard.files[0].bytes):
-        warn(f"{source.name} has {source.size:,} bytes, and {listing.path} says {size:,}; it is cut short or replaced")
+        stop(f"{source.name} has {source.size:,} bytes, and {listing.path} says {size:,}; copy it again")
         listing = None
     if listing:
         settings = listing.manifest.settings

@@ -6,8 +6,8 @@ from itertools import islice
 
 from tokcli.corpus.own_files import JOURNAL, MANIFEST, is_manifest, journal_path, journals_in, listed_names
 from tokcli.dataset.manifest import Manifest, Shard, read_manifest
-from tokcli.dataset.target import TRAIN, manifest_paths
-from tokcli.errors import InputError, plural, warn
+from tokcli.dataset.target import TRAIN, VAL, manifest_paths, name_in
+from tokcli.errors import InputError, note, plural
 from tokcli.storage import files
 from tokcli.storage.input import reporting
 
@@ -26,23 +26,28 @@ def manifests_in(directory: str) -> dict[str, Manifest]:
         return {}
     if others:
         first = os.path.basename(others[0])
-        warn(f"left out {plural(len(others), 'file')} that the manifest does not list, such as {first}")
+        note(f"Left out {plural(len(others), 'file')} that the manifest does not list, such as {first}")
     return dict(sorted(manifests.items(), key=lambda entry: entry[1].slice or (0, 0)))
 
 
 def holds_dataset(path: str) -> bool:
     """Tell whether a path is a manifest, a shard, or a folder whose data is all encoded."""
     if not files.is_directory(path):
-        name = os.path.basename(path)
         places = (place for manifest in manifest_paths(path) for place in (manifest, journal_path(manifest)))
-        return is_manifest(path) or any(files.is_file(place) and name in listed_names(place) for place in places)
+        return is_manifest(path) or any(
+            files.is_file(place) and name_in(place, path) in listed_names(place) for place in places
+        )
     with reporting(path):
         names = [name for name in files.list_directory(path) if not name.startswith(".")]
         paths = [os.path.join(path, name) for name in names]
         manifests = [*filter(is_manifest, paths), *journals_in(path)]
         if manifests:
             ours = {name for manifest in manifests for name in (os.path.basename(manifest), *listed_names(manifest))}
-            return ours >= set(names) or any(is_manifest(one) and read_manifest(one).slice for one in manifests)
+            return {name.partition("/")[0] for name in ours} >= set(names) or any(
+                is_manifest(one) and read_manifest(one).slice for one in manifests
+            )
+        if paths and os.path.basename(path.rstrip("/")) == VAL and all(".ds" in name for name in names):
+            return holds_dataset(min(paths))
         return bool(paths) and all(is_manifest(os.path.join(one, MANIFEST)) for one in paths)
 
 
@@ -65,7 +70,10 @@ def slice_problems(manifests: Mapping[str, Manifest]) -> list[str]:
     first, count = next((path, of) for path, (_, of) in slices.items())
 
     def made_with(manifest: Manifest) -> object:
-        return manifest.tokenizer, manifest.settings | {"slice": manifest.slice and manifest.slice[1]}
+        return manifest.tokenizer, manifest.settings | {
+            "slice": manifest.slice and manifest.slice[1],
+            "tokenizer_name": 0,
+        }
 
     if other := next((path for path in manifests if made_with(manifests[path]) != made_with(manifests[first])), None):
         return [f"{other} and {first} are not slices of one job, since their settings differ; remove the outdated one"]
@@ -98,7 +106,7 @@ def _listed(directory: str) -> tuple[dict[str, Manifest], list[str]]:
         names = [name for name in files.list_directory(directory) if not name.startswith(".")]
     paths = [os.path.join(directory, name) for name in names]
     manifests = {path: read_manifest(path) for path in paths if is_manifest(path)}
-    known = {file.name for manifest in manifests.values() for file in manifest.files}
+    known = {file.name.partition("/")[0] for manifest in manifests.values() for file in manifest.files}
     return manifests, [
         path for name, path in zip(names, paths, strict=True) if name not in known and path not in manifests
     ]

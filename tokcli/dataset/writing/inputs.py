@@ -1,13 +1,17 @@
 """Checksums of the inputs, taken as workers read them. XXH3 keeps up with many readers, which SHA-256 would not."""
 
+import os
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tokcli.corpus.options import BLOCK_SIZE
 from tokcli.corpus.sources import COLUMNAR_SUFFIXES, Source, relative_names
+from tokcli.dataset.manifest import read_manifest
+from tokcli.errors import InputError, UsageError, stop
 from tokcli.storage.checksums import InputChecksum, new_hash
 
 
@@ -102,3 +106,31 @@ def _digest(source: Source, size: int) -> str:
         if (size := size - len(chunk)) <= 0:
             break
     return str(state.hexdigest())
+
+
+def check_resumed(manifest_path: str, sources: Sequence[Source]) -> None:
+    """Stop if `--resume` would take an input out of the dataset. One that was renamed is known by its content."""
+    try:
+        recorded = read_manifest(manifest_path).inputs
+    except InputError:
+        return
+    # A name is relative to the directory that holds all inputs, which moves as inputs are added.
+    paths: defaultdict[str, list[str]] = defaultdict(list)
+    for source in sources:
+        paths[os.path.basename(source.name)].append(os.path.abspath(source.name))
+
+    @cache
+    def digests_of_size(size: object) -> set[str]:
+        return {_digest(source, sys.maxsize) for source in sources if source.size == size and source.is_repeatable}
+
+    def is_given(entry: dict[str, Any]) -> bool:
+        name = os.path.normpath(str(entry.get("name")))
+        is_named = any(path.endswith(os.sep + name) for path in paths[os.path.basename(name)])
+        return is_named or entry.get("xxh3_128") in digests_of_size(entry.get("bytes"))
+
+    if lost := next((entry for entry in recorded if not is_given(entry)), None):
+        stop(
+            f"{manifest_path} lists {lost.get('name')}, which --resume would take out of the dataset; to add data, "
+            "name the old inputs and then the new ones, and to replace the dataset, leave out --resume",
+            UsageError,
+        )

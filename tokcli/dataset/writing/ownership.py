@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tokcli.corpus.own_files import MANIFEST, is_manifest, journal_path, listed_names
 from tokcli.corpus.sources import Source
 from tokcli.dataset.manifest import Manifest, read_manifest
-from tokcli.dataset.target import Target, manifest_paths
-from tokcli.errors import InputError, OutputError, UsageError
+from tokcli.dataset.target import Target, manifest_paths, name_in
+from tokcli.errors import InputError, OutputError, UsageError, stop
 from tokcli.storage import files
 from tokcli.storage.output import require_replaceable
 
@@ -44,6 +44,20 @@ class Ownership:
         for name in (target.shard_name(split, 0) for split in target.splits):
             self.require_free(name)
             require_replaceable(target.beside(name))
+        self.check_leftovers({name for name in namesakes if name in self.names or target.is_named(name)})
+
+    def check_leftovers(self, replaced: set[str]) -> None:
+        """Stop at a file that would stay, and that a loader could take for a part of the new dataset."""
+        target = self._target
+        for name in sorted(set(self.namesakes()) - replaced):
+            if name in self.names and not target.supersedes(name):
+                problem = "is of an earlier run in another format, and would stay with no manifest"
+            elif name not in self.names and target.is_shard(name):
+                problem = "is named like a shard, and would be read with the new ones"
+            else:
+                continue
+            stop(f"{target.beside(name)} {problem}; remove it, or choose another place", OutputError)
+            return
 
     def require_free(self, name: str) -> None:
         path = self._target.beside(name)
@@ -69,9 +83,8 @@ class Ownership:
 
 def owner_of(path: str, *, but: str = "") -> str | None:
     """Find the manifest that lists this file, if there is one."""
-    name = os.path.basename(path)
     found = (place for place in manifest_paths(path) if place != but and is_manifest(place))
-    return next((place for place in found if name in listed_names(place)), None)
+    return next((place for place in found if name_in(place, path) in listed_names(place)), None)
 
 
 def outdated_by(path: str) -> list[str]:

@@ -1,6 +1,5 @@
 """One shard while it is being written: its header, its index and its checksums."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +35,8 @@ class ShardFile:
             self._writer.write(self._header)
         else:
             self._writer = in_container(self._writer, target.format, target.width, target.columns, background)
-        self._others = list(map(new_file, file_names(name, target.format)[1:]))
+        self._names = file_names(name, target.format)
+        self._others = list(map(new_file, self._names[1:]))
         self._index: Any = None
         if target.format == "megatron":
             from tokcli.dataset import megatron
@@ -73,15 +73,15 @@ class ShardFile:
             from tokcli.dataset.datatrove import metadata
 
             self._others[1].write_at(0, metadata(self._target.tokenizer_name or "", self._target.width, self.tokens))
-        stored = [self._stored(self._file, self._checksum), *(self._stored(file, None) for file in self._others)]
+        stored = map(self._stored, self._names, (self._file, *self._others))
         documents = None if self._target.format in FLAT_FORMATS else self._documents
         return Shard(self._split, self.tokens, documents, tuple(stored))
 
-    def _stored(self, file: PendingFile, checksum: Checksum | None) -> StoredFile:
-        algorithm = self._target.checksum
+    def _stored(self, name: str, file: PendingFile) -> StoredFile:
+        algorithm, checksum = self._target.checksum, self._checksum if file is self._file else None
         with reporting_failure(file.name):
             size, digest = (
                 checksum.so_far() if checksum else (files.size(file.path), hash_of_file(file.path, algorithm))
             )
         file.close()
-        return StoredFile(os.path.basename(file.name), size, digest, algorithm)
+        return StoredFile(name, size, digest, algorithm)

@@ -19,7 +19,7 @@ from tokcli.dataset.manifest import Manifest, Shard, StoredFile, read_manifest
 from tokcli.dataset.target import Target
 from tokcli.dataset.writing.journal import Journal, JournalEntry
 from tokcli.dataset.writing.ownership import Ownership
-from tokcli.errors import InputError, plural, stop_if_strict, warn
+from tokcli.errors import InputError, stop_if_strict
 from tokcli.storage import files, output
 from tokcli.storage.background import in_advance
 from tokcli.storage.locks import locked
@@ -75,7 +75,7 @@ class Transaction:
     def new_file(self, name: str) -> PendingFile:
         self.ownership.require_free(name)
         path = self._target.beside(name)
-        file = self._unnoted[name] = pending_file(path, self._tag, syncs=self._target.syncs)
+        file = self._unnoted[name] = pending_file(self._at_top(name), self._tag, syncs=self._target.syncs)
         if is_url(path) and not self._has_manifest and not files.exists(path):
             # A rename in a bucket is a copy. With nothing to keep, the file is uploaded under its own name.
             self._start_journal()
@@ -108,10 +108,7 @@ class Transaction:
 
     def commit(self, manifest: Manifest) -> None:
         target, names = self._target, [file.name for file in manifest.files]
-        others = set(self.ownership.namesakes()) - set(names) - set(self._outdated(manifest))
-        if left := sorted(name for name in others if target.is_shard(name) or name in self.ownership.names):
-            count, first = plural(len(left), "file"), target.beside(left[0])
-            warn(f"kept {count} of an earlier run, such as {first}; remove what is outdated")
+        self.ownership.check_leftovers(set(names))
         stop_if_strict()
         self._require_lock()
         name = os.path.basename(target.manifest_path)
@@ -157,8 +154,10 @@ class Transaction:
         self.clean_up()
 
     def _outdated(self, manifest: Manifest) -> list[str]:
-        """A loader that takes train_*.bin would read an earlier run's spare shards with the new ones."""
-        return list(filter(self._target.is_shard, self.ownership.names - {file.name for file in manifest.files}))
+        """A loader that takes train_*.bin would read an earlier run's spare shards with the new ones, and its val.bin
+        would hold what is now in train.
+        """
+        return list(filter(self._target.supersedes, self.ownership.names - {file.name for file in manifest.files}))
 
     def _start_journal(self) -> None:
         if not self._has_begun:
@@ -167,14 +166,22 @@ class Transaction:
 
     def _publish(self, name: str) -> None:
         if files.exists(self._hidden(name)):
+            if folder := os.path.dirname(name):
+                output.make_directories(self._target.beside(folder))
             output.move(self._hidden(name), self._target.beside(name))
+            if folder and self._target.syncs:
+                output.sync_directory(self._target.beside(folder))
 
     def _for_each(self, step: Callable[[str], None], names: Iterable[str]) -> None:
         """In a bucket, several requests are made at once."""
         list(in_advance(step, names, _REQUESTS_AT_ONCE) if is_url(self._target.path) else map(step, names))
 
     def _hidden(self, name: str) -> str:
-        return output.partial_path(self._target.beside(name), self._tag)
+        return output.partial_path(self._at_top(name), self._tag)
+
+    def _at_top(self, name: str) -> str:
+        """All hidden files wait beside the manifest, also those that are bound for a folder."""
+        return self._target.beside(os.path.basename(name))
 
     def _sync(self) -> None:
         if self._target.syncs:

@@ -17,18 +17,19 @@ from tokcli.dataset.formats import (
     PREFERENCE_IDS,
     RECORD_FORMATS,
     SUFFIXES,
+    check_suffix,
     column_names,
     format_for,
-    warn_of_suffix,
 )
 from tokcli.dataset.manifest import Manifest
 from tokcli.dataset.reading.blocks import IdBlock, IdReader
 from tokcli.dataset.reading.files import IdFile, open_id_files
+from tokcli.dataset.reading.folders import slice_problems
 from tokcli.dataset.target import Target
 from tokcli.dataset.writing.inputs import Inputs
 from tokcli.dataset.writing.transaction import transaction
 from tokcli.dataset.writing.writer import DatasetWriter
-from tokcli.errors import InputError, UsageError, logging_warnings, warn
+from tokcli.errors import InputError, UsageError, allowing_lossy
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor, Task
 from tokcli.jobs.running import protect_inputs
@@ -36,6 +37,8 @@ from tokcli.kernels.blocks import pack
 from tokcli.progress import Progress
 from tokcli.storage.background import Background
 from tokcli.storage.compression import compression_of
+from tokcli.storage.files import is_directory
+from tokcli.storage.output import names_directory
 
 if TYPE_CHECKING:
     from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
@@ -78,7 +81,7 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
             raise UsageError(
                 f"--{entry.name.replace('_', '-')} is for tokenizers, and {source} is a dataset; leave it out"
             )
-    files, manifests, is_whole = _open(source, allows_gaps=settings.allow_lossy)
+    files, manifests, is_whole = _open(source)
     first, sources = manifests[0], [file.source for file in files]
     target = _target(dest, first)
     protect_inputs([dest], sources, {file.listing.path for file in files if file.listing})
@@ -100,12 +103,12 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
                 listing = files[number].listing
                 writer.put(block._replace(split=listing and listing.shard.split))
                 meter.advance(block.totals.bytes_read)
-        for problem in (problem for file in files for problem in file.checksum_problems()):
-            raise InputError(f"nothing written, since {problem}. Encode that slice again")
+        with allowing_lossy(None):  # The new manifest would vouch for the damage.
+            for file in files:
+                file.check_checksums()
         joined = writer.finish()._replace(
             inputs=[entry for manifest in manifests for entry in manifest.inputs],
             documents={split: sum(manifest.documents[split] for manifest in manifests) for split in target.splits},
-            spelled_special_tokens=sum(manifest.spelled_special_tokens for manifest in manifests),
         )
         documents, tokens = sum(one.source_documents or one.rows for one in manifests), joined.tokens()
         opened.commit(joined._replace(source_documents=documents * (documents != joined.rows)))
@@ -120,22 +123,16 @@ def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress
     )
 
 
-def _open(source: str, *, allows_gaps: bool) -> tuple[list[IdFile], list[Manifest], bool]:
+def _open(source: str) -> tuple[list[IdFile], list[Manifest], bool]:
     """Return the shards, their manifests, and whether they are the whole dataset."""
-    with logging_warnings(is_shown=False) as (said, _):
-        files = open_id_files([source], None)
-    manifests = list({file.listing.path: file.listing.manifest for file in files if file.listing}.values())
-    problems = [message for message in said if not message.startswith("left out")]
-    if len(files) != sum(len(manifest.shards) for manifest in manifests) or not all(file.listing for file in files):
-        problem = problems[0] if problems else f"{source} is only a part of a dataset; name its folder or its manifest"
-        raise InputError(f"nothing written, since {problem}")
-    if problems and not (allows_gaps and all(" lacks " in problem for problem in problems)):
-        raise InputError(
-            f"nothing written, since {problems[0]}" + ", or add --allow-lossy" * (" lacks " in problems[0])
-        )
-    for message in said:
-        warn(message)
-    return files, manifests, not problems
+    files = open_id_files([source], None)
+    manifests = {file.listing.path: file.listing.manifest for file in files if file.listing}
+    if len(files) != sum(len(one.shards) for one in manifests.values()) or not all(file.listing for file in files):
+        raise InputError(f"{source} is only a part of a dataset; name its folder or its manifest, with all its shards")
+    problems = slice_problems(manifests) if len(manifests) > 1 or is_directory(source) else []
+    for problem in (problem for problem in problems if " lacks " not in problem):
+        raise InputError(problem)
+    return files, list(manifests.values()), not problems
 
 
 def _target(dest: str, manifest: Manifest) -> Target:
@@ -147,7 +144,9 @@ def _target(dest: str, manifest: Manifest) -> Target:
         raise UsageError(f"a dataset in the format {old} cannot be joined as {format_}; name it {SUFFIXES[old]}")
     if format_ in INDEXED_FORMATS and compression_of(dest):
         raise UsageError(f"trainers map the files of {format_}, so they cannot be compressed; give DEST no such suffix")
-    warn_of_suffix(dest, format_)
+    check_suffix(dest, format_)
+    if asked == "ids" and format_ in (*FLAT_FORMATS, *RECORD_FORMATS) and not names_directory(dest):
+        raise UsageError(f"{dest} does not say what it is to hold; end it in {SUFFIXES[old]}, or in / for a folder")
     columns = column_names(settings)
     width = {None: 0, "uint16": 2}.get(settings["dtype"], 4)
     layout = settings.get("val_fraction"), settings.get("seed", 0)

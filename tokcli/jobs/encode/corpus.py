@@ -19,9 +19,10 @@ from tokcli.kernels.blocks import Documents, unpack
 from tokcli.mixing.mixture import Mixture
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
-from tokcli.tasks.columns import mixed_layouts
+from tokcli.tasks.columns import REVISION, mixed_layouts
 from tokcli.tasks.formatting import FormattingTask
 from tokcli.tasks.parts import join_encoded
+from tokcli.tasks.special_text import MARK, checked_stream
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
@@ -39,6 +40,10 @@ class CorpusEncoder(NamedTuple):
     workers: int
     mixture: Mixture | None = None
     own_options: Sequence[dict[str, Any]] = ()  # of the sources that have any, as the manifest describes them
+    doubtful: frozenset[str] = (
+        frozenset()
+    )  # Special tokens that stay text, though the user has not said that they should.
+    is_live: bool = False  # Each line of a pipe is answered at once.
 
     def described(self) -> dict[str, Any]:
         """Return all that the output depends on, besides the tokenizer, the files and their layout."""
@@ -48,8 +53,11 @@ class CorpusEncoder(NamedTuple):
 
         columns, reading = self.task.columns, self.options.described()
         del reading["block_size"]
+        if "template" in reading:
+            reading["template"] = reading["template"].replace(MARK, "")
         texts = hashlib.sha256(orjson.dumps(list(map(bytes.hex, self.texts)))).hexdigest() if self.texts else None
         return {
+            "revision": REVISION,
             **columns.described(),
             "literal_special": bool(columns.pipeline.literal_special),
             "dropout": columns.dropout and columns.dropout.threshold / (1 << 32),
@@ -99,6 +107,8 @@ class CorpusEncoder(NamedTuple):
         `first_number` is that of the first document, which seeds dropout. A `router` knows what need not be encoded.
         """
         columns, places, total = self.task.columns, self.places(sources), total_size(sources)
+        if self.doubtful and not all(source.is_repeatable for source in sources):
+            places = [Stream(checked_stream(blocks_in(places), self.doubtful, is_live=self.is_live), is_live=True)]
         may_skim = columns.keeps_documents and not (self.has_linked_parts or self.task.pack)
         if router and router.blocks_to_skim and may_skim:
             places = _skimmed(iter(places), router)

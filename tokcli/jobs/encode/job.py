@@ -1,28 +1,28 @@
 """The encode job: from its settings to its summary."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, column_names, warn_of_suffix, width_for
-from tokcli.errors import UsageError, warn
+from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, check_suffix, column_names, width_for
+from tokcli.errors import UsageError, note
 from tokcli.execution.cpus import worker_count
+from tokcli.jobs.encode.amounts import check_portions, check_shuffle, check_split, is_one_document, outsized
 from tokcli.jobs.encode.block_sizes import allowed_sizes, best_size
 from tokcli.jobs.encode.corpus import CorpusEncoder
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
 from tokcli.jobs.encode.task import column_task
-from tokcli.jobs.inputs import open_inputs, portions_of
+from tokcli.jobs.inputs import open_inputs, portions_of, tables_in
 from tokcli.jobs.running import plain_output, protect_inputs, run_job
 from tokcli.jobs.settings import (
-    DEFAULT_TOKENIZER,
     argument_bytes,
     check_division,
     listed,
@@ -31,10 +31,12 @@ from tokcli.jobs.settings import (
     tokenizer_name,
 )
 from tokcli.mixing.mixture import MOST_SOURCES, Mixture
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
-from tokcli.storage.urls import shown
+from tokcli.tasks.columns import REVISION, ColumnTask
 from tokcli.tasks.formatting import FormattingTask
+from tokcli.tasks.special_text import check_inputs, with_marks
 
 if TYPE_CHECKING:
     from tokcli.corpus.slices import Slice
@@ -48,24 +50,34 @@ def encode(settings: EncodeSettings, progress: Progress = no_progress) -> Encode
 def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     format_ = settings.checked_format()
     options = _read_options(settings, format_)
+    if not (settings.count or settings.writes_to_stream):
+        check_suffix(settings.output_path or "", format_)
     sources, slice_, mixture = _sources(settings, format_), None, None
     names = [source.name for source in sources] if settings.per_file else paths_in(settings.inputs) or ["<text>"]
     if settings.is_mixed:
-        sources, mixture = _mixture(settings, sources)
+        sources, mixture = _mixture(settings, sources, options)
         names = [portion.name for portion in mixture.portions]
     own_options = _own_options(sources)
+    if format_ == "parquet":
+        from tokcli.corpus.readers.arrow import require_pyarrow
+
+        require_pyarrow(settings.output_path or "", "writing")
+    readings = {options, *filter(None, map(attrgetter("options"), sources))}
+    columns = column_task(settings, format_, {reading.template for reading in readings if reading.template})
+    if columns.marked:
+        marked = {reading: with_marks(reading, columns.marked) for reading in readings}
+        options, sources = (
+            marked[options],
+            [one._replace(options=one.options and marked[one.options]) for one in sources],
+        )
+    doubtful = _doubtful_tokens(settings, format_, columns)
+    check_inputs(sources, options, doubtful)
+    all_sources = sources
     if settings.slice is not None:
         from tokcli.corpus.slices import Slice, slice_of
 
         slice_ = Slice.parse(settings.slice)
         sources = slice_of(sources, options, slice_, are_pairs=bool(settings.target))
-    if not (settings.count or settings.writes_to_stream):
-        warn_of_suffix(settings.output_path or "", format_)
-    if format_ == "parquet":
-        from tokcli.corpus.readers.arrow import require_pyarrow
-
-        require_pyarrow(settings.output_path or "", "writing")
-    columns = column_task(settings, format_)
     width = width_for(settings.dtype, columns.pipeline.vocab_size, format_) if format_ in BINARY_FORMATS else 0
     if settings.dtype and not width:
         raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
@@ -74,24 +86,36 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
     size = best_size(allowed_sizes(task, settings), sources, workers)
     reading = options.in_blocks_of(size), _texts(settings), bool(settings.target)
-    encoder = CorpusEncoder(task, *reading, workers, mixture, own_options)
-    reporter = Reporter(settings, format_, width, columns.template, names, mixture)
+    is_live = format_ == "jsonl" and settings.writes_to_stream
+    encoder = CorpusEncoder(task, *reading, workers, mixture, own_options, doubtful, is_live)
+    has_whole_files = (settings.val_fraction or mixture) and any(is_one_document(one, options) for one in sources)
+    separator = _separator(settings, format_, columns)
+    reporter = Reporter(settings, format_, width, separator, names, mixture, bool(has_whole_files))
     if not settings.has_manifest(format_):
         return _write_stream(settings, encoder, sources, reporter, progress)
-    target = _target(settings, format_, width, column_names(encoder.described()))
-    if settings.ray is None:
-        return _write_dataset(settings, encoder, sources, slice_, target, reporter, progress)
-    from tokcli.jobs.encode.cluster import write_on_cluster
+    from tokcli.dataset.writing.inputs import check_resumed
+    from tokcli.jobs.encode.nanotron import save_copy
 
-    return write_on_cluster(settings.ray, encoder, sources, target, reporter, progress, resumes=settings.resume)
+    target = _target(settings, format_, width, columns.pipeline, column_names(encoder.described()))
+    if settings.resume:
+        check_resumed(target.manifest_path, all_sources)
+    if settings.ray is None:
+        summary = _write_dataset(settings, encoder, sources, slice_, target, reporter, progress)
+    else:
+        from tokcli.jobs.encode.cluster import write_on_cluster
+
+        summary = write_on_cluster(settings.ray, encoder, sources, target, reporter, progress, resumes=settings.resume)
+    save_copy(columns.pipeline, target.tokenizer_name)
+    return summary
 
 
 def _read_options(settings: EncodeSettings, format_: str) -> ReadOptions:
     is_text = not (settings.has_pairs or settings.is_chat)
-    is_by_file = (settings.count or settings.chunk or format_ in FLAT_FORMATS) and is_text
+    is_by_file = settings.count or settings.chunk or format_ in FLAT_FORMATS or settings.joins_documents(format_)
     names_field = settings.field is not None or settings.template is not None
     target_field = None if settings.target_field is None else str(settings.target_field)
-    options = settings.read_options("file" if is_by_file else "line", for_training=format_ not in ("ids", "tokens"))
+    is_dataset = settings.makes_training_data(format_) or settings.has_manifest(format_)
+    options = settings.read_options("file" if is_by_file and is_text else "line", for_training=is_dataset)
     return replace(
         options,
         target_field=target_field,
@@ -115,13 +139,16 @@ def _sources(settings: EncodeSettings, format_: str) -> list[Source]:
     protect_inputs([settings.output_path], sources, others)
     check_division(settings.slice, settings.ray, sources)
     if settings.val_fraction and not settings.target:
-        _warn_of_repeats(sources)
+        from tokcli.corpus.repeats import refuse_repeats
+
+        refuse_repeats(sources)
+        check_split(sources, _read_options(settings, format_), float(settings.val_fraction), int(settings.seed))
     if settings.per_file:  # The totals are kept for each input, so each file becomes one.
         return [source._replace(input=number) for number, source in enumerate(sources)]
     return sources
 
 
-def _mixture(settings: EncodeSettings, sources: list[Source]) -> tuple[list[Source], Mixture]:
+def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptions) -> tuple[list[Source], Mixture]:
     count = len(sources) // 2 if settings.target else len(sources)
     numbered, portions = portions_of(settings.inputs, sources[:count], settings.weight, settings.budget)
     if len(portions) > MOST_SOURCES:
@@ -137,11 +164,12 @@ def _mixture(settings: EncodeSettings, sources: list[Source]) -> tuple[list[Sour
         raise UsageError(
             "--max-tokens alone takes the first tokens, which needs no cluster; add --shuffle for a sample"
         )
+    if settings.shuffle and settings.unit is None:
+        tables = tables_in(settings.inputs)
+        check_shuffle([one for one in outsized(sources[:count], options) if "unit" not in tables[one.input]])
+    if not settings.target:
+        check_portions(numbered, options, mixture)
     return numbered + sources[count:], mixture
-
-
-def _own(source: Source) -> object:
-    return source.options and (source.options.field, source.options.template)
 
 
 def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:
@@ -152,16 +180,20 @@ def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:
     return described if any(source.options for source in sources) else []
 
 
-def _warn_of_repeats(sources: Sequence[Source]) -> None:
-    seen = set()
-    for source in sources:
-        if source.file and source.size and (source.file.identity, _own(source)) in seen:
-            warn(
-                f"{source.name} is read more than once, so its held-out documents are in train too; "
-                "name it once, and repeat it with --weight"
-            )
-            return
-        seen.add((source.file and source.file.identity, _own(source)))
+def _doubtful_tokens(settings: EncodeSettings, format_: str, columns: ColumnTask) -> frozenset[str]:
+    if settings.is_chat or settings.literal_special or not settings.makes_training_data(format_):
+        return frozenset()
+    return columns.text_only_tokens
+
+
+def _separator(settings: EncodeSettings, format_: str, columns: ColumnTask) -> tuple[str, str] | None:
+    """Return the token that parts joined documents, and where it stands."""
+    head, tail = columns.template.head, columns.template.tail
+    if not (settings.joins_documents(format_) and (head or tail)):
+        return None
+    place, id_ = ("ends in", tail[-1]) if tail and not (head and format_ == "llmc") else ("starts with", head[0])
+    added = columns.pipeline.added.get(id_)
+    return added.content if added else columns.pipeline.tokens.get(id_, str(id_)), place
 
 
 def _texts(settings: EncodeSettings) -> list[bytes]:
@@ -173,8 +205,11 @@ def _texts(settings: EncodeSettings) -> list[bytes]:
     return list(map(conversation_json, texts))
 
 
-def _target(settings: EncodeSettings, format_: str, width: int, columns: tuple[str, ...]) -> "Target":
+def _target(
+    settings: EncodeSettings, format_: str, width: int, pipeline: Pipeline, columns: tuple[str, ...]
+) -> "Target":
     from tokcli.dataset.target import Target
+    from tokcli.jobs.encode.nanotron import loadable_name
 
     assert settings.output_path
     layout = (
@@ -183,15 +218,10 @@ def _target(settings: EncodeSettings, format_: str, width: int, columns: tuple[s
         int(settings.seed),
     )
     choices = columns, settings.checksum or "sha256", not settings.no_sync
-    name = _name_for_nanotron(tokenizer_name(settings.tokenizer)) if format_ == "ds" else None
+    name = (
+        loadable_name(tokenizer_name(settings.tokenizer), pipeline, settings.output_path) if format_ == "ds" else None
+    )
     return Target(settings.output_path, format_, width, *layout, *choices, tokenizer_name=name)
-
-
-def _name_for_nanotron(name: str | None) -> str:
-    """nanotron gives this name to AutoTokenizer, which takes a directory. No output may hold an absolute path."""
-    name = shown(name or "unknown")
-    name = os.path.dirname(name) or "." if os.path.basename(name) == DEFAULT_TOKENIZER else name
-    return re.sub(r"[|\n]", "_", os.path.basename(name.rstrip(os.sep)) if os.path.isabs(name) else name)
 
 
 def _write_stream(
@@ -245,6 +275,8 @@ def _write_dataset(
         writer = DatasetWriter(opened, target, inputs, tokenizer, described)
         if settings.resume and (current := writer.find_current()):
             return reporter.up_to_date(target, current)
+        if settings.resume and opened.earlier and opened.earlier.settings.get("revision", 0) < REVISION:
+            note("The dataset was made under an earlier release's rules, so it was encoded again")
         if settings.resume and (size := writer.noted_block_size(allowed_sizes(encoder.task, settings))):
             encoder = encoder._replace(options=encoder.options.in_blocks_of(size))
         manifest = encoder.write_shards(writer, resumes=settings.resume, progress=progress)

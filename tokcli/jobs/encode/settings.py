@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from tokcli.dataset.formats import BINARY_FORMATS, INDEXED_FORMATS, RECORD_FORMATS, format_for
 from tokcli.errors import UsageError, require_choice, require_range
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
-from tokcli.jobs.settings import ByPath, CorpusSettings, Inputs, Paths, Texts, TokenizerName, optional_path
+from tokcli.jobs.settings import ByPath, CorpusSettings, Inputs, Paths, Texts, TokenizerName, listed, optional_path
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.compression import compression_of
@@ -41,7 +41,7 @@ class EncodeSettings(CorpusSettings):
     budget: ByPath = ()
     max_tokens: int | None = None
     bos: bool = False
-    eos: bool = False
+    eos: bool | None = None  # None leaves it to the format.
     no_add_special: bool = False
     literal_special: bool = False
     bos_token: str | None = None
@@ -107,6 +107,16 @@ class EncodeSettings(CorpusSettings):
     def row_limit(self) -> int | None:
         """A document has to fit in this many tokens."""
         return self.max_length or self.pack or (self.chunk if self.pad else None)
+
+    def makes_training_data(self, format_: str) -> bool:
+        """Training data gets safe defaults. All else asks for a text's ids, and gets the model's library's."""
+        asks_for_ids = format_ in ("ids", "tokens") or self.text or self.count or self.offsets
+        return bool(self.is_chat or self.has_pairs or not asks_for_ids)
+
+    def joins_documents(self, format_: str) -> bool:
+        """Tell whether a model will read on from one document into the next."""
+        is_joined = self.pack or (format_ in BINARY_FORMATS and not self.pad)
+        return bool(is_joined) and self.makes_training_data(format_) and not self.is_chat
 
     def has_manifest(self, format_: str) -> bool:
         is_listed = names_directory(self.output_path or "") or (
@@ -202,12 +212,16 @@ class EncodeSettings(CorpusSettings):
         for_pairs = self.target_tokenizer or self.target_dictionary or self.target_lang
         return [
             (
-                (self.tools or self.add_generation_prompt or self.allow_special) and not self.is_chat,
-                "--tools, --allow-special and --add-generation-prompt are for conversations; add --chat",
+                (self.tools or self.add_generation_prompt) and not self.is_chat,
+                "--tools and --add-generation-prompt are for conversations; add --chat",
             ),
             (
                 self.is_chat and (self.has_pairs or self.offsets or self.dropout or self.errors == "bytes"),
                 "--chat does not go with pairs, --offsets, --dropout or --errors bytes; leave those out",
+            ),
+            (
+                self.literal_special and "all" in listed(self.allow_special),
+                "--literal-special and --allow-special all say the opposite; give one",
             ),
             (for_pairs and not self.has_pairs, "there are no pairs; add --target FILE or --target-field NAME"),
             (

@@ -1,9 +1,10 @@
 """Choosing the task that the settings ask for: text, offsets, chunks, conversations or pairs."""
 
+from collections.abc import Collection
 from typing import Any
 
 from tokcli.dataset.formats import BINARY_FORMATS, RECORD_FORMATS
-from tokcli.errors import TokenizerError, UsageError
+from tokcli.errors import TokenizerError, UsageError, quote
 from tokcli.formats.hf.config import read_chat_template
 from tokcli.formats.languages import target_side
 from tokcli.formats.text_files import naming, parse_json, read_utf8
@@ -15,19 +16,34 @@ from tokcli.runtime.encoder import dropout_for
 from tokcli.runtime.templates import row_template
 from tokcli.tasks.columns import ColumnTask, RowOptions
 from tokcli.tasks.lengths import LengthRule
+from tokcli.tasks.separators import stop_without_separator, with_separator, without_doubles
+from tokcli.tasks.special_text import allowed_tokens, finding_only, spelled_in
 from tokcli.tasks.text import TextTask
 
 
-def column_task(settings: EncodeSettings, format_: str) -> ColumnTask:
-    loaded = settings.load(settings.tokenizer, literal_special=settings.literal_special and not settings.is_chat)
+def column_task(settings: EncodeSettings, format_: str, templates: Collection[str]) -> ColumnTask:
+    """`templates` are the `--template`s of all sources."""
+    loaded = settings.load(settings.tokenizer)
     pipeline = _checked(settings, with_dictionary(loaded, settings.dictionary))
-    template, dropout = _template(settings, pipeline), dropout_for(pipeline, settings.dropout, settings.seed)
+    dropout = dropout_for(pipeline, settings.dropout, settings.seed)
     if settings.seed and settings.dropout is None and not (settings.val_fraction or dropout or settings.is_mixed):
         raise UsageError("--seed is for --dropout, --val-fraction, --shuffle or a sample; give one of them")
+    has_mask, is_for_training = bool(settings.pad) and format_ in RECORD_FORMATS, settings.makes_training_data(format_)
     lengths = LengthRule.chosen(settings.overflow, settings.min_length, is_packed=bool(settings.pack))
-    rows = RowOptions(lengths, with_mask=bool(settings.pad) and format_ in RECORD_FORMATS)
+    lengths = lengths.for_conversations() if settings.is_chat else lengths
+    rows = RowOptions(lengths, has_mask, has_mask and is_for_training and not settings.is_chat)
     if settings.is_chat:
-        return _chat_task(settings, pipeline, template, rows, format_)
+        return _chat_task(settings, pipeline, _template(settings, pipeline), rows, format_)
+    sides = [pipeline, _target_pipeline(settings, loaded, pipeline)] if settings.has_pairs else [pipeline]
+    allowed = allowed_tokens(sides, listed(settings.allow_special))
+    if is_for_training or allowed or settings.literal_special:
+        sides = [finding_only(side, allowed) for side in sides]
+    pipeline, marked = sides[0], _marked_tokens(settings, format_, sides[0], templates)
+    template = _template(settings, pipeline)
+    if is_for_training and (allowed or marked) and settings.overflow != "split":
+        template = without_doubles(template, pipeline)
+    if settings.joins_documents(format_) and not (settings.bos or settings.no_add_special or settings.eos is not None):
+        template = _separated(template, pipeline, "bos" if format_ == "llmc" else "eos")
     if settings.offsets:
         from tokcli.tasks.offsets import OffsetsTask
 
@@ -37,19 +53,52 @@ def column_task(settings: EncodeSettings, format_: str) -> ColumnTask:
 
         return ChunkTask(TextTask(pipeline, template, None, rows), int(settings.chunk), int(settings.overlap or 0))
     if not settings.has_pairs:
-        return TextTask(pipeline, template, dropout, rows, keeps_empty=format_ == "megatron")
+        return TextTask(pipeline, template, dropout, rows, keeps_empty=format_ == "megatron", marked=marked)
     from tokcli.tasks.pairs import PairTask
 
-    target, cut_at = (
-        _target_pipeline(settings, loaded, pipeline),
-        settings.max_length if settings.overflow == "cut" else None,
-    )
+    cut_at = settings.max_length if settings.overflow == "cut" else None
     return PairTask(
-        TextTask(pipeline, template._replace(max_length=cut_at), dropout),
-        TextTask(target, _template(settings, target)._replace(max_length=cut_at), dropout and dropout.copy(1)),
+        TextTask(pipeline, template._replace(max_length=cut_at), dropout, marked=marked),
+        TextTask(
+            sides[1], _target_template(settings, sides[1])._replace(max_length=cut_at), dropout and dropout.copy(1)
+        ),
         settings.min_length or 0,
         settings.max_length,
     )
+
+
+def _marked_tokens(
+    settings: EncodeSettings, format_: str, pipeline: Pipeline, templates: Collection[str]
+) -> frozenset[str]:
+    """Return the tokens that a `--template` spells, and that would otherwise stay text."""
+    if not (settings.makes_training_data(format_) or settings.allow_special or settings.literal_special):
+        return frozenset()
+    tokens = spelled_in(templates, pipeline)
+    if not (settings.chunk or settings.offsets):
+        return tokens
+    if tokens and not settings.literal_special:  # Those rows hold text, which could not show which spelling is meant.
+        token = quote(min(tokens))
+        raise UsageError(f"--template spells {token}; for these rows add --allow-special {token} or --literal-special")
+    return frozenset()
+
+
+def _separated(template: RowTemplate, pipeline: Pipeline, role: str) -> RowTemplate:
+    template = with_separator(template, pipeline, role)
+    if not (template.head or template.tail):
+        stop_without_separator(role, "part the documents", "give --no-add-special to run them together")
+    return template
+
+
+def _target_template(settings: EncodeSettings, target: Pipeline) -> RowTemplate:
+    """A target needs an end, or the model would never learn to stop."""
+    template = _template(settings, target)
+    template = without_doubles(template, target) if settings.allow_special else template
+    if settings.no_add_special or settings.eos is False:
+        return template
+    template = with_separator(template, target, "eos")
+    if not template.tail:
+        stop_without_separator("eos", "end the targets", "give --no-add-special to leave them open")
+    return template
 
 
 def _checked(settings: EncodeSettings, pipeline: Pipeline) -> Pipeline:
@@ -74,7 +123,7 @@ def _target_pipeline(settings: EncodeSettings, loaded: Pipeline, source: Pipelin
     if settings.target_tokenizer:
         # Moses's rules hold for both sides unless they are told apart. A language token never does.
         lang = settings.target_lang or (settings.lang if loaded.definition.segmenter else None)
-        target = load_tokenizer(settings.target_tokenizer, lang, settings.literal_special, as_target=True)
+        target = load_tokenizer(settings.target_tokenizer, lang, as_target=True)
     elif (target := target_side(loaded, settings.target_lang)) is loaded and not settings.target_dictionary:
         return source
     dictionary = settings.target_dictionary or (None if settings.target_tokenizer else settings.dictionary)
@@ -91,7 +140,7 @@ def _chat_task(
     options = ChatOptions(
         add_generation_prompt=bool(settings.add_generation_prompt),
         with_labels=format_ in RECORD_FORMATS,
-        eos=bool(settings.eos),
+        eos=not settings.no_add_special if settings.eos is None else bool(settings.eos),
         add_special=not settings.no_add_special,
     )
     no_pairs = None

@@ -314,6 +314,11 @@ void bind_rows(nb::module_& m) {
     if (!unlocked_if_large(text.size(), [&] { return parse_ids(text, out); })) return nb::none();
     return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
   });
+  m.def("find_id", [](const nb::bytes& data, u32 id) {
+    const auto ids = span_of<u32>(data);
+    const auto count = unlocked_if_large(data.size(), [&] { return std::ranges::count(ids, id); });
+    return nb::make_tuple(count, count ? std::ranges::find(ids, id) - ids.begin() : 0);
+  });
   m.def("narrow", [](const nb::bytes& data) {
     auto ids = span_of<u32>(data);
     return filled_bytes<u16>(ids.size(), [&](u16* out) { std::ranges::copy(ids, out); });
