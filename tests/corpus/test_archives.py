@@ -12,9 +12,10 @@ import zipfile
 import pyarrow.parquet
 import pytest
 from in_memory import documents
-from support import PROSE, call, run
+from support import PROSE, call
 
 import tokcli
+from tokcli.errors import logging_warnings
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -60,8 +61,9 @@ def tar_of(members):
 
 def test_glob_and_binary_members(trained, tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_of({"a.txt": b"a\n", "b.md": b"b\n", "c.png": b"\x89PNG\0\0\0"}))
-    with pytest.warns(tokcli.TokcliWarning, match=r"skipped 1 binary file: .*a.tar!/c.png"):
+    with logging_warnings() as remarks:
         assert documents(tmp_path / "a.tar") == ["a", "b"]
+    assert remarks == ([], [f"Skipped 1 binary file: {tmp_path}/a.tar!/c.png"])
     assert call("encode", tmp_path / "a.tar", "-t", trained, "--glob", "*.md", "--format", "tokens").out == "b\n"
 
 
@@ -92,15 +94,49 @@ def test_a_git_lfs_pointer_is_named(trained, tmp_path):
         (tmp_path / name).write_text(pointer)
         assert "git lfs pull" in call("encode", tmp_path / name, "-t", trained, status=1).err
     shutil.copy(PROSE, tmp_path)
-    (tmp_path / "a.parquet").unlink()
-    assert "2 Git LFS pointers" in call("encode", tmp_path, "-t", trained, "-q").err
+    assert "(like 2 more) is a Git LFS pointer" in call("encode", tmp_path, "-t", trained, status=1).err
+    assert call("encode", tmp_path, "-t", trained, "--allow-lossy").out == call("encode", PROSE, "-t", trained).out
+    with pytest.raises(tokcli.InputError, match="git lfs pull"):
+        documents(tar_of({"a.parquet": pointer.encode(), "b.txt": b"b"}))
+    assert documents(tar_of({"logo.png": pointer.encode(), "b.txt": b"b"})) == ["b"]
 
 
-def test_a_named_file_that_is_not_text(trained, tmp_path):
-    (tmp_path / "a.txt").write_bytes(bytes(500))
-    assert call("encode", tmp_path / "a.txt", "-t", trained, "-q").err.count("does not look like text") == 1
-    assert "--encoding utf-16-le" in run("encode", "-t", trained, "-q", stdin="wide text\n".encode("utf-16-le")).err
-    assert run("encode", "-t", trained, "-q", stdin=b"one stray \0 byte\n").err == ""
+def test_an_archive_with_no_text(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_of({"c.png": b"\x89PNG\0\0\0"}))
+    for path in (tmp_path / "a.tar", tmp_path):
+        with pytest.raises(tokcli.InputError, match=r"a.tar holds no text files.*c.png"):
+            documents(path)
+    (tmp_path / "b.txt").write_text("b")
+    assert documents(tmp_path) == ["b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["hi", "wide text", "Достопримечательности Петербурга"])
+def test_wide_text_with_no_bom(text, encoding, tmp_path):
+    data = f"{text}\n".encode(encoding)
+    (tmp_path / "a.txt").write_bytes(data)
+    (tmp_path / "b.txt").write_bytes(b"")
+    for source in (data, tmp_path / "a.txt", tmp_path, tar_of({"a.txt": data, "b.txt": b""})):
+        with pytest.raises(tokcli.InputError, match=r"does not look like text.*utf-16-le"):
+            documents(source, for_training=True)
+        assert documents(source, encoding=encoding) == [text]
+
+
+def test_a_stray_nul_is_text(tmp_path):
+    (tmp_path / "a.txt").write_bytes(data := b"one stray \0 byte")
+    assert documents(data) == documents(tmp_path) == [data.decode()]
+    assert documents(b"\0a\0") == ["\0a\0"]
+    with pytest.raises(tokcli.InputError, match="does not look like text"):
+        documents("wide text".encode("utf-16-le"))
+
+
+def test_a_folder_of_documents_that_cannot_be_read(tmp_path):
+    (tmp_path / "index.txt").write_text("index")
+    (tmp_path / "a.pdf").write_bytes(b"%PDF-1.7")
+    assert documents(tmp_path) == ["index"]
+    (tmp_path / "b.docx").write_bytes(b"PK\3\4\0\0")
+    with pytest.raises(tokcli.InputError, match="2 files such as PDF"):
+        documents(tmp_path)
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

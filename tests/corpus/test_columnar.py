@@ -1,4 +1,4 @@
-"""Parquet, Arrow, and the folders that datasets come in."""
+"""Parquet and Arrow."""
 
 import datetime
 
@@ -7,7 +7,6 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from in_memory import documents
-from support import call, optional_module
 
 import tokcli
 from tokcli.corpus.blocks import blocks_in
@@ -30,35 +29,6 @@ def test_arrow_is_read_like_parquet(kind, tmp_path):
         stream.write_table(table.slice(0, 3))
         stream.write_table(table.slice(3))
     assert documents(tmp_path, block_size=100) == documents(tmp_path) == TEXTS * 3
-
-
-def test_a_folder_from_save_to_disk(tmp_path):
-    datasets = optional_module("datasets")
-    data = datasets.Dataset.from_dict({"text": TEXTS})
-    data.save_to_disk(tmp_path / "one", num_shards=3)
-    assert documents(tmp_path / "one") == TEXTS
-    datasets.DatasetDict(train=data, test=data).save_to_disk(tmp_path / "two")
-    with pytest.warns(tokcli.TokcliWarning, match="splits test, train"):
-        assert documents(tmp_path / "two") == TEXTS * 2
-
-
-def test_a_dataset_card_is_left_out_and_the_splits_are_named(trained, tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "README.md").write_text("# A dataset\n")
-    for split in ("train", "test"):
-        pyarrow.parquet.write_table(pyarrow.table({"text": [split[1]]}), tmp_path / f"data/{split}-0.parquet")
-    command = ["encode", tmp_path, "-t", trained, "--format", "tokens", "-q"]
-    result = call(*command)
-    assert result.out == "e\nr\n"
-    assert f"left out {tmp_path}/README.md" in result.err
-    assert "splits test, train" in result.err
-    assert call(*command, "--glob", "**/train*", "--strict").out == "r\n"
-
-
-def test_a_readme_among_texts_is_a_text(tmp_path):
-    (tmp_path / "README.md").write_text("read me\n")
-    (tmp_path / "a.py").write_text("pass\n")
-    assert documents(tmp_path) == ["read me", "pass"]
 
 
 def test_a_damaged_page_is_an_error(tmp_path):

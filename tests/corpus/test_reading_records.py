@@ -12,6 +12,7 @@ from in_memory import documents
 from support import CORPORA, lines_of, refusal, run
 
 import tokcli
+from tokcli.errors import logging_warnings
 
 TEXTS = ["plain", "a, b; c", 'say "hi"', "two\nlines", "", "tab\there", " é猫🥰 ", "back\\slash", '"quoted" start']
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -124,8 +125,14 @@ def test_a_tsv_that_is_really_csv():
 
 
 def test_a_title_above_the_header():
-    with pytest.warns(tokcli.TokcliWarning, match="left out 2 rows above the header"):
-        assert read("Ferry log;\nMay 2024\n;\n" + table(ROWS, delimiter=";"), "csv") == TEXTS
+    text = "Ferry log;\nMay 2024\n;\n" + table(ROWS, delimiter=";")
+    with logging_warnings() as remarks:
+        assert read(text, "csv") == TEXTS
+    assert remarks == ([], ["<stream>: left out 2 rows above the header"])
+    with pytest.raises(tokcli.InputError, match="2 rows above the header"):
+        read(text, "csv", field="2", header=True, delimiter=";")
+    with pytest.raises(tokcli.InputError, match="line 1 may be a title"):
+        read("Ferry log,\na,1\nb,2\n", "csv", field="1")
 
 
 def test_a_tsv_with_no_header_and_bare_quotes():
@@ -138,8 +145,11 @@ def test_a_tsv_with_no_header_and_bare_quotes():
 
 
 def test_a_column_number_with_a_header():
-    with pytest.warns(tokcli.TokcliWarning, match="header=False"):
-        assert read(table([["n", "body"], *ROWS[1:]]), "csv", field="2") == TEXTS
+    for text in ("First review,n/a\nSecond,4\nThird,5\n", "review,stars\nGood,5\n", "id,text\na,b\n"):
+        with pytest.raises(tokcli.InputError, match=r"line 1 may be a header.*header=False"):
+            read(text, "csv", field="1")
+    assert read("First review,n/a\nSecond,4\n", "csv", field="1", header=False) == ["First review", "Second"]
+    assert read(table(ROWS), "csv", field="2") == TEXTS
     assert read(table(ROWS), "csv", field="2", header=False) == ["text", *TEXTS]
     assert read("en,fr\nyes,oui\n", "csv", field="2", header=True) == ["oui"]
 

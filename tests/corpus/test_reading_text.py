@@ -17,6 +17,10 @@ from support import CODE, CORPORA, PROSE, id_rows, lines_of, refusal, run
 
 import tokcli
 from tokcli.corpus import framing
+from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source
 from tokcli.formats.loading import load_pipeline
 
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -37,10 +41,18 @@ def test_units(newline, ending):
 
     assert found("\ufeffa\n\n b") == ["a", "", " b"]
     assert found("\n \na\nb\n \t\n\n\n  c\n\nd \n ", unit="paragraph") == ["a\nb", "  c", "d "]
-    assert found("<|x|>a\n<|x|><|x|>b", separator="<|x|>") == ["a\n", "", "b"]
-    assert found("a\n--\nb\nc\n--\nd", separator="\n--\n") == ["a", "b\nc", "d"]
+    assert found("<|x|>a\n<|x|><|x|>b", separator="<|x|>") == ["a" + newline, "", "b"]
+    inner = "\n" if newline == "\r" else newline  # A lone CR has to stand for the separator's LF.
+    assert found("a\n--\nb\nc\n--\nd", separator="\n--\n") == ["a", f"b{inner}c", "d"]
     assert found("a|b|", separator="|") == ["a", "b"]
     assert found("xaaay", separator="aa") == ["x", "ay"]
+
+
+def test_a_separator_keeps_each_cr(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a\r\nb\r<SEP>\rc\r\n<SEP>d\r\n")
+    for size in BLOCK_SIZES:
+        assert documents(tmp_path / "a.txt", separator="<SEP>", block_size=size) == ["a\r\nb\r", "\rc\r\n", "d"]
+    assert documents(b"a\rb", separator="\r") == ["a", "b"]
 
 
 def test_raw_input_detects_nothing():
@@ -128,9 +140,11 @@ def test_directories(tree, trained):
         result = run("encode", tree, "-t", trained, "-q", *options, env={"LC_ALL": "C"})
         return tokcli.load(trained).decode_batch(id_rows(result.out)), result.err
 
-    texts, warning = read()
-    assert texts == ["c", "é", "b"]
-    assert warning == f"tokcli: warning: skipped 2 binary files: {tree}/picture.png, {tree}/pictures.tar.gz\n"
+    assert read("--strict") == (["c", "é", "b"], "")
+    assert (
+        f"Skipped 2 binary files: {tree}/picture.png, {tree}/pictures.tar.gz"
+        in run("encode", tree, "-t", trained, "-o", tree.parent / "ids").err
+    )
     assert read("--glob", "*.txt") == read("--glob", "**/*.txt") == (["é", "b"], "")
     assert read("--glob", "a/*.txt", "--glob", "*.jsonl.gz") == (["c", "é"], "")
     assert "--glob" in refusal("encode", tree, "-t", trained, "--glob", "*.md")
@@ -153,10 +167,33 @@ def test_a_named_pipe(tmp_path):
         assert documents(tmp_path / "pipe") == lines_of(PROSE)
 
 
-def test_likely_misreadings_are_warned_of(trained):
-    assert "--input-format jsonl" in run("encode", "-t", trained, stdin='{"text": "a"}\n').err
-    assert run("encode", "-t", trained, "--input-format", "text", stdin='{"text": "a"}\n').err == ""
-    assert "--encoding utf-16-le" in run("encode", "-t", trained, stdin="no BOM\n".encode("utf-16-le")).err
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (b'{"text": "a"}\n', "jsonl"),
+        (b'\xef\xbb\xbf\n{ "text" : "a"}', "jsonl"),
+        (b'[\n {\n  "text": "a"\n }\n]', "jsonl"),
+        (gzip.compress(b'{"text": "a"}\n', mtime=0), "jsonl"),
+        (b"id,text\n1,a\n", "csv"),
+        (b"text\tid\r\na\t1\r\n", "tsv"),
+    ],
+    ids=range(6),
+)
+def test_records_from_a_pipe_are_not_trained_on_as_text(data, kind):
+    with pytest.raises(tokcli.InputError, match=f'looks like records.*input_format="{kind}"'):
+        documents(data, for_training=True)
+    assert documents(data, for_training=True, input_format=kind) == ["a"]
+    assert documents(data, for_training=True, input_format="text") == documents(data)
+
+
+def test_records_with_no_suffix(trained, tmp_path):
+    assert "--input-format jsonl" in refusal("encode", "-t", trained, "-o", tmp_path / "p.bin", stdin='{"text": "a"}')
+    assert not os.listdir(tmp_path)
+    (tmp_path / "app.js.map").write_text(text := '{"version": 3, "names": []}')
+    assert documents(tmp_path, for_training=True) == [text]
+    (tmp_path / "part-00000").write_text('{"body": "a"}\n{"body": "b"}\n')
+    with pytest.raises(tokcli.InputError, match="part-00000 looks like records"):
+        documents(tmp_path, for_training=True)
 
 
 @pytest.mark.parametrize(
@@ -174,3 +211,54 @@ def test_the_limit_on_a_record(start, options, monkeypatch):
     data = start + bytes(random.Random(0).choices(b"ab", k=300_000))
     with pytest.raises(tokcli.InputError, match=r"line \d, byte \d: .* over the limit"):
         documents(data, block_size=1000, **options)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize(
+    ("name", "start", "record", "between", "end", "filling", "options"),
+    [
+        ("a.txt", "", "%s", "\n", "", "word ", {}),
+        ("a.txt", "", "%s", "<S>", "\n", "a <\n", {"separator": "<S>"}),
+        ("a.txt", "", "%s", "\n\n", "", "a\nb", {"unit": "paragraph"}),
+        ("a.jsonl", "", '{"text": "%s"}', "\n", "\n", "word ", {}),
+        ("a.json", "[\n", '{"n": [{}], "text": "%s"}', ",\n", "]", '\\"],}\\\\', {}),
+        ("a.csv", "id,text\n", '1,"%s"', "\n", "", 'a,""\n', {}),
+        ("a.csv", "id,text\n", "1,%s", "\r\n", "\r\n", 'a"', {}),
+        ("a.tsv", "id\ttext\n", "1\t%s", "\n", "", "word ", {}),
+    ],
+    ids=range(8),
+)
+def test_a_record_over_the_limit_is_skipped(
+    name, start, record, between, end, filling, options, suffix, place, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+    texts = ["a", "b"]
+    texts.insert(place, filling * 20_000)
+    text = start + between.join(record % text for text in texts) + end
+    (path := tmp_path / (name + suffix)).write_bytes((gzip.compress if suffix else bytes)(text.encode()))
+    for size in (997, 1000):
+        reader = Reader(ReadOptions(errors="skip", block_size=size, **options))
+        blocks = [block.parse() for block in blocks_in(reader.places([Source.of_file(str(path))]))]
+        assert in_memory.texts_in(blocks) == [b"a", b"b"]
+        assert [count for block in blocks for count in block.losses.counts.values()] == [1]
+        last = next(block for block in reversed(blocks) if block.documents.size)
+        if place < 2:
+            assert str(last.locate(last.documents.size - 1)).endswith(
+                f"line {text.count(chr(10), 0, text.rindex('b')) + 1}"
+            )
+
+
+@pytest.mark.parametrize("kind", ["text", "tsv", "csv"])
+@pytest.mark.parametrize("size", [7, 900, 1500])
+def test_the_limit_for_skipping_is_exact(kind, size, monkeypatch):
+    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+    data = f"text\n{'a' * 19_999}\n{'b' * 20_000}\nc\n".encode()
+    found = documents(data, input_format=kind, errors="skip", block_size=size)
+    assert found == ["text"] * (kind == "text") + ["a" * 19_999, "c"]
+
+
+def test_a_quote_that_never_closes_is_not_skipped(monkeypatch):
+    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+    with pytest.raises(tokcli.InputError, match=r"line 2, .* over the limit"):
+        documents(b'id,text\n1,"a\n' + b"2,b\n" * 9000, input_format="csv", errors="skip", block_size=1000)

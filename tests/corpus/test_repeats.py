@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import tokcli
+from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
 from tokcli.corpus.repeats import refuse_repeats
 
 
@@ -50,3 +52,11 @@ def test_a_source_that_is_read_twice(paths):
 def test_other_files_and_other_fields_are_no_repeats():
     sources = listed("d e/n.jsonl x.c x.h x.en x.fr")
     assert refuse_repeats([*sources, sources[0]._replace(options=ReadOptions(field="title"))]) is None
+
+
+@pytest.mark.parametrize("paths", ["e", "e/n.j*", "e/n.jsonl e/n.jsonl.gz", "e.zip"])
+def test_a_compressed_copy_is_not_trained_on(paths):
+    shutil.make_archive("e", "zip", "e")
+    options = ReadOptions(for_training=True)
+    with pytest.raises(tokcli.InputError, match=r"n.jsonl.gz seems to hold .*n.jsonl again"):
+        list(blocks_in(Reader(options).places(open_sources(paths.split(), [], options))))

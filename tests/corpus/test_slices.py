@@ -159,7 +159,8 @@ def test_counts_that_do_not_belong_together(trained, tmp_path):
     assert "differs in its special tokens" in refusal("train", a, "--special", "the", *out)
     assert "word counts, not text" in refusal("encode", a, "-t", trained, "--errors", "replace")
     assert "word counts, not text" in refusal("train", *out, stdin=a.read_bytes())
-    warnings = call("train", a, a, *out).err
+    assert "slice 0/3 more than once" in call("train", a, a, *out, status=1).err
+    warnings = call("train", a, a, *out, "--allow-lossy").err
     assert "lack 2 slices, such as 1/3" in warnings
     assert "slice 0/3 more than once" in warnings
     whole = b.read_bytes()

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import random
-import warnings
 
 import pyarrow
 import pyarrow.csv
@@ -49,13 +48,13 @@ def test_random_tables_come_back_or_are_refused_as_ambiguous(writer, by_name):
             data = by_pyarrow(rows, names, "\t" if "tabs" in writer else ",")
         options = {"field": names[column]} if by_name else {"field": str(column + 1), "header": False}
         options |= {"input_format": "tsv" if "tabs" in writer else "csv", "block_size": rng.choice([5, 1 << 20])}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* commas are taken")
-            try:
-                assert documents(data, **options) == [row[column] for row in rows], data
-            except tokcli.InputError as error:
-                refused += 1
-                assert "ambiguous" in str(error), data
+        try:
+            found = documents(data, **options)
+        except tokcli.InputError as error:
+            refused += 1
+            assert "ambiguous" in str(error), data
+            found = documents(data, delimiter=",", **options)
+        assert found == [row[column] for row in rows], data
     assert refused < trials / 20
 
 
@@ -73,6 +72,22 @@ def test_the_delimiter_settles_an_ambiguous_table():
         documents(b"a;b\nc;d\n", **options)
     assert documents(b"a;b\nc;d\n", delimiter=";", **options) == ["a", "c"]
     assert documents(b"a;b\nc;d\n", delimiter=",", **options) == ["a;b", "c;d"]
+
+
+@pytest.mark.parametrize("data", [b"Hello, you;Bonjour, toi\n", b"a;b\n" * 9, b"a|b;c\n" * 9, b"Hello, you\nBye\n"])
+def test_a_delimiter_is_not_guessed_for_a_column_number(data):
+    with pytest.raises(tokcli.InputError, match=r"ambiguous.*delimiter"):
+        documents(data, input_format="csv", field="1")
+
+
+def test_the_only_delimiter_that_fits_is_known():
+    assert documents(b"Hello, you;Bonjour, toi\nBye;Salut\n", input_format="csv", field="1") == ["Hello, you", "Bye"]
+    assert documents(b"a;b\nc;d\n", input_format="csv", field="2") == ["b", "d"]
+
+
+def test_empty_rows_pass_a_strict_run(trained, tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n\n,\n,\n")
+    assert call("encode", tmp_path / "a.csv", "-t", trained, "--format", "tokens", "--strict").out == "a\n"
 
 
 def test_the_table_kernels_equal_their_definitions():

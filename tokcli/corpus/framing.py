@@ -1,12 +1,15 @@
 """Cutting a stream into blocks that end where a document ends, or where a long one may be parted."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-from tokcli.corpus.blocks import RawBlock
+from tokcli.corpus.blocks import ParsedBlock, RawBlock
+from tokcli.corpus.losses import Loss, Losses
 from tokcli.errors import InputError
-from tokcli.kernels.blocks import count_lines
+from tokcli.kernels.blocks import Documents, count_lines
 from tokcli.storage.chunks import peek
 
 # Where near its end this much of a document may be parted, or 0 for nowhere. It may take an error policy as `errors`.
@@ -70,7 +73,13 @@ def with_line_feeds(chunks: Iterator[bytes], *, is_table: bool = False) -> Itera
 
 
 def blocks(
-    chunks: Iterator[bytes], blank: RawBlock, delimiter: Delimiter, find_boundary: FindBoundary, size: int
+    chunks: Iterator[bytes],
+    blank: RawBlock,
+    delimiter: Delimiter,
+    find_boundary: FindBoundary,
+    size: int,
+    *,
+    skips_large: bool = False,
 ) -> Iterator[RawBlock]:
     """Yield documents as soon as they have come. `blank` is a block with no data, at the place of the first."""
     held = _Held(blank)
@@ -78,6 +87,16 @@ def blocks(
     for chunk in chunks:
         overlap = held.tail(delimiter.reach)
         first, last = (end and end - len(overlap) for end in delimiter.ends(overlap + chunk))
+        if skips_large and delimiter.pattern and held.size + (first or len(chunk)) > MAX_RECORD_BYTES:
+            skipped, chunk = held.skip(
+                chunk,
+                chunks,
+                lambda data: delimiter.ends(data)[0],
+                lambda data: data[max(len(data) - delimiter.reach, 0) :],
+                must_end=False,
+            )
+            yield skipped
+            last = delimiter.ends(chunk)[1]
         if last and held.resumes:
             yield held.release(chunk[:first], first)
             chunk, last = chunk[first:], last - first
@@ -99,21 +118,41 @@ def blocks(
 
 
 def scanned_blocks(
-    chunks: Iterator[bytes], blank: RawBlock, find_end: Callable[[bytes], int]
+    chunks: Iterator[bytes], blank: RawBlock, find_end: Callable[[bytes], int], shorten: Callable[[bytes], bytes] | None
 ) -> Iterator[tuple[RawBlock, bool]]:
-    """Yield blocks of records whose ends can be found only by scanning from a record's start, and which is the last."""
+    """Yield blocks of records whose ends can be found only by scanning from a record's start, and which is the last.
+
+    With `shorten`, a record over the limit is skipped. It turns a record's start into a few bytes that scan alike.
+    """
+
+    def first_end(data: bytes) -> int:
+        if not find_end(data):
+            return 0
+        return find_end(data[: bisect_left(range(len(data)), True, key=lambda size: find_end(data[:size]) > 0)])
+
     held, next_try = _Held(blank), 0
     for chunk in chunks:
         # A long record is scanned again only when it has doubled, which keeps the cost linear.
         if held.size + len(chunk) >= min(next_try, MAX_RECORD_BYTES):
             data = held.tail(held.size) + chunk
             next_try = 2 * len(data) * (len(data) > _BOUNDARY_CONTEXT)
-            if end := find_end(data):
+            if end := find_end(data[:MAX_RECORD_BYTES] if shorten else data):
                 yield held.release(chunk, end - held.size), False
                 next_try = 0
                 continue
+            if shorten and len(data) > MAX_RECORD_BYTES:
+                del data
+                skipped, chunk = held.skip(chunk, chunks, first_end, shorten, must_end=True)
+                yield skipped, False
+                next_try = 0
         held.add(chunk)
     yield held.release(b"", 0), True
+
+
+def _skipped(block: RawBlock, size: int) -> ParsedBlock:
+    losses = Losses()
+    losses.add(Loss(f"skipped {{}} of over {MAX_RECORD_BYTES >> 20} MiB", "record"), 1, block.locate(block.line))
+    return block.parsed(Documents.of([]), (), losses)._replace(bytes_read=size)
 
 
 class _Held:
@@ -136,6 +175,36 @@ class _Held:
         if self.size > MAX_RECORD_BYTES:
             raise too_large(self._blank.name, self._blank.lines_before() + self._line, self._offset)
 
+    def skip(
+        self,
+        chunk: bytes,
+        chunks: Iterator[bytes],
+        first_end: Callable[[bytes], int],
+        shorten: Callable[[bytes], bytes],
+        *,
+        must_end: bool,
+    ) -> tuple[RawBlock, bytes]:
+        """Pass over the held record, which goes on in these chunks. Return a block that counts it, and the rest."""
+        start = self.release(chunk, MAX_RECORD_BYTES - self.size)
+        data, start = shorten(start.data), start._replace(data=b"")
+        chunk, self._bytes = bytes(self._bytes), bytearray()
+        while not (end := first_end(data + chunk)):
+            self._pass(chunk)
+            data = shorten(data + chunk)
+            if (following := next(chunks, None)) is None:
+                # Only a line may end with the file. A quote or a bracket that never closes has swallowed other records.
+                if must_end and not first_end(data + b"\n"):
+                    raise too_large(start.name, start.lines_before() + start.line, start.offset)
+                chunk, end = b"", len(data)
+                break
+            chunk = following
+        self._pass(chunk[: end - len(data)])
+        return start._replace(parser=partial(_skipped, size=self._offset - start.offset)), chunk[end - len(data) :]
+
+    def _pass(self, data: bytes) -> None:
+        self._line += count_lines(data)
+        self._offset += len(data)
+
     def release(self, chunk: bytes, end: int, *, continues: bool = False) -> RawBlock:
         """Return all that is held and the chunk up to `end`, which is negative for a place among the held bytes."""
         if end < 0:
@@ -146,8 +215,7 @@ class _Held:
         block = RawBlock(
             *self._blank[:3], data, self._offset, self._line, self._blank.lines_before, self.resumes, continues
         )
-        self._line += count_lines(data)
-        self._offset += len(data)
+        self._pass(data)
         self._bytes = bytearray(memoryview(chunk)[end:])
         self.resumes = continues
         return block

@@ -1,39 +1,40 @@
 """From the paths that a user names to the sources that a job reads."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 from operator import not_
 
+from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.own_files import own_files
+from tokcli.corpus.repeats import packed_copy, refuse_packed_copies
+from tokcli.corpus.skipped import Skipped, note_left_out
 from tokcli.corpus.sources import (
     COLUMNAR_SUFFIXES,
     COUNTS_MARK,
     HEAD_SIZE,
     LFS_MARK,
+    LFS_SIZES,
     STDIN,
     Source,
-    is_binary,
     is_ordinary,
+    refuse_lfs_pointer,
     suffix_of,
 )
-from tokcli.errors import InputError, UsageError, plural, warn
+from tokcli.corpus.splits import find_splits
+from tokcli.errors import InputError, UsageError
 from tokcli.storage import files
-from tokcli.storage.archives import ARCHIVE_SUFFIXES, ZIP_MARKS, is_tar
+from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.background import in_advance
 from tokcli.storage.compression import is_compressed
-from tokcli.storage.directories import files_under, matching_paths
+from tokcli.storage.directories import files_under, is_expansion, matching_paths
 from tokcli.storage.input import InputFile, look_at_files, reporting
 from tokcli.storage.urls import is_pattern, is_url, shown
 
-_NAMES_SHOWN = 20
 _REQUESTS_AT_ONCE = 32
-# These stand beside the data in a dataset from the Hub, or from `save_to_disk`.
-DESCRIPTIONS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_CARD = rb"(?s)---\r?\n(?:.*?\n)?(?:dataset_info|configs|task_categories|size_categories):"
-_SPLIT = r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])"
+_LONGEST_STATE = 1 << 24
 
 
 def open_sources(
@@ -62,12 +63,67 @@ def open_paths(
     for number, named in enumerate(
         in_advance(_named_by, paths, _REQUESTS_AT_ONCE) if has_urls else map(_named_by, paths)
     ):
+        path, found = paths[number], []
         for one in named:
             if isinstance(one, str):
-                sources += _directory(one, number, globs, options, takes_binary, takes_counts)
+                found += _directory(one, number, globs, options, takes_binary, takes_counts)
             else:
-                sources.append(Source.of(one, number)._replace(globs=globs))
+                found.append(Source.of(one, number)._replace(globs=globs))
+                if one.size in LFS_SIZES and one.path and options.input_format != "raw":
+                    refuse_lfs_pointer(one.name, one.read(0, len(LFS_MARK)))
+        is_directory = len(named) == 1 and isinstance(named[0], str)
+        if is_directory or len(named) > 1:
+            found = _data_among(found, shown(path), options, is_directory=is_directory, is_narrowed=bool(globs))
+        sources += found
+    return _from_a_shell(sources, paths, options) if len(paths) > 1 and not has_urls else sources
+
+
+def _data_among(
+    sources: list[Source], place: str, options: ReadOptions, *, is_directory: bool, is_narrowed: bool
+) -> list[Source]:
+    """Return the data among the files that a directory or a pattern stands for, which nobody chose one by one."""
+    if options.records_as_text:
+        return sources
+    if table := table_around(sources):
+        refuse_table(*table)
+    sources = _without(sources, stale_files(sources, _read_state, is_complete=is_directory and not is_narrowed))
+    sources = _without(sources, descriptions(sources, options))
+    if options.for_training:
+        if splits := find_splits(sources, options):
+            splits.refuse(place, takes_glob=is_directory)
+        refuse_packed_copies(sources)
     return sources
+
+
+def _from_a_shell(sources: list[Source], paths: Sequence[str], options: ReadOptions) -> list[Source]:
+    """Paths that are named one by one are the user's choice, unless they are just what a wildcard gives."""
+
+    def are_expanded(some: Iterable[Source]) -> bool:
+        named = [paths[number] for number in sorted({source.input for source in some})]
+        return len(named) > 1 and is_expansion(named)
+
+    if options.records_as_text:
+        return sources
+    if (table := table_around(sources)) and are_expanded(one for one in sources if one.suffix == ".parquet"):
+        refuse_table(*table)
+    for find in (partial(stale_files, read=_read_state, is_complete=False), partial(descriptions, options=options)):
+        if (others := find(sources)) and are_expanded(sources):
+            sources = _without(sources, others)
+    if options.for_training and (splits := find_splits(sources, options)) and are_expanded(splits.sources):
+        splits.refuse(os.path.commonprefix([source.name for source in splits.sources]) + "*", takes_glob=False)
+    if options.for_training and (pair := packed_copy(sources)) and are_expanded(pair):
+        refuse_packed_copies(pair)
+    return sources
+
+
+def _read_state(path: str) -> bytes:
+    return files.read_start(path, _LONGEST_STATE)
+
+
+def _without(sources: list[Source], others: Sequence[Source]) -> list[Source]:
+    names = dict.fromkeys(source.name for source in others)
+    note_left_out([name for name in names if not (is_metadata(name) or name.endswith(STATE))])
+    return [source for source in sources if source.name not in names] if names else sources
 
 
 def _named_by(path: str) -> Sequence[InputFile | str]:
@@ -126,26 +182,33 @@ def fields_need_records(name: str, options: ReadOptions) -> UsageError:
 def _directory(
     directory: str, number: int, globs: Sequence[str], options: ReadOptions, takes_binary: bool, takes_counts: bool
 ) -> list[Source]:
-    sources, skipped = [], Skipped()
+    sources, skipped = [], Skipped(shown(directory))
     look = _remote_files if is_url(directory) else _local_files
     for file, head in look(directory, globs, options, takes_binary, skipped):
         source = Source.of(file, number)
-        if (head and is_ordinary(head)) or takes_binary or source.suffix in COLUMNAR_SUFFIXES or file.size is None:
+        if (head and is_ordinary(head)) or file.size is None:
             sources.append(source)
+        elif takes_binary or source.suffix in COLUMNAR_SUFFIXES:
+            if (
+                not (head and head.startswith(LFS_MARK))
+                or options.input_format == "raw"
+                or skipped.takes(source.name, head)
+            ):
+                sources.append(source)
         else:
             head = source.head() if head is None or is_compressed(head) else head
             if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(source.name, head):
-                sources.append(source)
-    skipped.warn()
+                sources.append(source._replace(is_incidental=source.is_archive))
+    skipped.report(len(sources))
     if not sources:
-        remedy = " that match; check --glob" if globs else "; check the path"
-        remedy += " and its .gitignore" * options.gitignore
-        raise InputError(f"{directory} holds no text files{remedy}")
-    return sources if options.records_as_text else _without_descriptions(directory, sources)
+        raise InputError(skipped.nothing_left(globs, " and its .gitignore" * options.gitignore))
+    if all(source.is_incidental for source in sources):
+        return [source._replace(is_incidental=False) for source in sources]
+    return sources
 
 
 def _local_files(
-    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: "Skipped"
+    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: Skipped
 ) -> Iterable[tuple[InputFile, bytes | None]]:
     with reporting(directory):
         found = files_under(directory, globs, honours_gitignore=options.gitignore)
@@ -160,82 +223,16 @@ def _local_files(
 
 
 def _remote_files(
-    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: "Skipped"
+    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: Skipped
 ) -> Iterable[tuple[InputFile, bytes | None]]:
     from tokcli.storage.remote import input as remote
 
     def with_head(file: InputFile) -> tuple[InputFile, bytes | None]:
-        return file, None if takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES else file.read(0, HEAD_SIZE)
+        is_binary = takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES
+        return file, None if is_binary and file.size not in LFS_SIZES else file.read(0, HEAD_SIZE)
 
     if options.gitignore:
         raise UsageError(f"--gitignore is for a directory on a disk, and {directory} is not one; use --glob")
     found, hidden = remote.files_under(directory, globs)
     ours = own_files((file.path or "" for file in found), with_shards=not takes_binary, hidden=hidden)
     return in_advance(with_head, (file for file in found if file.path not in ours), _REQUESTS_AT_ONCE)
-
-
-class Skipped:
-    """The files of a directory or an archive that are not read."""
-
-    def __init__(self) -> None:
-        self._names: dict[str, list[str]] = {}
-        self._counts: dict[str, int] = {}
-
-    def takes(self, name: str, head: bytes) -> bool:
-        """Tell whether a file with these first bytes is read, and note it if it is not."""
-        if head.startswith(LFS_MARK):
-            self.add(name, "Git LFS pointer")
-            return False
-        # Many kinds of file are zip archives inside, so here the name has to agree.
-        if is_binary(head) and not (
-            name.lower().endswith(ARCHIVE_SUFFIXES) and (is_tar(head) or head[:4] in ZIP_MARKS)
-        ):
-            self.add(name, "binary file")
-            return False
-        return True
-
-    def add(self, name: str, noun: str) -> None:
-        self._counts[noun] = self._counts.get(noun, 0) + 1
-        if self._counts[noun] <= _NAMES_SHOWN:
-            self._names.setdefault(noun, []).append(name)
-
-    def warn(self) -> None:
-        for noun, count in self._counts.items():
-            more = f" and {count - _NAMES_SHOWN:,} more" * (count > _NAMES_SHOWN)
-            remedy = "; run git lfs pull" * noun.startswith("Git LFS")
-            warn(f"skipped {plural(count, noun)}: {', '.join(self._names[noun])}{more}{remedy}")
-
-
-def is_dataset_card(name: str, head: bytes) -> bool:
-    return os.path.basename(name) == DESCRIPTIONS[0] and bool(re.match(_CARD, head))
-
-
-def _without_descriptions(directory: str, sources: list[Source]) -> list[Source]:
-    """In a dataset's folder, the card and the metadata describe the data and are no part of it."""
-    described = [source for source in sources if source.name.endswith(DESCRIPTIONS)]
-    described = [source for source in described if os.path.basename(source.name) in DESCRIPTIONS]
-    if len(described) >= _NAMES_SHOWN:
-        return sources
-    data = [source for source in sources if source not in described] if described else sources
-    format_of = ReadOptions().format_of
-    is_dataset = all(format_of(source.suffix) in RECORD_FORMATS for source in data)
-    if not data or not (is_dataset or any(is_dataset_card(source.name, source.head()) for source in described)):
-        return sources
-    # The metadata of Arrow files is always there and holds no text, so only a card is worth a warning.
-    has_arrow = any(source.suffix == ".arrow" for source in data)
-    cards = [source for source in described if source.name.endswith(DESCRIPTIONS[0])]
-    left_out = described if has_arrow else [source for source in described if not source.name.endswith("state.json")]
-    if named := cards if has_arrow else left_out:
-        names = ", ".join(source.name for source in named)
-        warn(f"left out {names}, as a description of the dataset; name it by itself to have it read")
-    warn_of_splits(directory, [source.name[len(shown(directory)) :] for source in data])
-    return [source for source in sources if source not in left_out]
-
-
-def warn_of_splits(directory: str, names: Sequence[str]) -> None:
-    splits = dict.fromkeys(match[1] for name in names if (match := re.search(_SPLIT, name.lower())))
-    if "train" in splits and len(splits) > 1:
-        warn(
-            f"{directory} holds the splits {', '.join(splits)}, and all are read as one; "
-            "name the files of one split, or choose them with --glob"
-        )

@@ -1,14 +1,16 @@
 """The members of a tar or zip archive are read as the files of a directory are."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
-from tokcli.corpus.listing import DESCRIPTIONS, Skipped, is_dataset_card, warn_of_splits
-from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
-from tokcli.corpus.sources import COLUMNAR_SUFFIXES, HEAD_SIZE, Source, suffix_of
-from tokcli.errors import InputError, warn
+from tokcli.corpus import dataset_folders as folders
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.repeats import refuse_packed_copies
+from tokcli.corpus.skipped import Skipped, note_left_out
+from tokcli.corpus.sources import COLUMNAR_SUFFIXES, HEAD_SIZE, LFS_MARK, Source, is_ordinary, suffix_of
+from tokcli.corpus.splits import find_splits
+from tokcli.errors import InputError, stop
 from tokcli.storage.archives import Member, is_tar, tar_members, zip_members
 from tokcli.storage.chunks import peek
 from tokcli.storage.compression import decompressed
@@ -17,42 +19,124 @@ from tokcli.storage.files import temporary_file
 from tokcli.storage.output import reporting_failure
 
 _MOST_NESTED = 4
+_LONGEST_DESCRIPTION = 1 << 20
+_FIRST_CHECK = 16 << 20  # Fewer bytes of a tar may not show what kind of tree it holds.
+_NAMES_KEPT = 200_000
 
 
 def members(archive: Source, head: bytes, chunks: Iterator[bytes], options: ReadOptions) -> Iterator[Source]:
     """Yield a source for each member, which has to be read before the next is asked for."""
     if archive.name.count("!/") >= _MOST_NESTED:
         raise InputError(f"{archive.name}: archives are nested more than {_MOST_NESTED} deep; unpack it first")
-    skipped, records, count = Skipped(), list[str](), 0
-    for member in _listed(archive, head, chunks):
-        parts, name = member.parts, f"{archive.name}!/{'/'.join(member.parts)}"
-        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
-        if is_hidden or (archive.globs and not matches_any(parts, archive.globs)):
-            continue
-        if member.chunks is None:
-            skipped.add(name, "link")
-            continue
-        start, content = peek(member.chunks(options.block_size), lambda start: len(start) >= HEAD_SIZE)
-        suffix = suffix_of(name)
-        if os.path.basename(name) in DESCRIPTIONS[1:-1] or is_dataset_card(name, start):
-            warn(f"left out {name}, as a description of the dataset; unpack it to have it read")
-        elif options.takes_binary or suffix in COLUMNAR_SUFFIXES or skipped.takes(name, _unpacked(start, name)):
-            count += 1
-            records += [name[len(archive.name) :]] * (options.format_of(suffix) in RECORD_FORMATS and count < 10_000)
-            yield Source(name, suffix, member.size, None, archive.input, lambda size, rest=content: rest)  # type: ignore[misc]
-    skipped.warn()
-    if len(records) == count:
-        warn_of_splits(archive.name, records)
-    if not count:
-        warn(f"{archive.name} holds no text files" + (" that match; check --glob" if archive.globs else ""))
-
-
-def _listed(archive: Source, head: bytes, chunks: Iterator[bytes]) -> Iterator[Member]:
+    contents = _Contents(archive, options)
     if is_tar(head):
-        yield from tar_members(chunks, archive.name)
+        yield from contents.texts(contents.checked_as_they_come(tar_members(chunks, archive.name)))
         return
     with seekable(archive, head, chunks) as stream:
-        yield from zip_members(stream, archive.name)
+        yield from contents.texts(contents.checked_at_once(zip_members(stream, archive.name)))
+
+
+class _Contents:
+    """Chooses among the members of one archive, as the listing does among the files of a directory."""
+
+    def __init__(self, archive: Source, options: ReadOptions) -> None:
+        self._archive, self._options = archive, options
+        self._skipped = Skipped(archive.name)
+        self._states: dict[str, bytes] = {}
+
+    def checked_at_once(self, listed: Iterable[Member]) -> list[Source]:
+        sources = list(self._wanted(listed))
+        stale = {source.name for source in self._check(sources)}
+        return [source for source in sources if source.name not in stale]
+
+    def checked_as_they_come(self, listed: Iterable[Member]) -> Iterator[Source]:
+        """A tar has no index, so the names so far are checked each time that their bytes have doubled."""
+
+        def check() -> None:
+            if stale := [one.name for one in self._check(seen) if not folders.is_description(one.name)]:
+                stop(f"{stale[0]} is no part of the dataset that {folders.STATE} lists; unpack the archive first")
+
+        seen, size, due = list[Source](), 0, _FIRST_CHECK
+        for source in self._wanted(listed):
+            if len(seen) < _NAMES_KEPT:
+                seen.append(Source(*source[:4]))  # Its content is let go.
+            if (size := size + (source.size or 0)) >= due:
+                check()
+                due = 2 * size
+            yield source
+        check()
+
+    def texts(self, sources: Iterable[Source]) -> Iterator[Source]:
+        """A README or a licence waits until another text shows that this is no dataset."""
+        archive, options, skipped = self._archive, self._options, self._skipped
+        count, waiting, left_out, is_dataset = 0, list[Source](), list[str](), not options.records_as_text
+        for source in sources:
+            name = source.name
+            start, content = peek(source.chunks(options.block_size), lambda start: len(start) >= HEAD_SIZE)
+            if name.endswith(("/README.md", ".json")) and (folders.is_card(name, start) or folders.is_metadata(name)):
+                left_out += [name] * (not folders.is_metadata(name))
+            elif self._takes(source, start):
+                if is_dataset and folders.is_description(name) and (source.size or 0) <= _LONGEST_DESCRIPTION:
+                    waiting.append(_with_content(source, iter(list(content))))
+                    continue
+                if is_dataset and not folders.may_be_data(source, len(archive.name), options):
+                    yield from waiting
+                    count, waiting, is_dataset = count + len(waiting), [], False
+                count += 1
+                yield _with_content(source, content)
+            else:
+                skipped.refuse_losses()
+        if count:
+            left_out += [source.name for source in waiting]
+        else:
+            yield from waiting
+        note_left_out(left_out)
+        skipped.report(count or len(waiting))
+        if not (count or waiting or archive.is_incidental):
+            stop(skipped.nothing_left(archive.globs))
+
+    def _takes(self, source: Source, start: bytes) -> bool:
+        if is_ordinary(start[:HEAD_SIZE]):
+            return True
+        is_binary = self._options.takes_binary or source.suffix in COLUMNAR_SUFFIXES
+        return (is_binary and not start.startswith(LFS_MARK)) or self._skipped.takes(
+            source.name, _unpacked(start, source.name)
+        )
+
+    def _wanted(self, listed: Iterable[Member]) -> Iterator[Source]:
+        archive = self._archive
+        for member in listed:
+            parts, path = member.parts, "/" + "/".join(member.parts)
+            name = f"{archive.name}!{path}"
+            if kind := folders.table_of_member(path):
+                folders.refuse_table(archive.name, kind)
+            if "/." in path or "__MACOSX" in parts:
+                continue
+            source = Source(name, suffix_of(name), member.size, None, archive.input, member.chunks, is_incidental=True)
+            is_state = name.endswith((f"/{folders.STATE}", f"/{folders.DATASET_DICT}"))
+            if is_state and member.chunks and member.size <= _LONGEST_DESCRIPTION:
+                content = self._states[name] = b"".join(member.chunks(HEAD_SIZE))
+                if folders.is_state(content):
+                    continue
+                source = _with_content(source, iter([content]))
+            if archive.globs and not matches_any(parts, archive.globs):
+                continue
+            if member.chunks:
+                yield source
+            else:
+                self._skipped.add(name, "link")
+
+    def _check(self, sources: list[Source]) -> list[Source]:
+        """Stop for splits and copies, and return the stale files."""
+        if self._options.for_training:
+            if splits := find_splits(sources, self._options):
+                splits.refuse(self._archive.name, takes_glob=True)
+            refuse_packed_copies(sources)
+        return folders.stale_files(sources, lambda name: self._states.get(name, b""), is_complete=False)
+
+
+def _with_content(source: Source, content: Iterator[bytes]) -> Source:
+    return Source(*source[:5], lambda size: content, is_incidental=True)
 
 
 def _unpacked(start: bytes, name: str) -> bytes:

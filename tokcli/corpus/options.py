@@ -92,6 +92,9 @@ class ReadOptions:
         known = COLUMNAR_SUFFIXES if self.records_as_text else _FORMAT_OF_SUFFIX
         return self.input_format or known.get(suffix, "jsonl" if self.whole_records else "text")
 
+    def holds_records(self, suffix: str) -> bool:
+        return self.format_of(suffix) in RECORD_FORMATS
+
     def described(self) -> dict[str, Any]:
         """Return the options as manifests and batch positions store them. One that is newer appears only if set."""
         values = {name: value for name, value in asdict(self).items() if name not in _NEWER_OPTIONS or value}
@@ -146,9 +149,10 @@ class ReadingOptions(TypedDict, total=False):
 
 
 def read_options(options: ReadingOptions) -> ReadOptions:
+    """Check the keywords of the Trainer or of batches, both of which read text to learn from it."""
     for name in options.keys() - ReadingOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {name!r}")
-    settings: dict[str, Any] = {"unit": None, **options}
+    settings: dict[str, Any] = {"unit": None, "for_training": True, **options}
     if isinstance(settings.get("field"), int):
         settings["field"] = str(settings["field"])
     return ReadOptions.chosen(**settings)

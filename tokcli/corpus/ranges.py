@@ -62,12 +62,13 @@ class PlainFile:
     """Divides an uncompressed UTF-8 file into byte ranges, and reads the blocks of each."""
 
     def __init__(
-        self, source: Source, blank: RawBlock, delimiter: Delimiter, find_boundary: FindBoundary, size: int
+        self, source: Source, blank: RawBlock, delimiter: Delimiter, find_boundary: FindBoundary, options: ReadOptions
     ) -> None:
         """`blank` is a block with no data, whose offset is where the text starts."""
         assert source.file
         self._source, self._file, self._blank = source, source.file, blank
-        self._delimiter, self._find_boundary, self._size = delimiter, find_boundary, size
+        self._delimiter, self._find_boundary, self._size = delimiter, find_boundary, options.block_size
+        self._skips_large = options.errors == "skip" and delimiter is not NO_DELIMITER
         self._span = source.span or Span(0, source.size or 0)
         self._cut_at = lru_cache(maxsize=512)(self._find_cut)
 
@@ -79,16 +80,25 @@ class PlainFile:
         if first is None:
             return  # an earlier range reads on over this one
         while (last := self._cut_at(offset := offset + self._size)) is None:
-            if offset - first.offset > framing.MAX_RECORD_BYTES:
+            if offset - first.offset > framing.MAX_RECORD_BYTES and not self._skips_large:
                 raise framing.too_large(self._blank.name, self._file.lines_before(first.offset) + 1, first.offset)
-        data = self._file.read(first.offset, max(last.offset, first.offset))
-        if self._source.checksum:
-            self._source.checksum.add(first.offset - self._span.start, data)
         start = max(first.offset, self._blank.offset)
-        data = data[start - first.offset :]
+        if self._skips_large and last.offset - start > framing.MAX_RECORD_BYTES:
+            self._read(first.offset, start)
+            chunks = (self._read(at, min(at + self._size, last.offset)) for at in range(start, last.offset, self._size))
+            blank = self._blank._replace(offset=start, lines_before=self._source.lines_before(start))
+            yield from framing.blocks(chunks, blank, self._delimiter, framing.no_boundary, self._size, skips_large=True)
+            return
+        data = self._read(first.offset, max(last.offset, first.offset))[start - first.offset :]
         for begin, end, resumes, continues in self._parts(data, first.is_inside, last.is_inside):
             before = self._source.lines_before(start + begin)
             yield RawBlock(*self._blank[:3], data[begin:end], start + begin, 1, before, resumes, continues)
+
+    def _read(self, start: int, end: int) -> bytes:
+        data = self._file.read(start, end)
+        if self._source.checksum:
+            self._source.checksum.add(start - self._span.start, data)
+        return data
 
     def _parts(self, data: bytes, resumes: bool, continues: bool) -> list[tuple[int, int, bool, bool]]:
         """A part of a long document has to be alone in its block."""

@@ -1,5 +1,6 @@
 """The one reader that every job shares. It divides sources into places, whose blocks workers read and parse."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
@@ -7,11 +8,12 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tokcli.corpus.blocks import Block, Place, RawBlock, Stream
+from tokcli.corpus.disguises import records_format
 from tokcli.corpus.framing import LINE_END, NO_DELIMITER, Delimiter, FindBoundary, blocks, no_boundary, with_line_feeds
 from tokcli.corpus.listing import fields_need_records, pair_needs_records
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
-from tokcli.corpus.readers.json_lines import has_json_lines, looks_like_json_lines, parse_json_lines
+from tokcli.corpus.readers.json_lines import has_json_lines, parse_json_lines
 from tokcli.corpus.readers.text import delimiter_of, parse_delimited, parse_document, parse_lines
 from tokcli.corpus.small_files import is_small, read_if_small, read_together, shared_blocks
 from tokcli.corpus.sources import (
@@ -23,12 +25,18 @@ from tokcli.corpus.sources import (
     is_far_from_text,
     refuse_lfs_pointer,
 )
-from tokcli.errors import InputError, warn
+from tokcli.errors import InputError, note, stop
 from tokcli.storage.archives import TAR_HEAD_SIZE, ZIP_MARKS, is_tar
 from tokcli.storage.chunks import peek, tells_apart
 from tokcli.storage.compression import decompressed
 from tokcli.storage.text import BOM, as_utf8, drop_bom
 
+_BINARY_FORMATS = {
+    b"PAR1": "add --input-format parquet",
+    b"ARRO": "add --input-format arrow",
+    b"%PDF": "extract the text of this PDF first",
+}
+_WIDE_ASCII = rb"(?:[ -~]\0{1,3}){4}"
 _FILE_COST = 256  # bytes that each small file counts for beyond its own, so that a run of empty ones ends too
 
 
@@ -114,10 +122,16 @@ class Reader:
         options, offset = self._options, 0
         if kind == "text":
             head, chunks = peek(chunks, lambda head: True)
-            self._warn_if_records(source, head)
+            self._check_for_records(source, head)
         if self._has_lines(kind):
             offset, chunks = drop_bom(chunks)
-            chunks = with_line_feeds(chunks, is_table=kind in ("csv", "tsv"))
+            # Between separators a CR is text, unless it has to stand for a line end in the separator.
+            if (
+                kind != "text"
+                or options.separator is None
+                or ("\n" in options.separator and "\r" not in options.separator)
+            ):
+                chunks = with_line_feeds(chunks, is_table=kind in ("csv", "tsv"))
         layout = self._layout(source, kind, offset)
         if kind in ("csv", "tsv"):
             from tokcli.corpus.readers.tables import table_blocks
@@ -134,7 +148,8 @@ class Reader:
     def _framed(self, source: Source, chunks: Iterator[bytes], layout: _Layout) -> Iterator[Block]:
         span = source.span
         blank = layout.blank._replace(lines_before=source.lines_before(span.start)) if span else layout.blank
-        for block in blocks(chunks, blank, layout.delimiter, layout.find_boundary, self._options.block_size):
+        size, skips = self._options.block_size, self._options.errors == "skip"
+        for block in blocks(chunks, blank, layout.delimiter, layout.find_boundary, size, skips_large=skips):
             if span:
                 block = block._replace(
                     resumes=block.resumes or span.resumes, continues=block.continues or span.continues
@@ -155,8 +170,8 @@ class Reader:
             self._check_head(source, kind, head)
             offset = len(BOM) * (self._has_lines(kind) and head.startswith(BOM))
             if kind == "text":
-                self._warn_if_records(source, head)
-        return PlainFile(source, *self._layout(source, kind, offset), options.block_size).ranges()
+                self._check_for_records(source, head)
+        return PlainFile(source, *self._layout(source, kind, offset), options).ranges()
 
     def _has_lines(self, kind: str) -> bool:
         """A file that is one document, or is read raw, keeps its BOM and its CRs."""
@@ -192,15 +207,22 @@ class Reader:
             raise InputError(f"{source.name} holds word counts, not text; give them to train, as a file")
         expects_nul = self._options.encoding or "\0" in (self._options.separator or "")
         if is_far_from_text(head[:HEAD_SIZE]) and not expects_nul and kind not in COLUMNAR_SUFFIXES.values():
-            warn(
-                f"{source.name} does not look like text, but is read as UTF-8; check the path, "
-                "or name its charset with --encoding utf-16-le, utf-16-be or utf-8"
+            remedy = "check the path, or name its charset, as in --encoding utf-16-le or --encoding utf-8"
+            # Whoever asks for ids may want those of a few control characters.
+            is_wrong = (
+                self._options.for_training or head[:4] in _BINARY_FORMATS or re.search(_WIDE_ASCII, head[:HEAD_SIZE])
+            )
+            (stop if is_wrong else note)(
+                f"{source.name} does not look like text; {_BINARY_FORMATS.get(head[:4], remedy)}"
             )
 
-    def _warn_if_records(self, source: Source, head: bytes) -> None:
-        is_chosen = self._options.input_format or self._options.records_as_text
-        if not is_chosen and source.suffix != ".txt" and looks_like_json_lines(head):
-            warn(f"{source.name} looks like JSON Lines but is read as plain text; add --input-format jsonl, or text")
+    def _check_for_records(self, source: Source, head: bytes) -> None:
+        options = self._options
+        if not (options.input_format or options.records_as_text) and (kind := records_format(source, head)):
+            # Whoever asks for ids may well want those of some JSON.
+            (stop if options.for_training else note)(
+                f"{source.name} looks like records, whose syntax is read as text; add --input-format {kind}, or text"
+            )
 
 
 def given_texts(texts: Sequence[bytes], errors: str) -> list[Place]:

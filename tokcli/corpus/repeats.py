@@ -1,12 +1,14 @@
 """Finding a source that would be read twice, from what the listing knows. No file is opened."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tokcli.corpus.sources import DATA_SUFFIXES, Source
+from tokcli.corpus.splits import CODE_SUFFIXES
 from tokcli.errors import stop
-from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.compression import SUFFIXES, without_compression
+
+_PACKED = (*SUFFIXES, ".zip", ".tar", ".tgz")
 
 
 def refuse_repeats(sources: Sequence[Source]) -> None:
@@ -29,35 +31,30 @@ def refuse_repeats(sources: Sequence[Source]) -> None:
 
 
 def refuse_packed_copies(sources: Sequence[Source]) -> None:
-    """Stop at a file beside its compressed copy, or at an archive beside what was unpacked from it."""
-    for first, second in _packed_copies(sources):
-        _stop_for(first, second, "its text would be learned twice")
-        return
+    """A source tree is let pass, since the tests of any program that reads archives keep such pairs."""
+    if (pair := packed_copy(sources)) and 2 * sum(one.suffix in CODE_SUFFIXES for one in sources) <= len(sources):
+        _stop_for(pair[0].name, pair[1].name, "its text would be learned twice")
 
 
-def _packed_copies(sources: Sequence[Source]) -> Iterator[tuple[str, str]]:
-    packed = [source for source in sources if source.suffix in ARCHIVE_SUFFIXES or source.name.endswith(SUFFIXES)]
+def packed_copy(sources: Sequence[Source]) -> tuple[Source, Source] | None:
+    """Find a file beside its compressed copy, or one that was unpacked beside its archive."""
+    packed = [source for source in sources if source.name.endswith(_PACKED)]
     if not packed:
-        return
-    names = {source.name: source.name for source in sources if source.size}
-    names |= {directory: directory + os.sep for directory in _directories(list(names))}
+        return None
+    by_name = {source.name: source for source in sources if source.size}
     for source in packed:
         inner = without_compression(source.name)
-        inner = inner[: -len(source.suffix)] if source.is_archive else inner
-        other = names.setdefault(inner, source.name)
-        is_directory = other.endswith(os.sep)
-        if other != source.name and (source.is_archive or not is_directory):
-            yield other, source.name
-
-
-def _directories(names: Sequence[str]) -> set[str]:
-    found: set[str] = set()
-    while parents := {name.rpartition(os.sep)[0] for name in names} - found:
-        found |= parents
-        names = list(parents)
-    return found
+        if (other := by_name.setdefault(inner, source)).name != source.name:
+            return other, source
+    folders = {without_compression(one.name)[: -len(one.suffix)]: one for one in packed if one.is_archive}
+    for directory, source in {os.path.dirname(one.name): one for one in sources}.items() if folders else ():
+        while directory not in folders and directory != os.path.dirname(directory):
+            directory = os.path.dirname(directory)
+        if directory in folders:
+            return source, folders[directory]
+    return None
 
 
 def _stop_for(first: str, second: str, harm: str) -> None:
-    problem = f"{first} is read twice" if first == second else f"{second} seems to be {first} again"
+    problem = f"{first} is read twice" if first == second else f"{second} seems to hold {first} again"
     stop(f"{problem}, so {harm}; name only one, or choose with --glob (--weight repeats a source)")

@@ -50,12 +50,14 @@ class Share(NamedTuple):
     input: int
     globs: Sequence[str]
     options: ReadOptions | None
+    is_incidental: bool
     remote: InputFile | None  # A URL has the same version on every machine, unlike a file's inode.
 
     @classmethod
     def of(cls, index: int, source: Source, start: int = 0, end: int | None = None) -> "Share":
-        size, reading = source.size or 0, (source.globs, source.options, source.file if source.is_remote else None)
-        return cls(index, source.path or "", size, start, size if end is None else end, source.input, *reading)
+        size, reading = source.size or 0, (source.globs, source.options, source.is_incidental)
+        remote = source.file if source.is_remote else None
+        return cls(index, source.path or "", size, start, size if end is None else end, source.input, *reading, remote)
 
 
 class Division:
@@ -95,7 +97,7 @@ def slice_of(
 def reopened(share: Share) -> Source:
     """Open the file of a share that another process has listed."""
     source = Source.of(share.remote, share.input) if share.remote else Source.of_file(share.path, share.input)
-    source = source._replace(globs=share.globs, options=share.options)
+    source = source._replace(globs=share.globs, options=share.options, is_incidental=share.is_incidental)
     if source.size != share.size:
         problem = f"no longer has {share.size:,} bytes, or is another file here"
         raise InputError(f"{share.path} {problem}; run again when it is the same")

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import accumulate
 
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
+from tokcli.corpus.disguises import RECORD_STARTS
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary
@@ -75,7 +76,7 @@ class _PlainTexts:
     def add(self, source: Source, data: bytes) -> bool:
         if not (self._is_text(source.suffix) and is_ordinary(data)) or (self._is_by_line and b"\r" in data):
             return False
-        if not source.name.endswith(".txt") and (source.has_compression_suffix or _may_be_records(source, data)):
+        if data.startswith(RECORD_STARTS) or (not source.name.endswith(".txt") and source.has_compression_suffix):
             return False
         if not (data.isascii() or is_utf8(data)):
             return False
@@ -95,10 +96,6 @@ class _PlainTexts:
                 documents = Documents(documents.data, line_ends(documents.data), self._terminator_size)
             yield ParsedBlock(documents, self._origins, self.size, Losses())
             self._texts, self._origins, self.size, self._documents = [], [], 0, 0
-
-
-def _may_be_records(source: Source, data: bytes) -> bool:
-    return source.suffix != ".txt" and data[:64].lstrip()[:1] in (b"{", b"")
 
 
 class _SharedBlock:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
 LFS_MARK = b"version https://git-lfs"
+LFS_SIZES = range(126, 140)  # of a pointer, which differ only in the digits of the size that it gives
 HEAD_SIZE = 8192
 COLUMNAR_SUFFIXES = {
     ".parquet": "parquet",
@@ -28,6 +29,7 @@ COLUMNAR_SUFFIXES = {
     ".feather": "arrow",
 }
 DATA_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tab", ".tar", ".zip", *COLUMNAR_SUFFIXES)
+_CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})
 _LONGEST_SUFFIX = max(map(len, SUFFIXES))
 _UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
 _UNUSUAL_PAIRS = {start[:2] for start in _UNUSUAL_STARTS}
@@ -56,6 +58,7 @@ class Source(NamedTuple):
     checksum: Checksum | InputChecksum | None = None  # Every byte that is read of the file or span is added to it.
     globs: Sequence[str] = ()  # they narrow an archive's members
     options: "ReadOptions | None" = None  # its own, in place of the job's
+    is_incidental: bool = False  # It is an archive that was met among other files, so it need hold no text.
 
     @classmethod
     def of_file(cls, path: str, input_: int = 0) -> "Source":
@@ -157,8 +160,12 @@ def is_binary(head: bytes) -> bool:
 
 
 def is_far_from_text(head: bytes) -> bool:
-    """A file that the user has named is given more credit than one in a directory, so a stray NUL is let pass."""
-    return is_binary(head) and (b"\0" not in head or head.count(0) > max(len(head) // 16, 3))
+    """This is for a file that the user or its suffix says is text, in which a stray NUL is let pass."""
+    if not is_binary(head):
+        return False
+    # In UTF-16, every other byte of most alphabets is a NUL or another control character.
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    return b"\0" not in head or controls > max(len(head) // 16, 3) or 2 * controls >= len(head) > 2
 
 
 def refuse_lfs_pointer(name: str, head: bytes) -> None:

@@ -1,7 +1,9 @@
 """A job's inputs. Each is a path, or a table with a path and its own input flags, weight and budget."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -116,17 +118,28 @@ def holders(flag: str, paths: Iterable[str], names: Sequence[str], sources: Sequ
     normal, inputs = {path: _normal(path) for path in paths}, list(map(_normal, names))
     if not normal:
         return [None] * len(sources)
+    # Each file looks up its own ancestors, so that the cost does not grow with the paths times the files.
+    at_place, patterns_under = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for path, place in normal.items():
+        at_place[place].append(path)
+        if is_pattern(place):
+            patterns_under[os.path.dirname(re.split(r"[*?[]", place)[0])].append(path)
 
-    def holds(place: str, file: str, source: Source) -> bool:
-        is_matched = is_pattern(place) and fnmatchcase(file, place)
-        return is_matched or place == inputs[source.input] or (file + os.sep).startswith(os.path.join(place, ""))
+    def holders_of(source: Source) -> Iterator[str]:
+        yield from at_place.get(inputs[source.input], ())
+        file = place = _normal(source.path or STDIN)
+        while True:
+            yield from at_place.get(place, ())
+            yield from (path for path in patterns_under.get(place, ()) if fnmatchcase(file, normal[path]))
+            if place == (place := os.path.dirname(place)):
+                return
 
-    named = ((_normal(source.path or STDIN), source) for source in sources)
-    found = [[path for path, place in normal.items() if holds(place, file, source)] for file, source in named]
+    found = [list(holders_of(source)) for source in sources]
     for path in normal.keys() - {path for paths_ in found for path in paths_}:
         name = path if is_url(path) else os.path.relpath(path)
         raise UsageError(f"{flag} names {name}, which is not an input; list it among the files too")
-    return [max(reversed(paths_), key=lambda path: len(normal[path]), default=None) for paths_ in found]
+    nearness = {path: (len(place), number) for number, (path, place) in enumerate(normal.items())}
+    return [max(paths_, key=nearness.__getitem__, default=None) for paths_ in found]
 
 
 def _normal(path: str) -> str:
@@ -143,8 +156,9 @@ def portions_of(
     tables = tables_in(inputs)
     names = [shown(path_of(table)) for table in tables]
     by_flag = {path: Portion(shown(path), weight) for path, weight in by_path("weight", weights, weight_of).items()}
+    spellings = {_normal(path): path for path in reversed(by_flag)}
     for path, budget in by_path("budget", budgets, _budget_of).items():
-        same = next((one for one in by_flag if _normal(one) == _normal(path)), path)
+        same = spellings.setdefault(_normal(path), path)
         by_flag[same] = by_flag.get(same, Portion(shown(path)))._replace(budget=budget)
     flag = "--weight or --budget" if weights and budgets else "--weight" if weights else "--budget"
     portions: dict[object, Portion] = {}

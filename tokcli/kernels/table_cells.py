@@ -21,6 +21,15 @@ def rows_end(data: bytes, delimiter: str, skips_spaces: bool) -> int:
     return match.end() if match else 0
 
 
+def open_cell(row: bytes, delimiter: str, skips_spaces: bool) -> bytes:
+    """Reduce the start of a row to a few bytes after which `rows_end` finds the same end."""
+    mark, start = re.escape(delimiter.encode()), b" *+" * skips_spaces
+    whole_cells = rb'(?:%b(?:%b|(?!")[^%b]*+)%b)*+' % (start, _QUOTED, mark, mark)
+    match = re.match(rb'(?s)%b%b(?:(")(?:[^"]++|"")*+(.{0,2})|(.?))' % (whole_cells, start), row)
+    assert match
+    return b"".join(match.groups(b""))
+
+
 def cell_texts(
     data: bytes, delimiter: str, columns: Sequence[int], width: int, line: int
 ) -> tuple[Documents, Sequence[int]] | None:

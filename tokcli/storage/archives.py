@@ -19,7 +19,7 @@ class Member(NamedTuple):
 
     parts: tuple[str, ...]  # of its path
     size: int
-    chunks: Callable[[int], Iterator[bytes]] | None  # None for a link or a device. They last until the next member
+    chunks: Callable[[int], Iterator[bytes]] | None  # None for a link or a device. A tar's last until the next one
 
 
 def is_tar(head: bytes) -> bool:
@@ -58,22 +58,28 @@ def tar_members(chunks: Iterator[bytes], name: str) -> Iterator[Member]:
                 yield Member(_parts(info.name), info.size, partial(_chunks, content, name) if content else None)
 
 
-def zip_members(stream: IO[bytes], name: str) -> Iterator[Member]:
-    """Yield the files in the order in which a directory's are read."""
+def zip_members(stream: IO[bytes], name: str) -> list[Member]:
+    """List the files in the order in which a directory's are read."""
     import zipfile
 
-    with _reporting_damage(name), zipfile.ZipFile(stream) as archive:
-        if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-            raise InputError(f"{name} is an office document or an e-book, not text; export it as text or CSV")
-        for info in sorted(archive.infolist(), key=lambda info: _parts(info.filename)):
-            if info.flag_bits & 1:
-                raise InputError(f"{name}: {info.filename} is encrypted; unpack the archive first")
-            if not info.is_dir():
-                is_link = info.external_attr >> 28 == 0o12
-                with archive.open(info) as content:
-                    yield Member(
-                        _parts(info.filename), info.file_size, None if is_link else partial(_chunks, content, name)
-                    )
+    def chunks(info: zipfile.ZipInfo, size: int) -> Iterator[bytes]:
+        if info.flag_bits & 1:
+            raise InputError(f"{name}: {info.filename} is encrypted; unpack the archive first")
+        with _reporting_damage(name), archive.open(info) as content:
+            yield from _chunks(content, name, size)
+
+    with _reporting_damage(name):
+        archive = zipfile.ZipFile(stream)
+    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+        raise InputError(f"{name} is an office document or an e-book, not text; export it as text or CSV")
+    members = (
+        Member(
+            _parts(info.filename), info.file_size, None if info.external_attr >> 28 == 0o12 else partial(chunks, info)
+        )
+        for info in archive.infolist()
+        if not info.is_dir()
+    )
+    return sorted(members, key=lambda member: member.parts)
 
 
 def _parts(path: str) -> tuple[str, ...]:

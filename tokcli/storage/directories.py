@@ -27,6 +27,25 @@ def matching_paths(pattern: str) -> list[str]:
     return sorted(glob.glob(pattern, recursive=True), key=lambda path: path.split(os.sep))
 
 
+def is_expansion(paths: Sequence[str]) -> bool:
+    """Tell whether a shell may have made these of one pattern: they are in order, and no path like them is missing."""
+    import glob
+
+    # In most locales, a shell's order ignores letter case and punctuation.
+    if list(paths) not in (sorted(paths), sorted(paths, key=lambda path: "".join(filter(str.isalnum, path.lower())))):
+        return False
+    parts = [path.split(os.sep) for path in paths]
+    if len(set(map(len, parts))) > 1:
+        return False
+
+    def wildcard(names: Sequence[str]) -> str:
+        start = os.path.commonprefix(names)
+        end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]
+        return glob.escape(start) + "*" * (len(set(names)) > 1) + glob.escape(end)
+
+    return set(glob.glob(os.sep.join(map(wildcard, zip(*parts, strict=True))))) == set(paths)
+
+
 def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
     """A pattern with no slash is for a file's name, at any depth. Letter case is ignored."""
     lowered = [part.lower() for part in parts]

@@ -56,11 +56,6 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-def looks_like_json_lines(head: bytes) -> bool:
-    first = head.partition(b"\n")[0].strip()
-    return first.startswith(b'{"') and first.endswith(b"}") and _is_json(first)
-
-
 def parse_json_lines(block: RawBlock, options: ReadOptions) -> ParsedBlock:
     if options.is_one_field and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
         return block.parsed(documents, range(block.line, block.line + documents.size), Losses())

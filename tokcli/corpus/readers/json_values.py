@@ -30,10 +30,20 @@ def json_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions) 
         end, ends_in_array = records_end(data, starts_in_array)
         return end
 
-    for block, is_last in scanned_blocks(chunks, blank, find_end):
+    for block, is_last in scanned_blocks(chunks, blank, find_end, _open_part if options.errors == "skip" else None):
         in_array = starts_in_array, ends_in_array and not is_last
-        yield block._replace(parser=partial(_parse, options=options, in_array=in_array))
+        is_skipped = block.parser is not blank.parser
+        yield block if is_skipped else block._replace(parser=partial(_parse, options=options, in_array=in_array))
         starts_in_array = ends_in_array
+
+
+def _open_part(record: bytes) -> bytes:
+    """Reduce the start of a record to the brackets and the string that it leaves open."""
+    rest = re.sub(rb'(?s)(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")++|(")(?:[^\\]++|\\.)*+(\\?)', rb"\1\2", record)
+    count = 1
+    while count:
+        rest, count = re.subn(rb"[\[{][\]}]", b"", rest)
+    return rest
 
 
 def _parse(block: RawBlock, options: ReadOptions, in_array: tuple[bool, bool]) -> ParsedBlock:

@@ -118,7 +118,9 @@ def _as_text(value: Any, field: str) -> str:
 
 
 def absent_field(field: str) -> Loss:
-    return Loss(f"there is no field {quoted_name(field)} to keep in {{}}", "record", "it is null in their rows")
+    return Loss(
+        f"There is no field {quoted_name(field)} to keep in {{}}", "record", "it is null in their rows", is_figure=True
+    )
 
 
 def _kind(value: Any) -> str:
@@ -139,14 +141,14 @@ class RecordCollector:
         self._texts: list[bytes] = []
         self._lines: list[int] = []
         self._kept: list[tuple[bytes, ...]] = []
-        self._losses = Losses()
+        self.losses = Losses()
 
     def mend(self, block: RawBlock) -> bytes:
         """Apply the policy to these bytes. `skip` leaves bad bytes in, for `add` to refuse their record."""
         if self._errors == "skip":
             return block.data
         data, losses = mend(block, self._errors, self._noun)
-        self._losses.update(losses)
+        self.losses.update(losses)
         return data
 
     def add(self, texts: list[str], line: int) -> None:
@@ -189,7 +191,7 @@ class RecordCollector:
                 self.note(absent_field(field), 1, line)
 
     def note(self, loss: Loss, count: int, line: int) -> None:
-        self._losses.add(loss, count, self._locate(line))
+        self.losses.add(loss, count, self._locate(line))
 
     def reject(self, error: BadRecordError, line: int, offset: int | None) -> None:
         if self._errors != "skip":
@@ -200,7 +202,7 @@ class RecordCollector:
     def finish(self) -> ParsedBlock:
         block = self._block
         origin = Origin(block.name, self._lines, block.input, 0, self._noun, block.lines_before, self._kept)
-        return ParsedBlock(Documents.of(self._texts), (origin,), len(block.data), self._losses)
+        return ParsedBlock(Documents.of(self._texts), (origin,), len(block.data), self.losses)
 
     def _locate(self, line: int) -> Location:
         return Location(self._block.name, line, self._noun, self._block.lines_before)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from tokcli.corpus.options import CONVERSATION_FIELDS, DEFAULT_FIELD, LEADING_FIELDS, ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, column_number, find_name, missing_field
-from tokcli.errors import InputError, plural, quote, warn
+from tokcli.errors import InputError, note, plural, quote, stop
 
 CR = "\ud800"  # stands in for a lone CR, which is text to us and a line end to the csv module
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 10
-_ENOUGH_ROWS = 4  # that agree on another delimiter, for it not to be chance
+_EVEN = 0.8  # A delimiter fits if it gives more than this share of the rows one width.
 _ALL_QUOTED = r'(?:"(?:[^"]++|"")*+"(?:\t|\r?\n|\Z))++(?:"(?:[^"]++|"")*+)?'  # a sample may end inside a cell
 _NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
 
@@ -97,16 +97,18 @@ def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bo
             sample, top = _by_name(samples, names[0])
         else:
             sample = _by_number(samples, max(map(int, fields)), name)
-            top = _header_row(sample, options.header)
+            top = _header_row(sample, options.header, int(fields[0]) - 1, name)
         header = None if top is None else sample.rows[top]
         width = len(header.cells) if names and header else sample.usual_width[0]
         columns = tuple(_column(field, header, width, options) for field in fields)
     except BadRecordError as error:
         raise InputError(f"{name}: line 1, byte 0: {error}") from None
     if titles := sum(row.filled > 0 for row in sample.rows[: top or 0]):
-        warn(f"{name}: left out {plural(titles, 'row')} above the header")
-    if header and options.header is None and not names:
-        warn(f"{name}: took line {header.end} for a header; --header no reads it as data")
+        problem = f"{plural(titles, 'row')} above the header"
+        if names:
+            note(f"{name}: left out {problem}")
+        else:  # No name shows that the header is where it seems to be.
+            stop(f"{name} seems to have {problem}, which would be left out; give --field the column's name")
     first_line = header.end if header else int(bool(hint))
     pads_cells = bool(header) and not is_tsv and _is_padded(lines[first_line - 1 :], sample.delimiter, fields)
     is_regular = sample.is_valid or (is_tsv and sample.usual_width[1] == len(sample.rows))
@@ -193,41 +195,50 @@ def _by_name(samples: list[_Sample], field: str) -> tuple[_Sample, int]:
 
 
 def _by_number(samples: list[_Sample], number: int, name: str) -> _Sample:
-    standard, best = samples[0], max(samples, key=lambda sample: sample.regularity)
-    width = standard.usual_width[0]
-    if not standard.is_valid or width < number:
-        return best
-    rivals = [sample for sample in samples[1:] if sample.regularity[:2] > (True, 0.8) and not sample.splits_quotes]
-    rival = max(rivals, key=lambda sample: sample.regularity, default=None)
-    if rival is None or (width > 1 and not rival.is_valid):
-        return standard
-    choice = f"commas or {quote(rival.delimiter)} may divide its columns"
-    if width > 1:
-        warn(f"{name}: {choice}, and commas are taken, as the standard says; --delimiter settles it")
-        return standard
-    if len(rival.rows) < _ENOUGH_ROWS:
-        raise BadRecordError(f"the table is ambiguous, since {choice}", "name one with --delimiter")
-    warn(f"{name}: {choice}, and it has no commas, so {quote(rival.delimiter)} is taken; --delimiter settles it")
-    return rival
+    """With no name to look for, a delimiter is known only if no other divides the rows as evenly."""
+    standard = samples[0]
+    fits = [
+        sample
+        for sample in sorted(samples, key=lambda sample: sample.regularity, reverse=True)
+        if sample.regularity[:2] > (True, _EVEN) and sample.usual_width[0] >= number and not sample.splits_quotes
+    ]
+    if standard.is_valid and standard.usual_width[0] >= number:
+        is_one_column = standard.usual_width[0] == 1
+        fits = [standard, *(one for one in fits if one is not standard and (one.is_valid or is_one_column))]
+    if len(fits) > 1:
+        choice = " or ".join(quote(sample.delimiter) for sample in fits)
+        stop(f"{name} is ambiguous, since {choice} may divide its columns; name one with --delimiter")
+    if fits:
+        return fits[0]
+    best = max(samples, key=lambda sample: sample.regularity)
+    if len(samples) > 1 and best.usual_width[0] > 1 and best.regularity[1] <= _EVEN:
+        stop(f"{name} is ambiguous, since {quote(best.delimiter)} divides its rows unevenly; name a --delimiter")
+    return best
 
 
-def _header_row(sample: _Sample, has_header: bool | None) -> int | None:
-    """Return the header's index where no name shows it. It holds the default field, or stands above numbers."""
+def _header_row(sample: _Sample, has_header: bool | None, column: int, name: str) -> int | None:
+    """Return the header's index where the field is a number. A row that only may be a header is a stop."""
     rows = sample.rows
     if not rows or has_header is False:
         return None
-    is_title = (len(row.cells) < 2 or not any(row.cells[1:]) for row in rows[:_MAX_TITLE_ROWS])
-    top = next((index for index, title in enumerate(is_title) if not title), 0)
+    top = next((index for index, row in enumerate(rows[:_MAX_TITLE_ROWS]) if any(row.cells[1:])), 0)
+    cells, below = rows[top].cells, [row.cells for row in rows[top + 1 :] if row.filled]
+    if has_header or find_name(cells[column : column + 1], DEFAULT_FIELD) is not None:
+        return top
 
-    def is_number(row: _Row, column: int) -> bool:
-        return column < len(row.cells) and bool(_NUMBER.fullmatch(row.cells[column]))
+    def is_number(row: list[str], at: int) -> bool:
+        return at < len(row) and bool(_NUMBER.fullmatch(row[at]))
 
-    below = [row for row in rows[top + 1 :] if row.filled]
-    is_above_numbers = len(below) > 1 and any(
-        not is_number(rows[top], column) and all(is_number(row, column) for row in below)
-        for column in range(len(rows[top].cells))
+    is_above_numbers = below and any(
+        not is_number(cells, at) and all(is_number(row, at) for row in below) for at in range(len(cells))
     )
-    return top if has_header or is_above_numbers or find_name(rows[top].cells, DEFAULT_FIELD) is not None else None
+    if is_above_numbers or find_name(cells, DEFAULT_FIELD) is not None:
+        stop(f"{name}: line {rows[top].end} may be a header or data: {quote(cells)}; add --header yes or --header no")
+    elif rows[0].filled and top:
+        stop(
+            f"{name}: line {rows[0].end} may be a title or data: {quote(rows[0].cells)}; remove it, or add --header no"
+        )
+    return None
 
 
 def _column(field: str, header: _Row | None, width: int, options: ReadOptions) -> int:

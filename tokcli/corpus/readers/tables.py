@@ -21,15 +21,15 @@ from tokcli.corpus.readers.records import BadRecordError, RecordCollector, docum
 from tokcli.corpus.readers.table_layout import CR, Layout, find_layout, for_csv_module
 from tokcli.corpus.readers.text import mend
 from tokcli.errors import InputError, plural
-from tokcli.kernels.table_cells import cell_texts, rows_end
+from tokcli.kernels.table_cells import cell_texts, open_cell, rows_end
 from tokcli.storage.chunks import peek
 from tokcli.text.byte_alphabet import to_text
 
 _SAMPLE_LINES = 200
 _MAX_QUOTED_TSV_LINES = 10_000
 # A spreadsheet saves its unused rows as rows of empty cells.
-_EMPTY_ROWS = Loss("left out {}", "empty row")
-_EMPTY_DOCUMENTS = Loss("took {} for data, as the standard says", "empty row", "remove any that a spreadsheet added")
+_EMPTY_ROWS = Loss("Left out {}", "empty row", is_figure=True)
+_EMPTY_DOCUMENTS = Loss("Read {} as empty text", "empty row", is_figure=True)
 
 
 class _Line(NamedTuple):
@@ -46,9 +46,11 @@ _Row = tuple[_Line, list[str] | BadRecordError]
 
 def table_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions, *, is_tsv: bool) -> Iterator[Block]:
     _allow_long_cells()
-    head, chunks = peek(chunks, lambda head: head.count(b"\n") >= _SAMPLE_LINES or len(head) > framing.MAX_RECORD_BYTES)
-    sample = list(islice(io.BytesIO(head), _SAMPLE_LINES))
-    mended = mend(blank._replace(data=b"".join(sample)), "bytes" if options.errors == "skip" else options.errors)[0]
+    head, chunks = peek(chunks, _is_sample)
+    sample, skips = list(islice(io.BytesIO(head), _SAMPLE_LINES)), options.errors == "skip"
+    if len(sample) > 1 and _ends_in_a_long_line(sample[-1]):
+        sample.pop()
+    mended = mend(blank._replace(data=b"".join(sample)), "bytes" if skips else options.errors)[0]
     layout = find_layout(list(map(to_text, io.BytesIO(mended))), blank.name, options, is_tsv=is_tsv)
     if layout is None:
         if any(map(bytes.strip, chunks)):
@@ -60,11 +62,20 @@ def table_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions,
     parser = partial(_parse, layout=layout, errors=options.errors)
     blank = blank._replace(parser=parser, offset=blank.offset + skipped, line=layout.first_line + 1)
     if layout.is_tsv:
-        found = (block for block, _ in scanned_blocks(chunks, blank, lambda data: data.rfind(b"\n") + 1))
-        yield from _TsvStream(found, layout, options.errors).blocks()
+        found = scanned_blocks(chunks, blank, lambda data: data.rfind(b"\n") + 1, (lambda row: b"") if skips else None)
+        yield from _TsvStream((block for block, _ in found), layout, options.errors).blocks()
     else:
         find_end = partial(rows_end, delimiter=layout.delimiter, skips_spaces=layout.pads_cells)
-        yield from (block for block, _ in scanned_blocks(chunks, blank, find_end))
+        shorten = partial(open_cell, delimiter=layout.delimiter, skips_spaces=layout.pads_cells) if skips else None
+        yield from (block for block, _ in scanned_blocks(chunks, blank, find_end, shorten))
+
+
+def _is_sample(head: bytes) -> bool:
+    return head.count(b"\n") >= _SAMPLE_LINES or _ends_in_a_long_line(head) or len(head) > framing.MAX_RECORD_BYTES
+
+
+def _ends_in_a_long_line(head: bytes) -> bool:
+    return len(head) - head.rfind(b"\n") - 1 > framing.MAX_RECORD_BYTES // 16
 
 
 def _allow_long_cells() -> None:
@@ -211,6 +222,8 @@ class _TsvStream:
                 if index >= len(ahead) and (block := next(self._blocks, None)):
                     ahead.extend(_lines(block, self._collector.mend(block)))
                     self._size += len(block.data)
+                    if not block.data:  # It may stand for a row that was too large.
+                        self._collector.losses.update(block.parse().losses)
                 if index >= len(ahead) or (index == 0 and is_plain_row(first) and is_plain_row(ahead[0])):
                     return
                 yield for_csv_module(ahead[index].text)

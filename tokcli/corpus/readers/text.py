@@ -80,9 +80,11 @@ def parse_delimited(block: RawBlock, options: ReadOptions, *, keep_cr: bool, tex
             text = _TRAILING_BLANK_LINE.sub(b"\n", text) if is_last else text + b"\n"
         if delimiter is BLANK_LINE and not block.resumes and (blank := _LEADING_BLANK_LINES.match(text)):
             text = text[blank.end() :]
-        text = text if keep_cr else text.replace(b"\r\n", b"\n")
+        if delimiter is BLANK_LINE and not keep_cr:
+            text = text.replace(b"\r\n", b"\n")
         if (is_last or delimiter is BLANK_LINE) and not block.continues:
             text = text.removesuffix(b"\n")
+            text = text if keep_cr or delimiter is BLANK_LINE else text.removesuffix(b"\r")
         may_be_empty = delimiter is not BLANK_LINE and not is_last and (done > 0 or not is_first)
         if errors == "skip" and not is_utf8(text):
             losses.add(Loss("skipped {}", "bad document"), 1, block.locate(line))
