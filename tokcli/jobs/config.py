@@ -1,6 +1,6 @@
 """A config file holds a command's flags as TOML. Its keys and their types come from the job's settings.
 
-eos = true              # a flag, for whichever command reads the file
+seed = 1                # a flag, for whichever command reads the file
 [encode]                # flags for one command only
 shard-tokens = "100M"
 [[source]]              # an input, with its own input flags, weight and budget

@@ -40,7 +40,10 @@ class TrainingRecord:
     ) -> None:
         """Note each source with its entry from `Inputs`, and with the weight and the budget that it had."""
         for source, entry, portion in zip(sources, entries, portions, strict=True):
-            reading = _chosen((source.options or options).described(), ReadOptions().described())
+            own = source.options or options
+            reading = _chosen(own.described(), ReadOptions().described())
+            if own.holds_records(source.suffix):  # The recipe's unit says nothing about records.
+                reading.pop("unit", None)
             named = {"name": os.path.abspath(source.name) if source.path and not is_url(source.name) else source.name}
             chosen = _chosen({**portion, "language": self.language}, {"weight": 1}) | (
                 {"reading": reading} if reading else {}
