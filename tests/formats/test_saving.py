@@ -114,15 +114,17 @@ def test_split_special_tokens_needs_a_directory(trained, tmp_path):
     assert tokcli.load(tmp_path / "new").encode("<s>") == source.encode("<s>") != [source.bos_id]
 
 
-def test_a_model_type_that_overrules_the_class_is_warned_of(trained, tmp_path):
+def test_a_model_type_that_overrules_the_class_is_named_and_stops_a_save(trained, tmp_path):
     call("convert", trained, f"{tmp_path}/ours/")
     write_json(tmp_path / "ours/config.json", {"model_type": "qwen2"})
     oracle = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
     is_overruled = oracle(HARD)["input_ids"] != tokcli.load(tmp_path / "ours").encode_batch(HARD)
     assert is_overruled == (not transformers.__version__.startswith("4."))  # Version 4 keeps the saved class.
-    for command in (["inspect"], ["convert", tmp_path / "ours"], ["convert", trained]):
-        last = tmp_path / ("other/x" if tmp_path / "ours" in command else "ours")
-        assert "as Qwen2Tokenizer, which gives other ids" in call(*command, f"{last}/").err
+    problem = "as Qwen2Tokenizer, which gives other ids"
+    assert problem in call("inspect", tmp_path / "ours").err
+    assert problem in call("convert", tmp_path / "ours", f"{tmp_path}/other/x/", "--strict").err
+    assert problem in call("convert", trained, f"{tmp_path}/ours/", status=1).err
+    assert problem in call("train", PROSE, "--vocab-size", 400, "-o", f"{tmp_path}/ours/", status=1).err
     call("train", PROSE, "--preset", "qwen2", "--vocab-size", 400, "-o", f"{tmp_path}/qwen/")
     write_json(tmp_path / "qwen/config.json", {"model_type": "qwen2"})
     assert "warning" not in call("inspect", tmp_path / "qwen").err

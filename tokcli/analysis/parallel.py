@@ -7,7 +7,7 @@ from tokcli.errors import stop
 _MOST_RATIO = 10  # In UTF-8, one script can take five times the bytes of another.
 
 
-def warn_unless_parallel(sizes: dict[str, int], say: Callable[[str], None] = stop) -> None:
+def require_parallel(sizes: dict[str, int], say: Callable[[str], None] = stop) -> None:
     """`sizes` has the bytes of each text, by its name."""
     names = sorted(sizes, key=sizes.__getitem__)
     if names and sizes[names[-1]] > _MOST_RATIO * sizes[names[0]]:

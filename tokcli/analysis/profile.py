@@ -2,9 +2,10 @@
 
 from tokcli.analysis.faults import find_faults
 from tokcli.analysis.vocabulary import Vocabulary
+from tokcli.errors import note
 from tokcli.formats.equivalence import encode_or_none, shrunk
 from tokcli.formats.export import kind_of
-from tokcli.formats.hf.classes.fit import warn_of_forced_class
+from tokcli.formats.hf.classes.fit import forced_class_problem
 from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native
 from tokcli.kernels.blocks import Documents
 from tokcli.kernels.lowering import lower_steps
@@ -37,7 +38,8 @@ def outline(name: str, pipeline: Pipeline) -> Json:
 
 def profile(vocabulary: Vocabulary, plan: EncoderPlan) -> Json:
     pipeline, model = vocabulary.pipeline, vocabulary.pipeline.model
-    warn_of_forced_class(pipeline, pipeline.definition.model_type)
+    if problem := forced_class_problem(pipeline, pipeline.definition.model_type):
+        note(f"Note: {problem}")
     scripts, lengths = vocabulary.make_up()
     roles = {role: pipeline.role_id(role) for role in ROLES}
     merges = (

@@ -28,6 +28,8 @@ def cannot_hold(format_: str, what: str) -> NoReturn:
 
 
 def tokens_by_id(pipeline: Pipeline) -> list[str | None]:
+    if pipeline.vocab_size > 2 * len(pipeline.tokens) + (1 << 16):
+        cannot_hold("a format that lists every id", "ids that are mostly gaps")
     return [pipeline.tokens.get(id_) for id_ in range(pipeline.vocab_size)]
 
 

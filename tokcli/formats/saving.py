@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tokcli.errors import TokenizerError, UsageError, quote, stop, warn
+from tokcli.errors import OutputError, TokenizerError, UsageError, quote, stop, warn
 from tokcli.formats.export import Export, kind_of
-from tokcli.formats.hf.classes.fit import warn_of_forced_class
+from tokcli.formats.hf.classes.fit import forced_class_problem
 from tokcli.formats.hf.config import read_model_type
 from tokcli.formats.hf.model_directory import directory_files
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
@@ -38,6 +38,7 @@ def check_target(pipeline: Pipeline, path: str, roles: Iterable[str] = (), *, is
     written = [destination.name, *dict(definition.files)]
     written += ["vocab.json", "merges.txt"] if definition.segmenter or destination.format == "vocab-merges" else []
     if destination.format == "dir":
+        check_model_type(pipeline, path)
         written += ["tokenizer_config.json", *["tokenizer.json"] * (not definition.segmenter and not pipeline.base)]
         written += ["chat_template.jinja"] * isinstance(definition.settings.get("chat_template"), str)
     check_leftovers(pipeline, destination, written, is_new=is_new)
@@ -104,7 +105,6 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
             from tokcli.formats.training_record import record_file
 
             files |= record_file(path, pipeline, record)
-        check_model_type(pipeline, path)
     else:
         files = {path: tokenizer_json(pipeline)}
         has_config = LISTED_TOKENS in pipeline.definition.settings
@@ -130,8 +130,8 @@ def write_json(pipeline: Pipeline, name: str) -> Export:
 
 
 def write_directory(pipeline: Pipeline, name: str) -> Export:
-    warn_of_forced_class(pipeline, pipeline.definition.model_type)
-    return Export(directory_files(pipeline))
+    problem = forced_class_problem(pipeline, pipeline.definition.model_type)
+    return Export(directory_files(pipeline), notes=[problem] if problem else [])
 
 
 def check_model_type(pipeline: Pipeline, directory: str) -> None:
@@ -139,7 +139,8 @@ def check_model_type(pipeline: Pipeline, directory: str) -> None:
         model_type = read_model_type(directory)
     except TokenizerError:  # A file of so common a name may be any program's.
         return
-    warn_of_forced_class(pipeline, model_type)
+    if problem := forced_class_problem(pipeline, model_type):
+        stop(problem, OutputError)
 
 
 def _other_format(path: str) -> str | None:

@@ -128,6 +128,7 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
         settings=like.definition.with_listed(options.special_tokens),
         departs_from_class=True,
         model_type=None,
+        decoder_start_id=None,
     )
     algorithms = {Bpe: "bpe", Unigram: "unigram", WordPiece: "wordpiece", WordLevel: "word"}
     is_char = isinstance(old, Bpe) and not old.merge_ids and not like.is_byte_level and len(old.vocab) > len(vocab)

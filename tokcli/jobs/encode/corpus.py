@@ -21,6 +21,7 @@ from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
 from tokcli.tasks.columns import REVISION, mixed_layouts
 from tokcli.tasks.formatting import FormattingTask
+from tokcli.tasks.long_rows import pieces_of
 from tokcli.tasks.parts import join_encoded
 from tokcli.tasks.special_text import MARK, checked_stream
 
@@ -157,7 +158,8 @@ class CorpusEncoder(NamedTuple):
         totals = Totals()
 
         def put(block: EncodedBlock) -> None:
-            write(block.data)
+            for piece in pieces_of(block):
+                write(piece)
             totals.add(block.totals)
 
         if self.mixture:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 from tokcli.analysis import quality, segments
-from tokcli.analysis.parallel import warn_unless_parallel
+from tokcli.analysis.parallel import require_parallel
 from tokcli.analysis.profile import outline, profile
 from tokcli.analysis.replacement import compare
 from tokcli.analysis.sweep import Sweep
@@ -167,7 +167,7 @@ class Inspection:
                 found["parity"] = ratio(found["tokens"], subject.data["corpora"][0]["tokens"])
         if "parallel" in self._extras:
             sizes = {name: corpus.text.bytes for (name, _), corpus in zip(corpora, measured, strict=True)}
-            warn_unless_parallel(sizes, note)
+            require_parallel(sizes, note)
         if len(corpora) > 1:
             for subject, found in zip(self.subjects, self._ranked(ALL_CORPORA, self._pooled(measured)), strict=True):
                 subject.data["all_corpora"] = found

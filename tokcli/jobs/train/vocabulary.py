@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tokcli.analysis.parallel import warn_unless_parallel
+from tokcli.analysis.parallel import require_parallel
 from tokcli.errors import InputError, UsageError, note, plural, require_range
 from tokcli.execution.cpus import worker_count
 from tokcli.jobs.train import checks
@@ -131,7 +131,7 @@ class TrainJob:
     def check_languages(self, has_languages: bool) -> None:
         if not has_languages:
             self._options.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
-        warn_unless_parallel(self._parallel_sizes)
+        require_parallel(self._parallel_sizes)
 
     def _described(self) -> dict[str, Any]:
         """Return all that decides which words are counted.

@@ -16,7 +16,13 @@ from tokcli.pipeline.spec import Json
 def with_new_ids(base: Pipeline, new_ids: dict[int, int]) -> Definition:
     """`new_ids` lists the tokens that stay, in their new order."""
     components = renumbered(base.components, new_ids.__getitem__)
-    return replace(base.definition, model=_renumbered_model(base, new_ids), components=components)
+    start = base.definition.decoder_start_id
+    return replace(
+        base.definition,
+        model=_renumbered_model(base, new_ids),
+        components=components,
+        decoder_start_id=None if start is None else new_ids.get(start),
+    )
 
 
 def with_specials_last(base: Pipeline) -> Definition:

@@ -1,6 +1,6 @@
 """Whether a class of transformers 5, which rebuilds a tokenizer from its vocabulary, gives that tokenizer's ids."""
 
-from tokcli.errors import TokenizerError, warn
+from tokcli.errors import TokenizerError
 from tokcli.formats.hf.classes.pipelines import LAYOUTS, class_components, template
 from tokcli.models.bpe import Bpe
 from tokcli.models.unigram import Unigram
@@ -35,20 +35,21 @@ def fits(pipeline: Pipeline, family: str, **components: Json) -> bool:
     return _template_fits(pipeline, family) and _words(rebuilt) == _words(pipeline.components)
 
 
-def warn_of_forced_class(pipeline: Pipeline, model_type: str | None) -> None:
+def forced_class_problem(pipeline: Pipeline, model_type: str | None) -> str | None:
     """`model_type` is that of the config.json beside the tokenizer."""
     forced = _FORCED_CLASSES.get(model_type or "")
     if not forced:
-        return
+        return None
     from tokcli.pipeline.presets import QWEN35_PATTERN, bytes_split_by
 
     own = {"pre_tokenizer": bytes_split_by(QWEN35_PATTERN)["pre_tokenizer"]} if forced == "Qwen3_5Tokenizer" else {}
-    if not fits(pipeline, "gpt2" if forced == "GPT2Tokenizer" else "qwen2", **own):
-        warn(
-            f"beside a config.json with the model type {model_type}, AutoTokenizer of transformers 5 runs this "
-            f"vocabulary as {forced}, which gives other ids; load it with PreTrainedTokenizerFast.from_pretrained, "
-            "or keep it in a directory of its own"
-        )
+    if fits(pipeline, "gpt2" if forced == "GPT2Tokenizer" else "qwen2", **own):
+        return None
+    return (
+        f"beside a config.json with the model type {model_type}, AutoTokenizer of transformers 5 runs this "
+        f"vocabulary as {forced}, which gives other ids; load it with PreTrainedTokenizerFast.from_pretrained, "
+        "or keep it in a directory of its own"
+    )
 
 
 def _model_fits(pipeline: Pipeline, family: str) -> bool:

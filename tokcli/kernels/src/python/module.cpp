@@ -22,7 +22,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 13;
+constexpr int kInterfaceVersion = 14;
 
 using std::string;
 using std::vector;
