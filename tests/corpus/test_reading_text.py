@@ -111,7 +111,7 @@ def test_a_damaged_archive_is_never_a_shorter_corpus(suffix, errors, tmp_path):
 
 def test_id_files_may_be_compressed(trained, tmp_path):
     for name, format in (("a.bin.gz", "bin"), ("a.jsonl.gz", "jsonl"), ("a.gz", "ids")):
-        ids = run("encode", PROSE, "-t", trained, "--unit", "file", "--format", format).stdout
+        ids = run("encode", PROSE, "-t", trained, "--unit", "file", "--format", format, "--no-add-special").stdout
         (tmp_path / name).write_bytes(gzip.compress(ids))
         assert run("decode", tmp_path / name, "-t", trained, "--unit", "file").stdout == PROSE.read_bytes()
 

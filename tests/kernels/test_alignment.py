@@ -116,5 +116,5 @@ def test_decoding_equals_the_definition(seed, charsmap, tmp_path, monkeypatch):
     assert decoder.decode(rows, skips, as_bytes=True) == expected
     stream = decoder.stream(skips)
     if isinstance(stream, TokenwiseStream):
-        for row, data in zip(rows, expected, strict=True):
-            assert "".join(map(stream.step, row)) + stream.finish() == data.decode(errors="replace")
+        for row, tokens in zip(rows, kept, strict=True):
+            assert "".join(map(stream.step, row)) + stream.finish() == pipeline.decoder.decode(tokens)
