@@ -56,7 +56,7 @@ def test_any_file_survives(format, trained):
         (b"", []),
         (b"\xff\xfe" + random.Random(0).randbytes(1_200_000), ["--input-format", "raw", "--errors", "bytes"]),
     ]:
-        ids = run("encode", *shared_options, *options, stdin=data).stdout
+        ids = run("encode", *shared_options, *options, "--no-add-special", stdin=data).stdout
         assert run("decode", *shared_options, stdin=ids).stdout == data
 
 

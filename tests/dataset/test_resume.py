@@ -65,7 +65,7 @@ def stopped(after, *arguments):
     [
         ["--format", "bin"],
         ["--format", "llmc", "--unit", "line", "--val-fraction", 0.2],
-        ["--format", "megatron", "--val-fraction", 0.02],
+        ["--format", "megatron", "--unit", "line", "--val-fraction", 0.02],
         ["--format", "jsonl", "--val-fraction", 0.3],
         ["--format", "npy", "--dropout", 0.2],
         ["--format", "ids", "--dropout", 0.2],

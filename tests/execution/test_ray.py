@@ -78,7 +78,7 @@ def ids_by_split(output):
 
 
 def locally(output, *arguments):
-    call(*arguments, "--shard-tokens", 10**9, "-o", f"{output}/")
+    call(*arguments, *(() if "--shard-tokens" in arguments else ("--shard-tokens", 10**9)), "-o", f"{output}/")
     return ids_by_split(output)
 
 
@@ -105,7 +105,7 @@ def test_saved_counts_are_the_local_ones(cluster, corpus, trained):
     "flags",
     [
         "--shuffle --format bin --eos --unit line --val-fraction 0.01",
-        "--shuffle --format ds --eos --budget a.txt=1M --weight b.jsonl=1.5 --max-tokens 2000001",
+        "--shuffle --format ds --unit line --budget a.txt=1M --weight b.jsonl=1.5 --max-tokens 2000001",
         "--format jsonl --budget a.txt=2MB --weight b.jsonl=2 --val-fraction 0.1 --min-length 1 --dropout 0.1",
     ],
 )
@@ -121,7 +121,7 @@ def test_a_mixture_is_the_local_one(cluster, corpus, trained, flags, tmp_path, m
 
 
 def test_a_killed_shuffle_keeps_its_encoded_slices(cluster, corpus, trained, tmp_path):
-    command = ["encode", corpus, "-t", trained, "--shuffle", "--format", "ds", "--eos"]
+    command = ["encode", corpus, "-t", trained, "--shuffle", "--format", "ds", "--unit", "line"]
     with started(cluster, *command, "-o", f"{tmp_path}/ray/") as process:
         wait_until(lambda: len(finished_slices(tmp_path / "ray")) >= 3, process)
         process.kill()
@@ -151,7 +151,7 @@ def test_a_shuffle_from_a_bucket_to_a_bucket(corpus, trained, tmp_path, monkeypa
     [
         ["--format", "bin", "--eos"],
         ["--format", "llmc", "--bos", "--unit", "line", "--val-fraction", 0.01, "--shard-tokens", 300_000],
-        ["--format", "megatron", "--eos", "--max-length", 9, "--dropout", 0.2],
+        ["--format", "megatron", "--unit", "line", "--max-length", 9, "--dropout", 0.2],
     ],
     ids=str,
 )

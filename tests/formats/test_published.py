@@ -107,6 +107,7 @@ def test_a_whole_file_streams_in_the_kernels(published):
 
 
 @pytest.mark.quick_cases(2)
+@pytest.mark.filterwarnings("ignore:.* has no place for the EOS token")
 def test_load_then_save_changes_no_id(published, tmp_path):
     _, ours, _, _ = published
     ours.save(tmp_path / "saved.json")
