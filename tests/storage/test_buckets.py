@@ -12,7 +12,8 @@ from servers import flaky_proxy, s3_server
 from support import PROSE, TOKCLI, call, optional_module, refusal
 
 import tokcli
-from tokcli.storage.remote import clients, failures, lease, objects, read_ahead
+from tokcli.storage.output import sole_writer
+from tokcli.storage.remote import clients, failures, read_ahead, store
 
 TEXTS = documents("a", 5000)
 _numbers = itertools.count()
@@ -26,7 +27,7 @@ def s3(tmp_path_factory):
         for name, value in env.items():
             patch.setenv(name, value)
         patch.setattr(read_ahead, "_PIECE_SIZE", 200_000)
-        patch.setattr(lease, "_BEAT_SECONDS", 0.2)
+        patch.setattr(store, "_BEAT_SECONDS", 0.2)
         yield s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
         clients._clients.clear()
 
@@ -77,14 +78,14 @@ def test_from_a_bucket_to_a_bucket_gives_the_local_files(flags, s3, bucket, corp
 def test_the_manifest_comes_last_and_a_second_run_replaces_the_whole(s3, bucket, corpus, trained, monkeypatch):
     command = "encode", corpus, "-t", trained, "--eos", "--format", "bin", "-o", f"{bucket}/out/"
     call(*command, "--shard-tokens", "150k")
-    old, moved, move = objects_in(s3, bucket), [], objects.move
+    old, moved, move = objects_in(s3, bucket), [], store.RemoteStore.move
 
-    def watched(url, name):
+    def watched(self, url, name):
         assert not s3.exists(f"{bucket}/out/manifest.json")
         moved.append(os.path.basename(name))
-        move(url, name)
+        move(self, url, name)
 
-    monkeypatch.setattr(objects, "move", watched)
+    monkeypatch.setattr(store.RemoteStore, "move", watched)
     call(*command, "--shard-tokens", "400k")
     new = objects_in(s3, bucket)
     assert moved[-1] == "manifest.json" and sorted(moved) == sorted(new) and len(new) < len(old)
@@ -127,7 +128,7 @@ def test_a_second_writer_and_a_strangers_file_are_refused(s3, bucket, trained):
         "-o",
         f"{bucket}/train.bin",
     )
-    with lease.leased(f"{bucket}/.train.bin.lock", bucket, waits=False):
+    with sole_writer(f"{bucket}/train.bin"):
         assert "another run is writing" in call(*command, status=1).err
     s3.pipe_file(f"{bucket}/val.bin", b"mine")
     assert "would be lost" in call(*command, status=1).err

@@ -13,7 +13,7 @@ from support import PROSE, TOKCLI, call, refusal, run
 
 import tokcli
 from tokcli.formats import text_files
-from tokcli.storage import locks, output
+from tokcli.storage import local, output
 
 
 @pytest.fixture
@@ -110,11 +110,11 @@ def test_windows_has_locks_and_stdout(trained, tmp_path, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "fcntl", None)
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK=2))
-    monkeypatch.setattr(locks, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(output, "io", SimpleNamespace(FileIO=open_file))
     command = "encode", PROSE, "-t", trained, "--strict", "-o", tmp_path / "a.bin"
     assert "lock" not in call(*command).err.replace(str(tmp_path), "")
-    with locks.sole_writer(str(tmp_path / "a.bin")):
+    with output.sole_writer(str(tmp_path / "a.bin")):
         assert "another run is writing" in call(*command, status=1).err
     assert '"merges"' in call("train", PROSE, "--vocab-size", 300, "-o", "-").out
 

@@ -62,7 +62,7 @@ def _run(arguments: list[str]) -> int:
                 return command
             if command.config is not None:
                 command.read_config(command.config)
-            from tokcli.storage.locks import reserving_outputs
+            from tokcli.storage.output import reserving_outputs
 
             with reserving_outputs():
                 command.run()
@@ -88,7 +88,7 @@ def _parse(arguments: list[str]) -> "Command | int":
 
     refuse_foreign_command(arguments[0] if arguments else "")
     from tokcli.cli.typer_app import parse
-    from tokcli.storage.output import reporting_failure
+    from tokcli.storage.local import reporting_failure
 
     with reporting_failure("<stdout>"):
         parsed = parse({name: command_named(name) for name in COMMANDS}, arguments)
@@ -137,7 +137,7 @@ def _die_if_signalled() -> None:
     """A shell stops a loop or a script only if the command really died of the signal."""
     if not _signals:
         return
-    for path in list(getattr(sys.modules.get("tokcli.storage.output"), "transient", ())):  # It may be half imported.
+    for path in list(getattr(sys.modules.get("tokcli.storage.local"), "transient", ())):  # It may be half imported.
         with contextlib.suppress(OSError):
             os.unlink(path)
     if os.name == "posix":

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import compress
-from operator import not_
+from itertools import filterfalse
 
 from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
 from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
@@ -27,13 +26,11 @@ from tokcli.corpus.splits import find_splits
 from tokcli.errors import InputError, UsageError
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
-from tokcli.storage.background import in_advance
 from tokcli.storage.compression import is_compressed
-from tokcli.storage.directories import files_under, is_expansion, matching_paths
-from tokcli.storage.input import InputFile, look_at_files, reporting
-from tokcli.storage.urls import is_pattern, is_url, shown
+from tokcli.storage.directories import is_expansion
+from tokcli.storage.input import InputFile, reporting
+from tokcli.storage.urls import is_url, shown
 
-_REQUESTS_AT_ONCE = 32
 _LONGEST_STATE = 1 << 24
 
 
@@ -59,10 +56,9 @@ def open_paths(
     if globs and not any(map(has_members, paths)):
         raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
     sources, options = [], options or ReadOptions()
-    has_urls = sum(map(is_url, paths)) > 1
-    for number, named in enumerate(
-        in_advance(_named_by, paths, _REQUESTS_AT_ONCE) if has_urls else map(_named_by, paths)
-    ):
+    urls = list(filter(is_url, paths))
+    has_urls = len(urls) > 1
+    for number, named in enumerate((files.store_of(urls[0]).each if has_urls else map)(_named_by, paths)):
         path, found = paths[number], []
         for one in named:
             if isinstance(one, str):
@@ -127,19 +123,7 @@ def _without(sources: list[Source], others: Sequence[Source]) -> list[Source]:
 
 
 def _named_by(path: str) -> Sequence[InputFile | str]:
-    """Return the files that a path, a URL or a pattern stands for. A directory comes as its path."""
-    if is_url(path):
-        from tokcli.storage.remote.input import named_by
-
-        return named_by(path)
-    if path == STDIN:
-        return [InputFile.at(None)]
-    paths = matching_paths(path) if is_pattern(path) and not files.exists(path) else [path]
-    if not paths and "*" in path:
-        raise InputError(f"{path}: nothing matches this pattern; check the path")
-    # A pattern that ends with ** matches the directories as well as their files.
-    paths = list(filter(files.is_file, paths)) if path.endswith("**") else paths or [path]
-    return [one if files.is_directory(one) else InputFile.at(one) for one in paths]
+    return [InputFile.at(None)] if path == STDIN else files.store_of(path).named_by(path)
 
 
 def has_members(path: str) -> bool:
@@ -183,8 +167,17 @@ def _directory(
     directory: str, number: int, globs: Sequence[str], options: ReadOptions, takes_binary: bool, takes_counts: bool
 ) -> list[Source]:
     sources, skipped = [], Skipped(shown(directory))
-    look = _remote_files if is_url(directory) else _local_files
-    for file, head in look(directory, globs, options, takes_binary, skipped):
+    with reporting(directory):
+        folder = files.store_of(directory).folder(directory, globs, honours_gitignore=options.gitignore)
+        ours = own_files(folder, with_shards=not takes_binary)
+    for path in filterfalse(ours.__contains__, folder.special):
+        files.file_at(path)  # It refuses a broken link.
+        skipped.add(path, "binary file")
+
+    def needs_head(file: InputFile) -> bool:
+        return file.size in LFS_SIZES or not (takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES)
+
+    for file, head in folder.with_heads(list(filterfalse(ours.__contains__, folder.files)), HEAD_SIZE, needs_head):
         source = Source.of(file, number)
         if (head and is_ordinary(head)) or file.size is None:
             sources.append(source)
@@ -205,34 +198,3 @@ def _directory(
     if all(source.is_incidental for source in sources):
         return [source._replace(is_incidental=False) for source in sources]
     return sources
-
-
-def _local_files(
-    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: Skipped
-) -> Iterable[tuple[InputFile, bytes | None]]:
-    with reporting(directory):
-        found = files_under(directory, globs, honours_gitignore=options.gitignore)
-        is_regular = {entry.path: entry.is_file() for entry in found}
-        ours = own_files(is_regular, with_shards=not takes_binary)
-    for path in ours:
-        is_regular.pop(path, None)
-    for path in compress(is_regular, map(not_, is_regular.values())):
-        InputFile.at(path)  # It refuses a broken link.
-        skipped.add(path, "binary file")
-    return look_at_files(list(compress(is_regular, is_regular.values())), HEAD_SIZE)
-
-
-def _remote_files(
-    directory: str, globs: Sequence[str], options: ReadOptions, takes_binary: bool, skipped: Skipped
-) -> Iterable[tuple[InputFile, bytes | None]]:
-    from tokcli.storage.remote import input as remote
-
-    def with_head(file: InputFile) -> tuple[InputFile, bytes | None]:
-        is_binary = takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES
-        return file, None if is_binary and file.size not in LFS_SIZES else file.read(0, HEAD_SIZE)
-
-    if options.gitignore:
-        raise UsageError(f"--gitignore is for a directory on a disk, and {directory} is not one; use --glob")
-    found, hidden = remote.files_under(directory, globs)
-    ours = own_files((file.path or "" for file in found), with_shards=not takes_binary, hidden=hidden)
-    return in_advance(with_head, (file for file in found if file.path not in ours), _REQUESTS_AT_ONCE)

@@ -16,7 +16,7 @@ from tokcli.storage.chunks import peek
 from tokcli.storage.compression import decompressed
 from tokcli.storage.directories import matches_any
 from tokcli.storage.files import temporary_file
-from tokcli.storage.output import reporting_failure
+from tokcli.storage.local import reporting_failure
 
 _MOST_NESTED = 4
 _LONGEST_DESCRIPTION = 1 << 20

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable
 
 from tokcli.storage import files
+from tokcli.storage.input import Folder
 
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL = "manifest.journal"
@@ -59,17 +59,10 @@ def listed_names(path: str) -> set[str]:
     return {name for name in names if isinstance(name, str) and is_shard_name(name)}
 
 
-def own_files(paths: Iterable[str], *, with_shards: bool, hidden: Iterable[str] | None = None) -> set[str]:
-    """Find the manifests among these paths; and the shards of finished and unfinished runs too, if asked.
-
-    A caller that has listed the `hidden` files saves the listing of each directory.
-    """
-    paths = list(paths)
-    ours = {path for path in paths if path.endswith(MANIFEST) and is_manifest(path)}
+def own_files(folder: Folder, *, with_shards: bool) -> set[str]:
+    """Find the manifests in a folder; and the shards of finished and unfinished runs too, if asked."""
+    ours = {path for path in folder.files if path.endswith(MANIFEST) and is_manifest(path)}
     if with_shards:
-        if hidden is None:
-            directories = {path[: path.rfind(os.sep) + 1] for path in paths}
-            hidden = (journal for directory in directories for journal in journals_in(directory))
-        for path in [*ours, *(path for path in hidden if path.endswith(JOURNAL))]:
+        for path in [*ours, *(path for path in folder.hidden if path.endswith(JOURNAL))]:
             ours.update(path[: path.rfind(os.sep) + 1] + name for name in listed_names(path))
     return ours

@@ -27,7 +27,7 @@ def remote_places(
             from tokcli.corpus.readers.arrow import parquet_places
 
             return list(parquet_places(source, options))
-        download = file.download(*(source.span[:2] if source.span else (0, file.size)))
+        (download,) = file.downloads([source.span[:2] if source.span else (0, file.size)])
         return [Stream(read(source._replace(read=download.chunks)), downloads=[download])]
 
     def places() -> Iterator[Stream]:

@@ -9,7 +9,8 @@ from tokcli.errors import InputError
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.checksums import Checksum, InputChecksum
 from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed
-from tokcli.storage.input import InputFile, file_at
+from tokcli.storage.files import file_at
+from tokcli.storage.input import InputFile
 from tokcli.storage.text import BOM, WIDE_BOMS
 from tokcli.storage.urls import is_url
 
@@ -62,7 +63,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of_file(cls, path: str, input_: int = 0) -> "Source":
-        return cls.of(file_at(None if path == STDIN else path), input_)
+        return cls.of(InputFile.at(None) if path == STDIN else file_at(path), input_)
 
     @classmethod
     def of(cls, file: InputFile, input_: int = 0) -> "Source":

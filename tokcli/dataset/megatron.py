@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from tokcli.errors import InputError, OutputError
 from tokcli.storage import files
-from tokcli.storage.output import Write, reporting_failure
+from tokcli.storage.local import reporting_failure
+from tokcli.storage.output import Write
 
 MAGIC = b"MMIDIDX\0\0"
 

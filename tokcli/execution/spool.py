@@ -8,7 +8,7 @@ from functools import partial
 from typing import IO, Any
 
 from tokcli.storage.files import free_temporary_space, temporary_file
-from tokcli.storage.output import reporting_failure
+from tokcli.storage.local import reporting_failure
 
 _MOST_BYTES = 1 << 30
 _LEAST_COST = 1 << 14  # that a result counts for, since some memory stands for each

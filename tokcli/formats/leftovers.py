@@ -11,7 +11,8 @@ from tokcli.formats.loading import load_pipeline
 from tokcli.formats.targets import Destination
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.storage import files
-from tokcli.storage.output import names_directory, reporting_failure
+from tokcli.storage.local import reporting_failure
+from tokcli.storage.output import names_directory
 
 _WHOLE, _CONFIG, _PROCESSOR = "tokenizer.json", "tokenizer_config.json", "processor_config.json"
 _TOKEN_CONFIGS = (_CONFIG, "added_tokens.json", "special_tokens_map.json")

@@ -63,10 +63,8 @@ def _located(url: str) -> str:
     path = url.removeprefix("hf://").removeprefix("models/")
     if url.startswith("hf://") and re.fullmatch(r"[^/]+/[^/]+/?", path) and not files.exists(path.partition("@")[0]):
         return path.rstrip("/")
-    from tokcli.storage.remote.input import named_by
-
     try:
-        named_by(url)
+        files.store_of(url).named_by(url)
     except InputError as error:
         raise TokenizerError(str(error)) from None
     return url

@@ -17,7 +17,8 @@ from tokcli.kernels.blocks import Documents
 from tokcli.models.bpe import Bpe
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.storage import files
-from tokcli.storage.output import check_writable, reporting_failure
+from tokcli.storage.local import reporting_failure
+from tokcli.storage.output import check_writable
 
 _SHOWN_ROLES = ("bos", "eos", "pad")
 

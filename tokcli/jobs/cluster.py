@@ -10,7 +10,6 @@ from tokcli.errors import InputError, OutputError
 from tokcli.execution.meter import warn_if_slow
 from tokcli.execution.task import Task
 from tokcli.storage import files
-from tokcli.storage.urls import is_url
 
 # The number of slices follows from the input alone, so the output is the same on any cluster.
 _USUAL_SLICES = 64
@@ -52,5 +51,5 @@ def require_visible(shares: Sequence[Share], directory: str | None = None) -> No
     for share in shares:
         if not (share.remote or files.exists(share.path)):
             raise InputError(f"{share.path} is not there; {remedy}")
-    if directory and not (is_url(directory) or files.is_directory(directory)):
+    if directory and not (files.store_of(directory).is_remote or files.is_directory(directory)):
         raise OutputError(f"the output's directory {os.path.dirname(directory) or '.'} is not there; {remedy}")

@@ -1,7 +1,7 @@
 """Listing the files of a directory, in an order that does not depend on the file system."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -10,14 +10,29 @@ if TYPE_CHECKING:
     from tokcli.storage.gitignore import IgnoreRules
 
 
-def files_under(directory: str, globs: Sequence[str], *, honours_gitignore: bool = False) -> Iterator[os.DirEntry[str]]:
-    """Yield each file. Hidden names are left out, and links are followed, but never round in a circle."""
+def walk(directory: str, globs: Sequence[str], *, honours_gitignore: bool) -> tuple[list[os.DirEntry[str]], list[str]]:
+    """Return the files that match, and the hidden paths. Links are followed, but never round in a circle."""
+    found, hidden = [], []
+
+    def visit(directory: str, parts: tuple[str, ...], ancestors: set[str], rules: "IgnoreRules | None") -> None:
+        for entry in sorted(os.scandir(directory), key=attrgetter("name")):
+            if entry.name[0] == ".":
+                hidden.append(entry.path)
+            elif rules and rules.ignores(entry.name, is_directory=entry.is_dir()):
+                continue
+            elif not entry.is_dir():
+                if not globs or matches_any((*parts, entry.name), globs):
+                    found.append(entry)
+            elif (real := os.path.realpath(entry.path)) not in ancestors:
+                visit(entry.path, (*parts, entry.name), ancestors | {real}, rules and rules.inside(entry.path))
+
     rules = None
     if honours_gitignore:
-        from tokcli.storage.gitignore import IgnoreRules
+        from tokcli.storage import gitignore
 
-        rules = IgnoreRules.at(directory)
-    return _walk(directory, (), globs, {os.path.realpath(directory)}, rules)
+        rules = gitignore.IgnoreRules.at(directory)
+    visit(directory, (), {os.path.realpath(directory)}, rules)
+    return found, hidden
 
 
 def matching_paths(pattern: str) -> list[str]:
@@ -52,20 +67,6 @@ def matches_any(parts: Sequence[str], globs: Sequence[str]) -> bool:
     return any(
         _match_parts(lowered, glob.lower().split("/") if "/" in glob else ["**", glob.lower()]) for glob in globs
     )
-
-
-def _walk(
-    directory: str, parts: tuple[str, ...], globs: Sequence[str], ancestors: set[str], rules: "IgnoreRules | None"
-) -> Iterator[os.DirEntry[str]]:
-    for entry in sorted(os.scandir(directory), key=attrgetter("name")):
-        if entry.name[0] == "." or (rules and rules.ignores(entry.name, is_directory=entry.is_dir())):
-            continue
-        if not entry.is_dir():
-            if not globs or matches_any((*parts, entry.name), globs):
-                yield entry
-        elif (real := os.path.realpath(entry.path)) not in ancestors:
-            inner_rules = rules and rules.inside(entry.path)
-            yield from _walk(entry.path, (*parts, entry.name), globs, ancestors | {real}, inner_rules)
 
 
 def _match_parts(parts: list[str], patterns: list[str]) -> bool:

@@ -1,113 +1,122 @@
-"""Looking at files and directories, and opening them for reading.
+"""The one way to files, wherever they are: a path chooses its `Store`.
 
-The rest of tokcli calls these functions and never `open` or `os`, so that every kind of storage is handled here.
-They raise OSError, which each caller words for its own kind of file.
+The rest of tokcli calls a store or these functions, and never `open` or `os`. Reading raises OSError, which each caller
+words for its own kind of file. Writing raises OutputError.
 """
 
 import contextlib
 import io
+import mmap
 import os
-import stat
-from typing import IO, TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Protocol
 
-from tokcli.storage.urls import is_url, shown
-
-if TYPE_CHECKING:
-    import mmap
-
-    from tokcli.storage.remote.clients import Entry
+from tokcli.storage.background import Item, Value
+from tokcli.storage.input import Folder, Identity, InputFile, reporting
+from tokcli.storage.local import DISK, PendingFile
+from tokcli.storage.urls import is_url
 
 StrPath = str | os.PathLike[str]
-Identity = tuple[int, int] | str  # a device and an inode, or a URL
 
 MAX_FILE_BYTES = 256 << 20  # of a file that is read whole, such as a tokenizer
-_COPY_SIZE = 1 << 20
+
+
+class Store(Protocol):
+    """A place that holds files: this machine's disks, or all that URLs name."""
+
+    is_remote: bool
+
+    def exists(self, path: str, /) -> bool: ...
+    def is_file(self, path: str, /) -> bool: ...
+    def is_directory(self, path: str, /) -> bool: ...
+    def size(self, path: str, /) -> int: ...
+    def identity(self, path: str, /) -> Identity | None: ...
+    def file_at(self, path: str, /) -> InputFile: ...
+    def names_in(self, directory: str, /) -> list[str]: ...
+    def folder(self, directory: str, globs: Sequence[str], /, *, honours_gitignore: bool) -> Folder: ...
+    def open_binary(self, path: str, /) -> io.BufferedReader: ...
+    def open_on_disk(self, path: str, needed: int | None, /) -> IO[bytes]: ...
+    def read_start(self, path: str, size: int, /) -> bytes: ...
+    def pending_file(self, name: str, tag: str | None, /, *, syncs: bool) -> PendingFile: ...
+    def try_writing(self, path: str, /, *, is_directory: bool) -> None: ...
+    def append(self, path: str, data: bytes, /, *, syncs: bool) -> None: ...
+    def move(self, path: str, name: str, /) -> None: ...
+    def remove(self, path: str, /) -> None: ...
+    def make_directories(self, path: str, /) -> None: ...
+    def remove_directory(self, path: str, /, *, only_if_empty: bool) -> None: ...
+
+    def named_by(self, path: str, /) -> Sequence[InputFile | str]:
+        """Return the files that a path or a pattern stands for. A directory comes as its path."""
+
+    def each(self, function: Callable[[Item], Value], items: Iterable[Item], /) -> Iterator[Value]:
+        """Map a function that calls this store, several items at a time where that gains."""
+
+    def sync_directory(self, path: str, /) -> None:
+        """Make the renames and removals in a directory survive a power loss."""
+
+    def locked(
+        self, path: str, output: str, /, *, waits: bool = False
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Hold the lock at `path` while `output` is written. This yields a function that fails if it has been lost."""
+
+
+def store_of(path: str) -> Store:
+    if not is_url(path):
+        return DISK
+    from tokcli.storage.remote.store import RemoteStore
+
+    return RemoteStore(MAX_FILE_BYTES)
 
 
 def exists(path: str) -> bool:
-    return _look(path) is not None if is_url(path) else os.path.exists(path)
+    return store_of(path).exists(path)
 
 
 def is_file(path: str) -> bool:
-    return bool((entry := _look(path)) and not entry.is_directory) if is_url(path) else os.path.isfile(path)
+    return store_of(path).is_file(path)
 
 
 def is_directory(path: str) -> bool:
-    return bool((entry := _look(path)) and entry.is_directory) if is_url(path) else os.path.isdir(path)
+    return store_of(path).is_directory(path)
 
 
 def size(path: str) -> int:
-    if is_url(path):
-        from tokcli.storage.remote.objects import file_at
+    return store_of(path).size(path)
 
-        return file_at(path).size or 0
-    return os.path.getsize(path)
+
+def identity(file: str | int) -> Identity | None:
+    """Return what tells whether two names are one regular file."""
+    return DISK.identity(file) if isinstance(file, int) else store_of(file).identity(file)
+
+
+def file_at(path: str) -> InputFile:
+    with reporting(path):
+        return store_of(path).file_at(path)
 
 
 def list_directory(path: str) -> list[str]:
     """Return the names in a directory, sorted. An empty path is the working directory."""
-    if is_url(path):
-        from tokcli.storage.remote.objects import names_in
-
-        return names_in(path)
-    return sorted(os.listdir(path or "."))
+    return store_of(path).names_in(path)
 
 
 def open_binary(path: str) -> io.BufferedReader:
-    if is_url(path):
-        from tokcli.storage.remote import objects
-
-        return objects.open_binary(path, MAX_FILE_BYTES)
-    return open(path, "rb")
+    return store_of(path).open_binary(path)
 
 
 def read_start(path: str, size: int) -> bytes:
     """Return the first bytes of a regular file, or nothing for any other path, so that no pipe is used up."""
     with contextlib.suppress(OSError):
-        if is_url(path):
-            from tokcli.storage.remote.objects import file_at, start_of
-
-            return start_of(file_at(path), size)
-        if is_file(path):
-            with open_binary(path) as stream:
-                return stream.read(size)
+        return store_of(path).read_start(path, size)
     return b""
 
 
-def mapped(path: str, needed: int | None = None) -> "mmap.mmap":
+def mapped(path: str, needed: int | None = None) -> mmap.mmap:
     """Map a file into memory, until the result is closed or dropped. An empty file raises ValueError.
 
     A URL is copied to a temporary file first, as far as it is `needed`.
     """
-    import mmap
-
-    with temporary_file() if is_url(path) else open_binary(path) as stream:
-        if is_url(path):
-            from tokcli.storage.remote.objects import file_at
-
-            for chunk in file_at(path).chunks(_COPY_SIZE):
-                stream.write(chunk)
-                if needed is not None and stream.tell() >= needed:
-                    break
-            stream.flush()
+    with store_of(path).open_on_disk(path, needed) as stream:
         return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def identity(file: str | int) -> Identity | None:
-    """Return what tells whether two names are one regular file."""
-    if isinstance(file, str) and is_url(file):
-        return shown(file) if is_file(file) else None
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
-
-
-def _look(url: str) -> "Entry | None":
-    from tokcli.storage.remote.objects import look
-
-    return look(url)
 
 
 def temporary_place() -> str:
@@ -126,7 +135,7 @@ def temporary_file(directory: str | None = None) -> IO[bytes]:
     """Open a file with no name, which disappears when it is closed or the process dies."""
     import tempfile
 
-    return tempfile.TemporaryFile(dir=None if directory and is_url(directory) else directory)
+    return tempfile.TemporaryFile(dir=None if directory and store_of(directory).is_remote else directory)
 
 
 def temporary_directory() -> contextlib.AbstractContextManager[str]:

@@ -5,21 +5,18 @@ import errno
 import os
 import select
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import count_lines
 from tokcli.kernels.file_starts import file_starts
-from tokcli.storage.background import in_advance
-from tokcli.storage.files import Identity
-from tokcli.storage.urls import is_url
 
 STDIN_NAME = "<stdin>"
+Identity = tuple[int, int] | str  # a device and an inode, or a URL
 
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHUNK_SIZE = 1 << 20
-_FILES_AT_ONCE, _RUNS_AHEAD = 128, 4
 
 
 class InputFile(NamedTuple):
@@ -34,7 +31,7 @@ class InputFile(NamedTuple):
     def at(cls, path: str | None) -> "InputFile":
         """Look at a file now, so that a missing one stops a job before it starts."""
         try:
-            file = cls._of(path, os.fstat(0) if path is None else os.stat(path))
+            file = cls.of_status(path, os.fstat(0) if path is None else os.stat(path))
         except OSError as error:
             raise read_error(STDIN_NAME if path is None else path, error) from None
         if path and not os.access(path, os.R_OK):
@@ -42,7 +39,7 @@ class InputFile(NamedTuple):
         return file
 
     @classmethod
-    def _of(cls, path: str | None, status: os.stat_result) -> "InputFile":
+    def of_status(cls, path: str | None, status: os.stat_result) -> "InputFile":
         if not stat.S_ISREG(status.st_mode):
             return cls(path, None, None, 0)
         # The files of /proc have no size, and their times and inodes move by themselves.
@@ -81,6 +78,14 @@ class InputFile(NamedTuple):
             raise read_error(self.name, error) from None
         return data
 
+    def fetch(self, start: int, end: int) -> bytes:
+        """Read a range, and ask a server for no more than that."""
+        return self.read(start, end)
+
+    def downloads(self, ranges: Iterable[Sequence[int]]) -> list[Any]:
+        """Return a download for each range, which can begin before it is read. A disk needs none."""
+        return []
+
     def chunks_of_range(self, start: int, end: int, size: int) -> Iterator[bytes]:
         return (self.read(at, min(at + size, end)) for at in range(start, end, size))
 
@@ -103,10 +108,7 @@ class InputFile(NamedTuple):
 
     @contextlib.contextmanager
     def opened(self, downloads: Sequence[Any] = ()) -> Iterator[IO[bytes]]:
-        """Open a regular file for a library that seeks in it. A change is reported in place of what it caused.
-
-        Only a URL has `downloads`.
-        """
+        """Open a regular file for a library that seeks in it. A change is reported in place of what it caused."""
         assert self.path
         with reporting(self.name):
             stream = open(self.path, "rb")  # noqa: SIM115
@@ -126,29 +128,21 @@ class InputFile(NamedTuple):
     def _require_unchanged(self, descriptor: int) -> None:
         if self.size is None:
             return
-        now = self._of(self.path, os.fstat(descriptor))
+        now = self.of_status(self.path, os.fstat(descriptor))
         if now != self and (self.size or now.size):
             how = "become shorter" if (now.size or 0) < self.size else "changed"
             how = how if now.identity == self.identity else "been replaced"
             raise InputError(f"{self.name} has {how} while it was read; run again when it is finished")
 
 
-def file_at(path: str | None) -> InputFile:
-    """Look at one file, on a disk or at a URL."""
-    if not (path and is_url(path)):
-        return InputFile.at(path)
-    from tokcli.storage.remote.objects import file_at as object_at
+class Folder(NamedTuple):
+    """The paths under a directory, in order."""
 
-    with reporting(path):
-        return object_at(path)
-
-
-def look_at_files(paths: list[str], size: int) -> Iterator[tuple[InputFile, bytes | None]]:
-    """Yield each file, with its first bytes if it is an ordinary one. The paths are of regular files only."""
-    runs = [paths[first : first + _FILES_AT_ONCE] for first in range(0, len(paths), _FILES_AT_ONCE)]
-    for run, starts in zip(runs, in_advance(lambda run: file_starts(run, size), runs, _RUNS_AHEAD), strict=True):
-        for path, start in zip(run, starts, strict=True):
-            yield (InputFile(path, *start[0]), start[1]) if start else (InputFile.at(path), None)
+    files: list[str]
+    special: list[str]  # such as pipes and broken links
+    hidden: list[str]
+    # It yields some of the files, each with so many of its first bytes. Those may be None where a test finds no need.
+    with_heads: Callable[[list[str], int, Callable[[InputFile], bool]], Iterator[tuple[InputFile, bytes | None]]]
 
 
 def read_files(files: Sequence[InputFile]) -> list[bytes]:

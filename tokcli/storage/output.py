@@ -1,12 +1,10 @@
-"""Writing files so that a reader finds the old content or the whole new one, even after a power loss."""
+"""A job's outputs: files that appear whole or not at all, streams, and the locks that keep other runs away."""
 
 import contextlib
-import errno
 import io
 import os
 import re
-import stat
-import threading
+import select
 import zlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,37 +12,26 @@ from typing import NamedTuple
 
 from tokcli.errors import OutputError, stop_if_strict
 from tokcli.storage import files
-from tokcli.storage.background import Pending, in_background
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.compression import compress, compression_of
-from tokcli.storage.files import StrPath
-from tokcli.storage.urls import is_url
+from tokcli.storage.files import StrPath, store_of
+from tokcli.storage.local import PendingFile, reporting_failure, resolved
 
 STDOUT = "-"
 Write = Callable[[Bytes], None]
 
 _STDOUT_NAMES = (STDOUT, "/dev/stdout")  # Windows has no such file, and a socket cannot be opened through it.
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY)
-_EARLY_SYNC_STEP = 8 << 20
+_LONGEST_NAME = 240  # bytes
 
 
-class Reservations(NamedTuple):
-    """The function that locks a file or a directory until the running job ends, and the paths that it has locked."""
+class _Reservations(NamedTuple):
+    """The locks that the running job holds until it ends, and their paths."""
 
-    lock: Callable[[str, bool], None]
+    locks: contextlib.ExitStack
     paths: set[str]
 
 
-reservations: ContextVar[Reservations | None] = ContextVar("reservations", default=None)
-# These files must not outlive the process. A signal may land between the making of one and the `try` that removes it.
-transient: set[str] = set()
-
-
-def remove_transient(path: str) -> None:
-    if path in transient:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-        transient.discard(path)
+_reservations: ContextVar[_Reservations | None] = ContextVar("reservations", default=None)
 
 
 def tag_of(name: str) -> str:
@@ -52,107 +39,9 @@ def tag_of(name: str) -> str:
     return f"{zlib.crc32(os.fsencode(os.path.basename(resolved(name)))):08x}-file"
 
 
-def partial_path(name: str, tag: str) -> str:
-    """Return the hidden path at which a file with this tag waits for its name."""
-    directory, base = os.path.split(resolved(name))
-    return os.path.join(directory, f".tokcli-{tag}-{base[-48:]}.partial")  # shards' names differ near their ends
-
-
-class PendingFile:
-    """A file under a hidden name, until `publish`. Threads may write to it at once, each at its own position."""
-
-    def __init__(self, name: str, tag: str | None = None, *, syncs: bool = True, is_private: bool = False) -> None:
-        """A writer that holds a lock gives a `tag`, by which a later run finds what a killed one left."""
-        require_file_name(name)
-        require_replaceable(name)
-        self.name, self.syncs = name, syncs
-        self.path = partial_path(name, os.urandom(6).hex() if tag is None else tag)
-        self.destination = self.path  # where it is once it is closed
-        self._seeking, self._starting_sync = threading.Lock(), threading.Lock()
-        self._early_sync: Pending[None] | None = None
-        self._synced_to = 0
-        transient.add(self.path)
-        with reporting_failure(name):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.path)
-            # It is never more readable than the file that it replaces.
-            mode = 0o600 if is_private or os.path.exists(name) else 0o666
-            self._stream = io.FileIO(self.path, "xb+", opener=lambda path, flags: os.open(path, flags, mode))
-
-    def write_at(self, offset: int, data: Bytes) -> None:
-        rest = memoryview(data)
-        with reporting_failure(self.name):
-            while rest:
-                if hasattr(os, "pwrite"):
-                    written = os.pwrite(self._stream.fileno(), rest, offset)
-                else:
-                    with self._seeking:
-                        self._stream.seek(offset)
-                        written = self._stream.write(rest)
-                rest, offset = rest[written:], offset + written
-
-    def read(self, start: int, end: int) -> bytes:
-        with reporting_failure(self.name), open(self.path, "rb") as stream:
-            stream.seek(start)
-            return stream.read(end - start)
-
-    def begin_sync(self, start: int, end: int) -> None:
-        """Have the disk start on a range now, so that the sync at the end has little left to wait for."""
-        if not self.syncs:
-            return
-        if hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):
-                os.posix_fadvise(self._stream.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
-        # A disk has a cache of its own, which only a real sync empties.
-        with self._starting_sync, reporting_failure(self.name):
-            if end >= self._synced_to + _EARLY_SYNC_STEP and (not self._early_sync or self._early_sync.is_done):
-                self._finish_early_sync()
-                self._synced_to, self._early_sync = end, in_background(_sync_and_close, os.dup(self._stream.fileno()))
-
-    def _finish_early_sync(self) -> None:
-        """The system reports a failed write to one sync only, so an early one's error must not be dropped."""
-        if self._early_sync:
-            self._early_sync.result()
-
-    def close(self) -> None:
-        """Finish the file under its hidden name, where a later run may find it."""
-        self._finish()
-        transient.discard(self.path)
-
-    def _finish(self) -> None:
-        """Sync the file, and give it the permissions of the one that it will replace."""
-        with reporting_failure(self.name):
-            if os.path.exists(self.name):
-                os.chmod(self.path, stat.S_IMODE(os.stat(self.name).st_mode))
-            if self.syncs:
-                _sync(self._stream.fileno())
-                self._finish_early_sync()
-            self._stream.close()  # a network file system may report a full disk only now
-
-    def publish(self) -> None:
-        self._finish()
-        stop_if_strict()
-        move(self.path, self.name)
-        transient.discard(self.path)
-        if self.syncs:
-            sync_directory(os.path.dirname(self.path))
-
-    def discard(self) -> None:
-        """Remove the hidden file. This does nothing once it is published."""
-        with contextlib.suppress(OSError):
-            self._stream.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self.path)
-        transient.discard(self.path)
-
-
 def pending_file(name: str, tag: str | None = None, *, syncs: bool = True) -> PendingFile:
-    """Start a file on a disk or in a bucket."""
-    if not is_url(name):
-        return PendingFile(name, tag, syncs=syncs)
-    from tokcli.storage.remote.output import PendingObject
-
-    return PendingObject(name, tag)
+    require_file_name(name)
+    return store_of(name).pending_file(name, tag, syncs=syncs)
 
 
 @contextlib.contextmanager
@@ -163,7 +52,7 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     """
     name, pieces = os.fspath(path), list[Bytes]()
     require_file_name(name)
-    held = reservations.get()
+    held = _reservations.get()
     is_sole = held and not held.paths.isdisjoint(map(os.path.abspath, (name, os.path.dirname(name))))
     file = None if is_stream(name) else pending_file(name, tag_of(name) if is_sole else None)
     try:
@@ -196,8 +85,6 @@ def stream_output(name: str, *, escapes: bool = True) -> Iterator[Write]:
             while rest:
                 written = stream.write(rest)
                 if written is None:  # a non-blocking pipe is full
-                    import select
-
                     select.select([], [stream], [])
                 rest = rest[written:]
 
@@ -211,51 +98,19 @@ def _escaped(data: Bytes) -> bytes:
 
 
 def append(path: str, data: bytes, *, syncs: bool) -> None:
-    if is_url(path):  # An object can only be written again.
-        from tokcli.storage.remote import objects
-
-        with reporting_failure(path), files.open_binary(path) as earlier:
-            objects.write(path, earlier.read() + data)
-            return
-    with reporting_failure(path), open(path, "ab") as stream:
-        stream.write(data)
-        stream.flush()
-        if syncs:
-            _sync(stream.fileno())
+    store_of(path).append(path, data, syncs=syncs)
 
 
-def sync_directory(directory: str) -> None:
-    """Make the renames and removals in a directory survive a power loss."""
-    if is_url(directory):
-        return
-    with reporting_failure(directory), contextlib.suppress(PermissionError):  # it may be writable and not readable
-        _sync_and_close(os.open(directory or ".", os.O_RDONLY))
+def remove(path: str) -> None:
+    store_of(path).remove(path)
 
 
-def _sync_and_close(descriptor: int) -> None:
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
+def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
+    store_of(path).remove_directory(path, only_if_empty=only_if_empty)
 
 
-def _sync(descriptor: int) -> None:
-    for sync in (_sync_fully, os.fsync):
-        try:
-            sync(descriptor)
-            return
-        except (ImportError, AttributeError):
-            continue
-        except OSError as error:
-            if error.errno not in _CANNOT_SYNC:
-                raise
-
-
-def _sync_fully(descriptor: int) -> None:
-    """Only macOS has this. Its fsync leaves the data in the disk's own cache."""
-    import fcntl
-
-    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined,unused-ignore]
+def make_directories(path: str) -> None:
+    store_of(path).make_directories(path)
 
 
 def remove_partial_files(directory: str, tag: str, *, but: frozenset[str] = frozenset()) -> None:
@@ -264,49 +119,6 @@ def remove_partial_files(directory: str, tag: str, *, but: frozenset[str] = froz
     for name in names:
         if name.startswith(f".tokcli-{tag}") and name.endswith(".partial") and name not in but:
             remove(os.path.join(directory, name))
-
-
-def remove(path: str) -> None:
-    if is_url(path):
-        from tokcli.storage.remote import objects
-
-        objects.remove(path)
-        return
-    with reporting_failure(path), contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def remove_directory(path: str, *, only_if_empty: bool = False) -> None:
-    if is_url(path):
-        from tokcli.storage.remote import objects
-
-        if not only_if_empty:
-            objects.remove(path, is_directory=True)
-        return
-    with contextlib.suppress(OSError):
-        os.rmdir(path)
-    if not only_if_empty and os.path.isdir(path):
-        import shutil
-
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def make_directories(path: str) -> None:
-    if not is_url(path):
-        with reporting_failure(path):
-            os.makedirs(path, exist_ok=True)
-
-
-def move(path: str, name: str) -> None:
-    """Rename a file over another. Through a symbolic link, this replaces the file and keeps the link."""
-    if is_url(name):
-        from tokcli.storage.remote import objects
-
-        objects.move(path, name)
-        return
-    require_replaceable(name)
-    with reporting_failure(name):
-        os.replace(path, resolved(name))
 
 
 def names_directory(path: str) -> bool:
@@ -319,62 +131,46 @@ def is_stream(name: str) -> bool:
     return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
 
 
-def check_writable(path: str, *, makes_directories: bool = False) -> None:
-    """Find out before the work whether its result can be written, and reserve its place if a job is running."""
-    if is_stream(path) and not makes_directories:
-        return
-    _try_writing(path, makes_directories)
-    if (held := reservations.get()) and os.path.abspath(path) not in held.paths:
-        held.lock(path, makes_directories)
-        held.paths.add(os.path.abspath(path))
-
-
-def _try_writing(path: str, makes_directories: bool) -> None:
-    if is_url(path):
-        from tokcli.storage.remote import objects
-
-        objects.write(
-            trial := partial_path(os.path.join(path, "trial") if makes_directories else path, "trial"), b"", path
-        )
-        objects.remove(trial)
-        return
-    with reporting_failure(path):
-        directory = os.path.realpath(path) if makes_directories else os.path.dirname(os.path.realpath(path))
-    while makes_directories and not os.path.exists(directory):
-        directory = os.path.dirname(directory)
-    if not makes_directories:
-        require_replaceable(path)
-    trial = partial_path(os.path.join(directory, "trial"), os.urandom(6).hex())
-    transient.add(trial)
-    try:
-        with reporting_failure(path):
-            open(trial, "xb").close()
-    finally:
-        remove_transient(trial)
-
-
 def require_file_name(name: str) -> None:
     if names_directory(name):
         raise OutputError(f"cannot write {name}: it is a directory; name a file")
 
 
-def resolved(name: str) -> str:
-    return os.path.realpath(name) if os.path.islink(name) else name
-
-
-def require_replaceable(name: str) -> None:
-    """A rename would get past the file's own permissions."""
-    if os.path.exists(name) and not os.access(name, os.W_OK):
-        raise OutputError(f"cannot write {name}: it is read-only; change its permissions, or choose another place")
+def check_writable(path: str, *, makes_directories: bool = False) -> None:
+    """Find out before the work whether its result can be written, and reserve its place if a job is running."""
+    if is_stream(path) and not makes_directories:
+        return
+    store_of(path).try_writing(path, is_directory=makes_directories)
+    if (held := _reservations.get()) and os.path.abspath(path) not in held.paths:
+        held.locks.enter_context(sole_writer(path, is_directory=makes_directories))
+        held.paths.add(os.path.abspath(path))
 
 
 @contextlib.contextmanager
-def reporting_failure(name: str) -> Iterator[None]:
-    try:
+def reserving_outputs() -> Iterator[None]:
+    """Keep other runs from each output that `check_writable` passes in this block, until the block ends."""
+    with contextlib.ExitStack() as locks:
+        locks.callback(_reservations.reset, _reservations.set(_Reservations(locks, set())))
         yield
-    except BrokenPipeError:
-        raise
-    except FileNotFoundError:
-        raise OutputError(f"cannot write {name}: its directory does not exist; create it first") from None
-    except OSError as error:
-        raise OutputError(f"cannot write {name}: {error.strerror}; choose another place") from None
+
+
+@contextlib.contextmanager
+def sole_writer(path: str, *, is_directory: bool = False) -> Iterator[Callable[[], None]]:
+    """Hold the lock that a dataset at this path would have. A new directory stays only if it is used."""
+    store, made, directory = store_of(path), [], os.path.abspath(path)
+    while is_directory and not store.is_remote and not store.exists(directory):
+        made.append(directory)
+        directory = os.path.dirname(directory)
+    try:
+        if made:
+            store.make_directories(path)
+        with store.locked(os.path.join(path, ".lock") if is_directory else _lock_beside(path), path) as require_held:
+            yield require_held
+    finally:
+        for directory in made:
+            store.remove_directory(directory, only_if_empty=True)
+
+
+def _lock_beside(path: str) -> str:
+    directory, name = os.path.split(resolved(path))
+    return os.path.join(directory, f".{name if len(os.fsencode(name)) < _LONGEST_NAME else tag_of(path)}.lock")

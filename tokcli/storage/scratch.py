@@ -10,7 +10,7 @@ from typing import Self
 from tokcli.errors import OutputError
 from tokcli.storage import files
 from tokcli.storage.checksums import Bytes
-from tokcli.storage.urls import is_url
+from tokcli.storage.local import write_at
 
 
 class Scratch:
@@ -18,7 +18,8 @@ class Scratch:
 
     def __init__(self, directory: str | None = None, name: str | None = None) -> None:
         """With a `name`, the file outlives the run, and keeps what an earlier run has left in it."""
-        self._place = files.temporary_place() if directory is None or is_url(directory) else directory or "."
+        is_elsewhere = directory is None or files.store_of(directory).is_remote
+        self._place = files.temporary_place() if is_elsewhere else directory or "."
         self._seeking = threading.Lock()
         with self._reporting():
             if name is None:
@@ -28,16 +29,8 @@ class Scratch:
                 self._stream = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "rb+")
 
     def write_at(self, offset: int, data: Bytes) -> None:
-        rest = memoryview(data)
         with self._reporting():
-            while rest:
-                if hasattr(os, "pwrite"):
-                    written = os.pwrite(self._stream.fileno(), rest, offset)
-                else:
-                    with self._seeking:
-                        os.lseek(self._stream.fileno(), offset, os.SEEK_SET)
-                        written = os.write(self._stream.fileno(), rest)
-                rest, offset = rest[written:], offset + written
+            write_at(self._stream.fileno(), self._seeking, offset, data)
 
     def read(self, start: int, end: int) -> bytes:
         try:

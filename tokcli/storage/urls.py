@@ -1,5 +1,6 @@
 """Telling URLs and patterns from plain paths. This module loads no client."""
 
+import os
 import re
 
 from tokcli.errors import without_credentials
@@ -26,3 +27,9 @@ def is_pattern(path: str) -> bool:
     """Tell whether a path has wildcards. In a web address, "?" starts the query, and "[" may be in the host."""
     is_on_web = protocol_of(path) in WEB_PROTOCOLS
     return bool(re.search(r"[*?[]", shown(path).partition("://")[2].partition("/")[2] if is_on_web else path))
+
+
+def is_offline() -> bool:
+    """Return whether the user has forbidden downloads, by the variables that huggingface_hub reads."""
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return value.upper() in ("1", "ON", "YES", "TRUE")

@@ -8,8 +8,8 @@ from typing import Protocol
 from tokcli.storage.background import Background, Pending
 from tokcli.storage.checksums import Bytes, Checksum
 from tokcli.storage.compression import compress, compression_of
-from tokcli.storage.locks import sole_writer
-from tokcli.storage.output import PendingFile, Write, is_stream, pending_file, require_file_name, stream_output, tag_of
+from tokcli.storage.local import PendingFile
+from tokcli.storage.output import Write, is_stream, pending_file, require_file_name, sole_writer, stream_output, tag_of
 
 _SYNC_STEP = 2 << 20
 _MEMBER_SIZE = 2 << 20

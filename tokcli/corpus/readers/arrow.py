@@ -107,7 +107,7 @@ def _downloads(source: Source, opened: Any, groups: range, options: ReadOptions)
             ranges[-1][1] = end
         else:
             ranges.append([start, end])
-    return [source.file.download(start, min(end, source.size or 0)) for start, end in ranges]
+    return source.file.downloads(ranges)
 
 
 def _columns_of(row_group: Any, paths: list[str]) -> list[Any]:

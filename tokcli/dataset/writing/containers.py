@@ -7,7 +7,7 @@ from tokcli.dataset.headers import header
 from tokcli.storage import files
 from tokcli.storage.background import Background
 from tokcli.storage.checksums import Bytes
-from tokcli.storage.output import reporting_failure
+from tokcli.storage.local import reporting_failure
 from tokcli.storage.writers import Writer
 
 _COPY_SIZE = 1 << 20

@@ -10,7 +10,7 @@ from tokcli.dataset.manifest import Manifest, read_manifest
 from tokcli.dataset.target import Target, manifest_paths, name_in
 from tokcli.errors import InputError, OutputError, UsageError, stop
 from tokcli.storage import files
-from tokcli.storage.output import require_replaceable
+from tokcli.storage.local import require_replaceable
 
 
 class Ownership:

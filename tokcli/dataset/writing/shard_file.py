@@ -12,7 +12,7 @@ from tokcli.storage import files
 from tokcli.storage.background import Background, Pending
 from tokcli.storage.checksums import Bytes, Checksum, hash_of_file
 from tokcli.storage.compression import compression_of
-from tokcli.storage.output import PendingFile, reporting_failure
+from tokcli.storage.local import PendingFile, reporting_failure
 from tokcli.storage.writers import FileWriter, compressed_by_suffix
 
 

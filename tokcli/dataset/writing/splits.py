@@ -14,7 +14,7 @@ from tokcli.dataset.writing.journal import Mark
 from tokcli.dataset.writing.shard_file import ShardFile
 from tokcli.kernels.blocks import line_ends, pack, unpack
 from tokcli.storage.files import temporary_file
-from tokcli.storage.output import reporting_failure
+from tokcli.storage.local import reporting_failure
 
 _NO_LIMIT = 1 << 62
 

@@ -21,12 +21,8 @@ from tokcli.dataset.writing.journal import Journal, JournalEntry
 from tokcli.dataset.writing.ownership import Ownership
 from tokcli.errors import InputError, stop_if_strict
 from tokcli.storage import files, output
-from tokcli.storage.background import in_advance
-from tokcli.storage.locks import locked
-from tokcli.storage.output import PendingFile, pending_file
-from tokcli.storage.urls import is_url
-
-_REQUESTS_AT_ONCE = 16
+from tokcli.storage.local import PendingFile, partial_path
+from tokcli.storage.output import pending_file
 
 
 @contextlib.contextmanager
@@ -36,7 +32,7 @@ def transaction(
     """Lock the target, and refuse it if anything there would be lost. With `waits`, wait for another writer."""
     if target.directory and (target.has_numbers or target.val_fraction or target.is_directory):
         output.make_directories(target.directory)
-    with locked(target.lock_path, target.path, waits=waits) as require_lock:
+    with files.store_of(target.path).locked(target.lock_path, target.path, waits=waits) as require_lock:
         opened = Transaction(target, require_lock)
         opened.ownership.check(sources, slice_)
         try:
@@ -49,7 +45,7 @@ class Transaction:
     """Holds a run's new files under hidden names, and swaps them in for the old dataset at the end."""
 
     def __init__(self, target: Target, require_lock: Callable[[], None]) -> None:
-        self._target, self._require_lock = target, require_lock
+        self._target, self._require_lock, self._store = target, require_lock, files.store_of(target.path)
         self._tag = f"{zlib.crc32(os.fsencode(os.path.basename(target.manifest_path))):08x}-dataset"
         self._journal = Journal(target.manifest_path, self._tag, syncs=target.syncs)
         self._unnoted: dict[str, PendingFile] = {}  # these are of no use to a later run
@@ -76,7 +72,7 @@ class Transaction:
         self.ownership.require_free(name)
         path = self._target.beside(name)
         file = self._unnoted[name] = pending_file(self._at_top(name), self._tag, syncs=self._target.syncs)
-        if is_url(path) and not self._has_manifest and not files.exists(path):
+        if self._store.is_remote and not self._has_manifest and not files.exists(path):
             # A rename in a bucket is a copy. With nothing to keep, the file is uploaded under its own name.
             self._start_journal()
             self._journal.claim(name)
@@ -86,7 +82,7 @@ class Transaction:
     def take_in(self, paths: dict[str, str]) -> None:
         """Make finished files from elsewhere the new dataset's. `paths` has each one's path by its new name."""
         self._for_each(self.ownership.require_free, paths)
-        self._for_each(lambda name: output.move(paths[name], self._hidden(name)), paths)
+        self._for_each(lambda name: self._store.move(paths[name], self._hidden(name)), paths)
 
     def keep_if_same(self, shard: Shard) -> None:
         """Leave untouched the files that have come out as they were."""
@@ -168,16 +164,15 @@ class Transaction:
         if files.exists(self._hidden(name)):
             if folder := os.path.dirname(name):
                 output.make_directories(self._target.beside(folder))
-            output.move(self._hidden(name), self._target.beside(name))
+            self._store.move(self._hidden(name), self._target.beside(name))
             if folder and self._target.syncs:
-                output.sync_directory(self._target.beside(folder))
+                self._store.sync_directory(self._target.beside(folder))
 
     def _for_each(self, step: Callable[[str], None], names: Iterable[str]) -> None:
-        """In a bucket, several requests are made at once."""
-        list(in_advance(step, names, _REQUESTS_AT_ONCE) if is_url(self._target.path) else map(step, names))
+        list(self._store.each(step, names))
 
     def _hidden(self, name: str) -> str:
-        return output.partial_path(self._at_top(name), self._tag)
+        return partial_path(self._at_top(name), self._tag)
 
     def _at_top(self, name: str) -> str:
         """All hidden files wait beside the manifest, also those that are bound for a folder."""
@@ -185,7 +180,7 @@ class Transaction:
 
     def _sync(self) -> None:
         if self._target.syncs:
-            output.sync_directory(self._target.directory)
+            self._store.sync_directory(self._target.directory)
 
 
 def _manifest_at(path: str) -> Manifest | None:

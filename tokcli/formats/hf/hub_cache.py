@@ -11,8 +11,9 @@ import zlib
 import orjson
 
 from tokcli.errors import OutputError
-from tokcli.storage import downloads, files
+from tokcli.storage import files
 from tokcli.storage.output import atomic_output
+from tokcli.storage.urls import is_offline
 
 FORMAT, VERSION = "tokcli-hub-record", 1
 FRESH_SECONDS = 24 * 60 * 60
@@ -33,7 +34,7 @@ def recorded_directory(name: str, *, at_any_age: bool = False) -> str | None:
         record = orjson.loads(files.read_start(_record_path(name), 1 << 16))
         commit = record["commit"]
         directory = os.path.join(root, "snapshots", commit, folder)
-        is_fresh = at_any_age or downloads.is_offline() or 0 <= time.time() - record["time"] < FRESH_SECONDS
+        is_fresh = at_any_age or is_offline() or 0 <= time.time() - record["time"] < FRESH_SECONDS
         # Another program that shares the cache may have found that the branch has moved on.
         latest = files.read_start(os.path.join(root, "refs", revision), 64).decode().strip() or commit
         is_current = revision == commit or (is_fresh and latest == commit)

@@ -33,7 +33,8 @@ from tokcli.mixing.runs import Run, checksum_of
 from tokcli.mixing.sorter import ALL_KEYS, Pile
 from tokcli.storage import files
 from tokcli.storage.background import Background
-from tokcli.storage.input import InputFile, file_at
+from tokcli.storage.files import file_at
+from tokcli.storage.input import InputFile
 from tokcli.storage.output import atomic_output, pending_file
 from tokcli.storage.scratch import Scratch
 

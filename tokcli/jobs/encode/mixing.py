@@ -21,9 +21,9 @@ from tokcli.mixing.rows import as_blocks
 from tokcli.mixing.runs import Run
 from tokcli.mixing.sorter import Pile, new_sorter
 from tokcli.progress import Progress, no_progress
+from tokcli.storage.files import store_of
 from tokcli.storage.output import make_directories
 from tokcli.storage.scratch import Scratch
-from tokcli.storage.urls import is_url
 from tokcli.tasks.mixed import SortTask
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def mixed_blocks(
         return
     with ExitStack() as files:
         checkpoints = None
-        if resumed and not is_url(kept := resumed.target.slices_directory):
+        if resumed and not store_of(kept := resumed.target.slices_directory).is_remote:
             make_directories(kept)
             checkpoints = Checkpoints(kept, resumed.job(encoder.options.block_size), resumed.inputs)
         file = files.enter_context(Scratch(kept, "rows") if checkpoints else Scratch(directory))

@@ -32,14 +32,8 @@ from tokcli.pipeline.spec import Json
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
-from tokcli.storage.output import (
-    STDOUT,
-    atomic_output,
-    check_writable,
-    names_directory,
-    reporting_failure,
-    require_file_name,
-)
+from tokcli.storage.local import reporting_failure
+from tokcli.storage.output import STDOUT, atomic_output, check_writable, names_directory, require_file_name
 from tokcli.training.adapt.edits import Edits
 from tokcli.training.goal import Result
 from tokcli.training.options import TrainingOptions

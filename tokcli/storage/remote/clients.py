@@ -13,7 +13,9 @@ from urllib.parse import unquote
 import fsspec
 
 from tokcli.errors import UsageError
+from tokcli.storage.background import in_advance
 from tokcli.storage.remote.failures import ChangedError, retrying
+from tokcli.storage.remote.web import Version, WebFile, session_options
 from tokcli.storage.urls import WEB_PROTOCOLS, protocol_of, shown
 
 Value = TypeVar("Value")
@@ -87,14 +89,13 @@ class Client:
         with self.filesystem.open(entry.url, "rb") as file:
             yield from iter(lambda: file.read(1 << 20), b"")
 
-    def _open(self, entry: Entry) -> Callable[[int, int], bytes]:
+    def _open(self, entry: Entry) -> Any:
         """Return a function that reads ranges of this version only, and that threads may share."""
         if self._prefix.startswith("s3"):  # An open file makes each request on the condition of its ETag.
             file = self.filesystem.open(entry.url, "rb", cache_type="none")
             if self._entry(file.details)[1:] != entry[1:]:
                 raise ChangedError
-            fetch: Callable[[int, int], bytes] = file.cache.fetcher
-            return fetch
+            return file.cache.fetcher
         pinned = {"generation": entry.version} if _EXTRAS.get(self._prefix[:-3]) == "gcsfs" and entry.version else {}
         return lambda start, end: self.filesystem.cat_file(entry.url, start=start, end=end, **pinned)
 
@@ -111,12 +112,20 @@ class Client:
         return Entry(url, info["size"], str(version).strip('"'))
 
 
-class WebClient(Client):
+class _HttpClient(Client):
+    """A client that opens a file as a `WebFile`."""
+
+    def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
+        return list(self._reader(entry).chunks(start, end))
+
+    def stream(self, entry: Entry) -> Iterator[bytes]:
+        yield from self._reader(entry).chunks(0, None)
+
+
+class WebClient(_HttpClient):
     """A directory is an address that ends with a slash, and its files are the links on its page."""
 
     def look(self, url: str) -> Entry | None:
-        from tokcli.storage.remote.web import WebFile
-
         if shown(url).endswith("/"):
             return Entry(url, is_directory=True)
         try:
@@ -133,24 +142,12 @@ class WebClient(Client):
     def matching(self, pattern: str) -> list[Entry]:
         return self._looked_at(self.ask(lambda: self.filesystem.glob(pattern)))
 
-    def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
-        return list(self._web_file(entry).chunks(start, end))
-
-    def stream(self, entry: Entry) -> Iterator[bytes]:
-        chunks: Iterator[bytes] = self._web_file(entry).chunks(0, None)
-        return chunks
-
-    def _web_file(self, entry: Entry) -> Any:
-        return self._reader(entry)
-
-    def _open(self, entry: Entry) -> Any:
-        from tokcli.storage.remote.web import Version, WebFile
-
-        return WebFile(self.filesystem, entry.url, Version(entry.size, entry.version))
+    def _open(self, entry: Entry) -> WebFile:
+        is_known = entry.size is not None or entry.version
+        return WebFile(self.filesystem, entry.url, Version(entry.size, entry.version) if is_known else None)
 
     def _looked_at(self, urls: list[str]) -> list[Entry]:
         """A page gives no sizes. A link with a query only sorts the page."""
-        from tokcli.storage.background import in_advance
 
         def look(url: str) -> Entry:
             if not (entry := self.look(url)):
@@ -160,7 +157,7 @@ class WebClient(Client):
         return _in_order(in_advance(look, [url for url in urls if "?" not in url], _CONNECTIONS // 4), unquote)
 
 
-class HubClient(WebClient):
+class HubClient(_HttpClient):
     """The Hub is listed through its API, and its files are read as any web server's are."""
 
     def __init__(self, filesystem: Any, protocol: str) -> None:
@@ -171,16 +168,7 @@ class HubClient(WebClient):
     def look(self, url: str) -> Entry | None:
         with contextlib.suppress(FileNotFoundError):
             self.ask(lambda: self._list_ahead(url))
-        return Client.look(self, url)
-
-    def names_in(self, url: str) -> list[str]:
-        return Client.names_in(self, url)
-
-    def files_under(self, url: str) -> list[Entry]:
-        return Client.files_under(self, url)
-
-    def matching(self, pattern: str) -> list[Entry]:
-        return Client.matching(self, pattern)
+        return super().look(url)
 
     def ask(self, request: Callable[[], Value]) -> Value:
         """The Hub allows few calls to its API. They are made in turn, so that each finds the listings of the others."""
@@ -210,8 +198,6 @@ class HubClient(WebClient):
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        from tokcli.storage.remote.web import Version, WebFile
-
         found = retrying(lambda: self.filesystem.resolve_path(entry.url))  # Its answer is kept from the listing.
         if hasattr(found, "repo_id"):  # This asks the Hub nothing more.
             address = hf_hub_url(found.repo_id, found.path_in_repo, repo_type=found.repo_type, revision=found.revision)
@@ -232,8 +218,6 @@ def client_for(url: str) -> Client:
 
 def _new_client(protocol: str) -> Client:
     if protocol in WEB_PROTOCOLS:
-        from tokcli.storage.remote.web import session_options
-
         return WebClient(_filesystem(protocol, client_kwargs=session_options()), protocol)
     if protocol == "hf":
         return HubClient(_filesystem(protocol), protocol)

@@ -51,7 +51,7 @@ class Backoff:
         self._most, self._has_connected, self._failures = int(chosen), has_connected, 0
 
     def note_progress(self) -> None:
-        self._failures = 0
+        self._has_connected, self._failures = True, 0
 
     def may_retry(self, error: BaseException) -> bool:
         most = self._most if self._has_connected or _status(error) else min(self._most, _RETRIES_TO_CONNECT)
@@ -139,10 +139,15 @@ def _is_transient(error: BaseException) -> bool:
     return any(word in names for word in _BROKEN) and "Certificate" not in names
 
 
-def _explained(error: Exception, protocol: str) -> str:
+def cause_of(error: Exception) -> str:
     status = _status(error)
-    cause = f"HTTP {status}" if status else (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-    cause = cause.rstrip(".")
+    return (
+        f"HTTP {status}" if status else (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
+    )
+
+
+def _explained(error: Exception, protocol: str) -> str:
+    status, cause = _status(error), cause_of(error)
     if is_forbidden(error):
         return f"access was refused ({cause}); {_CREDENTIALS.get(protocol, 'check the address and its credentials')}"
     if _is_transient(error) and status:

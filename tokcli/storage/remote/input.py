@@ -1,17 +1,16 @@
 """An input that a URL names. It is read as it was when the job listed it, or the read fails."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import IO, cast
 
 from tokcli.errors import InputError
-from tokcli.storage.directories import matches_any
 from tokcli.storage.input import InputFile
 from tokcli.storage.remote.clients import Entry, client_for
 from tokcli.storage.remote.failures import reporting
 from tokcli.storage.remote.read_ahead import Download, RemoteStream
-from tokcli.storage.urls import WEB_PROTOCOLS, is_pattern, protocol_of, shown
+from tokcli.storage.urls import WEB_PROTOCOLS, protocol_of, shown
 
 _HEAD_SIZE = 1 << 16
 _HEADS_KEPT = 128
@@ -49,14 +48,14 @@ class RemoteFile(InputFile):
 
     def fetch_parts(self, start: int, end: int) -> list[bytes]:
         end = min(end, self.size or 0)
-        with _reporting(self.name):
+        with reading(self.name):
             return client_for(self.name).read(self._entry(), start, end) if start < end else []
 
-    def download(self, start: int, end: int) -> Download:
-        return Download(self.fetch_parts, start, end)
+    def downloads(self, ranges: Iterable[Sequence[int]]) -> list[Download]:
+        return [Download(self.fetch_parts, start, min(end, self.size or 0)) for start, end in ranges]
 
     def chunks_of_range(self, start: int, end: int, size: int) -> Iterator[bytes]:
-        download = self.download(start, end)
+        download = Download(self.fetch_parts, start, end)
         for at in range(start, end, size):
             stop = min(at + size, end)
             yield self.read(at, stop) if stop <= _HEAD_SIZE else download.read(at, stop)
@@ -65,7 +64,7 @@ class RemoteFile(InputFile):
         if self.size is not None:
             yield from self.chunks_of_range(0, self.size, size)
             return
-        with _reporting(self.name):
+        with reading(self.name):
             for chunk in client_for(self.name).stream(self._entry()):
                 yield from (chunk[at : at + size] for at in range(0, len(chunk), size))
 
@@ -83,37 +82,8 @@ def _head(file: RemoteFile) -> bytes:
     return file.fetch(0, _HEAD_SIZE)
 
 
-def named_by(url: str) -> list[RemoteFile | str]:
-    """Return the files that a URL or a pattern stands for. A directory comes as its URL."""
-    with _reporting(url):
-        client = client_for(url)
-        entries = client.matching(url) if is_pattern(url) else []
-        # As in a shell, a wildcard does not stand for a hidden name.
-        entries = [entry for entry in entries if entry.url.count("/.") <= url.count("/.")]
-        if not entries and "*" not in shown(url) and (entry := client.look(url)):
-            entries = [entry]
-    if not entries:
-        problem = "nothing matches this pattern" if is_pattern(url) else "no such file"
-        raise InputError(f"{shown(url)}: {problem}; check the address" + ", and HF_TOKEN" * (protocol_of(url) == "hf"))
-    return [entry.url if entry.is_directory else RemoteFile.of(entry) for entry in entries]
-
-
-def files_under(directory: str, globs: Sequence[str]) -> tuple[list[RemoteFile], list[str]]:
-    """Return the files of a directory that match, and the URLs of its hidden files."""
-    with _reporting(directory):
-        entries = client_for(directory).files_under(directory)
-    files, hidden = [], []
-    for entry in entries:
-        parts = entry.url[len(directory) :].strip("/").split("/")
-        if any(part.startswith(".") for part in parts):
-            hidden.append(entry.url)
-        elif not entry.is_directory and (not globs or matches_any(parts, globs)):
-            files.append(RemoteFile.of(entry))
-    return files, hidden
-
-
 @contextlib.contextmanager
-def _reporting(url: str) -> Iterator[None]:
+def reading(url: str) -> Iterator[None]:
     try:
         with reporting(url, "read", InputError):
             yield

@@ -53,7 +53,7 @@ class WebFile:
 
     def chunks(self, start: int, end: int | None) -> Iterator[bytes]:
         """Yield a range, or with no `end` all that follows. After a failure, go on from the byte that was reached."""
-        backoff = Backoff()
+        backoff = Backoff(has_connected=self._version is not None)
         while end is None or start < end:
             try:
                 with self._response(start, end) as response:

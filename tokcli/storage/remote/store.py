@@ -1,0 +1,298 @@
+"""The store of all that URLs name, through fsspec."""
+
+import contextlib
+import errno
+import io
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from tokcli.errors import InputError, OutputError, TokcliError, UsageError, stop_if_strict
+from tokcli.storage.background import Item, Value, in_advance, start_thread
+from tokcli.storage.directories import matches_any
+from tokcli.storage.input import Folder, InputFile
+from tokcli.storage.local import PendingFile, partial_path, reporting_failure, taken_error
+from tokcli.storage.remote.clients import Entry, client_for
+from tokcli.storage.remote.failures import cause_of, is_forbidden, reporting
+from tokcli.storage.remote.input import RemoteFile, reading
+from tokcli.storage.remote.read_ahead import RemoteStream
+from tokcli.storage.urls import WEB_PROTOCOLS, is_pattern, protocol_of, shown
+
+_BUFFER_SIZE = 1 << 20
+_REQUESTS_AT_ONCE = 32
+_BEAT_SECONDS = 1.5  # Google Cloud Storage allows one write a second to an object.
+_BEATS_MISSED = 5
+
+
+class RemoteStore:
+    """The `Store` for buckets, the Hugging Face Hub and web servers."""
+
+    is_remote = True
+
+    def __init__(self, longest_whole: int) -> None:
+        """A file from a server that gives no ranges is opened by reading it, to a little past this size."""
+        self._longest_whole = longest_whole
+
+    def exists(self, url: str) -> bool:
+        return _look(url) is not None
+
+    def is_file(self, url: str) -> bool:
+        return bool((entry := _look(url)) and not entry.is_directory)
+
+    def is_directory(self, url: str) -> bool:
+        return bool((entry := _look(url)) and entry.is_directory)
+
+    def size(self, url: str) -> int:
+        return self.file_at(url).size or 0
+
+    def identity(self, url: str) -> str | None:
+        return shown(url) if self.is_file(url) else None
+
+    def file_at(self, url: str) -> RemoteFile:
+        entry = _look(url)
+        if entry is None or entry.is_directory:
+            code = errno.EISDIR if entry else errno.ENOENT
+            raise OSError(code, os.strerror(code))
+        return RemoteFile.of(entry)
+
+    def named_by(self, url: str) -> list[RemoteFile | str]:
+        with reading(url):
+            client = client_for(url)
+            entries = client.matching(url) if is_pattern(url) else []
+            # As in a shell, a wildcard does not stand for a hidden name.
+            entries = [entry for entry in entries if entry.url.count("/.") <= url.count("/.")]
+            if not entries and "*" not in shown(url) and (entry := client.look(url)):
+                entries = [entry]
+        if not entries:
+            problem = "nothing matches this pattern" if is_pattern(url) else "no such file"
+            raise InputError(
+                f"{shown(url)}: {problem}; check the address" + ", and HF_TOKEN" * (protocol_of(url) == "hf")
+            )
+        return [entry.url if entry.is_directory else RemoteFile.of(entry) for entry in entries]
+
+    def names_in(self, url: str) -> list[str]:
+        with reporting(url, "list", TokcliError):
+            return client_for(url).names_in(url)
+
+    def folder(self, url: str, globs: Sequence[str], *, honours_gitignore: bool) -> Folder:
+        if honours_gitignore:
+            raise UsageError(f"--gitignore is for a directory on a disk, and {url} is not one; use --glob")
+        with reading(url):
+            entries = client_for(url).files_under(url)
+        found, hidden = {}, []
+        for entry in entries:
+            parts = entry.url[len(url) :].strip("/").split("/")
+            if any(part.startswith(".") for part in parts):
+                hidden.append(entry.url)
+            elif not entry.is_directory and (not globs or matches_any(parts, globs)):
+                found[entry.url] = RemoteFile.of(entry)
+
+        def with_heads(
+            urls: list[str], size: int, needs_head: Callable[[InputFile], bool]
+        ) -> Iterator[tuple[InputFile, bytes | None]]:
+            files = (found[url] for url in urls)
+            return self.each(lambda file: (file, file.read(0, size) if needs_head(file) else None), files)
+
+        return Folder(list(found), [], hidden, with_heads)
+
+    def open_binary(self, url: str) -> io.BufferedReader:
+        file = self.file_at(url)
+        if file.size is not None:
+            return io.BufferedReader(RemoteStream(file.fetch_parts, file.size), _BUFFER_SIZE)
+        return io.BufferedReader(io.BytesIO(_start_of(file.chunks(_BUFFER_SIZE), self._longest_whole + 1)))
+
+    def open_on_disk(self, url: str, needed: int | None) -> IO[bytes]:
+        with contextlib.ExitStack() as on_failure:
+            copy = on_failure.enter_context(tempfile.TemporaryFile())
+            for chunk in self.file_at(url).chunks(_BUFFER_SIZE):
+                copy.write(chunk)
+                if needed is not None and copy.tell() >= needed:
+                    break
+            copy.flush()
+            on_failure.pop_all()
+        return copy
+
+    def read_start(self, url: str, size: int) -> bytes:
+        file = self.file_at(url)
+        return _start_of(file.chunks(_BUFFER_SIZE), size) if file.size is None else file.read(0, size)
+
+    def each(self, function: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[Value]:
+        return in_advance(function, items, _REQUESTS_AT_ONCE)
+
+    def pending_file(self, url: str, tag: str | None, *, syncs: bool) -> PendingFile:
+        return _PendingObject(url, tag)
+
+    def try_writing(self, url: str, *, is_directory: bool) -> None:
+        _write(trial := partial_path(os.path.join(url, "trial") if is_directory else url, "trial"), b"", url)
+        _remove(trial)
+
+    def append(self, url: str, data: bytes, *, syncs: bool) -> None:
+        """An object can only be written again."""
+        with reporting_failure(url), self.open_binary(url) as earlier:
+            _write(url, earlier.read() + data)
+
+    def move(self, url: str, name: str) -> None:
+        """A bucket cannot rename, so its server copies the object."""
+        _change(name, lambda filesystem: filesystem.cp_file(url, name))
+        _remove(url)
+
+    def remove(self, url: str) -> None:
+        _remove(url)
+
+    def remove_directory(self, url: str, *, only_if_empty: bool) -> None:
+        if not only_if_empty:
+            _remove(url, is_directory=True)
+
+    def make_directories(self, url: str) -> None:
+        """A bucket has no directories but in the names of its objects."""
+
+    def sync_directory(self, url: str) -> None:
+        """A request that has been answered is safe already."""
+
+    @contextlib.contextmanager
+    def locked(self, url: str, output: str, *, waits: bool = False) -> Iterator[Callable[[], None]]:
+        """No system releases this lock when its process dies, so its holder keeps writing it again.
+
+        Another run watches the object, so no clocks are compared. If it does not change, its holder is taken for dead.
+        So a process that was stopped for long can lose the lock.
+        """
+        _require_writable(output)
+        token, has_ended = os.urandom(16).hex().encode(), threading.Event()
+
+        def require_held() -> None:
+            if not _content(url, output).startswith(token):
+                raise taken_error(output)
+
+        def keep_alive() -> None:
+            beats = 0
+            while not has_ended.wait(_BEAT_SECONDS):
+                with contextlib.suppress(TokcliError):
+                    require_held()
+                    _write(url, b"%b %d" % (token, beats := beats + 1))
+
+        while _is_alive(url, output):
+            if not waits:
+                raise taken_error(output)
+        _write(url, token, output)
+        require_held()
+        thread = start_thread(keep_alive)
+        try:
+            yield require_held
+        finally:
+            has_ended.set()
+            if thread:
+                thread.join()
+            with contextlib.suppress(TokcliError):
+                require_held()
+                _remove(url)
+
+
+class _PendingObject(PendingFile):
+    """An object that is written to a temporary file, since threads write at any position, and then uploaded.
+
+    An upload is atomic. So `publish` needs no hidden name, and `close` has one only for a transaction's sake.
+    """
+
+    def __init__(self, url: str, tag: str | None) -> None:
+        _require_writable(url)
+        super().__init__(
+            os.path.join(tempfile.gettempdir(), f"upload-{os.urandom(6).hex()}"), syncs=False, is_private=True
+        )
+        self.name, self.destination = url, partial_path(url, tag or os.urandom(6).hex())
+        self._is_uploaded = False
+
+    def close(self) -> None:
+        self._upload(self.destination)
+        self._is_uploaded = True
+
+    def publish(self) -> None:
+        stop_if_strict()
+        self._upload(self.name)
+
+    def discard(self) -> None:
+        super().discard()
+        if self._is_uploaded:
+            with contextlib.suppress(TokcliError):
+                _remove(self.destination)
+
+    def _upload(self, url: str) -> None:
+        _change(url, lambda filesystem: filesystem.put_file(self.path, url), self.name)
+        super().discard()
+
+
+def download(url: str, limit: int) -> bytes:
+    """Return at most `limit` bytes of a small file, with one request. Any failure is an OSError."""
+    try:
+        return _start_of(client_for(url).stream(Entry(url)), limit)
+    except Exception as error:  # Each client has kinds of its own.
+        raise OSError("Not Found" if isinstance(error, FileNotFoundError) else cause_of(error)) from None
+
+
+def _look(url: str) -> Entry | None:
+    """A failure is not taken for a missing file, since a run would then replace what it cannot see."""
+    with reporting(url, "read", TokcliError):
+        try:
+            return client_for(url).look(url)
+        except Exception as error:
+            # Many web servers forbid what they do not have, such as a config beside a signed tokenizer.json.
+            if is_forbidden(error) and protocol_of(url) in WEB_PROTOCOLS:
+                return None
+            raise
+
+
+def _start_of(chunks: Iterator[bytes], size: int) -> bytes:
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) >= size:
+            break
+    return bytes(data[:size])
+
+
+def _change(url: str, request: Callable[[Any], Any], name: str | None = None) -> None:
+    """Make a request of the file system. `name` is the output that a hidden object is for."""
+    try:
+        with reporting(name or url, "write", OutputError):
+            _require_writable(url)
+            client = client_for(url)
+            client.ask(lambda: request(client.filesystem))
+    except FileNotFoundError:
+        raise OutputError(f"cannot write {shown(name or url)}: its bucket does not exist; create it first") from None
+
+
+def _require_writable(url: str) -> None:
+    if protocol_of(url) in (*WEB_PROTOCOLS, "hf", "file"):
+        raise OutputError(f"cannot write {shown(url)}: tokcli only reads such addresses; name a path or a bucket")
+
+
+def _write(url: str, data: bytes, name: str | None = None) -> None:
+    _change(url, lambda filesystem: filesystem.pipe_file(url, data), name)
+
+
+def _remove(url: str, *, is_directory: bool = False) -> None:
+    def request(filesystem: Any) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for name in filesystem.find(url) if is_directory else [url]:
+                filesystem.rm_file(name)
+
+    _change(url, request)
+
+
+def _is_alive(url: str, output: str) -> bool:
+    first = now = _content(url, output)
+    deadline = time.monotonic() + _BEATS_MISSED * _BEAT_SECONDS
+    while now and now == first and time.monotonic() < deadline:
+        time.sleep(_BEAT_SECONDS / 4)
+        now = _content(url, output)
+    return bool(now) and now != first
+
+
+def _content(url: str, output: str) -> bytes:
+    """One request reads it, since it may change at any moment."""
+    with contextlib.suppress(FileNotFoundError), reporting(output, "write", OutputError):
+        client = client_for(url)
+        return bytes(client.ask(lambda: client.filesystem.cat_file(url, start=0, end=64)))
+    return b""
