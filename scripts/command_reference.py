@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+from tokcli.cli.command import description, placeholder
 from tokcli.cli.main import COMMANDS, command_named
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "commands.md"
@@ -19,9 +20,11 @@ def lines() -> Iterator[str]:
         for group, options in groupby(command.documented().values(), key=lambda option: option.group):
             yield f"\n| {group or 'General'} | |\n|---|---|"
             for option in options:
-                spelling = f"{', '.join(option.flags)} {option.placeholder}".strip()
+                spelling = f"{', '.join(option.flags)} {placeholder(option)}".strip()
                 yield (
-                    "| " + " | ".join(cell.replace("|", r"\|") for cell in (f"`{spelling}`", option.description)) + " |"
+                    "| "
+                    + " | ".join(cell.replace("|", r"\|") for cell in (f"`{spelling}`", description(option)))
+                    + " |"
                 )
 
 

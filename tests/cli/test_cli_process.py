@@ -170,16 +170,13 @@ def test_usage_errors():
 def test_the_quick_parser_reads_every_option_as_typer_does(command):
     arguments = ["a.txt", "-"]
     for spec in command.declared().values():
-        value = spec.choices[-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
+        value = [*spec.choices][-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
         for flag in spec.flags:
             arguments += [flag + value] if value and len(flag) == 2 else []
             arguments += [flag] if value is None else [flag, value, *([f"{flag}={value}"] * flag.startswith("--"))]
 
-    def settings(parsed):
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(parsed).items()}
-
     for line in (arguments, []):
-        assert settings(command.parse(line)) == settings(typer_app.parse({"name": command}, ["name", *line]))
+        assert command.parse(line).values == typer_app.parse({"name": command}, ["name", *line]).values
 
 
 def in_shell(script, *arguments, **options):

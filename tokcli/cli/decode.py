@@ -1,20 +1,17 @@
 """The decode command."""
 
 import os
-from collections.abc import Sequence
 
 from tokcli.cli import console
+from tokcli.cli.command import Command
 from tokcli.cli.hints import refuse_text_as_files
-from tokcli.cli.options import option
-from tokcli.cli.shared_options import SyncsOutput, UsesTokenizer
 from tokcli.corpus.sources import STDIN
-from tokcli.dataset.formats import FORMATS, WIDTHS
 from tokcli.errors import byte_size, plural
 from tokcli.jobs.decode import DecodeSettings, decode
 from tokcli.storage.output import STDOUT
 
 
-class Decode(SyncsOutput, UsesTokenizer):
+class Decode(Command[DecodeSettings]):
     """Turn token ids back into text."""
 
     examples = (
@@ -24,46 +21,16 @@ class Decode(SyncsOutput, UsesTokenizer):
     )
 
     common = ("--tokenizer", "--output", "--text", "--skip-special")
-    settings_kinds = (DecodeSettings,)
-
-    inputs: Sequence[str] = option(
-        repeatable=True, metavar="FILE", help="Files of ids, a manifest or a folder; - or none for stdin."
-    )
-    text: Sequence[str] = option(
-        "--text", repeatable=True, metavar="IDS", group="Input", help="Decode this, not files."
-    )
-    format: str | None = option(
-        "--format",
-        "--input-format",
-        choices=FORMATS,
-        group="Input",
-        help="Default: by manifest, header or suffix, else ids.",
-    )
-    dtype: str | None = option(
-        "--dtype",
-        choices=tuple(WIDTHS),
-        group="Input",
-        help="For bin. Default: the manifest's, else uint16 if it fits.",
-    )
-    output: str | None = option("-o", "--output", metavar="FILE", group="Output", help="Default: stdout.")
-    unit: str = option(
-        "--unit",
-        choices=("line", "file"),
-        default="line",
-        group="Output",
-        help="line ends each document with LF; file does not.",
-    )
-    skip_special: bool = option("--skip-special", kind=bool, group="Output", help="Leave out special tokens.")
-    cleanup: bool = option("--cleanup", kind=bool, group="Output", help="Close gaps before punctuation and clitics.")
+    kind = DecodeSettings
 
     def run(self) -> None:
-        refuse_text_as_files("decode", self.inputs)
-        if not (self.inputs or self.text or self.quiet) and os.isatty(0):
+        inputs, text, output = self.values.get("inputs", ()), self.values.get("text"), self.values.get("output", STDOUT)
+        refuse_text_as_files("decode", inputs)
+        if not (inputs or text or self.quiet) and os.isatty(0):
             console.say("Type ids, and end with Ctrl-D. To decode something else, name a file or give --text.")
-        inputs, output = self.inputs or [STDIN] * (not self.text), STDOUT if self.output is None else self.output
-        shows_bars = not self.quiet and (output != STDOUT or not os.isatty(1)) and bool(self.inputs)
+        shows_bars = not self.quiet and (output != STDOUT or not os.isatty(1)) and bool(inputs)
         with console.progress_bars(wanted=shows_bars) as progress:
-            summary = decode(self.settings(DecodeSettings, inputs=inputs, output=output), progress)
+            summary = decode(self.settings(inputs=inputs or [STDIN] * (not text), output=output), progress)
         if summary.files and not self.quiet:
             done = f"Decoded {plural(summary.tokens, 'token')} to {byte_size(summary.bytes)}"
             console.say(f"{done} in {console.seconds()}; wrote {output}")

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from tokcli.cli import console
-from tokcli.cli.encode_options import EncodeOptions
+from tokcli.cli.command import Command
 from tokcli.cli.hints import refuse_text_as_files
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import byte_size, plural
@@ -16,7 +16,7 @@ from tokcli.storage.output import STDOUT
 _WORTH_A_SUMMARY = 1 << 20  # bytes through a pipe
 
 
-class Encode(EncodeOptions):
+class Encode(Command[EncodeSettings]):
     """Turn text into token ids."""
 
     examples = (
@@ -31,22 +31,22 @@ class Encode(EncodeOptions):
     )
 
     common = ("--tokenizer", "--output", "--format", "--text", "--unit", "--count", "--chat")
-    settings_kinds = (EncodeSettings,)
+    kind = EncodeSettings
 
     def run(self) -> None:
-        refuse_text_as_files("encode", self.inputs)
-        if not (self.inputs or self.text or self.quiet) and os.isatty(0):
+        inputs, text, output = self.values.get("inputs", ()), self.values.get("text"), self.values.get("output", STDOUT)
+        refuse_text_as_files("encode", inputs)
+        if not (inputs or text or self.quiet) and os.isatty(0):
             console.say("Type text, and end with Ctrl-D. To encode something else, name a file or give --text.")
-        inputs, output = self.inputs or [STDIN] * (not self.text), STDOUT if self.output is None else self.output
-        settings = self.settings(EncodeSettings, inputs=inputs, output=output)
-        shows_ids = output == STDOUT and os.isatty(1) and not self.count
-        with console.progress_bars(wanted=not (self.quiet or shows_ids or self.text)) as progress:
+        settings = self.settings(inputs=inputs or [STDIN] * (not text), output=output)
+        shows_ids = output == STDOUT and os.isatty(1) and not settings.count
+        with console.progress_bars(wanted=not (self.quiet or shows_ids or text)) as progress:
             summary = encode(settings, progress)
         if self.quiet:
             return
         if summary.is_up_to_date:
             console.say(f"{output} is up to date")
-        elif self.inputs or summary.files or (summary.bytes or 0) >= _WORTH_A_SUMMARY:
+        elif inputs or summary.files or (summary.bytes or 0) >= _WORTH_A_SUMMARY:
             console.say(_headline(settings, summary))
         console.say_all([*_shares(summary.sources), *summary.notes])
 

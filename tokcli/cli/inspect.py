@@ -1,20 +1,20 @@
 """The inspect command."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from tokcli.cli import console
-from tokcli.cli.options import option
-from tokcli.cli.shared_options import ChoosesDocuments, ReadsBareFiles
+from tokcli.cli.command import Command
 from tokcli.errors import InputError, UsageError, plural
 from tokcli.jobs.inspect.job import InspectSettings, InspectSummary, inspect
+from tokcli.jobs.settings import listed
+from tokcli.options import Option
 from tokcli.pipeline.spec import Json
 from tokcli.storage.output import STDOUT, stream_output
 
-_VOCABULARY, _TEXT, _CORPUS, _OUTPUT = "Vocabulary", "Text", "Corpus", "Output"
 _FAILURES_SHOWN = 40
 
 
-class Inspect(ReadsBareFiles, ChoosesDocuments):
+class Inspect(Command[InspectSettings]):
     """Show a tokenizer, compare several, measure them on text, and check the figures."""
 
     examples = (
@@ -26,78 +26,30 @@ class Inspect(ReadsBareFiles, ChoosesDocuments):
     )
 
     common = ("--text", "--corpus", "--check", "--json", "--html")
-    settings_kinds = (InspectSettings,)
+    kind = InspectSettings
+    arguments = Option("Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.", metavar="TOKENIZER", is_repeatable=True)
 
-    names: Sequence[str] = option(
-        repeatable=True, metavar="TOKENIZER", help="Default: $TOKCLI_TOKENIZER, else ./tokenizer.json."
-    )
-    more_names: Sequence[str] = option(
-        "-t", "--tokenizer", repeatable=True, metavar="NAME", group="Tokenizer", help="One more to look at."
-    )
-    listed: str | None = option("--list", choices=("vocab", "merges"), group=_VOCABULARY, help="One on each line.")
-    find: Sequence[str] = option(
-        "--find", repeatable=True, metavar="TEXT", group=_VOCABULARY, help="The tokens that hold this."
-    )
-    ids: Sequence[int] = option(
-        "--id", kind=int, repeatable=True, metavar="N", group=_VOCABULARY, help="This id's token."
-    )
-    waste: bool = option(
-        "--waste", kind=bool, group=_VOCABULARY, help="Tokens that are unused, rare or parts of characters."
-    )
-    formats: bool = option("--formats", kind=bool, group=_VOCABULARY, help="The formats that hold it without loss.")
-    text: Sequence[str] = option(
-        "--text", repeatable=True, metavar="STR", group=_TEXT, help="Show its tokens; for a chat record, the loss mask."
-    )
-    explain: bool = option("--explain", kind=bool, group=_TEXT, help="Show each stage, and each merge.")
-    chat: bool = option(
-        "--chat", kind=bool, group=_TEXT, help="The corpus is conversations, or the text is a user's message."
-    )
-    chat_template: str | None = option(
-        "--chat-template", metavar="FILE", group=_TEXT, help="In place of the model's own."
-    )
-    no_add_special: bool = option(
-        "--no-add-special", kind=bool, group=_TEXT, help="Leave out the tokenizer's template."
-    )
-    literal_special: bool = option(
-        "--literal-special", kind=bool, group=_TEXT, help="Treat special tokens as plain text."
-    )
-    corpus: Sequence[str] = option(
-        "--corpus", repeatable=True, metavar="PATH", group=_CORPUS, help="A file, a directory or - to measure on."
-    )
-    per_file: bool = option("--per-file", kind=bool, group=_CORPUS, help="Each file of a directory is a corpus.")
-    parallel: bool = option(
-        "--parallel", kind=bool, group=_CORPUS, help="They are translations; show how fairly each is treated."
-    )
-    bigram: bool = option("--bigram", kind=bool, group=_CORPUS, help="Bits per byte of a bigram model.")
-    sweep: bool = option("--sweep", kind=bool, group=_CORPUS, help="Compression if BPE had stopped sooner.")
-    sizes: str | None = option("--sizes", metavar="N,N", group=_CORPUS, help="The vocabulary sizes to sweep.")
-    json: bool = option("--json", kind=bool, group=_OUTPUT, help="Print every figure as JSON.")
-    html: str | None = option("--html", metavar="FILE", group=_OUTPUT, help="Also write a page with charts.")
-    check: Sequence[str] = option(
-        "--check", repeatable=True, metavar="EXPR", group=_OUTPUT, help="Exit 1 unless it holds, as 'unk_rate<=0'."
-    )
-
-    def overruled(self, given: set[str]) -> set[str]:
-        return given | {"tokenizer"} if self.names else given
+    def __init__(self, values: dict[str, Any]) -> None:
+        if "arguments" in values:
+            values["tokenizer"] = (*values.pop("arguments"), *values.get("tokenizer", ()))
+        super().__init__(values)
 
     def run(self) -> None:
-        names = [*self.names, *self.more_names]
-        if self.listed and len(names) > 1 and not self.json:
+        settings, as_json = self.settings(), bool(self.values.get("json"))
+        if settings.list and len(listed(settings.tokenizer)) > 1 and not as_json:
             raise UsageError("--list takes one tokenizer; add --json")
-        if self.html == STDOUT and self.json:
+        if settings.html == STDOUT and as_json:
             raise UsageError("--json and --html - would both go to stdout; give --html a file")
-        settings = self.settings(InspectSettings, tokenizer=names, list=self.listed, id=self.ids)
         with console.progress_bars(wanted=not self.quiet) as progress:
-            summary = inspect(settings, progress, is_whole=self.json)
+            summary = inspect(settings, progress, is_whole=as_json)
         report = summary.report
         try:
-            if self.json:
+            if as_json:
                 with stream_output(STDOUT) as write:
                     write(_json(report))
-            elif self.html != STDOUT and not (self.quiet and (self.check or self.html)):
+            elif settings.html != STDOUT and not (self.quiet and (settings.check or settings.html)):
                 _print(report, with_profiles=settings.is_overview)
-                for note in () if self.quiet else summary.notes:
-                    console.say(note)
+                console.say_all(() if self.quiet else summary.notes)
         finally:  # a reader that has left must not turn a failed check into success
             _require_passed(summary)
 

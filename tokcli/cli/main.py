@@ -14,7 +14,7 @@ from tokcli.errors import TokcliError, TokcliWarning, UsageError, logging_warnin
 from tokcli.keywords import spelling_options
 
 if TYPE_CHECKING:
-    from tokcli.cli.options import Command
+    from tokcli.cli.command import Command
 
 COMMANDS = ("train", "encode", "decode", "inspect", "convert")
 
@@ -60,8 +60,7 @@ def _run(arguments: list[str]) -> int:
             command = _parse(arguments)
             if isinstance(command, int):
                 return command
-            if command.config is not None:
-                command.read_config(command.config)
+            command.read_config()
             from tokcli.storage.output import reserving_outputs
 
             with reserving_outputs():
@@ -80,7 +79,7 @@ def _run(arguments: list[str]) -> int:
     return 0
 
 
-def _parse(arguments: list[str]) -> "Command | int":
+def _parse(arguments: list[str]) -> "Command[Any] | int":
     """Return the command to run; or an exit status, if there was only help or a usage error to show."""
     if arguments and arguments[0] in COMMANDS and (command := command_named(arguments[0]).parse(arguments[1:])):
         return command
@@ -115,8 +114,8 @@ def _has_working_directory() -> bool:
         return False
 
 
-def command_named(name: str) -> "type[Command]":
-    command: type[Command] = getattr(import_module(f"tokcli.cli.{name}"), name.title())
+def command_named(name: str) -> "type[Command[Any]]":
+    command: type[Command[Any]] = getattr(import_module(f"tokcli.cli.{name}"), name.title())
     return command
 
 

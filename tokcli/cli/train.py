@@ -3,16 +3,15 @@
 import os
 
 from tokcli.cli import console
-from tokcli.cli.train_options import TrainOptions
+from tokcli.cli.command import Command
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import UsageError, byte_size, plural
 from tokcli.jobs.train.job import TrainSummary, train
 from tokcli.jobs.train.languages import parallel_texts
 from tokcli.jobs.train.settings import TrainSettings
-from tokcli.training.options import TrainingOptions
 
 
-class Train(TrainOptions):
+class Train(Command[TrainSettings]):
     """Learn a tokenizer from text, grow or shrink an existing one, or make a dictionary over one."""
 
     examples = (
@@ -27,28 +26,28 @@ class Train(TrainOptions):
     )
 
     common = ("--output", "--vocab-size", "--model", "--preset", "--special")
-    settings_kinds = (TrainSettings, TrainingOptions)
+    kind = TrainSettings
 
     def run(self) -> None:
-        inputs = self.inputs or list(parallel_texts(self.parity))
+        inputs = self.values.get("inputs") or list(parallel_texts(self.values.get("parity", ())))
         if not inputs and os.isatty(0):
             raise UsageError("there is no corpus; name its files, or pipe it in")
-        settings = self.settings(TrainSettings, inputs=inputs or [STDIN], options=self.settings(TrainingOptions))
+        settings = self.settings(inputs=inputs or [STDIN])
         with console.progress_bars(wanted=not self.quiet) as progress:
             summary = train(settings, progress, measures=not self.quiet)
         if self.quiet:
             return
-        console.say(f"{self._headline(summary)}, in {console.seconds()}; wrote {' and '.join(summary.files)}")
+        console.say(f"{_headline(settings, summary)}, in {console.seconds()}; wrote {' and '.join(summary.files)}")
         if (before := summary.tokens_before) and (after := summary.tokens) is not None:
             console.say(
                 f"The corpus took {before:,} tokens before and takes {after:,} after ({after / before - 1:+.1%})"
             )
         if summary.sampled_bytes:
             console.say(f"The superwords were learned from a sample of {byte_size(summary.sampled_bytes)}")
-        if summary.new_ascii_tokens and not self.script:
+        if summary.new_ascii_tokens and not settings.script:
             console.say(
                 f"The new tokens include {summary.new_ascii_tokens:,} in plain ASCII, so the ids of English and code "
-                "change too" + "; --script prevents that" * (not self.superwords)
+                "change too" + "; --script prevents that" * (not settings.superwords)
             )
         if summary.moved_roles:
             moves = ", ".join(f"{role.upper()} from {old} to {new}" for role, (old, new) in summary.moved_roles.items())
@@ -57,11 +56,12 @@ class Train(TrainOptions):
             console.say(f"Unknown tokens make up {summary.unknown_share:.3%} of the corpus")
         console.say_all(summary.notes)
 
-    def _headline(self, summary: TrainSummary) -> str:
-        size = byte_size(summary.bytes)
-        if summary.vocab_size is None:
-            return f"Counted {plural(summary.distinct_words or 0, 'distinct word')} in {size}"
-        if self.dictionary_for is not None:
-            return f"Made a dictionary of {plural(summary.vocab_size, 'token')} from {size}"
-        rate = f", {summary.bytes_per_token:.2f} bytes per token" if summary.bytes_per_token else ""
-        return f"Trained {plural(summary.vocab_size, 'token')} on {size}{rate}"
+
+def _headline(settings: TrainSettings, summary: TrainSummary) -> str:
+    size = byte_size(summary.bytes)
+    if summary.vocab_size is None:
+        return f"Counted {plural(summary.distinct_words or 0, 'distinct word')} in {size}"
+    if settings.dictionary_for is not None:
+        return f"Made a dictionary of {plural(summary.vocab_size, 'token')} from {size}"
+    rate = f", {summary.bytes_per_token:.2f} bytes per token" if summary.bytes_per_token else ""
+    return f"Trained {plural(summary.vocab_size, 'token')} on {size}{rate}"

@@ -9,8 +9,9 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import tokcli
-from tokcli.cli.options import Command, Option
+from tokcli.cli.command import Command, description, placeholder, read_value
 from tokcli.kernels.backend import backend_name
+from tokcli.options import Option
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
@@ -39,9 +40,9 @@ def version_line() -> str:
     return f"tokcli {tokcli.__version__} ({backend_name()})"
 
 
-def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command | int:
+def parse(commands: dict[str, type[Command[Any]]], arguments: list[str]) -> Command[Any] | int:
     """Return the command to run, or an exit status once typer has dealt with the arguments itself."""
-    chosen: list[Callable[[], Command]] = []
+    chosen: list[Callable[[], Command[Any]]] = []
     app = typer.Typer(
         cls=_Group,
         help="Train and apply tokenizers: exact, lossless and fast.",
@@ -52,7 +53,7 @@ def parse(commands: dict[str, type[Command]], arguments: list[str]) -> Command |
     app.callback()(_top_level)
     for name, command in commands.items():
         (inputs,) = (spec for spec in command.declared().values() if not spec.flags)
-        text = f"{command.__doc__}\n\n{inputs.metavar}: {inputs.description}"
+        text = f"{command.__doc__}\n\n{inputs.metavar}: {description(inputs)}"
         app.command(name, cls=_Command, help=text, epilog=_listed(command.examples))(
             _function_for(command, chosen.append)
         )
@@ -84,7 +85,9 @@ def _top_level(
     pass
 
 
-def _function_for(command: type[Command], choose: Callable[[Callable[[], Command]], None]) -> Callable[..., None]:
+def _function_for(
+    command: type[Command[Any]], choose: Callable[[Callable[[], Command[Any]]], None]
+) -> Callable[..., None]:
     def function(context: typer.Context, **values: Any) -> None:
         sources = {name: context.get_parameter_source(name) for name in values}
         given = {name: values[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
@@ -105,18 +108,20 @@ def _function_for(command: type[Command], choose: Callable[[Callable[[], Command
     return function
 
 
-def _with_values_read(command: type[Command], given: dict[str, Any]) -> Command:
+def _with_values_read(command: type[Command[Any]], given: dict[str, Any]) -> Command[Any]:
     """Numbers are read here, and not by typer, so that every command line gets the same errors."""
 
     def read(spec: Option, value: Any) -> Any:
-        return tuple(map(spec.read, value)) if spec.is_repeatable else spec.kind is bool or spec.read(value)
+        if spec.is_repeatable:
+            return tuple(read_value(spec, one) for one in value)
+        return spec.kind is bool or read_value(spec, value)
 
-    return command(**{name: read(command.declared()[name], value) for name, value in given.items()})
+    return command({name: read(command.declared()[name], value) for name, value in given.items()})
 
 
 def _annotation(spec: Option) -> Any:
     kind: Any = Literal[tuple(spec.choices)] if spec.choices else bool if spec.kind is bool else str
-    shared: dict[str, Any] = {"help": spec.description, "metavar": spec.placeholder, "show_default": False}
+    shared: dict[str, Any] = {"help": description(spec), "metavar": placeholder(spec), "show_default": False}
     info = (
         typer.Option(*spec.flags, rich_help_panel=spec.group, **shared)
         if spec.flags

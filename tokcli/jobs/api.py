@@ -35,7 +35,7 @@ def _taking(
 
             given = signature.bind_partial(*arguments, **keywords).arguments
             with spelling_options("keywords"):
-                values = read_config(path_of(given["config"]), command, [settings], given)  # type: ignore[list-item]
+                values = read_config(path_of(given["config"]), command, settings, given)  # type: ignore[arg-type]
             known = {name: value for name, value in values.items() if name in signature.parameters}
             return run(settings(**known, **given))  # type: ignore[call-arg]
 

@@ -7,18 +7,20 @@ shard-tokens = "100M"
 path = "code/"
 """
 
+import contextlib
 import os
 import tomllib
-import types
-import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Collection
 from typing import Any
 
 from tokcli.amounts import whole_number
 from tokcli.errors import UsageError, quote
-from tokcli.jobs.inputs import SOURCE_KEYS, unknown_key
-from tokcli.jobs.settings import EXCLUSIVE_FLAGS, CorpusSettings, unescaped
+from tokcli.jobs.inputs import unknown_key
+from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS
+from tokcli.options import (
+    Option,
+    declared,
+)
 from tokcli.storage import files
 from tokcli.storage.input import reporting
 from tokcli.storage.text import NotTextError, bom_encoding, decode_whole
@@ -27,41 +29,37 @@ from tokcli.storage.urls import is_url
 COMMANDS = ("train", "encode", "decode", "inspect", "convert")
 
 _SOURCES_ARE = {"train": "inputs", "encode": "inputs", "decode": "inputs", "inspect": "corpus", "convert": "verify"}
-_BY_PATH = ("weight", "budget", "parity")  # Their values are PATH=VALUE.
-_FOR_A_TERMINAL = {"quiet": {bool}, "json": {bool}}
-_FLAG_OF_FIELD = {"special_tokens": "special"}
-_NOT_KEYS = ("config", "options")
+_OF_A_SOURCE = {"path": Option(names="path"), "weight": Option(kind=float), "budget": Option(also=(float,))}
 _TOKENIZER_SUFFIXES = ("/", ".json", ".txt", ".model", ".gguf", ".tiktoken", ".spm")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
-class _Tokenizer:
-    """Stands for the Tokenizer class in the settings' annotations."""
-
-
-def read_config(path: str, command: str, settings: Sequence[type], given: Collection[str]) -> dict[str, Any]:
-    """Return the file's values by flag, in the form that Python gives them. Flags that are `given` are left out."""
-    kinds = _kinds(settings) | {
-        name: kind for name, kind in _FOR_A_TERMINAL.items() if name != "json" or command == "inspect"
-    }
+def read_config(path: str, command: str, settings: type, given: Collection[str]) -> dict[str, Any]:
+    """Return the file's values by field, in the form that Python gives them. Fields that are `given` are left out."""
+    specs = declared(settings)
+    names = {_key(name, spec): name for name, spec in specs.items() if name != "config"}
     document, directory = _parsed(path), os.path.dirname(path)
     own = document.get(command) if isinstance(document.get(command), dict) else {}
     shared = {key: value for key, value in document.items() if not (key in COMMANDS and isinstance(value, dict))}
     overruled = {*given, *(name for pair in EXCLUSIVE_FLAGS if {*pair} & {*given} for name in pair)}
     values: dict[str, Any] = {}
     for key, value in (*shared.items(), *(own or {}).items()):
-        name, place = key.replace("-", "_"), f"{path}: {key}"
-        if name == "source" and (command != "convert" or isinstance(value, list)):
+        name = names.get(key.replace("-", "_"))
+        if key == "source" and (name is None or isinstance(value, list)):
             tables = [_source(table, f"{path}: source {at}", directory) for at, table in enumerate(_listed(value), 1)]
-            kept = [
-                {name: one for name, one in table.items() if name not in overruled - {*_BY_PATH}} for table in tables
+            dropped = overruled - _OF_A_SOURCE.keys()
+            values[_SOURCES_ARE[command]] = [
+                {name: one for name, one in table.items() if name not in dropped} for table in tables
             ]
-            values[_SOURCES_ARE[command]] = kept
-        elif name not in kinds:
-            raise unknown_key(path, key, [*kinds, "source"], command)
+        elif name is None:
+            raise unknown_key(path, key, [*names, "source"], command)
         else:
-            values[name] = _value(name, value, kinds[name], place, directory)
+            values[name] = _value(specs[name], value, f"{path}: {key}", directory)
     return {name: value for name, value in values.items() if name not in overruled}
+
+
+def _key(name: str, spec: Option) -> str:
+    return next((flag[2:].replace("-", "_") for flag in spec.flags if flag.startswith("--")), name)
 
 
 def _parsed(path: str) -> dict[str, Any]:
@@ -77,44 +75,44 @@ def _source(table: Any, place: str, directory: str) -> dict[str, Any]:
     table = {"path": table} if isinstance(table, str) else table
     if not isinstance(table, dict):
         raise UsageError(f'{place} cannot be {quote(table)}; write [[source]], and below it path = "..."')
-    kinds = _kinds([CorpusSettings])
-    kinds |= {"path": {os.PathLike, str}, "weight": {float}, "budget": {str, float}}
-    values = {}
+    specs, values = _OF_A_SOURCE | INPUT_OPTIONS, {}
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in SOURCE_KEYS:
-            raise unknown_key(place, key, SOURCE_KEYS)
-        values[name] = _one(name, value, kinds[name], f"{place}: {key}", directory) if name != "glob" else value
+        if (name := key.replace("-", "_")) not in specs:
+            raise unknown_key(place, key, specs)
+        values[name] = _value(specs[name], value, f"{place}: {key}", directory)
     if not values.get("path"):
         raise UsageError(f'{place} has no path; add path = "..."')
     return values
 
 
-def _value(name: str, value: Any, kinds: set[Any], place: str, directory: str) -> Any:
-    if name in _BY_PATH:
+def _value(spec: Option, value: Any, place: str, directory: str) -> Any:
+    if spec.names in ("path=value", "path=path"):
         texts = [f"{path}={one}" for path, one in value.items()] if isinstance(value, dict) else _listed(value)
         pairs = (str(text).rpartition("=") for text in texts)
         return [
-            f"{_beside(directory, path)}={_beside(directory, one) if name == 'parity' else one}" if path else one
+            f"{_beside(directory, path)}={_beside(directory, one) if spec.names == 'path=path' else one}"
+            if path
+            else one
             for path, _, one in pairs
         ]
-    if kinds & {Iterable, Sequence}:
-        return [_one(name, one, kinds, place, directory) for one in _listed(value)]
-    return _one(name, value, kinds, place, directory)
+    if spec.is_repeatable:
+        return [_one(spec, one, place, directory) for one in _listed(value)]
+    return _one(spec, value, place, directory)
 
 
-def _one(name: str, value: Any, kinds: set[Any], place: str, directory: str) -> Any:
-    if isinstance(value, str) and _Tokenizer in kinds:  # It may be a Hub name, which no directory goes before.
+def _one(spec: Option, value: Any, place: str, directory: str) -> Any:
+    kinds = (spec.kind, *spec.also)
+    spec.require_choice(place, value)
+    if isinstance(value, str) and spec.names == "tokenizer":  # It may be a Hub name, which no directory goes before.
         beside = _beside(directory, value)
         return beside if value.endswith(_TOKENIZER_SUFFIXES) or files.exists(beside) or files.exists(value) else value
-    if isinstance(value, str) and str in kinds:
-        return _beside(directory, value) if os.PathLike in kinds else unescaped(name, value)
+    if isinstance(value, str) and spec.kind is str:
+        return _beside(directory, value) if spec.names == "path" else spec.unescaped(value)
     if type(value) in kinds or (type(value) is int and float in kinds):
         return value
     if int in kinds and isinstance(value, str | float):
-        try:
+        with contextlib.suppress(ValueError):
             return whole_number(value)
-        except ValueError:
-            pass
     wanted = " or ".join(noun for kind, noun in _NOUNS.items() if kind in kinds)
     raise UsageError(f"{place} cannot be {quote(value)}; give {wanted}")
 
@@ -125,21 +123,3 @@ def _beside(directory: str, path: str) -> str:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _kinds(settings: Sequence[type]) -> dict[str, set[Any]]:
-    """Return the types that each flag's annotation names."""
-    kinds: dict[str, set[Any]] = {}
-    for kind in settings:
-        names = {"Tokenizer": _Tokenizer, "TokenizerName": _Tokenizer | str | os.PathLike[str]}
-        hints = typing.get_type_hints(kind, localns=names)
-        own = (entry.name for entry in fields(kind) if entry.name not in _NOT_KEYS)
-        kinds |= {_FLAG_OF_FIELD.get(name, name): _types_in(hints[name]) for name in own}
-    return kinds
-
-
-def _types_in(hint: Any) -> set[Any]:
-    origin = typing.get_origin(hint)
-    if origin in (typing.Union, types.UnionType, Iterable, Sequence):
-        return {origin}.union(*map(_types_in, typing.get_args(hint)))
-    return {origin or hint} - {Mapping}

@@ -12,22 +12,30 @@ from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, check_suffix
 from tokcli.dataset.reading.blocks import IdReader
 from tokcli.dataset.reading.files import IdFile, for_training, open_id_files, other_tokenizers
 from tokcli.dataset.target import file_names
-from tokcli.errors import UsageError, require_choice, stop
+from tokcli.errors import UsageError, stop
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
-    JobSettings,
+    OUTPUT,
+    CodingSettings,
     Paths,
     Texts,
-    TokenizerName,
     argument_bytes,
+    inputs_option,
     listed,
     optional_path,
+    output_option,
     paths_in,
     tokenizer_files,
     tokenizer_name,
     with_dictionary,
+)
+from tokcli.options import (
+    INPUT,
+    option,
+    repeated,
+    switch,
 )
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.background import Background
@@ -40,21 +48,25 @@ _CHECKED_AHEAD = 1 << 28  # bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DecodeSettings(JobSettings):
+class DecodeSettings(CodingSettings):
     """The flags of `tokcli decode`."""
 
-    inputs: Paths = ()
-    tokenizer: "TokenizerName | None" = None
+    inputs: Paths = inputs_option("Files of ids, a manifest or a folder")
     _: KW_ONLY
-    dictionary: "TokenizerName | None" = None
-    text: Texts = ()
-    format: str | None = None
-    dtype: str | None = None
-    output: StrPath | None = None
-    no_sync: bool = False
-    unit: str = "line"
-    skip_special: bool = False
-    cleanup: bool = False
+    text: Texts = repeated("Decode this, not files.", INPUT, "IDS")
+    format: str | None = option(
+        "Default: by manifest, header or suffix, else ids.",
+        INPUT,
+        flags=("--format", "--input-format"),
+        choices=FORMATS,
+    )
+    dtype: str | None = option("For bin. Default: the manifest's, else uint16 if it fits.", INPUT, choices=WIDTHS)
+    output: StrPath | None = output_option("Default: stdout.")
+    unit: str = option(
+        "line ends each document with LF; file does not.", OUTPUT, choices=("line", "file"), default="line"
+    )
+    skip_special: bool = switch("Leave out special tokens.", OUTPUT)
+    cleanup: bool = switch("Close gaps before punctuation and clitics.", OUTPUT)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -118,9 +130,6 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
 
 
 def _checked_output(settings: DecodeSettings) -> str:
-    require_choice("unit", settings.unit, ("line", "file"))
-    require_choice("format", settings.format or "ids", FORMATS)
-    require_choice("dtype", settings.dtype or "uint16", WIDTHS)
     if settings.text and settings.inputs:
         raise UsageError("give --text or files, not both")
     if not settings.text and not settings.inputs:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -13,14 +13,14 @@ from tokcli.corpus.listing import check_formats, has_members, open_paths, open_s
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import STDIN, Source, relative_paths
 from tokcli.errors import UsageError, quote
-from tokcli.jobs.settings import EXCLUSIVE_FLAGS, CorpusSettings, JobSettings, listed, path_of, paths_in
+from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS, CorpusSettings, listed, path_of, paths_in
 from tokcli.mixing.mixture import Portion
 from tokcli.storage.urls import is_pattern, is_url, shown
 
 Settings = TypeVar("Settings", bound=CorpusSettings)
 Value = TypeVar("Value")
 
-INPUT_FLAGS = tuple(entry.name for entry in fields(CorpusSettings)[len(fields(JobSettings)) :])
+INPUT_FLAGS = tuple(INPUT_OPTIONS)
 SOURCE_KEYS = ("path", "weight", "budget", *INPUT_FLAGS)
 MAX_WEIGHT = 1000
 

@@ -57,6 +57,7 @@ def run_job(settings: JobSettings, work: Callable[[], Result]) -> Result:
             check_writable(path)
         token = _summary_path.set(paths := [] if path is None else [path])
         try:
+            settings.require_valid()
             summary = work()
             stop_if_strict()
         except TokcliError as error:

@@ -1,20 +1,19 @@
 """The settings that several jobs share. Each field is the flag of the same name."""
 
-import contextlib
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from tokcli.amounts import whole_number
-from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError, UsageError, quote
 from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels.blocks import utf8
+from tokcli.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.presets import READABLE
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TOKENIZER = "tokenizer.json"
 EXCLUSIVE_FLAGS = (("field", "template"), ("unit", "separator"))
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}
+OUTPUT = "Output"
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 # An input is a path, or a table with a "path" and that source's own input flags, "weight" and "budget".
@@ -39,13 +38,6 @@ def listed(value: Any) -> tuple[Any, ...]:
         return ()
     is_one = isinstance(value, str | bytes | os.PathLike | Mapping) or not isinstance(value, Iterable)
     return (value,) if is_one else tuple(value)
-
-
-def unescaped(flag: str, value: Any) -> Any:
-    """In a shell and in a config file, \\n stands for a line end in the flags that need one."""
-    if not (flag in ("separator", "delimiter", "template") and isinstance(value, str)):
-        return value
-    return re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], value)
 
 
 def paths_in(value: Inputs | None) -> list[str]:
@@ -71,33 +63,64 @@ def optional_path(value: StrPath | None) -> str | None:
     return None if value is None else path_of(value)
 
 
+def inputs_option(what: str = "Files, directories or URLs") -> Any:
+    return repeated(f"{what}; - or none for stdin.", None, "FILE", is_positional=True, names="path")
+
+
+def output_option(help: str, metavar: str = "FILE") -> Any:
+    return option(help, OUTPUT, metavar, flags=("-o", "--output"), names="path")
+
+
 @dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
-class JobSettings:
+class WorkSettings(Options):
+    """The settings that every job has, and the Trainer too."""
+
+    jobs: int | None = number("Threads or processes. Default: the usable CPUs.", RUNNING, flags=("-j", "--jobs"))
+    allow_lossy: bool = switch("Go on after a stop that protects the data, with a warning.", RUNNING)
+
+
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
+class JobSettings(WorkSettings):
     """The settings that every job has."""
 
-    config: StrPath | None = None
-    jobs: int | None = None
-    strict: bool = False
-    allow_lossy: bool = False
-    summary: StrPath | None = None
-    preset: str | None = None
-    pattern: str | None = None
-    vocab: StrPath | None = None
-    lang: str | None = None
+    config: StrPath | None = option("Take flags and inputs from this TOML file.", RUNNING, "FILE")
+    quiet: ClassVar[bool] = switch("Print only warnings and errors.", RUNNING, flags=("-q", "--quiet"))
+    strict: bool = switch("Fail at any warning, and replace no output.", RUNNING)
+    summary: StrPath | None = option("Write the figures and warnings as JSON.", RUNNING, "FILE", names="path")
 
-    def __post_init__(self) -> None:
-        for entry in fields(self):
-            value = getattr(self, entry.name)
-            if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-                object.__setattr__(self, entry.name, tuple(value))  # A generator, such as Path.glob's, is read once.
-            elif isinstance(value, str | float) and entry.type in (int, int | None):
-                with contextlib.suppress(ValueError):  # The job's own check then names the range.
-                    object.__setattr__(self, entry.name, whole_number(value))
+
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
+class LoadSettings(JobSettings):
+    """The settings that supply what a bare vocabulary file does not say."""
+
+    preset: str | None = option("The split rule for bare merges, ranks or vocab.txt.", TOKENIZER, choices=READABLE)
+    pattern: str | None = option("The same, as a pattern.", TOKENIZER, "REGEX")
+    vocab: StrPath | None = option("The vocabulary for bare merges.", TOKENIZER, "FILE", names="path")
+    lang: str | None = option("The language, for XLM, NLLB, mBART and Whisper.", TOKENIZER, "CODE")
 
     def load(self, tokenizer: "TokenizerName | None", *, literal_special: bool = False) -> Pipeline:
         """Load the job's main tokenizer, to which the options for bare files apply."""
         hints = {"preset": self.preset, "pattern": self.pattern, "vocab": optional_path(self.vocab)}
         return load_tokenizer(tokenizer, self.lang, literal_special, as_target=False, **hints)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class CodingSettings(LoadSettings):
+    """The settings that encode and decode share."""
+
+    inputs: Inputs = inputs_option()
+    tokenizer: "TokenizerName | None" = option(
+        "A file, a model directory, a Hub name or a URL. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.",
+        TOKENIZER,
+        "NAME",
+        flags=("-t", "--tokenizer"),
+        names="tokenizer",
+    )
+    _: KW_ONLY
+    dictionary: "TokenizerName | None" = option(
+        "Use this dictionary's ids for the tokens.", TOKENIZER, "FILE", names="tokenizer"
+    )
+    no_sync: bool = switch("Do not wait for the disk to have the output.", OUTPUT)
 
 
 def load_tokenizer(
@@ -154,17 +177,23 @@ def tokenizer_files(*tokenizers: "TokenizerName | None") -> list[str]:
 class CorpusSettings(JobSettings):
     """The settings of a job that reads text."""
 
-    glob: Texts = ()
-    gitignore: bool = False
-    input_format: str | None = None
-    unit: str | None = None
-    separator: str | None = None
-    field: str | int | None = None
-    template: str | None = None
-    header: bool | str | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    errors: str = "strict"
+    glob: Texts = repeated("Read only these files of a directory or archive.", INPUT, "PATTERN")
+    gitignore: bool = switch("Leave out the files that Git ignores.", INPUT)
+    input_format: str | None = option("Default: by suffix. raw detects nothing.", INPUT, choices=INPUT_FORMATS)
+    unit: str | None = option("What a document is, in plain text.", INPUT, choices=UNITS)
+    separator: str | None = option(r"What stands between documents; \n is a line end.", INPUT, "STR", has_escapes=True)
+    field: str | int | None = option(
+        "A name, a dotted path or a column number. Default: text.", INPUT, "NAME", also=(int,)
+    )
+    template: str | None = option(
+        r"A document of several fields: '{question}\n{answer}'.", INPUT, "STR", has_escapes=True
+    )
+    header: bool | str | None = option(
+        "Whether a table has one, with a column number.", INPUT, "ANSWER", choices=("yes", "no"), also=(bool,)
+    )
+    delimiter: str | None = option("Between a table's columns. Default: by content.", INPUT, "CHAR", has_escapes=True)
+    encoding: str | None = option("Default: UTF-8, or what a BOM says.", INPUT, "CHARSET")
+    errors: str = option("For bad bytes and bad records.", INPUT, "POLICY", choices=ERROR_POLICIES, default="strict")
 
     def read_options(self, default_unit: str = "line", *, for_training: bool = False) -> ReadOptions:
         if self.header not in (None, True, False, "yes", "no"):
@@ -185,10 +214,22 @@ class CorpusSettings(JobSettings):
         )
 
     def refuse_input_options(self, needed: str) -> None:
-        for entry in fields(CorpusSettings)[len(fields(JobSettings)) :]:
-            if getattr(self, entry.name) != entry.default:
-                flag = "--" + entry.name.replace("_", "-")
-                raise UsageError(f"{flag} says how to read a corpus; add {needed}, or leave it out")
+        for name, spec in INPUT_OPTIONS.items():
+            if getattr(self, name) != spec.default:
+                raise UsageError(f"{spec.flags[0]} says how to read a corpus; add {needed}, or leave it out")
+
+
+INPUT_OPTIONS = {name: spec for name, spec in declared(CorpusSettings).items() if spec.group == INPUT}
+
+
+@dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)
+class DividedSettings(CorpusSettings):
+    """The settings of a job that can be divided among machines."""
+
+    slice: str | None = option("Take only slice I of N of the input; I is from 0.", MACHINES, "I/N")
+    ray: str | None = option(
+        "Run on this Ray cluster: HOST:PORT, or auto. -j is then a task's CPUs.", MACHINES, "ADDRESS"
+    )
 
 
 def chat_template_in(path: StrPath) -> str:

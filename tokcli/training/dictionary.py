@@ -1,6 +1,6 @@
 """A dictionary from the counts of another tokenizer's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from tokcli.errors import UsageError
 from tokcli.models.word_level import WordLevel
@@ -12,7 +12,7 @@ from tokcli.pipeline.pipeline import Pipeline
 ROLES = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"}
 
 
-def special_tokens(more: Sequence[str], size: int) -> list[str]:
+def special_tokens(more: Iterable[str], size: int) -> list[str]:
     specials = list(dict.fromkeys((*ROLES.values(), *more)))
     if size <= len(specials):
         raise UsageError(

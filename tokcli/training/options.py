@@ -1,64 +1,77 @@
 """What a user can ask of training, and which of it can go together."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from tokcli.amounts import amount
-from tokcli.errors import UsageError, quote, require_choice, require_range
+from tokcli.errors import UsageError, quote
+from tokcli.options import (
+    SPECIAL,
+    Roles,
+    declared,
+    number,
+    option,
+    repeated,
+    switch,
+)
 from tokcli.pipeline.presets import DEFAULTS, PRESETS
 from tokcli.pipeline.spec import MAX_ID
 
 MODELS = tuple(DEFAULTS)
-NORMAL_FORMS = ("none", "nfc", "nfd", "nfkc", "nfkd")
-DIGITS = ("1", "2", "3", "3r")
 DEFAULT_SUPERWORD_SAMPLE = "256MB"
 DEFAULT_VOCAB_SIZE = 32000
 DEFAULT_MIN_FREQUENCY = 2
+RECIPE, VOCABULARY, ADAPTING = "Recipe", "Vocabulary", "Adapting a tokenizer"
+METHODS, _TEXT = "Superwords and language parity", "Text rules"
 
 
-@dataclass(frozen=True)
-class TrainingOptions:
-    """None, False or () leaves a setting to the preset."""
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class TrainingOptions(Roles):
+    """None, False or () leaves a setting to the preset. Saved counts and training.json hold these by their names."""
 
-    model: str | None = None
-    preset: str | None = None
-    min_frequency: int | None = None
-    special_tokens: Sequence[str] = ()
-    no_default_specials: bool = False
-    bos_token: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    normalize: str | None = None
-    lowercase: bool = False
-    pattern: str | None = None
-    split_digits: bool = False
-    byte_fallback: bool = False
-    max_token_length: int | None = None
-    character_coverage: float | None = None
-    lang: str | None = None
-    digits: str | int | None = None
-    whole_characters: bool = False
-    specials_last: bool = False
-    reserve: int | None = None
-    script: Sequence[str] = ()
-    superwords: int | None = None
-    superword_sample: str | None = None
-    global_merges: int | None = None
-    parity_window: int | None = None
+    model: str | None = option("Default: byte-level bpe.", RECIPE, choices=MODELS)
+    _: KW_ONLY
+    preset: str | None = option("A well-known recipe.", RECIPE, choices=PRESETS)
+    min_frequency: int | None = number(
+        "Learn nothing rarer. Default: 2; 1 in a dictionary.", VOCABULARY, within=(0, 1 << 40)
+    )
+    special_tokens: Iterable[str] = repeated("One more, after the defaults.", SPECIAL, "TOKEN", flags=("--special",))
+    no_default_specials: bool = switch("Leave out the recipe's own.", SPECIAL)
+    normalize: str | None = option(
+        "The Unicode normal form.", _TEXT, "FORM", choices=("none", "nfc", "nfd", "nfkc", "nfkd")
+    )
+    lowercase: bool = switch("Lower-case the text.", _TEXT)
+    pattern: str | None = option("Split into words with this.", _TEXT, "REGEX")
+    split_digits: bool = switch("Make each digit a word.", _TEXT)
+    byte_fallback: bool = switch("Spell unknown characters as bytes.", VOCABULARY)
+    max_token_length: int | None = number("In characters, or bytes if byte-level.", VOCABULARY, within=(1, 1 << 30))
+    character_coverage: float | None = option("The alphabet's share of the text.", VOCABULARY, "F", kind=float)
+    lang: str | None = option("The language, for xlm. Default: en.", _TEXT, "CODE")
+    digits: str | int | None = option(
+        "Group digits; 3r counts from the right.", _TEXT, choices=("1", "2", "3", "3r"), also=(int,)
+    )
+    whole_characters: bool = switch("Let no token straddle a character.", VOCABULARY)
+    specials_last: bool = switch("Put them after the learned tokens.", SPECIAL)
+    reserve: int | None = number("End with N placeholders, to claim later.", SPECIAL, within=(0, MAX_ID))
+    script: str | Sequence[str] = repeated("Add only tokens of this script.", ADAPTING, "NAME")
+    superwords: int | None = number("Let the last N tokens span spaces.", METHODS, within=(0, MAX_ID))
+    superword_sample: str | None = option(
+        f"Learn those from so much text. Default: {DEFAULT_SUPERWORD_SAMPLE}.", METHODS, "SIZE"
+    )
+    global_merges: int | None = number("Choose the first N from all languages.", METHODS, within=(0, MAX_ID))
+    parity_window: int | None = number("Limit a language's share of N merges in a row.", METHODS, within=(1, MAX_ID))
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("preset", PRESETS), ("normalize", NORMAL_FORMS)):
-            if getattr(self, name) is not None:
-                require_choice(name, getattr(self, name), choices)
-        require_range("--min-frequency", self.min_frequency, 0, 1 << 40)
-        require_range("--max-token-length", self.max_token_length, 1, 1 << 30)
-        for name, least in (("reserve", 0), ("superwords", 0), ("global_merges", 0), ("parity_window", 1)):
-            require_range(f"--{name.replace('_', '-')}", getattr(self, name), least, MAX_ID)
+        super().__post_init__()
+        object.__setattr__(self, "digits", None if self.digits is None else str(self.digits))
+        object.__setattr__(self, "script", (self.script,) if isinstance(self.script, str) else self.script)
+        object.__setattr__(self, "special_tokens", () if self.special_tokens is None else self.special_tokens)
+
+    def require_valid(self) -> None:
+        super().require_valid()
         if self.digits is not None:
-            object.__setattr__(self, "digits", str(self.digits))
-            require_choice("--digits", self.digits, DIGITS)
             self.refuse(["split_digits"], "together with --digits; leave it out")
-        object.__setattr__(self, "script", (self.script,) if isinstance(self.script, str) else tuple(self.script))
         if self.character_coverage is not None and not 0 < self.character_coverage <= 1:
             raise UsageError(f"--character-coverage cannot be {self.character_coverage}; give a share such as 0.9995")
         if isinstance(self.special_tokens, str):
@@ -67,10 +80,10 @@ class TrainingOptions:
             if not token or any("\ud800" <= char <= "\udfff" for char in token):
                 raise UsageError(f"{quote(token)} cannot be a special token; give text that is not empty")
 
-    @property
-    def roles(self) -> dict[str, str]:
-        named = {"bos": self.bos_token, "eos": self.eos_token, "pad": self.pad_token}
-        return {role: token for role, token in named.items() if token is not None}
+    def chosen(self) -> dict[str, Any]:
+        """Return the options of this class that were given, without those of a subclass."""
+        specs = declared(TrainingOptions)
+        return {name: getattr(self, name) for name, spec in specs.items() if getattr(self, name) != spec.default}
 
     @property
     def sample_size(self) -> int:
@@ -80,10 +93,11 @@ class TrainingOptions:
             raise UsageError(f"--superword-sample is an amount of text; give one such as {DEFAULT_SUPERWORD_SAMPLE}")
         return size.size
 
-    def refuse(self, names: Sequence[str], reason: str) -> None:
+    def refuse(self, names: Collection[str], reason: str) -> None:
         """An option that cannot apply is an error, never ignored."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and value is not False and value not in ((), []):
-                flag = "--special" if name == "special_tokens" else "--" + name.replace("_", "-")
-                raise UsageError(f"{flag} does not apply {reason}")
+        for name in self.chosen():
+            if name in names:
+                raise UsageError(f"{declared(TrainingOptions)[name].flags[0]} does not apply {reason}")
+
+    def allow_only(self, names: Collection[str], reason: str) -> None:
+        self.refuse(self.chosen().keys() - names, reason)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass
 from functools import partial
 
 from tokcli.corpus.blocks import blocks_in
@@ -10,7 +10,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.errors import TokenizerError, UsageError, require_choice
+from tokcli.errors import TokenizerError, UsageError
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.targets import FORMATS, Destination
@@ -19,42 +19,48 @@ from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summar
 from tokcli.jobs.settings import (
     CorpusSettings,
     Inputs,
+    LoadSettings,
     Texts,
     TokenizerName,
     chat_template_in,
     listed,
     path_of,
     paths_in,
-    roles_of,
     tokenizer_files,
     tokenizer_name,
 )
 from tokcli.kernels.blocks import Documents
+from tokcli.options import (
+    Roles,
+    number,
+    option,
+    repeated,
+    switch,
+)
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
 from tokcli.training.adapt.edits import Edits
 
+_EDITS = "Edits, which move no id"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ConvertSettings(CorpusSettings):
+class ConvertSettings(Roles, CorpusSettings, LoadSettings):
     """The flags of the convert job."""
 
-    source: "TokenizerName"
-    dest: StrPath
+    source: "TokenizerName" = option(default=MISSING, is_positional=True, names="tokenizer")
+    dest: StrPath = option(default=MISSING, is_positional=True, names="path")
     _: KW_ONLY
-    to: str | None = None
-    verify: Inputs = ()
-    add_token: Texts = ()
-    special: Texts = ()
-    chat_template: StrPath | None = None
-    bos: bool = False
-    eos: bool = False
-    pad_to_multiple_of: int | None = None
-    bos_token: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    claim: Texts = ()
+    to: str | None = option("Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=FORMATS)
+    verify: Inputs = repeated("Compare on this text too.", None, "CORPUS", names="path")
+    add_token: Texts = repeated("One more ordinary token.", _EDITS, "TOKEN")
+    special: Texts = repeated("One more special token.", _EDITS, "TOKEN")
+    claim: Texts = repeated("Give the first free placeholder this name.", _EDITS, "TOKEN")
+    chat_template: StrPath | None = option("A Jinja template.", _EDITS, "FILE", names="path")
+    bos: bool = switch("Have the tokenizer start each text with BOS.", _EDITS)
+    eos: bool = switch("Have the tokenizer end each text with EOS.", _EDITS)
+    pad_to_multiple_of: int | None = number("Fill the vocabulary with unused tokens.", _EDITS)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -87,7 +93,6 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
         from tokcli.jobs.convert.dataset import join
 
         return join(settings, name, dest, progress)
-    require_choice("format", settings.to or "hf", FORMATS)
     destination = Destination.of(dest, settings.to)
     if not corpus:
         settings.refuse_input_options("--verify")
@@ -135,10 +140,15 @@ def _edits(settings: ConvertSettings, destination: Destination) -> Edits:
         if not (FORMATS[destination.format].holds_settings or settings.allow_lossy):
             raise TokenizerError(f"{destination.name} has no place for a chat template; write a directory, DEST/")
         template = chat_template_in(settings.chat_template)
-    roles = roles_of(settings.bos_token, settings.eos_token, settings.pad_token)
     tokens = listed(settings.add_token), listed(settings.special)
     return Edits(
-        *tokens, roles, template, settings.pad_to_multiple_of, settings.bos, settings.eos, listed(settings.claim)
+        *tokens,
+        settings.roles,
+        template,
+        settings.pad_to_multiple_of,
+        settings.bos,
+        settings.eos,
+        listed(settings.claim),
     )
 
 

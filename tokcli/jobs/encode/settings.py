@@ -1,73 +1,101 @@
 """The settings of the encode job, and which of them go together."""
 
 import os
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
-from tokcli.dataset.formats import BINARY_FORMATS, INDEXED_FORMATS, RECORD_FORMATS, format_for
-from tokcli.errors import UsageError, require_choice, require_range
+from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, INDEXED_FORMATS, RECORD_FORMATS, WIDTHS, format_for
+from tokcli.errors import UsageError, require_range
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
-from tokcli.jobs.settings import ByPath, CorpusSettings, Inputs, Paths, Texts, TokenizerName, listed, optional_path
+from tokcli.jobs.settings import (
+    OUTPUT,
+    ByPath,
+    CodingSettings,
+    DividedSettings,
+    Paths,
+    Texts,
+    TokenizerName,
+    listed,
+    optional_path,
+    output_option,
+)
 from tokcli.kernels.rows import MAX_LENGTH
+from tokcli.options import (
+    INPUT,
+    SEEDS,
+    SPECIAL,
+    Roles,
+    number,
+    option,
+    repeated,
+    switch,
+)
 from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.compression import compression_of
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream, names_directory
 from tokcli.tasks.lengths import OVERFLOWS
 
+_SHARDS, _MIXING, _LENGTH, _CHAT, _PAIRS = "Shards", "Mixing", "Length and dropout", "Chat", "Translation pairs"
 
-@dataclass(frozen=True, eq=False, repr=False)
-class EncodeSettings(CorpusSettings):
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class EncodeSettings(Roles, DividedSettings, CodingSettings):
     """The flags of `tokcli encode`."""
 
-    inputs: Inputs = ()
-    tokenizer: "TokenizerName | None" = None
-    _: KW_ONLY
-    dictionary: "TokenizerName | None" = None
-    text: Texts = ()
-    output: StrPath | None = None
-    format: str | None = None
-    dtype: str | None = None
-    count: bool = False
-    per_file: bool = False
-    offsets: bool = False
-    keep: Texts = ()
-    no_sync: bool = False
-    shard_tokens: int | None = None
-    val_fraction: float | None = None
-    resume: bool = False
-    checksum: str | None = None
-    shuffle: bool = False
-    weight: ByPath = ()
-    budget: ByPath = ()
-    max_tokens: int | None = None
-    bos: bool = False
-    eos: bool | None = None  # None leaves it to the format.
-    no_add_special: bool = False
-    literal_special: bool = False
-    bos_token: str | None = None
-    eos_token: str | None = None
-    pad_token: str | None = None
-    max_length: int | None = None
-    overflow: str | None = None
-    pad: bool = False
-    pack: int | None = None
-    chunk: int | None = None
-    overlap: int = 0
-    dropout: float | None = None
-    seed: int = 0
-    chat: bool = False
-    chat_template: StrPath | None = None
-    tools: StrPath | None = None
-    add_generation_prompt: bool = False
-    allow_special: Texts = ()
-    target: Paths = ()
-    target_field: str | int | None = None
-    target_tokenizer: "TokenizerName | None" = None
-    target_dictionary: "TokenizerName | None" = None
-    target_lang: str | None = None
-    min_length: int | None = None
-    slice: str | None = None
-    ray: str | None = None
+    text: Texts = repeated("Encode this, not files.", INPUT, "STR")
+
+    output: StrPath | None = output_option("A file, or a DIR/ for a dataset. Default: stdout.")
+    format: str | None = option("Default: by suffix, else ids.", OUTPUT, choices=FORMATS)
+    dtype: str | None = option("For binary formats. Default: uint16 if every id fits.", OUTPUT, choices=WIDTHS)
+    count: bool = switch("Print only the number of tokens.", OUTPUT)
+    per_file: bool = switch("With --count, a line for each file, like wc.", OUTPUT)
+    offsets: bool = switch("Write jsonl with tokens, offsets and word ids.", OUTPUT)
+    keep: Texts = repeated("Copy this field into each row.", OUTPUT, "FIELD")
+
+    shard_tokens: int | None = number("Start a new file every N tokens.", _SHARDS, within=(1, 1 << 60))
+    val_fraction: float | None = option("Hold out this share of the documents.", _SHARDS, "F", kind=float)
+    resume: bool = switch("Keep what is finished and up to date.", _SHARDS)
+    checksum: str | None = option("Of shards, in the manifest. Default: sha256.", _SHARDS, choices=CHECKSUM_KEYS)
+
+    shuffle: bool = switch("Shuffle all documents.", _MIXING)
+    weight: ByPath = repeated("Take each of its documents W times on average.", _MIXING, "PATH=W", names="path=value")
+    budget: ByPath = repeated("Sample 60M tokens of it, or 2GB of text.", _MIXING, "PATH=AMOUNT", names="path=value")
+    max_tokens: int | None = number("Write exactly N tokens for training.", _MIXING, within=(1, 1 << 46))
+    seed: int = number("For every random choice. Default: 0.", _MIXING, default=0, within=SEEDS)
+
+    bos: bool = switch("Start each document with one BOS.", SPECIAL)
+    eos: bool | None = switch(
+        "End each document with one EOS. It is the default where they are joined.", SPECIAL, default=None
+    )
+    no_add_special: bool = switch("Add neither the tokenizer's own tokens nor a separator.", SPECIAL)
+    allow_special: Texts = repeated("Text may spell this token, or all.", SPECIAL, "TOKEN")
+    literal_special: bool = switch("Keep special tokens as text, as training data does.", SPECIAL)
+
+    max_length: int | None = number(
+        "Cut each document to N tokens; drop longer pairs.", _LENGTH, within=(1, MAX_LENGTH)
+    )
+    min_length: int | None = number("Drop documents and pairs with fewer tokens of text.", _LENGTH)
+    overflow: str | None = option("For longer documents. Default: cut; with --pack, split.", _LENGTH, choices=OVERFLOWS)
+    pad: bool = switch("Pad each document to --max-length.", _LENGTH)
+    pack: int | None = number("Put whole documents into rows of at most N tokens.", _LENGTH)
+    chunk: int | None = number("Cut the text into chunks of at most N tokens.", _LENGTH, within=(1, MAX_LENGTH))
+    overlap: int = number("A chunk repeats up to K tokens of the last.", _LENGTH, "K", default=0)
+    dropout: float | None = option("Skip each BPE merge with probability P.", _LENGTH, "P", kind=float)
+
+    chat: bool = switch("Each record is a conversation; jsonl gets labels.", _CHAT)
+    chat_template: StrPath | None = option(
+        "A Jinja template, in place of the model's own.", _CHAT, "FILE", names="path"
+    )
+    tools: StrPath | None = option("JSON tools, for records that have none.", _CHAT, "FILE", names="path")
+    add_generation_prompt: bool = switch("End with the start of the assistant's turn.", _CHAT)
+
+    target: Paths = repeated("The other side, line by line.", _PAIRS, "FILE", names="path")
+    target_field: str | int | None = option("The other side's field or column.", _PAIRS, "NAME", also=(int,))
+    target_tokenizer: "TokenizerName | None" = option("Default: the same as -t.", _PAIRS, "NAME", names="tokenizer")
+    target_dictionary: "TokenizerName | None" = option(
+        "Default: the same as --dictionary.", _PAIRS, "FILE", names="tokenizer"
+    )
+    target_lang: str | None = option("The targets' language.", _PAIRS, "CODE")
 
     @property
     def is_chat(self) -> bool:
@@ -129,15 +157,8 @@ class EncodeSettings(CorpusSettings):
         is_implied = has_columns or (self.offsets and self.writes_to_stream)
         format_ = format_for(self.output_path, self.format)
         format_ = "jsonl" if is_implied and not (self.format or self.count) and format_ == "ids" else format_
-        require_choice("checksum", self.checksum or "sha256", CHECKSUM_KEYS)
-        require_range("--shard-tokens", self.shard_tokens, 1, 1 << 60)
-        require_range("--max-tokens", self.max_tokens, 1, 1 << 46)
-        require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
-        require_range("--max-length", self.max_length, 1, MAX_LENGTH)
         require_range("--min-length", self.min_length, 0, self.max_length or self.chunk or MAX_LENGTH)
         require_range("--pack", self.pack, self.max_length or 1, MAX_LENGTH)
-        require_range("--chunk", self.chunk, 1, MAX_LENGTH)
-        require_choice("overflow", self.overflow or "cut", OVERFLOWS)
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise UsageError(f"--val-fraction cannot be {self.val_fraction}; give a share such as 0.001")
         conflicts = self._input_conflicts() + self._output_conflicts(format_)

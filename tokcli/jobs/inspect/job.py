@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import orjson
 
 from tokcli.corpus.listing import has_members
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, UsageError, quote, require_choice
+from tokcli.errors import InputError, UsageError, quote
 from tokcli.formats.hf.config import read_chat_template
 from tokcli.jobs.inputs import open_inputs, tables_in
 from tokcli.jobs.running import Summary, protect_inputs, run_job
 from tokcli.jobs.settings import (
+    OUTPUT,
     CorpusSettings,
     Inputs,
+    LoadSettings,
     Texts,
     TokenizerName,
     listed,
@@ -26,6 +28,12 @@ from tokcli.jobs.settings import (
     tokenizer_name,
 )
 from tokcli.kernels.blocks import utf8
+from tokcli.options import (
+    TOKENIZER,
+    option,
+    repeated,
+    switch,
+)
 from tokcli.progress import Progress, no_progress
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, atomic_output, check_writable, require_file_name
@@ -37,34 +45,42 @@ if TYPE_CHECKING:
 Corpora = list[tuple[str, list[Source]]]
 
 _BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
+_VOCABULARY, _TEXT, _CORPUS = "Vocabulary", "Text", "Corpus"
+_SIZES = (int, list)  # In the settings, `list` is a field.
 _EXTRAS = ("waste", "formats", "parallel", "bigram")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class InspectSettings(CorpusSettings):
+class InspectSettings(CorpusSettings, LoadSettings):
     """The flags of the inspect job."""
 
-    tokenizer: "TokenizerName | Sequence[TokenizerName] | None" = None
+    tokenizer: "TokenizerName | Sequence[TokenizerName] | None" = option(
+        "One more to look at.", TOKENIZER, "NAME", flags=("-t", "--tokenizer"), is_repeatable=True, names="tokenizer"
+    )
     _: KW_ONLY
-    list: str | None = None
-    find: Texts = ()
-    id: int | Sequence[int] = ()
-    text: Texts = ()
-    explain: bool = False
-    chat: bool = False
-    chat_template: StrPath | None = None
-    no_add_special: bool = False
-    literal_special: bool = False
-    corpus: Inputs = ()
-    per_file: bool = False
-    sweep: bool = False
-    sizes: str | Sequence[int] | None = None
-    html: StrPath | None = None
-    check: Texts = ()
-    waste: bool = False
-    formats: bool = False
-    parallel: bool = False
-    bigram: bool = False
+    list: str | None = option("One on each line.", _VOCABULARY, choices=("vocab", "merges"))
+    find: Texts = repeated("The tokens that hold this.", _VOCABULARY, "TEXT")
+    id: int | Sequence[int] = repeated("This id's token.", _VOCABULARY, "N", kind=int)
+    waste: bool = switch("Tokens that are unused, rare or parts of characters.", _VOCABULARY)
+    formats: bool = switch("The formats that hold it without loss.", _VOCABULARY)
+
+    text: Texts = repeated("Show its tokens; for a chat record, the loss mask.", _TEXT, "STR")
+    explain: bool = switch("Show each stage, and each merge.", _TEXT)
+    chat: bool = switch("The corpus is conversations, or the text is a user's message.", _TEXT)
+    chat_template: StrPath | None = option("In place of the model's own.", _TEXT, "FILE", names="path")
+    no_add_special: bool = switch("Leave out the tokenizer's template.", _TEXT)
+    literal_special: bool = switch("Treat special tokens as plain text.", _TEXT)
+
+    corpus: Inputs = repeated("A file, a directory or - to measure on.", _CORPUS, "PATH", names="path")
+    per_file: bool = switch("Each file of a directory is a corpus.", _CORPUS)
+    parallel: bool = switch("They are translations; show how fairly each is treated.", _CORPUS)
+    bigram: bool = switch("Bits per byte of a bigram model.", _CORPUS)
+    sweep: bool = switch("Compression if BPE had stopped sooner.", _CORPUS)
+    sizes: str | Sequence[int] | None = option("The vocabulary sizes to sweep.", _CORPUS, "N,N", also=_SIZES)
+
+    json: ClassVar[bool] = switch("Print every figure as JSON.", OUTPUT)
+    html: StrPath | None = option("Also write a page with charts.", OUTPUT, "FILE", names="path")
+    check: Texts = repeated("Exit 1 unless it holds, as 'unk_rate<=0'.", OUTPUT, "EXPR")
 
     @property
     def has_chats(self) -> bool:
@@ -167,7 +183,6 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
 
 
 def _refuse_conflicts(settings: InspectSettings) -> None:
-    require_choice("list", settings.list or "vocab", ("vocab", "merges"))
     needs_text = settings.explain or ((settings.chat or settings.chat_template) and not settings.corpus)
     conflicts = [
         (needs_text and not listed(settings.text), "--explain and --chat need --text; --chat takes a --corpus too"),
@@ -218,7 +233,7 @@ def _corpora(settings: InspectSettings) -> Corpora:
 def _sizes(sizes: str | Sequence[int] | None) -> list[int]:
     try:
         return list(map(int, sizes.split(",") if isinstance(sizes, str) else listed(sizes))) if sizes else []
-    except ValueError:
+    except (TypeError, ValueError):
         raise UsageError(f"--sizes {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
 
 

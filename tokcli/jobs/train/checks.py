@@ -1,7 +1,5 @@
 """The options of training that do not go together, which are refused before any text is read."""
 
-from dataclasses import fields
-
 from tokcli.errors import UsageError, note, stop
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.tasks.counting import MARKER
@@ -20,8 +18,7 @@ _FOR_EXTENDING = (
 
 def check_adapting(options: TrainingOptions, *, prunes: bool) -> None:
     allowed = _FOR_PRUNING if prunes else _FOR_EXTENDING
-    fixed = [entry.name for entry in fields(options) if entry.name not in allowed]
-    options.refuse(fixed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
+    options.allow_only(allowed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
 
 
 def check_method(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from itertools import groupby
 
 from tokcli.corpus.blocks import Place, Stream
@@ -101,8 +100,7 @@ class DictionaryJob:
     def __init__(
         self, options: TrainingOptions, base: Pipeline, jobs: int | None = None, progress: Progress = no_progress
     ) -> None:
-        fixed = [entry.name for entry in fields(options) if entry.name not in _ALLOWED]
-        options.refuse(fixed, "to a dictionary, whose tokens are the tokenizer's; leave it out")
+        options.allow_only(_ALLOWED, "to a dictionary, whose tokens are the tokenizer's; leave it out")
         check_ids(base)
         self._options, self._base = options, base
         specials = special_tokens(options.special_tokens, MAX_ID)

@@ -68,13 +68,12 @@ def train(settings: TrainSettings, progress: Progress = no_progress, *, measures
 
 
 def _train(settings: TrainSettings, progress: Progress, measures: bool) -> TrainSummary:
-    settings.check()
     options_of = partial(TrainSettings.read_options, for_training=True)
     sources = open_inputs(settings, settings.inputs, options_of, takes_counts=True)
     check_division(settings.slice, settings.ray, sources)
     target = _target(settings, sources)
     saved = [source for source in sources if source.holds_counts()]
-    training = settings.options
+    training = settings
     if saved and settings.dictionary_for is None:
         from tokcli.jobs.train.saved_counts import with_saved_options
 

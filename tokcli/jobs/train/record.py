@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from tokcli.corpus.options import ReadOptions
@@ -20,7 +19,7 @@ class TrainingRecord:
 
     def __init__(self, options: TrainingOptions, bases: Mapping[str, Pipeline | None], **others: Any) -> None:
         """`bases` are the tokenizers that training starts from, by their flags. A setting that is None is left out."""
-        self._settings = _chosen(asdict(options), asdict(TrainingOptions()))
+        self._settings = options.chosen()
         self._settings |= {name: value for name, value in others.items() if value is not None}
         self._bases = {name: base for name, base in bases.items() if base}
         self._inputs: list[tuple[bool, dict[str, Any]]] = []  # each with whether its name is a path

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
-from typing import Any
+from dataclasses import replace
 
 from tokcli.corpus.slices import Slice
 from tokcli.corpus.sources import Source, relative_names
 from tokcli.errors import InputError, plural, stop
 from tokcli.jobs.train.counts import Counts
+from tokcli.jobs.train.settings import TrainSettings
+from tokcli.options import declared
 from tokcli.storage.output import Write
 from tokcli.training.counts.file import CountsHeader, counts_file, read_header, read_words
 from tokcli.training.options import TrainingOptions
@@ -21,19 +22,18 @@ def write_counts(
     counts.drop_rarest()
     outline = repr(list(zip(relative_names(corpus), (source.size for source in corpus), strict=True)))
     place = (hashlib.sha256(outline.encode(errors="surrogateescape")).hexdigest()[:16], *slice_) if slice_ else None
-    given = {name: value for name, value in asdict(options).items() if value != getattr(TrainingOptions(), name)}
     for part in counts_file(
-        CountsHeader(counts.pipeline, given, counts.amounts, place), counts.counter.table.packed(True)
+        CountsHeader(counts.pipeline, options.chosen(), counts.amounts, place), counts.counter.table.packed(True)
     ):
         write(part)
 
 
-def with_saved_options(options: TrainingOptions, saved: Source) -> TrainingOptions:
+def with_saved_options(settings: TrainSettings, saved: Source) -> TrainSettings:
     """A flag that is not given is as it was when counting."""
-    earlier, unset = read_header(saved).options, TrainingOptions()
-    names = [entry.name for entry in fields(options) if getattr(options, entry.name) == getattr(unset, entry.name)]
-    values: dict[str, Any] = {name: earlier[name] for name in names if name in earlier}
-    return replace(options, **values)
+    earlier = {name: value for name, value in read_header(saved).options.items() if name in declared(TrainingOptions)}
+    settings = replace(settings, **earlier | settings.chosen())
+    settings.require_valid()
+    return settings
 
 
 class SavedCounts:

@@ -1,38 +1,78 @@
-"""The settings of the train job."""
+"""The settings of the Trainer and of the train job."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
-from tokcli.errors import UsageError, require_range
-from tokcli.jobs.settings import ByPath, CorpusSettings, Inputs, TokenizerName
+from tokcli.errors import UsageError
+from tokcli.jobs.settings import (
+    ByPath,
+    DividedSettings,
+    Inputs,
+    TokenizerName,
+    WorkSettings,
+    inputs_option,
+    output_option,
+)
+from tokcli.options import (
+    INPUT,
+    MACHINES,
+    SEEDS,
+    SPECIAL,
+    number,
+    option,
+    repeated,
+)
+from tokcli.pipeline.spec import MAX_ID
 from tokcli.storage.files import StrPath
-from tokcli.training.options import TrainingOptions
+from tokcli.training.options import ADAPTING, METHODS, RECIPE, VOCABULARY, TrainingOptions
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class LearningSettings(TrainingOptions, WorkSettings):
+    """The settings that the command and the Trainer share."""
+
+    vocab_size: int | None = number("Every token included. Default: 32000.", VOCABULARY, within=(1, MAX_ID))
+    _: KW_ONLY
+    like: "TokenizerName | None" = option("Use this tokenizer's recipe.", RECIPE, "NAME", names="tokenizer")
+    extend: "TokenizerName | None" = option("Add tokens to this tokenizer.", ADAPTING, "NAME", names="tokenizer")
+    add: int | None = number("How many tokens to add.", ADAPTING, within=(1, MAX_ID))
+    prune: "TokenizerName | None" = option("Shrink this one to --vocab-size.", ADAPTING, "NAME", names="tokenizer")
+    dictionary_for: "TokenizerName | None" = option(
+        "Number this one's tokens by their counts.", ADAPTING, "NAME", names="tokenizer"
+    )
+    chat_template: StrPath | None = option("Save this Jinja template too.", SPECIAL, "FILE", names="path")
+    seed: int = number("For samples. Default: 0.", INPUT, default=0, within=SEEDS)
+    max_words: int | None = number("Bound memory: keep only the N commonest words.", INPUT, within=(1, 1 << 32))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class TrainSettings(CorpusSettings):
-    """The flags of the train job."""
+class TrainerSettings(LearningSettings):
+    """The keywords of the Trainer, which has a word of its own for one flag."""
 
-    inputs: Inputs
-    options: TrainingOptions
-    output: StrPath | None = None
-    weight: ByPath = ()
-    budget: ByPath = ()
-    seed: int = 0
-    max_words: int | None = None
-    vocab_size: int | None = None
-    like: "TokenizerName | None" = None
-    extend: "TokenizerName | None" = None
-    add: int | None = None
-    prune: "TokenizerName | None" = None
-    dictionary_for: "TokenizerName | None" = None
-    save_counts: StrPath | None = None
-    slice: str | None = None
-    ray: str | None = None
-    parity: ByPath = ()
-    chat_template: StrPath | None = None
+    default_specials: bool = True
+    no_default_specials: bool = field(init=False, default=False)
 
-    def check(self) -> None:
-        require_range("--seed", self.seed, -(1 << 63), (1 << 64) - 1)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "no_default_specials", not self.default_specials)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TrainSettings(LearningSettings, DividedSettings):
+    """The flags of `tokcli train`."""
+
+    inputs: Inputs = inputs_option()
+    output: StrPath | None = output_option("DIR/ is what AutoTokenizer loads. Default: ./tokenizer.json.", "FILE|DIR/")
+    weight: ByPath = repeated("Multiply one input's counts by W.", INPUT, "PATH=W", names="path=value")
+    budget: ByPath = repeated("Sample so much of its text, as in 2GB.", INPUT, "PATH=AMOUNT", names="path=value")
+    parity: ByPath = repeated(
+        "Favour the language whose parallel text DEV takes the most tokens.", METHODS, "PATH=DEV", names="path=path"
+    )
+    save_counts: StrPath | None = option(
+        "Stop after counting; train takes FILE as its input.", MACHINES, "FILE", names="path"
+    )
+
+    def require_valid(self) -> None:
+        super().require_valid()
         if self.max_words is not None and (self.slice is not None or self.ray is not None):
             raise UsageError(
                 "--max-words drops words by their counts in the whole corpus; leave it out with --slice and --ray"

@@ -1,22 +1,24 @@
 """Training from Python."""
 
+import inspect
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import IO, Any, Unpack
+from typing import IO, Any, Concatenate, ParamSpec, Unpack
 
 from tokcli.amounts import amount
 from tokcli.corpus.listing import check_formats, open_sources
 from tokcli.corpus.options import ReadingOptions, ReadOptions, read_options
 from tokcli.corpus.sources import Source
-from tokcli.errors import UsageError, allowing_lossy, require_range
+from tokcli.errors import UsageError, allowing_lossy
 from tokcli.formats.id_map import id_map_json
 from tokcli.jobs.inputs import weight_of
 from tokcli.jobs.settings import chat_template_in
 from tokcli.jobs.train.corpus import LocalCorpus, WeightedSource
 from tokcli.jobs.train.record import TrainingRecord
 from tokcli.jobs.train.saved_counts import SavedCounts
+from tokcli.jobs.train.settings import TrainerSettings
 from tokcli.jobs.train.vocabulary import TrainJob, new_job
 from tokcli.kernels.blocks import utf8
 from tokcli.mixing.mixture import Portion
@@ -24,7 +26,25 @@ from tokcli.progress import no_progress
 from tokcli.storage.files import StrPath
 from tokcli.storage.urls import shown
 from tokcli.tokenizer import Tokenizer, pipeline_of
-from tokcli.training.options import TrainingOptions
+
+Arguments = ParamSpec("Arguments")
+
+
+def _taking(
+    settings: Callable[Arguments, TrainerSettings],
+) -> Callable[[Callable[["Trainer", TrainerSettings], None]], Callable[Concatenate["Trainer", Arguments], None]]:
+    """Make a constructor take the fields of its settings, for type checkers and for `help` too."""
+
+    def decorate(
+        start: Callable[["Trainer", TrainerSettings], None],
+    ) -> Callable[Concatenate["Trainer", Arguments], None]:
+        def constructor(self: "Trainer", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> None:
+            start(self, settings(*arguments, **keywords))
+
+        constructor.__signature__ = inspect.signature(TrainerSettings.__init__)  # type: ignore[attr-defined]
+        return constructor
+
+    return decorate
 
 
 class Trainer:
@@ -40,94 +60,29 @@ class Trainer:
         old_to_new: after pruning, the new id of each old id that stays.
     """
 
-    def __init__(
-        self,
-        model: str | None = None,
-        vocab_size: int | None = None,
-        *,
-        preset: str | None = None,
-        like: Tokenizer | StrPath | None = None,
-        extend: Tokenizer | StrPath | None = None,
-        add: int | None = None,
-        prune: Tokenizer | StrPath | None = None,
-        dictionary_for: Tokenizer | StrPath | None = None,
-        min_frequency: int | None = None,
-        special_tokens: Iterable[str] = (),
-        default_specials: bool = True,
-        bos_token: str | None = None,
-        eos_token: str | None = None,
-        pad_token: str | None = None,
-        normalize: str | None = None,
-        lowercase: bool = False,
-        pattern: str | None = None,
-        split_digits: bool = False,
-        byte_fallback: bool = False,
-        max_token_length: int | None = None,
-        character_coverage: float | None = None,
-        lang: str | None = None,
-        max_words: int | None = None,
-        jobs: int | None = None,
-        seed: int = 0,
-        digits: str | int | None = None,
-        whole_characters: bool = False,
-        specials_last: bool = False,
-        reserve: int | None = None,
-        chat_template: StrPath | None = None,
-        script: str | Sequence[str] = (),
-        superwords: int | None = None,
-        superword_sample: str | None = None,
-        global_merges: int | None = None,
-        parity_window: int | None = None,
-        allow_lossy: bool = False,
-    ) -> None:
-        require_range("seed", seed, -(1 << 63), (1 << 64) - 1)
-        options = TrainingOptions(
-            model=model,
-            preset=preset,
-            min_frequency=min_frequency,
-            special_tokens=special_tokens if isinstance(special_tokens, str) else tuple(special_tokens or ()),
-            no_default_specials=not default_specials,
-            bos_token=bos_token,
-            eos_token=eos_token,
-            pad_token=pad_token,
-            normalize=normalize,
-            lowercase=lowercase,
-            pattern=pattern,
-            split_digits=split_digits,
-            byte_fallback=byte_fallback,
-            max_token_length=max_token_length,
-            character_coverage=character_coverage,
-            lang=lang,
-            digits=digits,
-            whole_characters=whole_characters,
-            specials_last=specials_last,
-            reserve=reserve,
-            script=script,
-            superwords=superwords,
-            superword_sample=superword_sample,
-            global_merges=global_merges,
-            parity_window=parity_window,
-        )
-        named = {"like": like, "extend": extend, "prune": prune}
+    @_taking(TrainerSettings)
+    def __init__(self, options: TrainerSettings) -> None:
+        options.require_valid()
+        named = {"like": options.like, "extend": options.extend, "prune": options.prune}
         bases = {flag: None if name is None else pipeline_of(name) for flag, name in named.items()}
-        bases["dictionary_for"] = None if dictionary_for is None else pipeline_of(dictionary_for, lang=lang)
-        template = None if chat_template is None else chat_template_in(chat_template)
-        self._allow_lossy = bool(allow_lossy)
+        name = options.dictionary_for
+        bases["dictionary_for"] = None if name is None else pipeline_of(name, lang=options.lang)
+        template = None if options.chat_template is None else chat_template_in(options.chat_template)
+        self._allow_lossy, self._jobs, self._seed = bool(options.allow_lossy), options.jobs, options.seed
         with allowing_lossy(self._allow_lossy):
             self._job = new_job(
                 options,
                 **bases,
-                max_words=max_words,
-                jobs=jobs,
+                max_words=options.max_words,
+                jobs=options.jobs,
                 progress=no_progress,
-                seed=seed,
+                seed=options.seed,
                 chat_template=template,
             )
         self._saved = SavedCounts(self._job.counts) if isinstance(self._job, TrainJob) else None
-        self._record, self._seed = TrainingRecord(options, bases, max_words=max_words, seed=seed or None), seed
-        self._jobs = jobs
-        self._size = self._job.target_size(vocab_size, add)
-        self._id_map_key = "new_to_old" if extend is not None else "old_to_new" if prune is not None else None
+        self._record = TrainingRecord(options, bases, max_words=options.max_words, seed=options.seed or None)
+        self._size = self._job.target_size(options.vocab_size, options.add)
+        self._id_map_key = "new_to_old" if bases["extend"] else "old_to_new" if bases["prune"] else None
         self.new_to_old: dict[int, list[int]] = {}
         self.old_to_new: dict[int, int] = {}
 

@@ -59,7 +59,6 @@ class TrainJob:
     ) -> None:
         if sum(base is not None for base in (like, extending, pruning)) > 1:
             raise UsageError("--like, --extend and --prune do different things; choose one")
-        require_range("--max-words", max_words, 1, 1 << 32)
         self._options, self._progress, self._jobs, self._chat_template = options, progress, jobs, chat_template
         like, extending, pruning = (base and base.as_in_hf for base in (like, extending, pruning))
         for pipeline in filter(None, (like, extending, pruning)):

@@ -1,0 +1,111 @@
+"""A command: the flags that its settings declare, a quick parser for them, and their order and words in the help."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tokcli.amounts import whole_number
+from tokcli.cli.hints import unknown_flag
+from tokcli.errors import UsageError, quote
+from tokcli.jobs.settings import JobSettings
+from tokcli.options import SHARED_GROUPS, Option, declared
+
+Settings = TypeVar("Settings", bound=JobSettings)
+
+_FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
+
+
+def read_value(spec: Option, text: str) -> Any:
+    try:
+        value = whole_number(text) if spec.kind is int else spec.kind(spec.unescaped(text))
+    except ValueError:
+        example = "a whole number, such as 32000, 32k or 1e6" if spec.kind is int else "a number, such as 0.1"
+        raise UsageError(f"{spec.flags[-1]} cannot be {quote(text)}; give {example}") from None
+    if spec.choices:
+        spec.require_choice(spec.flags[0], value)
+    return value
+
+
+def placeholder(spec: Option) -> str:
+    return spec.metavar or (spec.flags[0].rpartition("-")[2].upper() if spec.choices else "")
+
+
+def description(spec: Option) -> str:
+    choices = f"One of: {', '.join(spec.choices)}." if spec.choices else ""
+    default = f"Default: {spec.default}." if spec.default else ""
+    repeatable = "Repeatable." if spec.is_repeatable and spec.flags else ""
+    return " ".join(filter(None, (spec.help, choices, default, repeatable)))
+
+
+class Command(Generic[Settings]):
+    """A subclass's docstring is its help."""
+
+    kind: type[Settings]
+    examples: ClassVar[Sequence[str]] = ()
+    common: ClassVar[Sequence[str]] = ()  # The help opens with these flags, which are all that most people need.
+    arguments: ClassVar[Option | None] = None  # the positional ones, where they are not one field of the settings
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values  # of the options that were given, by their fields' names
+
+    def read_config(self) -> None:
+        """Take from the config file the options that the command line did not give."""
+        if "config" in self.values:
+            from tokcli.jobs.config import read_config
+
+            self.values |= read_config(self.values["config"], type(self).__name__.lower(), self.kind, self.values)
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def quiet(self) -> bool:
+        return bool(self.values.get("quiet"))
+
+    def settings(self, **others: Any) -> Settings:
+        names = {entry.name for entry in fields(self.kind)}
+        return self.kind(**{name: value for name, value in self.values.items() if name in names} | others)
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        if cls.arguments is None:
+            return declared(cls.kind)
+        return {"arguments": cls.arguments} | {name: spec for name, spec in declared(cls.kind).items() if spec.flags}
+
+    @classmethod
+    def documented(cls) -> dict[str, Option]:
+        """Return the options as the help lists them: the common ones, the command's own, and then the shared ones."""
+        specs = cls.declared()
+        places = {name: at for at, flag in enumerate(cls.common) for name, spec in specs.items() if flag in spec.flags}
+        groups = [spec.group for spec in specs.values() if spec.group not in (None, *SHARED_GROUPS)]
+        order = [None, *dict.fromkeys(groups), *SHARED_GROUPS]
+        specs = {name: spec._replace(group=None) if name in places else spec for name, spec in specs.items()}
+        return dict(sorted(specs.items(), key=lambda entry: (order.index(entry[1].group), places.get(entry[0], -1))))
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str]) -> "Command[Settings] | None":
+        """Parse an ordinary command line without typer, which takes 0.3 s to start. None leaves it to typer."""
+        by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
+        values: dict[str, Any] = {}
+        remaining = iter(arguments)
+        for argument in remaining:
+            is_flag = argument.startswith("-") and argument != "-"
+            flag, attached, text = argument.partition("=") if argument.startswith("--") else (argument, "", "")
+            if is_flag and not argument.startswith("--") and len(argument) > 2:  # as in -j4
+                flag, attached, text = argument[:2], "=", argument[2:]
+            name, spec = by_flag.get(flag if is_flag else "", ("", None))
+            if spec is None and flag.startswith("--") and flag not in ("--", "--help"):
+                raise unknown_flag(cls.__name__.lower(), flag, by_flag)
+            if spec is None or (attached and spec.kind is bool):
+                return None
+            try:
+                value = spec.kind is bool or read_value(
+                    spec, text if attached else next(remaining) if is_flag else argument
+                )
+            except StopIteration:
+                return None
+            if not spec.is_repeatable and values.get(name, value) != value:
+                remedy = _FOR_REPEATED_FIELD if name == "field" else "give it once"
+                raise UsageError(f"{flag} is given as {quote(values[name])} and as {quote(value)}; {remedy}")
+            values[name] = (*values.get(name, ()), value) if spec.is_repeatable else value
+        return cls(values)
