@@ -17,16 +17,13 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tokcli.corpus.blocks import Place
 from tokcli.errors import TokcliError, allows_lossy
-from tokcli.execution.threads import map_on_threads
+from tokcli.execution.threads import NewWorker, map_on_threads
 from tokcli.execution.worker import Outcome, Relay, capture
-from tokcli.storage.background import start_thread
-
-if TYPE_CHECKING:
-    from tokcli.execution.task import Task
+from tokcli.storage.background import Threads
 
 Result = TypeVar("Result")
 
@@ -37,9 +34,10 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.worker
 
 
 def map_in_processes(
-    task: "Task[Result]", places: Iterable[Place], limit: int, expected_blocks: int | None
+    new_worker: NewWorker[Result], places: Iterable[Place], limit: int, expected_blocks: int | None
 ) -> Generator[Result, None, None]:
-    workers, relay = _Workers(task, limit, expected_blocks), Relay()
+    """`new_worker` is pickled for each process."""
+    workers, relay = _Workers(new_worker, limit, expected_blocks), Relay()
     outcomes = map_on_threads(lambda: workers.work, places, limit + 1)  # one more, so that no process waits for a block
     try:
         atexit.register(workers.stop)  # A loop may still be open when its script ends.
@@ -81,8 +79,8 @@ class _Process:
 class _Workers(Generic[Result]):
     """Runs blocks in this process, and moves to a pool of processes once that would pay."""
 
-    def __init__(self, task: "Task[Result]", limit: int, expected_blocks: int | None) -> None:
-        self._task, self._limit, self._expected_blocks = task, limit, expected_blocks
+    def __init__(self, new_worker: NewWorker[Result], limit: int, expected_blocks: int | None) -> None:
+        self._new_worker, self._limit, self._expected_blocks = new_worker, limit, expected_blocks
         self._local: Callable[[Any], Result] | None = None
         self._working_here = threading.Lock()
         self._seconds, self._blocks = 0.0, 0
@@ -114,7 +112,7 @@ class _Workers(Generic[Result]):
                 self._all.pop().kill()
 
     def _work_here(self, block: Any) -> Outcome:
-        local = self._local = self._local or self._task.new_worker()
+        local = self._local = self._local or self._new_worker()
         started = time.thread_time()
         outcome = capture(lambda: local(block))
         self._seconds, self._blocks = self._seconds + time.thread_time() - started, self._blocks + 1
@@ -131,9 +129,9 @@ class _Workers(Generic[Result]):
 
         self._may_start = False
         if not multiprocessing.current_process().daemon:
-            request = pickle.dumps(pickle.dumps(self._task))
+            request = pickle.dumps(pickle.dumps(self._new_worker))
             for _ in range(count):
-                start_thread(lambda: self._add_process(request))
+                Threads().add(lambda: self._add_process(request))
 
     def _add_process(self, request: bytes) -> None:
         try:

@@ -17,6 +17,7 @@ from tokcli.corpus.blocks import Place, blocks_in
 from tokcli.errors import TokcliError, UsageError, allows_lossy, plural, quote
 from tokcli.execution import worker
 from tokcli.execution.task import Executor, Task
+from tokcli.storage.background import Threads
 
 try:
     # Under `uv run`, Ray would upload the working directory, which is the root while tokcli joins a cluster.
@@ -83,16 +84,14 @@ def _join(address: str) -> None:
 
     ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False  # the caller may have imported Ray already
     on_terminate = signal.getsignal(signal.SIGTERM)
-    thread = threading.Thread(target=join, daemon=True)
     # Ray has workers look for modules in the working directory first. In a clone they would find tokcli's sources.
     with contextlib.chdir(os.sep):
-        thread.start()
-        thread.join(_JOIN_SECONDS)
+        has_joined = (threads := Threads()).add(join) and threads.join(_JOIN_SECONDS)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has set its own
     if failures:
         raise _unreachable(address, _first_line(failures[0]))
-    if thread.is_alive():
+    if not has_joined:
         raise _unreachable(address, f"no answer in {_JOIN_SECONDS} s (the port is the head's, not its dashboard's)")
 
 
@@ -248,4 +247,4 @@ class RayExecutor(Executor):
 
 def _sent(task: Task[Any]) -> tuple[str, Any]:
     """Put a task in Ray's object store, with a key under which each worker keeps its tables."""
-    return os.urandom(8).hex(), ray.put(pickle.dumps(task))
+    return os.urandom(8).hex(), ray.put(pickle.dumps(task.new_worker))

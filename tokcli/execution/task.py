@@ -67,5 +67,5 @@ class LocalExecutor(Executor):
         if task.holds_gil and self.workers > task.threads_that_gain:
             from tokcli.execution.processes import map_in_processes
 
-            return map_in_processes(task, places, self.workers, blocks)
+            return map_in_processes(task.new_worker, places, self.workers, blocks)
         return map_on_threads(task.new_worker, places, self.workers)

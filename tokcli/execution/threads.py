@@ -3,26 +3,25 @@
 Workers read as well as work. Each takes the earliest place that has a block to give, so a single stream feeds every
 worker, and a worker that finds it busy begins on the next place.
 
-The thread that takes the results holds no lock and uses no Condition. A signal raises its exception there between any
-two calls, such as inside `Condition.__enter__`, which would leave the lock held for good.
+The thread that takes the results holds no lock and uses no Condition, since a signal may land there at any place.
 """
 
 import atexit
 import os
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokcli.corpus.blocks import Place, Stream, blocks_in
-from tokcli.storage.background import start_thread
+from tokcli.storage.background import Threads
 
 if TYPE_CHECKING:
     from tokcli.execution.spool import Spool
 
 Result = TypeVar("Result")
+NewWorker = Callable[[], Callable[[Any], Result]]
 # It receives a list of results, an error, or a function that reads the results from a spool.
 _Outcome = SimpleQueue[list[Any] | BaseException | Callable[[], list[Any]]]
 
@@ -32,7 +31,7 @@ _pools: "set[_Pool]" = set()  # those that may still have threads
 
 
 def map_on_threads(
-    new_worker: Callable[[], Callable[[Any], Result]], places: Iterable[Place], threads: int
+    new_worker: NewWorker[Result], places: Iterable[Place], threads: int
 ) -> Generator[Result, None, None]:
     """Yield the result of each block, as soon as it and those before it are ready."""
     pool = _Pool(new_worker, places, threads) if threads > 1 else None
@@ -70,13 +69,13 @@ class _Lane:
 
 
 class _Pool:
-    """The threads are daemons, unlike those of concurrent.futures, so one that waits for input cannot delay an exit."""
+    """The workers of one map, and the order of their results."""
 
-    def __init__(self, new_worker: Callable[[], Callable[[Any], Any]], places: Iterable[Place], threads: int) -> None:
+    def __init__(self, new_worker: NewWorker[Any], places: Iterable[Place], threads: int) -> None:
         self._new_worker, self._places, self._limit = new_worker, iter(places), threads
         self._room = 2 * threads + 2  # bounds memory when results are taken slowly
         self._lanes: SimpleQueue[_Lane | BaseException | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads = Threads(threads)
         self._on_pipes: set[threading.Thread] = set()
         self._process = os.getpid()
         self._bell: SimpleQueue[None] = SimpleQueue()  # Idle workers wait here for a change.
@@ -87,11 +86,11 @@ class _Pool:
         self._choosing = threading.Lock()  # Only workers take it, and it guards all that follows.
         self._streams: list[_Lane] = []  # that have not ended, in order
         self._claimed = self._opened_lanes = self._waiting = 0
-        self._started, self._is_planned = 1, False
+        self._is_planned = False
 
     def start(self) -> bool:
         _pools.add(self)
-        return bool(start_thread(self._work))
+        return self._threads.add(self._work)
 
     def results(self) -> Generator[Any, None, None]:
         while (lane := self._lanes.get()) is not None:
@@ -120,11 +119,7 @@ class _Pool:
             return  # a forked child has none of the threads
         self._is_stopped = True
         self._ring()
-        deadline = None if patience is None else time.monotonic() + patience
-        for thread in self._threads:
-            if thread is not threading.current_thread() and thread not in self._on_pipes:
-                thread.join(deadline and max(deadline - time.monotonic(), 0))
-        if not any(thread.is_alive() for thread in self._threads):
+        if self._threads.join(patience, but=self._on_pipes):
             _pools.discard(self)
 
     @property
@@ -137,7 +132,6 @@ class _Pool:
             self._bell.put(None)
 
     def _work(self) -> None:
-        self._threads.append(threading.current_thread())  # Its starter may be interrupted before it could note this.
         worker = None
         while turn := self._take_turn():
             lane, spool = turn
@@ -192,11 +186,8 @@ class _Pool:
     def _call_another(self) -> None:
         if self._waiting:
             self._ring()
-        elif self._started < self._limit:  # so a short input starts few threads
-            if start_thread(self._work):
-                self._started += 1
-            else:
-                self._limit = self._started  # the job goes on with those that it has
+        else:
+            self._threads.add(self._work)  # One at a time, so a short input starts few threads.
 
     def _choose(self) -> "tuple[_Lane, Spool | None] | None":
         head = self._head

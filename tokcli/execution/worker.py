@@ -34,12 +34,12 @@ def capture(function: Callable[[], Any]) -> Outcome:
 
 
 def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> Outcome:
-    """Run a pickled task on a block, or with no block only build its tables. `key` tells one task from another."""
+    """Run a task's pickled `new_worker` on a block, or with no block only build its tables. `key` names the task."""
 
     def work() -> Any:
         if key not in _workers:
             _workers.clear()
-            _workers[key] = pickle.loads(task).new_worker()
+            _workers[key] = pickle.loads(task)()
         return None if block is None else _workers[key](block)
 
     with allowing_lossy(allows_lossy):

@@ -1,13 +1,16 @@
-"""Threads that write, hash, compress and sync, so that the ordered stage of a job only hands out positions.
+"""The one way to start threads, and the calls that run on them while a job's ordered stage goes on.
 
-concurrent.futures would do, but it takes 10 ms to import, and fails where the system allows no more threads.
+concurrent.futures would do, but it takes 10 ms to import, fails where the system allows no more threads, and waits on
+Conditions. The main thread must not: a signal raises its exception there between any two calls, such as inside
+`Condition.__enter__`, which would leave the lock held for good.
 """
 
 import contextvars
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
@@ -18,18 +21,37 @@ Value = TypeVar("Value")
 _MOST_THREADS = 16
 
 
-def start_thread(function: Callable[[], None]) -> threading.Thread | None:
-    """Start a daemon thread that shares the caller's warning log. Return None if the system has no room for one."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), daemon=True)
-    handled = sys.exception()
-    try:
-        thread.start()
-    except RuntimeError as error:
-        # `start` waits on a Condition, which turns a signal's exception into a complaint about its lock.
-        if error.__context__ and error.__context__ is not handled:
-            raise error.__context__ from None
-        return None
-    return thread
+class Threads:
+    """Up to `limit` threads, which share the caller's warning log. They are daemons, so none can delay an exit."""
+
+    def __init__(self, limit: int = 1) -> None:
+        self._limit = limit
+        self._all: list[threading.Thread] = []
+
+    def add(self, work: Callable[[], None]) -> bool:
+        """Start a thread. Return False at the limit, or if the system has no room for one."""
+        if len(self._all) >= self._limit:
+            return False
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+        self._all.append(thread)  # It is listed first, since a signal may land inside `start`.
+        handled = sys.exception()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            # `start` waits on a Condition, which turns a signal's exception into a complaint about its lock.
+            if error.__context__ and error.__context__ is not handled:
+                raise error.__context__ from None
+            self._limit = 0
+            return False
+        return True
+
+    def join(self, patience: float | None = None, but: Container[threading.Thread] = ()) -> bool:
+        """Wait for the threads, for so many seconds at most, and tell whether all have ended."""
+        deadline = None if patience is None else time.monotonic() + patience
+        for thread in self._all:
+            if thread.is_alive() and thread is not threading.current_thread() and thread not in but:
+                thread.join(deadline and max(deadline - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in self._all)
 
 
 class Pending(Generic[Value]):
@@ -71,15 +93,9 @@ class Pending(Generic[Value]):
 def in_background(function: Callable[..., Value], *arguments: object) -> Pending[Value]:
     """Run a call that mostly waits, such as a request, on a thread of its own."""
     pending = Pending(function, arguments)
-    if not start_thread(pending.run):
+    if not Threads().add(pending.run):
         pending.run()
     return pending
-
-
-def shielded(function: Callable[..., Value], *arguments: object) -> Value:
-    """Call a library that waits on Conditions, whose locks a signal's exception can leave held, off the main thread."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return in_background(function, *arguments).result() if is_main else function(*arguments)
 
 
 def in_advance(function: Callable[[Item], Value], items: Iterable[Item], count: int) -> Iterator[Value]:
@@ -99,10 +115,9 @@ class Background:
     """
 
     def __init__(self, threads: int = 1) -> None:
-        self._limit = min(threads, _MOST_THREADS) if threads > 1 else 0
-        self.backlog = 2 * self._limit + 2
+        limit = min(threads, _MOST_THREADS) if threads > 1 else 0
+        self._threads, self.backlog = Threads(limit), 2 * limit + 2
         self._calls: SimpleQueue[Pending[Any] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
         self._started, self._is_closed = 0, False
         # A queue of tickets bounds the backlog, as a semaphore would at several times the cost.
         self._tickets: SimpleQueue[None] = SimpleQueue()
@@ -112,11 +127,8 @@ class Background:
     def submit(self, function: Callable[..., Value], *arguments: object) -> Pending[Value]:
         """Queue a call. This waits while the backlog is full, which bounds memory when a disk is slow."""
         pending, unfinished = Pending(function, arguments), self.backlog - self._tickets.qsize()
-        if self._started <= unfinished and self._started < self._limit:
-            if start_thread(self._serve):
-                self._started += 1
-            else:
-                self._limit = self._started
+        if self._started <= unfinished and not self._is_closed:
+            self._started += self._threads.add(self._serve)
         self._tickets.get()
         if self._started and not self._is_closed:
             self._calls.put(pending)
@@ -128,10 +140,9 @@ class Background:
 
     def stop(self) -> None:
         """Drop the calls that have not begun, and wait for the others, so that their files can be closed."""
-        self._is_closed, self._limit = True, 0
+        self._is_closed = True
         self._calls.put(None)
-        while self._threads:
-            self._threads.pop().join()
+        self._threads.join()
 
     def __enter__(self) -> Self:
         return self
@@ -140,7 +151,6 @@ class Background:
         self.stop()
 
     def _serve(self) -> None:
-        self._threads.append(threading.current_thread())  # Its starter may be interrupted before it could note this.
         while pending := self._calls.get():
             pending.run(is_cancelled=self._is_closed)
             self._tickets.put(None)

@@ -4,12 +4,13 @@ import contextlib
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from tokcli.errors import TokcliError, require_range
-from tokcli.storage.background import shielded
+from tokcli.storage.background import in_background
 from tokcli.storage.notices import announce
 from tokcli.storage.urls import protocol_of, shown
 
@@ -87,6 +88,12 @@ def _asked_wait(error: BaseException) -> float | None:
         if values.get("r") == "0" and "t" in values:
             waits.append(int(values["t"]) + 1)  # The seconds may have been rounded down.
     return min(max(waits), _LONGEST_ASKED) if waits else None
+
+
+def shielded(function: Callable[..., Value], *arguments: object) -> Value:
+    """Call a library that waits on Conditions, whose locks a signal's exception can leave held, off the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return in_background(function, *arguments).result() if is_main else function(*arguments)
 
 
 def retrying(request: Callable[[], Value], *, has_connected: bool = False) -> Value:

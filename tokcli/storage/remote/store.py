@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from tokcli.errors import InputError, OutputError, TokcliError, UsageError, stop_if_strict
-from tokcli.storage.background import Item, Value, in_advance, start_thread
+from tokcli.storage.background import Item, Threads, Value, in_advance
 from tokcli.storage.directories import matches_any
 from tokcli.storage.input import Folder, InputFile
 from tokcli.storage.local import PendingFile, partial_path, reporting_failure, taken_error
@@ -178,13 +178,12 @@ class RemoteStore:
                 raise taken_error(output)
         _write(url, token, output)
         require_held()
-        thread = start_thread(keep_alive)
+        (threads := Threads()).add(keep_alive)
         try:
             yield require_held
         finally:
             has_ended.set()
-            if thread:
-                thread.join()
+            threads.join()
             with contextlib.suppress(TokcliError):
                 require_held()
                 _remove(url)

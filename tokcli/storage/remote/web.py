@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from fsspec.asyn import sync
 
-from tokcli.storage.background import shielded
-from tokcli.storage.remote.failures import Backoff, ChangedError, StatusError, retrying
+from tokcli.storage.remote.failures import Backoff, ChangedError, StatusError, retrying, shielded
 
 _READ_SIZE = 4 << 20
 _SILENCE = 60  # seconds
