@@ -6,9 +6,10 @@ from tokcli.cli import console
 from tokcli.cli.command import Command
 from tokcli.corpus.sources import STDIN
 from tokcli.errors import UsageError, byte_size, plural
-from tokcli.jobs.train.job import TrainSummary, train
-from tokcli.jobs.train.languages import parallel_texts
+from tokcli.jobs.train.corpus import parallel_texts
+from tokcli.jobs.train.job import train
 from tokcli.jobs.train.settings import TrainSettings
+from tokcli.jobs.train.training import TrainSummary
 
 
 class Train(Command[TrainSettings]):

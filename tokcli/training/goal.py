@@ -67,4 +67,5 @@ class Result(NamedTuple):
     tokens: int | None  # what the counted text takes, if training has found that out
     new_to_old: dict[int, list[int]]  # after extending
     old_to_new: dict[int, int]  # after pruning
+    id_map: bytes | None = None  # the file that holds either of those
     superwords: int | None = None  # that were learned. `tokens` are then those of the sample.

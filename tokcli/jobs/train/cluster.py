@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.slices import Share, documents_of
-from tokcli.corpus.sources import Source
 from tokcli.corpus.totals import Totals
 from tokcli.dataset.writing.inputs import Inputs
 from tokcli.execution.task import Task
 from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
 from tokcli.jobs.train.counts import Counts
-from tokcli.progress import Progress, no_progress
+from tokcli.jobs.train.training import Training, WeightedSource
+from tokcli.progress import no_progress
 from tokcli.tasks.counting import WordRules
 
 
@@ -60,34 +60,30 @@ class _SliceTask(Task[_Counted]):
 
 
 def count_on_cluster(
-    address: str,
-    counts: Counts,
-    sources: Sequence[Source],
-    weights: Sequence[float],
-    options: ReadOptions,
-    threads: int,
-    progress: Progress,
-    *,
-    hashes: bool,
-) -> tuple[Totals, Entries]:
-    """Add the sources' words to `counts`."""
+    address: str, training: Training, weighted: Sequence[WeightedSource], options: ReadOptions
+) -> Totals:
     from tokcli.execution.ray_cluster import connected
 
-    slices = plan_slices(sources)
+    counts, record, threads = training.portable_counts(), training.record, training.settings.jobs or 1
+    slices = plan_slices([one.source for one in weighted])
     total, done, results = sum(map(bytes_of, slices)), 0, dict[int, tuple[Totals, Entries]]()
 
     def on_done(number: int, found: tuple[Totals, Entries]) -> None:
         nonlocal done
         results[number] = found
-        progress("counting", done := done + bytes_of(slices[number]), total)
+        training.progress("counting", done := done + bytes_of(slices[number]), total)
 
-    blocks = [CountedSlice(shares, [weights[share.file] for share in shares], hashes) for shares in slices]
+    blocks = [
+        CountedSlice(shares, [weighted[share.file].weight for share in shares], record.hashes_files)
+        for shares in slices
+    ]
     with connected(address, threads) as executor:
         executor.check_nodes(NodeCheck(None), sample_of(slices))
         table = executor.reduce(_SliceTask(counts.rules, counts.pipeline, options, threads), blocks, on_done)
     counts.add_packed(*pickle.loads(table))
-    totals, entries = Totals(), Entries()
-    for number in sorted(results):
-        totals.add(results[number][0])
-        entries += results[number][1]
-    return totals, entries
+    totals = Totals()
+    for _, (found, entries) in sorted(results.items()):
+        totals.add(found)
+        for file, entry in entries:
+            record.add_file(weighted[file].source, entry, options, weighted[file].described())
+    return totals

@@ -1,7 +1,8 @@
-"""Counting the words of a corpus, source by source."""
+"""Counting the words of a corpus, or its tokens, source by source."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,11 +23,16 @@ from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.jobs.inputs import MAX_WEIGHT, weight_of
 from tokcli.kernels.blocks import Documents
+from tokcli.kernels.rows import RowTemplate
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.progress import Progress
 from tokcli.runtime.counter import WordCounter
+from tokcli.runtime.encoder import warn_of_dropped
 from tokcli.storage.background import Background
-from tokcli.tasks.counting import MARKERS, WordCountTask, WordRules
+from tokcli.tasks.columns import SPELLED
+from tokcli.tasks.counting import MARKERS, TokenCountTask, WordCountTask, WordRules
+from tokcli.tasks.text import TextTask
 from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
 
 if TYPE_CHECKING:
@@ -250,6 +256,66 @@ class Counts:
             self.weighted_bytes *= factor
             self.dropped_count *= factor
         return int(exact * self.scale)
+
+
+class TokenCounts:
+    """The counts of a dictionary. Documents are seen as `encode` sees them, with no line end added."""
+
+    def __init__(self, base: Pipeline, jobs: int | None, progress: Progress) -> None:
+        self._task = TokenCountTask(TextTask(base, RowTemplate([], [])))
+        self._encoder = self._task.columns.plan.new_encoder()
+        self._jobs, self.meter = jobs, Meter(progress, "counting")
+        self.by_id: dict[int, float] = {}  # in order of first appearance
+        self.bytes_read = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.by_id
+
+    def add_text(self, text: bytes, weight: float) -> None:
+        weight = weight_of(weight)
+        ids, dropped = self._encoder.encode_text(text)
+        self._absorb(Counter(ids), weight)
+        if dropped:
+            warn_of_dropped(dropped)
+
+    def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
+        self.warn_of_losses(self._count([Stream(text_blocks(texts))], weight, LocalExecutor(1)))
+
+    def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
+        reader, totals = self.reader(options), Totals()
+        for weight, group in groupby(sources, key=lambda pair: pair[1]):
+            run = [source for source, _ in group]
+            totals.add(self._count(reader.places(run), weight, LocalExecutor(self._jobs, total_size(run))))
+        return totals
+
+    def add_places(self, places: Iterable[Place], weight: float) -> Totals:
+        return self._count(places, weight, LocalExecutor(self._jobs))
+
+    def reader(self, options: ReadOptions) -> Reader:
+        return Reader(options.in_blocks_of(self._task.block_size), self.boundary_finder(options))
+
+    def boundary_finder(self, options: ReadOptions) -> FindBoundary:
+        return self._task.columns.boundary_finder(options.errors)
+
+    def warn_of_losses(self, totals: Totals) -> None:
+        totals.losses.warn(but=(SPELLED,))
+
+    def _count(self, places: Iterable[Place], weight: float, executor: LocalExecutor) -> Totals:
+        weight = weight_of(weight)
+        counts, totals = Counter[int](), Totals()
+        with closing(executor.map(self._task, places)) as results:
+            for counted in results:
+                counts.update(counted.counts)
+                totals.add(counted.totals)
+                self.meter.advance(counted.totals.bytes_read)
+        self.bytes_read += totals.text_bytes
+        self._absorb(counts, weight)
+        return totals
+
+    def _absorb(self, counts: Mapping[int, int], weight: float) -> None:
+        for id_, count in counts.items():
+            self.by_id[id_] = self.by_id.get(id_, 0) + count * weight
 
 
 def text_blocks(texts: Iterable[bytes]) -> Iterator[ParsedBlock]:

@@ -10,26 +10,28 @@ from tokcli.errors import InputError, plural, stop
 from tokcli.jobs.train.counts import Counts
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.options import declared
-from tokcli.storage.output import Write
+from tokcli.storage.output import atomic_output
 from tokcli.training.counts.file import CountsHeader, counts_file, read_header, read_words
 from tokcli.training.options import TrainingOptions
 
 
-def write_counts(
-    write: Write, counts: Counts, options: TrainingOptions, corpus: Sequence[Source], slice_: Slice | None
-) -> None:
+def write_counts(path: str, counts: Counts, settings: TrainSettings, corpus: Sequence[Source]) -> None:
     """`corpus` is what the slice was taken from."""
     counts.drop_rarest()
+    slice_ = None if settings.slice is None else Slice.parse(settings.slice)
     outline = repr(list(zip(relative_names(corpus), (source.size for source in corpus), strict=True)))
     place = (hashlib.sha256(outline.encode(errors="surrogateescape")).hexdigest()[:16], *slice_) if slice_ else None
-    for part in counts_file(
-        CountsHeader(counts.pipeline, options.chosen(), counts.amounts, place), counts.counter.table.packed(True)
-    ):
-        write(part)
+    header = CountsHeader(counts.pipeline, settings.chosen(), counts.amounts, place)
+    with atomic_output(path) as write:
+        for part in counts_file(header, counts.counter.table.packed(True)):
+            write(part)
 
 
-def with_saved_options(settings: TrainSettings, saved: Source) -> TrainSettings:
-    """A flag that is not given is as it was when counting."""
+def with_saved_options(settings: TrainSettings, sources: Sequence[Source]) -> TrainSettings:
+    """A flag that is not given is as it was for the first saved counts among the sources."""
+    saved = next((source for source in sources if source.holds_counts()), None)
+    if saved is None:
+        return settings
     earlier = {name: value for name, value in read_header(saved).options.items() if name in declared(TrainingOptions)}
     settings = replace(settings, **earlier | settings.chosen())
     settings.require_valid()

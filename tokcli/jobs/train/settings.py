@@ -77,8 +77,6 @@ class TrainSettings(LearningSettings, DividedSettings):
             raise UsageError(
                 "--max-words drops words by their counts in the whole corpus; leave it out with --slice and --ray"
             )
-        if self.dictionary_for is not None and (self.ray is not None or self.save_counts is not None):
-            raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
         if self.save_counts is not None and self.parity:
             raise UsageError("saved counts have no languages; save each language's own, and give those to --parity")
         if self.save_counts is not None and self.chat_template is not None:

@@ -1,23 +1,31 @@
-"""Training a tokenizer: a new one, a larger one or a smaller one."""
+"""Training a tokenizer: a new one, a larger one, a smaller one, or a dictionary over one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokcli.analysis.parallel import require_parallel
+from tokcli.corpus.listing import open_sources
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, UsageError, note, plural, require_range
 from tokcli.execution.cpus import worker_count
+from tokcli.formats.fingerprint import fingerprint
+from tokcli.formats.id_map import id_map_json
 from tokcli.jobs.train import checks
-from tokcli.jobs.train.counts import CountedText, Counts
-from tokcli.jobs.train.languages import count_parallel_text
+from tokcli.jobs.train.counts import CountedText, Counts, TokenCounts
+from tokcli.jobs.train.saved_counts import SavedCounts
+from tokcli.jobs.train.settings import LearningSettings
+from tokcli.jobs.train.training import Training, TrainSummary
 from tokcli.models.bpe import Bpe
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.pipeline.pipeline import ROLES, Pipeline
 from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.progress import Progress, no_progress
 from tokcli.runtime.counter import CounterPlan, WordCounter
+from tokcli.storage.urls import shown
 from tokcli.tasks.counting import WordRules
 from tokcli.text.byte_alphabet import ALPHABET
 from tokcli.training import fresh, superwords
@@ -27,48 +35,44 @@ from tokcli.training.adapt.edits import Edits
 from tokcli.training.adapt.placeholders import new_placeholders
 from tokcli.training.adapt.renumber import with_specials_last
 from tokcli.training.counts.statistics import count_tokens
+from tokcli.training.dictionary import make_dictionary, special_tokens
 from tokcli.training.goal import NO_LIMIT, Language, Parity, Result, TrainingGoal
-from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE, TrainingOptions
+from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE
 from tokcli.training.recipe import make_recipe
 from tokcli.training.token_rules import TokenRule, all_of, any_token, keeps_characters_whole, script_rule
-
-if TYPE_CHECKING:
-    from tokcli.jobs.train.dictionary import DictionaryJob
-    from tokcli.jobs.train.record import TrainingRecord
 
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
 _SOME_LINES = b"One line of text.\n" * 128
 
 
-class TrainJob:
-    """Checks the options of training, holds the word counts, and trains a tokenizer from them."""
+def new_training(
+    settings: LearningSettings, progress: Progress = no_progress, *, hashes_files: bool = True
+) -> Training:
+    kind = _Vocabulary if settings.dictionary_for is None else _Dictionary
+    return kind(settings, progress, hashes_files=hashes_files)
 
-    def __init__(
-        self,
-        options: TrainingOptions,
-        *,
-        like: Pipeline | None = None,
-        extending: Pipeline | None = None,
-        pruning: Pipeline | None = None,
-        max_words: int | None = None,
-        jobs: int | None = None,
-        progress: Progress = no_progress,
-        seed: int = 0,
-        chat_template: str | None = None,
-    ) -> None:
-        if sum(base is not None for base in (like, extending, pruning)) > 1:
+
+class _Vocabulary(Training):
+    """Counts words, and learns tokens from them."""
+
+    counts: Counts
+
+    def __init__(self, options: LearningSettings, progress: Progress, *, hashes_files: bool) -> None:
+        super().__init__(options, progress, hashes_files=hashes_files)
+        if len(self._bases) > 1:
             raise UsageError("--like, --extend and --prune do different things; choose one")
-        self._options, self._progress, self._jobs, self._chat_template = options, progress, jobs, chat_template
-        like, extending, pruning = (base and base.as_in_hf for base in (like, extending, pruning))
+        like, extending, pruning = (
+            base and base.as_in_hf for base in map(self._bases.get, ("like", "extend", "prune"))
+        )
         for pipeline in filter(None, (like, extending, pruning)):
             check_ids(pipeline)
-        self.base = extending or pruning
+        self._base = extending or pruning
         self._extending = extending and with_specials(extending, options, may_add=True)
         self._pruning = pruning and with_specials(pruning, options, may_add=False)
-        if self.base:
+        if self._base:
             checks.check_adapting(options, prunes=bool(pruning))
-            self._recipe, self.pipeline = None, self._extending or self._pruning or self.base
+            self._recipe, self.pipeline = None, self._extending or self._pruning or self._base
         else:
             self._recipe = make_recipe(options, like)
             self.pipeline = self._recipe.skeleton
@@ -78,18 +82,21 @@ class TrainJob:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
         is_open = options.superwords is None and options.pattern is None
         self._superword_share = superwords.superword_share(like) if like and is_open else 0
-        self.learns_superwords = learns = bool(options.superwords or self._superword_share)
+        self._learns_superwords = learns = bool(options.superwords or self._superword_share)
         checks.check_method(
             options, self.pipeline, is_bpe=self._is_bpe, extends=bool(extending), learns_superwords=learns
         )
-        if chat_template:
-            checks.check_template(self.pipeline, chat_template)
+        if self.chat_template:
+            checks.check_template(self.pipeline, self.chat_template)
         self._allows = self._token_rule()
         rules = WordRules(
             self.pipeline, options.pattern is not None, bool(extending), bool(pruning), bool(options.digits)
         )
         size = options.sample_size if learns else 0
-        self.counts = Counts(rules, self._described(), max_words, jobs, progress, sample_size=size, seed=seed)
+        self.counts = Counts(
+            rules, self._described(), options.max_words, options.jobs, progress, sample_size=size, seed=options.seed
+        )
+        self._saved = SavedCounts(self.counts)
         self._parallel_sizes: dict[str, int] = {}
         self._parallel = Counts(rules, self._described(), None, 1, no_progress, sample_size=size and NO_LIMIT)
 
@@ -104,32 +111,55 @@ class TrainJob:
         return self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
 
     def _token_rule(self) -> TokenRule:
-        rule = keeps_characters_whole if self._options.whole_characters else any_token
-        if not self._options.script:
+        rule = keeps_characters_whole if self.settings.whole_characters else any_token
+        if not self.settings.script:
             return rule
-        return all_of(rule, script_rule(self._options.script, is_byte_level=self.pipeline.is_byte_level))
+        return all_of(rule, script_rule(self.settings.script, is_byte_level=self.pipeline.is_byte_level))
 
-    @contextmanager
-    def counting(self, language: str | None, record: "TrainingRecord | None") -> Iterator[None]:
-        """Whatever is counted in this block belongs to the language whose parallel text is at this path."""
+    def admit(self, sources: Sequence[Source]) -> None:
+        if saved := [source for source in sources if source.holds_counts()]:
+            self._saved.admit(saved)
+
+    def require_whole(self) -> None:
+        self._saved.require_whole()
+
+    def portable_counts(self) -> Counts:
+        if self._learns_superwords:
+            raise UsageError(
+                "superwords need a sample of the text on this machine; "
+                "leave out --ray and --save-counts, or give --superwords 0"
+            )
+        return self.counts
+
+    def counting(self, language: str | None) -> AbstractContextManager[None]:
         if language is not None and (not self._is_bpe or self._pruning):
             raise UsageError("--parity chooses the merges of BPE; leave it out with other models and with --prune")
         if len(self.counts.unassigned.counter.table) if language else self.counts.languages:
             raise UsageError(
                 "with --parity, all text has to belong to a language; give it for every input, or for none"
             )
-        if record and language is not None:
-            record.language = [*self.counts.languages, language].index(language) + 1
-        if language is not None and language not in self.counts.languages:
-            before = self._parallel.bytes_read
-            count_parallel_text(self._parallel, language, record)
-            self._parallel_sizes[language] = self._parallel.bytes_read - before
-        with self.counts.of_language(language):
-            yield
+        if language is not None:
+            self.record.language = [*self.counts.languages, language].index(language) + 1
+            if language not in self.counts.languages:
+                self._count_parallel_text(language)
+        return self.counts.of_language(language)
+
+    def _count_parallel_text(self, language: str) -> None:
+        """Read a language's side with the default input flags, since those of the corpus are for other files."""
+        counts, options, before = self._parallel, ReadOptions(), self._parallel.bytes_read
+        found = open_sources([language], [], options)
+        with (
+            counts.of_language(language),
+            self.record.reading(found, options, [{"parallel": True}] * len(found)) as sources,
+        ):
+            counts.warn_of_losses(counts.add_weighted([(source, 1) for source in sources], options))
+            if not len(counts.counter.table):
+                raise InputError(f"{shown(language)} has no text; give this language's side of a parallel text")
+        self._parallel_sizes[language] = counts.bytes_read - before
 
     def check_languages(self, has_languages: bool) -> None:
         if not has_languages:
-            self._options.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
+            self.settings.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
         require_parallel(self._parallel_sizes)
 
     def _described(self) -> dict[str, Any]:
@@ -139,10 +169,8 @@ class TrainJob:
         """
         pipeline, segmenter = self.pipeline, self.pipeline.definition.segmenter
         tokens = sorted(list(token) for token in pipeline.added.values())
-        rule = "extending" if self._extending else "own pattern" if self._options.pattern is not None else "usual"
+        rule = "extending" if self._extending else "own pattern" if self.settings.pattern is not None else "usual"
         if self._pruning:  # its vocabulary decides where words are cut
-            from tokcli.formats.fingerprint import fingerprint
-
             rule = f"pruning {fingerprint(pipeline)['sha256']}"
         return {
             "normalizer": pipeline.components["normalizer"],
@@ -157,28 +185,23 @@ class TrainJob:
             raise UsageError("--errors bytes needs a byte-level or byte-fallback model; use replace or skip")
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
-        """Return the size that is asked for, checked as far as it can be before any text is read."""
-        require_range("--vocab-size", vocab_size, 1, MAX_ID)
-        require_range("--add", add, 1, MAX_ID)
         if self._extending and (add is None) == (vocab_size is None):
             raise UsageError("--extend needs to know how many tokens to add; give either --add or --vocab-size")
         if add is not None and not self._extending:
             raise UsageError("--add goes with --extend; for a new vocabulary, give --vocab-size")
-        size = (self.base or self.pipeline).vocab_size + add if add else vocab_size or DEFAULT_VOCAB_SIZE
-        least = max(self.base.vocab_size + 1, self.pipeline.vocab_size) if self.base and self._extending else 1
+        size = (self._base or self.pipeline).vocab_size + add if add else vocab_size or DEFAULT_VOCAB_SIZE
+        least = max(self._base.vocab_size + 1, self.pipeline.vocab_size) if self._base and self._extending else 1
         require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._goal(size))
-        checks.check_room(self._options, self.pipeline, size, extends=bool(self._extending))
+        checks.check_room(self.settings, self.pipeline, size, extends=bool(self._extending))
         if self._pruning:
             prune.essential_ids(self._pruning, self._goal(size))
         return size
 
-    def train(self, size: int) -> Result:
+    def _learn(self, size: int) -> Result:
         self.check_languages(bool(self.counts.languages))
         self.counts.drop_rarest()
-        if self.counts.is_empty:
-            raise InputError("there is no text to train on; give a corpus that is not empty")
         if dropped := self.counts.dropped_words:
             times = plural(self.counts.dropped_count // self.counts.scale, "occurrence")
             note(f"--max-words dropped {plural(dropped, 'rare word')}, with {times} in all")
@@ -191,31 +214,59 @@ class TrainJob:
             remedy = "add text" + (
                 " or lower --min-frequency" if self._goal(size).min_count > self.counts.scale else ""
             )
-            remedy += ", or check that the text is in that --script" * bool(self._options.script)
-            remedy += " or raise --max-token-length" * bool(self._options.max_token_length)
+            remedy += ", or check that the text is in that --script" * bool(self.settings.script)
+            remedy += " or raise --max-token-length" * bool(self.settings.max_token_length)
             note(f"The corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
-    def tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
+    def describe(self, summary: TrainSummary, result: Result) -> None:
+        summary.distinct_words = self.counts.distinct_words
+        summary.superwords, summary.sampled_bytes = result.superwords, self.counts.sampled_bytes
+        if result.new_to_old:
+            learned = [id_ for id_ in result.new_to_old if id_ not in result.pipeline.added]
+            summary.new_ascii_tokens = sum(text.isascii() for text in result.pipeline.token_bytes(learned).values())
+        if self._base and result.old_to_new:
+            ids = {role: id_ for role in ROLES if (id_ := self._base.role_id(role)) is not None}
+            summary.moved_roles = {
+                role: (id_, new) for role, id_ in ids.items() if (new := result.old_to_new[id_]) != id_
+            }
+
+    def measure(self, summary: TrainSummary, result: Result) -> None:
+        counts = self.counts
+        if summary.sampled_bytes:
+            summary.bytes_per_token = counts.weighted_sample_bytes / result.tokens if result.tokens else None
+            return
+        is_known = result.tokens and (result.pipeline.model.unk_id is None or result.superwords is not None)
+        tokens, unknown = (result.tokens or 0, 0) if is_known else self._tokens_with(result.pipeline)
+        summary.tokens, summary.unknown_share = tokens // counts.scale, unknown / max(tokens, 1)
+        if tokens and not counts.dropped_words:
+            summary.bytes_per_token = counts.weighted_bytes / tokens
+        if self._base and not superwords.has_superwords(
+            self._base
+        ):  # The counted words do not show what superwords save.
+            summary.tokens_before = self._tokens_with(self._base)[0] // counts.scale
+
+    def _tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
         """Return how many tokens the counted text takes, and how many are unknown, at the scale of the counts."""
         uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
         return sum(uses), 0 if unk_id is None else uses[unk_id]
 
     def _goal(self, size: int) -> TrainingGoal:
-        options = self._options
+        options = self.settings
         min_frequency = options.min_frequency
         if min_frequency is None:
             min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
         coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self.pipeline.model.byte_fallback else 1.0)
         min_count = min_frequency * self.counts.scale
         limits = min_count, options.max_token_length, coverage
-        return TrainingGoal(self.counts.counter, size, *limits, self._progress, self._allows)
+        return TrainingGoal(self.counts.counter, size, *limits, self.progress, self._allows)
 
     def _train(self, size: int) -> Result:
-        options, learned = self._options, size - (self._options.reserve or 0)
+        options, learned = self.settings, size - (self.settings.reserve or 0)
         if self._pruning:
             definition, new_ids = prune.prune(self.pipeline, self._goal(size))
-            return Result(Edits(chat_template=self._chat_template).apply(Pipeline(definition)), None, {}, new_ids)
+            pipeline = Edits(chat_template=self.chat_template).apply(Pipeline(definition))
+            return Result(pipeline, None, {}, new_ids, id_map_json("old_to_new", new_ids))
         merges = max(learned - self.pipeline.vocab_size - len(ALPHABET), 0)
         later = options.superwords or round(self._superword_share * merges)
         goal = replace(self._goal(learned - later), placeholders=size - learned)
@@ -224,7 +275,7 @@ class TrainJob:
             fresh.train_fresh(self._recipe, goal) if self._recipe else extend.extend(self.pipeline, goal)
         )
         pipeline, added = Pipeline(definition), None
-        if self.learns_superwords:
+        if self._learns_superwords:
             first = Pipeline(superwords.with_superword_split(pipeline, options.digits))
             trained = superwords.learn_superwords(first, self._on_chunks(self._goal(learned), first))
             pipeline = Pipeline(replace(first.definition, model=trained.model))
@@ -232,17 +283,17 @@ class TrainJob:
         if options.specials_last:
             pipeline = Pipeline(with_specials_last(pipeline))
         placeholders = new_placeholders(pipeline, options.reserve or 0)
-        pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self._chat_template).apply(pipeline)
-        return Result(
-            pipeline, trained.tokens, extend.replaced_ids(self.base, pipeline) if self.base else {}, {}, added
-        )
+        pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self.chat_template).apply(pipeline)
+        old_ids = extend.replaced_ids(self._base, pipeline) if self._base else {}
+        id_map = id_map_json("new_to_old", old_ids) if self._base else None
+        return Result(pipeline, trained.tokens, old_ids, {}, id_map, added)
 
     def _on_words(self, goal: TrainingGoal) -> TrainingGoal:
         if not self.counts.languages:
             return goal
         # Only the alphabet and the global merges need the counts of all languages together.
-        needs_all = self._options.global_merges or self._extending or not self.pipeline.is_byte_level
-        parity = self._parity(lambda text, _: text.counter, self._options.global_merges or 0)
+        needs_all = self.settings.global_merges or self._extending or not self.pipeline.is_byte_level
+        parity = self._parity(lambda text, _: text.counter, self.settings.global_merges or 0)
         return replace(goal, counter=self._all_words() if needs_all else goal.counter, parity=parity)
 
     def _on_chunks(self, goal: TrainingGoal, first: Pipeline) -> TrainingGoal:
@@ -259,7 +310,7 @@ class TrainJob:
         if not self.counts.languages:
             return replace(goal, counter=chunks_of(self.counts.unassigned, self.counts.scale))
         done = _merge_count(first) - _merge_count(self.pipeline)
-        parity = self._parity(chunks_of, max((self._options.global_merges or 0) - done, 0))
+        parity = self._parity(chunks_of, max((self.settings.global_merges or 0) - done, 0))
         together = [language.training for language in parity.languages if parity.global_merges]
         return replace(goal, counter=WordCounter.joined(plan, together), parity=parity)
 
@@ -268,7 +319,7 @@ class TrainJob:
             Language(counter_of(text, self.counts.scale), counter_of(self._parallel.languages[name], 1))
             for name, text in self.counts.languages.items()
         ]
-        return Parity(languages, global_merges, self._options.parity_window, worker_count(self._jobs))
+        return Parity(languages, global_merges, self.settings.parity_window, worker_count(self.settings.jobs))
 
     def _all_words(self) -> WordCounter:
         counters = [text.counter for text in self.counts.languages.values()]
@@ -279,35 +330,53 @@ def _merge_count(pipeline: Pipeline) -> int:
     return len(pipeline.model.merge_ids) // 3 if isinstance(pipeline.model, Bpe) else 0
 
 
-def new_job(
-    options: TrainingOptions,
-    *,
-    like: Pipeline | None,
-    extend: Pipeline | None,
-    prune: Pipeline | None,
-    dictionary_for: Pipeline | None,
-    max_words: int | None,
-    jobs: int | None,
-    progress: Progress = no_progress,
-    seed: int = 0,
-    chat_template: str | None = None,
-) -> "TrainJob | DictionaryJob":
-    if dictionary_for is None:
-        return TrainJob(
-            options,
-            like=like,
-            extending=extend,
-            pruning=prune,
-            max_words=max_words,
-            jobs=jobs,
-            progress=progress,
-            seed=seed,
-            chat_template=chat_template,
-        )
-    from tokcli.jobs.train.dictionary import DictionaryJob
+class _Dictionary(Training):
+    """Counts the tokens that a tokenizer gives for one language's text, and numbers them."""
 
-    if any(other is not None for other in (like, extend, prune, max_words)):
-        raise UsageError("--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out")
-    if chat_template is not None:
-        raise UsageError("a dictionary has no chat template; leave out --chat-template")
-    return DictionaryJob(options, dictionary_for, jobs, progress)
+    counts: TokenCounts
+
+    def __init__(self, options: LearningSettings, progress: Progress, *, hashes_files: bool) -> None:
+        super().__init__(options, progress, hashes_files=hashes_files)
+        if len(self._bases) > 1 or options.max_words is not None:
+            raise UsageError(
+                "--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out"
+            )
+        if self.chat_template is not None:
+            raise UsageError("a dictionary has no chat template; leave out --chat-template")
+        options.allow_only(
+            ("min_frequency", "special_tokens", "lang"),
+            "to a dictionary, whose tokens are the tokenizer's; leave it out",
+        )
+        self._base = self._bases["dictionary_for"]
+        check_ids(self._base)
+        specials = special_tokens(options.special_tokens, MAX_ID)
+        self.pipeline = Pipeline(make_dictionary(self._base, {}, specials, MAX_ID, 1))
+        self.counts = TokenCounts(self._base, options.jobs, progress)
+
+    def check_errors_policy(self, errors: str) -> None:
+        if errors == "bytes" and not self._base.carries_bytes:
+            raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
+
+    def target_size(self, vocab_size: int | None, add: int | None) -> int:
+        if add is not None:
+            raise UsageError("--add goes with --extend; for a dictionary, give --vocab-size")
+        special_tokens(self.settings.special_tokens, vocab_size or DEFAULT_VOCAB_SIZE)
+        return vocab_size or DEFAULT_VOCAB_SIZE
+
+    def portable_counts(self) -> Counts:
+        raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
+
+    def counting(self, language: str | None) -> AbstractContextManager[None]:
+        if language is not None:
+            raise UsageError("a dictionary has one language; leave out --parity")
+        return nullcontext()
+
+    def _learn(self, size: int) -> Result:
+        specials, least = special_tokens(self.settings.special_tokens, size), self.settings.min_frequency
+        definition = make_dictionary(self._base, self.counts.by_id, specials, size, 1 if least is None else least)
+        return Result(Pipeline(definition), None, {}, {})
+
+    def measure(self, summary: TrainSummary, result: Result) -> None:
+        counts, base, known = self.counts.by_id, self._base, result.pipeline.model.vocab
+        unknown = (id_ for id_ in counts if id_ == base.model.unk_id or base.tokens[id_] not in known)
+        summary.unknown_share = sum(counts[id_] for id_ in unknown) / sum(counts.values())
