@@ -13,8 +13,7 @@ from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
-from tokcli.kernels.backend import native
-from tokcli.kernels.file_starts import file_start
+from tokcli.storage.input import InputFile, file_starts
 
 
 def test_a_thousand_files_make_one_block(tmp_path):
@@ -48,7 +47,7 @@ def test_a_file_that_changes_after_it_was_listed_is_refused(backend, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [0, 1, 5, 6, 100])
-def test_the_kernel_equals_its_definition(limit, tmp_path):
+def test_the_kernel_reads_what_the_general_reader_does(limit, tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "é").write_bytes(b"hello")
     (tmp_path / os.fsdecode(b"\xff")).write_bytes(b"a\0b" * 99)
@@ -57,6 +56,14 @@ def test_the_kernel_equals_its_definition(limit, tmp_path):
     (tmp_path / "folder").mkdir()
     os.mkfifo(tmp_path / "pipe")
     paths = sorted(map(str, tmp_path.iterdir()))
-    expected = [file_start(path, limit) for path in paths]
-    assert native.file_starts(paths, limit) == expected
-    assert sum(map(bool, expected)) == (3 if limit else 0)
+    found = {path: start for path, start in zip(paths, file_starts(paths, limit), strict=True) if start}
+    assert set(map(os.path.basename, found)) == ({"é", os.fsdecode(b"\xff"), "link"} if limit else set())
+    for path, start in found.items():
+        assert start == (InputFile.at(path)[1:], InputFile.at(path).read(0, limit))
+
+
+def test_a_pointer_among_binary_files_is_found(backend, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+    (tmp_path / "a.parquet").write_text(pointer)
+    with pytest.raises(tokcli.InputError, match="is a Git LFS pointer"):
+        open_sources([str(tmp_path)], [], ReadOptions())

@@ -12,6 +12,9 @@ from in_memory import documents
 from support import call, id_rows, using_backend
 
 import tokcli
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source
 from tokcli.kernels.json_fields import records_end
 from tokcli.kernels.table_cells import cell_texts, rows_end
 
@@ -90,21 +93,25 @@ def test_empty_rows_pass_a_strict_run(trained, tmp_path):
     assert call("encode", tmp_path / "a.csv", "-t", trained, "--format", "tokens", "--strict").out == "a\n"
 
 
-def test_the_table_kernels_equal_their_definitions():
+def test_the_table_kernels_give_what_python_does():
     rng, parts = (
         random.Random(0),
         [b"a", b"bc", b",", b",", b'"', b'""', b'"x,\n"', b"\n", b"\r\n", b"\r", b" ", b"\xff"],
     )
     samples = [b"".join(rng.choices(parts, k=rng.randint(0, 9))) for _ in range(6000)]
 
+    regular = [data for data in samples if data and cell_texts(data, ",", [1, 0], 2, 5)]
+    assert len(regular) > 100
+
     def results():
-        for data in samples:
-            found = cell_texts(data, ",", [1, 0], 2, 5)
-            cells = found and (list(found[0].texts()), list(found[1]))
-            yield rows_end(data, ",", False), rows_end(data, ",", True), cells
+        yield from ((rows_end(data, ",", False), rows_end(data, ",", True)) for data in samples)
+        options = ReadOptions("csv", field="b", target_field="a", delimiter=",")
+        for data in regular:
+            source = Source.of_stream(io.BytesIO(b"a,b\n" + data))
+            for block in (unparsed.parse() for unparsed in Reader(options).blocks(source)):
+                yield list(block.documents.texts()), list(block.origins[0].lines)
 
     native = list(results())
-    assert sum(bool(cells and cells[0]) for *_, cells in native) > 100
     with using_backend("python"):
         assert list(results()) == native
 

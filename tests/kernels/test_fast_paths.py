@@ -6,6 +6,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
+import orjson
 import pytest
 from hard_text import hard_string, hard_strings
 from random_pipelines import unusual_pattern
@@ -164,6 +165,10 @@ def damaged(rng, data):
     return data[:at] + insert + data[at + rng.randint(0, 1) :]
 
 
+def field_by_orjson(line):
+    return Documents.of([orjson.loads(line)["text"].encode()])
+
+
 def test_json_fields_are_read_as_orjson_reads_them():
     rng, read = random.Random(7), 0
     others = [None, True, -0.5e-7, 10, [], {}, {"text": [1, {"a": "\\"}]}, "/\b\f\r"]
@@ -172,10 +177,8 @@ def test_json_fields_are_read_as_orjson_reads_them():
         line = json.dumps(record, ensure_ascii=rng.random() < 0.5).encode()
         assert list(field_texts(line + b"\r\n" + line, "text").texts()) == [record["text"].encode()] * 2
         line = damaged(rng, line)
-        with using_backend("python"):
-            expected = field_texts(line, "text")
         found = field_texts(line, "text")
-        assert found in (expected, None), line
+        assert found is None or found == field_by_orjson(line), line
         read += found is not None
     assert 500 < read < 2500
     assert field_texts(b'{"text": "a", "text": "b"}', "text") is None
@@ -188,9 +191,7 @@ def test_escapes_are_read_wherever_they_lie_in_a_window():
         line = json.dumps({"text": text, "more": "a" * rng.randrange(200)}, ensure_ascii=False).encode()
         assert list(field_texts(line, "text").texts()) == [text.encode()]
         line = damaged(rng, line)
-        with using_backend("python"):
-            expected = field_texts(line, "text")
-        assert field_texts(line, "text") in (expected, None), line
+        assert (found := field_texts(line, "text")) is None or found == field_by_orjson(line), line
 
 
 @pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")

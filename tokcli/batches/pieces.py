@@ -17,7 +17,8 @@ from tokcli.batches.feed import RankShare
 from tokcli.corpus.blocks import Block, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.reader import Reader
+from tokcli.corpus.ranges import overlaps
+from tokcli.corpus.reader import Reader, reader_of
 from tokcli.corpus.slices import Share, documents_of, is_divisible
 from tokcli.corpus.sources import Source
 
@@ -55,12 +56,7 @@ def own_pieces(
         number = (number + epoch) % rank.of
     starts = list(accumulate((max(file.size, 1) for file in files), initial=0))
     first, last = (starts[-1] * (number * worker.of + worker.number + end) // (rank.of * worker.of) for end in (0, 1))
-    pieces = [
-        piece
-        for file, start, end in zip(files, starts, starts[1:], strict=False)
-        if max(first, start) < min(last, end)
-        for piece in file.pieces(max(first - start, 0), min(last, end) - start)
-    ]
+    pieces = [piece for at, start, end in overlaps(starts, first, last) for piece in files[at].pieces(start, end)]
     if seed is not None:
         random.Random(seed).shuffle(pieces)
     return pieces
@@ -127,7 +123,7 @@ def divisible_file(source: Source, options: ReadOptions, each: int) -> Divisible
         return read(documents_of(Share.of(0, source, start, end), options), find_boundary)
 
     def pieces(start: int, end: int) -> list[Piece]:
-        if options.format_of(source.suffix) == "parquet" and not source.has_compression_suffix:
+        if options.format_of(source.suffix).has_row_groups and not source.has_compression_suffix:
             return [Piece(end - start, partial(_read_rows, source, options, each, start, end))]
         if (end - start < size or size > _PIECE_SIZE) and is_divisible(source, options):
             return cut(start, end, read_range)
@@ -139,9 +135,7 @@ def divisible_file(source: Source, options: ReadOptions, each: int) -> Divisible
 def _read_rows(
     source: Source, options: ReadOptions, each: int, start: int, end: int, find_boundary: FindBoundary
 ) -> Iterator[tuple[ParsedBlock, float]]:
-    from tokcli.corpus.readers.arrow import parquet_rows
-
-    rows, blocks = parquet_rows(source, options, start, end)
+    rows, blocks = reader_of(source, options).rows_between(start, end)
     for block in (unparsed.parse() for unparsed in blocks):
         numbers = [line - 1 for origin in block.origins for line in origin.lines][::each]
         own = block.with_only([at for at, row in enumerate(numbers) if row in rows], each)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard
 from tokcli.chat.conversation import BadConversationError, Completion, Conversation, Message, Preference, parsed
 from tokcli.chat.messages import has_null_parameters, is_plain_message, read_message, read_tools, without_nulls
 from tokcli.corpus.options import MESSAGE_FIELDS, SIDES
-from tokcli.corpus.readers.json_lines import load_record
+from tokcli.corpus.readers.json_values import load_record
 from tokcli.corpus.readers.records import BadRecordError
 from tokcli.errors import quote
 

@@ -25,6 +25,8 @@ class Delimiter(NamedTuple):
 
     pattern: re.Pattern[bytes] | None
     reach: int = 0  # how far before a chunk a match may begin
+    may_overlap: bool = False  # A match ends a document even if it begins inside another.
+    alignment: int = 1  # A match counts only at a multiple of this offset.
 
     def ends(self, data: bytes) -> tuple[int, int]:
         """Return where the first match and the last end, or zeros."""
@@ -34,8 +36,8 @@ class Delimiter(NamedTuple):
         return (ends[0], ends[-1]) if ends else (0, 0)
 
 
-LINE_END = Delimiter(re.compile(b"\n"))
-BLANK_LINE = Delimiter(re.compile(rb"\n[ \t\r]{0,1000}\n"), 1001)
+LINE_END = Delimiter(re.compile(b"\n"), may_overlap=True)
+BLANK_LINE = Delimiter(re.compile(rb"\n[ \t\r]{0,1000}\n"), 1001, may_overlap=True)  # Further blank lines are dropped.
 NO_DELIMITER = Delimiter(None)
 
 

@@ -6,12 +6,12 @@ from functools import partial
 from itertools import filterfalse
 
 from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
-from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
+from tokcli.corpus.formats import COLUMNAR_SUFFIXES, require_pyarrow
+from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.own_files import own_files
 from tokcli.corpus.repeats import packed_copy, refuse_packed_copies
 from tokcli.corpus.skipped import Skipped, note_left_out
 from tokcli.corpus.sources import (
-    COLUMNAR_SUFFIXES,
     COUNTS_MARK,
     HEAD_SIZE,
     LFS_MARK,
@@ -65,7 +65,7 @@ def open_paths(
                 found += _directory(one, number, globs, options, takes_binary, takes_counts)
             else:
                 found.append(Source.of(one, number)._replace(globs=globs))
-                if one.size in LFS_SIZES and one.path and options.input_format != "raw":
+                if one.size in LFS_SIZES and one.path and not options.is_raw:
                     refuse_lfs_pointer(one.name, one.read(0, len(LFS_MARK)))
         is_directory = len(named) == 1 and isinstance(named[0], str)
         if is_directory or len(named) > 1:
@@ -133,34 +133,22 @@ def has_members(path: str) -> bool:
 def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
     by_suffix = {source.suffix: source for source in sources}
     formats = {options.format_of(suffix): source for suffix, source in by_suffix.items()}
-    if columnar := next((name for name in formats if name in COLUMNAR_SUFFIXES.values()), None):
-        from tokcli.corpus.readers.arrow import require_pyarrow
-
-        require_pyarrow(formats[columnar].name)
+    if columnar := next((source for format_, source in formats.items() if format_.is_columnar), None):
+        require_pyarrow(columnar.name)
     if not options.input_format and any(suffix in ARCHIVE_SUFFIXES for suffix in by_suffix):
         return  # the formats of an archive's members are not known yet
-    if options.field is not None and not options.target_field and not formats.keys() & set(RECORD_FORMATS):
+    plain = next((source for format_, source in formats.items() if not format_.holds_records), None)
+    if options.field is not None and not options.target_field and not any(one.holds_records for one in formats):
         raise UsageError(
             "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
         )
-    if options.target_field and (plain := formats.get("text") or formats.get("raw")):
-        raise pair_needs_records(plain.name)
-    if options.other_fields and (plain := formats.get("text") or formats.get("raw")) and not plain.holds_counts():
-        raise fields_need_records(plain.name, options)
-    if (options.separator or options.unit == "paragraph") and formats and formats.keys() <= set(RECORD_FORMATS):
+    if plain and (options.target_field or (options.other_fields and not plain.holds_counts())):
+        options.refuse_fields(plain.name)
+    if (options.separator or options.unit == "paragraph") and formats and not plain:
         raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
-    if (options.header is not None or options.delimiter) and not formats.keys() & {"csv", "tsv"}:
+    if (options.header is not None or options.delimiter) and not any(one.is_table for one in formats):
         flag = "--delimiter" if options.delimiter else "--header"
         raise UsageError(f"{flag} is for CSV and TSV; leave it out, or add --input-format csv")
-
-
-def pair_needs_records(name: str) -> UsageError:
-    return UsageError(f"a pair of fields needs records, and {name} is plain text; give its input format")
-
-
-def fields_need_records(name: str, options: ReadOptions) -> UsageError:
-    flag = "--keep" if options.keep else "--template"
-    return UsageError(f"{flag} needs records, and {name} is read as plain text; add --input-format jsonl, csv or tsv")
 
 
 def _directory(
@@ -182,11 +170,7 @@ def _directory(
         if (head and is_ordinary(head)) or file.size is None:
             sources.append(source)
         elif takes_binary or source.suffix in COLUMNAR_SUFFIXES:
-            if (
-                not (head and head.startswith(LFS_MARK))
-                or options.input_format == "raw"
-                or skipped.takes(source.name, head)
-            ):
+            if not (head and head.startswith(LFS_MARK)) or options.is_raw or skipped.takes(source.name, head):
                 sources.append(source)
         else:
             head = source.head() if head is None or is_compressed(head) else head

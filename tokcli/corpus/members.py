@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from tokcli.corpus import dataset_folders as folders
+from tokcli.corpus.formats import COLUMNAR_SUFFIXES
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.repeats import refuse_packed_copies
 from tokcli.corpus.skipped import Skipped, note_left_out
-from tokcli.corpus.sources import COLUMNAR_SUFFIXES, HEAD_SIZE, LFS_MARK, Source, is_ordinary, suffix_of
+from tokcli.corpus.sources import HEAD_SIZE, LFS_MARK, Source, is_ordinary, suffix_of
 from tokcli.corpus.splits import find_splits
 from tokcli.errors import InputError, stop
 from tokcli.storage.archives import Member, is_tar, tar_members, zip_members

@@ -5,11 +5,10 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypedDict
 
-from tokcli.corpus.sources import COLUMNAR_SUFFIXES
+from tokcli.corpus.formats import COLUMNAR_SUFFIXES, FORMAT_OF_SUFFIX, INPUT_FORMATS, InputFormat
+from tokcli.corpus.templates import parse_template
 from tokcli.errors import UsageError, quote, require_choice
 
-RECORD_FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow")
-INPUT_FORMATS = ("text", *RECORD_FORMATS, "raw")
 UNITS = ("line", "paragraph", "file")
 ERROR_POLICIES = ("strict", "replace", "skip", "bytes")
 DEFAULT_FIELD = "text"
@@ -28,9 +27,6 @@ BLOCK_SIZE = 1 << 19
 COUNTED_BLOCK_SIZE = 1 << 20
 
 _NEWER_OPTIONS = ("delimiter", "template", "keep", "other_paths", "gitignore", "records_as_text")
-_FORMAT_OF_SUFFIX = (
-    {f".{name}": name for name in RECORD_FORMATS} | COLUMNAR_SUFFIXES | {".ndjson": "jsonl", ".tab": "tsv"}
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +61,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.input_format is not None:
-            require_choice("input format", self.input_format, INPUT_FORMATS)
+            require_choice("input format", self.input_format, tuple(INPUT_FORMATS))
         require_choice("unit", self.unit, UNITS)
         require_choice("error policy", self.errors, ERROR_POLICIES)
         if "" in (self.separator, self.field, self.target_field):
@@ -88,12 +84,22 @@ class ReadOptions:
     def in_blocks_of(self, size: int) -> "ReadOptions":
         return replace(self, block_size=size)
 
-    def format_of(self, suffix: str) -> str:
-        known = COLUMNAR_SUFFIXES if self.records_as_text else _FORMAT_OF_SUFFIX
-        return self.input_format or known.get(suffix, "jsonl" if self.whole_records else "text")
+    def format_of(self, suffix: str) -> InputFormat:
+        if self.input_format:
+            return INPUT_FORMATS[self.input_format]
+        known = COLUMNAR_SUFFIXES if self.records_as_text else FORMAT_OF_SUFFIX
+        return known.get(suffix) or INPUT_FORMATS["jsonl" if self.whole_records else "text"]
 
     def holds_records(self, suffix: str) -> bool:
-        return self.format_of(suffix) in RECORD_FORMATS
+        return self.format_of(suffix).holds_records
+
+    def refuse_fields(self, name: str) -> None:
+        """Stop if more than a document is wanted of this file of plain text."""
+        if self.target_field:
+            raise UsageError(f"a pair of fields needs records, and {name} is plain text; give its input format")
+        if self.other_fields:
+            problem = f"{'--keep' if self.keep else '--template'} needs records, and {name} is read as plain text"
+            raise UsageError(f"{problem}; add --input-format jsonl, csv or tsv")
 
     def described(self) -> dict[str, Any]:
         """Return the options as manifests and batch positions store them. One that is newer appears only if set."""
@@ -105,7 +111,11 @@ class ReadOptions:
     def takes_binary(self) -> bool:
         """This says whether a file with NULs in it is expected."""
         is_wide = bool(self.encoding) and b"\0" in "a".encode(self.encoding or "")
-        return is_wide or self.input_format in ("raw", *COLUMNAR_SUFFIXES.values())
+        return is_wide or self.is_raw or self.format_of("").is_columnar
+
+    @property
+    def is_raw(self) -> bool:
+        return self.format_of("").is_raw
 
     @property
     def fields(self) -> tuple[str | None, ...]:
@@ -118,11 +128,7 @@ class ReadOptions:
     @property
     def other_fields(self) -> tuple[str, ...]:
         """This is the fields that the template names, and then those that are kept."""
-        if self.template is None:
-            return self.keep
-        from tokcli.corpus.templates import parse_template
-
-        return parse_template(self.template).fields + self.keep
+        return self.keep if self.template is None else parse_template(self.template).fields + self.keep
 
     @property
     def is_one_field(self) -> bool:

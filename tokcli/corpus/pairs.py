@@ -69,7 +69,7 @@ class _Side:
     """One of the two files of a parallel text, with the documents that await their partners."""
 
     def __init__(self, source: Source, options: ReadOptions) -> None:
-        is_text = options.format_of(source.suffix) in ("text", "raw")
+        is_text = not options.holds_records(source.suffix)
         self.is_by_line = is_text and options.unit == "line" and options.separator is None
         self._skips = options.errors == "skip"
         # A broken record cannot be skipped, since its partner would have no place.

@@ -5,13 +5,14 @@ safe boundary inside a long one, by a rule that gives its neighbour the same ans
 """
 
 import codecs
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import RawBlock
-from tokcli.corpus.framing import BLANK_LINE, LINE_END, LINE_END_SAMPLE, NO_DELIMITER, Delimiter, FindBoundary
+from tokcli.corpus.framing import LINE_END_SAMPLE, NO_DELIMITER, Delimiter, FindBoundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import COUNTS_MARK, Source, Span
 from tokcli.storage.archives import ZIP_MARKS, is_tar
@@ -31,7 +32,15 @@ def plain_head(source: Source, options: ReadOptions) -> bytes | None:
     return head if (b"\n" in head or options.reads_whole_files) and not is_packed else None
 
 
-def next_start(file: InputFile, delimiter: Delimiter, offset: int, limit: int) -> int | None:
+def overlaps(starts: Sequence[int], first: int, last: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the index of each file that a range overlaps, and its own offsets of that. `starts` ends with the total."""
+    for index in range(bisect_right(starts, first) - 1, min(bisect_left(starts, last), len(starts) - 1)):
+        start, end = max(first, starts[index]), min(last, starts[index + 1])
+        if start < end:
+            yield index, start - starts[index], end - starts[index]
+
+
+def next_start(read: Callable[[int, int], bytes], delimiter: Delimiter, offset: int, limit: int) -> int | None:
     """Find the end of the first delimiter that starts between the two offsets.
 
     Only one counts that a reader from the file's start is sure to take as a delimiter too.
@@ -40,15 +49,34 @@ def next_start(file: InputFile, delimiter: Delimiter, offset: int, limit: int) -
     reach = delimiter.reach + 2
     for at in range(offset, limit, WINDOW):
         origin, stop = max(at - reach, 0), min(at + WINDOW, limit)
-        data, position = file.read(origin, stop + reach), at - origin
+        data, position = read(origin, stop + reach), at - origin
         while (match := delimiter.pattern.search(data, position)) and origin + match.start() < stop:
             starts = range(max(match.start() - reach, 0), match.start())
             earlier = (delimiter.pattern.match(data, start) for start in starts)
-            may_overlap = delimiter is LINE_END or delimiter is BLANK_LINE  # any further blank lines are dropped
-            if may_overlap or not any(other and other.end() > match.start() for other in earlier):
+            is_sure = delimiter.may_overlap or not any(other and other.end() > match.start() for other in earlier)
+            if is_sure and not (origin + match.start()) % delimiter.alignment:
                 return origin + match.end()
             position = match.start() + 1
     return None
+
+
+def span_between(
+    file: InputFile, delimiter: Delimiter, start: int, end: int, find_boundary: FindBoundary = framing.no_boundary
+) -> Span:
+    """Return the documents that start in a range. With no delimiter, that is a part between two safe boundaries."""
+    size, is_parted = file.size or 0, delimiter is NO_DELIMITER
+
+    def moved(offset: int) -> int:
+        if not is_parted:
+            return next_start(file.read, delimiter, offset, size) or size
+        # The windows are the same for every offset, so a later offset never gives an earlier boundary.
+        for at in range(offset + -offset % WINDOW, size - WINDOW, WINDOW):
+            if boundary := find_boundary(file.read(at, at + WINDOW)):
+                return at + boundary
+        return size
+
+    start, end = start and moved(start), end and moved(end)
+    return Span(start, end, is_parted and start > 0, is_parted and end < size)
 
 
 class _Cut(NamedTuple):
@@ -115,7 +143,7 @@ class PlainFile:
         if offset <= span.start or offset >= span.end:
             return _Cut(span.start, span.resumes) if offset <= span.start else _Cut(span.end, span.continues)
         limit = min(offset + self._size, span.end)
-        if delimiter.pattern and (start := next_start(self._file, delimiter, offset, limit)):
+        if delimiter.pattern and (start := next_start(self._file.read, delimiter, offset, limit)):
             return _Cut(min(start, span.end), False)
         margin, stop = min(delimiter.reach, offset), min(offset + WINDOW, limit)
         data = self._file.read(offset - margin, stop + delimiter.reach)

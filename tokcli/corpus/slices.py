@@ -5,17 +5,15 @@ starts, by a rule that its neighbours apply too.
 """
 
 import re
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokcli.corpus.framing import LINE_END, NO_DELIMITER, Delimiter, FindBoundary, no_boundary
-from tokcli.corpus.options import RECORD_FORMATS, ReadOptions
-from tokcli.corpus.ranges import WINDOW, next_start, plain_head
-from tokcli.corpus.reader import holds_json_lines
-from tokcli.corpus.readers.text import delimiter_of
-from tokcli.corpus.sources import Source, Span
+from tokcli.corpus.framing import NO_DELIMITER, FindBoundary, no_boundary
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.ranges import overlaps, span_between
+from tokcli.corpus.reader import reader_of
+from tokcli.corpus.sources import Source
 from tokcli.errors import InputError, UsageError, quote
 from tokcli.storage.input import InputFile
 
@@ -69,13 +67,11 @@ class Division:
 
     def shares(self, slice_: Slice) -> list[Share]:
         first, last = (self._starts[-1] * number // slice_.of for number in (slice_.number, slice_.number + 1))
-        shares = []
-        for index in range(bisect_right(self._starts, first) - 1, bisect_right(self._starts, last - 1)):
-            source, origin = self._sources[index], self._starts[index]
-            size, start = source.size or 0, max(first - origin, 0)
-            if first < last and start < max(size, 1):
-                shares.append(Share.of(index, source, start, min(last - origin, size)))
-        return shares
+        return [
+            Share.of(index, source, start, min(end, source.size or 0))
+            for index, start, end in overlaps(self._starts, first, last)
+            if start < ((source := self._sources[index]).size or 1)
+        ]
 
 
 def whole_files(shares: Sequence[Share]) -> list[Share]:
@@ -109,41 +105,15 @@ def documents_of(share: Share, options: ReadOptions, find_boundary: FindBoundary
     source, options = reopened(share), share.options or options
     if (share.start, share.end) == (0, share.size):
         return source
-    file, delimiter = source.file, None if plain_head(source, options) is None else _delimiter(source, options)
-    if not file or not delimiter or (delimiter is NO_DELIMITER and find_boundary is no_boundary):
+    delimiter = reader_of(source, options).delimiter()
+    if not source.file or not delimiter or (delimiter is NO_DELIMITER and find_boundary is no_boundary):
         return None if share.start else source
-    is_parted = delimiter is NO_DELIMITER
-
-    def moved(offset: int) -> int:
-        if is_parted:
-            return _next_boundary(file, share.size, find_boundary, offset)
-        return next_start(file, delimiter, offset, share.size) or share.size
-
-    start, end = (offset and moved(offset) for offset in (share.start, share.end))
-    if start == end or (start, end) == (0, share.size):
-        return source if end > start else None
-    span = Span(start, end, is_parted and start > 0, is_parted and end < share.size)
-    return source._replace(size=end - start, span=span)
+    span = span_between(source.file, delimiter, share.start, share.end, find_boundary)
+    if span.start == span.end:
+        return None
+    return source if span[:2] == (0, share.size) else source._replace(size=span.end - span.start, span=span)
 
 
 def is_divisible(source: Source, options: ReadOptions) -> bool:
     """Tell whether a file has many documents, and can be read from the start of any."""
-    if source.has_compression_suffix or plain_head(source, options) is None:
-        return False
-    return _delimiter(source, options) not in (None, NO_DELIMITER)
-
-
-def _delimiter(source: Source, options: ReadOptions) -> Delimiter | None:
-    """Return None where a record's start cannot be told without reading all that comes before it."""
-    kind = options.format_of(source.suffix)
-    if kind not in RECORD_FORMATS:
-        return delimiter_of(options, is_raw=kind == "raw")
-    return LINE_END if kind in ("json", "jsonl") and holds_json_lines(source) else None
-
-
-def _next_boundary(file: InputFile, size: int, find_boundary: FindBoundary, offset: int) -> int:
-    """The windows are the same for every offset, so a later offset never gives an earlier boundary."""
-    for at in range(offset + -offset % WINDOW, size - WINDOW, WINDOW):
-        if boundary := find_boundary(file.read(at, at + WINDOW)):
-            return at + boundary
-    return size
+    return not source.has_compression_suffix and reader_of(source, options).delimiter() not in (None, NO_DELIMITER)

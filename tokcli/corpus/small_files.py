@@ -5,9 +5,9 @@ from functools import cache
 from itertools import accumulate
 
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
-from tokcli.corpus.disguises import RECORD_STARTS
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.readers.text import RECORD_STARTS
 from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary
 from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack, unpack
 from tokcli.storage.checksums import InputChecksum
@@ -68,7 +68,7 @@ class _PlainTexts:
         self._is_by_line = options.unit == "line"
         applies = options.unit != "paragraph" and not (options.separator or options.encoding)
         applies &= not (options.target_field or options.other_fields)
-        self._is_text = cache(lambda suffix: applies and options.format_of(suffix) == "text")
+        self._is_text = cache(lambda suffix: applies and options.format_of(suffix).is_text)
         self._texts: list[bytes] = []
         self._origins: list[Origin] = []
         self.size = self._documents = 0

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from tokcli.corpus.formats import COLUMNAR_SUFFIXES, FORMAT_OF_SUFFIX
+from tokcli.corpus.options import ReadOptions
 from tokcli.errors import InputError
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.checksums import Checksum, InputChecksum
@@ -14,22 +16,12 @@ from tokcli.storage.input import InputFile
 from tokcli.storage.text import BOM, WIDE_BOMS
 from tokcli.storage.urls import is_url
 
-if TYPE_CHECKING:
-    from tokcli.corpus.options import ReadOptions
-
 STDIN = "-"
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
 LFS_MARK = b"version https://git-lfs"
 LFS_SIZES = range(126, 140)  # of a pointer, which differ only in the digits of the size that it gives
 HEAD_SIZE = 8192
-COLUMNAR_SUFFIXES = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".arrows": "arrow",
-    ".feather": "arrow",
-}
-DATA_SUFFIXES = (".txt", ".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".tab", ".tar", ".zip", *COLUMNAR_SUFFIXES)
+DATA_SUFFIXES = (".txt", ".tar", ".zip", *FORMAT_OF_SUFFIX)
 _CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})
 _LONGEST_SUFFIX = max(map(len, SUFFIXES))
 _UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
@@ -58,7 +50,7 @@ class Source(NamedTuple):
     span: Span | None = None
     checksum: Checksum | InputChecksum | None = None  # Every byte that is read of the file or span is added to it.
     globs: Sequence[str] = ()  # they narrow an archive's members
-    options: "ReadOptions | None" = None  # its own, in place of the job's
+    options: ReadOptions | None = None  # its own, in place of the job's
     is_incidental: bool = False  # It is an archive that was met among other files, so it need hold no text.
 
     @classmethod
@@ -87,6 +79,10 @@ class Source(NamedTuple):
     @property
     def path(self) -> str | None:
         return self.file and self.file.path
+
+    @property
+    def start(self) -> int:
+        return self.span.start if self.span else 0
 
     @property
     def is_repeatable(self) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from tokcli.corpus.options import ERROR_POLICIES, INPUT_FORMATS, UNITS, ReadOptions
+from tokcli.corpus.formats import INPUT_FORMATS
+from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError, UsageError, quote
 from tokcli.formats.hf.config import CONFIG_FILES
@@ -179,7 +180,7 @@ class CorpusSettings(JobSettings):
 
     glob: Texts = repeated("Read only these files of a directory or archive.", INPUT, "PATTERN")
     gitignore: bool = switch("Leave out the files that Git ignores.", INPUT)
-    input_format: str | None = option("Default: by suffix. raw detects nothing.", INPUT, choices=INPUT_FORMATS)
+    input_format: str | None = option("Default: by suffix. raw detects nothing.", INPUT, choices=tuple(INPUT_FORMATS))
     unit: str | None = option("What a document is, in plain text.", INPUT, choices=UNITS)
     separator: str | None = option(r"What stands between documents; \n is a line end.", INPUT, "STR", has_escapes=True)
     field: str | int | None = option(

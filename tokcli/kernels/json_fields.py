@@ -1,11 +1,8 @@
 """One field of each JSON record, and where records end."""
 
-import io
 import re
 from array import array
 from collections.abc import Sequence
-
-import orjson
 
 from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import Documents
@@ -13,16 +10,9 @@ from tokcli.text.byte_alphabet import to_bytes
 
 
 def field_texts(lines: bytes, field: str) -> Documents | None:
-    """Return each line's text in this field, or None unless every line is an object that has some. The kernel also
-    declines what is very unusual.
-    """
-    if is_native():
-        found = native.field_texts(lines, to_bytes(field))
-        return found and Documents(*found)
-    try:
-        return Documents.of([orjson.loads(line)[field].encode() for line in io.BytesIO(lines)])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
+    """Return each line's text in this field. None leaves the lines to corpus/readers/json_values.py."""
+    found = native.field_texts(lines, to_bytes(field)) if is_native() else None
+    return found and Documents(*found)
 
 
 def records_end(data: bytes, in_array: bool) -> tuple[int, bool]:

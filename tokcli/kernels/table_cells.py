@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 
 from tokcli.kernels.backend import is_native, native
-from tokcli.kernels.blocks import Documents, is_utf8
+from tokcli.kernels.blocks import Documents
 
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
@@ -35,20 +35,8 @@ def cell_texts(
 ) -> tuple[Documents, Sequence[int]] | None:
     """Return each row's cells of these columns, and the line of each, counting from `line`.
 
-    None says that a row is not regular: valid UTF-8 and RFC 4180, with `width` cells that are not all left empty.
+    The kernel takes only regular rows: valid UTF-8 and RFC 4180, with `width` cells that are not all left empty.
+    None leaves the rows to corpus/readers/tables.py.
     """
-    if is_native():
-        found = native.cell_texts(data, ord(delimiter), columns, width, line)
-        return found and (Documents(found[0], found[1]), array("Q", found[2]))
-    mark = re.escape(delimiter.encode())
-    cell = rb'(%b|(?!")(?:[^\r\n%b]++|\r(?!\n))*+)' % (_QUOTED, mark)
-    row, texts, lines, at = re.compile(mark.join([cell] * width) + rb"(?:\r?\n|\Z)"), list[bytes](), [], 0
-    while at < len(data):
-        match = row.match(data, at)
-        if not match or not any(match.groups()):
-            return None
-        cells = (match[column + 1] for column in columns)
-        texts += [text[1:-1].replace(b'""', b'"') if text.startswith(b'"') else text for text in cells]
-        lines += [line] * len(columns)
-        line, at = line + match[0].count(b"\n"), match.end()
-    return (Documents.of(texts), lines) if is_utf8(data) else None
+    found = native.cell_texts(data, ord(delimiter), columns, width, line) if is_native() else None
+    return found and (Documents(found[0], found[1]), array("Q", found[2]))

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from tokcli.errors import InputError
+from tokcli.kernels.backend import is_native, native
 from tokcli.kernels.blocks import count_lines
-from tokcli.kernels.file_starts import file_starts
 
 STDIN_NAME = "<stdin>"
 Identity = tuple[int, int] | str  # a device and an inode, or a URL
@@ -143,6 +143,14 @@ class Folder(NamedTuple):
     hidden: list[str]
     # It yields some of the files, each with so many of its first bytes. Those may be None where a test finds no need.
     with_heads: Callable[[list[str], int, Callable[[InputFile], bool]], Iterator[tuple[InputFile, bytes | None]]]
+
+
+def file_starts(paths: list[str], limit: int) -> Sequence[tuple[tuple[int, Identity, int], bytes] | None]:
+    """Return each file's version and up to `limit` bytes. None leaves a file to `InputFile`, which words any error.
+
+    In Python each system call gives up the GIL, and threads that do little else spend their time on taking it back.
+    """
+    return native.file_starts(paths, limit) if is_native() else [None] * len(paths)
 
 
 def read_files(files: Sequence[InputFile]) -> list[bytes]:

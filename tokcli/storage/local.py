@@ -15,10 +15,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 from tokcli.errors import InputError, OutputError, note, stop_if_strict
-from tokcli.kernels.file_starts import file_starts
 from tokcli.storage.background import Item, Pending, Value, in_advance, in_background
 from tokcli.storage.directories import matching_paths, walk
-from tokcli.storage.input import Folder, Identity, InputFile
+from tokcli.storage.input import Folder, Identity, InputFile, file_starts
 from tokcli.storage.urls import is_pattern
 
 _FILES_AT_ONCE, _RUNS_AHEAD = 128, 4
@@ -259,11 +258,14 @@ DISK = LocalStore()
 def _with_heads(
     paths: list[str], size: int, needs_head: Callable[[InputFile], bool]
 ) -> Iterator[tuple[InputFile, bytes | None]]:
-    """A head costs little more than a look at its file, so every ordinary file gets one."""
+    """In the kernel, a head costs little more than a look at its file, so there every file gets one."""
     runs = [paths[first : first + _FILES_AT_ONCE] for first in range(0, len(paths), _FILES_AT_ONCE)]
     for run, starts in zip(runs, in_advance(lambda run: file_starts(run, size), runs, _RUNS_AHEAD), strict=True):
         for path, start in zip(run, starts, strict=True):
-            yield (InputFile(path, *start[0]), start[1]) if start else (InputFile.at(path), None)
+            if start:
+                yield InputFile(path, *start[0]), start[1]
+            else:
+                yield (file := InputFile.at(path)), file.read(0, size) if file.size and needs_head(file) else None
 
 
 def write_at(descriptor: int, seeking: threading.Lock, offset: int, data: bytes | memoryview) -> None:

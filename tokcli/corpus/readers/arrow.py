@@ -1,15 +1,20 @@
 """Parquet and Arrow files, through pyarrow. Only the columns that are needed are read."""
 
 import contextlib
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import IO, Any
 
-from tokcli.corpus.blocks import Block, Place, Stream
+import numpy as np
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from tokcli.corpus.blocks import Block, Place, Stream, blocks_in
 from tokcli.corpus.members import seekable
-from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source
+from tokcli.corpus.ranges import overlaps
+from tokcli.corpus.readers.base import FormatReader
+from tokcli.corpus.readers.columns import ColumnReader, text_offsets
 from tokcli.errors import InputError
 from tokcli.storage.chunks import peek
 
@@ -21,118 +26,108 @@ _LARGEST_GAP, _SHARED_REQUEST = 4096, 4 << 20
 _HASHED_AT_ONCE = 2 << 20
 
 
-def require_pyarrow(name: str, verb: str = "reading") -> None:
-    from importlib.util import find_spec
+class ArrowReader(FormatReader):
+    """Reads Arrow's file format and its stream format."""
 
-    try:
-        is_there = find_spec("pyarrow.parquet") is not None
-    except ImportError:
-        is_there = False
-    if not is_there:
-        raise InputError(f"{name}: {verb} Parquet or Arrow needs pyarrow; run: pip install pyarrow")
-
-
-def parquet_places(source: Source, options: ReadOptions) -> Iterator[Stream]:
-    """Yield a place for each row group, or for each run of small ones."""
-    file = source.file
-    assert file
-    with file.opened() as stream, reporting_damage(source.name, "Parquet", [0]):
-        opened = open_parquet(stream)
-    metadata = opened.metadata
-
-    def place(groups: range, first_row: int) -> Stream:
-        downloads = _downloads(source, opened, groups, options) if file.is_remote else []
-
-        def blocks() -> Iterator[Block]:
-            with file.opened(downloads) as stream:
-                yield from _parquet_blocks(source, stream, metadata, groups, first_row, options)
-
-        return Stream(blocks(), downloads=downloads)
-
-    if source.checksum and file.is_remote:
-        yield Stream(block for _ in source.chunks(options.block_size) for block in list[Block]())
-    first = first_row = row = size = 0
-    for group in range(metadata.num_row_groups):
-        row, size = row + metadata.row_group(group).num_rows, size + metadata.row_group(group).total_byte_size
-        if size >= options.block_size and group + 1 < metadata.num_row_groups:
-            yield place(range(first, group + 1), first_row)
-            first, first_row, size = group + 1, row, 0
-    yield place(range(first, metadata.num_row_groups), first_row)
-
-
-def checksum_places(source: Source) -> Iterator[Place]:
-    """Arrow reads only some columns, so the input's checksum needs a pass of its own. These places give no blocks."""
-    file, checksum = source.file, source.checksum
-    if not (file and checksum) or file.is_remote:
-        return
-
-    def hashed(start: int) -> Iterator[Block]:
-        checksum.add(start, file.read(start, start + _HASHED_AT_ONCE))
-        yield from ()
-
-    yield from map(hashed, range(0, file.size or 0, _HASHED_AT_ONCE))
-
-
-def parquet_rows(source: Source, options: ReadOptions, start: int, end: int) -> tuple[range, Iterator[Block]]:
-    """Return the rows that fall to a range of the file's bytes, and the blocks of the row groups that hold them."""
-    file, size = source.file, max(source.size or 0, 1)
-    assert file
-    with file.opened() as stream, reporting_damage(source.name, "Parquet", [0]):
-        opened = open_parquet(stream)
-    metadata = opened.metadata
-    rows = range(metadata.num_rows * start // size, metadata.num_rows * end // size)
-    firsts = [0, *accumulate(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))]
-    groups = range(bisect_right(firsts, rows.start) - 1, bisect_left(firsts, rows.stop)) if rows else range(0)
-
-    def blocks() -> Iterator[Block]:
-        for group in (range(number, number + 1) for number in groups):
-            with file.opened(_downloads(source, opened, group, options) if file.is_remote else ()) as stream:
-                yield from _parquet_blocks(source, stream, metadata, group, firsts[group.start], options)
-
-    return rows, blocks()
-
-
-def _downloads(source: Source, opened: Any, groups: range, options: ReadOptions) -> list[Any]:
-    """Return a download for each range of the file that holds the wanted columns of these row groups."""
-    from tokcli.corpus.readers.columns import ColumnReader
-    from tokcli.storage.remote.input import RemoteFile
-
-    assert isinstance(source.file, RemoteFile)
-    paths, ranges = ColumnReader(source, opened.schema_arrow, options).paths, list[list[int]]()
-    for column in (column for group in groups for column in _columns_of(opened.metadata.row_group(group), paths)):
-        start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
-        end = start + column.total_compressed_size
-        # Small columns share a request. Large ones are read side by side, so each has a download of its own.
-        if ranges and 0 <= start - ranges[-1][1] <= _LARGEST_GAP and end - ranges[-1][0] <= _SHARED_REQUEST:
-            ranges[-1][1] = end
-        else:
-            ranges.append([start, end])
-    return source.file.downloads(ranges)
-
-
-def _columns_of(row_group: Any, paths: list[str]) -> list[Any]:
-    columns, prefixes = map(row_group.column, range(row_group.num_columns)), tuple(f"{path}." for path in paths)
-    return [column for column in columns if f"{column.path_in_schema}.".startswith(prefixes)]
-
-
-def columnar_blocks(source: Source, chunks: Iterator[bytes], kind: str, options: ReadOptions) -> Iterator[Block]:
-    require_pyarrow(source.name)
-    head, chunks = peek(chunks, lambda head: len(head) >= 8)
-    with seekable(source, head, chunks) as stream:
-        if kind == "parquet":
-            yield from _parquet_blocks(source, stream, None, None, 0, options)
-            return
-        import pyarrow.ipc
-
-        from tokcli.corpus.readers.columns import ColumnReader
-
-        with reporting_damage(source.name, "Arrow", row := [0]):
+    def blocks(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        source = self._source
+        head, chunks = peek(chunks, lambda head: len(head) >= 8)
+        with seekable(source, head, chunks) as stream, reporting_damage(source.name, "Arrow", row := [0]):
             if head.startswith(b"ARROW1"):
                 reader = pyarrow.ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = reader = pyarrow.ipc.open_stream(stream)
-            yield from ColumnReader(source, reader.schema, options).blocks(map(_validated, batches), row)
+            yield from ColumnReader(source, reader.schema, self._options).blocks(map(_validated, batches), row)
+
+
+class ParquetReader(FormatReader):
+    """Reads Parquet, whose row groups can be read each by itself."""
+
+    def blocks(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        with seekable(self._source, *peek(chunks, lambda head: len(head) >= 8)) as stream:
+            yield from self._blocks(stream, None, None, 0)
+
+    def places(self) -> Iterable[Place] | None:
+        file = self._source.file
+        return self._places() if file and self._source.is_repeatable and file.fetch(0, 4) == b"PAR1" else None
+
+    def rows_between(self, start: int, end: int) -> tuple[range, Iterator[Block]]:
+        (opened, firsts), size = self._footer(), self._source.size or 1
+        rows = range(opened.metadata.num_rows * start // size, opened.metadata.num_rows * end // size)
+        places = (
+            self._place(opened, range(at, at + 1), firsts[at]) for at, _, _ in overlaps(firsts, rows.start, rows.stop)
+        )
+        return rows, blocks_in(places)
+
+    def _places(self) -> Iterator[Place]:
+        """Yield a place for each row group, or for each run of small ones."""
+        yield from self._checksum_places()
+        (opened, firsts), first, size = self._footer(), 0, 0
+        count = opened.metadata.num_row_groups
+        for group in range(count - 1):
+            if (size := size + opened.metadata.row_group(group).total_byte_size) >= self._options.block_size:
+                yield self._place(opened, range(first, group + 1), firsts[first])
+                first, size = group + 1, 0
+        yield self._place(opened, range(first, count), firsts[first])
+
+    def _checksum_places(self) -> Iterable[Place]:
+        """Arrow reads only some columns, so the input's checksum needs a pass of its own. These give no blocks."""
+        source, file, checksum = self._source, self._source.file, self._source.checksum
+        if not (file and checksum):
+            return ()
+        if file.is_remote:
+            return [Stream(block for _ in source.chunks(self._options.block_size) for block in list[Block]())]
+
+        def hashed(start: int) -> Iterator[Block]:
+            checksum.add(start, file.read(start, start + _HASHED_AT_ONCE))
+            yield from ()
+
+        return map(hashed, range(0, file.size or 0, _HASHED_AT_ONCE))
+
+    def _footer(self) -> tuple[Any, list[int]]:
+        """Return the file as its footer describes it, and the first row of each row group."""
+        assert self._source.file
+        with self._source.file.opened() as stream, reporting_damage(self._source.name, "Parquet", [0]):
+            opened = open_parquet(stream)
+        groups = map(opened.metadata.row_group, range(opened.metadata.num_row_groups))
+        return opened, [0, *accumulate(group.num_rows for group in groups)]
+
+    def _place(self, opened: Any, groups: range, first_row: int) -> Stream:
+        file = self._source.file
+        assert file
+        downloads = file.downloads(self._ranges(opened, groups))
+
+        def blocks() -> Iterator[Block]:
+            with file.opened(downloads) as stream:
+                yield from self._blocks(stream, opened.metadata, groups, first_row)
+
+        return Stream(blocks(), downloads=downloads)
+
+    def _ranges(self, opened: Any, groups: range) -> Iterator[list[int]]:
+        """Yield each range of the file that holds the wanted columns of these row groups."""
+        paths, ranges = ColumnReader(self._source, opened.schema_arrow, self._options).paths, list[list[int]]()
+        for column in (column for group in groups for column in _columns_of(opened.metadata.row_group(group), paths)):
+            start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
+            end = start + column.total_compressed_size
+            # Small columns share a request. Large ones are read side by side, so each has a download of its own.
+            if ranges and 0 <= start - ranges[-1][1] <= _LARGEST_GAP and end - ranges[-1][0] <= _SHARED_REQUEST:
+                ranges[-1][1] = end
+            else:
+                ranges.append([start, end])
+        yield from ranges
+
+    def _blocks(self, stream: IO[bytes], metadata: Any, groups: range | None, first_row: int) -> Iterator[Block]:
+        with reporting_damage(self._source.name, "Parquet", row := [first_row]):
+            file = open_parquet(stream, metadata)
+            reader = ColumnReader(self._source, file.schema_arrow, self._options)
+            chosen = range(file.num_row_groups) if groups is None else groups
+            yield from reader.blocks(parquet_batches(stream, file, chosen, reader.paths, self._options.block_size), row)
+
+
+def _columns_of(row_group: Any, paths: list[str]) -> list[Any]:
+    columns, prefixes = map(row_group.column, range(row_group.num_columns)), tuple(f"{path}." for path in paths)
+    return [column for column in columns if f"{column.path_in_schema}.".startswith(prefixes)]
 
 
 def _validated(batch: Any) -> Any:
@@ -142,8 +137,6 @@ def _validated(batch: Any) -> Any:
 
 
 def open_parquet(stream: IO[bytes], metadata: Any = None, dictionaries: list[str] | None = None) -> Any:
-    import pyarrow.parquet
-
     return pyarrow.parquet.ParquetFile(
         stream,
         metadata=metadata,
@@ -152,18 +145,6 @@ def open_parquet(stream: IO[bytes], metadata: Any = None, dictionaries: list[str
         pre_buffer=False,
         page_checksum_verification=True,
     )
-
-
-def _parquet_blocks(
-    source: Source, stream: IO[bytes], metadata: Any, groups: range | None, first_row: int, options: ReadOptions
-) -> Iterator[Block]:
-    from tokcli.corpus.readers.columns import ColumnReader
-
-    with reporting_damage(source.name, "Parquet", row := [first_row]):
-        file = open_parquet(stream, metadata)
-        reader = ColumnReader(source, file.schema_arrow, options)
-        chosen = range(file.num_row_groups) if groups is None else groups
-        yield from reader.blocks(parquet_batches(stream, file, chosen, reader.paths, options.block_size), row)
 
 
 def parquet_batches(stream: IO[bytes], file: Any, groups: Iterable[int], paths: list[str], size: int) -> Iterator[Any]:
@@ -191,18 +172,12 @@ def _batch_rows(stream: IO[bytes], metadata: Any, group: int, paths: list[str], 
 
 
 def _longest(values: Any) -> int:
-    import numpy as np
-
-    from tokcli.corpus.readers.columns import text_offsets
-
     offsets = text_offsets(values)
     return 0 if offsets is None else int(np.diff(offsets).max(initial=0))
 
 
 @contextlib.contextmanager
 def reporting_damage(name: str, kind: str, rows_read: list[int]) -> Iterator[None]:
-    import pyarrow
-
     try:
         yield
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:

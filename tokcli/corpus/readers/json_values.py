@@ -1,28 +1,135 @@
-"""JSON records that are not one to a line: in arrays, or spread over lines.
+"""JSON records: one to a line, in arrays, or spread over lines. The first lines tell which.
 
 The stream only finds where a record ends. Workers parse the blocks, in a kernel where the records are ordinary.
 """
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tokcli.corpus.blocks import ParsedBlock, RawBlock
-from tokcli.corpus.framing import scanned_blocks
+import orjson
+
+from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
+from tokcli.corpus.framing import LINE_END, Delimiter, FindBoundary, no_boundary, scanned_blocks, with_line_feeds
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
-from tokcli.corpus.readers.json_lines import TOO_DEEP
+from tokcli.corpus.readers.base import DelimitedReader
 from tokcli.corpus.readers.records import BadRecordError, RecordCollector
 from tokcli.errors import InputError
-from tokcli.kernels.json_fields import records_end, value_texts
+from tokcli.kernels.blocks import is_utf8
+from tokcli.kernels.json_fields import field_texts, records_end, value_texts
+from tokcli.storage.chunks import peek
+from tokcli.storage.text import drop_bom
 from tokcli.text.byte_alphabet import to_bytes, to_text
 
+MAX_NESTING = 1024  # orjson's limit
+TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"
+_SAMPLE = 1 << 20
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG_NUMBER = b"0" * 19  # orjson rounds it to a float
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_FIRST_LINES = re.compile(rb"\s*+([^\n]*+)(\n?)\s*+(.?)")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def json_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions) -> Iterator[RawBlock]:
+class JsonReader(DelimitedReader):
+    """Only a file that has a record on each line can be divided."""
+
+    def _delimiter(self) -> Delimiter:
+        return LINE_END
+
+    def _layout(self, offset: int) -> tuple[RawBlock, Delimiter, FindBoundary]:
+        parser = partial(_parse_lines, options=self._options)
+        return RawBlock(self._source.name, parser, self._source.input, offset=offset), LINE_END, no_boundary
+
+    def _from_the_start(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        offset, chunks = drop_bom(self._as_utf8(chunks))
+        chunks = with_line_feeds(chunks)
+        is_by_line, chunks = (True, chunks) if self._source.span else _has_lines(chunks)
+        if is_by_line:
+            return self._framed(offset, chunks)
+        return _value_blocks(chunks, self._layout(offset)[0], self._options)
+
+    def _plain_head(self) -> bytes | None:
+        head, file = super()._plain_head(), self._source.file
+        is_by_line = file and head and (self._source.span or _has_lines(drop_bom(file.chunks(1 << 16))[1])[0])
+        return head if is_by_line else None
+
+
+def _has_lines(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+    """Tell whether each line is a record, and the chunks again."""
+    head, chunks = peek(chunks, lambda head: _is_by_line(head) is not None or len(head) >= _SAMPLE)
+    is_by_line = _is_by_line(head)
+    return not head.lstrip().startswith(b"[") if is_by_line is None else is_by_line, chunks
+
+
+def _is_by_line(head: bytes) -> bool | None:
+    """Tell whether each line is a record, or return None while more has to be seen."""
+    match = _FIRST_LINES.match(head)
+    assert match
+    first, is_whole, following = match.groups()
+    if not is_whole:
+        return None
+    is_record = _is_json(first)
+    if is_record and not first.startswith(b"["):
+        return True
+    if not following:
+        return None
+    # Else the first line is the start of a longer value, or a broken record before whole ones.
+    return is_record or not first.startswith((b"[", b"{")) or first[:1] == following == b"{"
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        load_record(line)
+    except BadRecordError:
+        return False
+    return True
+
+
+def _parse_lines(block: RawBlock, options: ReadOptions) -> ParsedBlock:
+    if options.is_one_field and (documents := field_texts(block.data, options.field or DEFAULT_FIELD)):
+        return block.parsed(documents, range(block.line, block.line + documents.size), Losses())
+    collector = RecordCollector(block, options.errors)
+    offset, keeps_numbers = block.offset, options.whole_records or bool(options.other_fields)
+    needs_mending = not is_utf8(block.data)
+    # A conversation is parsed by its task, so its line is passed on as it is, unless it may need mending.
+    takes_lines = options.whole_records and not (options.field or options.keep or needs_mending)
+    for number, line in enumerate(io.BytesIO(block.data), block.line):
+        data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
+        if needs_mending:
+            data = collector.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
+        try:
+            if takes_lines and data.startswith(b"{") and not _SURROGATE.search(data):
+                collector.add_encoded(data.rstrip(), number)
+            elif data.strip():
+                collector.add_record(load_record(data, keeps_numbers=keeps_numbers), options, number)
+        except BadRecordError as error:
+            collector.reject(error, number, offset)
+        offset += len(line)
+    return collector.finish()
+
+
+def load_record(line: bytes, *, keeps_numbers: bool = False) -> Any:
+    problem = "a number of thousands of digits"
+    try:
+        value = orjson.loads(line.rstrip())
+        if not (keeps_numbers and _LONG_NUMBER in line.translate(_DIGITS_AS_ZEROS)):
+            return value
+    except orjson.JSONDecodeError as error:
+        problem = f"not valid JSON at column {error.colno} ({error.msg})"
+    try:
+        return json.loads(to_text(line))  # it takes what Python writes and orjson refuses: NaN, lone surrogates
+    except RecursionError:
+        raise BadRecordError(TOO_DEEP) from None
+    except ValueError:
+        raise BadRecordError(problem) from None
+
+
+def _value_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions) -> Iterator[RawBlock]:
     starts_in_array = ends_in_array = False
 
     def find_end(data: bytes) -> int:
@@ -33,7 +140,7 @@ def json_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions) 
     for block, is_last in scanned_blocks(chunks, blank, find_end, _open_part if options.errors == "skip" else None):
         in_array = starts_in_array, ends_in_array and not is_last
         is_skipped = block.parser is not blank.parser
-        yield block if is_skipped else block._replace(parser=partial(_parse, options=options, in_array=in_array))
+        yield block if is_skipped else block._replace(parser=partial(_parse_values, options=options, in_array=in_array))
         starts_in_array = ends_in_array
 
 
@@ -46,7 +153,7 @@ def _open_part(record: bytes) -> bytes:
     return rest
 
 
-def _parse(block: RawBlock, options: ReadOptions, in_array: tuple[bool, bool]) -> ParsedBlock:
+def _parse_values(block: RawBlock, options: ReadOptions, in_array: tuple[bool, bool]) -> ParsedBlock:
     """`in_array` says whether the block starts inside an array, and whether it ends inside one."""
     if options.is_one_field and (
         found := value_texts(block.data, options.field or DEFAULT_FIELD, *in_array, block.line)

@@ -1,5 +1,6 @@
 """What all record formats share: choosing the field, and dealing with bad records."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -48,8 +49,6 @@ def missing_field(field: str, names: Iterable[str], remedy: str = "name one with
 def documents_of(record: Any, options: ReadOptions) -> list[str]:
     if not options.whole_records:
         return [select(record, field) for field in options.fields]
-    import json
-
     if options.field:
         record = _narrowed(record, options.field)
     try:
@@ -211,8 +210,6 @@ class RecordCollector:
         try:
             return orjson.dumps(None if value is _ABSENT else value, default=_spelled)
         except orjson.JSONEncodeError:  # orjson refuses lone surrogates, deep nesting and numbers over 64 bits
-            import json
-
             try:
                 return self._mended(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str), line)
             except RecursionError:

@@ -17,12 +17,14 @@ from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import scanned_blocks
 from tokcli.corpus.losses import Loss, Losses
 from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.readers.base import FormatReader
 from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
 from tokcli.corpus.readers.table_layout import CR, Layout, find_layout, for_csv_module
 from tokcli.corpus.readers.text import mend
 from tokcli.errors import InputError, plural
 from tokcli.kernels.table_cells import cell_texts, open_cell, rows_end
 from tokcli.storage.chunks import peek
+from tokcli.storage.text import drop_bom
 from tokcli.text.byte_alphabet import to_text
 
 _SAMPLE_LINES = 200
@@ -44,7 +46,24 @@ class _Line(NamedTuple):
 _Row = tuple[_Line, list[str] | BadRecordError]
 
 
-def table_blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions, *, is_tsv: bool) -> Iterator[Block]:
+class CsvReader(FormatReader):
+    """A cell may hold line ends, so a table can be read only in order."""
+
+    _is_tsv = False
+
+    def blocks(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        offset, chunks = drop_bom(self._as_utf8(chunks))
+        blank = RawBlock(self._source.name, id, self._source.input, offset=offset)
+        return _blocks(framing.with_line_feeds(chunks, is_table=True), blank, self._options, is_tsv=self._is_tsv)
+
+
+class TsvReader(CsvReader):
+    """A table whose delimiter is a tab, and whose quotes may be text."""
+
+    _is_tsv = True
+
+
+def _blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions, *, is_tsv: bool) -> Iterator[Block]:
     _allow_long_cells()
     head, chunks = peek(chunks, _is_sample)
     sample, skips = list(islice(io.BytesIO(head), _SAMPLE_LINES)), options.errors == "skip"

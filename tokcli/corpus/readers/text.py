@@ -1,18 +1,113 @@
 """Plain text: a document for each line, each paragraph, each stretch between separators, or the whole file."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 
-from tokcli.corpus.blocks import ParsedBlock, RawBlock
-from tokcli.corpus.framing import BLANK_LINE, LINE_END, NO_DELIMITER, Delimiter
+from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
+from tokcli.corpus.framing import (
+    BLANK_LINE,
+    LINE_END,
+    NO_DELIMITER,
+    Delimiter,
+    FindBoundary,
+    no_boundary,
+    with_line_feeds,
+)
 from tokcli.corpus.losses import Loss, Losses
 from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.readers.base import DelimitedReader
+from tokcli.corpus.sources import HEAD_SIZE, Source
+from tokcli.errors import note, stop
 from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack
-from tokcli.storage.text import bad_byte, count_bad_bytes, first_bad_byte
+from tokcli.storage.chunks import peek
+from tokcli.storage.input import STDIN_NAME
+from tokcli.storage.text import BOM, bad_byte, count_bad_bytes, drop_bom, first_bad_byte
 from tokcli.text.byte_alphabet import to_bytes
 
+RECORD_STARTS = (b"{", b"\n{", b"\r\n{")  # Every file that `_records_format` names has one, after any BOM.
+
+_RECORD = rb'\{\s*"[^"\n]+"\s*:'
 _VERBS = {"replace": "replaced", "skip": "skipped", "bytes": "passed through"}
 _LEADING_BLANK_LINES = re.compile(rb"(?:[ \t\r]{0,1000}(?:\n|\Z))*+")
 _TRAILING_BLANK_LINE = re.compile(rb"\n[ \t\r]{0,1000}\Z")
+
+
+class RawReader(DelimitedReader):
+    """Takes the bytes as they are, with any BOM and every CR."""
+
+    _is_raw = True
+
+    def _delimiter(self) -> Delimiter:
+        return delimiter_of(self._options, is_raw=self._is_raw)
+
+    def _layout(self, offset: int) -> tuple[RawBlock, Delimiter, FindBoundary]:
+        source, options, delimiter = self._source, self._options, self._delimiter()
+        options.refuse_fields(source.name)
+        if delimiter is NO_DELIMITER:
+            parser = partial(parse_document, errors=options.errors)
+        elif delimiter is LINE_END:
+            parser = partial(parse_lines, errors=options.errors, keep_cr=self._is_raw, keep_lf=self._keep_lf)
+        else:
+            start = None if source.start else offset
+            parser = partial(parse_delimited, options=options, keep_cr=self._is_raw, text_start=start)
+        # To be skipped, a document has to be seen whole before any of it is written.
+        is_whole = options.errors == "skip" and delimiter is not NO_DELIMITER
+        blank = RawBlock(source.name, parser, source.input, offset=offset)
+        return blank, delimiter, no_boundary if is_whole else self._find_boundary
+
+    def _from_the_start(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        return self._framed(0, self._as_utf8(chunks, "utf-8"))
+
+    def _text_start(self, head: bytes) -> int:
+        return 0
+
+
+class TextReader(RawReader):
+    """Checks that a file is text. One that is a single document keeps its BOM and its CRs."""
+
+    _is_raw = False
+
+    def _from_the_start(self, chunks: Iterator[bytes]) -> Iterator[Block]:
+        head, chunks = peek(self._as_utf8(chunks), lambda head: True)
+        self._check_for_records(head)
+        if self._options.reads_whole_files:
+            return self._framed(0, chunks)
+        (offset, chunks), separator = drop_bom(chunks), self._options.separator
+        # Between separators a CR is text, unless it has to stand for a line end in the separator.
+        has_line_ends = separator is None or ("\n" in separator and "\r" not in separator)
+        return self._framed(offset, with_line_feeds(chunks) if has_line_ends else chunks)
+
+    def _text_start(self, head: bytes) -> int:
+        self.check_head(head)
+        self._check_for_records(head)
+        return len(BOM) * (head.startswith(BOM) and not self._options.reads_whole_files)
+
+    def _check_for_records(self, head: bytes) -> None:
+        source, options = self._source, self._options
+        if not (options.input_format or options.records_as_text) and (kind := _records_format(source, head)):
+            # Whoever asks for ids may well want those of some JSON.
+            (stop if options.for_training else note)(
+                f"{source.name} looks like records, whose syntax is read as text; add --input-format {kind}, or text"
+            )
+
+
+def _records_format(source: Source, head: bytes) -> str | None:
+    """Return the format of records that come with no suffix to say so, as from a pipe."""
+    head = head.removeprefix(BOM)
+    first, _, rest = head[: 8 * HEAD_SIZE].lstrip().partition(b"\n")
+    if source.size is None or source.name == STDIN_NAME:
+        if re.match(rb"\s*(\[\s*)?" + _RECORD, head):
+            return "jsonl"
+        for kind, mark in (("csv", b"[,;]"), ("tsv", b"\t")):
+            cells = [cell.strip(b'"\r') for cell in re.split(mark, first[:HEAD_SIZE])]
+            if len(cells) > 1 and b"text" in cells and all(re.fullmatch(rb"[\w.-]*", cell) for cell in cells):
+                return kind
+    # A source tree has JSON under many suffixes, so a file has to show a text field or a second record.
+    if head.startswith(RECORD_STARTS) and re.match(_RECORD, first):
+        has_more = source.suffix != ".txt" and first.rstrip().endswith(b"}") and re.match(_RECORD, rest)
+        return "jsonl" if has_more or re.match(rb'[^\[]*?"text"\s*:\s*"', first) else None
+    return None
 
 
 def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:

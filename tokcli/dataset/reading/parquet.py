@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
+from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.members import seekable
-from tokcli.corpus.readers.arrow import open_parquet, reporting_damage, require_pyarrow
 from tokcli.corpus.sources import Source, refuse_lfs_pointer
 from tokcli.dataset.reading.blocks import IdBlock
 from tokcli.errors import InputError
@@ -19,6 +19,8 @@ _COLUMN = "input_ids"
 def _record_batches(source: Source, columns: list[str] | None, size: int) -> Iterator[Any]:
     """Read batches of about `size` bytes of ids."""
     require_pyarrow(source.name)
+    from tokcli.corpus.readers.arrow import open_parquet, reporting_damage
+
     head, chunks = peek(decompressed(source.chunks(size), source.name, size), lambda head: len(head) >= 64)
     refuse_lfs_pointer(source.name, head)
     with seekable(source, head, chunks) as stream, reporting_damage(source.name, "Parquet", row := [0]):

@@ -1,17 +1,16 @@
 """Finding the rows that start in a range of a dataset's bytes, by a rule that gives the next range the same answer."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from tokcli.corpus.framing import LINE_END
-from tokcli.corpus.ranges import next_start
+from tokcli.corpus.framing import LINE_END, Delimiter
+from tokcli.corpus.ranges import next_start, overlaps, span_between
 from tokcli.corpus.sources import Span
 from tokcli.dataset.formats import FLAT_FORMATS, INDEXED_FORMATS
 from tokcli.dataset.headers import header
 from tokcli.dataset.reading.files import IdFile
 from tokcli.kernels.rows import to_binary
-
-_WINDOW = 1 << 16
 
 
 def rows_between(
@@ -27,8 +26,7 @@ def rows_between(
     if first.format in FLAT_FORMATS:
         return _FlatRun(run).between(start, end, separator, row_size, tail_size)
     if first.format not in INDEXED_FORMATS:  # An index's reader moves the ends itself.
-        size = source.size or 0
-        start, end = (offset and (next_start(source.file, LINE_END, offset, size) or size) for offset in (start, end))
+        start, end = span_between(source.file, LINE_END, start, end)[:2]
     return [first._replace(source=source._replace(span=Span(start, end)))] if start < end else []
 
 
@@ -48,7 +46,10 @@ class _FlatRun:
             offset = offset * total // max(with_headers, 1) // width * width
             if step or offset in (0, total):
                 return min(offset + -offset % (step or 1), total)
-            return min(self._find(to_binary(separator, width), offset) + tail_size // 4 * width, total)
+            mark = to_binary(separator, width)
+            delimiter = Delimiter(re.compile(re.escape(mark)), len(mark), may_overlap=True, alignment=width)
+            after = next_start(self._read, delimiter, offset, total)
+            return total if after is None else min(after - len(mark) + tail_size // 4 * width, total)
 
         return [
             file._replace(source=file.source._replace(span=Span(first, last)))
@@ -56,17 +57,9 @@ class _FlatRun:
         ]
 
     def _spans(self, start: int, end: int) -> Iterator[tuple[IdFile, int, int]]:
-        for file, first, last in zip(self._run, self._starts, self._starts[1:], strict=False):
-            if max(start, first) < min(end, last):
-                yield file, max(start, first) - first + self._header, min(end, last) - first + self._header
+        for index, first, last in overlaps(self._starts, start, end):
+            yield self._run[index], first + self._header, last + self._header
 
-    def _find(self, separator: bytes, offset: int) -> int:
-        for at in range(offset, self._starts[-1], _WINDOW):
-            spans = self._spans(at, at + _WINDOW + len(separator))
-            data = b"".join(file.source.file.read(start, end) for file, start, end in spans if file.source.file)
-            found = data.find(separator)
-            while found > 0 and found % self._width:
-                found = data.find(separator, found + 1)
-            if found >= 0:
-                return at + found
-        return self._starts[-1]
+    def _read(self, start: int, end: int) -> bytes:
+        spans = self._spans(start, end)
+        return b"".join(file.source.file.read(first, last) for file, first, last in spans if file.source.file)

@@ -8,8 +8,9 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from tokcli.corpus.formats import COLUMNAR_SUFFIXES
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.corpus.sources import COLUMNAR_SUFFIXES, Source, relative_names
+from tokcli.corpus.sources import Source, relative_names
 from tokcli.dataset.manifest import read_manifest
 from tokcli.errors import InputError, UsageError, stop
 from tokcli.storage.checksums import InputChecksum, new_hash
@@ -95,7 +96,7 @@ class Inputs:
 
 def _version(source: Source) -> str:
     """Only some columns of a Parquet file are downloaded, so the server's version stands for its checksum."""
-    is_parquet = COLUMNAR_SUFFIXES.get(source.suffix) == "parquet" and not source.has_compression_suffix
+    is_parquet = COLUMNAR_SUFFIXES[source.suffix].has_row_groups and not source.has_compression_suffix
     return source.file.version if is_parquet and source.file and source.size else ""
 
 

@@ -18,7 +18,7 @@ _MOST_COMPRESSION = 10
 
 def is_one_document(source: Source, options: ReadOptions) -> bool:
     options = source.options or options
-    is_text = options.format_of(source.suffix) in ("text", "raw") and not source.is_archive
+    is_text = not options.holds_records(source.suffix) and not source.is_archive
     return is_text and options.reads_whole_files
 
 

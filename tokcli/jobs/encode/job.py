@@ -59,7 +59,7 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
         names = [portion.name for portion in mixture.portions]
     own_options = _own_options(sources)
     if format_ == "parquet":
-        from tokcli.corpus.readers.arrow import require_pyarrow
+        from tokcli.corpus.formats import require_pyarrow
 
         require_pyarrow(settings.output_path or "", "writing")
     readings = {options, *filter(None, map(attrgetter("options"), sources))}

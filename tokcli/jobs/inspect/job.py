@@ -171,7 +171,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     first = report["tokenizers"][0]
     measured = first["corpora"] + [chats | {"documents": chats["conversations"]} for chats in first.get("chats", ())]
     read = [{name: corpus[name] for name in figures} for corpus in measured]
-    has_lines = any(options.format_of(source.suffix) == "text" and not source.options for source in sources)
+    has_lines = any(options.format_of(source.suffix).is_text and not source.options for source in sources)
     notes = [_BY_LINES] * (has_lines and settings.unit is None and settings.separator is None)
     return InspectSummary(
         checks=report["checks"],

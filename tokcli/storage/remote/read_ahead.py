@@ -1,19 +1,16 @@
 """Fetching the ranges of an object before they are read, several at a time, so that latency costs little."""
 
 import io
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tokcli.storage.background import Pending, in_background
 
-Item = TypeVar("Item")
 # It returns a range in parts. Joining them on each fetching thread would leave megabytes in each of malloc's arenas.
 Fetch = Callable[[int, int], list[bytes]]
 
 _PIECE_SIZE = 4 << 20
 _FIRST_DEPTH, _MOST_DEPTH = 2, 8  # pieces on their way, for one range that is being read
-_BYTES_AHEAD, _ITEMS_AHEAD = 32 << 20, 48  # for the ranges that come next
 _LEAST_FETCH = 1 << 16
 
 
@@ -62,7 +59,7 @@ class RemoteStream(io.RawIOBase):
     """An object as a file that a library can seek in. It reads ahead in the given ranges, and in sequential reads."""
 
     def __init__(self, fetch: Fetch, size: int, downloads: Sequence[Download] = ()) -> None:
-        self._fetch, self._size, self._downloads = fetch, size, deque(downloads)
+        self._fetch, self._size, self._downloads = fetch, size, downloads
         self._other, self._at = Download(fetch, 0, 0), 0
 
     def readable(self) -> bool:
@@ -104,17 +101,3 @@ class RemoteStream(io.RawIOBase):
         size = 4 * (last.end - last.start) if last.end == self._at else 0
         self._other = Download(self._fetch, self._at, min(max(end, self._at + max(size, _LEAST_FETCH)), self._size))
         return self._other
-
-
-def begun_early(items: Iterable[Item], downloads_of: Callable[[Item], Sequence[Download]]) -> Iterator[Item]:
-    """Yield the items, with the downloads of the next ones under way."""
-    ahead: deque[tuple[Item, int]] = deque()
-    total = 0
-    for item in items:
-        ahead.append((item, size := sum(download.begin() for download in downloads_of(item))))
-        total += size
-        while ahead and (total >= _BYTES_AHEAD or len(ahead) >= _ITEMS_AHEAD):
-            total -= ahead[0][1]
-            yield ahead.popleft()[0]
-    while ahead:
-        yield ahead.popleft()[0]
