@@ -3,7 +3,8 @@
 from tokcli.cli import console
 from tokcli.cli.command import Command
 from tokcli.errors import UsageError, plural
-from tokcli.jobs.convert.job import ConvertSettings, convert
+from tokcli.jobs.convert.job import convert
+from tokcli.jobs.convert.settings import ConvertSettings
 from tokcli.options import Option
 
 

@@ -46,6 +46,7 @@ def main() -> NoReturn:
 
 
 def _run(arguments: list[str]) -> int:
+    # Importing here lets `main` first catch signals and hold back the garbage collector.
     from tokcli.cli.console import say
     from tokcli.storage.notices import announcing_to
 

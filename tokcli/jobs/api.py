@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from tokcli.errors import InputError, plural
-from tokcli.jobs.convert import job as converting
-from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
+from tokcli.jobs.convert.settings import ConvertSettings, ConvertSummary
 from tokcli.jobs.decode import DecodeSettings, DecodeSummary, decode
 from tokcli.jobs.encode.job import encode
 from tokcli.jobs.encode.settings import EncodeSettings
@@ -74,7 +73,9 @@ def convert(settings: ConvertSettings) -> ConvertSummary:
 
     The keywords are the command's flags. Nothing is written unless the result proves to give the same ids.
     """
-    return converting.convert(settings)
+    from tokcli.jobs.convert import job  # It would add 17 ms to the start of the other jobs.
+
+    return job.convert(settings)
 
 
 @_taking("inspect", InspectSettings)

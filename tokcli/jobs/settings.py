@@ -9,7 +9,7 @@ from tokcli.corpus.formats import INPUT_FORMATS
 from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.errors import TokenizerError, UsageError, quote
-from tokcli.formats.hf.config import CONFIG_FILES
+from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels.blocks import utf8
 from tokcli.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
@@ -236,7 +236,6 @@ class DividedSettings(CorpusSettings):
 def chat_template_in(path: StrPath) -> str:
     """Read a template that is going to be saved, and refuse one that does not compile."""
     from tokcli.chat.sandbox import compile_template
-    from tokcli.formats.hf.config import read_chat_template
 
     compile_template(template := read_chat_template(path_of(path)))
     return template

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import fields
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
@@ -32,6 +32,7 @@ from tokcli.dataset.writing.writer import DatasetWriter
 from tokcli.errors import InputError, UsageError, allowing_lossy
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor, Task
+from tokcli.jobs.convert.settings import ConvertSettings, ConvertSummary
 from tokcli.jobs.running import protect_inputs
 from tokcli.kernels.blocks import pack
 from tokcli.progress import Progress
@@ -39,9 +40,6 @@ from tokcli.storage.background import Background
 from tokcli.storage.compression import compression_of
 from tokcli.storage.files import is_directory
 from tokcli.storage.output import names_directory
-
-if TYPE_CHECKING:
-    from tokcli.jobs.convert.job import ConvertSettings, ConvertSummary
 
 _APPLICABLE = ("source", "dest", "allow_lossy", "jobs", "strict", "summary", "config")
 _OF_THE_PARTS = ("slice", "slices", "format", "dtype", "shard_tokens", "compression", "checksum")
@@ -73,9 +71,7 @@ class _CopyTask(Task[tuple[int, EncodedBlock]]):
         return sum(len(row[name]) for name in (self._counted if "input_ids" in row else PREFERENCE_IDS))
 
 
-def join(settings: "ConvertSettings", source: str, dest: str, progress: Progress) -> "ConvertSummary":
-    from tokcli.jobs.convert.job import ConvertSummary
-
+def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) -> ConvertSummary:
     for entry in fields(settings):
         if entry.name not in _APPLICABLE and getattr(settings, entry.name) != entry.default:
             raise UsageError(

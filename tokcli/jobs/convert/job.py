@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass
 from functools import partial
 
 from tokcli.corpus.blocks import blocks_in
@@ -10,18 +9,18 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
+from tokcli.dataset.reading.folders import holds_dataset
 from tokcli.errors import TokenizerError, UsageError
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES
+from tokcli.formats.leftovers import check_leftovers, note_old_records
+from tokcli.formats.proof import prove
+from tokcli.formats.saving import check_model_type, write_files
 from tokcli.formats.targets import FORMATS, Destination
+from tokcli.jobs.convert.settings import ConvertSettings, ConvertSummary
 from tokcli.jobs.inputs import open_inputs, refuse_portions
-from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
+from tokcli.jobs.running import protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
-    CorpusSettings,
-    Inputs,
-    LoadSettings,
-    Texts,
-    TokenizerName,
     chat_template_in,
     listed,
     path_of,
@@ -30,50 +29,9 @@ from tokcli.jobs.settings import (
     tokenizer_name,
 )
 from tokcli.kernels.blocks import Documents
-from tokcli.options import (
-    Roles,
-    number,
-    option,
-    repeated,
-    switch,
-)
 from tokcli.progress import Progress, no_progress
 from tokcli.storage import files
-from tokcli.storage.files import StrPath
 from tokcli.training.adapt.edits import Edits
-
-_EDITS = "Edits, which move no id"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ConvertSettings(Roles, CorpusSettings, LoadSettings):
-    """The flags of the convert job."""
-
-    source: "TokenizerName" = option(default=MISSING, is_positional=True, names="tokenizer")
-    dest: StrPath = option(default=MISSING, is_positional=True, names="path")
-    _: KW_ONLY
-    to: str | None = option("Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=FORMATS)
-    verify: Inputs = repeated("Compare on this text too.", None, "CORPUS", names="path")
-    add_token: Texts = repeated("One more ordinary token.", _EDITS, "TOKEN")
-    special: Texts = repeated("One more special token.", _EDITS, "TOKEN")
-    claim: Texts = repeated("Give the first free placeholder this name.", _EDITS, "TOKEN")
-    chat_template: StrPath | None = option("A Jinja template.", _EDITS, "FILE", names="path")
-    bos: bool = switch("Have the tokenizer start each text with BOS.", _EDITS)
-    eos: bool = switch("Have the tokenizer end each text with EOS.", _EDITS)
-    pad_to_multiple_of: int | None = number("Fill the vocabulary with unused tokens.", _EDITS)
-
-
-@dataclass(kw_only=True, eq=False)
-class ConvertSummary(Summary):
-    """What `convert` returns. Joining a dataset compares no texts, and a tokenizer has no documents."""
-
-    output_format: str
-    vocab_size: int
-    is_exact: bool  # nothing was lost, and no id changed
-    same_texts: int = 0  # that were compared, and give the same ids
-    excused_texts: int = 0  # on which the formats' own libraries differ
-    documents: int | None = None
-    tokens: int | None = None
 
 
 def convert(settings: ConvertSettings, progress: Progress = no_progress) -> ConvertSummary:
@@ -81,11 +39,6 @@ def convert(settings: ConvertSettings, progress: Progress = no_progress) -> Conv
 
 
 def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
-    from tokcli.dataset.reading.folders import holds_dataset
-    from tokcli.formats.leftovers import check_leftovers, note_old_records
-    from tokcli.formats.proof import prove
-    from tokcli.formats.saving import check_model_type, write_files
-
     name, dest, corpus = tokenizer_name(settings.source), path_of(settings.dest), paths_in(settings.verify)
     if dest in ("", "-"):
         raise UsageError("convert needs a DEST to write to; name a file or a directory")

@@ -120,6 +120,7 @@ def inspect(settings: InspectSettings, progress: Progress = no_progress, *, is_w
 
 
 def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> InspectSummary:
+    # These bring NumPy, which would add 130 ms to the help and to the other jobs' start.
     from tokcli.analysis.checks import Check, require_figures, run_checks
     from tokcli.jobs.inspect.report import Inspection, Subject, as_findings
 
