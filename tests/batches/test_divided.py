@@ -15,7 +15,7 @@ from support import call
 
 import tokcli
 from tokcli.batches import interleave, pieces, pytorch
-from tokcli.storage.remote import input as remote
+from tokcli.storage.remote import store as remote
 
 A, B = documents("a", 4000), documents("b", 1500, (2, 30, 100))
 STORED = {

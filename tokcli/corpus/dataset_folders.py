@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import orjson
@@ -18,6 +18,7 @@ STATE, DATASET_DICT = "state.json", "dataset_dict.json"  # of `save_to_disk`
 _METADATA = ("dataset_info.json", "dataset_infos.json", DATASET_DICT)
 _CARD = rb"(?s)---\r?\n(?:.*?\n)?(?:dataset_info|configs|task_categories|size_categories):"
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_LONGEST_STATE = 1 << 24
 _TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
@@ -56,28 +57,34 @@ def descriptions(sources: Sequence[Source], options: ReadOptions) -> list[Source
     return found if len(found) < len(sources) else []
 
 
-def stale_files(sources: Sequence[Source], read: Callable[[str], bytes], *, is_complete: bool) -> list[Source]:
+def stale_files(
+    sources: Sequence[Source], *, is_complete: bool = False, states: Mapping[str, bytes] | None = None
+) -> list[Source]:
     """Return the files of `save_to_disk` folders that `load_from_disk` would not read, such as the caches of `map`.
 
-    `read` gives a file's content, or nothing. The sources are complete if they are all that their folders hold.
+    The sources are complete if they are all that their folders hold. An archive gives its `states` by their names.
     """
+
+    @cache
+    def listed(folder: str, file: str, key: str) -> set[str]:
+        path = os.path.join(folder, file)
+        content = files.read_start(path, _LONGEST_STATE) if states is None else states.get(path, b"")
+        return {os.path.join(folder, name) for name in _listed(content, key)}
+
     arrows = {source.name for source in sources if source.suffix == ".arrow"}
-    if not arrows:
-        return []
     folders, current = {os.path.dirname(name) for name in arrows}, dict[str, set[str]]()
-    splits_in = cache(lambda parent: _listed(read(os.path.join(parent, DATASET_DICT)), "splits"))
     for folder in folders:
-        names = {os.path.join(folder, name) for name in _listed(read(os.path.join(folder, STATE)), "_data_files")}
-        if not names:
+        if not (names := listed(folder, STATE, "_data_files")):
             continue
-        parent = os.path.dirname(folder)
-        splits = {os.path.join(parent, name) for name in splits_in(parent)} if len(folders) > 1 else set()
+        splits = listed(os.path.dirname(folder), DATASET_DICT, "splits") if len(folders) > 1 else set()
         if splits & folders and folder not in splits:
             current[folder] = set()
         elif names & arrows or is_complete:
             current[folder] = names
             if is_complete and (missing := names - arrows):
                 stop(f"{min(missing)} is missing, and {STATE} lists it; copy or save the dataset again")
+    if not current:
+        return []
     return [source for source in sources if source.name not in current.get(os.path.dirname(source.name), [source.name])]
 
 
@@ -112,10 +119,7 @@ def table_of_member(path: str) -> str | None:
     """Return the kind of table whose log this member of an archive belongs to. Its path starts with a slash."""
     if "/metadata/" in path and _is_iceberg_log(os.path.basename(path)):
         return "an Iceberg"
-    for log, kind in _TABLE_LOGS.items():
-        if f"/{log}/" in path:
-            return kind
-    return None
+    return next((kind for log, kind in _TABLE_LOGS.items() if f"/{log}/" in path), None)
 
 
 def _is_iceberg_log(name: str) -> bool:

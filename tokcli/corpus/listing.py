@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import filterfalse
 
 from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
-from tokcli.corpus.formats import COLUMNAR_SUFFIXES, require_pyarrow
+from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.own_files import own_files
-from tokcli.corpus.repeats import packed_copy, refuse_packed_copies
+from tokcli.corpus.repeats import packed_copy, refuse_for_training, refuse_packed_copies
 from tokcli.corpus.skipped import Skipped, note_left_out
 from tokcli.corpus.sources import (
-    COUNTS_MARK,
     HEAD_SIZE,
     LFS_MARK,
     LFS_SIZES,
@@ -26,12 +24,9 @@ from tokcli.corpus.splits import find_splits
 from tokcli.errors import InputError, UsageError
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
-from tokcli.storage.compression import is_compressed
 from tokcli.storage.directories import is_expansion
 from tokcli.storage.input import InputFile, reporting
 from tokcli.storage.urls import is_url, shown
-
-_LONGEST_STATE = 1 << 24
 
 
 def open_sources(
@@ -62,7 +57,8 @@ def open_paths(
         path, found = paths[number], []
         for one in named:
             if isinstance(one, str):
-                found += _directory(one, number, globs, options, takes_binary, takes_counts)
+                skipped = Skipped(shown(one), options, takes_binary=takes_binary, takes_counts=takes_counts)
+                found += _directory(one, number, globs, options, skipped)
             else:
                 found.append(Source.of(one, number)._replace(globs=globs))
                 if one.size in LFS_SIZES and one.path and not options.is_raw:
@@ -82,12 +78,9 @@ def _data_among(
         return sources
     if table := table_around(sources):
         refuse_table(*table)
-    sources = _without(sources, stale_files(sources, _read_state, is_complete=is_directory and not is_narrowed))
+    sources = _without(sources, stale_files(sources, is_complete=is_directory and not is_narrowed))
     sources = _without(sources, descriptions(sources, options))
-    if options.for_training:
-        if splits := find_splits(sources, options):
-            splits.refuse(place, takes_glob=is_directory)
-        refuse_packed_copies(sources)
+    refuse_for_training(sources, place, options, takes_glob=is_directory)
     return sources
 
 
@@ -102,18 +95,15 @@ def _from_a_shell(sources: list[Source], paths: Sequence[str], options: ReadOpti
         return sources
     if (table := table_around(sources)) and are_expanded(one for one in sources if one.suffix == ".parquet"):
         refuse_table(*table)
-    for find in (partial(stale_files, read=_read_state, is_complete=False), partial(descriptions, options=options)):
-        if (others := find(sources)) and are_expanded(sources):
-            sources = _without(sources, others)
+    if (stale := stale_files(sources)) and are_expanded(sources):
+        sources = _without(sources, stale)
+    if (described := descriptions(sources, options)) and are_expanded(sources):
+        sources = _without(sources, described)
     if options.for_training and (splits := find_splits(sources, options)) and are_expanded(splits.sources):
         splits.refuse(os.path.commonprefix([source.name for source in splits.sources]) + "*", takes_glob=False)
     if options.for_training and (pair := packed_copy(sources)) and are_expanded(pair):
         refuse_packed_copies(pair)
     return sources
-
-
-def _read_state(path: str) -> bytes:
-    return files.read_start(path, _LONGEST_STATE)
 
 
 def _without(sources: list[Source], others: Sequence[Source]) -> list[Source]:
@@ -152,30 +142,26 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
 
 
 def _directory(
-    directory: str, number: int, globs: Sequence[str], options: ReadOptions, takes_binary: bool, takes_counts: bool
+    directory: str, number: int, globs: Sequence[str], options: ReadOptions, skipped: Skipped
 ) -> list[Source]:
-    sources, skipped = [], Skipped(shown(directory))
     with reporting(directory):
         folder = files.store_of(directory).folder(directory, globs, honours_gitignore=options.gitignore)
-        ours = own_files(folder, with_shards=not takes_binary)
+        ours = own_files(folder, with_shards=not skipped.takes_binary)
     for path in filterfalse(ours.__contains__, folder.special):
         files.file_at(path)  # It refuses a broken link.
         skipped.add(path, "binary file")
 
     def needs_head(file: InputFile) -> bool:
-        return file.size in LFS_SIZES or not (takes_binary or suffix_of(file.name) in COLUMNAR_SUFFIXES)
+        return file.size in LFS_SIZES or not skipped.expects_binary(suffix_of(file.name))
 
+    sources = []
     for file, head in folder.with_heads(list(filterfalse(ours.__contains__, folder.files)), HEAD_SIZE, needs_head):
         source = Source.of(file, number)
         if (head and is_ordinary(head)) or file.size is None:
             sources.append(source)
-        elif takes_binary or source.suffix in COLUMNAR_SUFFIXES:
-            if not (head and head.startswith(LFS_MARK)) or options.is_raw or skipped.takes(source.name, head):
-                sources.append(source)
-        else:
-            head = source.head() if head is None or is_compressed(head) else head
-            if (takes_counts and head.startswith(COUNTS_MARK)) or skipped.takes(source.name, head):
-                sources.append(source._replace(is_incidental=source.is_archive))
+        elif skipped.takes(source, head, source.head):
+            is_incidental = source.is_archive and not skipped.takes_binary
+            sources.append(source._replace(is_incidental=True) if is_incidental else source)
     skipped.report(len(sources))
     if not sources:
         raise InputError(skipped.nothing_left(globs, " and its .gitignore" * options.gitignore))

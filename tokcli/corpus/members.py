@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO
 
 from tokcli.corpus import dataset_folders as folders
-from tokcli.corpus.formats import COLUMNAR_SUFFIXES
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.repeats import refuse_packed_copies
+from tokcli.corpus.repeats import refuse_for_training
 from tokcli.corpus.skipped import Skipped, note_left_out
-from tokcli.corpus.sources import HEAD_SIZE, LFS_MARK, Source, is_ordinary, suffix_of
-from tokcli.corpus.splits import find_splits
+from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary, suffix_of
 from tokcli.errors import InputError, stop
 from tokcli.storage.archives import Member, is_tar, tar_members, zip_members
 from tokcli.storage.chunks import peek
@@ -42,7 +41,7 @@ class _Contents:
 
     def __init__(self, archive: Source, options: ReadOptions) -> None:
         self._archive, self._options = archive, options
-        self._skipped = Skipped(archive.name)
+        self._skipped = Skipped(archive.name, options, takes_binary=options.takes_binary)
         self._states: dict[str, bytes] = {}
 
     def checked_at_once(self, listed: Iterable[Member]) -> list[Source]:
@@ -76,7 +75,7 @@ class _Contents:
             start, content = peek(source.chunks(options.block_size), lambda start: len(start) >= HEAD_SIZE)
             if name.endswith(("/README.md", ".json")) and (folders.is_card(name, start) or folders.is_metadata(name)):
                 left_out += [name] * (not folders.is_metadata(name))
-            elif self._takes(source, start):
+            elif is_ordinary(head := start[:HEAD_SIZE]) or skipped.takes(source, head, partial(_unpacked, start, name)):
                 if is_dataset and folders.is_description(name) and (source.size or 0) <= _LONGEST_DESCRIPTION:
                     waiting.append(_with_content(source, iter(list(content))))
                     continue
@@ -95,14 +94,6 @@ class _Contents:
         skipped.report(count or len(waiting))
         if not (count or waiting or archive.is_incidental):
             stop(skipped.nothing_left(archive.globs))
-
-    def _takes(self, source: Source, start: bytes) -> bool:
-        if is_ordinary(start[:HEAD_SIZE]):
-            return True
-        is_binary = self._options.takes_binary or source.suffix in COLUMNAR_SUFFIXES
-        return (is_binary and not start.startswith(LFS_MARK)) or self._skipped.takes(
-            source.name, _unpacked(start, source.name)
-        )
 
     def _wanted(self, listed: Iterable[Member]) -> Iterator[Source]:
         archive = self._archive
@@ -129,11 +120,8 @@ class _Contents:
 
     def _check(self, sources: list[Source]) -> list[Source]:
         """Stop for splits and copies, and return the stale files."""
-        if self._options.for_training:
-            if splits := find_splits(sources, self._options):
-                splits.refuse(self._archive.name, takes_glob=True)
-            refuse_packed_copies(sources)
-        return folders.stale_files(sources, lambda name: self._states.get(name, b""), is_complete=False)
+        refuse_for_training(sources, self._archive.name, self._options, takes_glob=True)
+        return folders.stale_files(sources, states=self._states)
 
 
 def _with_content(source: Source, content: Iterator[bytes]) -> Source:

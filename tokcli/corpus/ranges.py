@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tokcli.corpus import framing
-from tokcli.corpus.blocks import RawBlock
+from tokcli.corpus.blocks import Place, RawBlock
 from tokcli.corpus.framing import LINE_END_SAMPLE, NO_DELIMITER, Delimiter, FindBoundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import COUNTS_MARK, Source, Span
@@ -100,10 +100,11 @@ class PlainFile:
         self._span = source.span or Span(0, source.size or 0)
         self._cut_at = lru_cache(maxsize=512)(self._find_cut)
 
-    def ranges(self) -> Iterator["ByteRange"]:
-        return (ByteRange(self, start) for start in range(self._span.start, self._span.end, self._size))
+    def ranges(self) -> Iterator[Place]:
+        """Each place is a generator, so it is read only by the worker that takes it."""
+        return map(self._blocks_from, range(self._span.start, self._span.end, self._size))
 
-    def blocks_from(self, offset: int) -> Iterator[RawBlock]:
+    def _blocks_from(self, offset: int) -> Iterator[RawBlock]:
         first = self._cut_at(offset)
         if first is None:
             return  # an earlier range reads on over this one
@@ -151,15 +152,3 @@ class PlainFile:
             return None
         boundary = self._find_boundary(data[margin : margin + stop - offset])
         return _Cut(offset + boundary, True) if boundary else None
-
-
-class ByteRange:
-    """A place in a plain file, which is read by the worker that takes it."""
-
-    __slots__ = ("_file", "_offset")
-
-    def __init__(self, file: PlainFile, offset: int) -> None:
-        self._file, self._offset = file, offset
-
-    def __iter__(self) -> Iterator[RawBlock]:
-        return self._file.blocks_from(self._offset)

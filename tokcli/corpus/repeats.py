@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import DATA_SUFFIXES, Source
-from tokcli.corpus.splits import CODE_SUFFIXES
+from tokcli.corpus.splits import CODE_SUFFIXES, find_splits
 from tokcli.errors import stop
 from tokcli.storage.compression import SUFFIXES, without_compression
 
@@ -28,6 +29,14 @@ def refuse_repeats(sources: Sequence[Source]) -> None:
                 return
             seen[key] = source
     refuse_packed_copies(sources)
+
+
+def refuse_for_training(sources: Sequence[Source], place: str, options: ReadOptions, *, takes_glob: bool) -> None:
+    """Stop if the files of one directory, pattern or archive are to be learned from, and hold splits or copies."""
+    if options.for_training:
+        if splits := find_splits(sources, options):
+            splits.refuse(place, takes_glob=takes_glob)
+        refuse_packed_copies(sources)
 
 
 def refuse_packed_copies(sources: Sequence[Source]) -> None:

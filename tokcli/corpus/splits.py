@@ -51,7 +51,7 @@ def names_a_split(path: str) -> bool:
 
 def find_splits(sources: Sequence[Source], options: ReadOptions) -> Splits | None:
     paths = [source.name for source in sources]
-    if len(paths) < 2 or "train" not in "".join(paths).lower():
+    if len(paths) < 2 or "train" not in "".join(paths).lower():  # This is far quicker than a look at each name.
         return None
     root = os.path.commonprefix(paths).rfind("/") + 1
     if not any("train" in path[root:].lower() for path in paths):
@@ -60,7 +60,7 @@ def find_splits(sources: Sequence[Source], options: ReadOptions) -> Splits | Non
     marks = [list(_marks(source, root, options)) for source in sources]
     is_code = [source.suffix in CODE_SUFFIXES for source in sources]
     is_source_tree = any(code and not found for code, found in zip(is_code, marks, strict=True))
-    groups: dict[str, dict[int, _Mark]] = {}
+    groups: dict[str, dict[int, _Mark]] = {}  # For each prefix, these are the marks by their sources' indexes.
     for index, found in enumerate(marks):
         for mark in () if is_source_tree and is_code[index] else found:
             groups.setdefault(mark.prefix, {})[index] = mark

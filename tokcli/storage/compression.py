@@ -78,10 +78,6 @@ def _new_decompressor(kind: str) -> Any:
     return import_module("bz2").BZ2Decompressor() if kind == "bzip2" else import_module("lzma").LZMADecompressor()
 
 
-def is_compressed(head: bytes) -> bool:
-    return head.startswith(MAGIC_NUMBERS)
-
-
 def decompressed(chunks: Iterator[bytes], name: str, size: int) -> Iterator[bytes]:
     head, chunks = peek(chunks, tells_apart(_MAGIC))
     if kind := next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None):

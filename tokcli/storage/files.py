@@ -9,6 +9,7 @@ import io
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
 from tokcli.storage.background import Item, Value
@@ -35,7 +36,7 @@ class Store(Protocol):
     def names_in(self, directory: str, /) -> list[str]: ...
     def folder(self, directory: str, globs: Sequence[str], /, *, honours_gitignore: bool) -> Folder: ...
     def open_binary(self, path: str, /) -> io.BufferedReader: ...
-    def open_on_disk(self, path: str, needed: int | None, /) -> IO[bytes]: ...
+    def open_on_disk(self, path: str, needed: int | None, /) -> AbstractContextManager[IO[bytes]]: ...
     def read_start(self, path: str, size: int, /) -> bytes: ...
     def pending_file(self, name: str, tag: str | None, /, *, syncs: bool) -> PendingFile: ...
     def try_writing(self, path: str, /, *, is_directory: bool) -> None: ...
@@ -54,9 +55,7 @@ class Store(Protocol):
     def sync_directory(self, path: str, /) -> None:
         """Make the renames and removals in a directory survive a power loss."""
 
-    def locked(
-        self, path: str, output: str, /, *, waits: bool = False
-    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    def locked(self, path: str, output: str, /, *, waits: bool = False) -> AbstractContextManager[Callable[[], None]]:
         """Hold the lock at `path` while `output` is written. This yields a function that fails if it has been lost."""
 
 
@@ -138,7 +137,7 @@ def temporary_file(directory: str | None = None) -> IO[bytes]:
     return tempfile.TemporaryFile(dir=None if directory and store_of(directory).is_remote else directory)
 
 
-def temporary_directory() -> contextlib.AbstractContextManager[str]:
+def temporary_directory() -> AbstractContextManager[str]:
     import tempfile
 
     return tempfile.TemporaryDirectory()

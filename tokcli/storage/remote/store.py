@@ -8,7 +8,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any
+from functools import lru_cache
+from typing import IO, Any, cast
 
 from tokcli.errors import InputError, OutputError, TokcliError, UsageError, stop_if_strict
 from tokcli.storage.background import Item, Threads, Value, in_advance
@@ -17,14 +18,90 @@ from tokcli.storage.input import Folder, InputFile
 from tokcli.storage.local import PendingFile, partial_path, reporting_failure, taken_error
 from tokcli.storage.remote.clients import Entry, client_for
 from tokcli.storage.remote.failures import cause_of, is_forbidden, reporting
-from tokcli.storage.remote.input import RemoteFile, reading
-from tokcli.storage.remote.read_ahead import RemoteStream
+from tokcli.storage.remote.read_ahead import Download, RemoteStream
 from tokcli.storage.urls import WEB_PROTOCOLS, is_pattern, protocol_of, shown
 
 _BUFFER_SIZE = 1 << 20
 _REQUESTS_AT_ONCE = 32
 _BEAT_SECONDS = 1.5  # Google Cloud Storage allows one write a second to an object.
 _BEATS_MISSED = 5
+_HEAD_SIZE = 1 << 16
+_HEADS_KEPT = 128
+
+
+class RemoteFile(InputFile):
+    """One version of an object. It is read as it was when the job listed it, or the read fails."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, entry: Entry) -> "RemoteFile":
+        return cls(entry.url, entry.size, None if entry.size is None else shown(entry.url), entry.version)
+
+    @property
+    def is_remote(self) -> bool:
+        return True
+
+    @property
+    def name(self) -> str:
+        return shown(self.path or "")
+
+    @property
+    def version(self) -> str:
+        """Return what the server calls this content, such as its ETag. A time does not count."""
+        is_time = " " in str(self.modified) or protocol_of(self.name) not in (*WEB_PROTOCOLS, "s3", "gs", "gcs", "hf")
+        return "" if is_time else str(self.modified).strip('"')
+
+    def read(self, start: int, end: int) -> bytes:
+        # A file's kind is told from its first bytes, which are asked for several times.
+        return _head(self)[start:end] if end <= _HEAD_SIZE and self.modified else self.fetch(start, end)
+
+    def fetch(self, start: int, end: int) -> bytes:
+        return b"".join(self.fetch_parts(start, end))
+
+    def fetch_parts(self, start: int, end: int) -> list[bytes]:
+        end = min(end, self.size or 0)
+        with _reading(self.name):
+            return client_for(self.name).read(self._entry(), start, end) if start < end else []
+
+    def downloads(self, ranges: Iterable[Sequence[int]]) -> list[Download]:
+        return [Download(self.fetch_parts, start, min(end, self.size or 0)) for start, end in ranges]
+
+    def chunks_of_range(self, start: int, end: int, size: int) -> Iterator[bytes]:
+        download = Download(self.fetch_parts, start, end)
+        for at in range(start, end, size):
+            stop = min(at + size, end)
+            yield self.read(at, stop) if stop <= _HEAD_SIZE else download.read(at, stop)
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        if self.size is not None:
+            yield from self.chunks_of_range(0, self.size, size)
+            return
+        with _reading(self.name):
+            for chunk in client_for(self.name).stream(self._entry()):
+                yield from (chunk[at : at + size] for at in range(0, len(chunk), size))
+
+    @contextlib.contextmanager
+    def opened(self, downloads: Sequence[Download] = ()) -> Iterator[IO[bytes]]:
+        with RemoteStream(self.fetch_parts, self.size or 0, downloads) as stream:
+            yield cast(IO[bytes], stream)
+
+    def _entry(self) -> Entry:
+        return Entry(self.path or "", self.size, str(self.modified))
+
+
+@lru_cache(_HEADS_KEPT)
+def _head(file: RemoteFile) -> bytes:
+    return file.fetch(0, _HEAD_SIZE)
+
+
+@contextlib.contextmanager
+def _reading(url: str) -> Iterator[None]:
+    try:
+        with reporting(url, "read", InputError):
+            yield
+    except FileNotFoundError:
+        raise InputError(f"{shown(url)}: no such file; check the address") from None
 
 
 class RemoteStore:
@@ -59,7 +136,7 @@ class RemoteStore:
         return RemoteFile.of(entry)
 
     def named_by(self, url: str) -> list[RemoteFile | str]:
-        with reading(url):
+        with _reading(url):
             client = client_for(url)
             entries = client.matching(url) if is_pattern(url) else []
             # As in a shell, a wildcard does not stand for a hidden name.
@@ -80,7 +157,7 @@ class RemoteStore:
     def folder(self, url: str, globs: Sequence[str], *, honours_gitignore: bool) -> Folder:
         if honours_gitignore:
             raise UsageError(f"--gitignore is for a directory on a disk, and {url} is not one; use --glob")
-        with reading(url):
+        with _reading(url):
             entries = client_for(url).files_under(url)
         found, hidden = {}, []
         for entry in entries:
@@ -104,16 +181,15 @@ class RemoteStore:
             return io.BufferedReader(RemoteStream(file.fetch_parts, file.size), _BUFFER_SIZE)
         return io.BufferedReader(io.BytesIO(_start_of(file.chunks(_BUFFER_SIZE), self._longest_whole + 1)))
 
-    def open_on_disk(self, url: str, needed: int | None) -> IO[bytes]:
-        with contextlib.ExitStack() as on_failure:
-            copy = on_failure.enter_context(tempfile.TemporaryFile())
+    @contextlib.contextmanager
+    def open_on_disk(self, url: str, needed: int | None) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile() as copy:
             for chunk in self.file_at(url).chunks(_BUFFER_SIZE):
                 copy.write(chunk)
                 if needed is not None and copy.tell() >= needed:
                     break
             copy.flush()
-            on_failure.pop_all()
-        return copy
+            yield copy
 
     def read_start(self, url: str, size: int) -> bytes:
         file = self.file_at(url)
