@@ -24,7 +24,7 @@ with atheris.instrument_imports(include=["tokcli"]):
     import tokcli
     import tokcli.corpus.readers.json_values
     import tokcli.corpus.readers.tables
-    import tokcli.formats.hf.tokenizer_json_v2
+    import tokcli.formats.hf.version_2
     import tokcli.pipeline.charsmap
     from tokcli.corpus.options import ERROR_POLICIES, UNITS
     from tokcli.dataset.formats import FORMATS

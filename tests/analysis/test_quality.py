@@ -11,7 +11,7 @@ from support import CODE, PROSE, call, hf, lines_of, refusal, write_jsonl
 import tokcli
 from tokcli.analysis.bigram import probabilities
 from tokcli.dataset.writing.holdout import Holdout
-from tokcli.formats.targets import FORMATS
+from tokcli.formats.registry import WRITABLE
 
 
 def first(tokenizer, **options):
@@ -103,7 +103,7 @@ def test_one_document_cannot_be_held_out(trained):
 
 def test_the_formats_are_those_that_convert_accepts(trained, tmp_path):
     accepted = {
-        to: call("convert", trained, f"{tmp_path}/{to}/", "--to", to, status=None).status == 0 for to in FORMATS
+        to: call("convert", trained, f"{tmp_path}/{to}/", "--to", to, status=None).status == 0 for to in WRITABLE
     }
     assert first(trained, formats=True)["converts_to"] == accepted
     assert set(accepted.values()) == {True, False}

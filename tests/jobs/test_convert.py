@@ -8,7 +8,7 @@ from random_pipelines import random_tokenizer
 from support import CODE, GPT2, PROSE, call, hf, hf1_ids, hub_file, lines_of, read_json, shared, write_json
 
 import tokcli
-from tokcli.formats.targets import FORMATS
+from tokcli.formats.registry import WRITABLE
 
 TEXTS = [*lines_of(PROSE), CODE.read_text(), *hard_strings(300)]
 BERT = "google-bert/bert-base-uncased"
@@ -123,7 +123,7 @@ def test_whatever_is_written_gives_the_same_ids(seed, tmp_path):
         return call("encode", "-t", path, "--no-add-special", *(f"--text={text}" for text in texts), status=None).out
 
     written = []
-    for format_ in FORMATS:
+    for format_ in WRITABLE:
         result = call("convert", source, f"{tmp_path}/{format_}/", "--to", format_, status=None)
         if result.status == 0 and "ids differ for" not in result.err:
             assert rows(tmp_path / format_) == rows(source), format_

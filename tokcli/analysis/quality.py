@@ -41,13 +41,13 @@ def fairness(corpora: Sequence[Json]) -> Json:
 
 def conversions(pipeline: Pipeline) -> Json:
     """Try each format as `convert` would. `converts_to` says which lose nothing, and `conversion_losses` why not."""
-    from tokcli.formats.proof import prove
-    from tokcli.formats.targets import FORMATS, Destination
+    from tokcli.formats.registry import WRITABLE, Destination
+    from tokcli.formats.saving import prove
     from tokcli.storage import files
 
     losses = {}
     with files.temporary_directory() as directory, logging_warnings(is_shown=False):
-        for name in FORMATS:
+        for name in WRITABLE:
             try:
                 proof = prove(pipeline, Destination.of(f"{directory}/", name))
                 problems = [*proof.problems, *proof.notes[: bool(proof.excused)]]
@@ -55,4 +55,4 @@ def conversions(pipeline: Pipeline) -> Json:
                 problems = [str(error).rpartition("; ")[0] or str(error)]
             if problems:
                 losses[name] = problems[0]
-    return {"converts_to": {name: name not in losses for name in FORMATS}, "conversion_losses": losses}
+    return {"converts_to": {name: name not in losses for name in WRITABLE}, "conversion_losses": losses}

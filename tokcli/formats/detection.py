@@ -55,20 +55,20 @@ def _is_tekken(data: bytes) -> bool:
 
 
 def format_of(name: str, data: bytes) -> str:
-    """Return one of sentencepiece, tekken, whole, vocab-json, tiktoken, fairseq, merges and vocab-txt."""
+    """Return the name of a format in the registry."""
     if _PIECE.match(data):
         return "sentencepiece"
     if _JSON_START.match(data) and _is_tekken(data):
         return "tekken"
     if re.search(rb'"model"\s*:\s*\{', data):
-        return "whole"
+        return "hf"
     lines = [line.strip() for line in data[:_SAMPLE_BYTES].splitlines()[:_SAMPLE_LINES] if line.strip()]
     lines = lines[:-1] if len(data) > _SAMPLE_BYTES else lines  # the last may be cut
     has_ranks = lines and all(re.fullmatch(_RANK, line) for line in lines[:20]) and any(b"=" in line for line in lines)
     if has_ranks or (name.lower().endswith(".tiktoken") and not _JSON_START.match(data)):
         return "tiktoken"
     if is_json(name, data):
-        return "vocab-json" if re.fullmatch(r".*vocab.*\.json|encoder\.json", name) else "whole"
+        return "vocab-json" if re.fullmatch(r".*vocab.*\.json|encoder\.json", name) else "hf"
     if lines and all(re.fullmatch(_COUNTED, line) for line in lines) and not re.search("merges|codes", name):
         return "fairseq"
-    return "merges" if re.match(_MERGE, data) else "vocab-txt"
+    return "vocab-merges" if re.match(_MERGE, data) else "vocab-txt"

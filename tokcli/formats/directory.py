@@ -32,7 +32,7 @@ def vocabulary_files(directory: str, names: list[str], config: Config) -> list[s
 
     if config.known_class and config.known_class.file in names:
         return [config.known_class.file]
-    codes = (name for name in names if re.fullmatch(r"(?:.*\.)?codes.*", name) and kind(name) == "merges")
+    codes = (name for name in names if re.fullmatch(r"(?:.*\.)?codes.*", name) and kind(name) == "vocab-merges")
     if bare := ("merges.txt" if "merges.txt" in names else next(codes, "vocab.txt" if "vocab.txt" in names else None)):
         return [bare]
     usual = [name for name in names if _USUAL_NAME.fullmatch(name)]

@@ -1,12 +1,14 @@
-"""What a writer of a tokenizer format gives back."""
+"""What the module of a tokenizer format declares, and what its writer gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 from tokcli.errors import TokenizerError
 from tokcli.models.base import Model
 from tokcli.models.bpe import Bpe
 from tokcli.models.fastbpe import FastBpe
+from tokcli.models.unigram import Unigram
+from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 
 
@@ -18,8 +20,39 @@ class Export(NamedTuple):
     notes: Sequence[str] = ()  # what only the format's own library does differently
 
 
+class Format(NamedTuple):
+    """How one format is read and written. Files that have no reader here are read as those of another format."""
+
+    read: Callable[..., Definition] | None = None
+    write: Callable[[Pipeline, str], Export] | None = None
+    takes: tuple[str, ...] = ("data",)  # the reader's parameters, of path, data, preset, pattern and vocab
+    holds_settings: bool = True  # a chat template
+    # These two judge what shows before a vocabulary is trained: the kind of model, and whatever else has no place.
+    holds_model: Callable[[Pipeline], bool] = lambda pipeline: True
+    obstacle: Callable[[Pipeline], str | None] = lambda pipeline: None
+
+
 def kind_of(model: Model) -> str:
     return "BPE" if isinstance(model, Bpe | FastBpe) else type(model).__name__
+
+
+def is_plain_bpe(model: Model) -> bool:
+    return isinstance(model, Bpe) and not (model.prefix or model.suffix)
+
+
+def is_bpe_of_bytes(pipeline: Pipeline) -> bool:
+    return pipeline.is_byte_level and is_plain_bpe(pipeline.definition.model)
+
+
+def is_scored(pipeline: Pipeline) -> bool:
+    """Tell whether SentencePiece's pieces and scores can spell the model."""
+    model = pipeline.definition.model
+    return not pipeline.is_byte_level and (is_plain_bpe(model) or isinstance(model, Unigram))
+
+
+def normalizer_of_bytes(pipeline: Pipeline) -> str | None:
+    has_one = pipeline.is_byte_level and pipeline.components["normalizer"]
+    return "the normalizer of a byte-level model" if has_one else None
 
 
 def cannot_hold(format_: str, what: str) -> NoReturn:

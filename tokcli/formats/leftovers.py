@@ -8,7 +8,7 @@ from tokcli.errors import OutputError, TokcliError, logging_warnings, note, stop
 from tokcli.formats.hf.config import TEMPLATE_DIRECTORY, read_config
 from tokcli.formats.id_map import id_map_path
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.targets import Destination
+from tokcli.formats.registry import Destination
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.storage import files
 from tokcli.storage.local import reporting_failure

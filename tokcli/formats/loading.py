@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +11,9 @@ from tokcli.errors import InputError, TokenizerError, UsageError, quote, require
 from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
 from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, class_named, family_of
 from tokcli.formats.hf.config import Config, own_classes, read_config
-from tokcli.formats.hf.tokenizer_json import read_tokenizer_json
 from tokcli.formats.languages import target_side, with_language
-from tokcli.formats.text_files import naming, read_utf8
+from tokcli.formats.registry import format_named
+from tokcli.formats.text_files import directory_of, naming, read_whole
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import READABLE
@@ -30,6 +32,12 @@ class _Hints(NamedTuple):
     preset: str | None
     pattern: str | None
     vocab: str | None
+
+    def refuse(self, path: str, but: Collection[str] = ()) -> None:
+        if any(value for name, value in self._asdict().items() if name not in but):
+            raise UsageError(
+                f"{path} is a whole tokenizer; --preset, --pattern and --vocab are for bare merges and ranks"
+            )
 
 
 def load_pipeline(
@@ -78,7 +86,7 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
             from tokcli.formats.tiktoken.download import ranks_of
             from tokcli.formats.tiktoken.ranks import read_tiktoken
 
-            _refuse_hints(name, hints.vocab)
+            hints.refuse(name, but=("preset", "pattern"))
             return read_tiktoken(name, ranks_of(encoding), hints.preset, hints.pattern, known=encoding)
         directory = _fetch(name)
         try:
@@ -97,7 +105,7 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
 
         definition = with_own_prefix(definition, name)
     if family == "whisper" and files.is_file(spellings := os.path.join(name, "normalizer.json")):
-        definition = replace(definition, files=(("normalizer.json", _read_bytes(spellings)),))
+        definition = replace(definition, files=(("normalizer.json", read_whole(spellings)),))
     if family in WITH_LANGUAGE_TOKENS:
         from tokcli.formats.hf.classes.languages import with_language_token
 
@@ -141,23 +149,23 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
     if is_marian and "source.spm" in names:
         from tokcli.formats.hf.classes.marian import read_marian
 
-        _refuse_hints(directory, *hints)
+        hints.refuse(directory)
         return read_marian(directory, replace(config, class_name="MarianTokenizer"))
     if "tokenizer.json" in names:
         whole = os.path.join(directory, "tokenizer.json")
-        definition = _read_whole(whole, _read_bytes(whole), hints)
+        definition = _read_as("hf", whole, hints)
         with naming(whole):
             return with_switches(config.with_class_roles(definition).apply(definition), config)
     if config.family == "byt5":
         from tokcli.formats.hf.classes.byt5 import byt5_definition
 
-        _refuse_hints(directory, *hints)
+        hints.refuse(directory)
         with naming(directory):
             return byt5_definition(config)
     found = vocabulary_files(directory, names, config)
     kinds = [format_of_file(os.path.join(directory, name)) for name in found]
-    if hints.vocab and found != ["merges.txt"] and kinds != ["merges"]:
-        return _read_bare(hints.vocab, _read_bytes(hints.vocab), hints._replace(vocab=None), has_merges=False)
+    if hints.vocab and found != ["merges.txt"] and kinds != ["vocab-merges"]:
+        return _read_as("vocab-txt", hints.vocab, hints._replace(vocab=None))
     if len(found) > 1:
         raise TokenizerError(f"{directory} has several tokenizers, {quote(found, 100)}; name one of them")
     if found:
@@ -182,15 +190,15 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
 
     path = os.path.join(directory, name)
     kind = format_of_file(path)
-    if kind and (name in ("merges.txt", "vocab.txt") or kind == "merges"):
-        return _read_bare(path, _read_bytes(path), hints, has_merges=name != "vocab.txt")
+    if kind and (name in ("merges.txt", "vocab.txt") or kind == "vocab-merges"):
+        return _read_as("vocab-txt" if name == "vocab.txt" else "vocab-merges", path, hints)
     require_class(directory, config, name)
     if config.is_empty and not config.model_type:
         return config.describe(_read_file(path, hints))
     if kind == "tiktoken":
         from tokcli.formats.tiktoken.ranks import read_tiktoken
 
-        return read_tiktoken(path, _read_bytes(path), hints.preset, hints.pattern, config)
+        return read_tiktoken(path, read_whole(path), hints.preset, hints.pattern, config)
     if kind == "tekken":
         return with_bos_and_eos(
             config.apply(replace(_read_file(path, hints), dialect=None, departs_from_class=True)), config, adds_bos=True
@@ -199,105 +207,36 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
         return _read_file(path, hints)
     from tokcli.formats.hf.classes.from_sentencepiece import FAMILIES, from_sentencepiece
 
-    _refuse_hints(path, *hints)
+    hints.refuse(path)
     if (config.class_name or config.model_type) and config.family not in FAMILIES:
         raise class_refusal(directory, config, name)
-    data = _read_bytes(path)
+    data = read_whole(path)
     with naming(path):
         return from_sentencepiece(data, config)
 
 
-def _read_bytes(path: str) -> bytes:
-    with naming(path):
-        data = read_utf8(path)
-        if not data or data.isspace():
-            raise TokenizerError("the file is empty; download or train it again")
-        return data
-
-
 def _read_file(path: str, hints: _Hints) -> Definition:
-    directory, base = os.path.dirname(path.partition("?")[0] if is_url(path) else path), os.path.basename(shown(path))
-    if is_gguf(path):
-        from tokcli.formats.gguf.reader import read_gguf
-
-        _refuse_hints(path, hints.vocab)
-        with naming(path):
-            return read_gguf(path, hints.preset, hints.pattern)
+    if is_gguf(path):  # Its weights are never read.
+        return _read_as("gguf", path, hints, b"")
     if foreign := foreign_format(path):
         raise TokenizerError(f"{path} is {foreign}, which tokcli does not read; name a tokenizer file or its directory")
-    data = _read_bytes(path)
-    format_ = format_of(base, data)
-    if format_ == "whole":
-        definition = _read_whole(path, data, hints)
-        if base != "tokenizer.json":
-            return definition
-        # The ids are those of the file alone, but it cannot say which token has which role.
-        return read_config(directory).with_class_roles(definition).describe(definition)
-    if format_ == "tekken":
-        from tokcli.formats.tiktoken.tekken import read_tekken
-
-        _refuse_hints(path, *hints)
-        with naming(path):
-            return read_tekken(data)
-    if format_ == "sentencepiece":
-        from tokcli.formats.sentencepiece.model_file import read_sentencepiece
-
-        _refuse_hints(path, *hints)
-        with naming(path):
-            return read_sentencepiece(data)
-    if format_ == "tiktoken":
-        from tokcli.formats.tiktoken.ranks import read_tiktoken
-
-        _refuse_hints(path, hints.vocab)
-        return read_tiktoken(path, data, hints.preset, hints.pattern)
-    if format_ == "fairseq":
-        from tokcli.formats.codes.fairseq import fairseq_definition
-
-        _refuse_hints(path, *hints)
-        return fairseq_definition(path, data)
-    if base.lower().endswith((".gguf", ".model")) and (format_ == "vocab-txt" or b"\0" in data):
+    data, base = read_whole(path), os.path.basename(shown(path))
+    name = format_of(base, data)
+    is_bare = "vocab" in format_named(name).takes
+    if base.lower().endswith((".gguf", ".model")) and is_bare and (name == "vocab-txt" or b"\0" in data):
         raise TokenizerError(f"{path}: this is neither a GGUF file nor a SentencePiece model; download it again")
-    if format_ != "vocab-json":
-        return _read_bare(path, data, hints, has_merges=format_ == "merges")
-    merges = os.path.join(directory, "merges.txt")
-    if not files.is_file(merges):
-        raise TokenizerError(f"{path} has no merges.txt beside it; name the merges, and give this file as --vocab")
-    return _read_bare(merges, _read_bytes(merges), hints._replace(vocab=path), has_merges=True)
+    definition = _read_as(name, path, hints, data)
+    if (name, base) != ("hf", "tokenizer.json"):
+        return definition
+    # The ids are those of the file alone, but it cannot say which token has which role.
+    return read_config(directory_of(path)).with_class_roles(definition).describe(definition)
 
 
-def _refuse_hints(path: str, *hints: str | None) -> None:
-    if any(hints):
-        raise UsageError(f"{path} is a whole tokenizer; --preset, --pattern and --vocab are for bare merges and ranks")
-
-
-def _read_whole(path: str, data: bytes, hints: _Hints) -> Definition:
-    _refuse_hints(path, *hints)
-    with naming(path):
-        return read_tokenizer_json(data)
-
-
-def _read_bare(path: str, data: bytes, hints: _Hints, *, has_merges: bool) -> Definition:
-    """Merges with their vocabulary, or a vocab.txt."""
-    from tokcli.formats.companion import SUFFIX, read_companion
-    from tokcli.formats.hf.assemble import assemble
-    from tokcli.formats.hf.bare_files import read_merges
-    from tokcli.formats.hf.vocab_files import read_with_companion
-
-    merges = read_merges(path, data) if has_merges else None
-    if not (hints.preset or hints.pattern) and (companion := read_companion(path, data)):
-        with naming(path + SUFFIX):
-            return read_with_companion(path, merges, hints.vocab, companion)
-    definition = assemble(hints.vocab or _vocab_beside(path) if merges else path, merges, hints.preset, hints.pattern)
-    return replace(definition, departs_from_class=bool(hints.preset or hints.pattern))
-
-
-def _vocab_beside(merges: str) -> str | None:
-    directory, base = os.path.split(merges)
-    names = (
-        base.replace("codes", "vocab"),
-        base.replace("merges.txt", "vocab.json"),
-        "vocab.json",
-        "encoder.json",
-    )
-    paths = (os.path.join(directory, name) for name in names if name != base)
-    return next(filter(files.is_file, paths), None)
+def _read_as(name: str, path: str, hints: _Hints, data: bytes | None = None) -> Definition:
+    """A reader that takes the path names the file in its own errors."""
+    format_ = format_named(name)
+    known = {"path": path, "data": read_whole(path) if data is None else data, **hints._asdict()}
+    hints.refuse(path, but=format_.takes)
+    assert format_.read
+    with nullcontext() if "path" in format_.takes else naming(path):
+        return format_.read(**{key: known[key] for key in format_.takes})

@@ -1,6 +1,7 @@
 """Reading the files that tokenizers come in, however they were saved."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from tokcli.storage import files
 from tokcli.storage.compression import compression_of, decompressed
 from tokcli.storage.files import MAX_FILE_BYTES
 from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
+from tokcli.storage.urls import is_url
 
 _CHUNK = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -48,6 +50,18 @@ def read_utf8(path: str) -> bytes:
     if data[:200].lstrip().lower().startswith(_HTML_STARTS):
         raise TokenizerError("this is an HTML page, not a tokenizer; download the raw file instead")
     return data.removeprefix(BOM)
+
+
+def read_whole(path: str) -> bytes:
+    with naming(path):
+        data = read_utf8(path)
+        if not data or data.isspace():
+            raise TokenizerError("the file is empty; download or train it again")
+        return data
+
+
+def directory_of(path: str) -> str:
+    return os.path.dirname(path.partition("?")[0] if is_url(path) else path)
 
 
 def parse_json(data: bytes) -> Any:

@@ -4,7 +4,7 @@ import re
 
 from tokcli.errors import TokenizerError, quote
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
-from tokcli.formats.export import Export, filler, kind_of, tokens_by_id
+from tokcli.formats.export import Export, Format, filler, kind_of, tokens_by_id
 from tokcli.formats.text_files import naming, split_lines
 from tokcli.models.fastbpe import WORD_END
 from tokcli.models.word_level import WordLevel
@@ -65,3 +65,6 @@ def write_fairseq(pipeline: Pipeline, name: str) -> Export:
     symbols = list(dict.fromkeys(symbols))
     content = "".join(f"{symbol} {len(symbols) - at}\n" for at, symbol in enumerate(symbols)).encode()
     return Export({name: content} | ({} if losses else companion_file(name, content, pipeline)), losses)
+
+
+FAIRSEQ = Format(fairseq_definition, write_fairseq, ("path", "data"))

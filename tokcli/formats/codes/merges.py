@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tokcli.errors import note, quote
 from tokcli.formats.companion import companion_file, with_companion
-from tokcli.formats.export import Export, cannot_hold, kind_of
+from tokcli.formats.export import Export, Format, cannot_hold, kind_of
 from tokcli.formats.hf.bare_files import Merges, splittable_merges
 from tokcli.formats.hf.model_json import by_id, checked_vocab
 from tokcli.models.bpe import Bpe
@@ -90,3 +90,6 @@ def _export(pipeline: Pipeline, name: str, lines: list[str], losses: list[str]) 
     content, model = "".join(f"{line}\n" for line in lines).encode(), pipeline.model
     companion = companion_file(name, content, pipeline, unk_token=model.unk_token, vocab=by_id(model.vocab))
     return Export({name: content} | companion, losses)
+
+
+FASTBPE, SUBWORD_NMT = Format(write=write_fastbpe), Format(write=write_subword_nmt)

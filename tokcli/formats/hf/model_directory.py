@@ -3,8 +3,9 @@
 import json
 from dataclasses import replace
 
+from tokcli.formats.export import Export, Format
 from tokcli.formats.hf.bare_files import merges_txt, vocab_json
-from tokcli.formats.hf.classes.fit import fits
+from tokcli.formats.hf.classes.fit import fits, forced_class_problem
 from tokcli.formats.hf.classes.table import FROM_JSON_ONLY, GENERIC, WITH_LANGUAGE_TOKENS, class_named, short_name
 from tokcli.formats.hf.config import NAMED_TOKENS, STANDARD_ROLES
 from tokcli.formats.hf.tokenizer_json import tokenizer_json
@@ -21,6 +22,11 @@ _STALE_KEYS = (
     *("added_tokens_file", "auto_map", "fast_tokenizer_files", "from_slow", "is_local", "merges_file", "name_or_path"),
     *("special_tokens_map_file", "target_vocab_file", "tokenizer_file", "vocab_file", DICTIONARY_LANGUAGE),
 )
+
+
+def write_directory(pipeline: Pipeline, name: str) -> Export:
+    problem = forced_class_problem(pipeline, pipeline.definition.model_type)
+    return Export(directory_files(pipeline), notes=[problem] if problem else [])
 
 
 def directory_files(pipeline: Pipeline) -> dict[str, bytes]:
@@ -117,3 +123,6 @@ def _uses_type_ids(pipeline: Pipeline) -> bool:
     if not isinstance(pipeline.model, WordPiece) or not pipeline.components["post_processor"]:
         return False
     return any(item.type_id for item in pipeline.template.items(2, True))
+
+
+DIR = Format(write=write_directory)

@@ -9,6 +9,7 @@ import orjson
 
 from tokcli.errors import TokenizerError, note, quote
 from tokcli.formats.cached_models import ModelCache
+from tokcli.formats.export import Export, Format
 from tokcli.formats.hf.model_json import Decimal, model_json, read_model
 from tokcli.formats.text_files import parse_json
 from tokcli.kernels.model_tables import Tables, lift_tables
@@ -23,6 +24,8 @@ _OWN_KEY, _OWN_VERSION = "tokcli", 1
 _KEPT = ("truncation", "padding")  # never applied, but saved again
 _KEYS = {"version", "added_tokens", "model", *_KEPT, *COMPONENTS}
 ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+SPLIT_SPECIALS = "tokenizer.json cannot hold the config's split_special_tokens"
+_LAYOUT = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
 _LIST_VOCAB = re.compile(rb'"vocab"\s*:\s*\[')
 
 
@@ -61,7 +64,7 @@ def _read_definition(document: Any, tables: Tables | None = None, model: Model |
         raise TokenizerError('this JSON has no "model"; name a tokenizer.json or a model directory')
     roles: dict[str, str | None] = {}
     if spec.choice("version", ("1.0", "2.0"), "1.0") == "2.0":
-        from tokcli.formats.hf.tokenizer_json_v2 import as_version_1
+        from tokcli.formats.hf.version_2 import as_version_1
 
         document, roles = as_version_1(spec)
         spec = Spec(document, "")
@@ -109,8 +112,19 @@ def note_moved_ids(definition: Definition, declared: list[tuple[int | None, Adde
             return
 
 
+def write_json(pipeline: Pipeline, name: str) -> Export:
+    losses = ["tokenizer.json cannot hold XLM's Moses rules"] * bool(pipeline.definition.segmenter)
+    return Export({name: tokenizer_json(pipeline)}, losses + [SPLIT_SPECIALS] * pipeline.definition.literal_special)
+
+
+def write_version_2(pipeline: Pipeline, name: str) -> Export:
+    from tokcli.formats.hf.version_2 import as_version_2
+
+    return Export({name: orjson.dumps(as_version_2(tokenizer_document(pipeline), pipeline), option=_LAYOUT)})
+
+
 def tokenizer_json(pipeline: Pipeline) -> bytes:
-    return orjson.dumps(tokenizer_document(pipeline), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    return orjson.dumps(tokenizer_document(pipeline), option=_LAYOUT)
 
 
 def tokenizer_document(pipeline: Pipeline) -> Json:
@@ -127,3 +141,7 @@ def tokenizer_document(pipeline: Pipeline) -> Json:
         **pipeline.components,
         "model": model_json(definition.model) | own,
     }
+
+
+HF = Format(read_tokenizer_json, write_json, holds_settings=False)
+HF2 = Format(write=write_version_2, holds_settings=False)

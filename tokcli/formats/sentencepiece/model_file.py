@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tokcli.errors import TokenizerError, quote
-from tokcli.formats.export import Export, cannot_hold, template_note
+from tokcli.formats.export import Export, Format, cannot_hold, is_scored, template_note
 from tokcli.formats.sentencepiece.pieces import (
     BYTE,
     CONTROL,
@@ -161,3 +161,6 @@ def _model_class() -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
+
+
+SENTENCEPIECE = Format(read_sentencepiece, write_sentencepiece, holds_settings=False, holds_model=is_scored)

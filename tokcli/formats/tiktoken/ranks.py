@@ -8,7 +8,15 @@ from tokcli.errors import TokenizerError, UsageError, plural, quote, warn
 from tokcli.formats.cached_models import CachedBpe, ModelCache
 from tokcli.formats.companion import SUFFIX, companion_file, read_companion, with_companion
 from tokcli.formats.directory import class_refusal
-from tokcli.formats.export import Export, cannot_hold, kind_of, template_note
+from tokcli.formats.export import (
+    Export,
+    Format,
+    cannot_hold,
+    is_bpe_of_bytes,
+    kind_of,
+    normalizer_of_bytes,
+    template_note,
+)
 from tokcli.formats.hf.classes.overrides import with_bos_and_eos
 from tokcli.formats.hf.config import Config
 from tokcli.formats.ranked import recover_merges
@@ -239,3 +247,12 @@ def components_for(pattern: str, *, is_known_whole: bool = False) -> Json:
         warn(f"as in tiktoken, text that the pattern misses is dropped, such as {quote(missed)}; widen the pattern")
     splits = [split(pattern, "Removed", invert=True), byte_level(use_regex=False)]
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}, "decoder": byte_level()}
+
+
+TIKTOKEN = Format(
+    read_tiktoken,
+    write_tiktoken,
+    ("path", "data", "preset", "pattern"),
+    holds_model=is_bpe_of_bytes,
+    obstacle=normalizer_of_bytes,
+)

@@ -3,6 +3,7 @@
 import binascii
 
 from tokcli.errors import TokenizerError, quote
+from tokcli.formats.export import Format
 from tokcli.formats.text_files import parse_json
 from tokcli.formats.tiktoken.ranks import components_for, model_of_ranks
 from tokcli.pipeline.added_tokens import AddedToken
@@ -65,3 +66,6 @@ def _special_tokens(spec: Spec, config: Spec, count: int) -> list[str]:
     if not len(set(tokens)) == len(tokens) == count:
         refuse("special_tokens", f"these are not {count:,} different tokens or fewer")
     return tokens
+
+
+TEKKEN = Format(read_tekken)

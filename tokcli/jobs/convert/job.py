@@ -14,9 +14,8 @@ from tokcli.errors import TokenizerError, UsageError
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf.config import CONFIG_FILES
 from tokcli.formats.leftovers import check_leftovers, note_old_records
-from tokcli.formats.proof import prove
-from tokcli.formats.saving import check_model_type, write_files
-from tokcli.formats.targets import FORMATS, Destination
+from tokcli.formats.registry import Destination, format_named
+from tokcli.formats.saving import check_model_type, prove, write_files
 from tokcli.jobs.convert.settings import ConvertSettings, ConvertSummary
 from tokcli.jobs.inputs import open_inputs, refuse_portions
 from tokcli.jobs.running import protect_inputs, run_job, sources_summary
@@ -90,7 +89,7 @@ def _documents(sources: list[Source], options: ReadOptions, read: Totals, progre
 def _edits(settings: ConvertSettings, destination: Destination) -> Edits:
     template = None
     if settings.chat_template is not None:
-        if not (FORMATS[destination.format].holds_settings or settings.allow_lossy):
+        if not (format_named(destination.format).holds_settings or settings.allow_lossy):
             raise TokenizerError(f"{destination.name} has no place for a chat template; write a directory, DEST/")
         template = chat_template_in(settings.chat_template)
     tokens = listed(settings.add_token), listed(settings.special)

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, MISSING, dataclass
 
-from tokcli.formats.targets import FORMATS
+from tokcli.formats.registry import WRITABLE
 from tokcli.jobs.running import Summary
 from tokcli.jobs.settings import (
     CorpusSettings,
@@ -30,7 +30,7 @@ class ConvertSettings(Roles, CorpusSettings, LoadSettings):
     source: "TokenizerName" = option(default=MISSING, is_positional=True, names="tokenizer")
     dest: StrPath = option(default=MISSING, is_positional=True, names="path")
     _: KW_ONLY
-    to: str | None = option("Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=FORMATS)
+    to: str | None = option("Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=WRITABLE)
     verify: Inputs = repeated("Compare on this text too.", None, "CORPUS", names="path")
     add_token: Texts = repeated("One more ordinary token.", _EDITS, "TOKEN")
     special: Texts = repeated("One more special token.", _EDITS, "TOKEN")

@@ -63,7 +63,7 @@ class TrainingRecord:
             yield text
 
     def frozen(self, vocab_size: int, slice_: str | None = None) -> dict[str, Any]:
-        """Return the record as it stands, for `formats.training_record` to write."""
+        """Return the record as it stands, for `formats.saving` to write."""
         names = iter(relative_paths([entry["name"] for is_path, entry in self._inputs if is_path]))
         inputs = [entry | {"name": next(names)} if is_path else entry for is_path, entry in self._inputs]
         for weight, state in self._texts.items():

@@ -1,26 +1,40 @@
-"""The tokenizer in a GGUF file, as llama.cpp runs it with special tokens parsed."""
+"""The tokenizer in a GGUF file, as llama.cpp runs it with special tokens parsed. One that is written has no weights."""
 
 from dataclasses import replace
 from typing import Any
 
 from tokcli.errors import TokenizerError, UsageError, note, quote
-from tokcli.formats.export import filler
+from tokcli.formats.export import (
+    Export,
+    Format,
+    cannot_hold,
+    filler,
+    is_bpe_of_bytes,
+    is_plain_bpe,
+    is_scored,
+    kind_of,
+    normalizer_of_bytes,
+    tokens_by_id,
+)
 from tokcli.formats.gguf import control
-from tokcli.formats.gguf.metadata import read_metadata
-from tokcli.formats.gguf.splits import SplitRule, rule_named
+from tokcli.formats.gguf.metadata import metadata_file, read_metadata
+from tokcli.formats.gguf.splits import KNOWN_RECIPES, SplitRule, nearest_rule, rule_named
+from tokcli.formats.hf.bare_files import splittable_merges
 from tokcli.formats.hf.classes.pipelines import metaspace
 from tokcli.formats.hf.model_json import checked_merge_ids
 from tokcli.formats.sentencepiece import pieces as sp
+from tokcli.formats.text_files import naming
 from tokcli.models.bpe import Bpe
 from tokcli.models.wordpiece import WordPiece
 from tokcli.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.pipeline.definition import Definition
 from tokcli.pipeline.dialect import Dialect
+from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.presets import PRESETS, byte_level, replacing, sequence, template_around, wrapping
 from tokcli.pipeline.spec import Json, Spec, refuse
 
-PREFIX = "tokenizer.ggml."
-ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
+_PREFIX = "tokenizer.ggml."
+_ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 # What llama.cpp assumes where the file is silent.
 _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "gpt2": {},
@@ -29,12 +43,19 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
     "t5": {"pad": 0, "eos": 1, "unk": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
 }
+# Where the file names no token for these, llama.cpp takes a fixed id: for byte-level BPE 11, which is mostly a comma.
+_ASSUMED_ROLES = {"gpt2": ("eos", "bos"), "llama": ("eos", "bos"), "t5": ("eos",)}
 
 
 def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
+    with naming(path):
+        return _definition(path, preset, pattern)
+
+
+def _definition(path: str, preset: str | None, pattern: str | None) -> Definition:
     values = read_metadata(path).values
     spec = Spec(
-        {key.removeprefix(PREFIX): value for key, value in values.items() if key.startswith(PREFIX)}, PREFIX[:-1]
+        {key.removeprefix(_PREFIX): value for key, value in values.items() if key.startswith(_PREFIX)}, _PREFIX[:-1]
     )
     if "tokens" not in spec.value:
         raise TokenizerError("this GGUF file holds no tokenizer; of a model in several parts, name the first")
@@ -46,7 +67,7 @@ def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
         raise UsageError(f"{path} holds its whole tokenizer; leave out --preset and --pattern")
     types = _listed(spec, "token_type", int, [sp.NORMAL] * len(tokens))
     ids = _DEFAULT_ROLES[kind] | {
-        role: spec.value[f"{key}_token_id"] for role, key in ROLE_KEYS.items() if f"{key}_token_id" in spec.value
+        role: spec.value[f"{key}_token_id"] for role, key in _ROLE_KEYS.items() if f"{key}_token_id" in spec.value
     }
     ids = {role: id_ for role, id_ in ids.items() if type(id_) is int and 0 <= id_ < len(tokens)}
     adds_bos, needs_bos = kind == "llama", False
@@ -129,7 +150,7 @@ def _with_control_tokens(definition: Definition, spec: Spec, path: str) -> Defin
 def _with_stripping(definition: Definition, values: dict[str, Any]) -> Definition:
     """GGUF has no place for the tokens that take in spaces, so llama.cpp goes by the names of a few models."""
     name = str(values.get("general.name", "")).lower()
-    kinds = f"{values.get(PREFIX + 'pre')} {values.get('general.architecture')}"
+    kinds = f"{values.get(_PREFIX + 'pre')} {values.get('general.architecture')}"
     added = definition.added_tokens
     if any(kind in kinds for kind in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "nomic-bert-moe", "jina-bert-v3")):
         added = tuple(token._replace(lstrip=token.content == "<mask>") for token in added)
@@ -167,7 +188,7 @@ def _wordpiece(spec: Spec, tokens: list[str], types: list[int], ids: dict[str, i
     preset = PRESETS["bert"]
     tokens = [
         token
-        if kind != sp.NORMAL or is_bracketed(token)
+        if kind != sp.NORMAL or _is_bracketed(token)
         else token[1:]
         if token.startswith(sp.MARKER)
         else f"##{token}"
@@ -186,7 +207,7 @@ def _wordpiece(spec: Spec, tokens: list[str], types: list[int], ids: dict[str, i
     return Definition(with_ids(model, added), components, tuple(added.values()), roles)
 
 
-def is_bracketed(token: str) -> bool:
+def _is_bracketed(token: str) -> bool:
     return token.startswith("[") and token.endswith("]")
 
 
@@ -200,3 +221,120 @@ def _chat_settings(values: dict[str, Any]) -> Json:
     if len(named) > 1:
         return {"chat_template": [{"name": name, "template": text} for name, text in named.items()]}
     return {"chat_template": named["default"]} if "default" in named else {}
+
+
+def _runs_in_llamacpp(pipeline: Pipeline) -> bool:
+    model = pipeline.definition.model
+    has_pieces = is_scored(pipeline) and model.byte_fallback == is_plain_bpe(model)
+    return has_pieces or is_bpe_of_bytes(pipeline) or isinstance(model, WordPiece)
+
+
+def _obstacle(pipeline: Pipeline) -> str | None:
+    model, splitter = pipeline.definition.model, pipeline.components["pre_tokenizer"]
+    if (
+        isinstance(model, Bpe)
+        and pipeline.is_byte_level
+        and not model.merge_ids
+        and not nearest_rule(splitter, ignores_merges=model.ignore_merges)[1]
+    ):
+        return f"this split rule, for which llama.cpp has no name ({KNOWN_RECIPES})"
+    return normalizer_of_bytes(pipeline)
+
+
+def write_gguf(pipeline: Pipeline, name: str) -> Export:
+    model, losses, notes = pipeline.definition.model, list[str](), list[str]()
+    tokens = [filler(id_) if token is None else token for id_, token in enumerate(tokens_by_id(pipeline))]
+    types = [_type_of(pipeline, id_) for id_ in range(len(tokens))]
+    fields: dict[str, Any]
+    if isinstance(model, WordPiece):
+        marked = (
+            token
+            if kind != sp.NORMAL or _is_bracketed(token)
+            else token[2:]
+            if token.startswith("##")
+            else sp.MARKER + token
+            for token, kind in zip(tokens, types, strict=True)
+        )
+        notes.append("llama.cpp has rules of its own for Hangul, combining marks, controls and very long words")
+        fields = {"model": "bert", "tokens": list(marked), "token_type": types, "token_type_count": 2}
+        fields |= _bert_switches(pipeline)
+    elif isinstance(model, Bpe) and pipeline.is_byte_level:
+        if model.prefix or model.suffix:
+            cannot_hold("GGUF", "byte-level BPE with word markers")
+        rule, is_alike = nearest_rule(pipeline.components["pre_tokenizer"], ignores_merges=model.ignore_merges)
+        merges, losses = splittable_merges(model.merges, "GGUF")
+        losses += [f"llama.cpp has no such split rule; the nearest is {rule.names[0]} ({KNOWN_RECIPES})"] * (
+            not is_alike
+        )
+        losses += ["llama.cpp has no normalizer for byte-level BPE"] * bool(pipeline.components["normalizer"])
+        notes += [
+            "llama.cpp only approximates this split rule: ids may differ at accented capitals and combining marks"
+        ] * rule.is_approximated
+        fields = {"model": "gpt2", "pre": rule.names[0], "tokens": tokens, "token_type": types, "merges": merges}
+    else:
+        fields = _scored_fields(pipeline)
+    roles = {role: pipeline.role_id(role) for role in _ROLE_KEYS}
+    before, after = pipeline.template.around(True)
+    roles |= {"bos": before[0]} if before else {}
+    roles |= {"sep" if isinstance(model, WordPiece) else "eos": after[-1]} if after else {}
+    for role in _ASSUMED_ROLES.get(fields["model"], ()):
+        if roles[role] is None and (spare := _spare_id(pipeline)) is not None:
+            roles[role] = spare
+        elif roles[role] is None:
+            notes.append(
+                f"with no special token, llama.cpp takes an ordinary one for {role.upper()}; add one with --special"
+            )
+    fields |= {f"{_ROLE_KEYS[role]}_token_id": id_ for role, id_ in roles.items() if id_ is not None}
+    fields |= {} if isinstance(model, WordPiece) else {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+    architecture = {"bert": "bert", "t5": "t5"}.get(fields["model"], "llama")  # llama.cpp loads no file without one
+    values = {"general.architecture": architecture} | {_PREFIX + key: value for key, value in fields.items()}
+    return Export({name: metadata_file(values | _chat_values(pipeline))}, losses, notes)
+
+
+def _spare_id(pipeline: Pipeline) -> int | None:
+    """Return a special token that does no harm as a BOS or an EOS. One that parts documents is best."""
+    candidates = (pipeline.token_to_id("<|endoftext|>"), *map(pipeline.role_id, ("eos", "bos", "pad")))
+    return next((id_ for id_ in candidates if id_ in pipeline.special_ids), min(pipeline.special_ids, default=None))
+
+
+def _bert_switches(pipeline: Pipeline) -> dict[str, bool]:
+    """Return the keys of the normalizer, where it does not do what llama.cpp assumes."""
+    normalizer = pipeline.components["normalizer"] or {}
+    lowercase, strip_accents = normalizer.get("lowercase", True), normalizer.get("strip_accents")
+    switches = {"lowercase": lowercase, "strip_accents": lowercase if strip_accents is None else strip_accents}
+    return {} if all(switches.values()) else {f"normalizer.{key}": value for key, value in switches.items()}
+
+
+def _type_of(pipeline: Pipeline, id_: int) -> int:
+    if id_ in pipeline.added:
+        return sp.CONTROL if id_ in pipeline.special_ids else sp.USER_DEFINED
+    return sp.NORMAL if id_ in pipeline.tokens else sp.UNUSED
+
+
+def _scored_fields(pipeline: Pipeline) -> dict[str, Any]:
+    pieces = sp.from_pipeline(pipeline, "GGUF")
+    if pieces.is_unigram == (sp.BYTE in pieces.types):
+        has = "with" if pieces.is_unigram else "without"
+        cannot_hold(
+            "GGUF", f"{kind_of(pipeline.model)} over characters {has} byte fallback, which llama.cpp cannot run"
+        )
+    fields: dict[str, Any] = {"model": "t5" if pieces.is_unigram else "llama", "pre": "default", "tokens": pieces.texts}
+    fields |= {"scores": pieces.scores, "token_type": pieces.types, "add_space_prefix": pieces.adds_prefix}
+    if pieces.is_unigram:
+        fields |= {"remove_extra_whitespaces": pieces.removes_extra_spaces}
+        fields |= {"precompiled_charsmap": pieces.charsmap} if pieces.charsmap else {}
+    return fields
+
+
+def _chat_values(pipeline: Pipeline) -> dict[str, Any]:
+    saved = pipeline.definition.settings.get("chat_template")
+    if not isinstance(saved, list):
+        return {"tokenizer.chat_template": saved} if isinstance(saved, str) else {}
+    named = {str(entry.get("name")): str(entry.get("template")) for entry in saved if isinstance(entry, dict)}
+    values: dict[str, Any] = {
+        f"tokenizer.chat_template.{name}".removesuffix(".default"): text for name, text in named.items()
+    }
+    return values | {"tokenizer.chat_templates": [name for name in named if name != "default"]}
+
+
+GGUF = Format(read_gguf, write_gguf, ("path", "preset", "pattern"), holds_model=_runs_in_llamacpp, obstacle=_obstacle)
