@@ -63,3 +63,17 @@ def test_errors_name_the_keyword_in_python_and_the_flag_in_a_shell(trained, tmp_
         trainer.train()
     assert "--" not in str(raised.value)
     assert "--vocab-size" in call("train", PROSE, "--vocab-size", 10, "-o", tmp_path / "t.json", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "remedy"),
+    [("shard_tokens", 0, "give a whole number from 1 to"), ("checksum", "md5", "choose one of sha256, xxh3")],
+)
+def test_a_flag_a_keyword_and_a_config_key_get_the_same_check(key, value, remedy, trained, tmp_path):
+    flag, output, config = "--" + key.replace("_", "-"), tmp_path / "a.bin", tmp_path / "a.toml"
+    config.write_text(f"{key} = {json.dumps(value)}")
+    for arguments in ((flag, value), ("--config", config)):
+        assert remedy in call("encode", PROSE, "-t", trained, "-o", output, *arguments, status=2).err
+    for keywords in ({key: value}, {"config": config}):
+        with pytest.raises(tokcli.UsageError, match=f"{key} cannot be {value!r}; {remedy}"):
+            tokcli.encode_files(PROSE, trained, output=output, **keywords)
