@@ -48,7 +48,7 @@ exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
     --deselect tests/kernels/test_long_blocks.py::test_the_room_for_a_huge_document_is_given_back \
     tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
     tests/kernels/test_long_blocks.py tests/runtime/test_row_decoder.py tests/corpus/test_small_files.py tests/corpus/test_tables.py \
-    tests/kernels/test_alignment.py tests/calls/test_calls.py::test_flat_arrays tests/calls/test_calls.py::test_decoding_arrays \
+    tests/kernels/test_alignment.py tests/kernels/test_row_kernels.py tests/calls/test_calls.py::test_flat_arrays tests/calls/test_calls.py::test_decoding_arrays \
     tests/kernels/test_short_cuts.py tests/training/test_superwords.py::test_two_phases_are_exact_for_any_list_of_merges \
     tests/training/test_parity.py::test_the_merges_are_those_of_tokenizers \
     tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \

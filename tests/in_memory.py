@@ -12,18 +12,23 @@ from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
-from tokcli.jobs.encode.corpus import CorpusEncoder
+from tokcli.dataset.formats import format_named
+from tokcli.jobs.encode.plan import Plan, Reading, Spell
+from tokcli.rows.fit import Rule
 from tokcli.runtime.encoder import dropout_for
 from tokcli.runtime.templates import row_template
-from tokcli.tasks.formatting import FormattingTask
+from tokcli.storage.writers import StreamWriter
 from tokcli.tasks.text import TextTask
 
 
 def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **read_options):
     settings = {"add_special": True, "bos": False, "eos": False, "max_length": None, "pad_id": None} | (frame or {})
-    columns = TextTask(pipeline, row_template(pipeline, **settings), dropout_for(pipeline, dropout, 7))
-    encoder, parts = CorpusEncoder(FormattingTask(columns, format, 4), ReadOptions(**read_options), [], False, jobs), []
-    encoder.stream([Source.of_stream(io.BytesIO(data))], parts.append)
+    encoder = TextTask(pipeline, Rule(row_template(pipeline, **settings)), dropout_for(pipeline, dropout, 7))
+    format, parts = format_named(format), []
+    sink = Spell(format, pipeline, 4 * format.is_binary)
+    plan = Plan(Reading(ReadOptions(**read_options)), encoder, [sink], jobs)
+    writer = format.writer(StreamWriter(parts.append), plan.contents, (), None)
+    plan.stream([Source.of_stream(io.BytesIO(data))], writer.write)
     return parts
 
 

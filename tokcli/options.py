@@ -34,6 +34,8 @@ class Option(NamedTuple):
     is_repeatable: bool = False
     choices: Collection[str] = ()
     within: tuple[int, int] | None = None
+    needs: tuple[str, ...] = ()  # It means nothing without one of these fields.
+    excludes: tuple[str, ...] = ()  # It contradicts each of these.
     has_escapes: bool = False  # In a shell and in a config file, \n stands for a line end.
     # In a config file, the paths in such a value start from the file's directory.
     names: Literal["path", "tokenizer", "path=value", "path=path"] | None = None
@@ -88,13 +90,19 @@ class Options:
                     object.__setattr__(self, name, whole_number(value))
 
     def require_valid(self) -> None:
-        """Check the ranges and the choices. A subclass adds what its fields cannot say."""
-        for name, spec in declared(type(self)).items():
-            if (value := getattr(self, name)) is not spec.default:
-                if spec.within:
-                    require_range(spec.flags[-1], value, *spec.within)
-                if spec.choices:
-                    spec.require_choice(spec.flags[0], value)
+        """Check the ranges, the choices and which options go together. A subclass adds what its fields cannot say."""
+        for name, spec in (specs := declared(type(self))).items():
+            if (value := getattr(self, name)) is spec.default:
+                continue
+            if spec.within:
+                require_range(spec.flags[-1], value, *spec.within)
+            if spec.choices:
+                spec.require_choice(spec.flags[0], value)
+            if value and spec.needs and not any(getattr(self, other) for other in spec.needs):
+                needed = " or ".join(specs[other].flags[-1] for other in spec.needs)
+                raise UsageError(f"{spec.flags[-1]} needs {needed}; add that, or leave it out")
+            for other in (other for other in spec.excludes if value and getattr(self, other)):
+                raise UsageError(f"{spec.flags[-1]} does not go with {specs[other].flags[-1]}; leave out one of them")
 
 
 @dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)

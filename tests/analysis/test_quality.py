@@ -10,8 +10,8 @@ from support import CODE, PROSE, call, hf, lines_of, refusal, write_jsonl
 
 import tokcli
 from tokcli.analysis.bigram import probabilities
-from tokcli.dataset.writing.holdout import Holdout
 from tokcli.formats.registry import WRITABLE
+from tokcli.rows.stages import Holdout
 
 
 def first(tokenizer, **options):

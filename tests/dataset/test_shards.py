@@ -22,9 +22,9 @@ from support import (
 )
 
 import tokcli
-from tokcli.dataset.headers import header
-from tokcli.dataset.writing.holdout import Holdout
+from tokcli.dataset.formats import format_named
 from tokcli.errors import OutputError
+from tokcli.rows.stages import Holdout
 
 BOS, EOS = 1, 2
 FORMATS = ("bin", "npy", "llmc", "megatron", "jsonl", "ids")
@@ -128,7 +128,7 @@ def test_llmc_header(trained, tmp_path, dtype, magic, version):
     assert np.frombuffer(data, "<i4", 256).tolist() == [magic, version, len(ids)] + [0] * 253
     assert np.frombuffer(data, dtype, offset=1024).tolist() == ids
     with pytest.raises(OutputError, match="shard_tokens="):
-        header("llmc", 1 << 31, 2)
+        format_named("llmc").header(1 << 31, 2)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
@@ -411,7 +411,7 @@ def test_fairseqs_index_and_a_damaged_one(letters, tmp_path):
         (["--format", "megatron"], "-o PREFIX"),
         (["--shard-tokens", 0, "-o", "x"], "whole number"),
         (["--val-fraction", 1, "-o", "x"], "a share"),
-        (["--count", "--resume"], "writes no ids"),
+        (["--count", "--resume"], "--count does not go with --resume"),
     ],
 )
 def test_usage(trained, flags, remedy):

@@ -2,26 +2,22 @@
 
 import os
 import random
-from itertools import accumulate
 
 import pytest
 from hard_text import hard_strings
 from hypothesis import given
 from hypothesis import strategies as st
 from random_pipelines import random_tokenizer
-from support import hub_file, read_json, using_backend, write_json
+from support import hub_file, read_json, write_json
 
-import tokcli
 from tokcli.calls.decoding import TextDecoder
 from tokcli.formats.loading import load_pipeline
 from tokcli.kernels import id_formatter
 from tokcli.kernels.backend import native
-from tokcli.kernels.blocks import Documents, pack
-from tokcli.kernels.windows import INSERTED, NONE, OWN, Column, PythonWindows, new_windows, value_lists
+from tokcli.kernels.blocks import Documents
 from tokcli.models.bpe import Bpe
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.decode_stream import TokenwiseStream
-from tokcli.pipeline.truncation import SIDES, STRATEGIES, Truncation
 from tokcli.runtime.aligner import AlignerPlan, PythonAligner
 from tokcli.runtime.encoder import EncoderPlan
 
@@ -58,39 +54,6 @@ def test_random_pipelines_align_as_the_definition(seed, charsmap, tmp_path):
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small"])
 def test_published_models_align_in_the_kernels(name):
     assert compare_aligners(load_pipeline(str(hub_file(name))), hard_strings(300, seed=1)).is_compiled
-
-
-def outcome(make, seed, total):
-    rng = random.Random(seed)
-    try:
-        windows = make()
-    except tokcli.TokcliError as error:
-        return str(error)
-    windows.pad(rng.choice([0, windows.longest, 9]), rng.random() < 0.5)
-    results = [windows.longest, windows.common_length(), windows.first_rows(), windows.row_ends()]
-    for width in (1, 2):
-        values, firsts = (pack(rng.choices(range(3000), k=total * width)) for _ in range(2))
-        column = windows.gather([Column(PATTERNS, values, rng.choice([b"", firsts]), width, 7)] * width)
-        results.append(column)
-        if width == 1 or -1 not in memoryview(column).cast("q"):
-            results.append(value_lists(column, windows.row_ends(), width))
-    return results
-
-
-PATTERNS = pack([INSERTED, 5, 0, OWN]), pack([1, OWN, INSERTED, NONE, 0, OWN, 0, 3, INSERTED, 4])
-
-
-@pytest.mark.parametrize("seed", range(300))
-def test_windows_equal_the_definition(seed):
-    rng = random.Random(seed)
-    sizes = rng.choice([b"", bytes(rng.choices([1, 2], k=rng.randint(1, 3)))])
-    lengths = rng.choices(range(12), k=sum(sizes) or rng.randint(0, 3))
-    cut = Truncation(rng.randint(1, 14), rng.choice([0, 0, 1, 3]), rng.choice(STRATEGIES), rng.choice(SIDES))
-    arguments = pack(accumulate(lengths)), sizes, PATTERNS, cut if seed % 5 else None, seed % 3 > 0
-    found = outcome(lambda: new_windows(*arguments), seed, sum(lengths))
-    assert isinstance(found, str) or isinstance(new_windows(*arguments), native.Windows)
-    with using_backend("python"):
-        assert found == outcome(lambda: PythonWindows(*arguments), seed, sum(lengths))
 
 
 @given(st.lists(st.text(st.sampled_from("aaaaaaaaaaaaaaaa\0\x7f\x80\xff\u07ff\u0800\uffff\U00010000\ud800\udfff"))))

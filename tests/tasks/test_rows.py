@@ -12,9 +12,6 @@ import pytest
 from support import PROSE, call, hf, hub_file, jsonl_records, read_json, write_jsonl
 
 import tokcli
-from tokcli.corpus.losses import Losses
-from tokcli.kernels.rows import Rows, RowTemplate, apply_template
-from tokcli.tasks.lengths import Arrangement, LengthRule
 
 BERT = "google-bert/bert-base-uncased"
 pytestmark = pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
@@ -54,18 +51,6 @@ def unpacked(packed):
             yield {name: row[name][start:end] for name in ("input_ids", "labels") if name in row} | {
                 "id": row["id"][at]
             }
-
-
-def test_an_arrangement_equals_the_kernel(backend):
-    rng = random.Random(3)
-    for _ in range(300):
-        some = Rows.of([rng.choices([1, 2, 7, 8], k=rng.randrange(9)) for _ in range(rng.randrange(5))])
-        around = [rng.choice([[], [5], [5, 6]]) for _ in range(2)]
-        limit = rng.choice([None, 6, 7, 9])
-        template = RowTemplate(
-            *around, rng.choice([None, 1]), rng.choice([None, 2]), limit and rng.choice([None, 0]), limit
-        )
-        assert Arrangement(some, template, LengthRule(), Losses(), str).ids == apply_template(some, template)[0]
 
 
 def test_masks_and_word_ids_as_in_tokenizers(corpus, records):
@@ -179,7 +164,7 @@ def test_kept_fields_have_their_types_in_parquet(trained, records, corpus, tmp_p
     result = call("encode", mixed, "-t", trained, "--keep", "id")
     assert [one["id"] for one in jsonl_records(result.out)] == [1, "x", None]
     assert "no field 'id' to keep in 1 record" in result.err
-    assert "of their own" in call("encode", corpus, "-t", trained, "--chunk", 9, "--keep", "text", status=2).err
+    assert "two columns 'text'" in call("encode", corpus, "-t", trained, "--chunk", 9, "--keep", "text", status=2).err
 
 
 def test_pairs_keep_their_fields_when_some_are_left_out(trained, records, corpus):
@@ -296,8 +281,8 @@ def test_a_source_tree_is_counted_like_wc(trained, tmp_path, monkeypatch):
         "--overlap 3",
         "--per-file",
         "--pack 9 --max-length 10",
-        "--pack 9 --pad",
-        "--pack 9 --format bin",
+        "--pack 9 --target-field id",
+        "--chunk 9 --offsets",
         "--keep id --format ids",
         "--chunk 9 --max-length 9",
         "--chunk 9 --overlap 9",

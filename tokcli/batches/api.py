@@ -20,9 +20,9 @@ from tokcli.jobs.settings import listed
 from tokcli.kernels.rows import MAX_LENGTH
 from tokcli.pipeline.spec import MAX_ID
 from tokcli.pipeline.truncation import SIDES
+from tokcli.rows.fit import OVERFLOWS, LengthRule
 from tokcli.storage.files import StrPath
 from tokcli.storage.urls import is_url
-from tokcli.tasks.lengths import OVERFLOWS, LengthRule
 from tokcli.tokenizer import Tokenizer, load
 
 Paths = StrPath | Sequence[StrPath]

@@ -1,16 +1,22 @@
 """Rows of ids to the arrays that a model takes."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokcli.kernels.blocks import pack
 from tokcli.kernels.packing import NAMES, pack_documents
-from tokcli.kernels.rows import IGNORED
+from tokcli.kernels.rows import IGNORED, Rows, RowTemplate
+from tokcli.kernels.windows import Admission, Values, new_windows, patterns_of
+from tokcli.rows.fit import NO_LABEL
 
 Ids = NDArray[np.int32]
 Arrays = dict[str, NDArray[np.int64]]
+
+_OWN_IDS, _ONES = patterns_of(RowTemplate([], [])), patterns_of(RowTemplate([], []), text=1)
 
 
 class Padding(NamedTuple):
@@ -22,19 +28,18 @@ class Padding(NamedTuple):
 
     def apply(self, rows: Sequence[Ids], filler: int | None = None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the rows, and their attention mask."""
-        lengths = np.array([len(row) for row in rows])
-        width = int(lengths.max() + -lengths.max() % self.multiple)
-        mask = np.arange(width) < lengths[:, None]
-        mask = mask[:, ::-1] if self.side == "left" else mask
-        ids = np.full(mask.shape, self.id if filler is None else filler, np.int64)
-        ids[mask] = np.concatenate(rows)
-        return ids, mask.astype(np.int64, order="C")
+        ids = Rows(b"".join(row.data for row in rows), pack(accumulate(map(len, rows))))
+        windows = new_windows(ids, b"", _OWN_IDS, None, Admission())
+        windows.pad(width := windows.longest + -windows.longest % self.multiple, self.side == "left")
+        columns = [Values(_OWN_IDS, ids.ids, pad=self.id if filler is None else filler), Values(_ONES)]
+        padded, mask = (np.frombuffer(windows.gather([one]), np.int64).reshape(len(rows), width) for one in columns)
+        return padded, mask
 
 
 def padded(rows: Sequence[Ids], labels: Sequence[Ids], padding: Padding) -> Arrays:
     ids, mask = padding.apply(rows)
     arrays = {"input_ids": ids, "attention_mask": mask}
-    return arrays | {"labels": padding.apply(labels, IGNORED)[0]} if labels else arrays
+    return arrays | {"labels": padding.apply(labels, NO_LABEL)[0]} if labels else arrays
 
 
 def paired(
@@ -51,7 +56,7 @@ def paired(
     return padded(sources, (), source_padding) | {
         "decoder_input_ids": decoder_ids,
         "decoder_attention_mask": decoder_mask,
-        "labels": target_padding.apply([target[1:] for target in targets], IGNORED)[0],
+        "labels": target_padding.apply([target[1:] for target in targets], NO_LABEL)[0],
     }
 
 

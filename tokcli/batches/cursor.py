@@ -12,6 +12,7 @@ from tokcli.batches.collate import Ids
 from tokcli.batches.feed import FeedPosition
 from tokcli.batches.task import EncodedGroup
 from tokcli.kernels.rows import Rows
+from tokcli.rows.table import LABELS
 
 NO_IDS: Ids = np.zeros(0, np.int32)
 
@@ -76,15 +77,15 @@ class Cursor:
         return b"".join(ids), b"".join(flags)
 
     def _advance(self) -> bool:
-        for start, resumes, columns in self._groups:
-            if not columns.ids.ends:
+        for start, table in self._groups:
+            if not table.size:
                 continue
-            self._place, self._kept, self._row, self._token = start, columns.kept, 0, 0
-            self._ids, self._ends = _arrays(columns.ids)
-            self._labels, self._label_ends = _arrays(columns.labels or Rows(b"", b""))
+            self._place, self._kept, self._row, self._token = start, table.documents, 0, 0
+            self._ids, self._ends = _arrays(table.rows())
+            self._labels, self._label_ends = _arrays(table.rows(LABELS))
             self._starts = [0, *self._ends[:-1].tolist()]
             self._is_first = np.zeros(len(self._ids) + 1, np.bool_)
-            self._is_first[self._starts] = not resumes
+            self._is_first[self._starts] = not table.resumes
             if self._skipped:  # A tokenizer that was swapped in may give the document fewer pieces.
                 self._row, self._skipped = min(self._skipped, (self._kept or []).count(0)), 0
                 self._token = int(self._ends[self._row - 1]) if self._row else 0

@@ -13,10 +13,10 @@ from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.errors import UsageError, stop
 from tokcli.formats.languages import needs_language, target_side
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.rows.fit import LengthRule, Rule
 from tokcli.runtime.encoder import dropout_for
 from tokcli.runtime.templates import row_template
-from tokcli.tasks.columns import PLAIN_ROWS, REVISION, ColumnTask, RowOptions, safe_boundaries
-from tokcli.tasks.lengths import LengthRule
+from tokcli.tasks.columns import REVISION, ColumnTask, safe_boundaries
 from tokcli.tasks.pairs import PairTask
 from tokcli.tasks.separators import with_separator, without_doubles
 from tokcli.tasks.special_text import allowed_tokens, finding_only, spelled_in
@@ -88,7 +88,7 @@ class BatchKind(ABC):
         bos: bool,
         eos: bool,
         max_length: int | None = None,
-        rows: RowOptions = PLAIN_ROWS,
+        lengths: LengthRule | None = None,
         is_separated: bool = False,
     ) -> TextTask:
         allowed = allowed_tokens([tokenizer._pipeline for tokenizer in tokenizers], self.allow_special)
@@ -97,9 +97,10 @@ class BatchKind(ABC):
         template = row_template(pipeline, add_special=self.add_special_tokens, bos=bos, eos=eos, max_length=max_length)
         template = without_doubles(template, pipeline) if allowed or marked else template
         template = with_separator(template, pipeline, "eos") if is_separated else template
+        rule = Rule(template, lengths or LengthRule())
         if self.is_stored:
-            return StoredTask(pipeline, template, rows)
-        return TextTask(pipeline, template, dropout_for(pipeline, self.dropout, seed), rows, marked=marked)
+            return StoredTask(pipeline, rule)
+        return TextTask(pipeline, rule, dropout_for(pipeline, self.dropout, seed), marked=marked)
 
     def _pad_id(self, task: ColumnTask) -> int:
         """Padding is masked, so any id will do where the tokenizer has none for it."""
@@ -152,24 +153,20 @@ class PaddedKind(RowKind):
     skips: bool = False
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
-        rows, limit = RowOptions(self.lengths), self.max_length or self.pack
+        limit, pipeline = self.max_length or self.pack, tokenizers[0]._pipeline
         if not self.chat:
             around = {"bos": self.bos, "eos": bool(self.eos), "is_separated": self._is_separated}
-            return self._texts(tokenizers, 0, seed, max_length=limit, rows=rows, **around)
-        pipeline, rows = (
-            tokenizers[0]._pipeline,
-            RowOptions(self.lengths.for_conversations()) if self.revision else rows,
-        )
+            return self._texts(tokenizers, 0, seed, max_length=limit, lengths=self.lengths, **around)
         template = row_template(pipeline, add_special=False, bos=self.bos, eos=bool(self.eos), max_length=limit)
+        rule = Rule(template, self.lengths.for_conversations() if self.revision else self.lengths)
         if self.is_stored:
-            return StoredChatTask(pipeline, template, rows, skips=self.skips)
+            return StoredChatTask(pipeline, rule, skips=self.skips)
         from tokcli.chat.encoder import ChatOptions
         from tokcli.tasks.chat import ChatTask
 
         return ChatTask(
             pipeline,
-            template,
-            rows,
+            rule,
             ChatOptions(eos=bool(self.eos) or self._leaves_ends_to_us, add_special=self.add_special_tokens),
             chat_template=self.chat_template,
             tools=self.tools,

@@ -13,7 +13,8 @@ import numpy as np
 
 from tokcli.batches.collate import Ids
 from tokcli.batches.cursor import NO_IDS, Cursor, Position
-from tokcli.tasks.packing import best_fit
+from tokcli.kernels.blocks import pack
+from tokcli.kernels.packing import best_fit
 
 # Saved positions depend on these, so they can never change.
 _POOL_BATCHES = 64
@@ -62,7 +63,7 @@ def regrouped(
 def by_best_fit(capacity: int, batch_size: int, *, drop_last: bool) -> Regroup:
     def regroup(pool: list[Example], is_last: bool) -> tuple[list[Batch], list[Example]]:
         pool = [example for example in pool if example.length]
-        rows = [[pool[at] for at in row] for row in best_fit([example.length for example in pool], capacity)]
+        rows = [[pool[at] for at in row] for row in best_fit(pack(one.length for one in pool), capacity).lists()]
         # The emptiest rows wait for the next pool, as many as would not fill a batch.
         spare = 0 if is_last and not drop_last else len(rows) % batch_size
         emptiest = set(sorted(range(len(rows)), key=lambda at: sum(example.length for example in rows[at]))[:spare])

@@ -13,8 +13,8 @@ from tokcli.corpus.blocks import Origin, ParsedBlock, blocks_in
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE
-from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, RECORD_FORMATS
-from tokcli.dataset.reading.blocks import IdBlock, IdReader
+from tokcli.dataset.formats.base import IdBlock
+from tokcli.dataset.reading.blocks import IdReader
 from tokcli.dataset.reading.files import IdFile, for_training, open_id_files
 from tokcli.dataset.reading.ranges import rows_between
 from tokcli.errors import InputError, UsageError
@@ -48,7 +48,7 @@ class StoredDataset(NamedTuple):
             if not file.listing:
                 raise InputError(f"{file.source.name} does not agree with its manifest; encode it again")
             settings = _settings(file)
-            is_chat = "chat" in settings and file.format in RECORD_FORMATS  # the other formats have no labels
+            is_chat = "chat" in settings and file.format.holds_columns  # the other formats have no labels
             if kind != (held := "pairs" if "target" in settings else "chat" if is_chat else "text"):
                 raise UsageError(f"{file.listing.path} is a dataset of {_USES[held]}")
         return cls(for_training(files, paths), kind)
@@ -81,7 +81,9 @@ class StoredDataset(NamedTuple):
         return runs
 
     def _reader(self, pipeline: Pipeline) -> "_ReadShards":
-        if self.kind == "text" and not any("pack" in _settings(file) for file in self.files):
+        if self.kind == "text" and not any(
+            "pack" in _settings(file) and file.format.holds_columns for file in self.files
+        ):
             return partial(_read_texts, IdParser(pipeline))
         return partial(_read_records, self.kind)
 
@@ -92,10 +94,11 @@ _ReadShards = Callable[[list[IdFile], FindBoundary], Iterator[ParsedBlock]]
 def _divisible(run: list[IdFile], read: _ReadShards, each: int) -> Divisible:
     first, around = run[0], _Around(_settings(run[0]))
     size = max(sum(file.source.size or 0 for file in run), 1)
-    is_flat, between = first.format in FLAT_FORMATS, around.tail + around.head
+    is_flat, between = first.format.is_flat, around.tail + around.head
     # Where a document starts with the token that ends one, two in a row do not show which is which.
     has_clear_ends = bool(around.row_size or (between and around.head != around.tail))
-    can_cut = not first.source.has_compression_suffix and first.format != "parquet" and (has_clear_ends or not is_flat)
+    has_ranges = (first.format.is_binary or first.format.is_text) and not first.source.has_compression_suffix
+    can_cut = has_ranges and (has_clear_ends or not is_flat)
 
     def read_range(start: int, end: int, find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
         return read(rows_between(run, start, end, between, around.row_size, len(around.tail)), find_boundary)
@@ -117,6 +120,8 @@ class _Around:
 
     def __init__(self, stored: dict[str, Any]) -> None:
         template = RowTemplate(**stored["around"])
+        if "pack_padding" in stored:
+            template = template._replace(pad=stored["pack_padding"], max_length=stored["pack"])
         self.head, self.tail = pack(template.head), pack(template.tail)
         self.pad = b"" if template.pad is None else pack([template.pad])
         self.row_size = len(self.pad) * (template.max_length or 0)
@@ -141,7 +146,7 @@ class _Around:
 def _read_texts(parser: IdParser, files: list[IdFile], find_boundary: FindBoundary) -> Iterator[ParsedBlock]:
     if not files:
         return
-    around, is_flat = _Around(_settings(files[0])), files[0].format in FLAT_FORMATS
+    around, is_flat = _Around(_settings(files[0])), files[0].format.is_flat
     held, number, resumes, width = b"", 1, False, files[0].width or 4
 
     def block(rows: list[bytes], name: str, *, continues: bool = False) -> ParsedBlock:
@@ -150,7 +155,7 @@ def _read_texts(parser: IdParser, files: list[IdFile], find_boundary: FindBounda
         documents = Documents.of(texts)._replace(resumes=resumes, continues=continues)
         origin = Origin(name, range(number, number + len(rows)), noun="document")
         number, resumes = number + len(rows) - continues, continues
-        size = sum(map(len, rows)) // 4 * (width if files[0].format in BINARY_FORMATS else _TEXT_PER_ID)
+        size = sum(map(len, rows)) // 4 * (width if files[0].format.is_binary else _TEXT_PER_ID)
         return ParsedBlock(documents, [origin], size, Losses())
 
     for read in _blocks(files, keeps_records=False):

@@ -30,8 +30,8 @@ from tokcli.execution.task import LocalExecutor
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.encode.amounts import outsized
 from tokcli.models.dropout import mix
+from tokcli.rows.fit import TOO_LONG
 from tokcli.tasks.columns import ColumnTask
-from tokcli.tasks.lengths import TOO_LONG
 from tokcli.tasks.special_text import check_inputs, checked_stream, with_marks
 from tokcli.tokenizer import Tokenizer
 
@@ -269,9 +269,7 @@ class Batches:
                     if run != (self._changes, os.getpid()):
                         break
         losses.warn()
-        if (
-            TOO_LONG in losses.counts and task.rows.lengths.warns_of_splits
-        ):  # Only a job has a summary to count them in.
+        if TOO_LONG in losses.counts and task.rule.lengths.warns_of_splits:  # Only a job has a summary for them.
             warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with --overflow drop")
 
     def _current_task(self) -> ColumnTask:
@@ -303,7 +301,7 @@ class Batches:
         task.located.intersection_update(losses.first)
         with closing(LocalExecutor(self._workers()).map(GroupTask(task), [Stream(groups)])) as encoded:
             for group in encoded:
-                losses.update(group.columns.totals.losses)
+                losses.update(group.table.totals.losses)
                 task.located.update(losses.first)
                 yield group
 

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from tokcli.batches.feed import FeedPosition, Group
 from tokcli.execution.task import Task
-from tokcli.tasks.columns import Columns, ColumnTask
+from tokcli.rows.table import Table
+from tokcli.tasks.columns import ColumnTask
 
 
 class EncodedGroup(NamedTuple):
-    """The columns of one group of examples, with the place where the group starts."""
+    """The rows of one group of examples, with the place where the group starts."""
 
     start: FeedPosition
-    resumes: bool  # its row goes on with a document that the group before began
-    columns: Columns
+    table: Table
 
 
 class GroupTask(Task[EncodedGroup]):
@@ -25,4 +25,4 @@ class GroupTask(Task[EncodedGroup]):
 
     def new_worker(self) -> Callable[[Group], EncodedGroup]:
         encode, each = self._columns.new_encoder(), self._columns.documents_each
-        return lambda group: EncodedGroup(group.start, group.documents.resumes, encode(group.block(each)))
+        return lambda group: EncodedGroup(group.start, encode(group.block(each)))

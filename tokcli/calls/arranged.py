@@ -1,14 +1,13 @@
 """A batch that is cut, laid out in its template and padded. Each column is made when it is first asked for."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain, pairwise, takewhile
+from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.kernels.blocks import pack, unpack
 from tokcli.kernels.rows import Rows
-from tokcli.kernels.windows import INSERTED, NONE, OWN, Column, Patterns, new_windows, value_lists
+from tokcli.kernels.windows import BOS, EOS, INSERTED, NONE, OWN, Admission, Patterns, Values, new_windows, value_lists
 from tokcli.pipeline.encoding import encodings_of
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.post_processors import Inserted, Item, Slot, Template
@@ -30,22 +29,30 @@ _VALUES: dict[str, tuple[Callable[[Slot], int], Callable[[Inserted], int]]] = {
 }
 # These columns depend on the template alone, and padding has these values in them.
 _FIXED_COLUMNS = {"sequence_ids": NONE, "type_ids": 0, "attention_mask": 0, "special_tokens_mask": 1}
+_ADMISSIONS = Admission("cut"), Admission("windows")
 
 
 class Layout:
     """A post-processor's template, as the pattern that each column of a row follows."""
 
-    def __init__(self, single: list[Item], pair: list[Item]) -> None:
-        self.items = single, pair
+    def __init__(self, single: list[Item], pair: list[Item], bos: Inserted | None, eos: Inserted | None) -> None:
+        """A BOS or an EOS is added unless the template or the text has it on that side."""
+        self.items = _between(bos, single, eos), _between(bos, pair, eos) if pair else []
+        self._bos, self._eos = bos and bos.id, eos and eos.id
         self.patterns = {name: self.patterns_with(*values) for name, values in _VALUES.items()}
-        self.fixed_columns = {name: Column(self.patterns[name], pad=pad) for name, pad in _FIXED_COLUMNS.items()}
+        self.fixed_columns = {name: Values(self.patterns[name], pad=pad) for name, pad in _FIXED_COLUMNS.items()}
 
     def patterns_with(self, of_slot: Callable[[Slot], int], of_token: Callable[[Inserted], int]) -> Patterns:
-        def part(item: Item) -> tuple[int, int]:
-            return (item.sequence, of_slot(item)) if isinstance(item, Slot) else (INSERTED, of_token(item))
+        def parts(items: list[Item]) -> Iterator[int]:
+            for at, item in enumerate(items, 1):
+                if isinstance(item, Slot):
+                    yield from (item.sequence, of_slot(item))
+                elif (at, item.id) == (1, self._bos):
+                    yield from (BOS, of_token(item))
+                else:
+                    yield from (EOS if (at, item.id) == (len(items), self._eos) else INSERTED, of_token(item))
 
-        single, pair = (pack(chain.from_iterable(map(part, items))) for items in self.items)
-        return single, pair
+        return pack(parts(self.items[0])), pack(parts(self.items[1]))
 
 
 class Layouts:
@@ -58,12 +65,9 @@ class Layouts:
     def get(
         self, add_special: bool, has_pairs: bool, bos: Inserted | None = None, eos: Inserted | None = None
     ) -> Layout:
-        """A BOS or an EOS is added unless the template has it on that side."""
         if (key := (bool(add_special), has_pairs, bos, eos)) not in self._known:
-            single = _between(bos, self.template.items(1, add_special), eos)
-            self._known[key] = Layout(
-                single, _between(bos, self.template.items(2, add_special), eos) if has_pairs else []
-            )
+            pair = self.template.items(2, add_special) if has_pairs else []
+            self._known[key] = Layout(self.template.items(1, add_special), pair, bos, eos)
         return self._known[key]
 
 
@@ -105,7 +109,7 @@ class Arranged:
         self.sizes, self.layout, self.truncation, self.padding = sizes, layout, truncation, padding
         self._pipeline, self._texts, self._align, self.keeps_overflow = pipeline, texts, align, keeps_overflow
         self._lists: dict[str, list[list[Any]]] = {}
-        self.windows = new_windows(texts.ends, sizes, layout.patterns["ids"], truncation, keeps_overflow)
+        self.windows = new_windows(texts, sizes, layout.patterns["ids"], truncation, _ADMISSIONS[keeps_overflow])
         self.longest = self.windows.longest  # Of the examples, with their padding.
         if padding:
             length = self.longest if padding.length is None else padding.length
@@ -152,18 +156,17 @@ class Arranged:
         return values.reshape((1, -1, length, 2) if names == ["offsets"] else (len(names), -1, length))
 
     def rows(self) -> Rows:
-        ids = memoryview(self.windows.gather([self._column("ids")])).cast("I")[sys.byteorder == "big" :: 2]
-        return Rows(ids.tobytes(), self.row_ends)
+        return Rows(self.windows.packed(self._column("ids")), self.row_ends)
 
-    def _column(self, name: str) -> Column:
+    def _column(self, name: str) -> Values:
         if name == "ids":
-            return Column(self.layout.patterns[name], self._texts.ids, b"", 1, self.padding.id if self.padding else 0)
+            return Values(self.layout.patterns[name], self._texts.ids, b"", 1, self.padding.id if self.padding else 0)
         if name == "offsets":
-            return Column(self.layout.patterns[name], self.aligned.offsets, self.aligned.first_offsets, 2)
+            return Values(self.layout.patterns[name], self.aligned.offsets, self.aligned.first_offsets, 2)
         if name == "word_ids":
-            return Column(self.layout.patterns[name], self.aligned.word_ids, pad=NONE)
+            return Values(self.layout.patterns[name], self.aligned.word_ids, pad=NONE)
         if name == "type_ids" and self.padding and self.padding.type_id:
-            return Column(self.layout.patterns[name], pad=self.padding.type_id)
+            return Values(self.layout.patterns[name], pad=self.padding.type_id)
         return self.layout.fixed_columns[name]
 
     def _tokens(self) -> list[list[str]]:
@@ -179,7 +182,7 @@ class Arranged:
 
         patterns = self.layout.patterns_with(lambda slot: OWN, lambda inserted: place_of(inserted.token))
         pad = place_of(self.padding.token if self.padding else "")
-        places = memoryview(self.windows.gather([Column(patterns, pack(range(len(ids))), pad=pad)])).cast("q")
+        places = unpack(self.windows.packed(Values(patterns, pack(range(len(ids))), pad=pad)))
         gathered = list(map(tokens.__getitem__, places))
         return [gathered[start:end] for start, end in pairwise((0, *unpack(self.row_ends)))]
 

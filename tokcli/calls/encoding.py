@@ -10,8 +10,9 @@ from typing import Generic, TypeVar
 from tokcli.calls.examples import Examples
 from tokcli.errors import UsageError, quote
 from tokcli.kernels.blocks import utf8
-from tokcli.kernels.rows import Rows, RowTemplate, apply_template
+from tokcli.kernels.rows import Rows, RowTemplate
 from tokcli.kernels.strings import join_texts
+from tokcli.kernels.windows import apply_template
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.aligner import Aligned, Aligner, AlignerPlan
@@ -122,7 +123,7 @@ def _encode_block(pool: Pool[Encoder], template: RowTemplate | None, texts: list
     encoder = pool.take()
     encoded = encoder.encode(join_texts(texts), first_number)
     pool.give_back(encoder)
-    return encoded._replace(rows=apply_template(encoded.rows, template)[0]) if template else encoded
+    return encoded._replace(rows=apply_template(encoded.rows, template)) if template else encoded
 
 
 def _align_block(pool: Pool[Aligner], texts: list[str], first_number: int) -> Aligned:

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 from tokcli.corpus.sources import Source, total_size
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import BINARY_FORMATS, FORMATS, WIDTHS, check_suffix, width_for
+from tokcli.dataset.formats import FORMATS, check_suffix, format_named
+from tokcli.dataset.formats.base import WIDTHS
 from tokcli.dataset.reading.blocks import IdReader
 from tokcli.dataset.reading.files import IdFile, for_training, open_id_files, other_tokenizers
-from tokcli.dataset.target import file_names
 from tokcli.errors import UsageError, stop
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
@@ -98,7 +98,7 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     executor, meter = LocalExecutor(settings.jobs, total), Meter(progress, "decoding", total)
 
     def width(file: IdFile) -> int:
-        return WIDTHS[settings.dtype] if settings.dtype else file.width or width_for(None, pipeline.vocab_size)
+        return WIDTHS[settings.dtype] if settings.dtype else file.width or (2 if pipeline.vocab_size <= 1 << 16 else 4)
 
     background, sizes = Background(executor.workers), accumulate(file.source.size or 0 for file in files)
     # What has gone to a stream cannot be taken back, so there the first files are checked before any of it.
@@ -146,14 +146,14 @@ def _files(settings: DecodeSettings) -> list[IdFile]:
     paths = paths_in(settings.inputs)
     if any(isinstance(one, Mapping) and one.keys() - {"path"} for one in listed(settings.inputs)):
         raise UsageError("a source of ids has only a path; leave out its other keys")
-    files = [IdFile(typed(text), settings.format or "ids") for text in listed(settings.text)]
+    files = [IdFile(typed(text), format_named(settings.format or "ids")) for text in listed(settings.text)]
     files = files or for_training(open_id_files(paths, settings.format), paths)
     others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, settings.config, *paths]
     others += [tokenizer_name(settings.dictionary)] if settings.dictionary else []
-    others += [name for file in files for name in file_names(file.source.name, file.format)[1:]]
+    others += [name for file in files for name in file.format.file_names(file.source.name)[1:]]
     others += {file.listing.path for file in files if file.listing}
     protect_inputs([optional_path(settings.output)], [file.source for file in files], others)
-    if settings.dtype and all(file.format not in BINARY_FORMATS for file in files):
+    if settings.dtype and not any(file.format.is_binary for file in files):
         raise UsageError("--dtype is for binary input; add --format bin")
     return files
 

@@ -241,10 +241,6 @@ def chat_template_in(path: StrPath) -> str:
     return template
 
 
-def roles_of(bos: str | None, eos: str | None, pad: str | None) -> dict[str, str]:
-    return {role: token for role, token in {"bos": bos, "eos": eos, "pad": pad}.items() if token is not None}
-
-
 def check_division(slice_: str | None, ray: str | None, sources: Sequence[Source]) -> None:
     if slice_ is not None and ray is not None:
         raise UsageError("--ray divides the input itself; leave out --slice")

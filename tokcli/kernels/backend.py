@@ -8,7 +8,7 @@ from tokcli.errors import UsageError, require_choice
 
 __all__ = ["HOW_TO_GET_NATIVE", "backend_name", "is_native", "native"]
 
-INTERFACE_VERSION = 14
+INTERFACE_VERSION = 15
 HOW_TO_GET_NATIVE = "install a C++ compiler, then reinstall tokcli with pip's --no-cache-dir --force-reinstall"
 
 if TYPE_CHECKING:

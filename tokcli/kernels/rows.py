@@ -59,14 +59,6 @@ class Rows(NamedTuple):
     def lengths(self) -> list[int]:
         return [end - start for start, end in pairwise((0, *unpack(self.ends)))]
 
-    def select(self, indexes: list[int]) -> "Rows":
-        """These rows, which are in order."""
-        edges = [0, *unpack(self.ends)]
-        if len(indexes) == len(edges) - 1:
-            return self
-        ids = b"".join(self.ids[4 * edges[index] : 4 * edges[index + 1]] for index in indexes)
-        return Rows(ids, pack(accumulate(edges[index + 1] - edges[index] for index in indexes)))
-
     def lists(self, *, signed: bool = False) -> list[list[int]]:
         if is_native() and not signed:
             return native.row_lists(*self)
@@ -96,36 +88,6 @@ class RowTemplate(NamedTuple):
         template = self if opens else self._replace(before=[], bos=None)
         return template if closes else template._replace(after=[], eos=None)
 
-    def kept(self, row: list[int]) -> tuple[range, int]:
-        """Find the row's own ids, less a BOS or EOS that the template supplies, and count those that are cut off."""
-        start = int(not self.before and row[:1] == [self.bos])
-        end = len(row) - (not self.after and len(row) > start and row[-1] == self.eos)
-        room = end if self.max_length is None else self.max_length - len(self.head) - len(self.tail)
-        return range(start, min(end, start + room)), max(0, end - start - room)
-
-    def arrange(self, row: list[int]) -> tuple[list[int], int]:
-        """Cut and pad a row, and return it with the number of ids that were cut off."""
-        kept, cut_off = self.kept(row)
-        row = self.head + row[kept.start : kept.stop] + self.tail
-        if self.pad is not None and self.max_length is not None:
-            row += [self.pad] * (self.max_length - len(row))
-        return row, cut_off
-
-
-def apply_template(rows: Rows, template: RowTemplate) -> tuple[Rows, int]:
-    """Cut and pad every row, and count the ids that were cut off. This equals `RowTemplate.arrange` on each."""
-    if not template.head and not template.tail and template.max_length is None:
-        return rows, 0
-    if is_native():
-        ids, ends, removed = native.apply_template(rows.ids, rows.ends, *template)
-        return Rows(ids, ends), removed
-    arranged, removed = [], 0
-    for row in rows.lists():
-        row, cut_off = template.arrange(row)
-        arranged.append(row)
-        removed += cut_off
-    return Rows.of(arranged), removed
-
 
 def as_arrays(blocks: Iterable[Rows], expected_ids: int) -> "tuple[NDArray[np.uint32], NDArray[np.uint64]]":
     """Return the ids of all the rows end to end, and where each row starts, with their total after the last."""
@@ -141,18 +103,6 @@ def as_arrays(blocks: Iterable[Rows], expected_ids: int) -> "tuple[NDArray[np.ui
         total += rows.total
     ids.resize(total, refcheck=False)
     return ids, np.concatenate(offsets)
-
-
-def keep_empty(arranged: Rows, rows: Rows, sources: list[int] | None = None) -> Rows:
-    """Take the template out again of the rows that were empty. `sources` says which of `rows` each was made from."""
-    import numpy as np
-
-    is_empty = (np.diff(unpack(rows.ends), prepend=0) == 0)[slice(None) if sources is None else sources]
-    if not is_empty.any():
-        return arranged
-    lengths = np.diff(unpack(arranged.ends), prepend=0)
-    ids = np.frombuffer(arranged.ids, np.uint32)[~np.repeat(is_empty, lengths)]
-    return Rows(ids.tobytes(), np.cumsum(lengths * ~is_empty).astype(np.uint32).tobytes())
 
 
 def drop_ids(rows: Rows, ids: frozenset[int]) -> Rows:

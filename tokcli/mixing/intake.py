@@ -1,4 +1,4 @@
-"""The first stage of a mixture: it takes encoded blocks in, and keeps notes from which --resume goes on."""
+"""The first stage of a mixture: it takes tables in, and keeps notes from which --resume goes on."""
 
 import json
 import os
@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.encoded import EncodedBlock
 from tokcli.dataset.writing.inputs import Inputs, InputsRead
 from tokcli.mixing.copies import shuffled
 from tokcli.mixing.log import Bands, Log, logged, new_log
@@ -15,6 +14,7 @@ from tokcli.mixing.mixture import Mixture
 from tokcli.mixing.numbering import Numbering, SourceCounts
 from tokcli.mixing.runs import Readable, Run, Writable, checksum_of
 from tokcli.mixing.sorter import new_sorter
+from tokcli.rows.table import Schema, Table
 from tokcli.storage import files
 from tokcli.storage.output import append, atomic_output
 
@@ -63,7 +63,7 @@ class Intake:
     def __init__(
         self,
         mixture: Mixture,
-        width: int | None,
+        schemas: Sequence[Schema],
         file: Writable,
         threads: int,
         firsts: Sequence[int] = (),
@@ -71,7 +71,7 @@ class Intake:
     ) -> None:
         self._mixture, self._checkpoints = mixture, checkpoints
         self._writer = (new_log if mixture.has_quotas else new_sorter)(file, threads, is_checked=bool(checkpoints))
-        self._numbering, self.bands = Numbering(mixture, width, firsts), Bands(mixture)
+        self._numbering, self.bands = Numbering(mixture, schemas, firsts), Bands(mixture)
         self.totals, self.blocks = Totals(), 0  # that have been taken in
         if checkpoints and (notes := checkpoints.restore(file)):
             self._writer.runs += [Run(*note["run"]) for note in notes]
@@ -91,17 +91,17 @@ class Intake:
     def log(self) -> Log:
         return Log(self._writer.file, self.runs)
 
-    def take(self, blocks: Iterable[EncodedBlock]) -> None:
+    def take(self, tables: Iterable[Table]) -> None:
         mixture, is_flushed = self._mixture, bool(self.runs)
         try:
-            for block in blocks:
-                self.totals.add(block.totals)
+            for table in tables:
+                self.totals.add(table.totals)
                 self.blocks += 1
-                if block.size:
-                    rows = self._numbering.add(block)
+                if table.size:
+                    rows = self._numbering.add(table)
                     self._writer.add(logged(rows, self.bands, mixture) if mixture.has_quotas else shuffled(rows))
                 if is_flushed := self._writer.is_full:
-                    self._flush(is_in_document=block.continues)
+                    self._flush(is_in_document=table.continues)
             if not is_flushed:
                 self._flush(is_in_document=False)
             self._writer.wait()

@@ -1,9 +1,10 @@
-"""Rows that are ready to be written, in batches that can be sorted, and their way back to blocks.
+"""Rows as records, in batches that can be sorted, and their way back to tables.
 
 A row's key has, from the top: a bit that is set if it is held out, 47 bits that give its place in the output, 13 for
 its source, and three flags. All rows of one copy of a document have the same place, so they stay together.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.encoded import EncodedBlock
-from tokcli.dataset.target import TRAIN, VAL
 from tokcli.kernels.row_sort import take_ranges
 from tokcli.mixing.mixture import held_out_input
+from tokcli.rows.table import TRAIN, VAL, Schema, Table
 
 Numbers = NDArray[np.uint64]
 
@@ -55,8 +55,8 @@ def sources_of(keys: Numbers) -> NDArray[np.uint16]:
     return keys.astype(np.uint16) >> np.uint16(SOURCE_SHIFT)
 
 
-def as_blocks(batch: RowBatch) -> list[EncodedBlock]:
-    """Each block has rows of one split, or one part of a long row."""
+def as_tables(batch: RowBatch, schemas: Sequence[Schema]) -> list[Table]:
+    """Each table has rows of one split, or one part of a long row."""
     keys = batch.entries["key"]
     is_part, is_held = keys.astype(np.uint8) & np.uint8(RESUMES | CONTINUES) > 0, keys >= np.uint64(HELD_OUT)
     cuts = np.flatnonzero(is_part[1:] | is_part[:-1] | (is_held[1:] != is_held[:-1])) + 1
@@ -65,12 +65,12 @@ def as_blocks(batch: RowBatch) -> list[EncodedBlock]:
         [0, *np.cumsum(np.add.reduceat(batch.entries["size"], edges[:-1], dtype=np.int64)).tolist()] if edges else []
     )
     return [
-        _block(batch.entries[start:stop], batch.data[first:last])
+        _table(batch.entries[start:stop], batch.data[first:last], schemas)
         for (start, stop), (first, last) in zip(pairwise(edges), pairwise(offsets), strict=True)
     ]
 
 
-def _block(entries: NDArray[Any], data: bytes) -> EncodedBlock:
+def _table(entries: NDArray[Any], data: bytes, schemas: Sequence[Schema]) -> Table:
     low_bits, first, totals = entries["key"].astype(np.uint16), int(entries["key"][0]), Totals()
     ends, opens = np.cumsum(entries["tokens"], dtype=np.uint32), low_bits & np.uint16(RESUMES | FOLLOWS) == 0
     sources = low_bits >> np.uint16(SOURCE_SHIFT)
@@ -81,5 +81,5 @@ def _block(entries: NDArray[Any], data: bytes) -> EncodedBlock:
         figures = [(int(at), int(documents[at]), int(tokens[at])) for at in np.flatnonzero(documents + tokens)]
     for source, count, size in figures:
         totals.count(held_out_input(source) if first & HELD_OUT else source, count, 0, size)
-    split = VAL if first & HELD_OUT else TRAIN
-    return EncodedBlock(data, ends.tobytes(), totals, bool(first & RESUMES), bool(first & CONTINUES), split=split)
+    table, split = Table.of_records(data, entries["size"], ends.tobytes(), schemas), VAL if first & HELD_OUT else TRAIN
+    return table._replace(totals=totals, split=split, resumes=bool(first & RESUMES), continues=bool(first & CONTINUES))

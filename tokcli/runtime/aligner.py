@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,6 +37,15 @@ class Aligned(NamedTuple):
     # This has a byte for each document. It is 1 unless characters were merged or a prefix was spared from trimming,
     # which are the cases where our offsets differ from HF's on purpose.
     is_plain: bytes
+
+    def row_offsets(self) -> bytes:
+        """Return the offsets as they are where each row is one window."""
+        if not self.first_offsets:
+            return self.offsets
+        offsets = bytearray(self.offsets)
+        for start in (8 * end for end in (0, *unpack(self.encoded.rows.ends))):
+            offsets[start : start + 8] = self.first_offsets[start : start + 8]
+        return bytes(offsets)
 
     @classmethod
     def joined(cls, parts: Sequence["Aligned"]) -> "Aligned":
@@ -85,29 +95,26 @@ class AlignerPlan:
             aligner = NativeAligner(kernel, aligner, dropout)
         return DictionaryAligner(aligner, Renumbering(self.plan.dictionary)) if self.plan.dictionary else aligner
 
-    def in_parts(self, aligner: "Aligner", text: bytes, size: int) -> Iterator[Aligned]:
+    def align_long(self, aligner: "Aligner", text: bytes, size: int) -> Aligned:
         """Align one document in parts of about `size` bytes, since a whole one takes 45 times its size.
 
         An aligner cannot resume a document. So each part is aligned behind the end of the one before, whose tokens are
         then dropped, and whose last word shows how the numbers of the words go on.
         """
-        characters = last_word = 0
+        ids, word_ids, offsets, spellings = BytesIO(), BytesIO(), BytesIO(), dict[int, str]()
+        characters = last_word = special_tokens = dropped = 0
         for start, end, context, known in self._parts(aligner, text, size):
             aligned, skipped = aligner.align(Documents.of([context + text[start:end]])), known.encoded.rows.total
             words = _shifted(aligned.word_ids[4 * skipped :], last_word - unpack(known.word_ids)[-1] if skipped else 0)
-            yield Aligned(
-                Encoded(
-                    Rows.single(aligned.encoded.rows.ids[4 * skipped :]),
-                    aligned.encoded.special_tokens - known.encoded.special_tokens,
-                    aligned.encoded.dropped - known.encoded.dropped,
-                ),
-                words,
-                _shifted(aligned.offsets[8 * skipped :], characters - len(to_text(context))),
-                b"" if skipped else aligned.first_offsets,
-                {at - skipped: spelling for at, spelling in aligned.spellings.items() if at >= skipped},
-                aligned.is_plain,
-            )
+            spellings |= {ids.tell() // 4 + at - skipped: one for at, one in aligned.spellings.items() if at >= skipped}
+            ids.write(aligned.encoded.rows.ids[4 * skipped :])
+            word_ids.write(words)
+            offsets.write(_shifted(aligned.row_offsets()[8 * skipped :], characters - len(to_text(context))))
+            special_tokens += aligned.encoded.special_tokens - known.encoded.special_tokens
+            dropped += aligned.encoded.dropped - known.encoded.dropped
             characters, last_word = characters + len(to_text(text[start:end])), unpack(words)[-1] if words else 0
+        encoded = Encoded(Rows.single(ids.getvalue()), special_tokens, dropped)
+        return Aligned(encoded, word_ids.getvalue(), offsets.getvalue(), b"", spellings, b"\0")
 
     def _parts(self, aligner: "Aligner", text: bytes, size: int) -> Iterator[tuple[int, int, bytes, Aligned]]:
         """Yield each part's start and end, with the text before it and the tokens of that."""

@@ -14,9 +14,8 @@ from tokcli.chat.layouts import Example, parse_example, plain
 from tokcli.chat.tokens import Tokens
 from tokcli.corpus.options import BOTH_SIDES
 from tokcli.errors import InputError, TokcliError
-from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.tasks.columns import RowOptions
+from tokcli.rows.fit import Rule
 from tokcli.tasks.conversations import ConversationTask, Labelled, attempt
 
 
@@ -26,8 +25,7 @@ class ChatTask(ConversationTask):
     def __init__(
         self,
         pipeline: Pipeline,
-        template: RowTemplate,
-        rows: RowOptions,
+        rule: Rule,
         options: ChatOptions,
         *,
         chat_template: str | None,
@@ -41,7 +39,7 @@ class ChatTask(ConversationTask):
 
         `no_pairs` is the reason why a preference pair cannot be taken, if there is one.
         """
-        super().__init__(pipeline, template, rows, skips=skips, with_labels=options.with_labels)
+        super().__init__(pipeline, rule, skips=skips, with_labels=options.with_labels)
         self._chat = ChatEncoder(TextEncoder(pipeline), chat_template, allow_special)
         self._allowed = sorted(set(allow_special))
         self._options, self._tools, self._needs_answer, self._no_pairs = options, plain(tools), needs_answer, no_pairs

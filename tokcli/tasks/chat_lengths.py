@@ -9,11 +9,10 @@ import numpy as np
 from tokcli.analysis.tally import length_percentiles
 from tokcli.corpus.blocks import Block
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import PREFERENCE_IDS
 from tokcli.execution.task import Task
 from tokcli.kernels.rows import IGNORED
+from tokcli.rows.table import LABELS, PREFERENCE_IDS, Table
 from tokcli.tasks.chat import ChatTask
-from tokcli.tasks.columns import Columns
 
 PERCENTILES = (50, 75, 90, 95, 99)
 
@@ -27,16 +26,16 @@ class ChatLengths:
         self.totals = Totals()
 
     @classmethod
-    def of(cls, columns: Columns) -> "ChatLengths":
+    def of(cls, table: Table) -> "ChatLengths":
         found = cls()
-        found.totals = columns.totals
-        if columns.is_preference and columns.details:
-            for prompt, *sides in zip(*(map(len, columns.details[name]) for name in PREFERENCE_IDS), strict=True):
+        found.totals = table.totals
+        if table.is_preference:
+            for prompt, *sides in zip(*(table.rows(name).lengths() for name in PREFERENCE_IDS), strict=True):
                 found.lengths.update(prompt + side for side in sides)
                 found.labelled += sum(sides)
-        elif columns.labels:
-            found.lengths.update(columns.ids.lengths())
-            found.labelled = int((np.frombuffer(columns.labels.ids, np.int32) != IGNORED).sum())
+        else:
+            found.lengths.update(table.rows().lengths())
+            found.labelled = int((np.frombuffer(table.rows(LABELS).ids, np.int32) != IGNORED).sum())
         return found
 
     def add(self, later: "ChatLengths") -> None:

@@ -1,22 +1,23 @@
-"""The one interface of the tasks that encode: text, offsets, conversations and pairs all give columns."""
+"""The one interface of the tasks that encode: text, offsets, chunks, conversations and pairs all give tables."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokcli.corpus.blocks import Block, ParsedBlock
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.losses import Location, Loss
-from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError
 from tokcli.execution.task import Task
-from tokcli.kernels.rows import Rows, RowTemplate
+from tokcli.kernels.columns import Kind
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.rows.fit import Rule
+from tokcli.rows.stages import Shape
+from tokcli.rows.table import IDS, Table
 from tokcli.runtime.encoder import EncoderPlan
-from tokcli.tasks.lengths import Arrangement, LengthRule
 from tokcli.tasks.special_text import text_only_tokens
 
 # Raise this whenever the same input and flags come to give other rows, so that --resume encodes them again.
@@ -30,44 +31,15 @@ SPELLED = Loss(
 )
 
 
-class Columns(NamedTuple):
-    """One block's rows, cut and padded. Or one part of a long document's row."""
-
-    ids: Rows
-    totals: Totals
-    labels: Rows | None = None  # a conversation's labels, or a pair's target
-    details: dict[str, list[Any]] | None = None  # more columns, with a value for each row
-    kept: list[int] | None = None  # which of the block's examples each row is from, unless each gave one
-    token_ends: bytes | None = None  # where a row counts for more tokens than its ids
-    is_blank: bool = False  # the text gave no ids of its own
-    is_preference: bool = False  # the details are the whole row, and `token_ends` count its tokens
-
-
-class RowOptions(NamedTuple):
-    """What is asked of the rows, besides their template."""
-
-    lengths: LengthRule = LengthRule()
-    with_mask: bool = False
-    with_labels: bool = False  # A trainer that drops the mask would learn the padding.
-
-    def details(self, arrangement: Arrangement) -> dict[str, list[Any]]:
-        return {"attention_mask": arrangement.attention_masks()} if self.with_mask else {}
-
-
-PLAIN_ROWS = RowOptions()
-
-
-class ColumnTask(Task[Columns]):
-    """A task that encodes a block's documents into rows, with ids and any other columns."""
+class ColumnTask(Task[Table]):
+    """The first stage of a plan. It encodes a block's documents, and fits their rows to the rule."""
 
     documents_each = 1  # that make one row
     marked: frozenset[str] = frozenset()  # The tokens that a `--template` spells, which the reader has to mark.
 
-    def __init__(
-        self, pipeline: Pipeline, template: RowTemplate, dropout: Dropout | None = None, rows: RowOptions = PLAIN_ROWS
-    ) -> None:
-        rows.lengths.check(template)
-        self.pipeline, self.template, self.dropout, self.rows = pipeline, template, dropout, rows
+    def __init__(self, pipeline: Pipeline, rule: Rule, dropout: Dropout | None = None) -> None:
+        rule.check()
+        self.pipeline, self.rule, self.template, self.dropout = pipeline, rule, rule.template, dropout
         # A job puts here the losses whose first place it knows, so that workers need not look for theirs.
         self.located: set[Loss] = set()
 
@@ -81,38 +53,32 @@ class ColumnTask(Task[Columns]):
             self.plan.forget_words()
 
     @property
-    def largest_vocab_size(self) -> int:
-        """No id or label reaches this."""
-        return self.pipeline.vocab_size
-
-    @property
     def text_only_tokens(self) -> frozenset[str]:
         """These special tokens stay text where a document spells them."""
         return text_only_tokens(self.pipeline)
 
-    @property
-    def keeps_documents(self) -> bool:
-        """This says whether each document is sure to give exactly one row."""
-        return False
+    @cached_property
+    def shape(self) -> Shape:
+        """This is for whole documents that give only ids. A padded row that lost its end would be too short."""
+        columns, keeps_documents = self.rule.schema({IDS: Kind.INTEGERS}), self.rule.keeps_documents
+        return Shape(columns, keeps_documents=keeps_documents, takes_parts=False, may_cut=self.template.pad is None)
 
     @abstractmethod
-    def new_encoder(self) -> Callable[[ParsedBlock], Columns]: ...
+    def new_encoder(self) -> Callable[[ParsedBlock], Table]: ...
 
-    def new_worker(self) -> Callable[[Block], Columns]:
+    def new_worker(self) -> Callable[[Block], Table]:
         encode = self.new_encoder()
         return lambda block: encode(block.parse())
 
     def boundary_finder(self, errors: str) -> FindBoundary:
         """Return the function that says where a long document may be parted."""
-        return no_boundary
+        return safe_boundaries([self.plan], errors) if self.shape.takes_parts else no_boundary
 
     def described(self) -> dict[str, Any]:
         """Return what the ids depend on besides the tokenizer, as a manifest stores it."""
         segmenter: Any = self.pipeline.splitter.definition.segmenter
-        newer = self.rows.lengths.described() | ({"attention_mask": True} if self.rows.with_mask else {})
-        newer |= {"labels": True} if self.rows.with_labels else {}
-        newer |= {"allow_special": sorted(self.pipeline.allowed)} if self.pipeline.allowed else {}
-        return {"around": self.template._asdict(), "moses": segmenter and asdict(segmenter), **newer}
+        allowed = {"allow_special": sorted(self.pipeline.allowed)} if self.pipeline.allowed else {}
+        return {"around": None, "moses": segmenter and asdict(segmenter)} | self.rule.described() | allowed
 
     def described_kind(self) -> dict[str, Any]:
         """Return the manifest's settings that are particular to this kind of task."""

@@ -2,22 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from tokcli.chat.conversation import BadConversationError
 from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.losses import Location, Loss, Losses
+from tokcli.corpus.losses import Location, Loss
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import PREFERENCE_IDS
 from tokcli.errors import InputError, TokcliError
 from tokcli.kernels.blocks import pack
-from tokcli.kernels.rows import IGNORED, Rows, RowTemplate
+from tokcli.kernels.columns import Column, Kind
+from tokcli.kernels.rows import Rows
 from tokcli.pipeline.pipeline import Pipeline
-from tokcli.tasks.columns import PLAIN_ROWS, Columns, ColumnTask, RowOptions, mixed_layouts
-from tokcli.tasks.lengths import UNFIT_PAIRS, Arrangement
+from tokcli.rows.fit import NO_LABEL, UNFIT_PAIRS, Rule, fit
+from tokcli.rows.stages import Shape
+from tokcli.rows.table import IDS, LABELS, PREFERENCE, PREFERENCE_IDS, Table
+from tokcli.tasks.columns import ColumnTask, mixed_layouts
 
 _UNLABELLED_PIECES = Loss(
     "splitting left nothing to learn from in {}", "row", "--overflow drop leaves such conversations out"
@@ -49,22 +50,25 @@ class ConversationTask(ColumnTask):
     holds_gil = True
     threads_that_gain = 2  # One encodes while the other renders. Two processes gain no more, in three times the memory.
 
-    def __init__(
-        self, pipeline: Pipeline, template: RowTemplate, rows: RowOptions, *, skips: bool, with_labels: bool = True
-    ) -> None:
-        super().__init__(pipeline, template, None, rows)
-        self._skips, self._with_labels = skips, with_labels
+    def __init__(self, pipeline: Pipeline, rule: Rule, *, skips: bool, with_labels: bool = True) -> None:
+        super().__init__(pipeline, rule)
+        self._skips, self._names = skips, (IDS, LABELS) if with_labels else (IDS,)
+
+    @cached_property
+    def shape(self) -> Shape:
+        columns = self.rule.schema(dict.fromkeys(self._names, Kind.INTEGERS))
+        return super().shape._replace(columns=columns, keeps_documents=False, has_text=True)
 
     @abstractmethod
     def label(self, records: list[bytes]) -> Sequence[Labelled | TokcliError]:
         """Give each record's ids and labels, or the error that it met."""
 
-    def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
+    def new_encoder(self) -> Callable[[ParsedBlock], Table]:
         return self._encode
 
-    def _encode(self, block: ParsedBlock) -> Columns:
-        losses, examples, kept = Losses(), list[Labelled](), list[int]()
-        may_cut = self.template.max_length and self.rows.lengths.overflow == "cut"
+    def _encode(self, block: ParsedBlock) -> Table:
+        examples, kept, losses = list[Labelled](), list[int](), (own := Totals()).losses
+        may_cut = self.template.max_length and self.rule.lengths.overflow == "cut"
         for index, result in enumerate(self.label(list(block.documents.texts()))):
             example = attempt(self._checked, result) if may_cut and isinstance(result, Labelled) else result
             if isinstance(example, BadConversationError):
@@ -80,53 +84,48 @@ class ConversationTask(ColumnTask):
                 losses.add(loss, count, block.locate(index))
             examples.append(example)
             kept.append(index)
-        arrange = self._pair_columns if examples and examples[0].pair else self._columns
-        columns = arrange(examples, losses, lambda at: block.locate(kept[at]))
-        kept = [kept[at] for at in columns.kept or ()]
-        totals = Totals.of(block, columns.token_ends or columns.ids.ends, kept)
+        arrange = self._pairs if examples and examples[0].pair else self._conversations
+        table = arrange(examples, own, lambda at: block.locate(kept[at]))
+        kept = kept if table.documents is None else [kept[at] for at in table.documents]
+        totals = Totals.of(block, table.ends, kept)
         totals.losses.update(losses)
-        return columns._replace(totals=totals, kept=kept)
+        return table._replace(totals=totals, documents=kept, start=block.locate(kept[0]) if kept else None)
 
     def _checked(self, example: Labelled) -> Labelled:
         template = self.template
         if len(example.ids) // 4 + len(template.head) + len(template.tail) > (template.max_length or 0):
-            own, cut_off = template.kept(memoryview(example.ids).cast("I").tolist())
-            labels = memoryview(example.labels).cast("i")
-            if cut_off and max(labels) != IGNORED and max(labels[: own.stop], default=IGNORED) == IGNORED:
+            row = self._conversations([example], Totals(), lambda at: Location("", at)).rows(LABELS)
+            if _teaches(example.labels) and row.ends and not _teaches(row.ids):
                 problem = f"there is nothing to learn from in its first {template.max_length} tokens"
                 raise BadConversationError(f"{problem}, so --overflow drop suits it better", problem)
         return example
 
-    def _columns(self, examples: list[Labelled], losses: Losses, locate: Callable[[int], Location]) -> Columns:
-        ends = pack(accumulate(len(example.ids) // 4 for example in examples))
-        rows = Rows(b"".join(example.ids for example in examples), ends)
-        own = b"".join(example.labels for example in examples)
-        if self.rows == PLAIN_ROWS and self.template == RowTemplate([], []):
-            return Columns(
-                rows, Totals(), Rows(own, ends) if self._with_labels else None, kept=list(range(len(examples)))
-            )
-        arrangement = Arrangement(rows, self.template, self.rows.lengths, losses, locate)
-        columns = Columns(arrangement.ids, Totals(), None, self.rows.details(arrangement), arrangement.documents)
-        if not self._with_labels:
-            return columns
-        labels = arrangement.column(np.frombuffer(own, np.int32), [IGNORED] * len(arrangement.inserted))
-        if self.template.eos is not None:  # An answer that has lost its end must not teach the model to stop there.
-            labels[arrangement.last_places[arrangement.is_cut]] = IGNORED
-        if len(set(arrangement.documents)) < len(arrangement.documents):
-            for document, row in zip(arrangement.documents, arrangement.by_row(labels), strict=True):
-                losses.add(_UNLABELLED_PIECES, int(row.max(initial=IGNORED) == IGNORED), locate(document))
-        return columns._replace(labels=arrangement.as_rows(labels))
+    def _conversations(self, examples: list[Labelled], totals: Totals, locate: Callable[[int], Location]) -> Table:
+        """An answer that has lost its end gets no label on its EOS, so that it does not teach the model to stop."""
+        rows = Rows(*Column.of(Kind.INTEGERS, [example.ids for example in examples])[1:])
+        table = Table.of(rows, totals)
+        if LABELS in self._names:
+            table.columns[LABELS] = Column(Kind.INTEGERS, b"".join(example.labels for example in examples), rows.ends)
+        table = fit(table, self.rule, locate)
+        if LABELS in self._names and len(set(table.documents or ())) < len(table.documents or ()):
+            for document, labels in zip(table.documents or (), table.columns[LABELS].cells(), strict=True):
+                totals.losses.add(_UNLABELLED_PIECES, int(not _teaches(labels)), locate(document))
+        return table
 
-    def _pair_columns(self, examples: list[Labelled], losses: Losses, locate: Callable[[int], Location]) -> Columns:
+    def _pairs(self, examples: list[Labelled], totals: Totals, locate: Callable[[int], Location]) -> Table:
         """A pair is left out, never cut, since what is left of its two sides may no longer be in that order."""
         pairs, kept, sizes = [example.pair or {} for example in examples], [], []
         for at, pair in enumerate(pairs):
             prompt, *sides = (len(pair[name]) for name in PREFERENCE_IDS)
             longest = prompt + max(sides)
-            if self.rows.lengths.min_length <= prompt + min(sides) and longest <= (self.template.max_length or longest):
+            if self.rule.lengths.min_length <= prompt + min(sides) and longest <= (self.template.max_length or longest):
                 kept.append(at)
                 sizes.append(prompt + sum(sides))
             else:
-                losses.add(UNFIT_PAIRS, 1, locate(at))
-        details = {name: [pairs[at][name] for at in kept] for name in pairs[0]}
-        return Columns(Rows(b"", b""), Totals(), None, details, kept, pack(accumulate(sizes)), is_preference=True)
+                totals.losses.add(UNFIT_PAIRS, 1, locate(at))
+        columns = {name: Column.of_values(kind, [pairs[at][name] for at in kept]) for name, kind in PREFERENCE.items()}
+        return Table(columns, pack(accumulate(sizes)), totals, kept, is_preference=True)
+
+
+def _teaches(labels: bytes) -> bool:
+    return labels != pack([NO_LABEL]) * (len(labels) // 4)

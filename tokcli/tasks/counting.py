@@ -116,12 +116,12 @@ class TokenCountTask(Task[CountedTokens]):
         encode = self.columns.new_worker()
 
         def work(block: Block) -> CountedTokens:
-            columns = encode(block)
-            ids = np.frombuffer(columns.ids.ids, np.uint32)
+            table = encode(block)
+            ids = np.frombuffer(table.rows().ids, np.uint32)
             counts = np.bincount(ids)
             first = np.full(len(counts), len(ids))
             np.minimum.at(first, ids, np.arange(len(ids)))
             order = ids[np.sort(first[counts > 0])]
-            return CountedTokens(columns.totals, dict(zip(order.tolist(), counts[order].tolist(), strict=True)))
+            return CountedTokens(table.totals, dict(zip(order.tolist(), counts[order].tolist(), strict=True)))
 
         return work

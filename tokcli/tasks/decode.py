@@ -1,17 +1,16 @@
 """The task that decodes blocks of ids."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
-from tokcli.dataset.reading.blocks import IdBlock
-from tokcli.dataset.reading.parsers import BadLineError, NotAnIdError, new_parser, read_integers
+from tokcli.dataset.formats.base import BadLineError, Format, IdBlock
 from tokcli.errors import InputError
 from tokcli.execution.task import Task
 from tokcli.kernels.backend import is_native
 from tokcli.kernels.blocks import unpack
 from tokcli.kernels.id_formatter import UnknownIdError
-from tokcli.kernels.rows import Rows, drop_ids
+from tokcli.kernels.rows import Rows, drop_ids, from_binary
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.runtime.decoder import RowDecoder, unknown_id_message
 from tokcli.tasks.parts import DecodedPart
@@ -33,28 +32,38 @@ class IdParser:
     """Parses a block of any id format into rows."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._parser_for = pipeline, cache(partial(new_parser, pipeline=pipeline))
+        self._pipeline, self._parser_for = pipeline, cache(lambda format_: format_.parser(pipeline))
 
     def parse(self, block: IdBlock) -> Rows:
+        if block.dtype:
+            ids = from_binary(block.data, int(block.dtype[2])) if block.dtype in ("<u2", "<u4") else self._ids(block)
+            return Rows.single(ids) if block.ends is None else Rows(ids, block.ends)
         try:
-            if not block.dtype:
-                return self._parser_for(block.format)(block.data if block.data.endswith(b"\n") else block.data + b"\n")
-            ids = read_integers(block.data, block.dtype)
+            rows: Rows = self._parser_for(block.format)(
+                block.data if block.data.endswith(b"\n") else block.data + b"\n"
+            )
         except BadLineError as error:
             raise InputError(f"{_place(block, error.index, 0)}: {error}") from None
-        except NotAnIdError as error:
-            problem = unknown_id_message(self._pipeline, error.value)
-            raise InputError(f"{_place(block, 0, error.index)}: {problem}") from None
-        return Rows.single(ids) if block.ends is None else Rows(ids, block.ends)
+        return rows
+
+    def _ids(self, block: IdBlock) -> bytes:
+        """Read integers of any of NumPy's types."""
+        import numpy as np
+
+        values = np.frombuffer(block.data, block.dtype)
+        ids = values.astype(np.uint32)
+        for index in np.flatnonzero(ids != values)[:1].tolist():
+            raise InputError(f"{_place(block, 0, index)}: {unknown_id_message(self._pipeline, int(values[index]))}")
+        return ids.tobytes()
 
 
 class DecodeTask(Task[DecodedBlock]):
     """Parses a block of ids, and decodes its rows to text."""
 
-    def __init__(self, pipeline: Pipeline, formats: frozenset[str], *, ends_lines: bool, skip_special: bool) -> None:
+    def __init__(self, pipeline: Pipeline, formats: frozenset[Format], *, ends_lines: bool, skip_special: bool) -> None:
         self._pipeline, self._ends_lines, self._skip_special = pipeline, ends_lines, skip_special
         self.decoder = RowDecoder(pipeline)
-        self.holds_gil = not (is_native() and self.decoder.takes_parts) or bool(formats & {"tokens", "jsonl"})
+        self.holds_gil = not (is_native() and self.decoder.takes_parts) or any(one.is_read_in_python for one in formats)
         self._parser = IdParser(pipeline)
 
     def new_worker(self) -> Callable[[IdBlock], DecodedBlock]:
@@ -77,7 +86,7 @@ class DecodeTask(Task[DecodedBlock]):
 
 
 def _place(block: IdBlock, row: int, index: int) -> str:
-    if block.format == "parquet":
+    if not (block.format.is_binary or block.format.is_text):
         return f"{block.name}: the rows from {block.line} on"
     if not block.dtype:
         return f"{block.name}: line {block.lines_before() + block.line + row}"

@@ -12,7 +12,6 @@ from tokcli.analysis.tally import Tally, TextCounts
 from tokcli.corpus.blocks import Block, ParsedBlock
 from tokcli.corpus.losses import Location
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.writing.holdout import Holdout
 from tokcli.execution.task import Task
 from tokcli.kernels.blocks import Documents, unpack
 from tokcli.kernels.rows import Rows
@@ -20,6 +19,7 @@ from tokcli.kernels.text_counts import SEPARATOR, count_changed, count_text
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.spec import Json
 from tokcli.pipeline.steps import white_space
+from tokcli.rows.stages import Holdout
 from tokcli.runtime.decoder import RowDecoder
 from tokcli.runtime.encoder import Encoder, EncoderPlan
 from tokcli.tasks.parts import DecodedPart, DecodedRow
@@ -129,7 +129,7 @@ def _measure(block: ParsedBlock, encoder: Encoder, decoder: RowDecoder) -> _Figu
     if changed:
         ends = [0, *unpack(documents.ends)[: first + 1]]
         text = documents.data[ends[-2] : ends[-1] - documents.terminator_size]
-        example = _Change.of(block.locate(first), text, decoder.decode(rows.select([first]), b""))
+        example = _Change.of(block.locate(first), text, decoder.decode(Rows.of([rows.lists()[first]]), b""))
     return _Figures(
         uses, dict(zip(lengths.tolist(), counts.tolist(), strict=True)), encoded.dropped, changed, example, rows=rows
     )

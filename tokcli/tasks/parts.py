@@ -3,73 +3,62 @@
 Workers do all that they can on each part alone. What is left for the ordered stage is a few bytes at each joint.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokcli.corpus import framing
-from tokcli.corpus.losses import Location
-from tokcli.dataset.encoded import EncodedBlock
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import pack
 from tokcli.kernels.rows import Rows
+from tokcli.rows.fit import CUT_OFF, Rule, fit
+from tokcli.rows.table import Table
 
 if TYPE_CHECKING:
     from tokcli.runtime.decoder import RowDecoder
-    from tokcli.tasks.formatting import FormattingTask
 
 
-def join_encoded(blocks: Iterable[EncodedBlock], task: "FormattingTask") -> Iterator[EncodedBlock]:
-    """Yield a block for each block, such that their bytes end to end are those of whole rows."""
+def join_encoded(tables: Iterable[Table], rule: Rule, finish: Callable[[Table], Table]) -> Iterator[Table]:
+    """Yield a table for each table. `finish` does for a row that is cut here what the workers do for the others."""
     row = None
-    for block in blocks:
-        if block.resumes or block.continues:
-            row = row if row and block.resumes else _EncodedRow(task)
-            block = row.add(block)
-        yield block
+    for table in tables:
+        if table.is_part:
+            row = row if row and table.resumes else _EncodedRow(rule, finish, table)
+            table = row.add(table)
+        yield table
 
 
 class _EncodedRow:
     """The row of a long document, while its encoded parts are coming in."""
 
-    def __init__(self, task: "FormattingTask") -> None:
-        from tokcli.tasks.text import TextTask
-
-        assert isinstance(task.columns, TextTask)  # no other task takes a document in parts
-        self._task, self._formatting, self._formatter = task.columns, task, task.formatter
-        self._has_ids = False
+    def __init__(self, rule: Rule, finish: Callable[[Table], Table], first: Table) -> None:
+        self._rule, self._finish, self._start = rule, finish, first.start
+        self._is_blank = rule.keeps_empty
         self._uncut, self._cut_off, self._text_size = b"", 0, 0
-        self._start: Location | None = None
 
-    def add(self, part: EncodedBlock) -> EncodedBlock:
-        if part.uncut:
-            return self._cut(part, *part.uncut)
-        if self._has_ids:
+    def add(self, part: Table) -> Table:
+        if part.is_uncut:
+            return self._cut(part)
+        self._is_blank = self._is_blank and part.is_blank
+        if not self._is_blank:
             return part
-        if self._task.keeps_empty and part.is_blank:
-            part.totals.set_tokens(0)
-            return part._replace(data=b"", ends=Rows.single(b"").ends)
-        self._has_ids = part.tokens > 0
-        # A part starts with the separator from the ids before it, and here there are none.
-        is_first = part.resumes and self._has_ids
-        return part._replace(data=part.data.removeprefix(self._formatter.separator)) if is_first else part
+        part.totals.set_tokens(0)
+        return part.head(0)._replace(continues=part.continues)
 
-    def _cut(self, part: EncodedBlock, ids: bytes, place: Location) -> EncodedBlock:
+    def _cut(self, part: Table) -> Table:
         """Keep more ids than the template has room for, and the last, which may be an EOS that is not to be cut."""
-        from tokcli.tasks.lengths import CUT_OFF
-
-        ids, size = self._uncut + ids, 4 * ((self._task.template.max_length or 0) + 3)
+        ids, size = self._uncut + part.rows().ids, 4 * ((self._rule.template.max_length or 0) + 3)
         self._uncut = ids if len(ids) <= size else ids[: size - 4] + ids[-4:]
         self._cut_off += (len(ids) - len(self._uncut)) // 4
         self._text_size += part.totals.text_bytes
-        start = self._start = self._start or place
         if part.continues:
             part.totals.set_tokens(0)
-            return EncodedBlock(b"", b"", part.totals)
-        columns = self._task.finish_rows(Rows.single(self._uncut), part.totals, lambda row: start)
-        part.totals.set_tokens(columns.ids.total)
+            return Table.empty(part.totals)
+        start = self._start
+        assert start
+        table = fit(Table.of(Rows.single(self._uncut), part.totals), self._rule, lambda row: start)
+        part.totals.set_tokens(table.tokens)
         part.totals.losses.add(CUT_OFF, self._cut_off, start)
-        text_sizes = part.text_sizes and pack([min(self._text_size, (1 << 32) - 1)])
-        return self._formatting.whole_rows(columns)._replace(text_sizes=text_sizes)
+        return self._finish(table._replace(text_sizes=part.text_sizes and pack([min(self._text_size, (1 << 32) - 1)])))
 
 
 class DecodedPart(NamedTuple):

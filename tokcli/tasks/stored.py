@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from tokcli.corpus.blocks import ParsedBlock
 from tokcli.kernels.blocks import pack, unpack
-from tokcli.kernels.rows import Rows, RowTemplate
+from tokcli.kernels.rows import Rows
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.rows.fit import Rule
+from tokcli.rows.table import Table
 from tokcli.runtime.encoder import Encoded
-from tokcli.tasks.columns import PLAIN_ROWS, Columns, RowOptions
 from tokcli.tasks.conversations import ConversationTask, Labelled
 from tokcli.tasks.text import TextTask
 
@@ -15,14 +16,14 @@ from tokcli.tasks.text import TextTask
 class StoredTask(TextTask):
     """Cuts and pads documents that are packed ids already."""
 
-    def __init__(self, pipeline: Pipeline, template: RowTemplate, rows: RowOptions = PLAIN_ROWS) -> None:
-        super().__init__(pipeline, template, None, rows)
+    def __init__(self, pipeline: Pipeline, rule: Rule) -> None:
+        super().__init__(pipeline, rule)
         self.holds_gil, self._unknown = False, None  # What became UNK was counted when it was stored.
 
-    def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
-        def arrange(block: ParsedBlock) -> Columns:
+    def new_encoder(self) -> Callable[[ParsedBlock], Table]:
+        def arrange(block: ParsedBlock) -> Table:
             rows = Rows(block.documents.data, pack(end // 4 for end in unpack(block.documents.ends)))
-            return self._columns(block, Encoded(rows, 0, 0))
+            return self._table(block, Encoded(rows, 0, 0))
 
         return arrange
 

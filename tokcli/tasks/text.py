@@ -5,17 +5,19 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.framing import FindBoundary, no_boundary
-from tokcli.corpus.losses import DROPPED, Location
+from tokcli.corpus.losses import DROPPED
 from tokcli.corpus.totals import Totals
 from tokcli.errors import InputError
 from tokcli.kernels.blocks import Documents, pack, unpack
-from tokcli.kernels.rows import Rows, RowTemplate, apply_template, find_id, keep_empty
+from tokcli.kernels.rows import find_id
+from tokcli.kernels.windows import apply_template
 from tokcli.models.dropout import Dropout
 from tokcli.pipeline.pipeline import Pipeline
+from tokcli.rows.fit import Rule, fit
+from tokcli.rows.stages import Shape
+from tokcli.rows.table import Table
 from tokcli.runtime.encoder import Encoded, UnencodableError
-from tokcli.tasks.columns import PLAIN_ROWS, SPELLED, UNKNOWN, Columns, ColumnTask, RowOptions, safe_boundaries
-from tokcli.tasks.lengths import Arrangement, Overhang
+from tokcli.tasks.columns import SPELLED, UNKNOWN, ColumnTask
 from tokcli.tasks.special_text import MARK, MarkedEncoder, MarkedPlan, without_marks
 
 Result = TypeVar("Result")
@@ -25,39 +27,27 @@ class TextTask(ColumnTask):
     """Encodes each document to a row of ids in the template, and notes what was lost."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        template: RowTemplate,
-        dropout: Dropout | None = None,
-        rows: RowOptions = PLAIN_ROWS,
-        *,
-        keeps_empty: bool = False,
-        marked: frozenset[str] = frozenset(),
+        self, pipeline: Pipeline, rule: Rule, dropout: Dropout | None = None, *, marked: frozenset[str] = frozenset()
     ) -> None:
-        """With `keeps_empty`, a document with no ids gets no EOS either, as in Megatron."""
-        super().__init__(pipeline, template, dropout, rows)
+        super().__init__(pipeline, rule, dropout)
         self.holds_gil, self.marked = not self.plan.is_compiled, marked
-        self.keeps_empty = keeps_empty and not template.head and not template.after and template.pad is None
 
-    @property
-    def keeps_documents(self) -> bool:
-        return self.rows.lengths.keeps_documents
-
-    def boundary_finder(self, errors: str) -> FindBoundary:
-        return safe_boundaries([self.plan], errors) if self.keeps_documents else no_boundary
+    @cached_property
+    def shape(self) -> Shape:
+        return super().shape._replace(takes_parts=self.rule.keeps_documents)
 
     def described_kind(self) -> dict[str, Any]:
         return {"offsets": False}
 
-    def new_encoder(self) -> Callable[[ParsedBlock], Columns]:
+    def new_encoder(self) -> Callable[[ParsedBlock], Table]:
         encoder = self.plan.new_encoder(self.dropout)
         marked = MarkedEncoder(self._marked_plan, self.dropout) if self.marked else None
 
-        def encode(block: ParsedBlock) -> Columns:
+        def encode(block: ParsedBlock) -> Table:
             if not (marked and MARK.encode() in block.documents.data):
-                return self._columns(block, encode_block(encoder.encode, block))
+                return self._table(block, encode_block(encoder.encode, block))
             bare = block._replace(documents=without_marks(block.documents))
-            return self._columns(bare, encode_block(marked.encode, block))
+            return self._table(bare, encode_block(marked.encode, block))
 
         return encode
 
@@ -65,36 +55,20 @@ class TextTask(ColumnTask):
     def _marked_plan(self) -> MarkedPlan:
         return MarkedPlan(self.pipeline, self.marked, for_dropout=self.dropout is not None)
 
-    def finish_rows(self, rows: Rows, totals: Totals, locate: Callable[[int], Location]) -> Columns:
-        """Make rows of whole documents' ids. Only the losses in `totals` are brought up to date."""
-        labels, details, kept = None, None, None
-        if self.rows == PLAIN_ROWS:
-            finished, cut_off = apply_template(rows, self.template)
-            if cut_off:
-                overhang = Overhang.of(rows, self.template)
-                overhang.note_cuts(overhang.excess > 0, totals.losses, locate)
-        else:
-            arrangement = Arrangement(rows, self.template, self.rows.lengths, totals.losses, locate)
-            finished, details, kept = arrangement.ids, self.rows.details(arrangement), arrangement.documents
-            labels = arrangement.labels() if self.rows.with_labels else None
-        if self.keeps_empty:
-            finished = keep_empty(finished, rows, kept)
-        return Columns(finished, totals, labels, details, kept, is_blank=not rows.ids)
+    def _table(self, block: ParsedBlock, encoded: Encoded) -> Table:
+        resumes, continues, rows = block.documents.resumes, block.documents.continues, encoded.rows
+        if not (resumes or continues):
+            return self._counted(fit(Table.of(rows), self.rule, block.locate), block, encoded)
+        is_uncut = self.template.max_length is not None  # The row is then fitted where its parts are joined.
+        part = (
+            rows if is_uncut else apply_template(rows, self.template.for_part(opens=not resumes, closes=not continues))
+        )
+        table = Table.of(part)._replace(resumes=resumes, continues=continues, is_blank=not rows.ids, is_uncut=is_uncut)
+        return self._counted(table._replace(start=block.locate(0)) if is_uncut else table, block, encoded)
 
-    def _columns(self, block: ParsedBlock, encoded: Encoded) -> Columns:
-        documents, rows = block.documents, encoded.rows
-        if not (documents.resumes or documents.continues):
-            columns = self.finish_rows(rows, Totals(), block.locate)
-        else:
-            if self.template.max_length is None:  # Otherwise the row is cut where its parts are joined.
-                template = self.template.for_part(opens=not documents.resumes, closes=not documents.continues)
-                rows, _ = apply_template(rows, template)
-            columns = Columns(rows, Totals(), is_blank=not encoded.rows.ids)
-        return self._counted(columns, block, encoded)
-
-    def _counted(self, columns: Columns, block: ParsedBlock, encoded: Encoded) -> Columns:
-        totals = Totals.of(block, columns.ids.ends, columns.kept)
-        totals.losses.update(columns.totals.losses)
+    def _counted(self, table: Table, block: ParsedBlock, encoded: Encoded) -> Table:
+        totals = Totals.of(block, table.ends, table.documents)
+        totals.losses.update(table.totals.losses)
         if not self.pipeline.literal_special:
             totals.losses.add(SPELLED, encoded.special_tokens, None)
         if encoded.dropped:
@@ -105,7 +79,7 @@ class TextTask(ColumnTask):
             count, first = find_id(encoded.rows, id_)
             if count and (count := count - (block.documents.data.count(spelling) if spelling else 0)) > 0:
                 totals.losses.add(UNKNOWN, count, block.locate(first))
-        return columns._replace(totals=totals)
+        return table._replace(totals=totals)
 
     def _dropped(self, documents: Documents) -> int:
         return self.plan.new_encoder().encode(documents).dropped

@@ -1,50 +1,26 @@
 """Files of ids, as places that workers read. A row too long for one block comes in parts, each alone in its block."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tokcli.corpus.blocks import Place, RawBlock, Stream
 from tokcli.corpus.framing import LINE_END, blocks, no_boundary, with_line_feeds
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
 from tokcli.corpus.sources import Source, Span, refuse_lfs_pointer
-from tokcli.dataset.formats import BINARY_FORMATS, INDEXED_FORMATS
-from tokcli.dataset.headers import LLMC_HEADER_SIZE, MAX_HEADER_SIZE, Header, format_by_header, read_header
+from tokcli.dataset.formats import format_by_header
+from tokcli.dataset.formats.base import Format, Header, IdBlock
 from tokcli.dataset.reading.files import IdFile
-from tokcli.dataset.target import file_names
-from tokcli.errors import InputError, UsageError
+from tokcli.errors import InputError
 from tokcli.kernels.blocks import pack
 from tokcli.storage.chunks import peek
-from tokcli.storage.compression import decompressed, without_compression
-from tokcli.storage.input import InputFile
+from tokcli.storage.compression import decompressed
 from tokcli.storage.text import BOM, as_utf8, drop_bom
 
-if TYPE_CHECKING:
-    from tokcli.dataset import datatrove, megatron
-
 _HEADER_STARTS = (b"\x93", b"\x88", b"\xa1")  # none of which starts UTF-8 text
-_ROWS_AT_A_TIME = 1 << 18
-
-
-class IdBlock(NamedTuple):
-    """Some bytes of a file of ids, with what a worker needs to parse them."""
-
-    name: str
-    file: int  # its place among the files
-    format: str
-    dtype: str = ""  # in NumPy's spelling; none for lines of text
-    data: bytes = b""
-    offset: int = 0
-    ends: bytes | None = None  # of binary rows, in tokens; None where the format does not mark them
-    resumes: bool = False
-    continues: bool = False
-    line: int = 1
-    lines_before: Callable[[], int] = int
-
-    def parse(self) -> "IdBlock":
-        return self
+_TELLING_SIZE, _MAX_HEADER_SIZE = 1 << 10, 1 << 14
 
 
 class _Extent(NamedTuple):
@@ -67,37 +43,35 @@ class IdReader:
     def places(self, files: Iterable[IdFile]) -> Iterator[Place]:
         for number, file in enumerate(files):
             source = file.source
-            if file.format == "parquet":
-                from tokcli.dataset.reading.parquet import parquet_ids, parquet_records
-
-                read = parquet_records if self._keeps_records else parquet_ids
-                yield Stream(read(source, number, self._size), is_live=not source.is_repeatable)
+            if not (file.format.is_binary or file.format.is_text):
+                read = file.format.blocks(source, number, self._size, keeps_records=self._keeps_records)
+                yield Stream(read, is_live=not source.is_repeatable)
             elif source.file and (
                 source.span or (source.is_repeatable and not (source.has_compression_suffix or source.is_remote))
             ):
-                yield from self._ranges(file, number, source.file.read(0, MAX_HEADER_SIZE))
+                yield from self._ranges(file, number, source.file.read(0, _MAX_HEADER_SIZE))
             else:
                 yield Stream(self._stream(file, number), is_live=not source.is_repeatable)
 
     def _ranges(self, file: IdFile, number: int, head: bytes) -> Iterable[Place]:
         source, file = file.source, _with_format(file, head)
-        if file.format not in BINARY_FORMATS:
+        if file.format.is_text:
             if not source.span and plain_head(source, ReadOptions()) is None:
                 return [Stream(self._stream(file, number))]
             blank, find_boundary = self._lines(file, number, len(BOM) * head.startswith(BOM))
             return PlainFile(source, blank, LINE_END, find_boundary, ReadOptions(block_size=self._size)).ranges()
-        header, ends = self._layout(file, head)
+        header = file.format.read_header(source, head, self._width(file))
         size, width = (source.size or 0) - header.size, int(header.dtype[2:])
-        if file.format == "bin" and size % width:
+        if header.tokens is None and size % width:
             raise _ragged(source, size, width)
-        if file.format != "bin" and size != header.tokens * width:
+        if header.tokens is not None and size != header.tokens * width:
             raise _wrong_length(source, header, size)
         if source.checksum:
             source.checksum.add(0, head[: header.size])
         span = source.span or Span(header.size, header.size + size)
         tokens = range(-(-(span.start - header.size) // width), -(-(span.end - header.size) // width))
-        if ends:
-            extents = self._extents(ends, width, tokens if source.span else None)
+        if header.row_ends:
+            extents = self._extents(header.row_ends, width, tokens if source.span else None)
         else:
             extents = self._flat_extents(tokens, width, file.continues)
         blank_ids = IdBlock(source.name, number, file.format, header.dtype, offset=header.size)
@@ -108,42 +82,27 @@ class IdReader:
         chunks = source.chunks(self._size)
         if source.has_compression_suffix:  # ids can spell any magic number, so for binary ids only the name counts
             chunks = decompressed(chunks, source.name, self._size)
-        head, chunks = peek(chunks, lambda head: not head.startswith(_HEADER_STARTS) or len(head) >= LLMC_HEADER_SIZE)
+        head, chunks = peek(chunks, lambda head: not head.startswith(_HEADER_STARTS) or len(head) >= _TELLING_SIZE)
         file = _with_format(file, head)
-        if file.format not in BINARY_FORMATS:
+        if file.format.is_text:
             chunks = chunks if source.has_compression_suffix else decompressed(chunks, source.name, self._size)
             offset, chunks = drop_bom(as_utf8(chunks, source.name, None, strict=True))
             blank, find_boundary = self._lines(file, number, offset)
             yield from blocks(with_line_feeds(chunks), blank, LINE_END, find_boundary, self._size)
             return
-        head, chunks = peek(chunks, lambda head: file.format == "bin" or len(head) >= MAX_HEADER_SIZE)
-        header, ends = self._layout(file, head)
+        head, chunks = peek(chunks, lambda head: not file.format.header(0, 2) or len(head) >= _MAX_HEADER_SIZE)
+        header = file.format.read_header(source, head, self._width(file))
         chunks, width = chain([next(chunks)[header.size :]], chunks), int(header.dtype[2:])
-        chunks = chunks if file.format == "bin" else _counted(source, chunks, header)
+        chunks = chunks if header.tokens is None else _counted(source, chunks, header)
         blank_ids = IdBlock(source.name, number, file.format, header.dtype, offset=header.size)
-        yield from (
-            _take_extents(blank_ids, chunks, self._extents(ends, width)) if ends else _one_row(file, blank_ids, chunks)
-        )
+        if header.row_ends:
+            yield from _take_extents(blank_ids, chunks, self._extents(header.row_ends, width))
+        else:
+            yield from _one_row(file, blank_ids, chunks)
 
     def _lines(self, file: IdFile, number: int, offset: int) -> tuple[RawBlock, Callable[[bytes], int]]:
         blank = RawBlock(file.source.name, partial(_lines_of_ids, format_=file.format), number, offset=offset)
-        return blank, no_boundary if self._keeps_records or file.format == "jsonl" else _after_space
-
-    def _layout(self, file: IdFile, head: bytes) -> tuple[Header, Iterator[Any] | None]:
-        """Return a binary file's header, and arrays of its rows' ends if it has rows."""
-        source = file.source
-        if file.format == "bin":
-            return Header(0, f"<u{self._width(file)}", 0), None
-        if file.format in INDEXED_FORMATS:
-            if not (source.file and source.path):
-                raise UsageError(f"{file.format} cannot come from a pipe, since it needs its index; name the file")
-            index = (_index_of if source.span else _index_of.__wrapped__)(source.file, file.format)
-            return Header(0, index.dtype, index.tokens), index.document_ends()
-        try:
-            header = read_header(file.format, head)
-        except InputError as error:
-            raise InputError(f"{source.name}: {error}") from None
-        return header, _even_ends(header.row_length, header.tokens) if header.row_length else None
+        return blank, no_boundary if self._keeps_records or file.format.holds_columns else _after_space
 
     def _flat_extents(self, tokens: range, width: int, continues: bool) -> Iterator[_Extent]:
         room = max(self._size // width, 1)
@@ -172,21 +131,12 @@ class IdReader:
                 done, ends = stop, ends[max(count, 1) :]
 
 
-@lru_cache(maxsize=4)
-def _index_of(file: InputFile, format_: str) -> "datatrove.Index | megatron.Index":
-    """Opening an index checks all of it, and batches come back to it for each part of the file."""
-    from tokcli.dataset import datatrove, megatron
-
-    path = file_names(without_compression(file.path or ""), format_)[1]
-    return megatron.Index(path) if format_ == "megatron" else datatrove.Index(path, file.size or 0)
-
-
 def _with_format(file: IdFile, head: bytes) -> IdFile:
     refuse_lfs_pointer(file.source.name, head)
     return file._replace(format=(file.may_have_header and format_by_header(head)) or file.format)
 
 
-def _lines_of_ids(block: RawBlock, format_: str) -> IdBlock:
+def _lines_of_ids(block: RawBlock, format_: Format) -> IdBlock:
     place = block.resumes, block.continues, block.line, block.lines_before
     return IdBlock(block.name, block.input, format_, "", block.data, block.offset, None, *place)
 
@@ -194,13 +144,6 @@ def _lines_of_ids(block: RawBlock, format_: str) -> IdBlock:
 def _after_space(data: bytes) -> int:
     # Tokens may hold commas, but never spaces.
     return data.rfind(b" ") + 1
-
-
-def _even_ends(length: int, tokens: int) -> Iterator[Any]:
-    import numpy as np
-
-    step = length * _ROWS_AT_A_TIME
-    return (np.arange(start + length, min(start + step, tokens) + 1, length) for start in range(0, tokens, step))
 
 
 def _read_range(source: Source, blank: IdBlock, width: int, extent: _Extent) -> Iterator[IdBlock]:
@@ -243,12 +186,12 @@ def _counted(source: Source, chunks: Iterator[bytes], header: Header) -> Iterato
     for chunk in chunks:
         found += len(chunk)
         yield chunk
-    if found != header.tokens * int(header.dtype[2:]):
+    if found != (header.tokens or 0) * int(header.dtype[2:]):
         raise _wrong_length(source, header, found)
 
 
 def _wrong_length(source: Source, header: Header, found: int) -> InputError:
-    expected = header.tokens * int(header.dtype[2:])
+    expected = (header.tokens or 0) * int(header.dtype[2:])
     return InputError(
         f"{source.name}: it should hold {expected:,} bytes of ids, and has {found:,}; copy the file again"
     )

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from tokcli.corpus.listing import open_paths
 from tokcli.corpus.own_files import MANIFEST, is_manifest
 from tokcli.corpus.sources import Source
-from tokcli.dataset.formats import FLAT_FORMATS, format_for
+from tokcli.dataset.formats import format_for, format_named
+from tokcli.dataset.formats.base import Format
 from tokcli.dataset.manifest import Manifest, Shard, read_manifest
 from tokcli.dataset.reading.folders import manifests_in, refuse_unfinished, shards_of, slice_problems
-from tokcli.dataset.target import TRAIN, VAL, index_name, manifest_paths, name_in
+from tokcli.dataset.target import manifest_paths, name_in
 from tokcli.errors import InputError, note, plural, stop
+from tokcli.rows.table import TRAIN, VAL
 from tokcli.storage import files as storage
 from tokcli.storage.background import Background
 from tokcli.storage.checksums import Checksum
@@ -38,14 +40,14 @@ class Listing(NamedTuple):
     def precedes(self, other: "Listing") -> bool:
         """Tell whether a document may run on from this shard into the other."""
         is_next = (self.path, self.number + 1, self.shard.split) == (other.path, other.number, other.shard.split)
-        return is_next and self.manifest.settings["format"] in FLAT_FORMATS
+        return is_next and format_named(self.manifest.settings["format"]).is_flat
 
 
 class IdFile(NamedTuple):
     """One file of ids, with what its name, its manifest and the flags say about it."""
 
     source: Source
-    format: str
+    format: Format
     may_have_header: bool = False  # nothing has said what it is, so its first bytes may
     width: int | None = None
     listing: Listing | None = None
@@ -101,7 +103,7 @@ def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFil
             files.append(_identified(source._replace(input=number), chosen_format, listing))
     for index, (file, following) in enumerate(pairwise(files)):
         if file.listing and following.listing and file.listing.precedes(following.listing):
-            files[index] = file._replace(continues=file.format in FLAT_FORMATS)
+            files[index] = file._replace(continues=file.format.is_flat)
     _check_gaps([file.listing for file in files if file.listing], any(map(storage.is_directory, paths)))
     return files
 
@@ -179,7 +181,8 @@ def _identified(source: Source, chosen: str | None, listing: Listing | None) -> 
         listing = None
     if listing:
         settings = listing.manifest.settings
-        return IdFile(source, chosen or settings["format"], False, 2 if settings["dtype"] == "uint16" else 4, listing)
-    if not chosen and source.path and source.path.endswith(".bin") and _is_index(index_name(source.path)):
-        return IdFile(source, "megatron")
+        format_ = format_named(chosen or settings["format"])
+        return IdFile(source, format_, False, 2 if settings["dtype"] == "uint16" else 4, listing)
+    if not chosen and source.path and source.path.endswith(".bin") and _is_index(source.path[:-4] + ".idx"):
+        return IdFile(source, format_named("megatron"))
     return IdFile(source, format_for(source.name, chosen), may_have_header=not chosen)

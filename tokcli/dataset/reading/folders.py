@@ -6,8 +6,9 @@ from itertools import islice
 
 from tokcli.corpus.own_files import JOURNAL, MANIFEST, is_manifest, journal_path, journals_in, listed_names
 from tokcli.dataset.manifest import Manifest, Shard, read_manifest
-from tokcli.dataset.target import TRAIN, VAL, manifest_paths, name_in
+from tokcli.dataset.target import manifest_paths, name_in
 from tokcli.errors import InputError, note, plural
+from tokcli.rows.table import TRAIN, VAL
 from tokcli.storage import files
 from tokcli.storage.input import reporting
 

@@ -7,8 +7,6 @@ from itertools import accumulate
 from tokcli.corpus.framing import LINE_END, Delimiter
 from tokcli.corpus.ranges import next_start, overlaps, span_between
 from tokcli.corpus.sources import Span
-from tokcli.dataset.formats import FLAT_FORMATS, INDEXED_FORMATS
-from tokcli.dataset.headers import header
 from tokcli.dataset.reading.files import IdFile
 from tokcli.kernels.rows import to_binary
 
@@ -23,9 +21,9 @@ def rows_between(
     """
     first, source = run[0], run[0].source
     assert source.file
-    if first.format in FLAT_FORMATS:
+    if first.format.is_flat:
         return _FlatRun(run).between(start, end, separator, row_size, tail_size)
-    if first.format not in INDEXED_FORMATS:  # An index's reader moves the ends itself.
+    if not first.format.is_indexed:  # An index's reader moves the ends itself.
         start, end = span_between(source.file, LINE_END, start, end)[:2]
     return [first._replace(source=source._replace(span=Span(start, end)))] if start < end else []
 
@@ -35,7 +33,7 @@ class _FlatRun:
 
     def __init__(self, run: Sequence[IdFile]) -> None:
         self._run, self._width = run, run[0].width or 4
-        self._header = len(header(run[0].format, 0, self._width))
+        self._header = len(run[0].format.header(0, self._width))
         self._starts = list(accumulate(((file.source.size or 0) - self._header for file in run), initial=0))
 
     def between(self, start: int, end: int, separator: bytes, row_size: int, tail_size: int) -> list[IdFile]:

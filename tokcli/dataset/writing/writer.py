@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import tokcli
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.encoded import EncodedBlock
 from tokcli.dataset.manifest import Manifest, Shard
 from tokcli.dataset.target import Target
 from tokcli.dataset.writing.inputs import Inputs, InputsRead
 from tokcli.dataset.writing.journal import JournalEntry, Mark
 from tokcli.dataset.writing.shard_file import ShardFile
-from tokcli.dataset.writing.splits import SplitRouter, SplitWriter
+from tokcli.dataset.writing.splits import SplitWriter
 from tokcli.dataset.writing.transaction import Transaction
 from tokcli.errors import UsageError
+from tokcli.rows.table import Table
 from tokcli.storage.background import Background, Pending
 
 _MOST_UNFINISHED = 32  # shards, each of which holds a file open
@@ -40,7 +40,7 @@ class _FullShard(NamedTuple):
 
 
 class DatasetWriter:
-    """Takes encoded blocks in order, writes them to shards, and makes the manifest."""
+    """Takes tables in order, writes them to shards, and makes the manifest."""
 
     def __init__(
         self, opened: Transaction, target: Target, inputs: Inputs, tokenizer: dict[str, Any], settings: dict[str, Any]
@@ -51,7 +51,7 @@ class DatasetWriter:
         self._full: deque[_FullShard] = deque()
         self._shards: list[Shard] = []
         self.totals, self._uncounted = Totals(), Totals()  # those in the journal, and those since
-        self.kept_shards = self._blocks_counted = 0
+        self.kept_shards = self._blocks_counted = self._tables = 0
 
     def find_current(self) -> Manifest | None:
         """Return the manifest at the target if this job would only write the same dataset again."""
@@ -78,8 +78,8 @@ class DatasetWriter:
         """Return the size with which an unfinished run of this job read. That run may have had other workers."""
         return next((size for size in sizes if self._transaction.notes.job == self.job(size)), None)
 
-    def begin(self, background: Background, block_size: int, *, resumes: bool, first_row: int = 0) -> SplitRouter:
-        """Start writing. The result says which documents finished shards hold already."""
+    def begin(self, background: Background, block_size: int, *, resumes: bool) -> dict[str, int]:
+        """Start writing. For each split, return the number of the first table that finished shards do not hold."""
         job = self.job(block_size)
         notes, self._resumes = self._transaction.notes, resumes
         kept = self._finished(notes.entries) if resumes and notes.job == job else []
@@ -89,13 +89,13 @@ class DatasetWriter:
             self.totals.add(entry.totals)
             self.kept_shards, self._blocks_counted = self.kept_shards + 1, entry.blocks_counted
         self._splits = {name: self._split(name, kept, background) for name in self.target.splits}
-        self._router = SplitRouter(self.target, self._splits, first_row)
-        return self._router
+        return {name: split.start.block for name, split in self._splits.items()}
 
-    def put(self, block: EncodedBlock) -> None:
-        if self._router.blocks >= self._blocks_counted:
-            self._uncounted.add(block.totals)
-        self._router.put(block)
+    def put(self, table: Table) -> None:
+        if self._tables >= self._blocks_counted:
+            self._uncounted.add(table.totals)
+        self._splits[table.split].put(self._tables, table)
+        self._tables += 1
         while self._full and self._full[0].shard.is_done:
             self._note_next_shard()
 
@@ -124,7 +124,7 @@ class DatasetWriter:
 
     def _on_full(self, file: ShardFile, end: Mark) -> None:
         totals, self._uncounted = self._uncounted, Totals()
-        counted = max(self._router.blocks + 1, self._blocks_counted)
+        counted = max(self._tables + 1, self._blocks_counted)
         self._full.append(_FullShard(file.finish(), end, self.inputs.read_so_far(), totals, counted))
         if len(self._full) > _MOST_UNFINISHED:
             self._note_next_shard()

@@ -10,19 +10,10 @@ import orjson
 
 from tokcli.corpus.sources import total_size
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.encoded import EncodedBlock
-from tokcli.dataset.formats import (
-    FLAT_FORMATS,
-    INDEXED_FORMATS,
-    PREFERENCE_IDS,
-    RECORD_FORMATS,
-    SUFFIXES,
-    check_suffix,
-    column_names,
-    format_for,
-)
+from tokcli.dataset.formats import check_suffix, format_named, implied_format
+from tokcli.dataset.formats.base import Contents, Format, IdBlock
 from tokcli.dataset.manifest import Manifest
-from tokcli.dataset.reading.blocks import IdBlock, IdReader
+from tokcli.dataset.reading.blocks import IdReader
 from tokcli.dataset.reading.files import IdFile, open_id_files
 from tokcli.dataset.reading.folders import slice_problems
 from tokcli.dataset.target import Target
@@ -35,9 +26,10 @@ from tokcli.execution.task import LocalExecutor, Task
 from tokcli.jobs.convert.settings import ConvertSettings, ConvertSummary
 from tokcli.jobs.running import protect_inputs
 from tokcli.kernels.blocks import pack
+from tokcli.kernels.columns import Column, Kind
 from tokcli.progress import Progress
+from tokcli.rows.table import IDS, LABELS, MASK, PREFERENCE, PREFERENCE_IDS, TRAIN, Schema, Table
 from tokcli.storage.background import Background
-from tokcli.storage.compression import compression_of
 from tokcli.storage.files import is_directory
 from tokcli.storage.output import names_directory
 
@@ -45,30 +37,49 @@ _APPLICABLE = ("source", "dest", "allow_lossy", "jobs", "strict", "summary", "co
 _OF_THE_PARTS = ("slice", "slices", "format", "dtype", "shard_tokens", "compression", "checksum")
 
 
-class _CopyTask(Task[tuple[int, EncodedBlock]]):
-    """Gives each block's bytes as they are, with its file's number and where its rows end."""
+# A manifest's settings lead to these columns. Any others are kept fields.
+_COLUMNS: dict[str, Schema] = {
+    "offsets": {"tokens": Kind.STRINGS, "offsets": Kind.SPANS},
+    "word_ids": {"word_ids": Kind.OPTIONAL},
+    "chunk": dict.fromkeys(("text", "start", "end"), Kind.JSON),
+    MASK: {MASK: Kind.INTEGERS},
+    **{key: {LABELS: Kind.INTEGERS} for key in (LABELS, "chat", "target")},
+    "pack": {"seq_lengths": Kind.INTEGERS},
+}
 
-    def __init__(self, format_: str, counted_columns: tuple[str, ...]) -> None:
-        self._format, self._counted = format_, counted_columns
 
-    def new_worker(self) -> Callable[[Any], tuple[int, EncodedBlock]]:
+class _CopyTask(Task[tuple[int, Table]]):
+    """Gives each block as a table for the target, with its file's number. Bytes that can stay as they are do."""
+
+    def __init__(self, format_: Format, columns: Schema, counted: tuple[str, ...]) -> None:
+        self._format, self._columns, self._counted = format_, columns, counted
+
+    def new_worker(self) -> Callable[[Any], tuple[int, Table]]:
         return lambda block: self._copy(block.parse())
 
-    def _copy(self, block: IdBlock) -> tuple[int, EncodedBlock]:
+    def _copy(self, block: IdBlock) -> tuple[int, Table]:
+        table = Table({}, b"", Totals(len(block.data)), resumes=block.resumes, continues=block.continues)
         if block.dtype:
-            ends = pack([len(block.data) // int(block.dtype[2:])]) if block.ends is None else block.ends
-        else:
-            try:
-                ends = pack(accumulate(map(self._tokens, block.data.split(b"\n")[:-1])))
-            except (ValueError, LookupError, TypeError):
-                raise InputError(f"{block.name}: a line is not a row of ids; encode that slice again") from None
-        return block.file, EncodedBlock(block.data, ends, Totals(len(block.data)), block.resumes, block.continues)
+            width = int(block.dtype[2:])
+            table = table._replace(ends=pack([len(block.data) // width]) if block.ends is None else block.ends)
+            return block.file, table.spelled_as(Kind.UINT16 if width == 2 else Kind.UINT32, block.data)
+        lines = block.data.split(b"\n")[:-1]
+        try:
+            rows = list(map(orjson.loads, lines)) if block.format.holds_columns else []
+            sizes = map(self._tokens, rows) if rows else (len(line.split()) for line in lines)
+            table = table._replace(ends=pack(accumulate(sizes)))
+            if self._format.is_text or not rows:
+                return block.file, table.spelled_as(Kind.LINES, block.data)
+            kinds = self._columns if IDS in rows[0] else PREFERENCE
+            columns = {
+                name: Column.of_values(kinds.get(name, Kind.JSON), [row[name] for row in rows]) for name in rows[0]
+            }
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(f"{block.name}: a line is not a row of ids; encode that slice again") from None
+        return block.file, table._replace(columns=columns)
 
-    def _tokens(self, line: bytes) -> int:
-        if self._format not in RECORD_FORMATS:
-            return len(line.split())
-        row = orjson.loads(line)
-        return sum(len(row[name]) for name in (self._counted if "input_ids" in row else PREFERENCE_IDS))
+    def _tokens(self, row: dict[str, Any]) -> int:
+        return sum(len(row[name]) for name in (self._counted if IDS in row else PREFERENCE_IDS))
 
 
 def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) -> ConvertSummary:
@@ -81,9 +92,7 @@ def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) 
     first, sources = manifests[0], [file.source for file in files]
     target = _target(dest, first)
     protect_inputs([dest], sources, {file.listing.path for file in files if file.listing})
-    task = _CopyTask(
-        first.settings["format"], ("input_ids", "labels") if "target" in first.settings else ("input_ids",)
-    )
+    task = _CopyTask(target.format, target.contents.columns, (IDS, LABELS) if "target" in first.settings else (IDS,))
     total, executor = total_size(sources), LocalExecutor(settings.jobs)
     described = {name: value for name, value in first.settings.items() if name not in _OF_THE_PARTS}
     with transaction(target, sources) as opened, Background(executor.workers) as background:
@@ -92,13 +101,13 @@ def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) 
             DatasetWriter(opened, target, Inputs([]), first.tokenizer, described),
             Meter(progress, "joining", total),
         )
-        places = IdReader(lambda file: target.width, task.block_size, keeps_records=True).places(files)
+        places = IdReader(lambda file: target.contents.width, task.block_size, keeps_records=True).places(files)
         writer.begin(background, task.block_size, resumes=False)
         with closing(executor.map(task, places)) as blocks:
-            for number, block in blocks:
+            for number, table in blocks:
                 listing = files[number].listing
-                writer.put(block._replace(split=listing and listing.shard.split))
-                meter.advance(block.totals.bytes_read)
+                writer.put(table._replace(split=listing.shard.split if listing else TRAIN))
+                meter.advance(table.totals.bytes_read)
         with allowing_lossy(None):  # The new manifest would vouch for the damage.
             for file in files:
                 file.check_checksums()
@@ -109,7 +118,7 @@ def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) 
         documents, tokens = sum(one.source_documents or one.rows for one in manifests), joined.tokens()
         opened.commit(joined._replace(source_documents=documents * (documents != joined.rows)))
     return ConvertSummary(
-        output_format=target.format,
+        output_format=target.format.name,
         vocab_size=first.tokenizer["vocab_size"],
         is_exact=is_whole,
         documents=documents,
@@ -134,17 +143,17 @@ def _open(source: str) -> tuple[list[IdFile], list[Manifest], bool]:
 def _target(dest: str, manifest: Manifest) -> Target:
     """The result has the slices' format, unless the suffix asks for another that holds the same."""
     settings = manifest.settings
-    old, asked = settings["format"], format_for(dest, None)
-    format_ = old if asked == "ids" or SUFFIXES[asked] == SUFFIXES[old] else asked
-    if format_ != old and not ({old, format_} <= set(FLAT_FORMATS) or {old, format_} <= set(RECORD_FORMATS)):
-        raise UsageError(f"a dataset in the format {old} cannot be joined as {format_}; name it {SUFFIXES[old]}")
-    if format_ in INDEXED_FORMATS and compression_of(dest):
-        raise UsageError(f"trainers map the files of {format_}, so they cannot be compressed; give DEST no such suffix")
+    old, asked = format_named(settings["format"]), implied_format(dest)
+    format_ = old if not asked or asked.suffix == old.suffix else asked
+    if format_ != old and not ((old.is_flat and format_.is_flat) or (old.holds_columns and format_.holds_columns)):
+        raise UsageError(f"a dataset in the format {old.name} cannot be joined as {format_.name}; name it {old.suffix}")
+    format_.check_output(dest)
     check_suffix(dest, format_)
-    if asked == "ids" and format_ in (*FLAT_FORMATS, *RECORD_FORMATS) and not names_directory(dest):
-        raise UsageError(f"{dest} does not say what it is to hold; end it in {SUFFIXES[old]}, or in / for a folder")
-    columns = column_names(settings)
-    width = {None: 0, "uint16": 2}.get(settings["dtype"], 4)
-    layout = settings.get("val_fraction"), settings.get("seed", 0)
-    checksum, name = settings.get("checksum", "sha256"), settings.get("tokenizer_name")
-    return Target(dest, format_, width, None, *layout, columns, checksum, tokenizer_name=name)
+    if not asked and (format_.is_flat or format_.holds_columns) and not names_directory(dest):
+        raise UsageError(f"{dest} does not say what it is to hold; end it in {old.suffix}, or in / for a folder")
+    columns = {IDS: Kind.INTEGERS} | {
+        name: kind for key, own in _COLUMNS.items() if settings.get(key) for name, kind in own.items()
+    }
+    contents = Contents({None: 0, "uint16": 2}.get(settings["dtype"], 4), columns, settings.get("tokenizer_name"))
+    layout = settings.get("val_fraction"), settings.get("seed", 0), settings.get("checksum", "sha256")
+    return Target(dest, format_, contents, None, *layout)

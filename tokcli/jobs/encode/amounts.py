@@ -8,6 +8,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source, total_size
 from tokcli.errors import UsageError, byte_size, stop
 from tokcli.mixing.mixture import Mixture, Portion, stop_repeating
+from tokcli.rows.stages import Holdout
 
 BY_UNIT = "a text file is one document here, so say what parts it with --unit line, --unit paragraph or --separator"
 
@@ -31,8 +32,6 @@ def outsized(sources: Sequence[Source], options: ReadOptions, most_share: float 
 
 def check_split(sources: Sequence[Source], options: ReadOptions, fraction: float, seed: int) -> None:
     """As long as each file is a document, its split is known before any is read."""
-    from tokcli.dataset.writing.holdout import Holdout
-
     sizes = [source.size or 0 for source in takewhile(lambda source: is_one_document(source, options), sources)]
     if not (sizes and (total := total_size(sources) or sum(sizes) * (len(sizes) == len(sources)))):
         return

@@ -15,9 +15,8 @@ from tokcli.corpus.framing import no_boundary
 from tokcli.corpus.slices import Share, documents_of, reopened, whole_files
 from tokcli.corpus.sources import Source, relative_names
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import FLAT_FORMATS
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile
-from tokcli.dataset.target import Target, file_names
+from tokcli.dataset.target import Target
 from tokcli.dataset.writing.inputs import Inputs
 from tokcli.dataset.writing.transaction import Transaction, transaction
 from tokcli.dataset.writing.writer import DatasetWriter, as_json
@@ -25,7 +24,7 @@ from tokcli.errors import InputError
 from tokcli.execution.task import Task
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
-from tokcli.jobs.encode.corpus import CorpusEncoder
+from tokcli.jobs.encode.plan import Plan
 from tokcli.jobs.encode.summary import EncodeSummary, Reporter
 from tokcli.progress import Progress
 from tokcli.storage.output import make_directories, remove_directory
@@ -55,26 +54,26 @@ class Written(NamedTuple):
 class SliceTask(Task[Any]):
     """Runs one of its own methods on each slice. Tasks are built again on workers, which `settings` checks."""
 
-    def __init__(self, step: str, encoder: CorpusEncoder, settings: dict[str, Any], target: Target | None) -> None:
-        self._step, self._encoder, self._settings, self._target = step, encoder, settings, target
+    def __init__(self, step: str, plan: Plan, settings: dict[str, Any], target: Target | None) -> None:
+        self._step, self._plan, self._settings, self._target = step, plan, settings, target
 
     def new_worker(self) -> Callable[[Any], Any]:
-        if as_json(self._encoder.described()) != self._settings:
+        if as_json(self._plan.described()) != self._settings:
             raise InputError("the chat template gives another date here than on the driver; set SOURCE_DATE_EPOCH")
         step: Callable[[Any], Any] = getattr(self, self._step)
         return step
 
     def count_documents(self, slice_: EncodedSlice) -> tuple[int, int]:
         """Count the documents that are read, and those of them that give rows."""
-        encoder, sources = self._encoder, self._inputs(slice_).originals
-        blocks = (block.parse().documents for block in blocks_in(encoder.places(sources)))
+        plan, sources = self._plan, self._inputs(slice_).originals
+        blocks = (block.parse().documents for block in blocks_in(plan.places(sources)))
         documents = sum(found.size - found.continues for found in blocks)
-        if encoder.task.columns.keeps_documents:
+        if plan.encoder.shape.keeps_documents:
             return documents, documents
-        return documents, encoder.stream(sources, len).documents
+        return documents, summed(table.totals for table in plan.encoded(sources)).documents
 
     def count_tokens(self, slice_: EncodedSlice) -> Totals:
-        totals = self._encoder.stream(self._inputs(slice_).originals, len, first_number=slice_.first[0])
+        totals = self._plan.stream(self._inputs(slice_).originals, first_number=slice_.first[0])
         totals.losses.fix_places()
         return totals
 
@@ -82,13 +81,15 @@ class SliceTask(Task[Any]):
         assert self._target
         require_visible([], self._target.slices_directory)
         target, inputs = slice_target(self._target, slice_.number), self._inputs(slice_)
-        tokenizer = fingerprint(self._encoder.task.columns.pipeline)
+        tokenizer = fingerprint(self._plan.encoder.pipeline)
         # A task of a run that was killed may still be at work here for a moment.
         with transaction(target, inputs.originals, waits=True) as opened:
             writer = DatasetWriter(opened, target, inputs, tokenizer, self._settings | {"first": slice_.first})
             if (current := writer.find_current()) and current.slice_totals:
                 return Written(Totals.from_json(current.slice_totals), current, len(current.shards))
-            manifest = self._encoder.write_shards(writer, resumes=True, first=slice_.first)
+            manifest = self._plan.from_row(slice_.first[1]).write_shards(
+                writer, resumes=True, first_number=slice_.first[0]
+            )
             writer.totals.losses.fix_places()
             opened.commit(manifest._replace(slice_totals=writer.totals.to_json()))
         return Written(writer.totals, manifest, writer.kept_shards)
@@ -102,14 +103,14 @@ class SliceTask(Task[Any]):
 
     def _inputs(self, slice_: EncodedSlice) -> Inputs:
         require_visible(slice_.shares)
-        encoder = self._encoder
+        plan = self._plan
         if slice_.partners:
             return Inputs(list(map(reopened, (*slice_.shares, *slice_.partners))), slice_.names, are_pairs=True)
         # Only where documents run on from one shard into the next can a slice end inside one.
-        is_flat = not self._target or self._target.format in FLAT_FORMATS
-        may_part = is_flat and not (encoder.has_linked_parts or encoder.task.columns.dropout or encoder.mixture)
-        finder = encoder.boundary_finder() if may_part else no_boundary
-        found = [documents_of(share, encoder.options, finder) for share in slice_.shares]
+        is_flat = not self._target or self._target.format.is_flat
+        may_part = is_flat and not (plan.has_linked_parts or plan.encoder.dropout or plan.mixture)
+        finder = plan.boundary_finder() if may_part else no_boundary
+        found = [documents_of(share, plan.reading.options, finder) for share in slice_.shares]
         names = [name for name, source in zip(slice_.names, found, strict=True) if source]
         return Inputs(list(filter(None, found)), names)
 
@@ -122,20 +123,20 @@ class Driver:
     def __init__(
         self,
         executor: "RayExecutor",
-        encoder: CorpusEncoder,
+        plan: Plan,
         sources: Sequence[Source],
         target: Target | None,
         progress: Progress,
     ) -> None:
-        self._executor, self._encoder, self._target, self._progress = executor, encoder, target, progress
-        self.slices, self.settings = _slices(sources, encoder.has_two_files), as_json(encoder.described())
+        self._executor, self._plan, self._target, self._progress = executor, plan, target, progress
+        self.slices, self.settings = _slices(sources, plan.reading.has_two_files), as_json(plan.described())
         sample = sample_of([slice_.shares for slice_ in self.slices])
         executor.check_nodes(NodeCheck(target.slices_directory if target else None), sample)
 
     def encode(self, step: str) -> list[Any]:
         """Dropout and the held-out split go by a document's number, so for those the input is read twice."""
         slices = self.slices
-        if self._encoder.task.columns.dropout or (self._target and self._target.val_fraction):
+        if self._plan.encoder.dropout or self._plan.hold_out:
             counted = self.map("numbering", "count_documents", slices)
             firsts = zip(*(accumulate(column, initial=0) for column in zip(*counted, strict=True)), strict=True)
             slices = [slice_._replace(first=first) for slice_, first in zip(slices, firsts, strict=False)]
@@ -149,7 +150,7 @@ class Driver:
         return inputs == manifest.inputs and all(list(self._executor.map(self._task("is_intact"), [manifest.files])))
 
     def _task(self, step: str) -> SliceTask:
-        return self.task_kind(step, self._encoder, self.settings, self._target)
+        return self.task_kind(step, self._plan, self.settings, self._target)
 
     def map(self, stage: str, step: str, blocks: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
         """Run a step on each block. Unless the blocks are slices, their `sizes` measure the progress."""
@@ -160,16 +161,16 @@ class Driver:
         return results
 
 
-def count_on_cluster(address: str, encoder: CorpusEncoder, sources: Sequence[Source], progress: Progress) -> Totals:
+def count_on_cluster(address: str, plan: Plan, sources: Sequence[Source], progress: Progress) -> Totals:
     from tokcli.execution.ray_cluster import connected
 
-    with connected(address, encoder.workers) as executor:
-        return summed(Driver(executor, encoder, sources, None, progress).encode("count_tokens"))
+    with connected(address, plan.workers) as executor:
+        return summed(Driver(executor, plan, sources, None, progress).encode("count_tokens"))
 
 
 def write_on_cluster(
     address: str,
-    encoder: CorpusEncoder,
+    plan: Plan,
     sources: Sequence[Source],
     target: Target,
     reporter: Reporter,
@@ -180,18 +181,18 @@ def write_on_cluster(
     from tokcli.execution.ray_cluster import connected
 
     driver_kind = Driver
-    if encoder.mixture:
+    if plan.mixture:
         from tokcli.jobs.encode.cluster_mixing import MixingDriver
 
         driver_kind = MixingDriver
-    final, tokenizer = replace(target, is_numbered=True), fingerprint(encoder.task.columns.pipeline)
+    final, tokenizer = replace(target, is_numbered=True), fingerprint(plan.encoder.pipeline)
     with transaction(final, sources) as opened:
         if not resumes:
             remove_directory(final.slices_directory)
         try:
-            with connected(address, encoder.workers) as executor:
+            with connected(address, plan.workers) as executor:
                 make_directories(final.slices_directory)
-                driver, earlier = driver_kind(executor, encoder, sources, target, progress), opened.earlier
+                driver, earlier = driver_kind(executor, plan, sources, target, progress), opened.earlier
                 settings = as_json(target.described()) | driver.settings | {"slices": len(driver.slices)}
                 is_same_job = resumes and earlier and (earlier.tokenizer, earlier.settings) == (tokenizer, settings)
                 if is_same_job and earlier and driver.has_same_files(earlier):
@@ -237,7 +238,7 @@ def _take_shards(opened: Transaction, target: Target, parts: list[Manifest]) -> 
         kept = [(at, shard) for at, shard in found if shard.tokens or shard.documents] or found[:1]
         for number, (at, shard) in enumerate(kept):
             name = target.shard_name(split, number)
-            renamed = list(zip(shard.files, file_names(name, target.format), strict=True))
+            renamed = list(zip(shard.files, target.format.file_names(name), strict=True))
             paths |= {new: slice_target(target, at).beside(file.name) for file, new in renamed}
             shards.append(shard._replace(files=tuple(file._replace(name=new) for file, new in renamed)))
     opened.take_in(paths)

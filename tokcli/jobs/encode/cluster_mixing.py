@@ -23,7 +23,7 @@ from tokcli.execution.worker import build
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.cluster import bytes_of, require_visible
 from tokcli.jobs.encode.cluster import Driver, EncodedSlice, SliceTask, Written, slice_target, summed
-from tokcli.jobs.encode.mixing import in_key_order, row_width, sorted_copies, totals_of_reading
+from tokcli.jobs.encode.mixing import Mixer, totals_of_reading
 from tokcli.mixing.copies import Copier
 from tokcli.mixing.intake import Intake
 from tokcli.mixing.log import Bands, Log
@@ -72,24 +72,24 @@ class _MixingTask(SliceTask):
 
     def count_sources(self, slice_: EncodedSlice) -> tuple[int, dict[int, int]]:
         """Count the documents that are read, and for each source those that give rows."""
-        encoder, sources = self._encoder, self._inputs(slice_).originals
-        read = summed(Totals.of(block.parse()) for place in encoder.places(sources) for block in place)
-        kept = read if encoder.task.columns.keeps_documents else summed(one.totals for one in encoder.encoded(sources))
+        plan, sources = self._plan, self._inputs(slice_).originals
+        read = summed(Totals.of(block.parse()) for place in plan.places(sources) for block in place)
+        kept = read if plan.encoder.shape.keeps_documents else summed(one.totals for one in plan.encoded(sources))
         return read.documents, {source: figures[0] for source, figures in kept.by_input.items()}
 
     def encode_rows(self, block: tuple[EncodedSlice, list[int]]) -> _Encoded:
-        (slice_, firsts), encoder = block, self._encoder
-        assert self._target and encoder.mixture
+        (slice_, firsts), plan = block, self._plan
+        assert self._target and plan.mixture
         require_visible([], self._target.slices_directory)
         name, inputs = f"{slice_.number:06}.rows", self._inputs(slice_)
-        made_with = [self._settings, self._target.described(), fingerprint(encoder.task.columns.pipeline)]
+        made_with = [self._settings, self._target.described(), fingerprint(plan.encoder.pipeline)]
         job = as_json([build(), *made_with, slice_.first, firsts])
         if earlier := self._earlier(name, job, inputs):
             return earlier
-        with Scratch() as file, closing(encoder.encoded(inputs.sources, first_number=slice_.first[0])) as blocks:
-            intake = Intake(encoder.mixture, row_width(encoder), file, encoder.workers, firsts)
+        with Scratch() as file, closing(plan.encoded(inputs.sources, first_number=slice_.first[0])) as blocks:
+            intake = Intake(plan.mixture, plan.mixed_schemas, file, plan.workers, firsts)
             intake.take(blocks)
-            rows = self._saved(name, file, intake.runs, joins=not encoder.mixture.has_quotas)
+            rows = self._saved(name, file, intake.runs, joins=not plan.mixture.has_quotas)
         intake.totals.losses.fix_places()
         encoded = _Encoded(rows, intake.counts, intake.totals, inputs.entries())
         with atomic_output(self._path(f"{name}.json")) as write:
@@ -97,8 +97,8 @@ class _MixingTask(SliceTask):
         return encoded
 
     def measure(self, rows: _Rows) -> Bands:
-        assert self._encoder.mixture
-        bands = Bands(self._encoder.mixture)
+        assert self._plan.mixture
+        bands = Bands(self._plan.mixture)
         bands.add_logged(self._log(rows).entries())
         return bands
 
@@ -108,7 +108,7 @@ class _MixingTask(SliceTask):
     def copy(self, block: tuple[_Rows, Copier]) -> _Rows:
         rows, copier = block
         with Scratch() as file:
-            runs = sorted_copies(self._log(rows), copier, file, self._encoder.workers)
+            runs = self._mixer.sorted_copies(self._log(rows), copier, file)
             return self._saved(f"{rows.file.name}.sorted", file, runs, joins=True)
 
     def read_edges(self, all_rows: list[_Rows]) -> NDArray[np.int64]:
@@ -116,18 +116,23 @@ class _MixingTask(SliceTask):
 
     def write_range(self, range_: _Range) -> Written:
         assert self._target
-        encoder, target = self._encoder, slice_target(self._target, range_.number)
+        plan, target = self._plan, slice_target(self._target, range_.number)
         made_of = {"range": [range_.bins.start, range_.bins.stop], "rows": [rows.file for rows in range_.all_rows]}
-        with transaction(target, [], waits=True) as opened, Background(encoder.workers) as background:
-            tokenizer = fingerprint(encoder.task.columns.pipeline)
+        with transaction(target, [], waits=True) as opened, Background(plan.workers) as background:
+            tokenizer = fingerprint(plan.encoder.pipeline)
             writer = DatasetWriter(opened, target, Inputs([]), tokenizer, self._settings | made_of)
             if (current := writer.find_current()) and current.slice_totals:
                 return Written(Totals.from_json(current.slice_totals), current, len(current.shards))
             pile = Pile([(self._open(rows), rows.runs[0]) for rows in range_.all_rows], None, range_.edges)
-            writer.begin(background, encoder.options.block_size, resumes=True)
-            encoder.deliver(in_key_order(encoder, pile, range_.bins, range_.max_tokens), writer.put)
+            writer.begin(background, plan.reading.options.block_size, resumes=True)
+            plan.deliver(self._mixer.in_key_order(pile, range_.bins, range_.max_tokens), writer.put)
             opened.commit((manifest := writer.finish())._replace(slice_totals=writer.totals.to_json()))
         return Written(writer.totals, manifest, writer.kept_shards)
+
+    @property
+    def _mixer(self) -> Mixer:
+        assert self._plan.mixture
+        return Mixer(self._plan.mixture, self._plan.mixed_schemas, self._plan.shape.may_cut, self._plan.workers)
 
     def _earlier(self, name: str, job: Any, inputs: Inputs) -> _Encoded | None:
         try:
@@ -171,7 +176,7 @@ class MixingDriver(Driver):
     task_kind = _MixingTask
 
     def write(self) -> list[Written]:
-        mixture = self._encoder.mixture
+        mixture = self._plan.mixture
         assert mixture
         sizes, sources = [bytes_of(slice_.shares) + 1 for slice_ in self.slices], range(len(mixture.portions))
         read, kept = zip(*self.map("numbering", "count_sources", self.slices), strict=True)
@@ -197,7 +202,7 @@ class MixingDriver(Driver):
         return [first._replace(manifest=first.manifest._replace(inputs=inputs)), *others]
 
     def _copied(self, encoded: list[_Encoded], counts: list[SourceCounts], sizes: list[int]) -> list[_Rows]:
-        mixture, logs = self._encoder.mixture, [one.rows for one in encoded]
+        mixture, logs = self._plan.mixture, [one.rows for one in encoded]
         assert mixture
         bands = Bands(mixture)
         for found in self.map("sampling", "measure", logs, sizes):
@@ -214,8 +219,8 @@ class MixingDriver(Driver):
 
     def _ranges(self, all_rows: list[_Rows], edges: NDArray[np.int64]) -> list[_Range]:
         """The training keys are divided evenly, and so are the held-out ones if they are many."""
-        assert self._encoder.mixture
-        half, max_tokens = ALL_KEYS.size // 2, self._encoder.mixture.max_tokens
+        assert self._plan.mixture
+        half, max_tokens = ALL_KEYS.size // 2, self._plan.mixture.max_tokens
         count = min(len(self.slices), half)
         held_count = max(int(count * (edges[-1, 2] - edges[half, 2]) // max(edges[-1, 2], 1)), 1)
         cuts = [half * number // count for number in range(count)]

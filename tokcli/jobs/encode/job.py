@@ -1,8 +1,7 @@
 """The encode job: from its settings to its summary."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -10,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
-from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import BINARY_FORMATS, FLAT_FORMATS, check_suffix, column_names, width_for
+from tokcli.dataset.formats.base import in_order
 from tokcli.errors import UsageError, note
 from tokcli.execution.cpus import worker_count
 from tokcli.jobs.encode.amounts import check_portions, check_shuffle, check_split, is_one_document, outsized
-from tokcli.jobs.encode.block_sizes import allowed_sizes, best_size
-from tokcli.jobs.encode.corpus import CorpusEncoder
+from tokcli.jobs.encode.plan import Plan, Reading
+from tokcli.jobs.encode.planner import Planner
 from tokcli.jobs.encode.settings import EncodeSettings
-from tokcli.jobs.encode.summary import EncodeSummary, Reporter
-from tokcli.jobs.encode.task import column_task
+from tokcli.jobs.encode.summary import EncodeSummary, Reporter, note_held_out
 from tokcli.jobs.inputs import open_inputs, portions_of, tables_in
 from tokcli.jobs.running import plain_output, protect_inputs, run_job
 from tokcli.jobs.settings import (
@@ -31,11 +28,10 @@ from tokcli.jobs.settings import (
     tokenizer_name,
 )
 from tokcli.mixing.mixture import MOST_SOURCES, Mixture
-from tokcli.pipeline.pipeline import Pipeline
 from tokcli.progress import Progress, no_progress
+from tokcli.rows.table import TRAIN, VAL, Table
 from tokcli.storage.background import Background
-from tokcli.tasks.columns import REVISION, ColumnTask
-from tokcli.tasks.formatting import FormattingTask
+from tokcli.tasks.columns import REVISION
 from tokcli.tasks.special_text import check_inputs, with_marks
 
 if TYPE_CHECKING:
@@ -48,91 +44,61 @@ def encode(settings: EncodeSettings, progress: Progress = no_progress) -> Encode
 
 
 def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
-    format_ = settings.checked_format()
-    options = _read_options(settings, format_)
-    if not (settings.count or settings.writes_to_stream):
-        check_suffix(settings.output_path or "", format_)
-    sources, slice_, mixture = _sources(settings, format_), None, None
+    planner = Planner(settings)
+    options = planner.read_options(settings)
+    sources, slice_, mixture = _sources(planner, options), None, None
     names = [source.name for source in sources] if settings.per_file else paths_in(settings.inputs) or ["<text>"]
     if settings.is_mixed:
         sources, mixture = _mixture(settings, sources, options)
         names = [portion.name for portion in mixture.portions]
-    own_options = _own_options(sources)
-    if format_ == "parquet":
-        from tokcli.corpus.formats import require_pyarrow
-
-        require_pyarrow(settings.output_path or "", "writing")
-    readings = {options, *filter(None, map(attrgetter("options"), sources))}
-    columns = column_task(settings, format_, {reading.template for reading in readings if reading.template})
-    if columns.marked:
-        marked = {reading: with_marks(reading, columns.marked) for reading in readings}
-        options, sources = (
-            marked[options],
-            [one._replace(options=one.options and marked[one.options]) for one in sources],
-        )
-    doubtful = _doubtful_tokens(settings, format_, columns)
-    check_inputs(sources, options, doubtful)
-    all_sources = sources
+    own_options, readings = _own_options(sources), {options, *filter(None, map(attrgetter("options"), sources))}
+    encoder = planner.encoder({reading.template for reading in readings if reading.template})
+    if encoder.marked:
+        marked = {reading: with_marks(reading, encoder.marked) for reading in readings}
+        options = marked[options]
+        sources = [one._replace(options=one.options and marked[one.options]) for one in sources]
+    is_live, doubtful = planner.format.is_text and settings.writes_to_stream, planner.doubtful_tokens(encoder)
+    reading = Reading(options, _texts(settings), bool(settings.target), own_options, doubtful, is_live)
+    workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
+    plan = Plan(reading, encoder, list(planner.stages(encoder, options, mixture)), workers)
+    if settings.count and settings.ray is not None and (mixture or plan.hold_out):
+        raise UsageError("a mixture or a split is counted on one machine; leave out --ray")
+    check_inputs(all_sources := sources, options, doubtful)
     if settings.slice is not None:
         from tokcli.corpus.slices import Slice, slice_of
 
         slice_ = Slice.parse(settings.slice)
         sources = slice_of(sources, options, slice_, are_pairs=bool(settings.target))
-    width = width_for(settings.dtype, columns.pipeline.vocab_size, format_) if format_ in BINARY_FORMATS else 0
-    if settings.dtype and not width:
-        raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
-    written = None if settings.count else format_, width, options.keep, settings.pack and int(settings.pack)
-    task = FormattingTask(columns, *written, measures_text=bool(mixture and mixture.has_quotas))
-    workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
-    size = best_size(allowed_sizes(task, settings), sources, workers)
-    reading = options.in_blocks_of(size), _texts(settings), bool(settings.target)
-    is_live = format_ == "jsonl" and settings.writes_to_stream
-    encoder = CorpusEncoder(task, *reading, workers, mixture, own_options, doubtful, is_live)
+    sizes = plan.block_sizes(may_grow=settings.ray is None)  # Ray puts many tasks on one machine.
+    plan = plan.in_blocks_of(plan.best_block_size(sizes, sources))
     has_whole_files = (settings.val_fraction or mixture) and any(is_one_document(one, options) for one in sources)
-    separator = _separator(settings, format_, columns)
-    reporter = Reporter(settings, format_, width, separator, names, mixture, bool(has_whole_files))
-    if not settings.has_manifest(format_):
-        return _write_stream(settings, encoder, sources, reporter, progress)
+    reporter = Reporter(settings, plan, planner.separator(encoder), names, bool(has_whole_files))
+    if not planner.has_manifest:
+        return _write_stream(settings, plan, sources, reporter, progress)
     from tokcli.dataset.writing.inputs import check_resumed
     from tokcli.jobs.encode.nanotron import save_copy
 
-    target = _target(settings, format_, width, columns.pipeline, column_names(encoder.described()))
+    target = _target(settings, plan)
     if settings.resume:
         check_resumed(target.manifest_path, all_sources)
     if settings.ray is None:
-        summary = _write_dataset(settings, encoder, sources, slice_, target, reporter, progress)
+        summary = _write_dataset(settings, plan, sources, slice_, target, reporter, progress)
     else:
         from tokcli.jobs.encode.cluster import write_on_cluster
 
-        summary = write_on_cluster(settings.ray, encoder, sources, target, reporter, progress, resumes=settings.resume)
-    save_copy(columns.pipeline, target.tokenizer_name)
+        summary = write_on_cluster(settings.ray, plan, sources, target, reporter, progress, resumes=settings.resume)
+    save_copy(encoder.pipeline, target.contents.tokenizer_name)
     return summary
 
 
-def _read_options(settings: EncodeSettings, format_: str) -> ReadOptions:
-    is_text = not (settings.has_pairs or settings.is_chat)
-    is_by_file = settings.count or settings.chunk or format_ in FLAT_FORMATS or settings.joins_documents(format_)
-    names_field = settings.field is not None or settings.template is not None
-    target_field = None if settings.target_field is None else str(settings.target_field)
-    is_dataset = settings.makes_training_data(format_) or settings.has_manifest(format_)
-    options = settings.read_options("file" if is_by_file and is_text else "line", for_training=is_dataset)
-    return replace(
-        options,
-        target_field=target_field,
-        whole_records=bool(settings.is_chat),
-        keep=tuple(dict.fromkeys(map(str, listed(settings.keep)))),
-        records_as_text=bool(settings.per_file) and is_text and not names_field,
-    )
-
-
-def _sources(settings: EncodeSettings, format_: str) -> list[Source]:
+def _sources(planner: Planner, options: ReadOptions) -> list[Source]:
+    settings = planner.settings
     if settings.target:
         from tokcli.corpus.pairs import open_pairs
 
-        sides = paths_in(settings.inputs), paths_in(settings.target)
-        sources = open_pairs(*sides, listed(settings.glob), _read_options(settings, format_))
+        sources = open_pairs(paths_in(settings.inputs), paths_in(settings.target), listed(settings.glob), options)
     else:
-        sources = open_inputs(settings, settings.inputs, partial(_read_options, format_=format_))
+        sources = open_inputs(settings, settings.inputs, planner.read_options)
     tokenizers = tokenizer_files(tokenizer_name(settings.tokenizer), settings.target_tokenizer)
     dictionaries = (tokenizer_name(one) for one in (settings.dictionary, settings.target_dictionary) if one)
     others = [*tokenizers, *dictionaries, settings.vocab, settings.chat_template, settings.tools, settings.config]
@@ -142,13 +108,19 @@ def _sources(settings: EncodeSettings, format_: str) -> list[Source]:
         from tokcli.corpus.repeats import refuse_repeats
 
         refuse_repeats(sources)
-        check_split(sources, _read_options(settings, format_), float(settings.val_fraction), int(settings.seed))
+        check_split(sources, options, float(settings.val_fraction), int(settings.seed))
     if settings.per_file:  # The totals are kept for each input, so each file becomes one.
         return [source._replace(input=number) for number, source in enumerate(sources)]
     return sources
 
 
 def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptions) -> tuple[list[Source], Mixture]:
+    if settings.per_file:
+        raise UsageError("--per-file counts each file once; leave it out, or the flags that mix")
+    if settings.slice is not None and (settings.has_budget or settings.max_tokens):
+        raise UsageError(
+            "--budget and --max-tokens are for the whole input, and a slice sees a part; use --ray, or --weight"
+        )
     count = len(sources) // 2 if settings.target else len(sources)
     numbered, portions = portions_of(settings.inputs, sources[:count], settings.weight, settings.budget)
     if len(portions) > MOST_SOURCES:
@@ -180,22 +152,6 @@ def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:
     return described if any(source.options for source in sources) else []
 
 
-def _doubtful_tokens(settings: EncodeSettings, format_: str, columns: ColumnTask) -> frozenset[str]:
-    if settings.is_chat or settings.literal_special or not settings.makes_training_data(format_):
-        return frozenset()
-    return columns.text_only_tokens
-
-
-def _separator(settings: EncodeSettings, format_: str, columns: ColumnTask) -> tuple[str, str] | None:
-    """Return the token that parts joined documents, and where it stands."""
-    head, tail = columns.template.head, columns.template.tail
-    if not (settings.joins_documents(format_) and (head or tail)):
-        return None
-    place, id_ = ("ends in", tail[-1]) if tail and not (head and format_ == "llmc") else ("starts with", head[0])
-    added = columns.pipeline.added.get(id_)
-    return added.content if added else columns.pipeline.tokens.get(id_, str(id_)), place
-
-
 def _texts(settings: EncodeSettings) -> list[bytes]:
     texts = list(map(argument_bytes, listed(settings.text)))
     if not settings.is_chat:
@@ -205,57 +161,69 @@ def _texts(settings: EncodeSettings) -> list[bytes]:
     return list(map(conversation_json, texts))
 
 
-def _target(
-    settings: EncodeSettings, format_: str, width: int, pipeline: Pipeline, columns: tuple[str, ...]
-) -> "Target":
+def _target(settings: EncodeSettings, plan: Plan) -> "Target":
     from tokcli.dataset.target import Target
     from tokcli.jobs.encode.nanotron import loadable_name
 
-    assert settings.output_path
-    layout = (
-        settings.shard_tokens and int(settings.shard_tokens),
-        float(settings.val_fraction or 0) or None,
-        int(settings.seed),
-    )
-    choices = columns, settings.checksum or "sha256", not settings.no_sync
-    name = (
-        loadable_name(tokenizer_name(settings.tokenizer), pipeline, settings.output_path) if format_ == "ds" else None
-    )
-    return Target(settings.output_path, format_, width, *layout, *choices, tokenizer_name=name)
+    path, format_, contents = settings.output_path, plan.sink.format, plan.contents
+    assert path and format_
+    if format_.names_tokenizer:
+        name = loadable_name(tokenizer_name(settings.tokenizer), plan.encoder.pipeline, path)
+        contents = contents._replace(tokenizer_name=name)
+    shard_tokens, val_fraction = settings.shard_tokens and int(settings.shard_tokens), float(settings.val_fraction or 0)
+    choices = int(settings.seed), settings.checksum or "sha256", not settings.no_sync
+    return Target(path, format_, contents, shard_tokens, val_fraction or None, *choices)
 
 
 def _write_stream(
-    settings: EncodeSettings, encoder: CorpusEncoder, sources: list[Source], reporter: Reporter, progress: Progress
+    settings: EncodeSettings, plan: Plan, sources: list[Source], reporter: Reporter, progress: Progress
 ) -> EncodeSummary:
-    def count() -> Totals:
-        if settings.ray is None:
-            return encoder.stream(sources, len, progress)
-        from tokcli.jobs.encode.cluster import count_on_cluster
-
-        return count_on_cluster(settings.ray, encoder, sources, progress)
-
     if not settings.output_path:
-        return reporter.report(count())
-    background = Background(encoder.workers)
-    with background, plain_output(settings.output_path, background, syncs=not settings.no_sync) as writer:
-        if settings.count:
-            totals = count()
-            writer.write(reporter.counts(totals))
-        else:
-            if reporter.format in ("npy", "llmc", "parquet"):
-                from tokcli.dataset.writing.containers import in_container
-
-                columns = column_names(encoder.described())
-                writer = in_container(writer, reporter.format, reporter.width, columns, background)
-            directory = None if settings.writes_to_stream else os.path.dirname(settings.output_path)
-            totals = encoder.stream(sources, writer.write, progress, directory=directory)
+        return _count(settings, plan, sources, reporter, progress, len)
+    background = Background(plan.workers)
+    with background, plain_output(settings.output_path, background, syncs=not settings.no_sync) as out:
+        if not (format_ := plan.sink.format):
+            summary = _count(settings, plan, sources, reporter, progress, out.write)
+            out.flush()
+            return summary
+        writer = in_order(format_, out, plan.contents, (), background)
+        directory = None if settings.writes_to_stream else os.path.dirname(settings.output_path)
+        totals = plan.stream(sources, writer.write, progress, directory=directory)
         writer.flush()
         return reporter.report(totals)
 
 
+def _count(
+    settings: EncodeSettings,
+    plan: Plan,
+    sources: list[Source],
+    reporter: Reporter,
+    progress: Progress,
+    write: Callable[[bytes], object],
+) -> EncodeSummary:
+    splits = {split: {"documents": 0, "tokens": 0} for split in (TRAIN, VAL)}
+
+    def tally(table: Table) -> None:
+        splits[table.split]["documents"] += table.size - table.continues
+        splits[table.split]["tokens"] += table.tokens
+
+    if settings.ray is None:
+        totals = plan.stream(sources, tally, progress)
+    else:
+        from tokcli.jobs.encode.cluster import count_on_cluster
+
+        totals = count_on_cluster(settings.ray, plan, sources, progress)
+    write(reporter.counts(totals))
+    summary = reporter.report(totals)
+    if settings.val_fraction:
+        summary.splits = splits
+        note_held_out(splits[VAL], "document" if totals.rows == totals.documents else "row")
+    return summary
+
+
 def _write_dataset(
     settings: EncodeSettings,
-    encoder: CorpusEncoder,
+    plan: Plan,
     sources: list[Source],
     slice_: "Slice | None",
     target: "Target",
@@ -267,17 +235,17 @@ def _write_dataset(
     from tokcli.dataset.writing.writer import DatasetWriter
     from tokcli.formats.fingerprint import fingerprint
 
-    described = encoder.described() | ({} if slice_ is None else {"slice": settings.slice})
-    is_partial = bool(encoder.mixture and encoder.mixture.is_head)
-    inputs = Inputs(sources, are_pairs=encoder.has_two_files, is_partial=is_partial)
-    tokenizer = fingerprint(encoder.task.columns.pipeline)
+    described = plan.described() | ({} if slice_ is None else {"slice": settings.slice})
+    is_partial = bool(plan.mixture and plan.mixture.is_head)
+    inputs = Inputs(sources, are_pairs=plan.reading.has_two_files, is_partial=is_partial)
+    tokenizer = fingerprint(plan.encoder.pipeline)
     with transaction(target, sources, slice_) as opened:
         writer = DatasetWriter(opened, target, inputs, tokenizer, described)
         if settings.resume and (current := writer.find_current()):
             return reporter.up_to_date(target, current)
         if settings.resume and opened.earlier and opened.earlier.settings.get("revision", 0) < REVISION:
             note("The dataset was made under an earlier release's rules, so it was encoded again")
-        if settings.resume and (size := writer.noted_block_size(allowed_sizes(encoder.task, settings))):
-            encoder = encoder._replace(options=encoder.options.in_blocks_of(size))
-        manifest = encoder.write_shards(writer, resumes=settings.resume, progress=progress)
+        if settings.resume and (size := writer.noted_block_size(plan.block_sizes(may_grow=True))):
+            plan = plan.in_blocks_of(size)
+        manifest = plan.write_shards(writer, resumes=settings.resume, progress=progress)
         return reporter.commit(opened, target, manifest, writer.totals, writer.kept_shards)

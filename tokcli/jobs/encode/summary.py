@@ -4,23 +4,22 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.corpus.totals import Totals
-from tokcli.dataset.formats import RECORD_FORMATS, dtype_name
 from tokcli.errors import UsageError, note, plural, stop, warn
 from tokcli.jobs.encode.amounts import BY_UNIT, check_held_out
+from tokcli.jobs.encode.plan import Plan
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.inputs import has_tables, source_names
 from tokcli.jobs.running import Summary, sources_summary
 from tokcli.mixing.mixture import Mixture, held_out_input
+from tokcli.rows.fit import CUT_OFF, TOO_LONG, TOO_SHORT, UNFIT_PAIRS
+from tokcli.rows.table import VAL
 from tokcli.storage.output import STDOUT
 from tokcli.tasks.columns import SPELLED
-from tokcli.tasks.lengths import CUT_OFF, TOO_LONG, TOO_SHORT, UNFIT_PAIRS
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
     from tokcli.dataset.target import Target
     from tokcli.dataset.writing.transaction import Transaction
-
-_LLMC_USUAL_BATCH = 64 * 1024
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,11 +46,9 @@ class Reporter(NamedTuple):
     """Turns the totals of an encode job into its warnings and its summary."""
 
     settings: EncodeSettings
-    format: str
-    width: int
+    plan: Plan
     separator: tuple[str, str] | None  # the token, and the words for where it stands
     inputs: list[str]
-    mixture: Mixture | None = None
     has_whole_files: bool = False  # This is looked into only for a split or a shuffle.
 
     def counts(self, totals: Totals) -> bytes:
@@ -72,11 +69,15 @@ class Reporter(NamedTuple):
             note(f"Each document {self.separator[1]} {self.separator[0]}")
         if settings.pack and not settings.overflow and totals.losses.counts.get(TOO_LONG, 0) > summary.documents:
             stop(f"most conversations are over {settings.row_limit:,} tokens; raise --pack, or give --overflow drop")
-        if self.mixture:
-            self._report_mixing(self.mixture, summary, totals)
-        has_labels = self.format in RECORD_FORMATS
-        if settings.is_chat and not (has_labels or settings.count or settings.text or settings.add_generation_prompt):
-            note(f"{self.format} has no place for labels; --format jsonl keeps them")
+        if self.plan.mixture:
+            self._report_mixing(self.plan.mixture, summary, totals)
+        format_ = self.plan.sink.format
+        if (
+            settings.is_chat
+            and format_
+            and not (format_.holds_columns or settings.text or settings.add_generation_prompt)
+        ):
+            note(f"{format_.name} has no place for labels; --format jsonl keeps them")
         return summary
 
     def commit(
@@ -84,7 +85,7 @@ class Reporter(NamedTuple):
     ) -> EncodeSummary:
         manifest = manifest._replace(source_documents=totals.documents * (totals.documents != manifest.rows))
         summary = self._with_dataset(self.report(totals), target, manifest, kept_shards)
-        self._note_dataset(manifest, kept_shards)
+        self._note_dataset(target, manifest, kept_shards)
         if self.settings.val_fraction and self.settings.slice is None:  # One slice may well have little or nothing.
             self._check_split(manifest, self.settings.val_fraction, summary.documents)
         mixed = [source for source in summary.sources if "share" in source]
@@ -101,7 +102,7 @@ class Reporter(NamedTuple):
         return summary
 
     def _summary(self, totals: Totals) -> EncodeSummary:
-        settings, lost = self.settings, totals.losses.counts
+        settings, lost, sink = self.settings, totals.losses.counts, self.plan.sink
         return EncodeSummary(
             documents=totals.documents,
             bytes=totals.text_bytes,
@@ -109,8 +110,8 @@ class Reporter(NamedTuple):
             rows=totals.rows,
             cut_rows=lost.get(CUT_OFF.second, 0),
             dropped_documents=sum(lost.get(loss, 0) for loss in (TOO_LONG, TOO_SHORT, UNFIT_PAIRS)),
-            output_format=None if settings.count else self.format,
-            dtype=dtype_name(self.width, self.format) if self.width else None,
+            output_format=sink.format.name if sink.format else None,
+            dtype=sink.format.dtype(sink.width) if sink.format else None,
             separator=self.separator and self.separator[0],
             files=[settings.output_path] if settings.output_path and settings.output != STDOUT else [],
             sources=self._sources(totals),
@@ -119,14 +120,14 @@ class Reporter(NamedTuple):
     def _sources(self, totals: Totals) -> list[dict[str, Any]]:
         """In a mixture, a source's documents and tokens are those for training, repeats included."""
         sources = sources_summary(self.inputs, totals)
-        if not (self.mixture or has_tables(self.settings.inputs)):
+        if not (self.plan.mixture or has_tables(self.settings.inputs)):
             return sources
         all_tokens = sum(source["tokens"] for source in sources)
         for number, source in enumerate(sources):
-            whole = totals.whole_inputs[number : number + 1] if self.mixture else [source["tokens"]]
+            whole = totals.whole_inputs[number : number + 1] if self.plan.mixture else [source["tokens"]]
             source["share"] = round(source["tokens"] / max(all_tokens, 1), 6)
             source["epochs"] = round(source["tokens"] / max(whole[0], 1), 6) if whole else None
-            if self.mixture and self.mixture.val_fraction:
+            if self.plan.mixture and self.plan.mixture.val_fraction:
                 documents, _, tokens = totals.by_input.get(held_out_input(number), (0, 0, 0))
                 source |= {"held_out_documents": documents, "held_out_tokens": tokens}
         return sources
@@ -149,7 +150,7 @@ class Reporter(NamedTuple):
             stop(f"--shuffle has only one document to shuffle; {BY_UNIT}", UsageError)
 
     def _check_split(self, manifest: "Manifest", fraction: float, documents: int) -> None:
-        if self.has_whole_files and not self.mixture:
+        if self.has_whole_files and not self.plan.mixture:
             check_held_out(manifest.tokens("val") / max(manifest.tokens(), 1), fraction)
         elif not all(manifest.documents.values()):
             empty, count = min(manifest.documents, key=manifest.documents.__getitem__), plural(documents, "document")
@@ -163,15 +164,15 @@ class Reporter(NamedTuple):
         summary.splits, summary.shards, summary.kept_shards = manifest.splits, len(manifest.shards), kept
         return summary
 
-    def _note_dataset(self, manifest: "Manifest", kept_shards: int) -> None:
-        settings = self.settings
+    def _note_dataset(self, target: "Target", manifest: "Manifest", kept_shards: int) -> None:
         if kept_shards:
             note(f"--resume kept {plural(kept_shards, 'finished shard')}")
-        if settings.val_fraction:
-            documents, tokens = manifest.documents["val"], manifest.tokens("val")
-            noun = "row" if manifest.source_documents else "document"
-            note(f"Held out {plural(documents, noun)} with {plural(tokens, 'token')}")
-        if self.format == "llmc" and (settings.shard_tokens or settings.ray):
-            least = min(shard.tokens for shard in manifest.shards)
-            if least <= _LLMC_USUAL_BATCH < (settings.shard_tokens or least + 1):
-                note(f"One shard has only {plural(least, 'token')}; llm.c needs more than a batch in each")
+        if target.val_fraction:
+            note_held_out(manifest.splits[VAL], "row" if manifest.source_documents else "document")
+        least = min(shard.tokens for shard in manifest.shards)
+        if target.has_numbers and (advice := target.format.advice(least, target.shard_tokens)):
+            note(advice)
+
+
+def note_held_out(figures: dict[str, int], noun: str) -> None:
+    note(f"Held out {plural(figures['documents'], noun)} with {plural(figures['tokens'], 'token')}")

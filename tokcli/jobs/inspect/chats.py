@@ -12,9 +12,9 @@ from tokcli.execution.task import LocalExecutor
 from tokcli.jobs.inspect.report import Subject, as_findings
 from tokcli.kernels.rows import RowTemplate
 from tokcli.progress import Progress
+from tokcli.rows.fit import Rule
 from tokcli.tasks.chat import ChatTask
 from tokcli.tasks.chat_lengths import ChatLengths, ChatLengthsTask
-from tokcli.tasks.columns import PLAIN_ROWS
 
 
 def add_chats(
@@ -29,10 +29,7 @@ def add_chats(
     """Give each tokenizer's part of the report its "chats", in one pass over each corpus."""
     skips, bare = options.errors == "skip", RowTemplate([], [])
     task = ChatLengthsTask(
-        [
-            ChatTask(one.pipeline, bare, PLAIN_ROWS, chat, chat_template=template, tools=None, skips=skips)
-            for one in subjects
-        ]
+        [ChatTask(one.pipeline, Rule(bare), chat, chat_template=template, tools=None, skips=skips) for one in subjects]
     )
     reader = Reader(options.in_blocks_of(task.block_size))
     meter = Meter(progress, "encoding", total_size([source for _, sources in corpora for source in sources]))

@@ -27,6 +27,7 @@ from tokcli.kernels.rows import RowTemplate
 from tokcli.pipeline.pipeline import Pipeline
 from tokcli.pipeline.safe_boundaries import find_boundary
 from tokcli.progress import Progress
+from tokcli.rows.fit import Rule
 from tokcli.runtime.counter import WordCounter
 from tokcli.runtime.encoder import warn_of_dropped
 from tokcli.storage.background import Background
@@ -262,7 +263,7 @@ class TokenCounts:
     """The counts of a dictionary. Documents are seen as `encode` sees them, with no line end added."""
 
     def __init__(self, base: Pipeline, jobs: int | None, progress: Progress) -> None:
-        self._task = TokenCountTask(TextTask(base, RowTemplate([], [])))
+        self._task = TokenCountTask(TextTask(base, Rule(RowTemplate([], []))))
         self._encoder = self._task.columns.plan.new_encoder()
         self._jobs, self.meter = jobs, Meter(progress, "counting")
         self.by_id: dict[int, float] = {}  # in order of first appearance

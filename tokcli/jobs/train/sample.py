@@ -11,19 +11,22 @@ from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
-from tokcli.dataset.encoded import EncodedBlock
+from tokcli.corpus.totals import Totals
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
+from tokcli.execution.threads import map_on_threads
 from tokcli.kernels.blocks import Documents
+from tokcli.kernels.columns import Column, Kind
 from tokcli.mixing.intake import Intake
 from tokcli.mixing.log import Log
 from tokcli.mixing.mixture import Mixture, Portion
 from tokcli.mixing.quotas import entries_in, quotas_for
-from tokcli.mixing.rows import as_blocks
+from tokcli.mixing.rows import as_tables
 from tokcli.progress import Progress
+from tokcli.rows.table import Table
 from tokcli.storage.scratch import Scratch
-from tokcli.tasks.mixed import TextRowsTask
 
+_SCHEMAS = [{"text": Kind.BYTES}]
 _PASSAGES_IN_BUDGET, _LEAST_PASSAGE, _MOST_PASSAGE = 1024, 1 << 8, 1 << 12
 # The best places to cut, in order: before a line that has text, before a word, and before any character.
 _CUTS = tuple(map(re.compile, (rb"\n(?=[ \t]*[^\s/])", rb"\S(?= )", rb"(?![\x80-\xbf])")))
@@ -69,6 +72,14 @@ def _passages(blocks: Iterable[Block], size: int, name: str) -> Iterator[ParsedB
         yield ParsedBlock(Documents.of(passages), [origin], block.bytes_read, block.losses)
 
 
+def _as_table(block: Block) -> Table:
+    """Each document's text is a row, in which a byte stands for a token."""
+    documents = (parsed := block.parse()).documents
+    data, ends, *_ = Documents.of(list(documents.texts())) if documents.terminator_size else documents
+    table = Table({"text": Column(Kind.BYTES, data, ends)}, ends, Totals.of(parsed), text_sizes=documents.sizes())
+    return table._replace(resumes=documents.resumes, continues=documents.continues)
+
+
 @contextmanager
 def sample_of(
     places: Iterable[Place],
@@ -82,14 +93,14 @@ def sample_of(
     mixture, total = Mixture((portion,), seed=seed), total_size(sources)
     executor, meter = LocalExecutor(jobs, total), Meter(progress, "sampling", total)
 
-    def metered(blocks: Iterator[EncodedBlock]) -> Iterator[EncodedBlock]:
+    def metered(blocks: Iterator[Table]) -> Iterator[Table]:
         for block in blocks:
             yield block
             meter.advance(block.totals.bytes_read)
 
     with Scratch() as file:
-        intake = Intake(mixture, 1, file, executor.workers)
-        with closing(executor.map(TextRowsTask(), places)) as blocks:
+        intake = Intake(mixture, _SCHEMAS, file, executor.workers)
+        with closing(map_on_threads(lambda: _as_table, places, executor.workers)) as blocks:
             intake.take(metered(blocks))
         (quota,) = quotas_for(mixture, intake.counts, intake.bands, lambda bands: [entries_in(intake.log, bands)])
         origin = Origin(portion.name, (), sources[0].input, noun="sampled document")
@@ -103,8 +114,10 @@ def logged_documents(log: Log, last_draw: int | None, origin: Origin) -> Iterato
     """Yield the documents whose random numbers are at most `last_draw`, or all."""
     number = 1
     for batch in log.batches():
-        for block in as_blocks(batch if last_draw is None else batch.take(batch.entries["draw"] <= last_draw)):
-            documents = Documents(block.data, block.ends, 0, block.resumes, block.continues)
+        for block in as_tables(
+            batch if last_draw is None else batch.take(batch.entries["draw"] <= last_draw), _SCHEMAS
+        ):
+            documents = Documents(block.columns["text"].data, block.ends, 0, block.resumes, block.continues)
             lines = range(number, number + block.size)
-            yield ParsedBlock(documents, [origin._replace(lines=lines)], len(block.data), Losses())
+            yield ParsedBlock(documents, [origin._replace(lines=lines)], block.tokens, Losses())
             number += block.size - block.continues

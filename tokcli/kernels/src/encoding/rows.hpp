@@ -34,53 +34,6 @@ struct NewRows {
   }
 };
 
-// What goes around each row, and the length that it is cut and padded to.
-struct RowTemplate {
-  std::vector<u32> before, after;
-  std::optional<u32> bos, eos, pad;
-  std::optional<u64> max_length;
-};
-
-// This equals apply_template. The rows are measured first, so that their ids are copied only once.
-class ArrangedRows {
- public:
-  ArrangedRows(Rows rows, const RowTemplate& around) : head_(around.before), tail_(around.after), pad_(around.pad) {
-    if (around.bos) head_.insert(head_.begin(), *around.bos);
-    if (around.eos) tail_.push_back(*around.eos);
-    const u64 inserted = head_.size() + tail_.size();
-    rows.for_each([&](std::span<const u32> row) {
-      require(around.max_length.value_or(inserted) >= inserted, "no room for the inserted ids");
-      row = row.subspan(around.before.empty() && !row.empty() && row.front() == around.bos);
-      row = row.first(row.size() - (around.after.empty() && !row.empty() && row.back() == around.eos));
-      const u64 kept = around.max_length ? std::min<u64>(row.size(), *around.max_length - inserted) : row.size();
-      const u64 length = pad_ ? around.max_length.value_or(kept + inserted) : kept + inserted;
-      if (length >= kNone - size) throw std::overflow_error("too many ids in a block");
-      cut_off += row.size() - kept;
-      kept_.push_back(row.first(kept));
-      ends.push_back(static_cast<u32>(size += length));
-    });
-  }
-
-  // `ids` has room for `size` of them.
-  void write(u32* const ids) const {
-    u32* out = ids;
-    for (size_t row = 0; row < ends.size(); ++row) {
-      for (const u32 id : head_) *out++ = id;
-      out = std::copy_n(kept_[row].data(), kept_[row].size(), out);
-      for (const u32 id : tail_) *out++ = id;
-      while (out < ids + ends[row]) *out++ = *pad_;
-    }
-  }
-
-  Buffer<u32> ends;
-  u64 size = 0, cut_off = 0;
-
- private:
-  std::vector<u32> head_, tail_;
-  std::optional<u32> pad_;
-  std::vector<std::span<const u32>> kept_;
-};
-
 inline void drop_ids(Rows rows, const std::vector<u32>& sorted_ids, NewRows& out) {
   rows.for_each([&](std::span<const u32> row) {
     for (u32 id : row) {

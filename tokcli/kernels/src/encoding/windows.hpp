@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/bits.hpp"
-#include "base/buffer.hpp"
+#include "encoding/rows.hpp"
 
 namespace tokcli {
 
@@ -26,10 +26,32 @@ struct Uncuttable : std::runtime_error {
 
 // As kernels.windows.Part.
 struct Part {
-  static constexpr u32 kInserted = 2;
+  enum : u32 { kInserted = 2, kBos, kEos };
 
-  u32 text;   // 0 or 1, or kInserted
-  u32 value;  // kNone stands for None, and kOwn for each token's own value
+  u32 text;   // 0 or 1, or one of the above
+  u32 value;  // kOwn stands for each token's own value
+
+  bool is_text() const { return text < kInserted; }
+};
+
+// As kernels.windows.Admission.
+struct Admission {
+  enum Overflow : u32 { kCut, kDrop, kSplit, kWindows };
+
+  u32 overflow;
+  u64 min_length;
+  bool keeps_empty;
+};
+
+// As kernels.windows.Misfits.
+struct Misfits {
+  u64 examples = 0, tokens = 0, excess = 0, first = 0;
+
+  void add(u64 example, u64 length, u64 over) {
+    if (!examples++) first = example;
+    tokens += length;
+    excess += over;
+  }
 };
 
 // Plans the rows of a batch, and then gathers each column's values into them.
@@ -40,123 +62,189 @@ class Windows {
   using Patterns = std::array<std::span<const Part>, 2>;
 
   // `sizes` gives the number of texts in each example, and is empty if that is always one.
-  Windows(std::span<const u32> ends, std::span<const u8> sizes, Patterns patterns,
-          const std::optional<Truncation>& truncation, bool keeps_overflow)
-      : tokens_(ends.empty() ? 0 : ends.back()) {
-    for (size_t is_pair : {0, 1}) {
-      for (const Part part : patterns[is_pair]) ++uses_[is_pair].at(part.text);
-    }
-    const auto leader = std::ranges::find_if(patterns[1], [](Part part) { return part.text != Part::kInserted; });
-    is_pair_swapped_ = leader != patterns[1].end() && leader->text == 1;
+  Windows(Rows texts, std::span<const u8> sizes, Patterns patterns, const std::optional<Truncation>& truncation,
+          Admission admission)
+      : tokens_(texts.ends.empty() ? 0 : texts.ends.back()) {
+    require(tokens_ <= texts.ids.size(), "rows out of order");
+    shapes_ = {Shape(patterns[0]), Shape(patterns[1])};
+    rows_.reserve(texts.ends.size());
+    first_rows_.reserve(texts.ends.size());
     u32 begin = 0;
-    for (size_t text = 0; text < ends.size();) {
+    for (size_t text = 0; text < texts.ends.size();) {
       const size_t example = first_rows_.size();
       const u32 size = sizes.empty() ? 1 : example < sizes.size() ? sizes[example] : 0;
-      require((size == 1 || size == 2) && text + size <= ends.size(), "an example of neither one text nor two");
-      Row whole{{}, size == 2};
+      require((size == 1 || size == 2) && text + size <= texts.ends.size(), "an example of neither one text nor two");
+      Row whole{.is_pair = size == 2};
       for (u32 at = 0; at < size; ++at) {
-        require(begin <= ends[text], "rows out of order");
-        whole.texts[at] = {begin, ends[text] - begin};
-        begin = ends[text++];
+        require(begin <= texts.ends[text] && texts.ends[text] <= tokens_, "rows out of order");
+        whole.texts[at] = {begin, texts.ends[text] - begin};
+        begin = texts.ends[text++];
       }
+      whole.is_bare = admission.keeps_empty && !whole.own_length();
+      take_markers(whole, texts.ids);
       first_rows_.push_back(static_cast<u32>(rows_.size()));
-      if (truncation) {
-        cut(whole, *truncation, keeps_overflow);
+      if (whole.own_length() < admission.min_length) {
+        too_short.add(example, whole.own_length(), 0);
+      } else if (truncation) {
+        cut(whole, example, *truncation, admission.overflow);
       } else {
         rows_.push_back(whole);
       }
-      longest_ = std::max(longest_, length_of(rows_[first_rows_[example]]));
+      if (rows_.size() > first_rows_[example]) longest_ = std::max(longest_, length_of(rows_[first_rows_[example]]));
     }
   }
 
   // This is the length of the longest example, before padding and without what overflows.
   u64 longest() const { return longest_; }
   std::span<const u32> first_rows() const { return first_rows_; }
+  size_t size() const { return rows_.size(); }
 
   void pad(u64 length, bool on_left) {
     padded_length_ = length;
     pads_left_ = on_left;
   }
 
-  void row_ends(Buffer<u32>& ends) const {
+  void row_ends(u32* ends) const {
     u64 total = 0;
-    for (const Row& row : rows_) {
-      total += std::max(length_of(row), padded_length_);
-      if (total >= kNone) throw std::overflow_error("too many ids in a batch");
-      ends.push_back(static_cast<u32>(total));
-    }
+    for (const Row& row : rows_) *ends++ = static_cast<u32>(total += padded_length_of(row));
+    if (total >= kNone) throw std::overflow_error("too many ids in a batch");
   }
 
   // This is the length of every row, if they all have one.
   std::optional<u64> common_length() const {
-    auto padded = [&](const Row& row) { return std::max(length_of(row), padded_length_); };
     if (rows_.empty()) return std::nullopt;
-    const bool is_even = std::ranges::all_of(rows_, [&](const Row& row) { return padded(row) == padded(rows_[0]); });
-    return is_even ? std::optional(padded(rows_[0])) : std::nullopt;
+    const u64 length = padded_length_of(rows_[0]);
+    const bool is_even = std::ranges::all_of(rows_, [&](const Row& row) { return padded_length_of(row) == length; });
+    return is_even ? std::optional(length) : std::nullopt;
   }
 
   u64 total() const {
     u64 total = 0;
-    for (const Row& row : rows_) total += std::max(length_of(row), padded_length_);
+    for (const Row& row : rows_) total += padded_length_of(row);
     return total;
   }
 
-  // The arguments are those of kernels.windows.Column. `out` has room for `total() * width`.
-  void gather(Patterns patterns, std::span<const u32> values, std::span<const u32> first_values, size_t width, u32 pad,
-              int64_t* out) const {
-    check(patterns, values.size() >= tokens_ * width && (first_values.empty() || first_values.size() == values.size()));
-    write(patterns, values, first_values, width, pad, out);
+  // As kernels.windows.Values.
+  struct Values {
+    Patterns patterns;
+    std::span<const int32_t> own, first;
+    size_t width;
+    u32 pad;
+  };
+
+  // This has to come before `gather`, whose `out` has room for `total() * width`.
+  void check(const Values& values) const {
+    require(values.width == 1 || values.width == 2, "one value for each token, or two");
+    const bool has_values = values.own.size() >= tokens_ * values.width &&
+                            (values.first.empty() || values.first.size() == values.own.size());
+    for (size_t is_pair : {0, 1}) {
+      require(std::ranges::equal(values.patterns[is_pair], shapes_[is_pair].parts, {}, &Part::text, &Part::text),
+              "a pattern of another shape");
+      for (const Part part : values.patterns[is_pair]) {
+        require(part.value != kOwn || (has_values && part.is_text()), "a value for each token");
+      }
+    }
   }
 
+  TOKCLI_WITH_AVX2 void gather(const Values& values, int64_t* out) const { write(values, out); }
+  void gather(const Values& values, int32_t* out) const { write(values, out); }
+
+  Misfits too_short, too_long;
+
  private:
-  TOKCLI_WITH_AVX2 void write(Patterns patterns, std::span<const u32> values, std::span<const u32> first_values,
-                              size_t width, u32 pad, int64_t* out) const {
-    auto repeat = [&](u32 value, u64 count) {
-      out = std::fill_n(out, count * width, value == kNone ? -1 : int64_t{value});
-    };
+  struct Run {
+    u32 begin = 0, length = 0;
+
+    u32 end() const { return begin + length; }
+  };
+
+  struct Row {
+    std::array<Run, 2> texts{};
+    bool is_pair = false;
+    bool has_own_bos = false, has_own_eos = false;  // They stand just before and after the text that is next to them.
+    bool is_open = false, is_bare = false;          // It has no EOS, or none of the template at all.
+
+    u64 own_length() const { return u64{texts[0].length} + texts[1].length; }
+  };
+
+  struct Shape {
+    Shape() = default;
+    explicit Shape(std::span<const Part> pattern) : parts(pattern.begin(), pattern.end()) {
+      for (size_t at = 0; at < parts.size(); ++at) {
+        const u32 text = parts[at].text;
+        require(
+            text <= Part::kInserted || (text == Part::kBos ? at == 0 : text == Part::kEos && at + 1 == parts.size()),
+            "a BOS or an EOS that is out of place");
+        ++uses[std::min<u32>(text, Part::kInserted)];
+      }
+      ends_in_eos = !parts.empty() && parts.back().text == Part::kEos;
+      if (parts.size() > 1 && parts[0].text == Part::kBos && parts[1].is_text()) after_bos = parts[1].text;
+      if (parts.size() > 1 && ends_in_eos && parts.end()[-2].is_text()) before_eos = parts.end()[-2].text;
+    }
+
+    std::vector<Part> parts;
+    std::array<u64, 3> uses{};  // how often it has each text, and an inserted token
+    u32 after_bos = kNone, before_eos = kNone;
+    bool ends_in_eos = false;
+  };
+
+  void take_markers(Row& row, std::span<const u32> ids) const {
+    const Shape& shape = shapes_[row.is_pair];
+    if (shape.after_bos != kNone) {
+      Run& text = row.texts[shape.after_bos];
+      row.has_own_bos = text.length && ids[text.begin] == shape.parts.front().value;
+      text = {text.begin + row.has_own_bos, text.length - row.has_own_bos};
+    }
+    if (shape.before_eos != kNone) {
+      Run& text = row.texts[shape.before_eos];
+      row.has_own_eos = text.length && ids[text.end() - 1] == shape.parts.back().value;
+      text.length -= row.has_own_eos;
+    }
+  }
+
+  template <class Number>
+  TOKCLI_INLINE void write(const Values& values, Number* out) const {
+    const size_t width = values.width;
+    auto repeat = [&](u32 value, u64 count) { out = std::fill_n(out, count * width, static_cast<int32_t>(value)); };
     for (const Row& row : rows_) {
-      const u64 padding = padded_length_ - std::min(length_of(row), padded_length_);
-      if (pads_left_) repeat(pad, padding);
-      for (const Part part : patterns[row.is_pair]) {
-        const Run run = part.text == Part::kInserted ? Run{0, 1} : row.texts[part.text];
-        if (part.value != kOwn) {
-          repeat(part.value, run.length);
+      const u64 padding = padded_length_ ? padded_length_of(row) - length_of(row) : 0;
+      if (pads_left_) repeat(values.pad, padding);
+      const std::span<const Part> parts = values.patterns[row.is_pair];
+      for (size_t at = 0; at < (row.is_bare ? 0 : parts.size() - row.is_open); ++at) {
+        Run run{0, 1};
+        u32 value = parts[at].value;
+        if (parts[at].is_text()) {
+          run = row.texts[parts[at].text];
+        } else if (parts[at].text == Part::kBos && row.has_own_bos) {
+          run.begin = row.texts[parts[1].text].begin - 1;
+          value = parts[1].value;
+        } else if (parts[at].text == Part::kEos && row.has_own_eos) {
+          run.begin = row.texts[parts[at - 1].text].end();
+          value = parts[at - 1].value;
+        }
+        if (value != kOwn) {
+          repeat(value, run.length);
         } else if (run.length) {
-          std::copy_n(&values[run.begin * width], run.length * width, out);
-          if (!first_values.empty()) std::copy_n(&first_values[run.begin * width], width, out);
+          std::copy_n(&values.own[run.begin * width], run.length * width, out);
+          const bool is_first = !values.first.empty() && parts[at].text != Part::kEos && !(at == 1 && row.has_own_bos);
+          if (is_first) std::copy_n(&values.first[run.begin * width], width, out);
           out += run.length * width;
         }
       }
-      if (!pads_left_) repeat(pad, padding);
+      if (!pads_left_) repeat(values.pad, padding);
     }
   }
-
-  struct Run {
-    u32 begin = 0, length = 0;
-  };
-  struct Row {
-    std::array<Run, 2> texts;
-    bool is_pair;
-  };
 
   u64 length_of(const Row& row) const {
-    const auto& uses = uses_[row.is_pair];
-    return uses[0] * row.texts[0].length + uses[1] * row.texts[1].length + uses[Part::kInserted];
+    const auto& uses = shapes_[row.is_pair].uses;
+    const u64 inserted = row.is_bare ? 0 : uses[Part::kInserted] - row.is_open;
+    return uses[0] * row.texts[0].length + uses[1] * row.texts[1].length + inserted;
   }
 
-  void check(Patterns patterns, bool has_values) const {
-    for (size_t is_pair : {0, 1}) {
-      std::array<u64, 3> uses{};
-      for (const Part part : patterns[is_pair]) {
-        require(part.value != kOwn || (has_values && part.text != Part::kInserted), "a value for each token");
-        ++uses.at(part.text);
-      }
-      require(uses == uses_[is_pair], "a pattern of another shape");
-    }
-  }
+  u64 padded_length_of(const Row& row) const { return std::max(length_of(row), padded_length_); }
 
   std::array<u64, 2> kept_lengths(const Row& whole, const Truncation& truncation) const {
-    const u64 inserted = uses_[whole.is_pair][Part::kInserted];
+    const u64 inserted = shapes_[whole.is_pair].uses[Part::kInserted];
     if (truncation.max_length < std::max<u64>(inserted, 1)) throw Uncuttable();
     const u64 room = truncation.max_length - inserted;
     std::array<u64, 2> lengths{whole.texts[0].length, whole.texts[1].length};
@@ -192,28 +280,41 @@ class Windows {
     }
   }
 
-  void cut(const Row& whole, const Truncation& truncation, bool keeps_overflow) {
+  void cut(const Row& whole, u64 example, const Truncation& truncation, u32 overflow) {
     const auto lengths = kept_lengths(whole, truncation);
+    const u64 excess = whole.own_length() - lengths[0] - lengths[1];
+    if (!excess) return rows_.push_back(whole);
+    too_long.add(example, whole.own_length(), excess);
+    if (overflow == Admission::kDrop) return;
+    const bool keeps_overflow = overflow != Admission::kCut;
     for (size_t at : {0, 1}) find_windows(whole.texts[at], lengths[at], truncation, keeps_overflow, windows_[at]);
     // The order is HF's, in which the text that the template has first leads.
-    const bool is_swapped = whole.is_pair && is_pair_swapped_;
+    const Shape& shape = shapes_[whole.is_pair];
+    const auto leader = std::ranges::find_if(shape.parts, &Part::is_text);
+    const bool is_swapped = leader != shape.parts.end() && leader->text == 1;
     const auto &first = windows_[is_swapped], &second = windows_[!is_swapped];
     auto add = [&](Run left, Run right) {
-      rows_.push_back({is_swapped ? std::array{right, left} : std::array{left, right}, whole.is_pair});
+      Row row{is_swapped ? std::array{right, left} : std::array{left, right}, whole.is_pair};
+      const u32 head = shape.after_bos, tail = shape.before_eos;
+      row.has_own_bos = whole.has_own_bos && row.texts[head].begin == whole.texts[head].begin;
+      row.has_own_eos = whole.has_own_eos && row.texts[tail].end() == whole.texts[tail].end();
+      row.is_open = overflow == Admission::kSplit && shape.ends_in_eos;
+      rows_.push_back(row);
     };
     add(first[0], second[0]);
     for (size_t left = 1; left < first.size(); ++left) {
       for (const Run right : second) add(first[left], right);
     }
     for (size_t right = 1; right < second.size(); ++right) add(first[0], second[right]);
+    rows_.back().is_open = false;
   }
 
   std::vector<Row> rows_;
-  std::vector<u32> first_rows_;               // of each example
-  std::array<std::array<u64, 3>, 2> uses_{};  // how often a pattern has each text, and an inserted token
+  std::vector<u32> first_rows_;  // of each example
+  std::array<Shape, 2> shapes_;
   std::array<std::vector<Run>, 2> windows_;
   u64 tokens_, longest_ = 0, padded_length_ = 0;
-  bool is_pair_swapped_, pads_left_ = false;
+  bool pads_left_ = false;
 };
 
 }  // namespace tokcli

@@ -1,5 +1,7 @@
 // The Python face of the kernels behind the Tokenizer's calls: strings in, and offsets, windows, lists and text out.
 #include "encoding/aligner.hpp"
+#include "encoding/best_fit.hpp"
+#include "encoding/json_rows.hpp"
 #include "encoding/rows.hpp"
 #include "encoding/windows.hpp"
 #include "python/python_values.hpp"
@@ -230,48 +232,89 @@ void bind_aligner(nb::module_& m) {
       .def("align", &align);
 }
 
+using Patterns = std::pair<nb::bytes, nb::bytes>;
+using Values = std::tuple<Patterns, nb::bytes, nb::bytes, size_t, u32>;
+
+Windows::Patterns patterns_of(const Patterns& patterns) {
+  return {span_of<Part>(patterns.first), span_of<Part>(patterns.second)};
+}
+
+Windows::Values checked_values(const Windows& windows, const Values& column) {
+  const auto& [patterns, own, first, width, pad] = column;
+  const Windows::Values values{patterns_of(patterns), span_of<int32_t>(own), span_of<int32_t>(first), width, pad};
+  windows.check(values);
+  return values;
+}
+
 void bind_windows(nb::module_& m) {
-  using Pair = std::pair<nb::bytes, nb::bytes>;
-  static constexpr auto patterns_of = [](const Pair& patterns) {
-    return Windows::Patterns{span_of<Part>(patterns.first), span_of<Part>(patterns.second)};
+  static constexpr auto as_tuple = [](Misfits found) {
+    return nb::make_tuple(found.examples, found.tokens, found.excess, found.first);
   };
   nb::exception<Uncuttable>(m, "UncuttableError");
   nb::class_<Windows>(m, "Windows")
       .def("__init__",
-           [](Windows* self, const nb::bytes& ends, const nb::bytes& sizes, const Pair& patterns,
-              std::optional<std::tuple<u64, u64, u32, bool>> cut, bool keeps_overflow) {
+           [](Windows* self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& sizes,
+              const Patterns& patterns, std::optional<std::tuple<u64, u64, u32, bool>> cut,
+              std::tuple<u32, u64, bool> admission) {
              std::optional<Truncation> truncation;
              if (cut) truncation = {std::get<0>(*cut), std::get<1>(*cut), std::get<2>(*cut), std::get<3>(*cut)};
-             new (self)
-                 Windows(span_of<u32>(ends), span_of<u8>(sizes), patterns_of(patterns), truncation, keeps_overflow);
+             const Rows texts{span_of<u32>(ids), span_of<u32>(ends)};
+             const auto counts = span_of<u8>(sizes);
+             const auto parts = patterns_of(patterns);
+             unlocked_if_large(ends.size(), [&] {
+               new (self) Windows(texts, counts, parts, truncation,
+                                  {std::get<0>(admission), std::get<1>(admission), std::get<2>(admission)});
+             });
            })
       .def_prop_ro("longest", &Windows::longest)
+      .def_prop_ro("too_short", [](const Windows& self) { return as_tuple(self.too_short); })
+      .def_prop_ro("too_long", [](const Windows& self) { return as_tuple(self.too_long); })
       .def("pad", &Windows::pad)
       .def("common_length", &Windows::common_length)
       .def("first_rows", [](const Windows& self) { return to_list(self.first_rows()); })
       .def("row_ends",
-           [](const Windows& self) {
-             Buffer<u32> ends;
-             self.row_ends(ends);
-             return to_bytes(ends);
+           [](const Windows& self) { return filled_bytes<u32>(self.size(), [&](u32* out) { self.row_ends(out); }); })
+      .def("packed",
+           [](const Windows& self, const Values& column) {
+             const Windows::Values values = checked_values(self, column);
+             return filled_bytes<int32_t>(self.total() * values.width, [&](int32_t* out) { self.gather(values, out); });
            })
-      .def("gather",
-           [](const Windows& self, const vector<std::tuple<Pair, nb::bytes, nb::bytes, size_t, u32>>& columns) {
-             size_t widths = 0;
-             for (const auto& column : columns) {
-               require(std::get<3>(column) == 1 || std::get<3>(column) == 2, "one value for each token, or two");
-               widths += std::get<3>(column);
-             }
-             const u64 total = self.total();
-             const auto size = static_cast<Py_ssize_t>(total * widths * sizeof(int64_t));
-             auto data = nb::steal(checked(PyByteArray_FromStringAndSize(nullptr, size)));
-             auto* out = reinterpret_cast<int64_t*>(PyByteArray_AsString(data.ptr()));
-             for (const auto& [patterns, values, first_values, width, pad] : columns) {
-               self.gather(patterns_of(patterns), span_of<u32>(values), span_of<u32>(first_values), width, pad, out);
-               out += total * width;
-             }
-             return data;
-           });
+      .def("gather", [](const Windows& self, const vector<Values>& columns) {
+        vector<Windows::Values> all;
+        size_t widths = 0;
+        for (const Values& column : columns) widths += all.emplace_back(checked_values(self, column)).width;
+        const u64 total = self.total();
+        const auto size = static_cast<Py_ssize_t>(total * widths * sizeof(int64_t));
+        auto data = nb::steal(checked(PyByteArray_FromStringAndSize(nullptr, size)));
+        auto* out = reinterpret_cast<int64_t*>(PyByteArray_AsString(data.ptr()));
+        for (const Windows::Values& values : all) {
+          self.gather(values, out);
+          out += total * values.width;
+        }
+        return data;
+      });
+}
+
+void bind_tables(nb::module_& m) {
+  m.def("best_fit", [](const nb::bytes& data, u32 capacity) {
+    const auto lengths = span_of<u32>(data);
+    NewRows rows;
+    unlocked_if_large(data.size(), [&] { best_fit(lengths, capacity, rows); });
+    return nb::make_tuple(to_bytes(rows.ids), to_bytes(rows.ends));
+  });
+  m.def("json_rows", [](const vector<std::tuple<nb::bytes, u32, nb::bytes, nb::bytes>>& columns, const nb::bytes& end) {
+    vector<JsonColumn> all;
+    size_t size = 0;
+    for (const auto& [opening, kind, data, ends] : columns) {
+      all.push_back({view_of(opening), kind, view_of(data), span_of<u32>(ends)});
+      size += data.size();
+    }
+    const std::string_view closing = view_of(end);
+    Buffer<u8> out;
+    out.room(2 * size);
+    unlocked_if_large(size, [&] { json_rows(all, closing, out); });
+    return to_bytes(out);
+  });
 }
 
 }  // namespace
@@ -279,6 +322,7 @@ void bind_windows(nb::module_& m) {
 void bind_calls(nb::module_& m) {
   bind_aligner(m);
   bind_windows(m);
+  bind_tables(m);
   m.def("total_length", &total_length);
   m.def("join_texts", &join_texts);
   m.def("value_lists", &value_lists);

@@ -22,7 +22,7 @@ void bind_training(nb::module_& m);
 namespace {
 
 // Raise it with every change to the module's signatures, and kernels/backend.py's too.
-constexpr int kInterfaceVersion = 14;
+constexpr int kInterfaceVersion = 15;
 
 using std::string;
 using std::vector;
@@ -279,15 +279,6 @@ void bind_row_sort(nb::module_& m) {
 }
 
 void bind_rows(nb::module_& m) {
-  m.def("apply_template", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& before,
-                             const vector<u32>& after, OptionalId bos, OptionalId eos, OptionalId pad,
-                             std::optional<u64> max_length) {
-    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
-    const ArrangedRows arranged =
-        unlocked_if_large(ends.size(), [&] { return ArrangedRows(rows, {before, after, bos, eos, pad, max_length}); });
-    nb::bytes new_ids = filled_bytes<u32>(arranged.size, [&](u32* out) { arranged.write(out); });
-    return nb::make_tuple(new_ids, to_bytes(arranged.ends), arranged.cut_off);
-  });
   m.def("row_lists", [](const nb::bytes& ids, const nb::bytes& ends) {
     nb::list rows;
     Rows{span_of<u32>(ids), span_of<u32>(ends)}.for_each([&](std::span<const u32> row) { rows.append(to_list(row)); });

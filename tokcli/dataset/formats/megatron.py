@@ -1,16 +1,21 @@
-"""The .idx file of Megatron-Core's IndexedDataset. fairseq's, which has no document boundaries, is read too."""
+"""Megatron-Core's IndexedDataset: a .bin of ids, and an .idx. fairseq's, with no document boundaries, is read too."""
 
 import os
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tokcli.corpus.sources import Source
+from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
 from tokcli.errors import InputError, OutputError
+from tokcli.kernels.columns import lengths_of
+from tokcli.rows.table import Table
 from tokcli.storage import files
-from tokcli.storage.local import reporting_failure
-from tokcli.storage.output import Write
+from tokcli.storage.background import Background
+from tokcli.storage.local import PendingFile, reporting_failure
+from tokcli.storage.writers import FileWriter, Writer
 
 MAGIC = b"MMIDIDX\0\0"
 
@@ -21,55 +26,94 @@ _MAX_LENGTH = (1 << 31) - 1
 _SLICE = 1 << 18  # entries handled at a time
 
 
-class IndexWriter:
-    """Writes an .idx file with one sequence for each document that is not empty. Lengths wait in a file."""
+class Megatron(BinaryFormat):
+    """The defaults are those of Megatron's own tool."""
 
-    def __init__(self, name: str, width: int) -> None:
-        self._name, self._width = name, width
-        with reporting_failure(name):
-            self._lengths = files.temporary_file(os.path.dirname(name) or ".")
+    suffixes = (".bin",)
+    other_suffixes = (".idx",)
+    keeps_empty = True
+    most_narrow = 65499
+
+    def file_names(self, name: str) -> tuple[str, ...]:
+        return name, name.removesuffix(".bin") + ".idx"
+
+    def stem_and_suffix(self, name: str) -> tuple[str, str]:
+        return re.sub(r"\.(bin|idx)\Z", "", name), ".bin"
+
+    def dtype(self, width: int) -> str:
+        """Megatron has no uint32. No id reaches 2**31, so int32 has the same bytes."""
+        return "uint16" if width == 2 else "int32"
+
+    def writer(
+        self, out: Writer, contents: Contents, others: Sequence[PendingFile], background: Background
+    ) -> RowWriter:
+        return _Writer(out, others[0], contents.width)
+
+    def read_header(self, source: Source, head: bytes, width: int) -> Header:
+        index = (_opened if source.span else _opened.__wrapped__)(self.index_path(source), source.file)
+        return Header(0, index.dtype, index.tokens, index.document_ends())
+
+
+@lru_cache(maxsize=4)
+def _opened(path: str, version: object) -> "_Index":
+    """Opening an index checks all of it, and batches come back to it for each part of the file."""
+    return _Index(path)
+
+
+class _Writer(RowWriter):
+    """The index has one sequence for each document that is not empty. Their lengths wait in a file."""
+
+    def __init__(self, out: Writer, index: PendingFile, width: int) -> None:
+        super().__init__(out)
+        self._index, self._name, self._width = index, index.name, width
+        with reporting_failure(self._name):
+            self._lengths = files.temporary_file(os.path.dirname(self._name) or ".")
         self._documents = self._sequences = self._unfinished = 0
 
-    def add(self, ends: "memoryview[int]", start: int, *, closes: bool) -> None:
-        """Documents that end at `ends`, the first of which begins at `start`; or a part of one."""
-        lengths = np.diff(np.asarray(ends, np.int64), prepend=start - self._unfinished)
-        if lengths.max(initial=0) > _MAX_LENGTH:
+    def write(self, table: Table) -> None:
+        super().write(table)
+        lengths = lengths_of(table.ends).astype("int64")
+        lengths[0] += self._unfinished
+        if lengths.max() > _MAX_LENGTH:
             raise OutputError(f"{self._name}: a document has over {_MAX_LENGTH:,} tokens; choose a smaller --unit")
-        self._unfinished = 0 if closes else int(lengths[-1])
-        if closes:
+        self._unfinished = int(lengths[-1]) * table.continues
+        if not table.continues:
             self._documents += len(lengths)
-            self._sequences += int(np.count_nonzero(lengths))
+            self._sequences += int((lengths > 0).sum())
             with reporting_failure(self._name):
                 self._lengths.write(lengths.astype("<i4").tobytes())
 
-    def write(self, write: Write) -> None:
+    def complete(self, tokens: int) -> None:
+        write = FileWriter(self._index, Background()).write
         write(_START.pack(MAGIC, 1, _CODES[self._width], self._sequences) + struct.pack("<Q", self._documents + 1))
         for lengths in self._slices():
             write(lengths[lengths > 0].tobytes())
         tokens = sequences = 0
         for lengths in self._slices():
-            starts = tokens + np.cumsum(lengths, dtype=np.int64) - lengths
+            starts = tokens + lengths.cumsum(dtype="int64") - lengths
             write((starts[lengths > 0] * self._width).astype("<i8").tobytes())
-            tokens += int(lengths.sum(dtype=np.int64))
+            tokens += int(lengths.sum(dtype="int64"))
         write(bytes(8))
         for lengths in self._slices():
-            write((sequences + np.cumsum(lengths > 0)).astype("<i8").tobytes())
-            sequences += int(np.count_nonzero(lengths))
-
-    def close(self) -> None:
+            write((sequences + (lengths > 0).cumsum()).astype("<i8").tobytes())
+            sequences += int((lengths > 0).sum())
         self._lengths.close()
 
-    def _slices(self) -> Iterator[NDArray[np.int32]]:
+    def _slices(self) -> Iterator[Any]:
+        import numpy as np
+
         with reporting_failure(self._name):
             self._lengths.seek(0)
             while data := self._lengths.read(4 * _SLICE):
                 yield np.frombuffer(data, "<i4")
 
 
-class Index:
+class _Index:
     """Reads the width of the ids and the document ends from an .idx file."""
 
     def __init__(self, path: str) -> None:
+        import numpy as np
+
         self._path = path
         try:
             data = np.frombuffer(files.mapped(path), np.uint8)
@@ -92,8 +136,10 @@ class Index:
         self._boundaries = None if is_fairseq else np.frombuffer(data, "<i8", boundaries, at + 12 * sequences)
         self.tokens = self._checked_total()
 
-    def document_ends(self) -> Iterator[NDArray[np.int64]]:
+    def document_ends(self) -> Iterator[Any]:
         """Yield where the documents end, in tokens, many at a time."""
+        import numpy as np
+
         count, previous = len(self._lengths), 0
         last = count if self._boundaries is None else len(self._boundaries) - 1
         for at in range(1, last + 1, _SLICE):
@@ -109,6 +155,8 @@ class Index:
             raise self._damaged("its documents leave out sequences")
 
     def _checked_total(self) -> int:
+        import numpy as np
+
         total = 0
         for at in range(0, len(self._lengths), _SLICE):
             lengths = self._lengths[at : at + _SLICE].astype(np.int64)
@@ -120,3 +168,6 @@ class Index:
 
     def _damaged(self, problem: str) -> InputError:
         return InputError(f"{self._path}: {problem}; copy the file again, or give --format bin to ignore it")
+
+
+FORMAT = Megatron()

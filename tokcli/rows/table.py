@@ -1,0 +1,143 @@
+"""The one form that rows have, from the encoder to the sink."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tokcli.corpus.losses import Location
+from tokcli.corpus.totals import Totals
+from tokcli.errors import InputError
+from tokcli.kernels.blocks import pack, unpack
+from tokcli.kernels.columns import Column, Kind, ends_of, lengths_of
+from tokcli.kernels.row_sort import take_ranges
+from tokcli.kernels.rows import Rows
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+TRAIN, VAL = "train", "val"
+IDS, LABELS, MASK = "input_ids", "labels", "attention_mask"
+SPELLED_ROWS = ""  # This is the only column of a table that a sink has turned into its bytes.
+
+Schema = Mapping[str, Kind]
+
+# A preference pair has these in place of the ids and the labels.
+PREFERENCE_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
+PREFERENCE: Schema = dict.fromkeys(PREFERENCE_IDS, Kind.INTEGERS) | dict.fromkeys(
+    ("prompt", "chosen", "rejected"), Kind.JSON
+)
+
+
+class Table(NamedTuple):
+    """Named ragged columns for some rows, with their origins and totals. Or one part of a long document's row."""
+
+    columns: dict[str, Column]
+    ends: bytes  # of the rows, in the tokens that they count for
+    totals: Totals
+    documents: list[int] | None = None  # Each row is from this example of its block, unless each gave one.
+    start: Location | None = None  # of the first row, where a later stage may have to name it
+    split: str = TRAIN
+    resumes: bool = False
+    continues: bool = False
+    is_preference: bool = False
+    is_blank: bool = False  # The text of this part gave no ids of its own.
+    is_uncut: bool = False  # This is a part whose row has yet to be cut.
+    text_sizes: bytes | None = None  # of each example, where a mixture is measured by them
+
+    @classmethod
+    def of(cls, rows: Rows, totals: Totals | None = None, **others: Column) -> "Table":
+        return cls({IDS: Column(Kind.INTEGERS, *rows), **others}, rows.ends, totals or Totals())
+
+    @classmethod
+    def empty(cls, totals: Totals) -> "Table":
+        """A table with no rows still carries figures to the sink."""
+        return cls({}, b"", totals)
+
+    @classmethod
+    def joined(cls, tables: Sequence["Table"]) -> "Table":
+        """Return the rows of tables that have the same columns. The parts of a long row become one."""
+        import numpy as np
+
+        def joined_ends(all_ends: list[bytes]) -> bytes:
+            arrays = [np.frombuffer(ends, np.uint32) for ends in all_ends]
+            starts = np.cumsum([0, *(ends[-1] for ends in arrays)], dtype=np.int64)
+            if starts[-1] >> 29:
+                raise InputError("a row of over 500 million tokens has to be held whole here; choose a smaller --unit")
+            shifted = (ends + np.uint32(start) for ends, start in zip(arrays, starts, strict=False))
+            return b"".join(ends.tobytes() for ends, table in zip(shifted, tables, strict=True) if not table.continues)
+
+        def column(name: str, kind: Kind) -> Column:
+            parts = [table.columns[name] for table in tables]
+            return Column(kind, b"".join(part.data for part in parts), joined_ends([part.ends for part in parts]))
+
+        if len(tables) == 1:
+            return tables[0]
+        columns = {name: column(name, kind) for name, kind in tables[0].schema.items()}
+        return cls(columns, joined_ends([table.ends for table in tables]), Totals(), split=tables[0].split)
+
+    @property
+    def size(self) -> int:
+        return len(self.ends) // 4
+
+    @property
+    def tokens(self) -> int:
+        return unpack(self.ends)[-1] if self.ends else 0
+
+    @property
+    def schema(self) -> Schema:
+        return {name: column.kind for name, column in self.columns.items()}
+
+    @property
+    def is_part(self) -> bool:
+        return self.resumes or self.continues
+
+    def rows(self, name: str = IDS) -> Rows:
+        """Return a column of numbers. One that the table lacks has no rows."""
+        return Rows(*self.columns[name][1:]) if name in self.columns else Rows(b"", b"")
+
+    def spelled_as(self, kind: Kind, data: bytes) -> "Table":
+        return self._replace(columns={SPELLED_ROWS: Column(kind, data, b"" if kind is Kind.LINES else self.ends)})
+
+    def take(self, rows: "NDArray[Any] | slice") -> "Table":
+        """Return these rows, which are given by their numbers or as a mask. They have no totals."""
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return Table(columns, ends_of(lengths_of(self.ends)[rows]), Totals(), split=self.split)
+
+    def head(self, tokens: int) -> "Table":
+        """Return the first tokens of a table that has one row, as a row that ends there."""
+        columns = {name: column.head(tokens) for name, column in self.columns.items()}
+        return self._replace(columns=columns, ends=pack([tokens]), continues=False)
+
+    def to_records(self, schemas: Sequence[Schema]) -> "tuple[bytes, NDArray[Any]]":
+        """Return the rows as bytes that can be moved one by one, and the size of each.
+
+        A row of several columns starts with the place of its schema among the `schemas`, and each cell's size.
+        """
+        import numpy as np
+
+        sizes = [lengths_of(ends) * np.uint32(kind.size) for kind, _, ends in self.columns.values()]
+        datas = [column.data for column in self.columns.values()]
+        if len(sizes) < 2:
+            return b"".join(datas), sizes[0] if sizes else np.zeros(self.size, np.uint32)
+        heads = np.stack([np.full(self.size, schemas.index(self.schema), np.uint32), *sizes], axis=1)
+        pieces = np.stack([np.full(self.size, 4 * heads.shape[1], np.uint32), *sizes])
+        starts = pieces.cumsum(dtype=np.uint32).reshape(pieces.shape) - pieces
+        data = take_ranges(b"".join((heads.tobytes(), *datas)), starts.T.tobytes(), pieces.T.tobytes())
+        return data, pieces.sum(axis=0, dtype=np.uint32)
+
+    @classmethod
+    def of_records(cls, data: bytes, sizes: "NDArray[Any]", ends: bytes, schemas: Sequence[Schema]) -> "Table":
+        """This undoes `to_records`, for at least one row."""
+        import numpy as np
+
+        if len(schemas[0]) < 2:
+            return cls({name: Column(kind, data, ends) for name, kind in schemas[0].items()}, ends, Totals())
+        starts, columns = sizes.cumsum(dtype=np.uint32) - sizes, {}
+        schema = schemas[unpack(data[:4])[0]]
+        head_sizes = np.full_like(starts, 4 * (len(schema) + 1))
+        heads = np.frombuffer(take_ranges(data, starts.tobytes(), head_sizes.tobytes()), np.uint32)
+        starts += head_sizes
+        for (name, kind), cell_sizes in zip(schema.items(), heads.reshape(len(starts), -1).T[1:], strict=True):
+            cells = take_ranges(data, starts.tobytes(), cell_sizes.tobytes())
+            columns[name] = Column(kind, cells, ends_of(cell_sizes // kind.size))
+            starts += cell_sizes
+        return cls(columns, ends, Totals())
