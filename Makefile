@@ -10,14 +10,14 @@ LOWEST_TESTS := \
 	tests/execution/test_processes.py \
 	tests/formats/test_saving.py \
 	tests/jobs/test_convert.py::test_a_version_2_file_becomes_usable_in_transformers \
-	tests/text/test_patterns.py \
+	tests/engine/test_patterns.py \
 	tests/training/test_train_recipes.py
 # transformers 4.57 lower-cases XLM's text a character at a time, and so differs from version 5, which tokcli follows.
 LOWEST_LEFT_OUT := tests/training/test_train_recipes.py::test_exact_size_same_bytes_and_the_same_ids_everywhere[{'preset': 'xlm'}]
 BIN := $(abspath $(VENV))/bin
 # The tests start tokcli a thousand times, so its bytecode is compiled first, even where Python is told not to write any.
 PYTEST := $(BIN)/python -m compileall -q tokcli && $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
-KERNELS := $(wildcard tokcli/kernels/src/*/*)
+KERNELS := $(wildcard tokcli/engine/kernels/src/*/*)
 
 .PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest test-arm fuzz fuzz-kernels check-install check-unicode bench format clean
 

@@ -12,8 +12,8 @@ from inputs import corpus, tokenizer
 from processes import GPT2
 
 import tokcli
-from tokcli.pipeline.pre_tokenizers import GPT2_PATTERN
-from tokcli.text.byte_alphabet import unspell
+from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
+from tokcli.engine.text.byte_alphabet import unspell
 
 ROUNDS, STRINGS, BATCH = 5, 20_000, 1000
 Rows = list[list[int]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from tokcli.pipeline.presets import GPT4O_PATTERN
+from tokcli.engine.pipeline.presets import GPT4O_PATTERN
 
 _BYTES = pre_tokenizers.ByteLevel.alphabet()
 _SPECIAL_TOKENS = 5  # tokcli's default recipe has so many.

@@ -14,12 +14,12 @@ if [ ! -d "$arm/packages" ]; then
 fi
 
 nanobind=$arm/nanobind/nanobind
-export flags="-std=c++20 -O2 -fPIC -fvisibility=hidden -fno-strict-aliasing -DNDEBUG -Itokcli/kernels/src
+export flags="-std=c++20 -O2 -fPIC -fvisibility=hidden -fno-strict-aliasing -DNDEBUG -Itokcli/engine/kernels/src
     -I$arm/python/include/python3.11 -I$nanobind/include -I$nanobind/ext/robin_map/include"
-ls tokcli/kernels/src/python/*.cpp "$nanobind/src/nb_combined.cpp" |
+ls tokcli/engine/kernels/src/python/*.cpp "$nanobind/src/nb_combined.cpp" |
     xargs -P "$(nproc)" -I {} sh -c 'aarch64-linux-gnu-g++ $flags -c "$1" -o "$2/$(basename "$1").o"' sh {} "$arm"
 aarch64-linux-gnu-g++ -shared "$arm"/*.o -o "$arm/_native.so"
 
 PYTHONPATH=$PWD:$arm/packages TOKCLI_BACKEND=native TOKCLI_TEST_SEEDS="0 10" \
     exec qemu-aarch64 -L /usr/aarch64-linux-gnu "$arm/python/bin/python3.11" scripts/with_kernels.py "$arm/_native.so" \
-    pytest --quiet tests/kernels/test_fast_paths.py tests/kernels/test_short_cuts.py tests/training/test_parity.py::test_the_merges_are_those_of_tokenizers
+    pytest --quiet tests/engine/test_fast_paths.py tests/engine/test_short_cuts.py tests/training/test_parity.py::test_the_merges_are_those_of_tokenizers

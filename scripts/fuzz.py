@@ -24,23 +24,23 @@ with atheris.instrument_imports(include=["tokcli"]):
     import tokcli
     import tokcli.corpus.readers.json_values
     import tokcli.corpus.readers.tables
-    import tokcli.formats.hf.version_2
-    import tokcli.pipeline.charsmap
+    import tokcli.engine.pipeline.charsmap
+    import tokcli.formats.version_2
+    from tokcli.api.trainer import Trainer
     from tokcli.corpus.options import ERROR_POLICIES, UNITS
     from tokcli.dataset.formats import FORMATS
-    from tokcli.formats.hf.tokenizer_json import read_tokenizer_json, tokenizer_json
-    from tokcli.jobs.train.trainer import Trainer
-    from tokcli.kernels import backend
-    from tokcli.kernels import id_formatter as id_formatter
-    from tokcli.kernels.blocks import Documents
-    from tokcli.kernels.json_fields import field_texts
-    from tokcli.pipeline.charsmap import Charsmap
-    from tokcli.pipeline.pipeline import Pipeline
-    from tokcli.pipeline.stages import Stages
-    from tokcli.pipeline.steps import BEHAVIORS, Split
-    from tokcli.runtime.counter import CounterPlan, WordCounter
-    from tokcli.text.pattern import Pattern
-    from tokcli.text.pattern_syntax import Parser
+    from tokcli.engine.counter import CounterPlan, WordCounter
+    from tokcli.engine.kernels import backend
+    from tokcli.engine.kernels import id_formatter as id_formatter
+    from tokcli.engine.kernels.blocks import Documents
+    from tokcli.engine.kernels.records import field_texts
+    from tokcli.engine.pipeline.charsmap import Charsmap
+    from tokcli.engine.pipeline.pipeline import Pipeline
+    from tokcli.engine.pipeline.stages import Stages
+    from tokcli.engine.pipeline.steps import BEHAVIORS, Split
+    from tokcli.engine.text.pattern import Pattern
+    from tokcli.engine.text.pattern_syntax import Parser
+    from tokcli.formats.tokenizer_json import read_tokenizer_json, tokenizer_json
 
 Choices = atheris.FuzzedDataProvider
 SAMPLE = "The ferry's late: 10 minutes.\n  Le bac est en retard, déjà. 渡船晚了 <s> aaa aaaa\n"

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 corpus=build/fuzz-kernels-corpus
 mkdir -p "$corpus"
 clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS \
-    -I tokcli/kernels/src scripts/fuzz_kernels.cpp -o build/fuzz-kernels
+    -I tokcli/engine/kernels/src scripts/fuzz_kernels.cpp -o build/fuzz-kernels
 
 # The first byte of each seed chooses the parsers, and the last two are their flags.
 seed() { printf '\005%s\001\001' "$2" > "$corpus/$1"; }

@@ -16,8 +16,7 @@ import regex
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from tokcli.text.charset import CODE_POINTS, CharSet
-from tokcli.text.unicode import TABLES_PATH
+from tokcli.engine.text.unicode import CODE_POINTS, TABLES_PATH, CharSet
 
 ALL = "".join(chr(point) for point in range(CODE_POINTS) if not 0xD800 <= point <= 0xDFFF)
 POSIX = ["alnum", "alpha", "ascii", "blank", "cntrl", "digit", "graph"]

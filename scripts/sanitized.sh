@@ -26,13 +26,13 @@ target=build/$1
 rm -rf "$target"
 python -m pip install --quiet --no-deps --target "$target" . \
     -Ccmake.build-type=Debug -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
-kernels=$(ls "$target"/tokcli/kernels/_native*.so)
+kernels=$(ls "$target"/tokcli/engine/kernels/_native*.so)
 
 if [ "$1" = threads ]; then
     # The first report ends the run with status 66. GCC's runtime cannot map its memory among fully random addresses.
     exec setarch "$(uname -m)" --addr-no-randomize env LD_PRELOAD="$runtime" TSAN_OPTIONS="halt_on_error=1 exitcode=66" \
         TOKCLI_BACKEND=native python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
-        tests/kernels/test_threads.py
+        tests/engine/test_threads.py
 fi
 
 # The interpreter leaks by design, and its own allocator would hide overruns of Python objects.
@@ -45,14 +45,14 @@ fi
 # The sanitizer holds on to freed memory, so the test that measures it is left out.
 export TOKCLI_TEST_SEEDS="0 40"
 exec python scripts/with_kernels.py "$kernels" pytest --quiet --capture=sys \
-    --deselect tests/kernels/test_long_blocks.py::test_the_room_for_a_huge_document_is_given_back \
-    tests/kernels/test_kernel_tables.py tests/tasks/test_streaming.py tests/text/test_patterns.py tests/training/test_trainer.py \
-    tests/kernels/test_long_blocks.py tests/runtime/test_row_decoder.py tests/corpus/test_small_files.py tests/corpus/test_tables.py \
-    tests/kernels/test_alignment.py tests/kernels/test_row_kernels.py tests/calls/test_calls.py::test_flat_arrays tests/calls/test_calls.py::test_decoding_arrays \
-    tests/kernels/test_short_cuts.py tests/training/test_superwords.py::test_two_phases_are_exact_for_any_list_of_merges \
+    --deselect tests/engine/test_long_blocks.py::test_the_room_for_a_huge_document_is_given_back \
+    tests/engine/test_kernel_tables.py tests/rows/test_streaming.py tests/engine/test_patterns.py tests/training/test_trainer.py \
+    tests/engine/test_long_blocks.py tests/engine/test_row_decoder.py tests/corpus/test_small_files.py tests/corpus/test_tables.py \
+    tests/engine/test_alignment.py tests/engine/test_row_kernels.py tests/api/test_calls.py::test_flat_arrays tests/api/test_calls.py::test_decoding_arrays \
+    tests/engine/test_short_cuts.py tests/training/test_superwords.py::test_two_phases_are_exact_for_any_list_of_merges \
     tests/training/test_parity.py::test_the_merges_are_those_of_tokenizers \
-    tests/kernels/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
-    tests/batches/test_batches.py::test_packed tests/batches/test_batches.py::test_long_documents_are_packed_in_parts \
+    tests/engine/test_fast_paths.py tests/corpus/test_slices.py::test_bad_packed_counts_are_refused \
+    tests/api/test_batches.py::test_packed tests/api/test_batches.py::test_long_documents_are_packed_in_parts \
     tests/formats/test_tiktoken.py::test_the_kernel_equals_its_definition tests/formats/test_sentencepiece.py::test_each_option \
     tests/jobs/test_inspect.py::test_the_counting_kernels_equal_their_definitions \
-    tests/pipeline/test_random_pipelines.py tests/training/test_adapting.py::test_a_tight_budget_gives_the_same_result_on_both_backends
+    tests/engine/test_random_pipelines.py tests/training/test_adapting.py::test_a_tight_budget_gives_the_same_result_on_both_backends

@@ -7,7 +7,7 @@ import importlib.util
 import runpy
 import sys
 
-NAME = "tokcli.kernels._native"
+NAME = "tokcli.engine.kernels._native"
 
 library, module = sys.argv[1:3]
 spec = importlib.util.spec_from_file_location(NAME, library)

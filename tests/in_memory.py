@@ -13,12 +13,11 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats import format_named
+from tokcli.engine.encoder import dropout_for, row_template
 from tokcli.jobs.encode.plan import Plan, Reading, Spell
 from tokcli.rows.fit import Rule
-from tokcli.runtime.encoder import dropout_for
-from tokcli.runtime.templates import row_template
-from tokcli.storage.writers import StreamWriter
-from tokcli.tasks.text import TextTask
+from tokcli.rows.tasks import TextTask
+from tokcli.storage.output import StreamWriter
 
 
 def encode(pipeline, data, *, format="ids", jobs=1, dropout=None, frame=None, **read_options):

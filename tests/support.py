@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 from published_data import fetched, hub_answers
 
-from tokcli.kernels import backend
+from tokcli.engine.kernels import backend
 
 ROOT = Path(__file__).resolve().parent.parent
 CORPORA = ROOT / "corpora"

@@ -3,19 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tokcli.errors import InputError, OutputError, TokcliError, TokcliWarning, TokenizerError, UsageError
+from tokcli.core.errors import InputError, OutputError, TokcliError, TokcliWarning, TokenizerError, UsageError
+from tokcli.core.migrations import open_old_pickles
 
 if TYPE_CHECKING:
-    from tokcli.batches.api import causal_batches, padded_batches, pair_batches
-    from tokcli.batches.stream import Batches
-    from tokcli.calls.chunks import Chunk
-    from tokcli.chat.encoder import ChatEncoding
-    from tokcli.integrations.api import for_tiktoken, for_transformers
-    from tokcli.jobs.api import convert, decode_files, encode_files, inspect
-    from tokcli.jobs.train.trainer import Trainer
-    from tokcli.pipeline.decode_stream import DecodeStream
-    from tokcli.pipeline.encoding import Encoding
-    from tokcli.tokenizer import Tokenizer, load
+    from tokcli.api.batches.api import causal_batches, padded_batches, pair_batches
+    from tokcli.api.batches.stream import Batches
+    from tokcli.api.integrations.api import for_tiktoken, for_transformers
+    from tokcli.api.jobs import convert, decode_files, encode_files, inspect
+    from tokcli.api.tokenizer import Tokenizer, load
+    from tokcli.api.trainer import Trainer
+    from tokcli.engine.pipeline.decode_stream import DecodeStream
+    from tokcli.engine.pipeline.encoding import Encoding
+    from tokcli.rows.chat.encoder import ChatEncoding
+    from tokcli.rows.chunks import Chunk
 
 __version__ = "0.2.0"
 __all__ = [
@@ -46,24 +47,26 @@ __all__ = [
 
 # Imported on first use, so that a command loads only what it runs.
 _HOMES = {
-    "Batches": "tokcli.batches.stream",
-    "ChatEncoding": "tokcli.chat.encoder",
-    "Chunk": "tokcli.calls.chunks",
-    "DecodeStream": "tokcli.pipeline.decode_stream",
-    "Encoding": "tokcli.pipeline.encoding",
-    "Tokenizer": "tokcli.tokenizer",
-    "Trainer": "tokcli.jobs.train.trainer",
-    "causal_batches": "tokcli.batches.api",
-    "convert": "tokcli.jobs.api",
-    "decode_files": "tokcli.jobs.api",
-    "encode_files": "tokcli.jobs.api",
-    "for_tiktoken": "tokcli.integrations.api",
-    "for_transformers": "tokcli.integrations.api",
-    "inspect": "tokcli.jobs.api",
-    "load": "tokcli.tokenizer",
-    "padded_batches": "tokcli.batches.api",
-    "pair_batches": "tokcli.batches.api",
+    "Batches": "tokcli.api.batches.stream",
+    "ChatEncoding": "tokcli.rows.chat.encoder",
+    "Chunk": "tokcli.rows.chunks",
+    "DecodeStream": "tokcli.engine.pipeline.decode_stream",
+    "Encoding": "tokcli.engine.pipeline.encoding",
+    "Tokenizer": "tokcli.api.tokenizer",
+    "Trainer": "tokcli.api.trainer",
+    "causal_batches": "tokcli.api.batches.api",
+    "convert": "tokcli.api.jobs",
+    "decode_files": "tokcli.api.jobs",
+    "encode_files": "tokcli.api.jobs",
+    "for_tiktoken": "tokcli.api.integrations.api",
+    "for_transformers": "tokcli.api.integrations.api",
+    "inspect": "tokcli.api.jobs",
+    "load": "tokcli.api.tokenizer",
+    "padded_batches": "tokcli.api.batches.api",
+    "pair_batches": "tokcli.api.batches.api",
 }
+
+open_old_pickles()
 
 if not TYPE_CHECKING:
 

@@ -9,7 +9,7 @@ import pytest
 from support import CODE, PROSE, call, hf, lines_of, refusal, write_jsonl
 
 import tokcli
-from tokcli.analysis.bigram import probabilities
+from tokcli.analysis.measure import probabilities
 from tokcli.formats.registry import WRITABLE
 from tokcli.rows.stages import Holdout
 

@@ -9,7 +9,7 @@ from conversations import answers, chat
 from support import call, jsonl_records, read_json, shared, write_jsonl
 
 import tokcli
-from tokcli.chat import sandbox
+from tokcli.rows.chat import template as sandbox
 
 QUESTION, GOOD, BAD = chat("Hi", "Hello", "2+2?"), chat("", "Four.")[1:], chat("", "Five, I think.")[1:]
 

@@ -12,7 +12,7 @@ from conversations import CALL, FUNCTION, TOOLS, WITH_CALL, answers, chat, neede
 from support import call, jsonl_records, optional_module, shared, write_jsonl
 
 import tokcli
-from tokcli.chat import answers as answer_finding
+from tokcli.rows.chat import answers as answer_finding
 
 TALK = chat("Ask1 2+2?", "Say1 four.", "Ask2 3+3?", "Say2 six.", system="Rule1 be brief.")
 MASKED = [*TALK[:2], TALK[2] | {"weight": 0}, *TALK[3:]]
@@ -178,7 +178,7 @@ def test_the_work_for_tool_calls_is_linear(model):
         calls = []
         with pytest.MonkeyPatch.context() as patch:
             now = type("Time", (), {"strftime": staticmethod(calls.append)})
-            patch.setattr("tokcli.chat.renderer.current_time", lambda: now)
+            patch.setattr("tokcli.rows.chat.renderer.current_time", lambda: now)
             ours.encode_chat(WITH_CALL[:4] * count, tools=TOOLS, chat_template=source)
         return len(calls)
 

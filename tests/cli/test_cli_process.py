@@ -55,7 +55,7 @@ def test_the_kernels_are_built():
 
 
 def test_without_kernels_large_input_gets_one_warning(trained):
-    script = "import sys; sys.modules['tokcli.kernels._native'] = None; from tokcli.cli.main import main; main()"
+    script = "import sys; sys.modules['tokcli.engine.kernels._native'] = None; from tokcli.cli.main import main; main()"
 
     def without_kernels(data, **env):
         command = [sys.executable, "-c", script, "encode", "-t", trained, "--count", "-q"]

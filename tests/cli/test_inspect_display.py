@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 import pytest
 from support import PROSE, call, hub_file, shared, unavailable
 
-from tokcli.analysis.report.names import short_names
+from tokcli.analysis.layout import short_names
 
 HOSTILE = [
     "</script><script>document.title='run'</script>",

@@ -15,7 +15,7 @@ from in_memory import documents
 from support import PROSE, call
 
 import tokcli
-from tokcli.errors import logging_warnings
+from tokcli.core.errors import logging_warnings
 
 if sys.version_info >= (3, 14):
     from compression import zstd

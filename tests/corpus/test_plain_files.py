@@ -9,14 +9,14 @@ from hard_text import hard_strings
 from in_memory import texts_in
 from support import PROSE, call, read_json
 
+from tokcli.core.errors import InputError
 from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError
+from tokcli.engine.encoder import EncoderPlan
 from tokcli.formats.loading import load_pipeline
-from tokcli.runtime.encoder import EncoderPlan
-from tokcli.tasks.columns import safe_boundaries
+from tokcli.rows.tasks import safe_boundaries
 
 
 def places(path, **settings):

@@ -12,7 +12,7 @@ from in_memory import documents
 from support import CORPORA, lines_of, refusal, run
 
 import tokcli
-from tokcli.errors import logging_warnings
+from tokcli.core.errors import logging_warnings
 
 TEXTS = ["plain", "a, b; c", 'say "hi"', "two\nlines", "", "tab\there", " é猫🥰 ", "back\\slash", '"quoted" start']
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

@@ -11,7 +11,7 @@ from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
-from tokcli.corpus.repeats import refuse_repeats
+from tokcli.corpus.splits import refuse_repeats
 
 
 @pytest.fixture(autouse=True)

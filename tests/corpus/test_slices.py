@@ -16,8 +16,8 @@ from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.slices import Slice, slice_of
-from tokcli.pipeline.stages import Stages
-from tokcli.runtime.counter import CounterPlan, PythonTable, WordCounter
+from tokcli.engine.counter import CounterPlan, PythonTable, WordCounter
+from tokcli.engine.pipeline.stages import Stages
 
 UNITS = [{}, {"unit": "paragraph"}, {"unit": "file"}, {"input_format": "raw"}]
 UNITS += [{"separator": separator} for separator in ("<eod>", "\n\n", "aa", "\n%\n")]

@@ -15,8 +15,7 @@ import tokcli
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
-from tokcli.kernels.json_fields import records_end
-from tokcli.kernels.table_cells import cell_texts, rows_end
+from tokcli.engine.kernels.records import cell_texts, records_end, rows_end
 
 PIECES = ["a", "word", " ", " ", ",", ";", "; ", "\t", "|", '"', '""', "\n", "\r\n", "\r", "é猫", "1", "2.5", "'", "\\"]
 

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 from support import PROSE, TOKCLI, call, run, write_jsonl
 
-from tokcli.runtime.encoder import NativeEncoder
+from tokcli.engine.encoder import NativeEncoder
 
 
 class KilledError(BaseException):

@@ -22,8 +22,8 @@ from support import (
 )
 
 import tokcli
+from tokcli.core.errors import OutputError
 from tokcli.dataset.formats import format_named
-from tokcli.errors import OutputError
 from tokcli.rows.stages import Holdout
 
 BOS, EOS = 1, 2

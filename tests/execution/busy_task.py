@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import closing
 
-from tokcli.errors import InputError, warn
+from tokcli.core.errors import InputError, warn
 from tokcli.execution.task import Task
 
 

@@ -14,9 +14,9 @@ import sys
 import threading
 
 from tokcli.cli import main
+from tokcli.core.background import Background, in_advance
 from tokcli.corpus.blocks import Stream
 from tokcli.execution.threads import map_on_threads
-from tokcli.storage.background import Background, in_advance
 
 PATIENCE = 20  # seconds
 WATCHED = ("threading.py", "contextlib.py", "/execution/", "/storage/")

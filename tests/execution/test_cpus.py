@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support import PROSE, TOKCLI, call
 
-from tokcli.execution.cpus import usable_cpus
+from tokcli.execution.threads import usable_cpus
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from random_pipelines import random_tokenizer
 from support import PROSE, call, hf, hub_file, jsonl_records, read_json, write_json, write_jsonl
 
-from tokcli.runtime import aligner
-from tokcli.tasks import offsets
+from tokcli.engine import aligner
+from tokcli.rows import offsets
 
 
 def use_small_parts(monkeypatch):

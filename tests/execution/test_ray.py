@@ -290,8 +290,8 @@ def test_nothing_is_uploaded_under_uv(cluster, tmp_path):
 def test_a_node_without_the_kernels_is_named(cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
-        "sys.modules['tokcli.kernels._native'] = None\n"
-        "import tokcli.execution.meter\n"
+        "sys.modules['tokcli.engine.kernels._native'] = None\n"
+        "import tokcli.core.progress\n"
         "tokcli.execution.meter._LARGE_INPUT = 1\n"
     )
     node = cluster.add_node(PYTHONPATH=str(tmp_path), TOKCLI_BACKEND="")

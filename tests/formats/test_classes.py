@@ -14,10 +14,10 @@ from tiktoken.load import load_tiktoken_bpe
 from transformers_probe import ask
 
 import tokcli
+from tokcli.api.tokenizer import Tokenizer
 from tokcli.formats.fingerprint import fingerprint
-from tokcli.formats.hf.classes.table import CLASSES
+from tokcli.formats.hf_classes import CLASSES
 from tokcli.formats.loading import load_pipeline, target_side
-from tokcli.tokenizer import Tokenizer, pipeline_of
 
 OWN_CODE = {"glm4": ["[gMASK]", "<sop>"], "internlm2": ["<s>"]}  # with what that code puts before a text
 LIKE_SENTENCEPIECE = ("llama", "yi")
@@ -166,7 +166,7 @@ def test_marian_with_a_vocabulary_for_each_side(tmp_path):
     lay_out(tmp_path, models, {"tokenizer_class": "MarianTokenizer", "separate_vocabs": True})
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(HARD, text_target=HARD)
     assert tokcli.load(tmp_path).encode_batch(HARD) == expected["input_ids"]
-    assert Tokenizer(pipeline_of(tmp_path, as_target=True)).encode_batch(HARD) == expected["labels"]
+    assert Tokenizer(load_pipeline(str(tmp_path), as_target=True)).encode_batch(HARD) == expected["labels"]
     assert_pairs(tmp_path, transformers.AutoTokenizer.from_pretrained(tmp_path)("the ferry", text_target="a boat"))
     report = tokcli.inspect(tmp_path, corpus=PROSE, text="the ferry", explain=True)["tokenizers"][0]
     with pytest.warns(tokcli.TokcliWarning, match="1 piece of the text became UNK"):
@@ -203,7 +203,7 @@ def test_each_side_gets_its_language(name, settings, languages, is_whole, tmp_pa
     expected = oracle("the ferry", text_target="a boat")
     source = load_pipeline(str(directory), lang=languages[0])
     assert encoded("-t", directory, "--lang", languages[0], "--text", "the ferry") == expected["input_ids"]
-    for target in (target_side(source, languages[1]), pipeline_of(directory, languages[1], as_target=True)):
+    for target in (target_side(source, languages[1]), load_pipeline(str(directory), lang=languages[1], as_target=True)):
         assert Tokenizer(target).encode("a boat") == expected["labels"]
     assert_pairs(directory, expected, *languages)
     with pytest.raises(tokcli.UsageError, match="give target_lang"):

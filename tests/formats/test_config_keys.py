@@ -8,10 +8,10 @@ from support import GPT2, PROSE, call, hf, read_json, shared
 from transformers_probe import CHAT
 
 import tokcli
-from tokcli.chat.sandbox import compile_template
+from tokcli.api.tokenizer import Tokenizer
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.formats.loading import load_pipeline, target_side
-from tokcli.tokenizer import Tokenizer
+from tokcli.rows.chat.template import compile_template
 
 TEXTS = HARD[:400]
 

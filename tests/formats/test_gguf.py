@@ -10,8 +10,8 @@ from model_directories import lay_out
 from support import CODE, PROSE, call, hf, hub_file, id_rows, read_json, shared
 
 import tokcli
-from tokcli.formats.gguf.metadata import metadata_file, read_metadata
-from tokcli.formats.gguf.splits import RULES
+from tokcli.formats.gguf import metadata_file, read_metadata
+from tokcli.formats.gguf_splits import RULES
 
 NAMES = ("bert-bge", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
 

@@ -12,7 +12,7 @@ from tiktoken.load import load_tiktoken_bpe
 from tiktoken_ext import openai_public
 
 import tokcli
-from tokcli.formats.tiktoken.known import ENCODINGS, encoding_named
+from tokcli.formats.openai import ENCODINGS, encoding_named
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from support import CODE, GPT2, PROSE, call, read_json, shared, write_json
 from transformers_probe import CHAT, ask
 
 import tokcli
-from tokcli.formats.hf.hub import fetch
+from tokcli.formats.hub import fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HUB_MODELS = [

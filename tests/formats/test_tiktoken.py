@@ -10,8 +10,8 @@ from support import CODE, PROSE, call, hf, lines_of, read_json, shared, using_ba
 from tiktoken_ext import openai_public
 
 import tokcli
-from tokcli.kernels.merge_recovery import last_splits
-from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.engine.text.byte_alphabet import ALPHABET
+from tokcli.formats.ranked import last_splits
 
 TEXTS = [*lines_of(PROSE), CODE.read_text(), "1234567", "<|endofprompt|> <|fim_middle|>", *hard_strings(1000)]
 QWEN_PATTERN = (

@@ -12,8 +12,8 @@ from support import GPT2, hub_file, read_json
 from tiktoken_ext.openai_public import r50k_pat_str
 
 import tokcli
-from tokcli.pipeline.presets import GPT4O_PATTERN
-from tokcli.text.byte_alphabet import unspell
+from tokcli.engine.pipeline.presets import GPT4O_PATTERN
+from tokcli.engine.text.byte_alphabet import unspell
 
 SPECIALS = {"<|endoftext|>": 50256, "<|é|>": 50300}
 

@@ -18,7 +18,7 @@ from random_pipelines import random_tokenizer
 from support import GPT2, hub_file, located, read_json, shared, unavailable, write_json
 
 import tokcli
-from tokcli.kernels import id_formatter
+from tokcli.engine.kernels import id_formatter
 
 BERT, ROBERTA, T5 = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"
 SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 80").split()))

@@ -56,7 +56,10 @@ def test_convert_writes_the_commands_file(trained, tmp_path):
 def test_errors_name_the_keyword_in_python_and_the_flag_in_a_shell(trained, tmp_path):
     with pytest.raises(tokcli.UsageError, match=r"^pad=True needs max_length or pack or chunk; add that"):
         tokcli.encode_files(PROSE, trained, output=tmp_path / "a.txt", pad=True)
-    assert "--pad needs --max-length or --pack or --chunk; add that" in call("encode", PROSE, "-t", trained, "--pad", status=2).err
+    assert (
+        "--pad needs --max-length or --pack or --chunk; add that"
+        in call("encode", PROSE, "-t", trained, "--pad", status=2).err
+    )
     with pytest.raises(tokcli.UsageError, match="vocab_size") as raised:
         trainer = tokcli.Trainer(vocab_size=10)
         trainer.add_file(PROSE)

@@ -6,7 +6,7 @@ from mixtures import documents, files_in, write_source
 from support import call, read_json
 
 import tokcli
-from tokcli.amounts import amount, whole_number
+from tokcli.core.options import amount, whole_number
 
 A, B = documents("a", 300), documents("b", 200)
 MIX = """

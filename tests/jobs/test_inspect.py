@@ -27,10 +27,10 @@ from support import (
 )
 
 import tokcli
-from tokcli.kernels import id_formatter
-from tokcli.kernels.blocks import Documents
-from tokcli.kernels.text_counts import count_changed, count_text
-from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.engine.kernels import id_formatter
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.text_counts import count_changed, count_text
+from tokcli.engine.text.byte_alphabet import ALPHABET
 
 T5, BERT = "google-t5/t5-small", "google-bert/bert-base-uncased"
 
@@ -117,7 +117,7 @@ def test_figures_do_not_depend_on_blocks_threads_or_backend(trained, tmp_path, m
             corpus | {"round_trip_failure": (corpus["round_trip_failure"] or {}).get("place")} for corpus in corpora_
         ]
 
-    monkeypatch.setattr("tokcli.jobs.inspect.report.Inspection.add_profiles", lambda self: None)
+    monkeypatch.setattr("tokcli.analysis.report.Inspection.add_profiles", lambda self: None)
     whole = figures("-j", 1)
     assert {corpus["loses_text"] for corpus in whole} == {True, False}
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "90")

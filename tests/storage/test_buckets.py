@@ -13,7 +13,8 @@ from support import PROSE, TOKCLI, call, optional_module, refusal
 
 import tokcli
 from tokcli.storage.output import sole_writer
-from tokcli.storage.remote import clients, failures, read_ahead, store
+from tokcli.storage.remote import clients, failures, store
+from tokcli.storage.remote import store as read_ahead
 
 TEXTS = documents("a", 5000)
 _numbers = itertools.count()

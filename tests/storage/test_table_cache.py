@@ -10,7 +10,6 @@ from support import PROSE, TOKCLI, call, hf, read_json, run, write_json
 
 import tokcli
 from tokcli.storage import table_cache
-from tokcli.tokenizer import pipeline_of
 
 TEXTS = [*hard_strings(100), "a<|endoftext|>b"]
 
@@ -28,7 +27,7 @@ def expected_ids(path):
 def test_a_warm_start_parses_no_vocabulary_and_gives_the_same(gpt2, entries, tmp_path, monkeypatch):
     def results(name):
         ours = tokcli.load(gpt2)
-        ids, parsed = ours.encode_batch(TEXTS), "vocab" in vars(pipeline_of(ours).model)
+        ids, parsed = ours.encode_batch(TEXTS), "vocab" in vars(ours._pipeline.model)
         ours.save(tmp_path / f"{name}.json")
         call("encode", PROSE, "-t", gpt2, "--eos", "-o", f"{tmp_path}/{name}/", "--format", "bin")
         files = (tmp_path / f"{name}.json").read_bytes(), (tmp_path / name / "manifest.json").read_bytes()

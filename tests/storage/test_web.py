@@ -19,7 +19,8 @@ from servers import web_server
 from support import call, read_json, refusal, run
 
 import tokcli
-from tokcli.storage.remote import failures, read_ahead
+from tokcli.storage.remote import failures
+from tokcli.storage.remote import store as read_ahead
 
 TEXTS = documents("a", 6000)
 NAMES = ["a.txt", "a.jsonl", "a.jsonl.gz", "a.parquet", "a.zip", "a.tar.gz", "a.arrow", "a.csv", "empty.txt"]

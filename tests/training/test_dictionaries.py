@@ -8,7 +8,7 @@ import pytest
 from support import CORPORA, PROSE, call, hf, id_rows, jsonl_records, lines_of, read_json, shared, write_json
 
 import tokcli
-from tokcli.text.cleanup import Cleaner, clean_up
+from tokcli.engine.decoder import Cleaner, clean_up
 
 PAIRS = CORPORA / "en-fr.tsv"
 SPECIALS = ["<pad>", "<unk>", "<s>", "</s>"]

@@ -11,7 +11,7 @@ from support import PROSE, call, hf, lines_of, read_json, run, write_json, write
 
 import tokcli
 from tokcli.corpus import framing
-from tokcli.pipeline.presets import DEFAULTS, PRESETS
+from tokcli.engine.pipeline.presets import DEFAULTS, PRESETS
 
 
 @pytest.fixture

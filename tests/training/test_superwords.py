@@ -13,12 +13,11 @@ from hard_text import hard_strings
 from support import CODE, GPT2, PROSE, call, hf, hf1_ids, hub_file, lines_of, read_json, refusal, run, using_backend
 
 import tokcli
-from tokcli.kernels.backend import is_native
-from tokcli.kernels.blocks import Documents
-from tokcli.runtime.encoder import EncoderPlan
-from tokcli.tokenizer import pipeline_of
-from tokcli.training.counts import text_sample
-from tokcli.training.counts.text_sample import STRETCH, TextSample
+from tokcli.engine.encoder import EncoderPlan
+from tokcli.engine.kernels.backend import is_native
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.training import text_sample
+from tokcli.training.text_sample import STRETCH, TextSample
 
 PUBLISHED = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 BARRED = ["one two three four five six\n", "Answer: yes\n"] * 40
@@ -87,7 +86,7 @@ def test_everyone_gets_our_ids(options, tmp_path):
     assert ids == transformers.AutoTokenizer.from_pretrained(path.parent)(TEXTS)["input_ids"]
     assert ids == [encoding.ids for encoding in ours.encode_batch_detailed(TEXTS)]
     assert hf1_ids(path, LINES) == ours.encode_batch(LINES)
-    assert EncoderPlan(pipeline_of(ours)).has_phases == is_native()
+    assert EncoderPlan(ours._pipeline).has_phases == is_native()
     with using_backend("python"):
         trained(vocab_size=800, superwords=200, **options).save(tmp_path / "python.json")
     assert read_json(tmp_path / "python.json") == read_json(path)

@@ -9,10 +9,10 @@ from hard_text import hard_strings
 from support import CODE, CORPORA, PROSE, hf, hf1_ids, lines_of, read_json, refusal, run, shared, write_json
 
 import tokcli
-from tokcli.models.bpe import Bpe
-from tokcli.pipeline.stages import Stages
-from tokcli.runtime.counter import CounterPlan, WordCounter
-from tokcli.training.algorithms.merges import Learners
+from tokcli.engine.counter import CounterPlan, WordCounter
+from tokcli.engine.models.bpe import Bpe
+from tokcli.engine.pipeline.stages import Stages
+from tokcli.training.bpe import Learners
 
 # Under NFC, tokenizers 1.x reorders this mark and 0.23, which knows only Unicode 9, does not.
 NEW_MARK = "\U0001e5ee"

@@ -11,7 +11,7 @@ from hard_text import hard_strings
 from support import CODE, GPT2, PROSE, hf, hf1_ids, hub_file, lines_of, read_json, refusal, run, shared, using_backend
 
 import tokcli
-from tokcli.pipeline.presets import PRESETS
+from tokcli.engine.pipeline.presets import PRESETS
 from tokcli.training.options import MODELS
 
 RECIPES = [{"model": model} for model in MODELS] + [{"preset": preset} for preset in PRESETS]

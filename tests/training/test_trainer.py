@@ -8,7 +8,7 @@ import pytest
 from support import CODE, PROSE, lines_of, run
 
 import tokcli
-from tokcli.errors import logging_warnings
+from tokcli.core.errors import logging_warnings
 from tokcli.jobs.train import counts as counting
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokcli.analysis.vocabulary import SCRIPT_NAMES
-from tokcli.errors import UsageError, quote
-from tokcli.pipeline.pipeline import ROLES
-from tokcli.pipeline.spec import Json
+from tokcli.core.errors import UsageError, quote
+from tokcli.engine.pipeline.pipeline import ROLES
+from tokcli.engine.pipeline.spec import Json
 
 _OPERATORS = {
     ">=": operator.ge,

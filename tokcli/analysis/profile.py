@@ -1,28 +1,44 @@
-"""A tokenizer by itself: its parts, whether it loses text, and how it is run."""
+"""A tokenizer without a corpus: its parts, its faults, how it is run, and whether it can take another's place."""
 
-from tokcli.analysis.faults import find_faults
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse, islice
+
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.errors import note
-from tokcli.formats.equivalence import encode_or_none, shrunk
-from tokcli.formats.export import kind_of
-from tokcli.formats.hf.classes.fit import forced_class_problem
-from tokcli.kernels.backend import HOW_TO_GET_NATIVE, is_native
-from tokcli.kernels.blocks import Documents
-from tokcli.kernels.lowering import lower_steps
-from tokcli.kernels.text_counts import SEPARATOR, count_changed
-from tokcli.models.bpe import Bpe
-from tokcli.models.fastbpe import FastBpe
-from tokcli.pipeline.charsmap import SpacesByChunk
-from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
-from tokcli.pipeline.spec import Json
-from tokcli.pipeline.steps import Replace, Split
-from tokcli.runtime.decoder import RowDecoder, tokens_of
-from tokcli.runtime.encoder import EncoderPlan, UnencodableError
-from tokcli.text.byte_alphabet import to_text
-from tokcli.text.readable import contrasted, quoted, readable
-from tokcli.text.sample_strings import SENTENCES, sample_strings
+from tokcli.core.errors import InputError, note, plural
+from tokcli.engine.decoder import RowDecoder, tokens_of
+from tokcli.engine.encoder import EncoderPlan, UnencodableError
+from tokcli.engine.kernels.backend import HOW_TO_GET_NATIVE, is_native
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.lowering import lower_steps
+from tokcli.engine.kernels.text_counts import SEPARATOR, count_changed
+from tokcli.engine.models.base import byte_token
+from tokcli.engine.models.bpe import Bpe, FastBpe
+from tokcli.engine.models.unigram import Unigram
+from tokcli.engine.models.wordpiece import WordPiece
+from tokcli.engine.pipeline.charsmap import SpacesByChunk
+from tokcli.engine.pipeline.definition import Definition
+from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
+from tokcli.engine.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN, stages
+from tokcli.engine.pipeline.spec import Json
+from tokcli.engine.pipeline.steps import Piece, Replace, Split, run_steps
+from tokcli.engine.text.byte_alphabet import ALPHABET, contrasted, quoted, readable, to_text
+from tokcli.engine.text.sample_strings import SENTENCES, sample_strings
+from tokcli.formats.class_pipelines import forced_class_problem
+from tokcli.formats.equivalence import Comparison, encode_or_none, shrunk
+from tokcli.formats.registry import kind_of
 from tokcli.training.superwords import count_superwords
+
+KINDS = {
+    "unreachable_tokens": "tokens that no text gives",
+    "missing_bytes": "bytes with no token",
+    "duplicate_tokens": "tokens listed twice",
+    "clashing_ids": "ids with two tokens",
+    "missing_ids": "ids with no token",
+    "saved_truncation": "saved truncation, which HF applies and tokcli does not",
+    "saved_padding": "saved padding, which HF applies and tokcli does not",
+}
+_EXAMPLES = 4
 
 # Programs may compare these values of "speed_path", so they keep their wording.
 CACHED_PATH = "compiled, with a word cache, since every step has a table"
@@ -30,6 +46,97 @@ UNCACHED_PATH = "compiled, but with no word cache, since nothing splits the text
 
 _PATTERNS = {GPT4_PATTERN: "cl100k", GPT4O_PATTERN: "o200k", LLAMA3_PATTERN: "Llama 3", QWEN2_PATTERN: "Qwen2"}
 _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
+
+_TEXTS = 3000
+
+
+def find_faults(vocabulary: Vocabulary) -> Json:
+    """Return the count of each kind as "faults", and a few of each as "fault_examples"."""
+    pipeline, model = vocabulary.pipeline, vocabulary.pipeline.definition.model
+    saved = {name: pipeline.definition.components.get(name) for name in ("truncation", "padding")}
+    entries = Counter(model.entries) if isinstance(model, Unigram) and len(model.vocab) < model.size else {}
+    found: dict[str, Sequence[object]] = {
+        "unreachable_tokens": [f"{id_} {quoted(vocabulary.texts[id_], 20)}" for id_ in unreachable_ids(vocabulary)],
+        "missing_bytes": [f"{byte:#04x}" for byte in _missing_bytes(pipeline)],
+        "duplicate_tokens": [quoted(token) for token, count in entries.items() if count > 1],
+        "clashing_ids": list(_clashes(pipeline)),
+        "missing_ids": list(islice(filterfalse(pipeline.tokens.__contains__, range(pipeline.vocab_size)), _EXAMPLES)),
+        **{f"saved_{name}": [_length_of(value)] * bool(value) for name, value in saved.items()},
+    }
+    examples = {kind: list(map(str, items[:_EXAMPLES])) for kind, items in found.items() if items}
+    counts = {kind: len(items) for kind, items in found.items()}
+    counts["missing_ids"] = pipeline.vocab_size - len(pipeline.tokens)
+    return {"fault_count": sum(counts.values()), "faults": counts, "fault_examples": examples}
+
+
+def unreachable_ids(vocabulary: Vocabulary) -> list[int]:
+    """A model that does not make a token from the token's own text makes it from none."""
+    pipeline, model = vocabulary.pipeline, vocabulary.pipeline.definition.model
+    if pipeline.base:  # Marian's vocabulary also holds the tokens of the other side
+        return []
+    exempt = {*pipeline.added, *vocabulary.byte_ids, model.unk_id}
+    tokens = {token: id_ for token, id_ in model.vocab.items() if id_ not in exempt}
+    if isinstance(model, FastBpe):
+        made = {"".join(pair) for pair in model.merges}
+        return sorted(id_ for token, id_ in tokens.items() if len(token.removesuffix("</w>")) > 1 and token not in made)
+    if isinstance(model, Bpe) and (model.prefix or model.suffix):
+        letters = {token: token.removeprefix(model.prefix).removesuffix(model.suffix) for token in tokens}
+        return sorted(id_ for token, id_ in tokens.items() if len(letters[token]) > 1 and not model.last_merge(token))
+    if isinstance(model, Bpe | Unigram):
+        rows = _encode(Pipeline(Definition(model, {})), [token.encode() for token in tokens])
+        return sorted(id_ for id_, row in zip(tokens.values(), rows, strict=True) if row != [id_])
+    # These take any word that they list, so it is the steps before them that can rule one out.
+    texts = [vocabulary.texts[id_] for id_ in tokens.values()]
+    rows = _encode(pipeline, texts)
+    suspects = (item for item, row in zip(tokens.items(), rows, strict=True) if item[1] not in row)
+    return sorted(id_ for token, id_ in suspects if not _can_continue_a_word(pipeline, token))
+
+
+def _can_continue_a_word(pipeline: Pipeline, token: str) -> bool:
+    model = pipeline.model
+    if not isinstance(model, WordPiece) or not token.startswith(model.prefix):
+        return False
+    rest = token.removeprefix(model.prefix)
+    return any(
+        rest in word.text[1:] for first in ("a", rest[:1]) for word in run_steps(pipeline.steps, Piece(first + rest))
+    )
+
+
+def _encode(pipeline: Pipeline, texts: list[bytes]) -> list[list[int]]:
+    encoder = EncoderPlan(pipeline, for_dropout=True).new_encoder()  # with no cut of our own between tokens
+    try:
+        return encoder.encode(Documents.of(texts)).rows.lists()
+    except UnencodableError:
+        rows = []
+        for text in texts:
+            try:
+                rows.append(encoder.encode_text(text)[0])
+            except InputError:
+                rows.append([])
+        return rows
+
+
+def _missing_bytes(pipeline: Pipeline) -> list[int]:
+    vocab = pipeline.model.vocab
+    if pipeline.is_byte_level:
+        return [byte for byte, char in enumerate(ALPHABET) if char not in vocab]
+    if not pipeline.model.byte_fallback:
+        return []
+    return [byte for byte in range(256) if byte_token(byte) not in vocab and to_text(bytes([byte])) not in vocab]
+
+
+def _clashes(pipeline: Pipeline) -> Iterator[str]:
+    for token, id_ in pipeline.model.vocab.items():
+        if pipeline.tokens[id_] != token:
+            yield f"{id_} is {quoted(token, 20)} and {quoted(pipeline.tokens[id_], 20)}"
+
+
+def _length_of(saved: object) -> str:
+    """Nothing has checked what was saved, since it is never applied."""
+    fields = saved if isinstance(saved, dict) else {}
+    strategy = fields.get("strategy")
+    length = fields.get("max_length", strategy.get("Fixed") if isinstance(strategy, dict) else None)
+    return f"to {length} tokens" if isinstance(length, int) else "to the longest"
 
 
 def outline(name: str, pipeline: Pipeline) -> Json:
@@ -136,3 +243,58 @@ def _speed_path(plan: EncoderPlan) -> str:
     if plan.has_phases or any(isinstance(step, Split) for step in plan.stages.before_cache):
         return CACHED_PATH
     return UNCACHED_PATH
+
+
+def compare(first: Vocabulary, second: Vocabulary) -> Json:
+    """Tokens are matched by their spelling; or by their text, where the two spell text differently."""
+    by_spelling = all(_word_start(one) == _word_start(first) for one in (first, second))
+    old, new = (
+        {key: id_ for id_, key in (one.pipeline.tokens if by_spelling else one.texts).items()}
+        for one in (first, second)
+    )
+    moved = sorted((id_, new[key]) for key, id_ in old.items() if new.get(key, id_) != id_)
+    lost = len(old.keys() - new.keys())
+    more_rows = max(second.pipeline.vocab_size - first.pipeline.vocab_size, 0)
+    untrained = len(new.keys() - old.keys())
+    keeps_ids = not moved and not lost
+    difference = _difference(first, second) if keeps_ids else None
+    if not keeps_ids:
+        verdict = (
+            f"No: {plural(len(moved), 'id')} moved and {plural(lost, 'token')} gone, so embeddings must be rebuilt"
+        )
+    elif untrained:
+        need = f"the embedding needs {plural(more_rows, 'more row')}" if more_rows else "their rows are untrained"
+        verdict = f"Not as it is: every id is kept, but for {plural(untrained, 'new token')} {need}"
+    else:
+        verdict = "Yes: every id is kept" + (f", though ids differ for {difference}" if difference else "")
+    return {
+        "shared_tokens": len(old) - lost,
+        "only_in_first": lost,
+        "only_in_second": untrained,
+        "moved_ids": len(moved),
+        "moved_examples": [
+            f"{quoted(first.texts[before], 20)} {before} → {after}" for before, after in moved[:_EXAMPLES]
+        ],
+        "keeps_ids": keeps_ids,
+        "can_replace": keeps_ids and not untrained,
+        "splits_alike": keeps_ids and not difference,
+        "verdict": verdict,
+    }
+
+
+def _word_start(vocabulary: Vocabulary) -> tuple[bool, bytes, bytes]:
+    decoder = vocabulary.pipeline.decoder
+    return vocabulary.pipeline.is_byte_level, decoder.spell_alone("▁a"), decoder.spell_alone("##a</w>")
+
+
+def _difference(first: Vocabulary, second: Vocabulary) -> str | None:
+    if first.pipeline.template.around(True) != second.pipeline.template.around(True):
+        return "any text, by the BOS and EOS around it"
+    comparison = Comparison(first.pipeline, second.pipeline)
+    texts = sample_strings()[:_TEXTS] + [
+        token.content for one in (first, second) for token in one.pipeline.added.values()
+    ]
+    comparison.check(Documents.of([text.encode() for text in texts]))
+    found = comparison.smallest_difference()
+    text = found.text if found else next((text for _, text in comparison.library_differences()), None)
+    return None if text is None else quoted(text, 30)

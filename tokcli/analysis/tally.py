@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.pipeline.spec import Json
+from tokcli.engine.pipeline.spec import Json
 
 RENYI_ORDER = 2.5
 PERCENTILES = (50, 90, 95, 99)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokcli.errors import without_credentials
-from tokcli.progress import Progress, no_progress
+from tokcli.core.errors import without_credentials
+from tokcli.core.progress import Progress, no_progress
 
 _CONTROLS = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _BYTE_STAGES = ("counting", "encoding", "decoding", "joining", "sampling", "mixing", "writing")

@@ -2,10 +2,9 @@
 
 from tokcli.cli import console
 from tokcli.cli.command import Command
-from tokcli.errors import UsageError, plural
-from tokcli.jobs.convert.job import convert
-from tokcli.jobs.convert.settings import ConvertSettings
-from tokcli.options import Option
+from tokcli.core.errors import UsageError, plural
+from tokcli.core.options import Option
+from tokcli.jobs.convert import ConvertSettings, convert
 
 
 class Convert(Command[ConvertSettings]):

@@ -3,10 +3,9 @@
 import os
 
 from tokcli.cli import console
-from tokcli.cli.command import Command
-from tokcli.cli.hints import refuse_text_as_files
+from tokcli.cli.command import Command, refuse_text_as_files
+from tokcli.core.errors import byte_size, plural
 from tokcli.corpus.sources import STDIN
-from tokcli.errors import byte_size, plural
 from tokcli.jobs.decode import DecodeSettings, decode
 from tokcli.storage.output import STDOUT
 

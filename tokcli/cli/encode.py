@@ -4,10 +4,9 @@ import os
 from typing import Any
 
 from tokcli.cli import console
-from tokcli.cli.command import Command
-from tokcli.cli.hints import refuse_text_as_files
+from tokcli.cli.command import Command, refuse_text_as_files
+from tokcli.core.errors import byte_size, plural
 from tokcli.corpus.sources import STDIN
-from tokcli.errors import byte_size, plural
 from tokcli.jobs.encode.job import encode
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.encode.summary import EncodeSummary

@@ -1,14 +1,15 @@
 """The inspect command."""
 
+import json
 from typing import Any
 
 from tokcli.cli import console
 from tokcli.cli.command import Command
-from tokcli.errors import InputError, UsageError, plural
-from tokcli.jobs.inspect.job import InspectSettings, InspectSummary, inspect
+from tokcli.core.errors import InputError, UsageError, plural
+from tokcli.core.options import Option
+from tokcli.engine.pipeline.spec import Json
+from tokcli.jobs.inspect import InspectSettings, InspectSummary, inspect
 from tokcli.jobs.settings import listed
-from tokcli.options import Option
-from tokcli.pipeline.spec import Json
 from tokcli.storage.output import STDOUT, stream_output
 
 _FAILURES_SHOWN = 40
@@ -55,7 +56,7 @@ class Inspect(Command[InspectSettings]):
 
 
 def _print(report: Json, *, with_profiles: bool) -> None:
-    from tokcli.analysis.report import layout
+    from tokcli.analysis import sections as layout
     from tokcli.cli import terminal
 
     with stream_output(STDOUT, escapes=False) as write:  # it has colours
@@ -65,8 +66,6 @@ def _print(report: Json, *, with_profiles: bool) -> None:
 
 
 def _json(report: Json) -> bytes:
-    import json
-
     return json.dumps(report, indent=2).encode() + b"\n"  # in ASCII, so nothing in it acts on a terminal
 
 

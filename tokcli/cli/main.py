@@ -10,8 +10,8 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokcli.errors import TokcliError, TokcliWarning, UsageError, logging_warnings
-from tokcli.keywords import spelling_options
+from tokcli.core.errors import TokcliError, TokcliWarning, UsageError, logging_warnings
+from tokcli.core.keywords import spelling_options
 
 if TYPE_CHECKING:
     from tokcli.cli.command import Command
@@ -48,7 +48,7 @@ def main() -> NoReturn:
 def _run(arguments: list[str]) -> int:
     # Importing here lets `main` first catch signals and hold back the garbage collector.
     from tokcli.cli.console import say
-    from tokcli.storage.notices import announcing_to
+    from tokcli.core.progress import announcing_to
 
     def show_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
         if issubclass(category, TokcliWarning):
@@ -84,7 +84,7 @@ def _parse(arguments: list[str]) -> "Command[Any] | int":
     """Return the command to run; or an exit status, if there was only help or a usage error to show."""
     if arguments and arguments[0] in COMMANDS and (command := command_named(arguments[0]).parse(arguments[1:])):
         return command
-    from tokcli.cli.hints import refuse_foreign_command
+    from tokcli.cli.command import refuse_foreign_command
 
     refuse_foreign_command(arguments[0] if arguments else "")
     from tokcli.cli.typer_app import parse

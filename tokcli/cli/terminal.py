@@ -9,9 +9,9 @@ from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from tokcli.analysis.report import blocks
-from tokcli.analysis.report.blocks import Cell
-from tokcli.pipeline.spec import Json
+from tokcli.analysis import layout as blocks
+from tokcli.analysis.layout import Cell
+from tokcli.engine.pipeline.spec import Json
 
 _TONES = {"": "", "good": "green", "bad": "red", "dim": "dim"}
 _TOKEN_COLOURS = tuple(f"black on color({number})" for number in (153, 222, 151, 218, 183))

@@ -4,10 +4,9 @@ import os
 
 from tokcli.cli import console
 from tokcli.cli.command import Command
+from tokcli.core.errors import UsageError, byte_size, plural
 from tokcli.corpus.sources import STDIN
-from tokcli.errors import UsageError, byte_size, plural
-from tokcli.jobs.train.corpus import parallel_texts
-from tokcli.jobs.train.job import train
+from tokcli.jobs.train.job import parallel_texts, train
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.jobs.train.training import TrainSummary
 

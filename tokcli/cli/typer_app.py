@@ -10,8 +10,8 @@ from typer.core import TyperCommand, TyperGroup
 
 import tokcli
 from tokcli.cli.command import Command, description, placeholder, read_value
-from tokcli.kernels.backend import backend_name
-from tokcli.options import Option
+from tokcli.core.options import Option
+from tokcli.engine.kernels.backend import backend_name
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:

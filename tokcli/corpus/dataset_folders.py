@@ -7,10 +7,10 @@ from functools import cache
 
 import orjson
 
+from tokcli.core.errors import stop
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.corpus.splits import CODE_SUFFIXES, DESCRIPTION, names_a_split
-from tokcli.errors import stop
 from tokcli.storage import files
 
 STATE, DATASET_DICT = "state.json", "dataset_dict.json"  # of `save_to_disk`

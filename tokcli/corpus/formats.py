@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tokcli.errors import InputError
+from tokcli.core.errors import InputError
 
 
 class InputFormat(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from tokcli.core.errors import InputError
 from tokcli.corpus.blocks import ParsedBlock, RawBlock
 from tokcli.corpus.losses import Loss, Losses
-from tokcli.errors import InputError
-from tokcli.kernels.blocks import Documents, count_lines
-from tokcli.storage.chunks import peek
+from tokcli.engine.kernels.blocks import Documents, count_lines
+from tokcli.storage.compression import peek
 
 # Where near its end this much of a document may be parted, or 0 for nowhere. It may take an error policy as `errors`.
 FindBoundary = Callable[..., int]

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 
+from tokcli.core.errors import InputError, UsageError
 from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
 from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.own_files import own_files
-from tokcli.corpus.repeats import packed_copy, refuse_for_training, refuse_packed_copies
-from tokcli.corpus.skipped import Skipped, note_left_out
+from tokcli.corpus.skipped import Skipped, note_left_out, own_files
 from tokcli.corpus.sources import (
     HEAD_SIZE,
     LFS_MARK,
@@ -20,8 +19,7 @@ from tokcli.corpus.sources import (
     refuse_lfs_pointer,
     suffix_of,
 )
-from tokcli.corpus.splits import find_splits
-from tokcli.errors import InputError, UsageError
+from tokcli.corpus.splits import find_splits, packed_copy, refuse_for_training, refuse_packed_copies
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.directories import is_expansion

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokcli.errors import note, plural, quote, warn
+from tokcli.core.errors import note, plural, quote, warn
 
 
 class Location(NamedTuple):

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO
 
+from tokcli.core.errors import InputError, stop
 from tokcli.corpus import dataset_folders as folders
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.repeats import refuse_for_training
 from tokcli.corpus.skipped import Skipped, note_left_out
 from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary, suffix_of
-from tokcli.errors import InputError, stop
+from tokcli.corpus.splits import refuse_for_training
 from tokcli.storage.archives import Member, is_tar, tar_members, zip_members
-from tokcli.storage.chunks import peek
-from tokcli.storage.compression import decompressed
+from tokcli.storage.compression import decompressed, peek
 from tokcli.storage.directories import matches_any
 from tokcli.storage.files import temporary_file
 from tokcli.storage.local import reporting_failure

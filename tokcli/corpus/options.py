@@ -2,12 +2,15 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypedDict
+from functools import lru_cache
+from typing import Any, NamedTuple, TypedDict
 
+from tokcli.core.errors import UsageError, quote, require_choice
 from tokcli.corpus.formats import COLUMNAR_SUFFIXES, FORMAT_OF_SUFFIX, INPUT_FORMATS, InputFormat
-from tokcli.corpus.templates import parse_template
-from tokcli.errors import UsageError, quote, require_choice
+
+_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 
 UNITS = ("line", "paragraph", "file")
 ERROR_POLICIES = ("strict", "replace", "skip", "bytes")
@@ -27,6 +30,28 @@ BLOCK_SIZE = 1 << 19
 COUNTED_BLOCK_SIZE = 1 << 20
 
 _NEWER_OPTIONS = ("delimiter", "template", "keep", "other_paths", "gitignore", "records_as_text")
+
+
+class FieldTemplate(NamedTuple):
+    """A parsed `--template`, which fills a record's fields into one document."""
+
+    fields: tuple[str, ...]
+    pattern: str  # for str.format, with a bare {} for each field
+
+    def filled(self, values: Sequence[str]) -> str:
+        return self.pattern.format(*values)
+
+
+@lru_cache(maxsize=16)
+def parse_template(text: str) -> FieldTemplate:
+    """All that stands between braces is a field's name, so that a dot or a colon has no meaning of Python's."""
+    parts = list(_PART.finditer(text))
+    if any(part[0] in "{}" for part in parts):
+        raise UsageError(f"--template {quote(text)} has a brace that names no field; double it to have it as text")
+    fields = tuple(part[1] for part in parts if part[1])
+    if not fields:
+        raise UsageError(f"--template {quote(text)} names no field; put each in braces, as in '{{title}}: {{text}}'")
+    return FieldTemplate(fields, "".join("{}" if part[1] else part[0] for part in parts))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

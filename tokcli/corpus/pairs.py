@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tokcli.core.errors import InputError, UsageError, plural
+from tokcli.core.keywords import respelled
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.losses import Location, Loss, Losses
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, UsageError, plural
-from tokcli.kernels.blocks import Documents, is_utf8
-from tokcli.keywords import respelled
+from tokcli.engine.kernels.blocks import Documents, is_utf8
 
 
 def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from tokcli.core.errors import InputError, UsageError, quote
 from tokcli.corpus.framing import NO_DELIMITER, FindBoundary, no_boundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.ranges import overlaps, span_between
 from tokcli.corpus.reader import reader_of
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, UsageError, quote
 from tokcli.storage.input import InputFile
 
 _FILE_COST = 256  # bytes that each file counts for beyond its own, so that empty ones have a place too

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple
 
+from tokcli.core.errors import InputError
 from tokcli.corpus.formats import COLUMNAR_SUFFIXES, FORMAT_OF_SUFFIX
 from tokcli.corpus.options import ReadOptions
-from tokcli.errors import InputError
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.checksums import Checksum, InputChecksum
 from tokcli.storage.compression import MAGIC_NUMBERS, SUFFIXES, decompressed

@@ -1,7 +1,7 @@
-"""Telling from names alone that some files are a dataset's training split and its held-out ones.
+"""What the names of the sources give away: one that is there twice, or a training split beside held-out ones.
 
-`ds/wiki.train.txt` and `ds/wiki.test.txt` are, since they part at a split's name. `train.py` and `test.py` are code,
-and `Night train.txt` and `Test cricket.txt` are chance.
+`ds/wiki.train.txt` and `ds/wiki.test.txt` are splits, since they part at a split's name. `train.py` and `test.py` are
+code, and `Night train.txt` and `Test cricket.txt` are chance.
 """
 
 import os
@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tokcli.core.errors import stop
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source
-from tokcli.errors import stop
+from tokcli.corpus.sources import DATA_SUFFIXES, Source
+from tokcli.storage.compression import SUFFIXES, without_compression
 
 _NAMES = "training|train|testing|test|validation|valid|val|dev|evaluation|eval|holdout|heldout"
 _SPLIT = rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:({_NAMES})(?:set|data)?)(?![a-z])"
@@ -23,6 +24,8 @@ _CODE_AND_DOCS = (
 CODE_SUFFIXES = frozenset(f".{name}" for name in _CODE_AND_DOCS.split())
 DESCRIPTION = r"(?i)(readme|licen[cs]e|copying|notice|citation|changelog)([-_][\w-]*)?(\.(md|txt|rst|cff|bib))?"
 _TEXTS_BY_CHANCE = 10  # Among this many other texts for each, files may have a split's name by chance.
+
+_PACKED = (*SUFFIXES, ".zip", ".tar", ".tgz")
 
 
 class _Mark(NamedTuple):
@@ -98,3 +101,60 @@ def _marks(source: Source, root: int, options: ReadOptions) -> Iterator[_Mark]:
         # A file of records is a dataset whatever else it is called.
         start = "" if options.holds_records(source.suffix) else name[: match.start()]
         yield _Mark(prefix + start, match[1].lower(), f"{'*' * bool(match.start())}{match[1]}*")
+
+
+def refuse_repeats(sources: Sequence[Source]) -> None:
+    """Stop where held-out documents would be in train too: one file under two names, or one name in two formats."""
+    seen: dict[object, Source] = {}
+    for source in sources:
+        if not (source.file and source.size):
+            continue
+        name = without_compression(os.path.abspath(source.name))
+        stem = name[: -len(source.suffix)] if source.suffix in DATA_SUFFIXES else name
+        # Another field of a file, or other members of an archive, are other text.
+        own = source.options and (source.options.field, source.options.template)
+        part = (own if own and any(own) else None, tuple(source.globs) if source.is_archive else ())
+        for key in ((source.file.identity, part), (stem, part)):
+            if earlier := seen.get(key):
+                _stop_for(earlier.name, source.name, "its held-out documents would be in train too")
+                return
+            seen[key] = source
+    refuse_packed_copies(sources)
+
+
+def refuse_for_training(sources: Sequence[Source], place: str, options: ReadOptions, *, takes_glob: bool) -> None:
+    """Stop if the files of one directory, pattern or archive are to be learned from, and hold splits or copies."""
+    if options.for_training:
+        if splits := find_splits(sources, options):
+            splits.refuse(place, takes_glob=takes_glob)
+        refuse_packed_copies(sources)
+
+
+def refuse_packed_copies(sources: Sequence[Source]) -> None:
+    """A source tree is let pass, since the tests of any program that reads archives keep such pairs."""
+    if (pair := packed_copy(sources)) and 2 * sum(one.suffix in CODE_SUFFIXES for one in sources) <= len(sources):
+        _stop_for(pair[0].name, pair[1].name, "its text would be learned twice")
+
+
+def packed_copy(sources: Sequence[Source]) -> tuple[Source, Source] | None:
+    """Find a file beside its compressed copy, or one that was unpacked beside its archive."""
+    packed = [source for source in sources if source.name.endswith(_PACKED)]
+    if not packed:
+        return None
+    by_name = {source.name: source for source in sources if source.size}
+    for source in packed:
+        inner = without_compression(source.name)
+        if (other := by_name.setdefault(inner, source)).name != source.name:
+            return other, source
+    folders = {without_compression(one.name)[: -len(one.suffix)]: one for one in packed if one.is_archive}
+    for directory, source in {os.path.dirname(one.name): one for one in sources}.items() if folders else ():
+        while directory not in folders and directory != os.path.dirname(directory):
+            directory = os.path.dirname(directory)
+        if directory in folders:
+            return source, folders[directory]
+    return None
+
+
+def _stop_for(first: str, second: str, harm: str) -> None:
+    problem = f"{first} is read twice" if first == second else f"{second} seems to hold {first} again"
+    stop(f"{problem}, so {harm}; name only one, or choose with --glob (--weight repeats a source)")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tokcli.corpus.own_files import MANIFEST_FORMAT, is_shard_name
+from tokcli.core.errors import InputError
+from tokcli.corpus.skipped import MANIFEST_FORMAT, is_shard_name
 from tokcli.dataset.formats import FORMATS
-from tokcli.errors import InputError
 from tokcli.storage import files
 from tokcli.storage.checksums import CHECKSUM_KEYS, hash_of_file
 

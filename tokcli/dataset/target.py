@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokcli.corpus.own_files import HELD_OUT_FOLDER, MANIFEST, lock_path
+from tokcli.corpus.skipped import HELD_OUT_FOLDER, MANIFEST, lock_path
 from tokcli.dataset.formats import FORMATS, format_named
 from tokcli.dataset.formats.base import Contents, Format
 from tokcli.rows.table import TRAIN, VAL

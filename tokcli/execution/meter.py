@@ -1,9 +1,8 @@
 """Following a job's way through its input."""
 
-from tokcli.errors import stop_if_strict
-from tokcli.kernels import backend
-from tokcli.progress import Progress
-from tokcli.storage.notices import announce
+from tokcli.core.errors import stop_if_strict
+from tokcli.core.progress import Progress, announce
+from tokcli.engine.kernels import backend
 
 _LARGE_INPUT = 4 << 20
 

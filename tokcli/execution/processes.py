@@ -5,10 +5,14 @@ left to pay for starting others, and until those are ready.
 
 Each process has a pair of pipes to itself. The libraries' pools share one queue, which a worker that is killed while it
 writes leaves blocked, and their workers print tracebacks if Ctrl-C finds them starting.
+
+Ray's workers run a task, and send its warnings and errors back, as these processes do.
 """
 
 import atexit
 import contextlib
+import hashlib
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -16,14 +20,21 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from functools import cache
+from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
+from tokcli.core.background import Threads
+from tokcli.core.errors import Remarks, TokcliError, allowing_lossy, allows_lossy, logging_warnings, note, warn
+from tokcli.core.keywords import spelling_options
+from tokcli.core.progress import announce, announcing_to
 from tokcli.corpus.blocks import Place
-from tokcli.errors import TokcliError, allows_lossy
 from tokcli.execution.threads import NewWorker, map_on_threads
-from tokcli.execution.worker import Outcome, Relay, capture
-from tokcli.storage.background import Threads
+
+_MAX_WARNINGS = 20
+
+_workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables and its word cache serve many blocks
 
 Result = TypeVar("Result")
 
@@ -31,6 +42,95 @@ _TRIAL_SECONDS = 0.2
 _SECONDS_TO_PAY = 1.0  # of work for each process, which takes about half as long to start
 # A worker is a fresh interpreter with this one's path, and never imports the caller's script.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.worker import serve; serve()"
+
+
+class Outcome(NamedTuple):
+    """What comes back from another process: a value or an error, and the remarks."""
+
+    value: Any
+    remarks: Remarks
+    notices: list[str]
+    error: TokcliError | None = None
+
+
+def capture(function: Callable[[], Any]) -> Outcome:
+    notices: list[str] = []
+    with spelling_options("flags"), logging_warnings(is_shown=False) as remarks, announcing_to(notices.append):
+        try:
+            return Outcome(function(), remarks, notices)
+        except TokcliError as error:
+            return Outcome(None, remarks, notices, error)
+
+
+def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> Outcome:
+    """Run a task's pickled `new_worker` on a block, or with no block only build its tables. `key` names the task."""
+
+    def work() -> Any:
+        if key not in _workers:
+            _workers.clear()
+            _workers[key] = pickle.loads(task)()
+        return None if block is None else _workers[key](block)
+
+    with allowing_lossy(allows_lossy):
+        return capture(work)
+
+
+def serve() -> NoReturn:
+    """Take a task and then its blocks from stdin, and answer each on stdout, until the parent has gone."""
+    with open(0, "rb") as requests, open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # Whatever a library prints must not get among the answers.
+        try:
+            task, block, allows_lossy = pickle.load(requests), None, None
+            while True:
+                try:
+                    answer = pickle.dumps(perform("", task, block, allows_lossy))
+                except Exception as error:
+                    answer = pickle.dumps(error)
+                answers.write(answer)
+                answers.flush()
+                block, allows_lossy = pickle.load(requests)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            os._exit(0)
+
+
+class Relay:
+    """Repeats in this process what workers had to say. Each of them gives the same warnings, which are shown once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._announced: set[str] = set()
+
+    def value_of(self, outcome: Outcome, place: str = "") -> Any:
+        for message in outcome.remarks.warnings:
+            self.warn(message)
+        for message in outcome.remarks.notes:
+            note(message)
+        for message in outcome.notices:
+            self.announce(message)
+        if outcome.error:
+            raise type(outcome.error)(f"{place}{outcome.error}")
+        return outcome.value
+
+    def announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            announce(message)
+
+    def warn(self, message: str) -> None:
+        if message not in self._said and len(self._said) <= _MAX_WARNINGS:
+            self._said.add(message)
+            warn(message if len(self._said) <= _MAX_WARNINGS else "the workers have more warnings than are shown")
+
+
+@cache
+def build() -> str:
+    """Name this build of tokcli. Installs from different commits may have the same version, so the code is hashed."""
+    import tokcli
+
+    digest = hashlib.sha256()
+    for path in sorted(Path(tokcli.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes().replace(b"\r", b""))
+    return f"{tokcli.__version__} (build {digest.hexdigest()[:8]})"
 
 
 def map_in_processes(
@@ -125,8 +225,6 @@ class _Workers(Generic[Result]):
 
     def _start(self, count: int) -> None:
         """If the system allows no processes, or this is a daemon such as a DataLoader's worker, the work stays here."""
-        import multiprocessing
-
         self._may_start = False
         if not multiprocessing.current_process().daemon:
             request = pickle.dumps(pickle.dumps(self._new_worker))

@@ -13,11 +13,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from tokcli.core.background import Threads
+from tokcli.core.errors import TokcliError, UsageError, allows_lossy, plural, quote
 from tokcli.corpus.blocks import Place, blocks_in
-from tokcli.errors import TokcliError, UsageError, allows_lossy, plural, quote
-from tokcli.execution import worker
+from tokcli.execution import processes as worker
 from tokcli.execution.task import Executor, Task
-from tokcli.storage.background import Threads
 
 try:
     # Under `uv run`, Ray would upload the working directory, which is the root while tokcli joins a cluster.
@@ -134,7 +134,7 @@ def _remote_function() -> Any:
         except ImportError:
             return (socket.gethostname(), "no tokcli", b""), b""
         try:
-            from tokcli.execution.worker import build, perform
+            from tokcli.execution.processes import build, perform
         except ImportError:
             return (socket.gethostname(), f"an earlier tokcli {tokcli.__version__}", b""), b""
         if build() != wanted:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+from tokcli.core.errors import require_range
 from tokcli.corpus.blocks import Place
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.errors import require_range
-from tokcli.execution.cpus import worker_count
-from tokcli.execution.threads import map_on_threads
+from tokcli.execution.threads import map_on_threads, worker_count
 
 Result = TypeVar("Result")
 

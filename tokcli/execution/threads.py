@@ -4,21 +4,28 @@ Workers read as well as work. Each takes the earliest place that has a block to 
 worker, and a worker that finds it busy begins on the next place.
 
 The thread that takes the results holds no lock and uses no Condition, since a signal may land there at any place.
+
+Results that are far ahead of their turn wait in a temporary file, so that several streams can be read at once.
 """
 
 import atexit
+import contextlib
 import os
+import pickle
 import threading
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from tokcli.core.background import Threads
+from tokcli.core.errors import OutputError, UsageError, quote
 from tokcli.corpus.blocks import Place, Stream, blocks_in
-from tokcli.storage.background import Threads
+from tokcli.storage.files import free_temporary_space, read_start
+from tokcli.storage.scratch import Scratch
 
-if TYPE_CHECKING:
-    from tokcli.execution.spool import Spool
+_MOST_BYTES = 1 << 30
+_LEAST_COST = 1 << 14  # that a result counts for, since some memory stands for each
 
 Result = TypeVar("Result")
 NewWorker = Callable[[], Callable[[Any], Result]]
@@ -28,6 +35,49 @@ _Outcome = SimpleQueue[list[Any] | BaseException | Callable[[], list[Any]]]
 _PATIENCE = 0.25  # seconds to wait for threads after a failure; one may be stuck reading a pipe
 
 _pools: "set[_Pool]" = set()  # those that may still have threads
+
+_CGROUPS = "/sys/fs/cgroup"
+# A worker and its background thread each reserve a stack and one of malloc's arenas, though they touch little of it.
+_ADDRESS_SPACE_EACH = 160 << 20
+_ADDRESS_SPACE_KEPT = 450 << 20  # for the word cache and a long document
+
+
+class Spool:
+    """A queue of results in a temporary file."""
+
+    def __init__(self, spools: int) -> None:
+        """`spools` is how many there may be. Together they take at most a quarter of the free space."""
+        self._file: Scratch | None = None
+        self._lock = threading.Lock()
+        self._end = self._left = 0
+        with contextlib.suppress(OSError, OutputError):  # without a temporary directory, streams are read in turn
+            self._file, self._left = Scratch(), min(free_temporary_space() // (4 * spools), _MOST_BYTES)
+
+    @property
+    def has_room(self) -> bool:
+        return self._left > 0
+
+    def put(self, results: list[Any]) -> Callable[[], list[Any]]:
+        """Return the function that gives the results back."""
+        file, data = self._file, pickle.dumps(results, pickle.HIGHEST_PROTOCOL)
+        assert file
+        with self._lock:
+            start = self._end
+            end = self._end = start + len(data)
+            self._left -= max(len(data), _LEAST_COST)
+        try:
+            file.write_at(start, data)
+        except OutputError:
+            self._left = 0
+            return lambda: results
+        return lambda: pickle.loads(file.read(start, end))
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.close()
+
+    __del__ = close
 
 
 def map_on_threads(
@@ -215,8 +265,6 @@ class _Pool:
             return lane, None
         if not may_spool:
             return None
-        from tokcli.execution.spool import Spool
-
         lane.spool = lane.spool or Spool(self._room)
         lane.is_busy = lane.spool.has_room
         return (lane, lane.spool) if lane.is_busy else None
@@ -232,3 +280,43 @@ class _Pool:
         self._streams += [lane] * lane.is_stream
         self._lanes.put(lane)
         return lane
+
+
+def worker_count(jobs: int | None) -> int:
+    """Return `jobs`, or else the usable CPUs; but no more than a limit on address space has room for."""
+    if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
+        raise UsageError(f"--jobs cannot be {quote(jobs)}; give 1 or more")
+    count = jobs or usable_cpus()
+    return count if count == 1 else max(min(count, _address_space_left() // _ADDRESS_SPACE_EACH), 1)
+
+
+def usable_cpus(cgroups: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
+    """A container sees all of its host's CPUs, so the quotas of its control group and those above it count too."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count if count == 1 else min(count, _quota(cgroups, membership) or count)
+
+
+def _quota(cgroups: str, membership: str) -> int | None:
+    quotas = []
+    for line in os.fsdecode(read_start(membership, 1 << 16)).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names, parts = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",), group.split("/")
+        for depth in range(1, len(parts) + 1):
+            directory = os.path.join(cgroups, "cpu" if controllers else "", *parts[:depth])
+            words = b" ".join(read_start(os.path.join(directory, name), 64) for name in names).split()
+            if len(words) == 2 and all(map(bytes.isdigit, words)):  # no quota is spelled "max" or -1
+                quotas.append(max(-(-int(words[0]) // int(words[1])), 1))
+    return min(quotas, default=None)
+
+
+def _address_space_left() -> int:
+    with contextlib.suppress(ImportError):
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit != resource.RLIM_INFINITY:
+            pages = int((read_start("/proc/self/statm", 64).split() or [b"0"])[0])
+            return limit - pages * resource.getpagesize() - _ADDRESS_SPACE_KEPT
+    return 1 << 62

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import orjson
 
-from tokcli.kernels.backend import native
-from tokcli.models.bpe import Bpe
+from tokcli.engine.kernels.backend import native
+from tokcli.engine.models.bpe import Bpe
 from tokcli.storage import table_cache
 
 _LEAST_BYTES = 1 << 18  # A smaller file is parsed as fast as an entry is found.

@@ -1,23 +1,32 @@
-"""The file beside a bare vocabulary, which holds what that has no place for: the split rule, special tokens, roles."""
+"""Our own files beside a tokenizer.
 
+A companion holds what a bare vocabulary has no place for: the split rule, special tokens and roles. An id map relates
+the ids of an extended or pruned tokenizer to the old one's.
+"""
+
+import os
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 import orjson
 
-from tokcli.errors import TokenizerError, stop
-from tokcli.formats.hf.tokenizer_json import read_added_token
+from tokcli.core.errors import TokenizerError, stop
+from tokcli.engine.models.base import Model
+from tokcli.engine.pipeline.added_tokens import with_ids
+from tokcli.engine.pipeline.definition import COMPONENTS, Definition
+from tokcli.engine.pipeline.moses import Moses
+from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
+from tokcli.engine.pipeline.spec import Json, Spec, checked_id
 from tokcli.formats.text_files import naming, parse_json, read_utf8, split_lines
-from tokcli.models.base import Model
-from tokcli.pipeline.added_tokens import with_ids
-from tokcli.pipeline.definition import COMPONENTS, Definition
-from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.pipeline.spec import Json, Spec, checked_id
+from tokcli.formats.tokenizer_json import read_added_token
 from tokcli.storage import files
+from tokcli.storage.output import names_directory
 
 FORMAT, VERSION = "tokcli-companion", 1
 SUFFIX = ".tokcli.json"
+
+_ID_MAP_VERSION = 1
 
 
 def companion_file(name: str, content: bytes, pipeline: Pipeline, **more: object) -> dict[str, bytes]:
@@ -72,8 +81,6 @@ def with_companion(model: Model, spec: Spec, components: Iterable[str] = COMPONE
     )
     if not spec.value.get("moses"):
         return definition
-    from tokcli.pipeline.moses import Moses
-
     moses = spec.child("moses")
     return replace(definition, segmenter=Moses(moses.get("lang", str), moses.get("lowercase", bool)))
 
@@ -81,3 +88,15 @@ def with_companion(model: Model, spec: Spec, components: Iterable[str] = COMPONE
 def _checksum(content: bytes) -> int:
     """Hash the file's lines, so that the checksum survives other line ends."""
     return zlib.crc32("\n".join(split_lines(content)).rstrip().encode())
+
+
+def id_map_path(tokenizer_path: str) -> str:
+    if names_directory(tokenizer_path):
+        return os.path.join(tokenizer_path, "id_map.json")
+    return os.path.splitext(tokenizer_path)[0] + ".id_map.json"
+
+
+def id_map_json(key: str, ids: dict[int, int] | dict[int, list[int]]) -> bytes:
+    """`key` is "new_to_old" after extending, and "old_to_new" after pruning."""
+    document = {"format": "tokcli-id-map", "version": _ID_MAP_VERSION, key: ids}
+    return orjson.dumps(document, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE)

@@ -2,18 +2,18 @@
 
 import re
 
-from tokcli.errors import TokenizerError, UsageError, quote, stop
-from tokcli.formats.codes import fairseq
-from tokcli.formats.detection import is_json
-from tokcli.formats.hf.model_json import checked_vocab
+from tokcli.core.errors import TokenizerError, UsageError, quote, stop
+from tokcli.engine.models.base import WordLevel
+from tokcli.engine.models.bpe import WORD_END
+from tokcli.engine.pipeline.added_tokens import AddedToken
+from tokcli.engine.pipeline.definition import DICTIONARY_LANGUAGE, Definition
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.spec import Spec
+from tokcli.formats import fairseq
 from tokcli.formats.loading import load_pipeline, with_language
+from tokcli.formats.model_json import checked_vocab
+from tokcli.formats.registry import is_json
 from tokcli.formats.text_files import naming, parse_json, read_utf8
-from tokcli.models.fastbpe import WORD_END
-from tokcli.models.word_level import WordLevel
-from tokcli.pipeline.added_tokens import AddedToken
-from tokcli.pipeline.definition import DICTIONARY_LANGUAGE, Definition
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.spec import Spec
 from tokcli.storage import files
 
 # The most certain spellings come first: a bare word may also be an ordinary token.

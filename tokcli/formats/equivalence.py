@@ -6,16 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokcli.errors import quote
-from tokcli.formats.gguf.control import NAMES as CONTROL_NAMES
-from tokcli.kernels.blocks import Documents
-from tokcli.models.unigram import Unigram
-from tokcli.pipeline.charsmap import Charsmap, LongestKeys
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.runtime.encoder import Encoder, EncoderPlan, UnencodableError
-from tokcli.text.byte_alphabet import to_bytes, to_text
-from tokcli.text.graphemes import graphemes
-from tokcli.text.sample_strings import sample_strings
+from tokcli.core.errors import quote
+from tokcli.engine.encoder import Encoder, EncoderPlan, UnencodableError
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.models.unigram import Unigram
+from tokcli.engine.pipeline.charsmap import Charsmap, LongestKeys, graphemes
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import to_bytes, to_text
+from tokcli.engine.text.sample_strings import sample_strings
+from tokcli.formats.gguf_splits import NAMES as CONTROL_NAMES
 
 Row = list[int] | None  # None where the text cannot be encoded
 

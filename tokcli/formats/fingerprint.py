@@ -7,13 +7,12 @@ from typing import Any
 
 import orjson
 
-from tokcli.models.base import Model
-from tokcli.models.bpe import Bpe
-from tokcli.models.fastbpe import FastBpe
-from tokcli.models.unigram import Unigram
-from tokcli.models.wordpiece import WordPiece
-from tokcli.pipeline.definition import FILE_TEMPLATE
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.engine.models.base import Model
+from tokcli.engine.models.bpe import Bpe, FastBpe
+from tokcli.engine.models.unigram import Unigram
+from tokcli.engine.models.wordpiece import WordPiece
+from tokcli.engine.pipeline.definition import FILE_TEMPLATE
+from tokcli.engine.pipeline.pipeline import Pipeline
 
 
 def fingerprint(pipeline: Pipeline) -> dict[str, Any]:

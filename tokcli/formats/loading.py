@@ -7,16 +7,16 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokcli.errors import InputError, TokenizerError, UsageError, quote, require_choice
-from tokcli.formats.detection import foreign_format, format_of, format_of_file, is_gguf
-from tokcli.formats.hf.classes.table import WITH_LANGUAGE_TOKENS, class_named, family_of
-from tokcli.formats.hf.config import Config, own_classes, read_config
-from tokcli.formats.languages import target_side, with_language
-from tokcli.formats.registry import format_named
+from tokcli.core.errors import InputError, TokenizerError, UsageError, quote, require_choice
+from tokcli.engine.pipeline.definition import Definition
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.presets import READABLE
+from tokcli.formats.class_pipelines import with_bos_and_eos, with_switches
+from tokcli.formats.hf_classes import WITH_LANGUAGE_TOKENS, class_named, family_of
+from tokcli.formats.hf_config import Config, own_classes, read_config
+from tokcli.formats.languages import target_side, with_language, with_language_token
+from tokcli.formats.registry import foreign_format, format_of, format_of_file, is_gguf, tokenizer_format
 from tokcli.formats.text_files import directory_of, naming, read_whole
-from tokcli.pipeline.definition import Definition
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import READABLE
 from tokcli.storage import files
 from tokcli.storage.urls import is_url, shown
 
@@ -80,11 +80,11 @@ def _located(url: str) -> str:
 
 def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
     if not files.exists(name):
-        from tokcli.formats.tiktoken.known import encoding_named
+        from tokcli.formats.openai import encoding_named
 
         if "/" not in name and not name.lower().endswith(_FILE_SUFFIXES) and (encoding := encoding_named(name)):
-            from tokcli.formats.tiktoken.download import ranks_of
-            from tokcli.formats.tiktoken.ranks import read_tiktoken
+            from tokcli.formats.openai import ranks_of
+            from tokcli.formats.tiktoken import read_tiktoken
 
             hints.refuse(name, but=("preset", "pattern"))
             return read_tiktoken(name, ranks_of(encoding), hints.preset, hints.pattern, known=encoding)
@@ -101,14 +101,12 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
     family, known, own = family_of(class_name), class_named(class_name), own_classes(definition.settings)
     # A fast class runs the tokenizer.json, whose template says what it adds.
     if known.own_prefix if known else class_name in own and not any(one.endswith("Fast") for one in own):
-        from tokcli.formats.hf.classes.own_code import with_own_prefix
+        from tokcli.formats.directory import with_own_prefix
 
         definition = with_own_prefix(definition, name)
     if family == "whisper" and files.is_file(spellings := os.path.join(name, "normalizer.json")):
         definition = replace(definition, files=(("normalizer.json", read_whole(spellings)),))
     if family in WITH_LANGUAGE_TOKENS:
-        from tokcli.formats.hf.classes.languages import with_language_token
-
         with naming(name):
             return with_language_token(definition, lang)
     return definition
@@ -119,11 +117,11 @@ def _fetch(name: str) -> str:
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
         if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith(_FILE_SUFFIXES):
-            from tokcli.formats.hf.hub_cache import recorded_directory
+            from tokcli.formats.hub_cache import recorded_directory
 
             if directory := recorded_directory(name):
                 return directory
-            from tokcli.formats.hf.hub import fetch
+            from tokcli.formats.hub import fetch
 
             return fetch(name)
     except TokenizerError:
@@ -140,14 +138,13 @@ def _fetch(name: str) -> str:
 
 def _read_directory(directory: str, hints: _Hints) -> Definition:
     from tokcli.formats.directory import class_refusal, listing, refuse_python_class, vocabulary_files
-    from tokcli.formats.hf.classes.overrides import with_switches
 
     names, config = listing(directory), read_config(directory)
     if not (hints.preset or hints.pattern):
         refuse_python_class(directory, config, names)
     is_marian = config.family == "marian" or (not config.class_name and "target.spm" in names)
     if is_marian and "source.spm" in names:
-        from tokcli.formats.hf.classes.marian import read_marian
+        from tokcli.formats.from_sentencepiece import read_marian
 
         hints.refuse(directory)
         return read_marian(directory, replace(config, class_name="MarianTokenizer"))
@@ -157,7 +154,7 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
         with naming(whole):
             return with_switches(config.with_class_roles(definition).apply(definition), config)
     if config.family == "byt5":
-        from tokcli.formats.hf.classes.byt5 import byt5_definition
+        from tokcli.formats.from_sentencepiece import byt5_definition
 
         hints.refuse(directory)
         with naming(directory):
@@ -186,7 +183,6 @@ def _read_directory(directory: str, hints: _Hints) -> Definition:
 def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) -> Definition:
     """Read the file of a directory's vocabulary, as the directory's class runs it."""
     from tokcli.formats.directory import class_refusal, require_class
-    from tokcli.formats.hf.classes.overrides import with_bos_and_eos
 
     path = os.path.join(directory, name)
     kind = format_of_file(path)
@@ -196,7 +192,7 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
     if config.is_empty and not config.model_type:
         return config.describe(_read_file(path, hints))
     if kind == "tiktoken":
-        from tokcli.formats.tiktoken.ranks import read_tiktoken
+        from tokcli.formats.tiktoken import read_tiktoken
 
         return read_tiktoken(path, read_whole(path), hints.preset, hints.pattern, config)
     if kind == "tekken":
@@ -205,7 +201,7 @@ def _read_with_config(directory: str, name: str, config: Config, hints: _Hints) 
         )
     if kind != "sentencepiece":
         return _read_file(path, hints)
-    from tokcli.formats.hf.classes.from_sentencepiece import FAMILIES, from_sentencepiece
+    from tokcli.formats.from_sentencepiece import FAMILIES, from_sentencepiece
 
     hints.refuse(path)
     if (config.class_name or config.model_type) and config.family not in FAMILIES:
@@ -222,7 +218,7 @@ def _read_file(path: str, hints: _Hints) -> Definition:
         raise TokenizerError(f"{path} is {foreign}, which tokcli does not read; name a tokenizer file or its directory")
     data, base = read_whole(path), os.path.basename(shown(path))
     name = format_of(base, data)
-    is_bare = "vocab" in format_named(name).takes
+    is_bare = "vocab" in tokenizer_format(name).takes
     if base.lower().endswith((".gguf", ".model")) and is_bare and (name == "vocab-txt" or b"\0" in data):
         raise TokenizerError(f"{path}: this is neither a GGUF file nor a SentencePiece model; download it again")
     definition = _read_as(name, path, hints, data)
@@ -234,7 +230,7 @@ def _read_file(path: str, hints: _Hints) -> Definition:
 
 def _read_as(name: str, path: str, hints: _Hints, data: bytes | None = None) -> Definition:
     """A reader that takes the path names the file in its own errors."""
-    format_ = format_named(name)
+    format_ = tokenizer_format(name)
     known = {"path": path, "data": read_whole(path) if data is None else data, **hints._asdict()}
     hints.refuse(path, but=format_.takes)
     assert format_.read

@@ -1,36 +1,123 @@
-"""Saving a tokenizer. A conversion is first proved: it is written aside, loaded, and compared with its source."""
+"""Saving a tokenizer. A conversion is first proved: it is written aside, loaded, and compared with its source.
+
+What is in the directory already is looked at first, since the new files may clash with it.
+"""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokcli.errors import OutputError, TokenizerError, UsageError, logging_warnings, note, quote, stop, warn
-from tokcli.formats.companion import SUFFIX
-from tokcli.formats.detection import is_gguf
-from tokcli.formats.export import Export, Format, kind_of
+from tokcli.core.errors import (
+    OutputError,
+    TokcliError,
+    TokenizerError,
+    UsageError,
+    logging_warnings,
+    note,
+    quote,
+    stop,
+    warn,
+)
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.models.bpe import Bpe
+from tokcli.engine.pipeline.definition import LISTED_TOKENS
+from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
+from tokcli.engine.pipeline.spec import Json
+from tokcli.formats.class_pipelines import forced_class_problem
+from tokcli.formats.companion import SUFFIX, id_map_path
 from tokcli.formats.fingerprint import fingerprint
-from tokcli.formats.gguf.metadata import read_metadata
-from tokcli.formats.hf.classes.fit import forced_class_problem
-from tokcli.formats.hf.config import read_model_type
-from tokcli.formats.hf.model_directory import directory_files
-from tokcli.formats.hf.tokenizer_json import SPLIT_SPECIALS, tokenizer_json
-from tokcli.formats.leftovers import check_leftovers, note_old_records
+from tokcli.formats.gguf import read_metadata
+from tokcli.formats.hf_config import TEMPLATE_DIRECTORY, read_config, read_model_type
 from tokcli.formats.loading import load_pipeline
-from tokcli.formats.registry import Destination, format_named, implied_format
-from tokcli.kernels.blocks import Documents
-from tokcli.models.bpe import Bpe
-from tokcli.pipeline.definition import LISTED_TOKENS
-from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.pipeline.spec import Json
+from tokcli.formats.model_directory import directory_files
+from tokcli.formats.registry import Destination, Export, Format, implied_format, is_gguf, kind_of, tokenizer_format
+from tokcli.formats.tokenizer_json import SPLIT_SPECIALS, tokenizer_json
 from tokcli.storage import files
 from tokcli.storage.local import reporting_failure
 from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
 
+_WHOLE, _CONFIG, _PROCESSOR = "tokenizer.json", "tokenizer_config.json", "processor_config.json"
+_TOKEN_CONFIGS = (_CONFIG, "added_tokens.json", "special_tokens_map.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", TEMPLATE_DIRECTORY)
+_VOCABULARY = re.compile(
+    r"tokenizer\.(json|gguf|tiktoken|model(\.v\w+)?)|(vocab|tekken)\.json|(vocab|merges|dict)\.txt|codes"
+    r"|(spiece|spm|sentencepiece\.bpe)\.model|(source|target)\.spm"
+)
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|ckpt)|.*(model|consolidated|ckpt|checkpoint|weights).*\.(bin|pth?|h5|msgpack|onnx)"
+)
+
 RECORD_FORMAT, RECORD_VERSION = "tokcli-training", 1
 _SHOWN_ROLES = ("bos", "eos", "pad")
+
+
+def check_leftovers(pipeline: Pipeline, destination: Destination, written: Collection[str], *, is_new: bool) -> None:
+    """Stop where weights would lose their tokenizer, or where old files would be read with the new ones.
+
+    `written` are the names of the new files. A vocabulary that `is_new` has yet to be trained, and matches no old one.
+    """
+    directory, is_whole = destination.directory or ".", destination.makes_directory
+    if not ((is_whole or _VOCABULARY.fullmatch(destination.name)) and files.is_directory(directory)):
+        return
+    with reporting_failure(directory):
+        names = sorted(files.list_directory(directory))
+    if not (is_whole or destination.name in (_WHOLE, *names)):
+        return  # Such a file is read only by one who names it.
+    vocabularies = list(filter(_VOCABULARY.fullmatch, names))
+    weights = list(filter(_WEIGHTS.fullmatch, names)) if vocabularies or is_whole else []
+    configs = [name for name in _TOKEN_CONFIGS if name in names]
+    if _CONFIG in written and pipeline.added:  # Its list of added tokens makes readers ignore the other two.
+        configs = []
+    templates = [name for name in _TEMPLATES if name in names]
+    if _PROCESSOR in names and b'"chat_template"' in files.read_start(destination.path(_PROCESSOR), 1 << 20):
+        templates.append(_PROCESSOR)
+    kept = [name for name in (*vocabularies * is_whole, *configs, *templates) if name not in written]
+    if not (kept or weights):
+        return
+    old = _old_tokenizer(directory) if vocabularies and not is_new else None
+    moves_ids = is_new or (bool(vocabularies) and not (old and old.tokens.items() <= pipeline.tokens.items()))
+    if weights and moves_ids:
+        stop(
+            f"{destination.path(weights[0])} holds weights that were not made for this vocabulary; "
+            "write the tokenizer to another directory",
+            OutputError,
+        )
+    if not moves_ids:
+        is_same = old and (old.tokens, old.components) == (pipeline.tokens, pipeline.components)
+        has_other_template = is_whole and _old_template(directory) != pipeline.definition.settings.get("chat_template")
+        kept = [name for name in kept if (name == _WHOLE and not is_same) or (name in templates and has_other_template)]
+    if kept:
+        stop(
+            f"{', '.join(map(destination.path, kept))} would stay in force beside the new tokenizer; "
+            "remove what is outdated, or write to another directory",
+            OutputError,
+        )
+
+
+def note_old_records(path: str, written: Collection[str]) -> None:
+    """No tokenizer is read from these files, which say how an earlier one was made."""
+    records = [id_map_path(path), *[os.path.join(path, "training.json")] * names_directory(path)]
+    if kept := [record for record in records if record not in written and files.exists(record)]:
+        note(f"Kept {' and '.join(kept)}, from an earlier run")
+
+
+def _old_tokenizer(directory: str) -> Pipeline | None:
+    try:
+        with logging_warnings(is_shown=False):
+            return load_pipeline(directory)
+    except TokcliError:
+        return None
+
+
+def _old_template(directory: str) -> object:
+    try:
+        return read_config(directory).settings.get("chat_template")
+    except TokcliError as error:
+        return error  # It equals no template.
 
 
 def check_target(pipeline: Pipeline, path: str, roles: Iterable[str] = (), *, is_new: bool = False) -> None:
@@ -58,7 +145,7 @@ def _check_file(pipeline: Pipeline, path: str, roles: Iterable[str]) -> None:
     if definition.segmenter or pipeline.base:
         what = "XLM's Moses rules" if definition.segmenter else "Marian's two SentencePiece models"
         raise UsageError(f"{path} cannot hold {what}; name a directory, with a final /")
-    if (format_ := _other_format(path)) and (obstacle := _obstacle(pipeline, format_named(format_))):
+    if (format_ := _other_format(path)) and (obstacle := _obstacle(pipeline, tokenizer_format(format_))):
         raise UsageError(f"{path} cannot hold {obstacle}; name a .json file or a directory, with a final /")
     if not format_ and definition.literal_special:
         raise UsageError(f"{SPLIT_SPECIALS}; name a directory, with a final /")
@@ -253,7 +340,7 @@ def _loaded(export: Export, destination: Destination) -> Pipeline:
 def _lost_settings(source: Pipeline, result: Pipeline, destination: Destination) -> list[str]:
     roles = [role.upper() for role in _SHOWN_ROLES if source.role_id(role) not in (None, result.role_id(role))]
     lost = [f"which token is {' or '.join(roles)}"] * bool(roles)
-    if source.definition.settings.get("chat_template") and not format_named(destination.format).holds_settings:
+    if source.definition.settings.get("chat_template") and not tokenizer_format(destination.format).holds_settings:
         lost.append("the chat template")
     if not lost:
         return []

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from tokcli.errors import InputError, TokenizerError
+from tokcli.core.errors import InputError, TokenizerError
 from tokcli.storage import files
 from tokcli.storage.compression import compression_of, decompressed
 from tokcli.storage.files import MAX_FILE_BYTES

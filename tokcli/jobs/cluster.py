@@ -4,9 +4,9 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 
+from tokcli.core.errors import InputError, OutputError
 from tokcli.corpus.slices import Division, Share, Slice
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, OutputError
 from tokcli.execution.meter import warn_if_slow
 from tokcli.execution.task import Task
 from tokcli.storage import files

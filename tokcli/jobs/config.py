@@ -13,14 +13,10 @@ import tomllib
 from collections.abc import Collection
 from typing import Any
 
-from tokcli.amounts import whole_number
-from tokcli.errors import UsageError, quote
+from tokcli.core.errors import UsageError, quote
+from tokcli.core.options import Option, declared, whole_number
 from tokcli.jobs.inputs import unknown_key
 from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS
-from tokcli.options import (
-    Option,
-    declared,
-)
 from tokcli.storage import files
 from tokcli.storage.input import reporting
 from tokcli.storage.text import NotTextError, bom_encoding, decode_whole

@@ -6,15 +6,21 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import accumulate
 
+from tokcli.core.background import Background
+from tokcli.core.errors import UsageError, stop
+from tokcli.core.options import INPUT, option, repeated, switch
+from tokcli.core.progress import Progress, no_progress
+from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import Source, total_size
-from tokcli.corpus.totals import Totals
+from tokcli.dataset.blocks import IdReader
+from tokcli.dataset.decoding import DecodedBlock, DecodeTask
+from tokcli.dataset.files import IdFile, for_training, open_id_files, other_tokenizers
 from tokcli.dataset.formats import FORMATS, check_suffix, format_named
 from tokcli.dataset.formats.base import WIDTHS
-from tokcli.dataset.reading.blocks import IdReader
-from tokcli.dataset.reading.files import IdFile, for_training, open_id_files, other_tokenizers
-from tokcli.errors import UsageError, stop
+from tokcli.engine.decoder import Cleaner
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
     OUTPUT,
@@ -31,18 +37,9 @@ from tokcli.jobs.settings import (
     tokenizer_name,
     with_dictionary,
 )
-from tokcli.options import (
-    INPUT,
-    option,
-    repeated,
-    switch,
-)
-from tokcli.progress import Progress, no_progress
-from tokcli.storage.background import Background
+from tokcli.rows.parts import DecodedRow
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream
-from tokcli.tasks.decode import DecodedBlock, DecodeTask
-from tokcli.tasks.parts import DecodedRow
 
 _CHECKED_AHEAD = 1 << 28  # bytes
 
@@ -88,8 +85,6 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
         check_suffix(output, None)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
     if any(file.listing for file in files):
-        from tokcli.formats.fingerprint import fingerprint
-
         for problem in other_tokenizers(files, fingerprint(pipeline)):
             stop(f"{problem}; name that one with -t")
     formats = frozenset(file.format for file in files)
@@ -174,8 +169,6 @@ def _joined(blocks: Iterable[DecodedBlock], task: DecodeTask, files: list[IdFile
 
 
 def _cleaned_up(joined: _Joined) -> _Joined:
-    from tokcli.text.cleanup import Cleaner
-
     cleaner = Cleaner()
     for block, texts in joined:
         yield block, [cleaner.feed(b"".join(texts), is_last=not block.continues)]

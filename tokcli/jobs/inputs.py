@@ -8,13 +8,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from tokcli.amounts import Amount, amount
+from tokcli.core.errors import UsageError, quote
+from tokcli.core.options import Amount, amount
 from tokcli.corpus.listing import check_formats, has_members, open_paths, open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import STDIN, Source, relative_paths
-from tokcli.errors import UsageError, quote
 from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS, CorpusSettings, listed, path_of, paths_in
-from tokcli.mixing.mixture import Portion
+from tokcli.rows.mixing.mixture import Portion
 from tokcli.storage.urls import is_pattern, is_url, shown
 
 Settings = TypeVar("Settings", bound=CorpusSettings)

@@ -1,23 +1,32 @@
 """What every job does around its own work: it logs warnings, protects its inputs, and gives a summary."""
 
 import contextlib
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from tokcli.core.background import Background
+from tokcli.core.errors import TokcliError, UsageError, allowing_lossy, logging_warnings, stop_if_strict
+from tokcli.core.keywords import spelling_options
+from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import STDIN, Source
-from tokcli.corpus.totals import Totals
-from tokcli.errors import TokcliError, UsageError, allowing_lossy, logging_warnings, stop_if_strict
 from tokcli.jobs.settings import JobSettings, optional_path, path_of
-from tokcli.keywords import spelling_options
 from tokcli.storage import files
-from tokcli.storage.background import Background
 from tokcli.storage.files import StrPath
-from tokcli.storage.output import STDOUT, atomic_output, check_writable, is_stream, remove, require_file_name
+from tokcli.storage.output import (
+    STDOUT,
+    Writer,
+    atomic_output,
+    check_writable,
+    is_stream,
+    large_output,
+    remove,
+    require_file_name,
+)
 from tokcli.storage.urls import shown
-from tokcli.storage.writers import Writer, large_output
 
 SUMMARY_FORMAT, SUMMARY_VERSION = "tokcli-summary", 1
 
@@ -79,8 +88,6 @@ def _is_summary(path: str) -> bool:
 
 
 def _write_summary(path: str, content: dict[str, Any]) -> None:
-    import json
-
     with logging_warnings(), atomic_output(path) as write:
         write(json.dumps(content, indent=2).encode() + b"\n")
 
@@ -120,7 +127,7 @@ def plain_output(path: str, background: Background, *, syncs: bool) -> Iterator[
     """Open an output that has no manifest. If the file that it replaces had one, that goes too."""
     outdated: list[str] = []
     if files.is_file(path) and not is_stream(path):
-        from tokcli.dataset.writing.ownership import outdated_by
+        from tokcli.dataset.transaction import outdated_by
 
         outdated = outdated_by(path)
 

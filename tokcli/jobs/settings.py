@@ -3,34 +3,40 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
+from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
 from tokcli.corpus.formats import INPUT_FORMATS
 from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
 from tokcli.corpus.sources import Source
-from tokcli.errors import TokenizerError, UsageError, quote
-from tokcli.formats.hf.config import CONFIG_FILES, read_chat_template
+from tokcli.engine.kernels.blocks import utf8
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.presets import READABLE
+from tokcli.formats.hf_config import CONFIG_FILES, read_chat_template
+from tokcli.formats.languages import target_side, with_language
 from tokcli.formats.loading import load_pipeline
-from tokcli.kernels.blocks import utf8
-from tokcli.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import READABLE
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
-
-if TYPE_CHECKING:
-    from tokcli.tokenizer import Tokenizer
 
 DEFAULT_TOKENIZER = "tokenizer.json"
 EXCLUSIVE_FLAGS = (("field", "template"), ("unit", "separator"))
 OUTPUT = "Output"
+
+
+@runtime_checkable
+class HoldsPipeline(Protocol):
+    """A `tokcli.Tokenizer`, as far as a job knows it."""
+
+    _pipeline: Pipeline
+
 
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 # An input is a path, or a table with a "path" and that source's own input flags, "weight" and "budget".
 Inputs: TypeAlias = StrPath | Mapping[str, Any] | Iterable[StrPath | Mapping[str, Any]]
 ByPath: TypeAlias = str | Sequence[str] | Mapping[Any, Any]  # PATH=VALUE, several of those, or a dict
 Texts: TypeAlias = str | Sequence[str]
-TokenizerName: TypeAlias = "Tokenizer | StrPath"
+TokenizerName: TypeAlias = HoldsPipeline | StrPath
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -137,15 +143,17 @@ def load_tokenizer(
         raise TokenizerError("there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train")
     if name is not None:
         return load_pipeline(name, lang=lang, literal_special=literal_special, as_target=as_target, **hints)
-    from tokcli.tokenizer import Tokenizer, pipeline_of
-
-    if not isinstance(tokenizer, Tokenizer):
+    if not isinstance(tokenizer, HoldsPipeline):
         raise UsageError(
             f"expected a tokcli.Tokenizer or its name, found {quote(tokenizer)}; give what tokcli.load takes"
         )
     if any(hints.values()):
         raise UsageError("this Tokenizer is whole; --preset, --pattern and --vocab are for bare merges and ranks")
-    pipeline = pipeline_of(tokenizer, lang, as_target=as_target)
+    pipeline = tokenizer._pipeline
+    if as_target:
+        pipeline = target_side(pipeline, lang)
+    elif lang:
+        pipeline = Pipeline(with_language(pipeline.definition, lang, "this"))
     return Pipeline(pipeline.definition, literal_special=True) if literal_special else pipeline
 
 
@@ -235,7 +243,7 @@ class DividedSettings(CorpusSettings):
 
 def chat_template_in(path: StrPath) -> str:
     """Read a template that is going to be saved, and refuse one that does not compile."""
-    from tokcli.chat.sandbox import compile_template
+    from tokcli.rows.chat.template import compile_template
 
     compile_template(template := read_chat_template(path_of(path)))
     return template

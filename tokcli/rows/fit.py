@@ -4,12 +4,10 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from tokcli.core.errors import UsageError
 from tokcli.corpus.losses import Location, Loss, Losses
-from tokcli.errors import UsageError
-from tokcli.kernels.columns import Column, Kind
-from tokcli.kernels.rows import IGNORED, RowTemplate
-from tokcli.kernels.windows import NONE, Admission, Misfits, Values, new_windows, patterns_of
-from tokcli.pipeline.truncation import Truncation
+from tokcli.engine.kernels.rows import IGNORED, Column, Kind, RowTemplate
+from tokcli.engine.kernels.windows import NONE, Admission, Misfits, Truncation, Values, new_windows, patterns_of
 from tokcli.rows.table import IDS, LABELS, MASK, Schema, Table
 
 OVERFLOWS = ("cut", "drop", "split")

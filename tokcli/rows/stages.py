@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokcli.corpus.blocks import ParsedBlock
-from tokcli.corpus.totals import Totals
-from tokcli.errors import UsageError, quote
-from tokcli.kernels.columns import Column, Kind
-from tokcli.models.dropout import mix
+from tokcli.core.errors import UsageError, quote
+from tokcli.corpus.blocks import ParsedBlock, Totals
+from tokcli.engine.kernels.rows import Column, Kind
+from tokcli.engine.models.bpe import mix
 from tokcli.rows.table import TRAIN, VAL, Schema, Table
 
 # A stage that works in order can leave the costly rest of its work to the workers.

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tokcli.core.errors import InputError
+from tokcli.corpus.blocks import Totals
 from tokcli.corpus.losses import Location
-from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError
-from tokcli.kernels.blocks import pack, unpack
-from tokcli.kernels.columns import Column, Kind, ends_of, lengths_of
-from tokcli.kernels.row_sort import take_ranges
-from tokcli.kernels.rows import Rows
+from tokcli.engine.kernels.blocks import pack, take_ranges, unpack
+from tokcli.engine.kernels.rows import Column, Kind, Rows, ends_of, lengths_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from tokcli.storage.background import Background
+from tokcli.core.background import Background
 from tokcli.storage.files import open_binary
 
 # The algorithms by the name that a user gives, with the key that a manifest stores each under.

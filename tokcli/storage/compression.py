@@ -6,12 +6,13 @@ would give a shorter corpus, so the members are walked here.
 
 import os
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
+from itertools import chain
 from typing import Any
 
-from tokcli.errors import InputError
-from tokcli.storage.chunks import peek, tells_apart
+from tokcli.core.errors import InputError
 
 _OF_SUFFIX = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 SUFFIXES = tuple(_OF_SUFFIX)
@@ -27,12 +28,24 @@ _MAGIC = {
 MAGIC_NUMBERS = tuple(_MAGIC)
 
 
+def peek(chunks: Iterator[bytes], is_enough: Callable[[bytes], bool]) -> tuple[bytes, Iterator[bytes]]:
+    """No more is read than is needed, since a pipe may have no more yet. The head is the first chunk again."""
+    head = b""
+    for chunk in chunks:
+        head += chunk
+        if head and is_enough(head):
+            break
+    return head, chain([head], chunks)
+
+
+def tells_apart(starts: Iterable[bytes]) -> Callable[[bytes], bool]:
+    return lambda head: not any(len(head) < len(start) and start.startswith(head) for start in starts)
+
+
 class _Gzip:
     """zlib's decompressor, with the interface that the other three share."""
 
     def __init__(self) -> None:
-        import zlib
-
         self._inner = zlib.decompressobj(wbits=31)
         self.eof, self.needs_input, self.unused_data = False, True, b""
 

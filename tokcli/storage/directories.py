@@ -1,13 +1,65 @@
-"""Listing the files of a directory, in an order that does not depend on the file system."""
+"""Listing the files of a directory as Git would, in an order that does not depend on the file system."""
 
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from tokcli.storage.gitignore import IgnoreRules
+from pathspec import GitIgnoreSpec
+
+
+class IgnoreRules(NamedTuple):
+    """The rules that hold in one directory: for each file of them, the path from its own directory to this one."""
+
+    specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()
+
+    @classmethod
+    def at(cls, directory: str) -> "IgnoreRules":
+        """Read the rules of this directory, and of those above it in its repository."""
+        path = os.path.realpath(directory)
+        ancestors = [path]
+        while not os.path.lexists(os.path.join(ancestors[-1], ".git")):
+            if (parent := os.path.dirname(ancestors[-1])) == ancestors[-1]:
+                return cls()._with(path, ".gitignore")
+            ancestors.append(parent)
+        root = ancestors.pop()
+        rules = cls()._with(root, ".git/info/exclude")._with(root, ".gitignore")
+        for child in reversed(ancestors):
+            rules = rules.inside(child)
+        return rules
+
+    def inside(self, subdirectory: str) -> "IgnoreRules":
+        name = os.path.basename(subdirectory)
+        moved = IgnoreRules(tuple((f"{prefix}{name}/", spec) for prefix, spec in self.specs))
+        return moved._with(subdirectory, ".gitignore")
+
+    def ignores(self, name: str, *, is_directory: bool) -> bool:
+        """The nearest file that says anything about a name decides."""
+        verdicts = (spec.check_file(prefix + name + "/" * is_directory).include for prefix, spec in self.specs[::-1])
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+    def _with(self, directory: str, name: str) -> "IgnoreRules":
+        path = os.path.join(directory, name)
+        if not os.path.isfile(path):
+            return self
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as stream:
+            lines = list(filter(_is_pattern, stream.read().split("\n")))
+        return IgnoreRules((*self.specs, ("", GitIgnoreSpec.from_lines(map(_for_children, lines)))))
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that is not valid, where pathspec raises."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def _for_children(line: str) -> str:
+    """In pathspec `a/**` matches the directory `a/` itself, which would hide what a later line takes back."""
+    return line.rstrip() + "/*" if line.rstrip().endswith("/**") else line
 
 
 def walk(directory: str, globs: Sequence[str], *, honours_gitignore: bool) -> tuple[list[os.DirEntry[str]], list[str]]:
@@ -28,9 +80,7 @@ def walk(directory: str, globs: Sequence[str], *, honours_gitignore: bool) -> tu
 
     rules = None
     if honours_gitignore:
-        from tokcli.storage import gitignore
-
-        rules = gitignore.IgnoreRules.at(directory)
+        rules = IgnoreRules.at(directory)
     visit(directory, (), {os.path.realpath(directory)}, rules)
     return found, hidden
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
-from tokcli.storage.background import Item, Value
+from tokcli.core.background import Item, Value
 from tokcli.storage.input import Folder, Identity, InputFile, reporting
 from tokcli.storage.local import DISK, PendingFile
 from tokcli.storage.urls import is_url

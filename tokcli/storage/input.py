@@ -8,9 +8,9 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from tokcli.errors import InputError
-from tokcli.kernels.backend import is_native, native
-from tokcli.kernels.blocks import count_lines
+from tokcli.core.errors import InputError
+from tokcli.engine.kernels.backend import is_native, native
+from tokcli.engine.kernels.blocks import count_lines
 
 STDIN_NAME = "<stdin>"
 Identity = tuple[int, int] | str  # a device and an inode, or a URL

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
-from tokcli.errors import InputError, OutputError, note, stop_if_strict
-from tokcli.storage.background import Item, Pending, Value, in_advance, in_background
+from tokcli.core.background import Item, Pending, Value, in_advance, in_background
+from tokcli.core.errors import InputError, OutputError, note, stop_if_strict
 from tokcli.storage.directories import matching_paths, walk
 from tokcli.storage.input import Folder, Identity, InputFile, file_starts
 from tokcli.storage.urls import is_pattern

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Self
 
-from tokcli.errors import OutputError
+from tokcli.core.errors import OutputError
 from tokcli.storage import files
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.local import write_at

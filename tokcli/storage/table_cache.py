@@ -12,7 +12,7 @@ from functools import cache
 
 import xxhash
 
-from tokcli.kernels.backend import is_native, native
+from tokcli.engine.kernels.backend import is_native, native
 
 MAX_BYTES = 256 << 20
 

@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
-from tokcli.errors import InputError
-from tokcli.storage.chunks import peek, tells_apart
-from tokcli.text.byte_alphabet import to_bytes
+from tokcli.core.errors import InputError
+from tokcli.engine.text.byte_alphabet import to_bytes
+from tokcli.storage.compression import peek, tells_apart
 
 BOM = codecs.BOM_UTF8
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tokcli.errors import without_credentials
+from tokcli.core.errors import without_credentials
 
 WEB_PROTOCOLS = ("http", "https")
 

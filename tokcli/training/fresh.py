@@ -1,22 +1,35 @@
-"""A new vocabulary, by the algorithm that the recipe names."""
+"""A new vocabulary, by the algorithm that the recipe names, or as a dictionary of another tokenizer's tokens."""
 
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from tokcli.errors import plural, warn
-from tokcli.models.base import Model
-from tokcli.models.bpe import Bpe
-from tokcli.models.fastbpe import FastBpe
-from tokcli.models.unigram import Unigram
-from tokcli.models.wordpiece import WordPiece
-from tokcli.pipeline.definition import Definition
-from tokcli.training.algorithms.alphabet import alphabet_of, covered_characters, require_room, reserved_tokens, symbols
-from tokcli.training.algorithms.bpe import grow_bpe
-from tokcli.training.algorithms.unigram import learn_pieces
-from tokcli.training.algorithms.wordpiece import grow_wordpiece
-from tokcli.training.goal import NO_LIMIT, Trained, TrainingGoal
+from tokcli.core.errors import UsageError, plural, warn
+from tokcli.engine.models.base import Model, WordLevel
+from tokcli.engine.models.bpe import Bpe, FastBpe
+from tokcli.engine.models.unigram import Unigram
+from tokcli.engine.models.wordpiece import WordPiece
+from tokcli.engine.pipeline.added_tokens import AddedToken
+from tokcli.engine.pipeline.definition import DICTIONARY_LANGUAGE, Definition
+from tokcli.engine.pipeline.moses import Moses
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.training.bpe import grow_bpe
+from tokcli.training.goal import (
+    NO_LIMIT,
+    Trained,
+    TrainingGoal,
+    alphabet_of,
+    covered_characters,
+    require_room,
+    reserved_tokens,
+    symbols,
+)
 from tokcli.training.recipe import Recipe
+from tokcli.training.unigram import learn_pieces
+from tokcli.training.wordpiece import grow_wordpiece
+
+ROLES = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"}
 
 
 def train_fresh(recipe: Recipe, goal: TrainingGoal) -> tuple[Definition, Trained]:
@@ -93,3 +106,27 @@ def _most_frequent(recipe: Recipe, goal: TrainingGoal, reserved: list[str]) -> T
             f"--vocab-size {len(reserved) + len(ranked)} holds them all"
         )
     return Trained(model)
+
+
+def special_tokens(more: Iterable[str], size: int) -> list[str]:
+    specials = list(dict.fromkeys((*ROLES.values(), *more)))
+    if size <= len(specials):
+        raise UsageError(
+            f"a dictionary of {size} holds only special tokens; give --vocab-size {len(specials) + 1} or more"
+        )
+    return specials
+
+
+def make_dictionary(
+    base: Pipeline, counts: dict[int, float], specials: list[str], size: int, min_count: int
+) -> Definition:
+    """`counts` are in order of first appearance, which settles ties."""
+    ranked = sorted((id_ for id_ in counts if counts[id_] >= min_count), key=lambda id_: -counts[id_])
+    common = (base.tokens[id_] for id_ in ranked if id_ != base.model.unk_id)
+    tokens = list(dict.fromkeys((*specials, *common)))[:size]
+    model = WordLevel({token: id_ for id_, token in enumerate(tokens)}, ROLES["unk"])
+    # By itself, the file reads the base's tokens with spaces between them.
+    components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": base.components["decoder"]}
+    moses = base.definition.segmenter
+    settings = {DICTIONARY_LANGUAGE: moses.lang} if isinstance(moses, Moses) else {}
+    return Definition(model, components, tuple(map(AddedToken, specials)), {**ROLES}, settings)

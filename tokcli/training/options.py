@@ -4,19 +4,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tokcli.amounts import amount
-from tokcli.errors import UsageError, quote
-from tokcli.options import (
-    SPECIAL,
-    Roles,
-    declared,
-    number,
-    option,
-    repeated,
-    switch,
-)
-from tokcli.pipeline.presets import DEFAULTS, PRESETS
-from tokcli.pipeline.spec import MAX_ID
+from tokcli.core.errors import UsageError, quote
+from tokcli.core.options import SPECIAL, Roles, amount, declared, number, option, repeated, switch
+from tokcli.engine.pipeline.presets import DEFAULTS, PRESETS
+from tokcli.engine.pipeline.spec import MAX_ID
 
 MODELS = tuple(DEFAULTS)
 DEFAULT_SUPERWORD_SAMPLE = "256MB"

@@ -6,19 +6,17 @@ merges of the first stage, on those long chunks.
 
 from dataclasses import replace
 
-from tokcli.errors import UsageError
-from tokcli.models.bpe import Bpe
-from tokcli.pipeline.definition import Definition
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.presets import byte_level, sequence, split, stages
-from tokcli.pipeline.stages import Stages, unsplit_marker
-from tokcli.pipeline.steps import ByteLevel
-from tokcli.pipeline.superwords import spells_every_byte
-from tokcli.text.byte_alphabet import ALPHABET
-from tokcli.training.algorithms.bpe import grow_bpe
-from tokcli.training.goal import Trained, TrainingGoal
-from tokcli.training.overrides import DIGIT_PATTERNS, digit_groups
-from tokcli.training.token_rules import all_of
+from tokcli.core.errors import UsageError
+from tokcli.engine.models.bpe import Bpe
+from tokcli.engine.pipeline.definition import Definition
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.presets import byte_level, sequence, split, stages
+from tokcli.engine.pipeline.stages import Stages, spells_every_byte, unsplit_marker
+from tokcli.engine.pipeline.steps import ByteLevel
+from tokcli.engine.text.byte_alphabet import ALPHABET
+from tokcli.training.bpe import grow_bpe
+from tokcli.training.goal import Trained, TrainingGoal, all_of
+from tokcli.training.recipe import DIGIT_PATTERNS, digit_groups
 
 _AFTER_DIGITS = r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 _SPACE = ALPHABET[ord(" ")]

@@ -4,13 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
+from tokcli.core.errors import InputError, note, stop
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import Block, Place, RawBlock
 from tokcli.corpus.framing import Delimiter, FindBoundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.ranges import PlainFile, plain_head
 from tokcli.corpus.sources import COUNTS_MARK, HEAD_SIZE, Source, is_far_from_text, refuse_lfs_pointer
-from tokcli.errors import InputError, note, stop
 from tokcli.storage.text import BOM, as_utf8
 
 _BINARY_FORMATS = {

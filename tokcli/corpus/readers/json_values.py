@@ -12,18 +12,18 @@ from typing import Any
 
 import orjson
 
+from tokcli.core.errors import InputError
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import LINE_END, Delimiter, FindBoundary, no_boundary, scanned_blocks, with_line_feeds
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import DEFAULT_FIELD, ReadOptions
 from tokcli.corpus.readers.base import DelimitedReader
 from tokcli.corpus.readers.records import BadRecordError, RecordCollector
-from tokcli.errors import InputError
-from tokcli.kernels.blocks import is_utf8
-from tokcli.kernels.json_fields import field_texts, records_end, value_texts
-from tokcli.storage.chunks import peek
+from tokcli.engine.kernels.blocks import is_utf8
+from tokcli.engine.kernels.records import field_texts, records_end, value_texts
+from tokcli.engine.text.byte_alphabet import to_bytes, to_text
+from tokcli.storage.compression import peek
 from tokcli.storage.text import drop_bom
-from tokcli.text.byte_alphabet import to_bytes, to_text
 
 MAX_NESTING = 1024  # orjson's limit
 TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"

@@ -7,14 +7,13 @@ from typing import Any
 
 import orjson
 
+from tokcli.core.errors import InputError, quote
 from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
 from tokcli.corpus.losses import Location, Loss, Losses, quoted_name
-from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, LEADING_FIELDS, SIDES, ReadOptions
+from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, LEADING_FIELDS, SIDES, ReadOptions, parse_template
 from tokcli.corpus.readers.text import mend
-from tokcli.corpus.templates import parse_template
-from tokcli.errors import InputError, quote
-from tokcli.kernels.blocks import Documents
-from tokcli.text.byte_alphabet import to_text
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.text.byte_alphabet import to_text
 
 _SURROGATE = "[\ud800-\udfff]"
 _NOT_A_RAW_BYTE = "[\ud800-\udc7f\udd00-\udfff]"

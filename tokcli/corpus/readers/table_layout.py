@@ -8,9 +8,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from tokcli.core.errors import InputError, note, plural, quote, stop
 from tokcli.corpus.options import CONVERSATION_FIELDS, DEFAULT_FIELD, LEADING_FIELDS, ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, column_number, find_name, missing_field
-from tokcli.errors import InputError, note, plural, quote, stop
 
 CR = "\ud800"  # stands in for a lone CR, which is text to us and a line end to the csv module
 

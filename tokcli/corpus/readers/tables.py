@@ -12,6 +12,7 @@ from functools import partial
 from itertools import chain, count, islice
 from typing import NamedTuple
 
+from tokcli.core.errors import InputError, plural
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import scanned_blocks
@@ -21,11 +22,10 @@ from tokcli.corpus.readers.base import FormatReader
 from tokcli.corpus.readers.records import BadRecordError, RecordCollector, documents_of
 from tokcli.corpus.readers.table_layout import CR, Layout, find_layout, for_csv_module
 from tokcli.corpus.readers.text import mend
-from tokcli.errors import InputError, plural
-from tokcli.kernels.table_cells import cell_texts, open_cell, rows_end
-from tokcli.storage.chunks import peek
+from tokcli.engine.kernels.records import cell_texts, open_cell, rows_end
+from tokcli.engine.text.byte_alphabet import to_text
+from tokcli.storage.compression import peek
 from tokcli.storage.text import drop_bom
-from tokcli.text.byte_alphabet import to_text
 
 _SAMPLE_LINES = 200
 _MAX_QUOTED_TSV_LINES = 10_000

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from tokcli.core.errors import note, stop
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import (
     BLANK_LINE,
@@ -18,12 +19,11 @@ from tokcli.corpus.losses import Loss, Losses
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.readers.base import DelimitedReader
 from tokcli.corpus.sources import HEAD_SIZE, Source
-from tokcli.errors import note, stop
-from tokcli.kernels.blocks import Documents, is_utf8, line_ends, pack
-from tokcli.storage.chunks import peek
+from tokcli.engine.kernels.blocks import Documents, is_utf8, line_ends, pack
+from tokcli.engine.text.byte_alphabet import to_bytes
+from tokcli.storage.compression import peek
 from tokcli.storage.input import STDIN_NAME
 from tokcli.storage.text import BOM, bad_byte, count_bad_bytes, drop_bom, first_bad_byte
-from tokcli.text.byte_alphabet import to_bytes
 
 RECORD_STARTS = (b"{", b"\n{", b"\r\n{")  # Every file that `_records_format` names has one, after any BOM.
 

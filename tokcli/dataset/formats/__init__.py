@@ -3,9 +3,9 @@
 from functools import cache
 from importlib import import_module
 
+from tokcli.core.errors import UsageError, require_choice, stop
 from tokcli.corpus.sources import suffix_of
 from tokcli.dataset.formats.base import Format
-from tokcli.errors import UsageError, require_choice, stop
 
 FORMATS = ("ids", "tokens", "jsonl", "parquet", "bin", "npy", "llmc", "megatron", "ds")
 

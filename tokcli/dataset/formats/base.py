@@ -5,20 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from tokcli.core.background import Background
+from tokcli.core.errors import InputError, TokenizerError, UsageError, require_choice
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, TokenizerError, UsageError, require_choice
-from tokcli.kernels.columns import Kind
-from tokcli.kernels.id_formatter import IdFormatter, UnknownIdError
-from tokcli.kernels.rows import Rows, to_binary
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.engine.kernels.id_formatter import IdFormatter, UnknownIdError
+from tokcli.engine.kernels.rows import Kind, Rows, to_binary
+from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.rows.table import SPELLED_ROWS, Schema, Table
 from tokcli.storage import files
-from tokcli.storage.background import Background
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.compression import compression_of, without_compression
 from tokcli.storage.local import PendingFile, reporting_failure
-from tokcli.storage.output import STDOUT, is_stream
-from tokcli.storage.writers import Writer
+from tokcli.storage.output import STDOUT, Writer, is_stream
 
 WIDTHS = {"uint16": 2, "uint32": 4}
 _COPY_SIZE = 1 << 20

@@ -7,15 +7,15 @@ three lines: the tokenizer's name and an id's width, the number of tokens, and t
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokcli.corpus.own_files import HELD_OUT_FOLDER
+from tokcli.core.background import Background
+from tokcli.core.errors import InputError
+from tokcli.corpus.skipped import HELD_OUT_FOLDER
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
-from tokcli.errors import InputError
 from tokcli.rows.table import Table
 from tokcli.storage import files
-from tokcli.storage.background import Background
 from tokcli.storage.local import PendingFile
-from tokcli.storage.writers import FileWriter, Writer
+from tokcli.storage.output import FileWriter, Writer
 
 _SLICE = 1 << 18  # entries handled at a time
 

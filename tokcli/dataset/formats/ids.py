@@ -2,11 +2,11 @@
 
 import re
 
+from tokcli.core.errors import quote
 from tokcli.dataset.formats.base import BadLineError, LineFormat, Parse
-from tokcli.errors import quote
-from tokcli.kernels.rows import Rows, parse_ids
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.text.byte_alphabet import to_text
+from tokcli.engine.kernels.rows import Rows, parse_ids
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import to_text
 
 
 class Ids(LineFormat):

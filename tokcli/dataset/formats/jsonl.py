@@ -4,16 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
+from tokcli.core.background import Background
+from tokcli.core.errors import quote
 from tokcli.dataset.formats.base import BadLineError, Contents, LineFormat, LineWriter, Parse, RowWriter, Speller
-from tokcli.errors import quote
-from tokcli.kernels.columns import STRING_END, Column, Kind, json_rows
-from tokcli.kernels.rows import Rows
-from tokcli.pipeline.pipeline import Pipeline
+from tokcli.engine.kernels.rows import STRING_END, Column, Kind, Rows, json_rows
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import to_text
 from tokcli.rows.table import IDS, SPELLED_ROWS, Table
-from tokcli.storage.background import Background
 from tokcli.storage.local import PendingFile
-from tokcli.storage.writers import Writer
-from tokcli.text.byte_alphabet import to_text
+from tokcli.storage.output import Writer
 
 # Offsets in JSON are twenty times their text. So a row of more tokens is spelled in pieces, as it is written.
 _LONG_ROW, _PIECE_SIZE = 1 << 19, 1 << 20

@@ -3,13 +3,13 @@
 import struct
 from collections.abc import Sequence
 
+from tokcli.core.background import Background
+from tokcli.core.errors import InputError, OutputError, plural
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
-from tokcli.errors import InputError, OutputError, plural
 from tokcli.rows.table import Table
-from tokcli.storage.background import Background
 from tokcli.storage.local import PendingFile
-from tokcli.storage.writers import Writer
+from tokcli.storage.output import Writer
 
 _HEADER_SIZE = 1024
 _MAX_TOKENS = (1 << 31) - 1

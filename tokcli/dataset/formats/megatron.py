@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from tokcli.core.background import Background
+from tokcli.core.errors import InputError, OutputError
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
-from tokcli.errors import InputError, OutputError
-from tokcli.kernels.columns import lengths_of
+from tokcli.engine.kernels.rows import lengths_of
 from tokcli.rows.table import Table
 from tokcli.storage import files
-from tokcli.storage.background import Background
 from tokcli.storage.local import PendingFile, reporting_failure
-from tokcli.storage.writers import FileWriter, Writer
+from tokcli.storage.output import FileWriter, Writer
 
 MAGIC = b"MMIDIDX\0\0"
 

@@ -4,11 +4,12 @@ import io
 import struct
 from collections.abc import Iterator
 from importlib import import_module
+from tokenize import TokenError
 from typing import Any
 
+from tokcli.core.errors import InputError, quote
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Header
-from tokcli.errors import InputError, quote
 
 _MAGIC = b"\x93NUMPY"
 _HEADER_SIZE = 128
@@ -29,8 +30,6 @@ class Npy(BinaryFormat):
         return head.startswith(_MAGIC)
 
     def read_header(self, source: Source, head: bytes, width: int) -> Header:
-        from tokenize import TokenError
-
         self.require_header(source, head)
         npy, stream = import_module("numpy.lib.format"), io.BytesIO(head)
         try:

@@ -7,20 +7,19 @@ from typing import Any
 
 import orjson
 
+from tokcli.core.background import Background, Pending
+from tokcli.core.errors import InputError, quote
+from tokcli.corpus.blocks import Totals
 from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.members import seekable
 from tokcli.corpus.sources import Source, refuse_lfs_pointer
-from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats import jsonl
 from tokcli.dataset.formats.base import Contents, Format, IdBlock, RowWriter
-from tokcli.errors import InputError, quote
-from tokcli.kernels.columns import STRING_END, Column, Kind, json_rows, lengths_of
+from tokcli.engine.kernels.rows import STRING_END, Column, Kind, json_rows, lengths_of
 from tokcli.rows.table import IDS, Table
-from tokcli.storage.background import Background, Pending
-from tokcli.storage.chunks import peek
-from tokcli.storage.compression import decompressed
+from tokcli.storage.compression import decompressed, peek
 from tokcli.storage.local import PendingFile
-from tokcli.storage.writers import Writer
+from tokcli.storage.output import Writer
 
 _ROW_GROUP_SIZE = 4 << 20  # bytes, or about a million ids
 _REMEDY = "write jsonl, or leave that field out of --keep"

@@ -2,11 +2,11 @@
 
 import re
 
+from tokcli.core.errors import quote
 from tokcli.dataset.formats.base import BadLineError, LineFormat, Parse
-from tokcli.errors import quote
-from tokcli.kernels.rows import Rows
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.text.byte_alphabet import to_text
+from tokcli.engine.kernels.rows import Rows
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import to_text
 
 _SHORT = {"\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 _UNSAFE = "[\\\\\x00-\x20\x7f-\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff]"

@@ -1,25 +1,45 @@
-"""The encode job: from its settings to its summary."""
+"""The encode job: from its settings to its summary.
+
+nanotron gives the tokenizer's name in a .ds.metadata file to AutoTokenizer. That takes a Hub name with no revision, or
+a directory. No output may hold an absolute path, so a directory is named from the working directory, as nanotron's own
+config would name it.
+"""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from tokcli.core.background import Background
+from tokcli.core.errors import UsageError, note, stop
+from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
+from tokcli.corpus.splits import refuse_repeats
 from tokcli.dataset.formats.base import in_order
-from tokcli.errors import UsageError, note
-from tokcli.execution.cpus import worker_count
-from tokcli.jobs.encode.amounts import check_portions, check_shuffle, check_split, is_one_document, outsized
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.execution.threads import worker_count
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.encode.plan import Plan, Reading
 from tokcli.jobs.encode.planner import Planner
 from tokcli.jobs.encode.settings import EncodeSettings
-from tokcli.jobs.encode.summary import EncodeSummary, Reporter, note_held_out
+from tokcli.jobs.encode.summary import (
+    EncodeSummary,
+    Reporter,
+    check_portions,
+    check_shuffle,
+    check_split,
+    is_one_document,
+    note_held_out,
+    outsized,
+)
 from tokcli.jobs.inputs import open_inputs, portions_of, tables_in
 from tokcli.jobs.running import plain_output, protect_inputs, run_job
 from tokcli.jobs.settings import (
+    DEFAULT_TOKENIZER,
     argument_bytes,
     check_division,
     listed,
@@ -27,16 +47,43 @@ from tokcli.jobs.settings import (
     tokenizer_files,
     tokenizer_name,
 )
-from tokcli.mixing.mixture import MOST_SOURCES, Mixture
-from tokcli.progress import Progress, no_progress
+from tokcli.rows.mixing.mixture import MOST_SOURCES, Mixture
+from tokcli.rows.special_text import check_inputs, with_marks
 from tokcli.rows.table import TRAIN, VAL, Table
-from tokcli.storage.background import Background
-from tokcli.tasks.columns import REVISION
-from tokcli.tasks.special_text import check_inputs, with_marks
+from tokcli.rows.tasks import REVISION
+from tokcli.storage import files
+from tokcli.storage.output import names_directory
+from tokcli.storage.urls import is_url
 
 if TYPE_CHECKING:
     from tokcli.corpus.slices import Slice
     from tokcli.dataset.target import Target
+
+_COPY = ".tokenizer-"
+
+
+def loadable_name(name: str | None, pipeline: Pipeline, output: str) -> str:
+    """Return the tokenizer's own name if that will load, and else the place for a copy beside the shards."""
+    if name and not (is_url(name) or pipeline.base):
+        directory = os.path.dirname(name) if os.path.basename(name) == DEFAULT_TOKENIZER else name
+        if files.is_file(os.path.join(directory, DEFAULT_TOKENIZER)) and not re.search(r"[|\n]", directory):
+            return os.path.relpath(directory or ".") if os.path.isabs(directory) else directory or "."
+        if not files.exists(name) and (on_hub := re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@main)?", name)):
+            return on_hub[1]
+    if is_url(output) or pipeline.base or re.search(r"[|\n]", output):
+        problem = "nanotron needs a Hub name or a directory for the tokenizer"
+        stop(f"{problem}; make one with tokcli convert, and give that to -t", UsageError)
+        return "unknown"
+    beside = output if names_directory(output) else os.path.dirname(output)
+    return os.path.relpath(os.path.join(beside, _COPY + fingerprint(pipeline)["sha256"][:12]))
+
+
+def save_copy(pipeline: Pipeline, name: str | None) -> None:
+    """The slices of a job array share one copy, so the first to end writes it."""
+    if name and os.path.basename(name).startswith(_COPY) and not files.exists(os.path.join(name, DEFAULT_TOKENIZER)):
+        from tokcli.formats.saving import save
+
+        save(pipeline, os.path.join(name, ""))
 
 
 def encode(settings: EncodeSettings, progress: Progress = no_progress) -> EncodeSummary:
@@ -75,8 +122,7 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     reporter = Reporter(settings, plan, planner.separator(encoder), names, bool(has_whole_files))
     if not planner.has_manifest:
         return _write_stream(settings, plan, sources, reporter, progress)
-    from tokcli.dataset.writing.inputs import check_resumed
-    from tokcli.jobs.encode.nanotron import save_copy
+    from tokcli.dataset.journal import check_resumed
 
     target = _target(settings, plan)
     if settings.resume:
@@ -105,8 +151,6 @@ def _sources(planner: Planner, options: ReadOptions) -> list[Source]:
     protect_inputs([settings.output_path], sources, others)
     check_division(settings.slice, settings.ray, sources)
     if settings.val_fraction and not settings.target:
-        from tokcli.corpus.repeats import refuse_repeats
-
         refuse_repeats(sources)
         check_split(sources, options, float(settings.val_fraction), int(settings.seed))
     if settings.per_file:  # The totals are kept for each input, so each file becomes one.
@@ -156,14 +200,13 @@ def _texts(settings: EncodeSettings) -> list[bytes]:
     texts = list(map(argument_bytes, listed(settings.text)))
     if not settings.is_chat:
         return texts
-    from tokcli.tasks.chat import conversation_json
+    from tokcli.rows.chat.task import conversation_json
 
     return list(map(conversation_json, texts))
 
 
 def _target(settings: EncodeSettings, plan: Plan) -> "Target":
     from tokcli.dataset.target import Target
-    from tokcli.jobs.encode.nanotron import loadable_name
 
     path, format_, contents = settings.output_path, plan.sink.format, plan.contents
     assert path and format_
@@ -230,14 +273,13 @@ def _write_dataset(
     reporter: Reporter,
     progress: Progress,
 ) -> EncodeSummary:
-    from tokcli.dataset.writing.inputs import Inputs
-    from tokcli.dataset.writing.transaction import transaction
-    from tokcli.dataset.writing.writer import DatasetWriter
-    from tokcli.formats.fingerprint import fingerprint
+    from tokcli.corpus.checksums import InputChecksums
+    from tokcli.dataset.transaction import transaction
+    from tokcli.dataset.writer import DatasetWriter
 
     described = plan.described() | ({} if slice_ is None else {"slice": settings.slice})
     is_partial = bool(plan.mixture and plan.mixture.is_head)
-    inputs = Inputs(sources, are_pairs=plan.reading.has_two_files, is_partial=is_partial)
+    inputs = InputChecksums(sources, are_pairs=plan.reading.has_two_files, is_partial=is_partial)
     tokenizer = fingerprint(plan.encoder.pipeline)
     with transaction(target, sources, slice_) as opened:
         writer = DatasetWriter(opened, target, inputs, tokenizer, described)

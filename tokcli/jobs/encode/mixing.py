@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokcli.corpus.totals import Totals
-from tokcli.dataset.writing.writer import DatasetWriter
+from tokcli.core.progress import Progress, no_progress
+from tokcli.corpus.blocks import Totals
+from tokcli.dataset.writer import DatasetWriter
 from tokcli.execution.meter import Meter
 from tokcli.execution.threads import map_on_threads
-from tokcli.mixing.copies import Copier, in_order
-from tokcli.mixing.intake import Checkpoints, Intake
-from tokcli.mixing.log import Log
-from tokcli.mixing.mixture import Mixture
-from tokcli.mixing.numbering import Numbering, SourceCounts
-from tokcli.mixing.quotas import entries_in, quotas_for
-from tokcli.mixing.rows import HELD_OUT, RowBatch, as_tables
-from tokcli.mixing.runs import Run
-from tokcli.mixing.sorter import Pile, UnsortedRows, new_sorter
-from tokcli.progress import Progress, no_progress
+from tokcli.rows.mixing.intake import Checkpoints, Intake
+from tokcli.rows.mixing.mixture import Mixture
+from tokcli.rows.mixing.numbering import HELD_OUT, Numbering, RowBatch, SourceCounts, as_tables
+from tokcli.rows.mixing.quotas import Copier, Log, entries_in, in_order, quotas_for
+from tokcli.rows.mixing.sorter import Pile, Run, UnsortedRows, new_sorter
 from tokcli.rows.table import PREFERENCE_IDS, TRAIN, Schema, Table
 from tokcli.storage.files import store_of
 from tokcli.storage.output import make_directories

@@ -1,5 +1,6 @@
 """The plan of an encode job: the road from sources through its stages to a sink. Ray takes it once for each slice."""
 
+import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -8,31 +9,32 @@ from itertools import groupby, islice, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokcli.corpus.blocks import Block, ParsedBlock, Place, Stream, blocks_in, numbered
+import orjson
+
+from tokcli.core.background import Background, in_advance
+from tokcli.core.errors import UsageError
+from tokcli.core.progress import Progress, no_progress
+from tokcli.corpus.blocks import Block, ParsedBlock, Place, Stream, Totals, blocks_in, numbered
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.options import BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import Reader, given_texts
 from tokcli.corpus.sources import Source, total_size
-from tokcli.corpus.totals import Totals
 from tokcli.dataset.formats.base import Contents, Format, Speller
-from tokcli.errors import UsageError
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.rows import Kind
+from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor, Task
-from tokcli.kernels.blocks import Documents
-from tokcli.kernels.columns import Kind
-from tokcli.mixing.mixture import Mixture
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.progress import Progress, no_progress
+from tokcli.rows.mixing.mixture import Mixture
+from tokcli.rows.parts import join_encoded
+from tokcli.rows.special_text import MARK, checked_stream
 from tokcli.rows.stages import Deferred, HoldOut, Shape, Stage
 from tokcli.rows.table import PREFERENCE, SPELLED_ROWS, Schema, Table
-from tokcli.storage.background import Background, in_advance
-from tokcli.tasks.columns import REVISION, ColumnTask, mixed_layouts
-from tokcli.tasks.parts import join_encoded
-from tokcli.tasks.special_text import MARK, checked_stream
+from tokcli.rows.tasks import REVISION, ColumnTask, mixed_layouts
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
-    from tokcli.dataset.writing.writer import DatasetWriter
+    from tokcli.dataset.writer import DatasetWriter
 
 Tables = Generator[Table, None, None]
 
@@ -53,10 +55,6 @@ class Reading(NamedTuple):
     is_live: bool = False  # Each line of a pipe is answered at once.
 
     def described(self) -> dict[str, Any]:
-        import hashlib
-
-        import orjson
-
         reading = {name: value for name, value in self.options.described().items() if name != "block_size"}
         if "template" in reading:
             reading["template"] = reading["template"].replace(MARK, "")

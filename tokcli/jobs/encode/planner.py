@@ -4,27 +4,24 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from tokcli.core.errors import TokenizerError, UsageError, quote
 from tokcli.corpus.options import ReadOptions
 from tokcli.dataset.formats import check_suffix, format_for, format_named, implied_format
-from tokcli.errors import TokenizerError, UsageError, quote
-from tokcli.formats.hf.config import read_chat_template
+from tokcli.engine.encoder import dropout_for, row_template
+from tokcli.engine.kernels.rows import RowTemplate
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.formats.hf_config import read_chat_template
 from tokcli.formats.languages import target_side
 from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.jobs.encode.plan import Mix, Spell
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.settings import listed, load_tokenizer, optional_path, with_dictionary
-from tokcli.kernels.rows import RowTemplate
-from tokcli.mixing.mixture import Mixture
-from tokcli.pipeline.pipeline import Pipeline
 from tokcli.rows.fit import LengthRule, Rule
+from tokcli.rows.mixing.mixture import Mixture
+from tokcli.rows.special_text import allowed_tokens, finding_only, spelled_in
 from tokcli.rows.stages import HoldOut, Holdout, Keep, Stage
-from tokcli.runtime.encoder import dropout_for
-from tokcli.runtime.templates import row_template
+from tokcli.rows.tasks import ColumnTask, TextTask, stop_without_separator, with_separator, without_doubles
 from tokcli.storage.output import STDOUT, names_directory
-from tokcli.tasks.columns import ColumnTask
-from tokcli.tasks.separators import stop_without_separator, with_separator, without_doubles
-from tokcli.tasks.special_text import allowed_tokens, finding_only, spelled_in
-from tokcli.tasks.text import TextTask
 
 
 class Planner:
@@ -119,16 +116,16 @@ class Planner:
             if not (template.head or template.tail):
                 stop_without_separator(role, "part the documents", "give --no-add-special to run them together")
         if settings.offsets:
-            from tokcli.tasks.offsets import OffsetsTask
+            from tokcli.rows.offsets import OffsetsTask
 
             return OffsetsTask(pipeline, self._rule(template), dropout)
         if settings.chunk:
-            from tokcli.tasks.chunks import ChunkTask
+            from tokcli.rows.chunks import ChunkTask
 
             return ChunkTask(TextTask(pipeline, self._rule(template)), int(settings.chunk), int(settings.overlap or 0))
         if not settings.has_pairs:
             return TextTask(pipeline, self._rule(template), dropout, marked=marked)
-        from tokcli.tasks.pairs import PairTask
+        from tokcli.rows.pairs import PairTask
 
         if settings.overflow == "split":
             raise UsageError("a pair cannot be split; use --overflow drop")
@@ -224,8 +221,8 @@ class Planner:
         return self._checked(with_dictionary(target, dictionary))
 
     def _chat_task(self, pipeline: Pipeline) -> ColumnTask:
-        from tokcli.chat.encoder import ChatOptions
-        from tokcli.tasks.chat import ChatTask
+        from tokcli.rows.chat.encoder import ChatOptions
+        from tokcli.rows.chat.task import ChatTask
 
         settings, no_pairs = self.settings, None
         template_path, tools_path = optional_path(settings.chat_template), optional_path(settings.tools)

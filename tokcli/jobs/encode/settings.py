@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from tokcli.core.errors import UsageError, require_range
+from tokcli.core.options import INPUT, SEEDS, SPECIAL, Roles, number, option, repeated, switch
 from tokcli.dataset.formats import FORMATS
 from tokcli.dataset.formats.base import WIDTHS
-from tokcli.errors import UsageError, require_range
+from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
 from tokcli.jobs.settings import (
     OUTPUT,
@@ -18,8 +20,6 @@ from tokcli.jobs.settings import (
     optional_path,
     output_option,
 )
-from tokcli.kernels.rows import MAX_LENGTH
-from tokcli.options import INPUT, SEEDS, SPECIAL, Roles, number, option, repeated, switch
 from tokcli.rows.fit import OVERFLOWS
 from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.files import StrPath

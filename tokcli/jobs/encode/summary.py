@@ -1,25 +1,93 @@
-"""What the encode job has to say when its work is done: figures, warnings and notes."""
+"""What the encode job has to say: its figures, warnings and notes, and stops for amounts that it cannot meet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, takewhile
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokcli.corpus.totals import Totals
-from tokcli.errors import UsageError, note, plural, stop, warn
-from tokcli.jobs.encode.amounts import BY_UNIT, check_held_out
+from tokcli.core.errors import UsageError, byte_size, note, plural, stop, warn
+from tokcli.corpus.blocks import Totals
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source, total_size
+from tokcli.engine.text.byte_alphabet import readable
 from tokcli.jobs.encode.plan import Plan
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.inputs import has_tables, source_names
 from tokcli.jobs.running import Summary, sources_summary
-from tokcli.mixing.mixture import Mixture, held_out_input
 from tokcli.rows.fit import CUT_OFF, TOO_LONG, TOO_SHORT, UNFIT_PAIRS
+from tokcli.rows.mixing.mixture import Mixture, Portion, held_out_input, stop_repeating
+from tokcli.rows.stages import Holdout
 from tokcli.rows.table import VAL
+from tokcli.rows.tasks import SPELLED
 from tokcli.storage.output import STDOUT
-from tokcli.tasks.columns import SPELLED
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
     from tokcli.dataset.target import Target
-    from tokcli.dataset.writing.transaction import Transaction
+    from tokcli.dataset.transaction import Transaction
+
+BY_UNIT = "a text file is one document here, so say what parts it with --unit line, --unit paragraph or --separator"
+
+_BOOK_SIZE = 1 << 20
+_MOST_BYTES_PER_TOKEN = 8
+_MOST_COMPRESSION = 10
+
+
+def is_one_document(source: Source, options: ReadOptions) -> bool:
+    options = source.options or options
+    is_text = not options.holds_records(source.suffix) and not source.is_archive
+    return is_text and options.reads_whole_files
+
+
+def outsized(sources: Sequence[Source], options: ReadOptions, most_share: float = 0.5) -> list[Source]:
+    """Find the files that are one document each, and too much of the input for any order or division to be even."""
+    total = sum(source.size or 0 for source in sources)
+    large = (one for one in sources if (one.size or 0) > min(most_share * total, max(_BOOK_SIZE, total / 20)))
+    return [source for source in large if is_one_document(source, options)]
+
+
+def check_split(sources: Sequence[Source], options: ReadOptions, fraction: float, seed: int) -> None:
+    """As long as each file is a document, its split is known before any is read."""
+    sizes = [source.size or 0 for source in takewhile(lambda source: is_one_document(source, options), sources)]
+    if not (sizes and (total := total_size(sources) or sum(sizes) * (len(sizes) == len(sources)))):
+        return
+    share = sum(sizes[at] for at in Holdout(fraction, seed).among(0, len(sizes))) / total
+    check_held_out(share + fraction * (1 - sum(sizes) / total), fraction)
+
+
+def check_held_out(share: float, fraction: float) -> None:
+    if share == 1 or not fraction / 10 <= share <= max(4 * fraction, fraction + 0.2):
+        stop(f"--val-fraction {fraction} would hold out {share:.0%} of the text; {BY_UNIT}", UsageError)
+
+
+def check_shuffle(large: Sequence[Source]) -> None:
+    for source in large[:1]:
+        problem = f"--shuffle would leave {source.name}, which is much of the input, in one piece"
+        stop(f"{problem}; {BY_UNIT}, or give --unit file to keep it so", UsageError)
+
+
+def check_portions(sources: Sequence[Source], options: ReadOptions, mixture: Mixture) -> None:
+    """Only what is sure from the sizes stops here. The mixture checks again when it has the tokens."""
+    for number, run in groupby(sorted(sources, key=attrgetter("input")), attrgetter("input")):
+        files, portion = list(run), mixture.portions[number]
+        if any(file.size is None for file in files):
+            continue
+        stored, wanted = sum(file.size or 0 for file in files), _wanted_bytes(portion, files)
+        is_packed = total_size(files) is None or any(file.is_archive for file in files)
+        if portion.budget and portion.budget.size > 1024 + stored * (_MOST_COMPRESSION if is_packed else 1.5):
+            stop_repeating(portion, byte_size(stored))
+        too_long = (
+            file.size or 0 for file in files if (file.size or 0) > 2 * wanted and is_one_document(file, options)
+        )
+        if 2 * sum(too_long) > stored:
+            stop(f"{portion.name} cannot give so small a share; {BY_UNIT}", UsageError)
+
+
+def _wanted_bytes(portion: Portion, files: Sequence[Source]) -> float:
+    if portion.budget:
+        return portion.budget.size * (_MOST_BYTES_PER_TOKEN if portion.budget.unit == "tokens" else 1)
+    return (portion.weight or 1) * sum(file.size or 0 for file in files)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -55,8 +123,6 @@ class Reporter(NamedTuple):
         """Return what `--count` prints: one number, or as in wc a line for each file and one for their total."""
         if not self.settings.per_file:
             return b"%d\n" % totals.tokens
-        from tokcli.text.readable import readable
-
         rows = [(source["tokens"], readable(source["name"])) for source in sources_summary(self.inputs, totals)]
         width = len(str(totals.tokens))
         return "".join(f"{count:{width}} {name}\n" for count, name in (*rows, (totals.tokens, "total"))).encode()

@@ -4,16 +4,17 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tokcli.core.progress import no_progress
+from tokcli.corpus.blocks import Totals
+from tokcli.corpus.checksums import InputChecksums
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.slices import Share, documents_of
-from tokcli.corpus.totals import Totals
-from tokcli.dataset.writing.inputs import Inputs
+from tokcli.execution.ray_cluster import connected
 from tokcli.execution.task import Task
 from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
 from tokcli.jobs.train.counts import Counts
 from tokcli.jobs.train.training import Training, WeightedSource
-from tokcli.progress import no_progress
-from tokcli.tasks.counting import WordRules
+from tokcli.training.counting import WordRules
 
 
 class CountedSlice(NamedTuple):
@@ -45,7 +46,7 @@ class _SliceTask(Task[_Counted]):
             finder = counts.boundary_finder(self._options)
             opened = (documents_of(share, self._options, finder) for share in block.shares)
             found = {at: source for at, source in enumerate(opened) if source}
-            inputs = Inputs(list(found.values()))
+            inputs = InputChecksums(list(found.values()))
             sources = inputs.sources if block.hashes else inputs.originals
             totals = counts.add_weighted(
                 list(zip(sources, (block.weights[at] for at in found), strict=True)), self._options
@@ -62,8 +63,6 @@ class _SliceTask(Task[_Counted]):
 def count_on_cluster(
     address: str, training: Training, weighted: Sequence[WeightedSource], options: ReadOptions
 ) -> Totals:
-    from tokcli.execution.ray_cluster import connected
-
     counts, record, threads = training.portable_counts(), training.record, training.settings.jobs or 1
     slices = plan_slices([one.source for one in weighted])
     total, done, results = sum(map(bytes_of, slices)), 0, dict[int, tuple[Totals, Entries]]()

@@ -10,34 +10,32 @@ from functools import partial
 from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
+from tokcli.core.background import Background
+from tokcli.core.errors import InputError, UsageError
+from tokcli.core.progress import Progress
+from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream, Totals
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
-from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError, UsageError
-from tokcli.execution.cpus import worker_count
+from tokcli.engine.counter import WordCounter
+from tokcli.engine.encoder import warn_of_dropped
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.rows import RowTemplate
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.safe_boundaries import find_boundary
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
+from tokcli.execution.threads import worker_count
 from tokcli.jobs.inputs import MAX_WEIGHT, weight_of
-from tokcli.kernels.blocks import Documents
-from tokcli.kernels.rows import RowTemplate
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.pipeline.safe_boundaries import find_boundary
-from tokcli.progress import Progress
 from tokcli.rows.fit import Rule
-from tokcli.runtime.counter import WordCounter
-from tokcli.runtime.encoder import warn_of_dropped
-from tokcli.storage.background import Background
-from tokcli.tasks.columns import SPELLED
-from tokcli.tasks.counting import MARKERS, TokenCountTask, WordCountTask, WordRules
-from tokcli.tasks.text import TextTask
-from tokcli.training.counts.file import Amounts, CountsHeader, damaged, read_header, read_words
+from tokcli.rows.tasks import SPELLED, TextTask
+from tokcli.training.counting import MARKERS, TokenCountTask, WordCountTask, WordRules
+from tokcli.training.counts_file import Amounts, CountsHeader, damaged, read_header, read_words
 
 if TYPE_CHECKING:
-    from tokcli.training.counts.text_sample import TextSample
+    from tokcli.training.text_sample import TextSample
 
 BLOCKS_BETWEEN_DROPS = 32
 _FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a note only if it occurs so often.
@@ -214,7 +212,7 @@ class Counts:
     def _new_text(self) -> CountedText:
         if not self._sample_size:
             return CountedText(WordCounter(self.rules.plan), None)
-        from tokcli.training.counts.text_sample import TextSample
+        from tokcli.training.text_sample import TextSample
 
         return CountedText(WordCounter(self.rules.plan), TextSample(self._sample_size, self._seed))
 

@@ -4,14 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tokcli.core.errors import InputError, plural, stop
+from tokcli.core.options import declared
 from tokcli.corpus.slices import Slice
 from tokcli.corpus.sources import Source, relative_names
-from tokcli.errors import InputError, plural, stop
 from tokcli.jobs.train.counts import Counts
 from tokcli.jobs.train.settings import TrainSettings
-from tokcli.options import declared
 from tokcli.storage.output import atomic_output
-from tokcli.training.counts.file import CountsHeader, counts_file, read_header, read_words
+from tokcli.training.counts_file import CountsHeader, counts_file, read_header, read_words
 from tokcli.training.options import TrainingOptions
 
 

@@ -1,23 +1,204 @@
-"""One training, from its settings to its result. The command and the Trainer both drive it."""
+"""One training, from its settings to its result. The command and the Trainer both drive it.
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+It notes the settings and the inputs, which the tokenizer's directory then records.
+
+It takes a seeded sample of a source's documents as `encode --budget` takes one of their ids.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from tokcli.core.errors import InputError, UsageError
+from tokcli.core.progress import Progress
+from tokcli.corpus.blocks import Block, Origin, ParsedBlock, Place, Stream, Totals, blocks_in
+from tokcli.corpus.checksums import InputChecksums
+from tokcli.corpus.losses import Losses
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source, total_size
-from tokcli.corpus.totals import Totals
-from tokcli.errors import InputError, UsageError
+from tokcli.corpus.reader import Reader
+from tokcli.corpus.sources import Source, relative_paths, total_size
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.rows import Column, Kind
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.execution.meter import Meter
+from tokcli.execution.task import LocalExecutor
+from tokcli.execution.threads import map_on_threads
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.running import Summary
 from tokcli.jobs.settings import chat_template_in, load_tokenizer
 from tokcli.jobs.train.counts import Counts, TokenCounts
-from tokcli.jobs.train.record import TrainingRecord
 from tokcli.jobs.train.settings import LearningSettings
-from tokcli.mixing.mixture import Portion
-from tokcli.pipeline.pipeline import Pipeline
-from tokcli.progress import Progress
+from tokcli.rows.mixing.intake import Intake
+from tokcli.rows.mixing.mixture import Mixture, Portion
+from tokcli.rows.mixing.numbering import as_tables
+from tokcli.rows.mixing.quotas import Log, entries_in, quotas_for
+from tokcli.rows.table import Table
+from tokcli.storage.checksums import new_hash
+from tokcli.storage.scratch import Scratch
+from tokcli.storage.urls import is_url
 from tokcli.training.goal import Result
+
+_SCHEMAS = [{"text": Kind.BYTES}]
+_PASSAGES_IN_BUDGET, _LEAST_PASSAGE, _MOST_PASSAGE = 1024, 1 << 8, 1 << 12
+# The best places to cut, in order: before a line that has text, before a word, and before any character.
+_CUTS = tuple(map(re.compile, (rb"\n(?=[ \t]*[^\s/])", rb"\S(?= )", rb"(?![\x80-\xbf])")))
+
+
+class TrainingRecord:
+    """Collects the settings and the inputs' checksums that go into training.json."""
+
+    def __init__(self, settings: LearningSettings, bases: Mapping[str, Pipeline], *, hashes_files: bool) -> None:
+        """`bases` are the tokenizers that training starts from, by their flags."""
+        self._settings = settings.chosen() | _chosen(
+            {"max_words": settings.max_words, "seed": settings.seed or None}, {}
+        )
+        self._bases, self.hashes_files = bases, hashes_files
+        self._inputs: list[tuple[bool, dict[str, Any]]] = []  # each with whether its name is a path
+        self.language: int | None = None  # the number of the language that is being counted, for parity
+        self._texts: dict[float, Any] = {}  # by weight, the hash of the texts that were given in memory
+
+    @contextmanager
+    def reading(
+        self, sources: Sequence[Source], options: ReadOptions, portions: Sequence[Mapping[str, Any]]
+    ) -> Iterator[Sequence[Source]]:
+        """Give sources that are hashed as they are read, and note them at the end."""
+        if not self.hashes_files:
+            yield sources
+            return
+        inputs = InputChecksums(sources, [source.name for source in sources])
+        yield inputs.sources
+        for source, entry, portion in zip(sources, inputs.entries(), portions, strict=True):
+            self.add_file(source, entry, options, portion)
+
+    def add_file(
+        self, source: Source, entry: Mapping[str, Any], options: ReadOptions, portion: Mapping[str, Any]
+    ) -> None:
+        """Note a source with its entry from `InputChecksums`, and with the weight and the budget that it had."""
+        own = source.options or options
+        reading = _chosen(own.described(), ReadOptions().described())
+        if own.holds_records(source.suffix):  # The recipe's unit says nothing about records.
+            reading.pop("unit", None)
+        named = {"name": os.path.abspath(source.name) if source.path and not is_url(source.name) else source.name}
+        chosen = _chosen({**portion, "language": self.language}, {"weight": 1}) | (
+            {"reading": reading} if reading else {}
+        )
+        self._inputs.append((source.path is not None and not source.is_remote, {**entry, **named, **chosen}))
+
+    def hashed(self, texts: Iterable[bytes], weight: float) -> Iterator[bytes]:
+        state = self._texts.setdefault(float(weight), new_hash("xxh3"))
+        for text in texts:
+            state.update(text)
+            state.update(b"\xff")  # No text has this byte.
+            yield text
+
+    def frozen(self, vocab_size: int, slice_: str | None = None) -> dict[str, Any]:
+        """Return the record as it stands, for `formats.saving` to write."""
+        names = iter(relative_paths([entry["name"] for is_path, entry in self._inputs if is_path]))
+        inputs = [entry | {"name": next(names)} if is_path else entry for is_path, entry in self._inputs]
+        for weight, state in self._texts.items():
+            inputs.append({"name": "<texts>", "xxh3_128": state.hexdigest(), "weight": weight})
+        bases = {name: fingerprint(base) for name, base in self._bases.items()}
+        settings = {"vocab_size": vocab_size, **self._settings, **_chosen({"slice": slice_}, {}), **bases}
+        return {"settings": settings, "inputs": inputs}
+
+
+def _chosen(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value not in (defaults.get(name), [], ())}
+
+
+class Sample(NamedTuple):
+    """The documents that were chosen from a source, and the losses of reading it."""
+
+    parts: list[tuple[int, Stream]]  # Each has documents, and the number of times that they count.
+    losses: Losses
+
+
+def places_to_sample(
+    sources: Sequence[Source], portion: Portion, reader: Reader, options: ReadOptions
+) -> Iterator[Place]:
+    """A file that is one document is sampled by passages, which keep its blank lines and its indentation."""
+
+    def is_whole(source: Source) -> bool:
+        own = source.options or options
+        return own.reads_whole_files and not own.holds_records(source.suffix)
+
+    assert portion.budget
+    size = min(max(portion.budget.size // _PASSAGES_IN_BUDGET, _LEAST_PASSAGE), _MOST_PASSAGE)
+    for are_whole, run in groupby(sources, is_whole):
+        places = reader.places([source._replace(input=0) for source in run])
+        yield from [Stream(_passages(blocks_in(places), size, portion.name))] if are_whole else places
+
+
+def _passages(blocks: Iterable[Block], size: int, name: str) -> Iterator[ParsedBlock]:
+    """Cut documents into passages of `size` to four times as many bytes, wherever their blocks happen to end."""
+    held = b""
+    for block in (unparsed.parse() for unparsed in blocks):
+        passages = []
+        for text in block.documents.texts():
+            text, start = held + text, 0
+            while len(text) >= (limit := start + 4 * size):
+                end = next(match.end() for cut in _CUTS if (match := cut.search(text, start + size, limit)))
+                passages.append(text[start:end])
+                start = end
+            held = text[start:] if block.documents.continues else b""
+            passages += [text[start:]] * (start + len(held) < len(text))
+        origin = Origin(name, range(1, len(passages) + 1), noun="passage")
+        yield ParsedBlock(Documents.of(passages), [origin], block.bytes_read, block.losses)
+
+
+def _as_table(block: Block) -> Table:
+    """Each document's text is a row, in which a byte stands for a token."""
+    documents = (parsed := block.parse()).documents
+    data, ends, *_ = Documents.of(list(documents.texts())) if documents.terminator_size else documents
+    table = Table({"text": Column(Kind.BYTES, data, ends)}, ends, Totals.of(parsed), text_sizes=documents.sizes())
+    return table._replace(resumes=documents.resumes, continues=documents.continues)
+
+
+@contextmanager
+def sample_of(
+    places: Iterable[Place],
+    sources: Sequence[Source],
+    portion: Portion,
+    seed: int,
+    jobs: int | None,
+    progress: Progress,
+) -> Iterator[Sample]:
+    """Read the sources' places once. The sample waits in a temporary file until the block ends."""
+    mixture, total = Mixture((portion,), seed=seed), total_size(sources)
+    executor, meter = LocalExecutor(jobs, total), Meter(progress, "sampling", total)
+
+    def metered(blocks: Iterator[Table]) -> Iterator[Table]:
+        for block in blocks:
+            yield block
+            meter.advance(block.totals.bytes_read)
+
+    with Scratch() as file:
+        intake = Intake(mixture, _SCHEMAS, file, executor.workers)
+        with closing(map_on_threads(lambda: _as_table, places, executor.workers)) as blocks:
+            intake.take(metered(blocks))
+        (quota,) = quotas_for(mixture, intake.counts, intake.bands, lambda bands: [entries_in(intake.log, bands)])
+        origin = Origin(portion.name, (), sources[0].input, noun="sampled document")
+        parts = [(quota.whole, Stream(logged_documents(intake.log, None, origin)))] if quota.whole else []
+        if quota.last_draw is not None:
+            parts.append((1, Stream(logged_documents(intake.log, quota.last_draw, origin))))
+        yield Sample(parts, intake.totals.losses)
+
+
+def logged_documents(log: Log, last_draw: int | None, origin: Origin) -> Iterator[ParsedBlock]:
+    """Yield the documents whose random numbers are at most `last_draw`, or all."""
+    number = 1
+    for batch in log.batches():
+        for block in as_tables(
+            batch if last_draw is None else batch.take(batch.entries["draw"] <= last_draw), _SCHEMAS
+        ):
+            documents = Documents(block.columns["text"].data, block.ends, 0, block.resumes, block.continues)
+            lines = range(number, number + block.size)
+            yield ParsedBlock(documents, [origin._replace(lines=lines)], block.tokens, Losses())
+            number += block.size - block.continues
 
 
 class WeightedSource(NamedTuple):
@@ -115,8 +296,6 @@ class Training:
         return totals
 
     def _add_sample(self, sources: Sequence[Source], portion: Portion, weight: float, options: ReadOptions) -> Totals:
-        from tokcli.jobs.train.sample import places_to_sample, sample_of
-
         places, totals = places_to_sample(sources, portion, self.counts.reader(options), options), Totals()
         with sample_of(places, sources, portion, self.settings.seed, self.settings.jobs, self.progress) as sample:
             totals.losses.update(sample.losses)

@@ -6,40 +6,49 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tokcli.analysis.parallel import require_parallel
+from tokcli.analysis.quality import require_parallel
+from tokcli.core.errors import InputError, UsageError, note, plural, require_range
+from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
-from tokcli.errors import InputError, UsageError, note, plural, require_range
-from tokcli.execution.cpus import worker_count
+from tokcli.engine.counter import CounterPlan, WordCounter
+from tokcli.engine.models.bpe import Bpe
+from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
+from tokcli.engine.pipeline.safe_boundaries import find_boundary
+from tokcli.engine.pipeline.spec import MAX_ID
+from tokcli.engine.text.byte_alphabet import ALPHABET
+from tokcli.execution.threads import worker_count
+from tokcli.formats.companion import id_map_json
 from tokcli.formats.fingerprint import fingerprint
-from tokcli.formats.id_map import id_map_json
-from tokcli.jobs.train import checks
+from tokcli.jobs.train import settings as checks
 from tokcli.jobs.train.counts import CountedText, Counts, TokenCounts
 from tokcli.jobs.train.saved_counts import SavedCounts
 from tokcli.jobs.train.settings import LearningSettings
 from tokcli.jobs.train.training import Training, TrainSummary
-from tokcli.models.bpe import Bpe
-from tokcli.pipeline.pipeline import ROLES, Pipeline
-from tokcli.pipeline.safe_boundaries import find_boundary
-from tokcli.pipeline.spec import MAX_ID
-from tokcli.progress import Progress, no_progress
-from tokcli.runtime.counter import CounterPlan, WordCounter
 from tokcli.storage.urls import shown
-from tokcli.tasks.counting import WordRules
-from tokcli.text.byte_alphabet import ALPHABET
+from tokcli.training import adapt as extend
+from tokcli.training import adapt as prune
 from tokcli.training import fresh, superwords
-from tokcli.training.adapt import extend, prune
-from tokcli.training.adapt.base import check_ids, with_specials
-from tokcli.training.adapt.edits import Edits
-from tokcli.training.adapt.placeholders import new_placeholders
-from tokcli.training.adapt.renumber import with_specials_last
-from tokcli.training.counts.statistics import count_tokens
-from tokcli.training.dictionary import make_dictionary, special_tokens
-from tokcli.training.goal import NO_LIMIT, Language, Parity, Result, TrainingGoal
+from tokcli.training.adapt import check_ids, with_specials
+from tokcli.training.counting import WordRules
+from tokcli.training.edits import Edits, new_placeholders, with_specials_last
+from tokcli.training.fresh import make_dictionary, special_tokens
+from tokcli.training.goal import (
+    NO_LIMIT,
+    Language,
+    Parity,
+    Result,
+    TokenRule,
+    TrainingGoal,
+    all_of,
+    any_token,
+    count_tokens,
+    keeps_characters_whole,
+    script_rule,
+)
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE
 from tokcli.training.recipe import make_recipe
-from tokcli.training.token_rules import TokenRule, all_of, any_token, keeps_characters_whole, script_rule
 
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995

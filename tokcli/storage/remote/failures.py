@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from tokcli.errors import TokcliError, require_range
-from tokcli.storage.background import in_background
-from tokcli.storage.notices import announce
+from tokcli.core.background import in_background
+from tokcli.core.errors import TokcliError, require_range
+from tokcli.core.progress import announce
 from tokcli.storage.urls import protocol_of, shown
 
 Value = TypeVar("Value")

@@ -1,1 +1,0 @@
-"""The work behind the Tokenizer's methods and the stand-ins, on text and ids that are in memory."""

@@ -1,1 +1,0 @@
-"""These modules find files of ids and read them in blocks."""

@@ -1,1 +1,0 @@
-"""llama.cpp's GGUF files, which hold a tokenizer in their metadata."""

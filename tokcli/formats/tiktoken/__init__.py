@@ -1,1 +1,0 @@
-"""tiktoken's rank files."""

@@ -1,0 +1,266 @@
+"""The inspect job: from its settings to its report."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import orjson
+
+from tokcli.analysis.layout import short_names
+from tokcli.core.errors import InputError, UsageError, quote
+from tokcli.core.options import TOKENIZER, option, repeated, switch
+from tokcli.core.progress import Progress, no_progress
+from tokcli.corpus.listing import has_members
+from tokcli.corpus.options import ReadOptions
+from tokcli.corpus.sources import Source
+from tokcli.engine.kernels.blocks import utf8
+from tokcli.formats.hf_config import read_chat_template
+from tokcli.jobs.inputs import open_inputs, tables_in
+from tokcli.jobs.running import Summary, protect_inputs, run_job
+from tokcli.jobs.settings import (
+    OUTPUT,
+    CorpusSettings,
+    Inputs,
+    LoadSettings,
+    Texts,
+    TokenizerName,
+    listed,
+    optional_path,
+    paths_in,
+    tokenizer_files,
+    tokenizer_name,
+)
+from tokcli.storage.files import StrPath
+from tokcli.storage.output import STDOUT, atomic_output, check_writable, require_file_name
+from tokcli.storage.urls import shown
+
+if TYPE_CHECKING:
+    from tokcli.analysis.report import Subject
+
+Corpora = list[tuple[str, list[Source]]]
+
+_BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
+_VOCABULARY, _TEXT, _CORPUS = "Vocabulary", "Text", "Corpus"
+_SIZES = (int, list)  # In the settings, `list` is a field.
+_EXTRAS = ("waste", "formats", "parallel", "bigram")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InspectSettings(CorpusSettings, LoadSettings):
+    """The flags of the inspect job."""
+
+    tokenizer: "TokenizerName | Sequence[TokenizerName] | None" = option(
+        "One more to look at.", TOKENIZER, "NAME", flags=("-t", "--tokenizer"), is_repeatable=True, names="tokenizer"
+    )
+    _: KW_ONLY
+    list: str | None = option("One on each line.", _VOCABULARY, choices=("vocab", "merges"))
+    find: Texts = repeated("The tokens that hold this.", _VOCABULARY, "TEXT")
+    id: int | Sequence[int] = repeated("This id's token.", _VOCABULARY, "N", kind=int)
+    waste: bool = switch("Tokens that are unused, rare or parts of characters.", _VOCABULARY)
+    formats: bool = switch("The formats that hold it without loss.", _VOCABULARY)
+
+    text: Texts = repeated("Show its tokens; for a chat record, the loss mask.", _TEXT, "STR")
+    explain: bool = switch("Show each stage, and each merge.", _TEXT)
+    chat: bool = switch("The corpus is conversations, or the text is a user's message.", _TEXT)
+    chat_template: StrPath | None = option("In place of the model's own.", _TEXT, "FILE", names="path")
+    no_add_special: bool = switch("Leave out the tokenizer's template.", _TEXT)
+    literal_special: bool = switch("Treat special tokens as plain text.", _TEXT)
+
+    corpus: Inputs = repeated("A file, a directory or - to measure on.", _CORPUS, "PATH", names="path")
+    per_file: bool = switch("Each file of a directory is a corpus.", _CORPUS)
+    parallel: bool = switch("They are translations; show how fairly each is treated.", _CORPUS)
+    bigram: bool = switch("Bits per byte of a bigram model.", _CORPUS)
+    sweep: bool = switch("Compression if BPE had stopped sooner.", _CORPUS)
+    sizes: str | Sequence[int] | None = option("The vocabulary sizes to sweep.", _CORPUS, "N,N", also=_SIZES)
+
+    json: ClassVar[bool] = switch("Print every figure as JSON.", OUTPUT)
+    html: StrPath | None = option("Also write a page with charts.", OUTPUT, "FILE", names="path")
+    check: Texts = repeated("Exit 1 unless it holds, as 'unk_rate<=0'.", OUTPUT, "EXPR")
+
+    @property
+    def has_chats(self) -> bool:
+        """This says whether the corpus is one of conversations. With --text, --chat is for that alone."""
+        return bool(self.corpus and (self.chat or self.chat_template) and not listed(self.text))
+
+    @property
+    def is_overview(self) -> bool:
+        return not (self.list or self.find or listed(self.id) or self.text or self.corpus or self.waste or self.formats)
+
+
+@dataclass(kw_only=True, eq=False)
+class InspectSummary(Summary):
+    """The report of the inspect job, and the outcome of its checks."""
+
+    checks: list[dict[str, Any]]
+    report: dict[str, Any] = field(repr=False)  # what --json prints
+
+    def failures(self) -> list[str]:
+        """Describe each check that failed, with the value that it found."""
+        return [
+            f"{check['check']}, which is {_shown_value(check['value'])} for {check['subject']}"
+            for check in self.checks
+            if not check["passed"]
+        ]
+
+
+def _shown_value(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else orjson.dumps(value).decode()
+
+
+def inspect(settings: InspectSettings, progress: Progress = no_progress, *, is_whole: bool = True) -> InspectSummary:
+    """Unless the report `is_whole`, it has the profiles only where they are shown or checked."""
+    summary = run_job(settings, partial(_inspect, settings, progress, is_whole))
+    summary.report["notes"] = summary.notes
+    return summary
+
+
+def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> InspectSummary:
+    # These bring NumPy, which would add 130 ms to the help and to the other jobs' start.
+    from tokcli.analysis.checks import Check, require_figures, run_checks
+    from tokcli.analysis.report import Inspection, Subject, as_findings
+
+    _refuse_conflicts(settings)
+    checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
+    corpora, tokenizers = _corpora(settings), listed(settings.tokenizer) or (tokenizer_name(None),)
+    extras = {flag for flag in _EXTRAS if getattr(settings, flag) or any(check.flag == flag for check in checks)}
+    _require_corpora(extras, 0 if settings.has_chats else len(corpora))
+    for check in checks:
+        check.require_corpus([name for name, _ in corpora])
+    sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
+    protect_inputs(
+        [page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template, settings.config]
+    )
+    if page:
+        require_file_name(page)
+        check_writable(page)
+    names = [shown(tokenizer_name(one) or "") or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
+    pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
+    with as_findings():
+        inspection = Inspection(list(map(Subject, names, pipelines)), extras)
+        for subject in inspection.subjects:
+            _look_at(settings, subject)
+        if is_whole or settings.is_overview or page or checks:
+            inspection.add_profiles()
+    for id_ in listed(settings.id):
+        if not any(id_ in subject.pipeline.tokens for subject in inspection.subjects):
+            last = max(subject.pipeline.vocab_size for subject in inspection.subjects) - 1
+            raise InputError(f"no token has the id {id_}, and the last is {last}; look up another")
+    inspection.add_vocabulary_extras()
+    if settings.sweep or settings.sizes:
+        inspection.plan_sweep(_sizes(settings.sizes))
+    if checks:
+        require_figures(checks, inspection.sample(len(corpora), has_chats=settings.has_chats), bool(corpora))
+    if settings.has_chats:
+        from tokcli.analysis.chats import add_chats
+        from tokcli.rows.chat.encoder import ChatOptions
+
+        template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
+        chat = ChatOptions(add_special=not settings.no_add_special)
+        add_chats(inspection.subjects, corpora, options, chat, template, settings.jobs, progress)
+    elif corpora:
+        inspection.add_corpora(corpora, options, settings.jobs, progress)
+    report = inspection.report
+    report["checks"] = run_checks(checks, report)
+    if page:
+        _write_page(page, names, report)
+    figures = ("name", "documents", "bytes", "tokens")
+    first = report["tokenizers"][0]
+    measured = first["corpora"] + [chats | {"documents": chats["conversations"]} for chats in first.get("chats", ())]
+    read = [{name: corpus[name] for name in figures} for corpus in measured]
+    has_lines = any(options.format_of(source.suffix).is_text and not source.options for source in sources)
+    notes = [_BY_LINES] * (has_lines and settings.unit is None and settings.separator is None)
+    return InspectSummary(
+        checks=report["checks"],
+        report=report,
+        notes=notes,
+        sources=read,
+        files=[page] if page and page != STDOUT else [],
+    )
+
+
+def _refuse_conflicts(settings: InspectSettings) -> None:
+    needs_text = settings.explain or ((settings.chat or settings.chat_template) and not settings.corpus)
+    conflicts = [
+        (needs_text and not listed(settings.text), "--explain and --chat need --text; --chat takes a --corpus too"),
+        (
+            settings.has_chats
+            and (settings.sweep or settings.sizes or settings.template or settings.errors == "bytes"),
+            "--sweep, --template and --errors bytes are for plain text; leave out --chat",
+        ),
+        (
+            (settings.sweep or settings.sizes or settings.per_file) and not settings.corpus,
+            "--sweep and --per-file need --corpus",
+        ),
+        (settings.html == "", "--html needs a file's name; give one"),
+        ("" in listed(settings.find), "--find needs some text; --list vocab shows every token"),
+        (paths_in(settings.corpus).count("-") > 1, "stdin can be only one corpus; name files for the others"),
+    ]
+    for is_present, message in conflicts:
+        if is_present:
+            raise UsageError(message)
+    if not settings.corpus:
+        settings.refuse_input_options("--corpus")
+
+
+def _require_corpora(extras: set[str], count: int) -> None:
+    if "bigram" in extras and not count:
+        raise UsageError("--bigram is measured on plain text; add --corpus")
+    if "parallel" in extras and count < 2:
+        raise UsageError("--parallel compares translations of one text; give a --corpus for each, or add --per-file")
+
+
+def _read_options(settings: InspectSettings) -> ReadOptions:
+    return replace(settings.read_options(), whole_records=settings.has_chats)
+
+
+def _corpora(settings: InspectSettings) -> Corpora:
+    """Each source is measured by itself and whole, so a mixture's weights and budgets do not matter here."""
+    tables, paths = tables_in(settings.corpus), paths_in(settings.corpus)
+    globs = [listed(settings.glob) if has_members(path) else () for path in paths]
+    if settings.glob and not any(globs):
+        raise UsageError("--glob narrows a directory, and no --corpus is one; name the directory too")
+    corpora = [
+        (shown(path), open_inputs(replace(settings, glob=glob), [table], _read_options))
+        for path, table, glob in zip(paths, tables, globs, strict=True)
+    ]
+    return [(source.name, [source]) for _, sources in corpora for source in sources] if settings.per_file else corpora
+
+
+def _sizes(sizes: str | Sequence[int] | None) -> list[int]:
+    try:
+        return list(map(int, sizes.split(",") if isinstance(sizes, str) else listed(sizes))) if sizes else []
+    except (TypeError, ValueError):
+        raise UsageError(f"--sizes {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
+
+
+def _look_at(settings: InspectSettings, subject: "Subject") -> None:
+    from tokcli.analysis.report import is_conversation
+
+    vocabulary, data, ids = subject.vocabulary, subject.data, listed(settings.id)
+    if settings.errors == "bytes" and not subject.pipeline.carries_bytes:
+        raise UsageError(f"--errors bytes needs a token for every byte, which {subject.name} lacks; use replace")
+    if settings.list:
+        data[settings.list] = vocabulary.entries() if settings.list == "vocab" else vocabulary.merges()
+        if data["model"] != "BPE" and settings.list == "merges":
+            raise UsageError(f"{subject.name} is {data['model']}, which has no merges; use --list vocab")
+    if texts := listed(settings.find):
+        data["found"] = [{"text": text, "tokens": vocabulary.entries(vocabulary.find(text))} for text in texts]
+    if ids:
+        data["ids"] = vocabulary.entries(id_ for id_ in ids if id_ in subject.pipeline.tokens)
+    template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
+    for text in listed(settings.text):
+        if settings.chat or template or is_conversation(text):
+            from tokcli.rows.chat.task import conversation_json
+
+            subject.add_conversation(conversation_json(utf8(text)).decode(), template, explain=settings.explain)
+        else:
+            subject.add_text(text, add_special=not settings.no_add_special, explain=settings.explain)
+
+
+def _write_page(path: str, names: list[str], report: dict[str, Any]) -> None:
+    from tokcli.analysis import page
+    from tokcli.analysis import sections as layout
+
+    with atomic_output(path) as write:
+        write(page.render(", ".join(short_names(names)), layout.blocks(report, with_profiles=True, with_lists=True)))

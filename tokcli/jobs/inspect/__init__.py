@@ -1,1 +1,0 @@
-"""The inspect job describes tokenizers and measures them on text."""

@@ -1,0 +1,216 @@
+"""What a record holds: messages, ShareGPT, Alpaca, a prompt with its completion, or a preference pair."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from os.path import commonprefix
+from typing import Any, NamedTuple, TypeGuard
+
+from tokcli.core.errors import quote
+from tokcli.corpus.options import MESSAGE_FIELDS, SIDES
+from tokcli.corpus.readers.json_values import load_record
+from tokcli.corpus.readers.records import BadRecordError
+from tokcli.rows.chat.conversation import (
+    BadConversationError,
+    Completion,
+    Conversation,
+    Message,
+    Preference,
+    has_null_parameters,
+    is_plain_message,
+    parsed,
+    read_message,
+    read_tools,
+    without_nulls,
+)
+
+Record = dict[str, Any]
+
+_DEEPEST = 100
+_TOO_DEEP = f"the conversation is nested more than {_DEEPEST} levels deep"
+_LAYOUTS = '"messages", "conversations", "instruction", "prompt" or "chosen"'
+
+
+class Example(NamedTuple):
+    """The conversation or the preference pair that one record holds."""
+
+    content: Conversation | Completion | Preference
+    has_unread_pair: bool = False  # The record has a whole conversation, and a preference pair beside it.
+
+
+def parse_example(data: bytes, defaults: Mapping[str, Any]) -> Example:
+    try:
+        record = load_record(data)
+        if type(record) is dict and len(record) == 1 and _are_plain(messages := record.get("messages")):
+            return Example(_conversation(record, messages, defaults))
+        record = load_record(data, keeps_numbers=True)
+    except BadRecordError as error:
+        raise BadConversationError(error.problem, "the record is not valid JSON") from None
+    return _example(plain(record) if data.count(b"{") + data.count(b"[") > _DEEPEST else record, defaults)
+
+
+def read_example(record: Any, defaults: Mapping[str, Any]) -> Example:
+    """`record` is a list of messages, or holds one. Its own variables win over `defaults`."""
+    return _example(plain(record), plain(defaults))
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Only data reaches a template: an object's methods would be a way out of the sandbox."""
+    if depth > _DEEPEST:
+        raise BadConversationError(_TOO_DEEP)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), depth + 1)
+    raise BadConversationError(f"{quote(value)} is not JSON data, such as a dict, a list or a string")
+
+
+def _are_plain(messages: Any) -> TypeGuard[list[Message]]:
+    """Most records need nothing done to them, and have no numbers to keep exact and no depth to check."""
+    return type(messages) is list and bool(messages) and all(map(is_plain_message, messages))
+
+
+def _example(record: Any, defaults: Mapping[str, Any]) -> Example:
+    record = record if isinstance(record, dict) else {"messages": record}
+    names = record = {key: value for key, value in record.items() if value is not None}
+    record = {str(key).strip().casefold(): value for key, value in record.items()} | record  # as in a table's header
+    key = next((key for key in MESSAGE_FIELDS if key in record), None)
+    if key and isinstance(listed := parsed(record[key], key), dict) and listed.keys() - {"role", "from", "content"}:
+        return _example({name: value for name, value in record.items() if name != key} | listed, defaults)
+    messages = _messages(listed, key) if key else _prompt(record)
+    is_whole = bool(key) and isinstance(messages, list) and messages[-1]["role"] == "assistant"
+    has_pair = isinstance(record.get("chosen"), str | list | dict)
+    if has_pair and not is_whole:
+        return Example(_preference(record, messages, defaults))
+    if messages is None:
+        problem = f"there is no {_LAYOUTS}, only {quote(list(names), 200)}"
+        raise BadConversationError(problem, f"there is no {_LAYOUTS}")
+    if not key and "completion" in record:
+        if str(record.get("label")).lower() == "false":
+            raise BadConversationError('"label" is false, so its completion is one to avoid')
+        return Example(_answered(record, messages, record["completion"], "completion", defaults))
+    messages = _turn(messages, "user", "prompt") if isinstance(messages, str) else messages
+    if not key and (answer := next((name for name in ("output", "response") if name in record), None)):
+        messages += _turn(record[answer], "assistant", answer)
+    return Example(_conversation(record, messages, defaults), has_pair)
+
+
+def _prompt(record: Record) -> list[Message] | str | None:
+    """Return the prompt of a record with no list of messages. One that stays a string takes no template."""
+    if "instruction" in record or ("question" in record and "chosen" in record and "prompt" not in record):
+        pieces = record.get("instruction", record.get("question")), record.get("input", ""), record.get("context", "")
+        history = parsed(record.get("history") or [], "history")
+        if not all(isinstance(piece, str) for piece in pieces):
+            raise BadConversationError("instruction and input are not both text")
+        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+            raise BadConversationError("history is not a list of pairs, each an instruction and its output")
+        texts = [*(text for pair in history for text in pair), "\n".join(filter(None, pieces))]
+        turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+        return _messages(turns, "history")
+    if "prompt" not in record:
+        return None
+    prompt = _unwrapped(record["prompt"])
+    return prompt if isinstance(prompt, str) else _turn(prompt, "user", "prompt")
+
+
+def _preference(
+    record: Record, prompt: list[Message] | str | None, defaults: Mapping[str, Any]
+) -> Preference | Conversation | Completion:
+    """A record that has only its chosen side gives that."""
+    answers = {side: _unwrapped(record[side]) for side in SIDES if side in record}
+    if prompt is None and all(isinstance(answer, str) for answer in answers.values()):
+        # Each side repeats the prompt. The space before their first difference belongs to the word after it.
+        prompt = commonprefix(list(answers.values())).removesuffix(" ") if len(answers) > 1 else ""
+        answers = {side: answer[len(prompt) :] for side, answer in answers.items()}
+    chosen, *others = (_answered(record, prompt, answer, side, defaults) for side, answer in answers.items())
+    if not others:
+        return chosen
+    if not (isinstance(chosen, Conversation) and isinstance(others[0], Conversation)):
+        if type(chosen) is not type(others[0]):
+            raise BadConversationError("one side of the pair is plain text, and the other is messages")
+        return Preference(chosen, others[0])
+    sides = chosen, others[0]
+    pairs = zip(chosen.messages[:-1], others[0].messages[:-1], strict=False)
+    shared = next((at for at, pair in enumerate((*pairs, (0, 1))) if pair[0] != pair[1]))
+    return Preference(*(side.with_messages(_masked(side.messages[:shared]) + side.messages[shared:]) for side in sides))
+
+
+def _answered(
+    record: Record, prompt: list[Message] | str | None, answer: Any, name: str, defaults: Mapping[str, Any]
+) -> Conversation | Completion:
+    """Only the answer is learned, and not what the assistant says in the prompt."""
+    if isinstance(answer := _unwrapped(answer), str) and isinstance(prompt, str):
+        if record.get("system"):
+            raise BadConversationError(
+                'plain strings take no template, so "system" has no place; store them as messages'
+            )
+        return Completion(prompt, answer)
+    answers = _turn(answer, "assistant", name)
+    if prompt is None or (isinstance(prompt, str) and answers[0]["role"] != "assistant"):
+        return _conversation(record, answers, defaults)  # The answer's messages begin with the prompt.
+    before = _turn(prompt, "user", "prompt") if isinstance(prompt, str) else prompt
+    answers = answers[len(before) :] if answers[: len(before)] == before else answers
+    return _conversation(record, _masked(before) + answers, defaults)
+
+
+def _masked(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def _unwrapped(value: Any) -> Any:
+    """A table's cell holds messages as JSON. Any other string is text, even if it looks like JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            found = json.loads(value)
+            items = found if isinstance(found, list) else [found]
+            shapes = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
+            if items and all(isinstance(item, dict) and any(keys <= item.keys() for keys in shapes) for item in items):
+                return found
+    return value
+
+
+def _turn(value: Any, role: str, name: str) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return _messages([value] if isinstance(value, dict) else value, name)
+
+
+def _messages(listed: Any, name: str) -> list[Message]:
+    if not isinstance(listed, list) or not listed:
+        raise BadConversationError(
+            f"{name} is {quote(listed)}, not a list of messages", f"{name} is not a list of messages"
+        )
+    return [read_message(message, number) for number, message in enumerate(listed, 1)]
+
+
+def _conversation(record: Record, messages: list[Message], defaults: Mapping[str, Any]) -> Conversation:
+    if isinstance(record.get("system"), str) and record["system"] and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": record["system"]}, *messages]
+    switches = parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(switches, dict):
+        problem = f"chat_template_kwargs is {quote(switches)}, not an object"
+        raise BadConversationError(problem, "chat_template_kwargs is not an object")
+    variables = {"tools": None, "documents": None, **defaults, **switches}
+    for name, own in (("tools", record.get("tools", record.get("functions"))), ("documents", record.get("documents"))):
+        if (value := variables[name] if own in (None, "") else own) is not None:
+            variables[name] = _objects(value, name) or None  # Some templates would announce an empty list of tools.
+    if variables["tools"]:
+        variables["tools"] = read_tools(variables["tools"])
+        if has_null_parameters(variables["tools"]):
+            variables["tools"], messages = without_nulls(variables["tools"]), without_nulls(messages)
+    return Conversation(messages, variables)
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    items = parsed(value, name)
+    if isinstance(items, list):
+        items = [parsed(item, name) if isinstance(item, str) and item.lstrip()[:1] == "{" else item for item in items]
+        if all(isinstance(item, dict) for item in items):
+            return list(items)
+    raise BadConversationError(f"{name} is {quote(value)}, not a list of objects", f"{name} is not a list of objects")

@@ -1,0 +1,214 @@
+"""The task that encodes conversations, with labels on what the assistant says."""
+
+import hashlib
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import orjson
+
+from tokcli.core.errors import InputError, TokcliError
+from tokcli.corpus.blocks import ParsedBlock, Totals
+from tokcli.corpus.losses import Location, Loss
+from tokcli.corpus.options import BOTH_SIDES
+from tokcli.engine.kernels.blocks import pack
+from tokcli.engine.kernels.rows import Column, Kind, Rows
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.rows.chat.conversation import BadConversationError, Conversation, Preference
+from tokcli.rows.chat.encoder import SAYS_NOTHING, ChatEncoder, ChatOptions, Prepared, Tokens
+from tokcli.rows.chat.layouts import Example, parse_example, plain
+from tokcli.rows.fit import NO_LABEL, UNFIT_PAIRS, Rule, fit
+from tokcli.rows.stages import Shape
+from tokcli.rows.strings import TextEncoder
+from tokcli.rows.table import IDS, LABELS, PREFERENCE, PREFERENCE_IDS, Table
+from tokcli.rows.tasks import ColumnTask, mixed_layouts
+
+_UNLABELLED_PIECES = Loss(
+    "splitting left nothing to learn from in {}", "row", "--overflow drop leaves such conversations out"
+)
+
+
+class Labelled(NamedTuple):
+    """The ids and labels of one conversation, before it is cut or padded."""
+
+    ids: bytes
+    labels: bytes
+    losses: Sequence[tuple[Loss, int]] = ()
+    pair: dict[str, Any] | None = None  # A preference pair has its columns here, and no ids or labels.
+
+
+Result = TypeVar("Result")
+
+
+def attempt(step: Callable[..., Result], *arguments: Any) -> Result | TokcliError:
+    try:
+        return step(*arguments)
+    except TokcliError as error:
+        return error
+
+
+class ConversationTask(ColumnTask):
+    """The base of the tasks whose rows have labels. A subclass says how a record is labelled."""
+
+    holds_gil = True
+    threads_that_gain = 2  # One encodes while the other renders. Two processes gain no more, in three times the memory.
+
+    def __init__(self, pipeline: Pipeline, rule: Rule, *, skips: bool, with_labels: bool = True) -> None:
+        super().__init__(pipeline, rule)
+        self._skips, self._names = skips, (IDS, LABELS) if with_labels else (IDS,)
+
+    @cached_property
+    def shape(self) -> Shape:
+        columns = self.rule.schema(dict.fromkeys(self._names, Kind.INTEGERS))
+        return super().shape._replace(columns=columns, keeps_documents=False, has_text=True)
+
+    @abstractmethod
+    def label(self, records: list[bytes]) -> Sequence[Labelled | TokcliError]:
+        """Give each record's ids and labels, or the error that it met."""
+
+    def new_encoder(self) -> Callable[[ParsedBlock], Table]:
+        return self._encode
+
+    def _encode(self, block: ParsedBlock) -> Table:
+        examples, kept, losses = list[Labelled](), list[int](), (own := Totals()).losses
+        may_cut = self.template.max_length and self.rule.lengths.overflow == "cut"
+        for index, result in enumerate(self.label(list(block.documents.texts()))):
+            example = attempt(self._checked, result) if may_cut and isinstance(result, Labelled) else result
+            if isinstance(example, BadConversationError):
+                if not self._skips:
+                    raise InputError(f"{block.locate(index)}: {example}; mend it, or use --errors skip")
+                losses.add(Loss("skipped {}", "unusable conversation", example.cause), 1, block.locate(index))
+                continue
+            if isinstance(example, TokcliError):
+                raise type(example)(f"{block.locate(index)}: {example}")
+            if examples and bool(example.pair) != bool(examples[0].pair):
+                raise mixed_layouts(block.locate(index))
+            for loss, count in example.losses:
+                losses.add(loss, count, block.locate(index))
+            examples.append(example)
+            kept.append(index)
+        arrange = self._pairs if examples and examples[0].pair else self._conversations
+        table = arrange(examples, own, lambda at: block.locate(kept[at]))
+        kept = kept if table.documents is None else [kept[at] for at in table.documents]
+        totals = Totals.of(block, table.ends, kept)
+        totals.losses.update(losses)
+        return table._replace(totals=totals, documents=kept, start=block.locate(kept[0]) if kept else None)
+
+    def _checked(self, example: Labelled) -> Labelled:
+        template = self.template
+        if len(example.ids) // 4 + len(template.head) + len(template.tail) > (template.max_length or 0):
+            row = self._conversations([example], Totals(), lambda at: Location("", at)).rows(LABELS)
+            if _teaches(example.labels) and row.ends and not _teaches(row.ids):
+                problem = f"there is nothing to learn from in its first {template.max_length} tokens"
+                raise BadConversationError(f"{problem}, so --overflow drop suits it better", problem)
+        return example
+
+    def _conversations(self, examples: list[Labelled], totals: Totals, locate: Callable[[int], Location]) -> Table:
+        """An answer that has lost its end gets no label on its EOS, so that it does not teach the model to stop."""
+        rows = Rows(*Column.of(Kind.INTEGERS, [example.ids for example in examples])[1:])
+        table = Table.of(rows, totals)
+        if LABELS in self._names:
+            table.columns[LABELS] = Column(Kind.INTEGERS, b"".join(example.labels for example in examples), rows.ends)
+        table = fit(table, self.rule, locate)
+        if LABELS in self._names and len(set(table.documents or ())) < len(table.documents or ()):
+            for document, labels in zip(table.documents or (), table.columns[LABELS].cells(), strict=True):
+                totals.losses.add(_UNLABELLED_PIECES, int(not _teaches(labels)), locate(document))
+        return table
+
+    def _pairs(self, examples: list[Labelled], totals: Totals, locate: Callable[[int], Location]) -> Table:
+        """A pair is left out, never cut, since what is left of its two sides may no longer be in that order."""
+        pairs, kept, sizes = [example.pair or {} for example in examples], [], []
+        for at, pair in enumerate(pairs):
+            prompt, *sides = (len(pair[name]) for name in PREFERENCE_IDS)
+            longest = prompt + max(sides)
+            if self.rule.lengths.min_length <= prompt + min(sides) and longest <= (self.template.max_length or longest):
+                kept.append(at)
+                sizes.append(prompt + sum(sides))
+            else:
+                totals.losses.add(UNFIT_PAIRS, 1, locate(at))
+        columns = {name: Column.of_values(kind, [pairs[at][name] for at in kept]) for name, kind in PREFERENCE.items()}
+        return Table(columns, pack(accumulate(sizes)), totals, kept, is_preference=True)
+
+
+def _teaches(labels: bytes) -> bool:
+    return labels != pack([NO_LABEL]) * (len(labels) // 4)
+
+
+class ChatTask(ConversationTask):
+    """Renders each record's conversation with the chat template, and gives its ids and labels."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        rule: Rule,
+        options: ChatOptions,
+        *,
+        chat_template: str | None,
+        tools: Any,
+        skips: bool,
+        allow_special: Sequence[str] = (),
+        needs_answer: bool = True,
+        no_pairs: str | None = None,
+    ) -> None:
+        """Without labels, a conversation may be one to look at; `needs_answer` says that it is to train on.
+
+        `no_pairs` is the reason why a preference pair cannot be taken, if there is one.
+        """
+        super().__init__(pipeline, rule, skips=skips, with_labels=options.with_labels)
+        self._chat = ChatEncoder(TextEncoder(pipeline), chat_template, allow_special)
+        self._allowed = sorted(set(allow_special))
+        self._options, self._tools, self._needs_answer, self._no_pairs = options, plain(tools), needs_answer, no_pairs
+
+    def described_kind(self) -> dict[str, Any]:
+        def checksum(value: Any) -> str:
+            return hashlib.sha256(orjson.dumps(value)).hexdigest()
+
+        roles = {role: self.pipeline.role_id(role) for role in ("bos", "eos", "pad", "unk")}
+        chat = {
+            "template": checksum([self._chat.sources, roles, self._chat.printed_date()]),
+            "tools": self._tools and checksum(self._tools),
+            "add_generation_prompt": self._options.add_generation_prompt,
+        }
+        newer = {"allow_special": self._allowed, "no_add_special": not self._options.add_special}
+        return {"chat": chat | {name: value for name, value in newer.items() if value}}
+
+    def label(self, records: list[bytes]) -> list[Labelled | TokcliError]:
+        """Each step is done for the whole block before the next, which keeps its code in the processor's cache."""
+        examples = [attempt(parse_example, data, {"tools": self._tools}) for data in records]
+        steps = [one if isinstance(one, TokcliError) else attempt(self._prepare, one) for one in examples]
+        prepared = [step for step in steps if isinstance(step, Prepared)]
+        quick = iter(self._chat.encode_quickly(prepared, self._options))
+        return [attempt(self._labelled, step, next(quick)) if isinstance(step, Prepared) else step for step in steps]
+
+    def _prepare(self, example: Example) -> Prepared | Labelled:
+        content, options = example.content, self._options
+        if isinstance(content, Preference):
+            if self._no_pairs:
+                raise InputError(f"a preference pair {self._no_pairs}; for one side of it, add --field chosen")
+            row, pair_losses = self._chat.pair_row(content, options)
+            return Labelled(b"", b"", pair_losses, row)
+        if example.has_unread_pair:
+            raise InputError(
+                f"this record has messages and a preference pair; choose with --field messages or --field {BOTH_SIDES}"
+            )
+        prepared = self._chat.prepare(content, options)
+        if self._needs_answer and not (options.with_labels or options.add_generation_prompt):
+            has_answer = content.has_answer if isinstance(content, Conversation) else content.completion.strip()
+            if not has_answer:
+                raise BadConversationError(SAYS_NOTHING)
+        return prepared
+
+    def _labelled(self, prepared: Prepared, tokens: Tokens | None) -> Labelled:
+        tokens = tokens or self._chat.encode(prepared, self._options)
+        return Labelled(tokens.ids, tokens.labels(), tokens.losses)
+
+
+def conversation_json(text: bytes) -> bytes:
+    """Take what is typed in place of JSON as the user's one message."""
+    if text.lstrip().startswith((b"[", b"{")):
+        return text
+    message = {"role": "user", "content": text.decode(errors="surrogateescape")}
+    return json.dumps([message], ensure_ascii=False).encode(errors="surrogateescape")

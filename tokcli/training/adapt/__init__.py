@@ -1,1 +1,0 @@
-"""These modules extend, prune and edit an existing tokenizer."""

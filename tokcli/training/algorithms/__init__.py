@@ -1,1 +1,0 @@
-"""These algorithms learn a vocabulary from word counts."""

@@ -1,1 +1,0 @@
-"""Word counts are what every training algorithm learns from."""
