@@ -27,11 +27,11 @@ with atheris.instrument_imports(include=["tokcli"]):
     import tokcli.engine.pipeline.charsmap
     import tokcli.formats.version_2
     from tokcli.api.trainer import Trainer
+    from tokcli.core.limits import LIMITS
     from tokcli.corpus.options import ERROR_POLICIES, UNITS
     from tokcli.dataset.formats import FORMATS
     from tokcli.engine.counter import CounterPlan, WordCounter
     from tokcli.engine.kernels import backend
-    from tokcli.engine.kernels import id_formatter as id_formatter
     from tokcli.engine.kernels.blocks import Documents
     from tokcli.engine.kernels.records import field_texts
     from tokcli.engine.pipeline.charsmap import Charsmap
@@ -169,7 +169,7 @@ def fuzz(data: bytes) -> None:
 
 
 warnings.simplefilter("ignore", tokcli.TokcliWarning)
-id_formatter._WORTH_A_TABLE = 0
+LIMITS.ids_worth_a_table = 0
 TARGETS = [value for name, value in globals().items() if name.startswith("fuzz_")]
 PIPELINES = [trained(recipe, SAMPLE, 330) for recipe in RECIPES]
 FILES = list(map(tokenizer_json, PIPELINES))

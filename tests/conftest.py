@@ -8,6 +8,7 @@ from hypothesis import settings
 from support import CODE, GPT2, PROSE, ROOT, hub_file, read_json, shared, using_backend, write_json
 
 import tokcli
+from tokcli.core.limits import LIMITS
 
 os.environ["RUST_BACKTRACE"] = "0"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -28,6 +29,13 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
             if seen[item.function] > marker.args[0]:
                 item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def usual_limits():
+    """A test shrinks a limit by setting it on LIMITS, and this puts it back."""
+    yield
+    vars(LIMITS).clear()
 
 
 @pytest.fixture(params=["native", "python"])

@@ -14,10 +14,8 @@ from servers import web_server
 from support import call
 
 import tokcli
-from tokcli.api.batches import pieces
-from tokcli.api.batches import pieces as interleave
 from tokcli.api.batches import stream as pytorch
-from tokcli.storage.remote import store as remote
+from tokcli.core.limits import LIMITS
 
 A, B = documents("a", 4000), documents("b", 1500, (2, 30, 100))
 STORED = {
@@ -54,9 +52,9 @@ def data(tmp_path_factory, trained):
 
 
 @pytest.fixture(autouse=True)
-def in_small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_SIZE", 40_001)
-    monkeypatch.setattr(interleave, "_ROUND_SIZE", 30_000)
+def in_small_pieces():
+    LIMITS.batch_piece = 40_001
+    LIMITS.batch_round = 30_000
 
 
 def texts(tokenizer, batches):
@@ -87,8 +85,8 @@ def test_ranks_and_workers_have_each_document_once(name, shuffle, data, tokenize
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "bin/", "jsonl/"])
 def test_a_rank_fetches_only_its_share(name, data, tokenizer, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(pieces, "_PIECE_SIZE", 1 << 22)
-    monkeypatch.setattr(remote, "_HEAD_SIZE", 1 << 16 if name == "a.jsonl" else 1 << 10)  # These files are tiny.
+    LIMITS.batch_piece = 1 << 22
+    LIMITS.remote_head = 1 << 16 if name == "a.jsonl" else 1 << 10  # These files are tiny.
     sent = []
     for world_size in (1, 8):
         with web_server(data) as server:

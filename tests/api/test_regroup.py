@@ -14,7 +14,7 @@ import pytest
 from support import PROSE, optional_module, write_jsonl
 
 import tokcli
-from tokcli.api.batches import kinds as regroup
+from tokcli.core.limits import LIMITS
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
 
@@ -26,8 +26,8 @@ def texts():
 
 
 @pytest.fixture
-def small_pools(monkeypatch):
-    monkeypatch.setattr(regroup, "_POOL_TOKENS", 300)
+def small_pools():
+    LIMITS.pool_tokens = 300
 
 
 def plain(batches):

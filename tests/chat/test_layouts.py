@@ -9,7 +9,7 @@ from conversations import answers, chat
 from support import call, jsonl_records, read_json, shared, write_jsonl
 
 import tokcli
-from tokcli.rows.chat import template as sandbox
+from tokcli.core.limits import LIMITS
 
 QUESTION, GOOD, BAD = chat("Hi", "Hello", "2+2?"), chat("", "Four.")[1:], chat("", "Five, I think.")[1:]
 
@@ -191,9 +191,9 @@ def test_the_options_of_encode_chat(model, name):
         ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "0.2 seconds"),
     ],
 )
-def test_a_template_has_limits(trained, monkeypatch, template, limit):
-    monkeypatch.setattr(sandbox, "LARGEST_VALUE", 100_000)
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.2 if "seconds" in limit else 60)
+def test_a_template_has_limits(trained, template, limit):
+    LIMITS.template_value = 100_000
+    LIMITS.template_seconds = 0.2 if "seconds" in limit else 60
     with pytest.raises(tokcli.TokenizerError, match=limit):
         tokcli.load(trained).encode_chat(chat("a"), chat_template=template, with_labels=False)
 

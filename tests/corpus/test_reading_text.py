@@ -16,7 +16,7 @@ from in_memory import documents
 from support import CODE, CORPORA, PROSE, id_rows, lines_of, refusal, run
 
 import tokcli
-from tokcli.corpus import framing
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
@@ -206,8 +206,8 @@ def test_records_with_no_suffix(trained, tmp_path):
         (b'text\n"', {"input_format": "csv"}),
     ],
 )
-def test_the_limit_on_a_record(start, options, monkeypatch):
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 100_000)
+def test_the_limit_on_a_record(start, options):
+    LIMITS.record = 100_000
     data = start + bytes(random.Random(0).choices(b"ab", k=300_000))
     with pytest.raises(tokcli.InputError, match=r"line \d, byte \d: .* over the limit"):
         documents(data, block_size=1000, **options)
@@ -230,9 +230,9 @@ def test_the_limit_on_a_record(start, options, monkeypatch):
     ids=range(8),
 )
 def test_a_record_over_the_limit_is_skipped(
-    name, start, record, between, end, filling, options, suffix, place, tmp_path, monkeypatch
+    name, start, record, between, end, filling, options, suffix, place, tmp_path
 ):
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+    LIMITS.record = 20_000
     texts = ["a", "b"]
     texts.insert(place, filling * 20_000)
     text = start + between.join(record % text for text in texts) + end
@@ -251,14 +251,14 @@ def test_a_record_over_the_limit_is_skipped(
 
 @pytest.mark.parametrize("kind", ["text", "tsv", "csv"])
 @pytest.mark.parametrize("size", [7, 900, 1500])
-def test_the_limit_for_skipping_is_exact(kind, size, monkeypatch):
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+def test_the_limit_for_skipping_is_exact(kind, size):
+    LIMITS.record = 20_000
     data = f"text\n{'a' * 19_999}\n{'b' * 20_000}\nc\n".encode()
     found = documents(data, input_format=kind, errors="skip", block_size=size)
     assert found == ["text"] * (kind == "text") + ["a" * 19_999, "c"]
 
 
-def test_a_quote_that_never_closes_is_not_skipped(monkeypatch):
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 20_000)
+def test_a_quote_that_never_closes_is_not_skipped():
+    LIMITS.record = 20_000
     with pytest.raises(tokcli.InputError, match=r"line 2, .* over the limit"):
         documents(b'id,text\n1,"a\n' + b"2,b\n" * 9000, input_format="csv", errors="skip", block_size=1000)

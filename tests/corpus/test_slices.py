@@ -10,7 +10,7 @@ from hard_text import hard_strings
 from support import CODE, PROSE, call, read_json, refusal, run, using_backend
 
 import tokcli
-from tokcli.corpus import ranges
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import blocks_in
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
@@ -39,8 +39,8 @@ def assert_covered(path, counts, **settings):
 
 
 @pytest.mark.parametrize("settings", UNITS, ids=str)
-def test_slices_of_large_text_files(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(ranges, "WINDOW", 50)
+def test_slices_of_large_text_files(settings, tmp_path):
+    LIMITS.search_window = 50
     rng = random.Random(1)
     parts = ["word ", "é猫", "a", "aa", "\n", "\n", "\r\n", " \n", "<eod>", "%", "\ufeff", "BZh91AY&SY", "x" * 200]
     for number, encoding in enumerate(["utf-8", "utf-8-sig", "utf-8"]):

@@ -11,9 +11,9 @@ from random_pipelines import random_tokenizer
 from support import hub_file, read_json, write_json
 
 from tokcli.api.decoding import TextDecoder
+from tokcli.core.limits import LIMITS
 from tokcli.engine.aligner import AlignerPlan, PythonAligner
 from tokcli.engine.encoder import EncoderPlan
-from tokcli.engine.kernels import id_formatter
 from tokcli.engine.kernels.backend import native
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.engine.models.bpe import Bpe, Dropout
@@ -65,8 +65,8 @@ def test_strings_are_joined_as_python_encodes_them(texts):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_decoding_equals_the_definition(seed, charsmap, tmp_path, monkeypatch):
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+def test_decoding_equals_the_definition(seed, charsmap, tmp_path):
+    LIMITS.ids_worth_a_table = 0
     pipeline = load_pipeline(str(write_json(tmp_path / "t.json", random_tokenizer(seed, charsmap)[0])))
     rng, decoder, skips = random.Random(seed), TextDecoder(pipeline), seed % 2 == 0
     rows = [rng.choices(list(pipeline.tokens), k=rng.randint(0, 6)) for _ in range(60)]

@@ -11,13 +11,13 @@ from hard_text import hard_string, hard_strings
 from random_pipelines import UNUSUAL_FRAGMENTS, is_oracle_crash, unusual_pattern
 
 from tokcli.core.errors import InputError, TokenizerError
+from tokcli.core.limits import LIMITS
 from tokcli.engine.counter import CounterPlan, WordCounter
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.engine.pipeline import presets
 from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.engine.pipeline.stages import Stages
 from tokcli.engine.pipeline.steps import Piece, Split, run_steps
-from tokcli.engine.text import pattern as backtracking
 from tokcli.engine.text.pattern import Pattern
 from tokcli.engine.text.pattern_syntax import Parser
 
@@ -119,9 +119,9 @@ def test_random_patterns_split_like_hf():
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.quick_cases(1)
-def test_random_patterns_that_no_plain_table_runs_split_like_hf(seed, monkeypatch):
+def test_random_patterns_that_no_plain_table_runs_split_like_hf(seed):
     if seed % 2:  # These texts are short, so `re` would else run many of the patterns.
-        monkeypatch.setattr(backtracking, "_LONG_RUN", 0)
+        LIMITS.linear_run = 0
     rng, engines = random.Random(seed), Counter()
     for _ in range(150):
         source = unusual_pattern(rng)
@@ -182,17 +182,17 @@ def test_a_costly_pattern_runs_as_a_table():
 
 
 @pytest.mark.parametrize("source", [r"(?<=x)(a|aa)+b", r"^x?a*a*a*a*a*a*b", r"(?<=x)(?:(a|aa)+b)?"])
-def test_a_costly_pattern_with_no_table_meets_the_time_limit(source, monkeypatch):
-    monkeypatch.setattr(backtracking, "BASE_SECONDS", 0.05)
+def test_a_costly_pattern_with_no_table_meets_the_time_limit(source):
+    LIMITS.pattern_seconds = 0.05
     assert_splits_like_hf(source, ["xaaab", "xaaa b"])
     with pytest.raises(InputError, match=r"over its limit of time or memory on a text of 3,003 characters"):
         list(Pattern.parse(source).spans("x" + "a" * 3000 + " b"))
 
 
-def test_one_repeat_meets_the_time_limit_on_a_long_run(monkeypatch):
+def test_one_repeat_meets_the_time_limit_on_a_long_run():
     """Each of these spaces starts an attempt that reads all the rest."""
-    monkeypatch.setattr(backtracking, "BASE_SECONDS", 0.05)
-    monkeypatch.setattr(backtracking, "SECONDS_PER_CHARACTER", 0)
+    LIMITS.pattern_seconds = 0.05
+    LIMITS.pattern_seconds_per_character = 0
     with pytest.raises(InputError, match="over its limit of time"):
         list(Pattern.parse(r"\B\s+\d").spans(" " * 100_000 + "x1"))
 

@@ -8,6 +8,7 @@ from random_pipelines import is_oracle_crash, random_tokenizer
 from support import hf, hub_file, id_rows, read_json, using_backend, write_json
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels import id_formatter as id_formatter
 from tokcli.formats.loading import load_pipeline
 
@@ -75,8 +76,8 @@ def test_same_result_as_hf(seed, charsmap, tmp_path):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.quick_cases(16)
-def test_a_streamed_document_equals_a_whole_one(seed, charsmap, tmp_path, monkeypatch):
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+def test_a_streamed_document_equals_a_whole_one(seed, charsmap, tmp_path):
+    LIMITS.ids_worth_a_table = 0
     document, new_text = random_tokenizer(seed, charsmap)
     path = write_json(tmp_path / "random.json", document)
     text = "".join(new_text(40) for _ in range(20))

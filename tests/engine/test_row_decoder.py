@@ -10,8 +10,8 @@ from hard_text import hard_strings
 from support import PROSE, shared, using_backend, write_json
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.engine.decoder import RowDecoder, tokens_of
-from tokcli.engine.kernels import id_formatter
 from tokcli.engine.kernels.blocks import pack
 from tokcli.engine.kernels.id_formatter import UnknownIdError
 from tokcli.engine.kernels.rows import Rows
@@ -26,8 +26,8 @@ CTC = {"type": "CTC", "pad_token": "<unk>", "word_delimiter_token": "|", "cleanu
 
 
 @pytest.fixture(autouse=True)
-def always_a_table(monkeypatch):
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+def always_a_table():
+    LIMITS.ids_worth_a_table = 0
 
 
 def replace(source, content):

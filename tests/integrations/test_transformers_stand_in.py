@@ -18,7 +18,7 @@ from random_pipelines import random_tokenizer
 from support import GPT2, hub_file, located, read_json, shared, unavailable, write_json
 
 import tokcli
-from tokcli.engine.kernels import id_formatter
+from tokcli.core.limits import LIMITS
 
 BERT, ROBERTA, T5 = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"
 SEEDS = range(*map(int, os.environ.get("TOKCLI_TEST_SEEDS", "0 80").split()))
@@ -50,8 +50,8 @@ def test_random_calls_in_version_4():
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.quick_cases(20)
-def test_random_pipelines(seed, charsmap, tmp_path, monkeypatch):
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+def test_random_pipelines(seed, charsmap, tmp_path):
+    LIMITS.ids_worth_a_table = 0
     document, new_text = random_tokenizer(seed, charsmap)
     path = write_json(tmp_path / "t.json", document)
     original = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path), pad_token="<pad>")
@@ -61,8 +61,8 @@ def test_random_pipelines(seed, charsmap, tmp_path, monkeypatch):
     assert random_calls.compare(original, stand_in, new_text, seed, 25) > 0
 
 
-def test_broken_bytes_are_decoded_as_transformers_decodes_them(monkeypatch):
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+def test_broken_bytes_are_decoded_as_transformers_decodes_them():
+    LIMITS.ids_worth_a_table = 0
     original = transformers.AutoTokenizer.from_pretrained(located("mistral"))
     ids = [6895, 13, 243, 162, 143, 185, 243, 162, 143]
     assert tokcli.for_transformers(original).decode(ids) == original.decode(ids) == "Hot" + "\ufffd" * 8

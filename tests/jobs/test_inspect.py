@@ -27,6 +27,7 @@ from support import (
 )
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels import id_formatter
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.engine.kernels.text_counts import count_changed, count_text
@@ -360,7 +361,7 @@ def test_a_far_id_costs_no_more_than_a_near_one(trained, tmp_path, monkeypatch, 
     vocab = document["model"]["vocab"]
     near, vocab["Ġthe"] = vocab["Ġthe"], far
     path, tables = write_json(tmp_path / "far.json", document), []
-    monkeypatch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
+    LIMITS.ids_worth_a_table = 0
     build = id_formatter.IdFormatter._table_of
     monkeypatch.setattr(
         id_formatter.IdFormatter,

@@ -11,9 +11,9 @@ from mixtures import documents, files_in, number_of, write_source
 from support import call, id_rows, jsonl_records, read_json, run, using_backend, write_jsonl
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels.blocks import sort_rows, take_ranges
-from tokcli.rows.mixing import intake, quotas, sorter
-from tokcli.rows.mixing import sorter as runs
+from tokcli.rows.mixing import intake
 
 A, B = documents("a", 6000), documents("b", 3000, (2, 30, 100))
 
@@ -40,10 +40,10 @@ def in_corpus(laid_out, trained, monkeypatch):
 @pytest.fixture
 def in_little_memory(monkeypatch):
     """A small corpus then takes many runs, and several levels of bins."""
-    monkeypatch.setattr(runs, "RUN_SIZE", 100_000)
-    monkeypatch.setattr(runs, "_PIECE_SIZE", 30_000)
-    monkeypatch.setattr(sorter, "_MOST_SORTED", 6_000)
-    monkeypatch.setattr(sorter, "_LEAST_SORTED", 2_000)
+    LIMITS.run = 100_000
+    LIMITS.run_piece = 30_000
+    LIMITS.most_sorted = 6_000
+    LIMITS.least_sorted = 2_000
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "20000")
 
 
@@ -151,8 +151,8 @@ def test_a_budget_never_repeats_unasked(tokenizer, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_mild_shortfall_that_shows_only_after_long_work_is_filled(tokenizer, monkeypatch):
-    monkeypatch.setattr(quotas, "_COSTLY_SIZE", 1000)
+def test_a_mild_shortfall_that_shows_only_after_long_work_is_filled(tokenizer):
+    LIMITS.costly_encoding = 1000
     assert "1.50 epochs" in encode(f"b.jsonl --count --strict --budget b.jsonl={tokens_in(tokenizer, B) * 3 // 2}").err
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import PROSE, id_rows, using_backend
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.options import UNITS
 from tokcli.engine.kernels import blocks, rows
 from tokcli.engine.kernels import id_formatter as id_formatter
@@ -34,9 +35,12 @@ frames = st.fixed_dictionaries(
 
 @pytest.fixture(scope="module")
 def pipeline(trained):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(id_formatter, "_WORTH_A_TABLE", 0)
-        yield load_pipeline(str(trained))
+    return load_pipeline(str(trained))
+
+
+@pytest.fixture(autouse=True)
+def tables_from_the_start():
+    LIMITS.ids_worth_a_table = 0
 
 
 @given(texts, formats, ways, backends)

@@ -12,9 +12,9 @@ from servers import flaky_proxy, s3_server
 from support import PROSE, TOKCLI, call, optional_module, refusal
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.storage.output import sole_writer
-from tokcli.storage.remote import clients, failures, store
-from tokcli.storage.remote import store as read_ahead
+from tokcli.storage.remote import clients, store
 
 TEXTS = documents("a", 5000)
 _numbers = itertools.count()
@@ -27,14 +27,13 @@ def s3(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as env, pytest.MonkeyPatch.context() as patch:
         for name, value in env.items():
             patch.setenv(name, value)
-        patch.setattr(read_ahead, "_PIECE_SIZE", 200_000)
-        patch.setattr(store, "_BEAT_SECONDS", 0.2)
         yield s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
         clients._clients.clear()
 
 
 @pytest.fixture
 def bucket(s3):
+    LIMITS.remote_piece, LIMITS.lock_beat = 200_000, 0.2
     s3.mkdir(name := f"bucket-{next(_numbers)}")
     return f"s3://{name}"
 
@@ -193,7 +192,7 @@ def test_a_failing_bucket_is_asked_again(method, name, s3, bucket, trained, monk
 
     with flaky_proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy, monkeypatch.context() as patch:
         proxy.fault = fault
-        patch.setattr(failures, "_LONGEST_WAIT", 0.001)
+        LIMITS.longest_wait = 0.001
         patch.setenv("AWS_ENDPOINT_URL_S3", proxy.url)
         patch.setenv("AWS_MAX_ATTEMPTS", "1")
         patch.setattr(clients, "_clients", {})

@@ -12,7 +12,7 @@ import pytest
 from support import PROSE, TOKCLI, call, refusal, run
 
 import tokcli
-from tokcli.formats import text_files
+from tokcli.core.limits import LIMITS
 from tokcli.storage import local, output
 
 
@@ -166,13 +166,13 @@ def test_devices_links_and_permissions_are_respected(old, trained):
     assert (link.is_symlink(), old.read_text(), old.stat().st_mode & 0o777) == (True, expected, 0o600)
 
 
-def test_the_limits_on_a_tokenizer_file(tmp_path, monkeypatch):
+def test_the_limits_on_a_tokenizer_file(tmp_path):
     (tmp_path / "id.json").write_text('{"model": {"vocab": {"a": 4000000000}, "merges": []}}')
     assert "16,777,215" in refusal("encode", "-t", tmp_path / "id.json")
     (tmp_path / "deep.json").write_text(
         '{"model": {"vocab": {}, "merges": []}, "normalizer": ' + '{"normalizers": [' * 400 + "]}" * 400 + "}"
     )
     assert "nested more than 50 deep" in refusal("encode", "-t", tmp_path / "deep.json")
-    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 10)
+    LIMITS.whole_file = 10
     with pytest.raises(tokcli.TokenizerError, match="over the limit"):
         tokcli.load(tmp_path / "id.json")

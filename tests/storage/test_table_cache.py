@@ -9,6 +9,7 @@ from hard_text import hard_strings
 from support import PROSE, TOKCLI, call, hf, read_json, run, write_json
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.storage import table_cache
 
 TEXTS = [*hard_strings(100), "a<|endoftext|>b"]
@@ -87,8 +88,8 @@ def test_several_writers(gpt2, entries):
     assert len(entries()) == 3
 
 
-def test_the_entries_that_were_used_longest_ago_make_room(entries, monkeypatch):
-    monkeypatch.setattr(table_cache, "MAX_BYTES", 3500)
+def test_the_entries_that_were_used_longest_ago_make_room(entries):
+    LIMITS.table_cache = 3500
     for key in (b"a", b"b", b"c"):
         table_cache.keep(key, bytes(1000))
     for path in entries():

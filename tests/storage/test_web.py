@@ -19,8 +19,8 @@ from servers import web_server
 from support import call, read_json, refusal, run
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.storage.remote import failures
-from tokcli.storage.remote import store as read_ahead
 
 TEXTS = documents("a", 6000)
 NAMES = ["a.txt", "a.jsonl", "a.jsonl.gz", "a.parquet", "a.zip", "a.tar.gz", "a.arrow", "a.csv", "empty.txt"]
@@ -55,8 +55,8 @@ def site(tmp_path_factory, trained):
 
 @pytest.fixture
 def server(site, monkeypatch):
-    monkeypatch.setattr(read_ahead, "_PIECE_SIZE", 100_000)
-    monkeypatch.setattr(failures, "_FIRST_WAIT", 0.001)
+    LIMITS.remote_piece = 100_000
+    LIMITS.first_wait = 0.001
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with web_server(site) as running:
         yield running

@@ -10,7 +10,7 @@ import tokenizers
 from support import PROSE, call, hf, lines_of, read_json, run, write_json, write_jsonl
 
 import tokcli
-from tokcli.corpus import framing
+from tokcli.core.limits import LIMITS
 from tokcli.engine.pipeline.presets import DEFAULTS, PRESETS
 
 
@@ -36,7 +36,7 @@ def has_blank_line(found):
 @pytest.mark.parametrize("recipe", [[], *(["--preset", name] for name in ("gpt2", "gpt4", "qwen2"))], ids=str)
 def test_byte_level_recipes_learn_what_tokenizers_learns_from_the_whole_text(recipe, corpus, monkeypatch):
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "20000")
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 100_000)  # The file is never held whole.
+    LIMITS.record = 100_000  # The file is never held whole.
     found = merges(corpus, *recipe)
     document = read_json(corpus.with_name("out.json"))
     empty = {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
@@ -83,7 +83,7 @@ def test_other_recipes_keep_to_lines(corpus):
 
 def test_a_split_with_no_safe_boundary_keeps_to_lines(corpus, monkeypatch):
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "20000")
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 100_000)
+    LIMITS.record = 100_000
     pattern = ("--pattern", r"[\s\S]{1,5}")  # Each word's start depends on all that came before.
     assert merges(corpus, *pattern) == merges(corpus, *pattern, "--unit", "line")
 

@@ -13,10 +13,10 @@ from hard_text import hard_strings
 from support import CODE, GPT2, PROSE, call, hf, hf1_ids, hub_file, lines_of, read_json, refusal, run, using_backend
 
 import tokcli
+from tokcli.core.limits import LIMITS
 from tokcli.engine.encoder import EncoderPlan
 from tokcli.engine.kernels.backend import is_native
 from tokcli.engine.kernels.blocks import Documents
-from tokcli.training import text_sample
 from tokcli.training.text_sample import STRETCH, TextSample
 
 PUBLISHED = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
@@ -229,10 +229,10 @@ def test_like_a_superword_tokenizer_learns_the_same_share(tmp_path):
     assert count_of_superwords(tokcli.load(tmp_path / "words.json")) == 0
 
 
-def test_a_long_document_is_counted_in_parts_with_the_same_result(monkeypatch):
+def test_a_long_document_is_counted_in_parts_with_the_same_result():
     text = "".join(random.Random(0).choices(LINES, k=4000))
     whole = trained([text], vocab_size=700, superwords=200).merges
-    monkeypatch.setattr(text_sample, "_BLOCK_SIZE", STRETCH)
+    LIMITS.sampled_block = STRETCH
     (sample := TextSample(1 << 30, 0)).add(Documents.of([text.encode()]), Fraction(1))
     parts = [block.data for block, _ in sample.blocks(lambda data: data.rfind(b"\n") + 1)]
     assert max(map(len, parts)) < 2 * STRETCH < len(text)

@@ -9,7 +9,7 @@ from support import CODE, PROSE, lines_of, run
 
 import tokcli
 from tokcli.core.errors import logging_warnings
-from tokcli.jobs.train import counts as counting
+from tokcli.core.limits import LIMITS
 
 
 def merges_after(add, **options):
@@ -98,9 +98,9 @@ def test_max_words_keeps_the_commonest_and_says_so(tmp_path, backend):
     assert {"Ġaa", "Ġbb", "Ġcc"} & set(tokcli.load(tmp_path / "t.json").vocab) == {"Ġaa", "Ġbb"}
 
 
-def test_max_words_repeats_however_the_input_arrives(monkeypatch):
-    monkeypatch.setattr(counting, "COUNTED_BLOCK_SIZE", 500)
-    monkeypatch.setattr(counting, "BLOCKS_BETWEEN_DROPS", 3)
+def test_max_words_repeats_however_the_input_arrives():
+    LIMITS.counted_block = 500
+    LIMITS.blocks_between_drops = 3
     rng = random.Random(0)
     data = "".join("".join(rng.choices("abcdef", k=3)) + rng.choice(" \n") for _ in range(5000)).encode()
 

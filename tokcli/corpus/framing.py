@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokcli.core.errors import InputError
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import ParsedBlock, RawBlock
 from tokcli.corpus.losses import Loss, Losses
 from tokcli.engine.kernels.blocks import Documents, count_lines
@@ -15,7 +16,6 @@ from tokcli.storage.compression import peek
 # Where near its end this much of a document may be parted, or 0 for nowhere. It may take an error policy as `errors`.
 FindBoundary = Callable[..., int]
 
-MAX_RECORD_BYTES = 256 << 20
 LINE_END_SAMPLE = 1 << 16
 _BOUNDARY_CONTEXT = 1 << 14
 
@@ -48,7 +48,7 @@ def no_boundary(data: bytes) -> int:
 def too_large(name: str, line: int, offset: int) -> InputError:
     return InputError(
         f"{name}: line {line}, byte {offset}: a record or an unbroken stretch of text is over the limit of "
-        f"{MAX_RECORD_BYTES >> 20} MiB; split it, and check --input-format"
+        f"{LIMITS.record >> 20} MiB; split it, and check --input-format"
     )
 
 
@@ -89,7 +89,7 @@ def blocks(
     for chunk in chunks:
         overlap = held.tail(delimiter.reach)
         first, last = (end and end - len(overlap) for end in delimiter.ends(overlap + chunk))
-        if skips_large and delimiter.pattern and held.size + (first or len(chunk)) > MAX_RECORD_BYTES:
+        if skips_large and delimiter.pattern and held.size + (first or len(chunk)) > LIMITS.record:
             skipped, chunk = held.skip(
                 chunk,
                 chunks,
@@ -135,14 +135,14 @@ def scanned_blocks(
     held, next_try = _Held(blank), 0
     for chunk in chunks:
         # A long record is scanned again only when it has doubled, which keeps the cost linear.
-        if held.size + len(chunk) >= min(next_try, MAX_RECORD_BYTES):
+        if held.size + len(chunk) >= min(next_try, LIMITS.record):
             data = held.tail(held.size) + chunk
             next_try = 2 * len(data) * (len(data) > _BOUNDARY_CONTEXT)
-            if end := find_end(data[:MAX_RECORD_BYTES] if shorten else data):
+            if end := find_end(data[: LIMITS.record] if shorten else data):
                 yield held.release(chunk, end - held.size), False
                 next_try = 0
                 continue
-            if shorten and len(data) > MAX_RECORD_BYTES:
+            if shorten and len(data) > LIMITS.record:
                 del data
                 skipped, chunk = held.skip(chunk, chunks, first_end, shorten, must_end=True)
                 yield skipped, False
@@ -153,7 +153,7 @@ def scanned_blocks(
 
 def _skipped(block: RawBlock, size: int) -> ParsedBlock:
     losses = Losses()
-    losses.add(Loss(f"skipped {{}} of over {MAX_RECORD_BYTES >> 20} MiB", "record"), 1, block.locate(block.line))
+    losses.add(Loss(f"skipped {{}} of over {LIMITS.record >> 20} MiB", "record"), 1, block.locate(block.line))
     return block.parsed(Documents.of([]), (), losses)._replace(bytes_read=size)
 
 
@@ -174,7 +174,7 @@ class _Held:
 
     def add(self, chunk: bytes) -> None:
         self._bytes += chunk
-        if self.size > MAX_RECORD_BYTES:
+        if self.size > LIMITS.record:
             raise too_large(self._blank.name, self._blank.lines_before() + self._line, self._offset)
 
     def skip(
@@ -187,7 +187,7 @@ class _Held:
         must_end: bool,
     ) -> tuple[RawBlock, bytes]:
         """Pass over the held record, which goes on in these chunks. Return a block that counts it, and the rest."""
-        start = self.release(chunk, MAX_RECORD_BYTES - self.size)
+        start = self.release(chunk, LIMITS.record - self.size)
         data, start = shorten(start.data), start._replace(data=b"")
         chunk, self._bytes = bytes(self._bytes), bytearray()
         while not (end := first_end(data + chunk)):

@@ -26,8 +26,6 @@ CONVERSATION_FIELDS = (
     *("system", "tools", "functions", "documents", "chat_template_kwargs"),
 )
 BLOCK_SIZE = 1 << 19
-# Saved batch positions and the result of --max-words count blocks of this size, so it can never change.
-COUNTED_BLOCK_SIZE = 1 << 20
 
 _NEWER_OPTIONS = ("delimiter", "template", "keep", "other_paths", "gitignore", "records_as_text")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tokcli.core.limits import LIMITS
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import Place, RawBlock
 from tokcli.corpus.framing import LINE_END_SAMPLE, NO_DELIMITER, Delimiter, FindBoundary
@@ -19,8 +20,6 @@ from tokcli.storage.archives import ZIP_MARKS, is_tar
 from tokcli.storage.compression import MAGIC_NUMBERS
 from tokcli.storage.input import InputFile
 from tokcli.storage.text import WIDE_BOMS
-
-WINDOW = 1 << 14
 
 
 def plain_head(source: Source, options: ReadOptions) -> bytes | None:
@@ -47,8 +46,8 @@ def next_start(read: Callable[[int, int], bytes], delimiter: Delimiter, offset: 
     """
     assert delimiter.pattern
     reach = delimiter.reach + 2
-    for at in range(offset, limit, WINDOW):
-        origin, stop = max(at - reach, 0), min(at + WINDOW, limit)
+    for at in range(offset, limit, LIMITS.search_window):
+        origin, stop = max(at - reach, 0), min(at + LIMITS.search_window, limit)
         data, position = read(origin, stop + reach), at - origin
         while (match := delimiter.pattern.search(data, position)) and origin + match.start() < stop:
             starts = range(max(match.start() - reach, 0), match.start())
@@ -70,8 +69,8 @@ def span_between(
         if not is_parted:
             return next_start(file.read, delimiter, offset, size) or size
         # The windows are the same for every offset, so a later offset never gives an earlier boundary.
-        for at in range(offset + -offset % WINDOW, size - WINDOW, WINDOW):
-            if boundary := find_boundary(file.read(at, at + WINDOW)):
+        for at in range(offset + -offset % LIMITS.search_window, size - LIMITS.search_window, LIMITS.search_window):
+            if boundary := find_boundary(file.read(at, at + LIMITS.search_window)):
                 return at + boundary
         return size
 
@@ -109,10 +108,10 @@ class PlainFile:
         if first is None:
             return  # an earlier range reads on over this one
         while (last := self._cut_at(offset := offset + self._size)) is None:
-            if offset - first.offset > framing.MAX_RECORD_BYTES and not self._skips_large:
+            if offset - first.offset > LIMITS.record and not self._skips_large:
                 raise framing.too_large(self._blank.name, self._file.lines_before(first.offset) + 1, first.offset)
         start = max(first.offset, self._blank.offset)
-        if self._skips_large and last.offset - start > framing.MAX_RECORD_BYTES:
+        if self._skips_large and last.offset - start > LIMITS.record:
             self._read(first.offset, start)
             chunks = (self._read(at, min(at + self._size, last.offset)) for at in range(start, last.offset, self._size))
             blank = self._blank._replace(offset=start, lines_before=self._source.lines_before(start))
@@ -146,7 +145,7 @@ class PlainFile:
         limit = min(offset + self._size, span.end)
         if delimiter.pattern and (start := next_start(self._file.read, delimiter, offset, limit)):
             return _Cut(min(start, span.end), False)
-        margin, stop = min(delimiter.reach, offset), min(offset + WINDOW, limit)
+        margin, stop = min(delimiter.reach, offset), min(offset + LIMITS.search_window, limit)
         data = self._file.read(offset - margin, stop + delimiter.reach)
         if delimiter.pattern and delimiter.pattern.search(data):
             return None

@@ -12,6 +12,7 @@ from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from tokcli.core.errors import InputError
+from tokcli.core.limits import LIMITS
 from tokcli.engine.encoder import Encoded, EncoderPlan, Renumbering, UnencodableError
 from tokcli.engine.kernels.backend import native
 from tokcli.engine.kernels.blocks import Documents, pack, unpack
@@ -24,8 +25,6 @@ from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.steps import Piece, Span, Step, run_steps, white_space
 from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 from tokcli.engine.text.unicode import CharSet
-
-_CONTEXT = 1 << 10  # characters, which is more than the proof of a safe boundary looks at
 
 
 class AlignedToken(NamedTuple):
@@ -187,10 +186,14 @@ class AlignerPlan:
         start, context, known = 0, b"", aligner.align(Documents.of([b""]))
         for at in range(0, len(text) - size, size):
             cut = find_boundary(self.plan.stages.before_cache, text[at : at + size], errors="replace")
-            ending = to_text(text[at : at + cut][-8 * _CONTEXT :])[-_CONTEXT:]
+            ending = to_text(text[at : at + cut][-8 * LIMITS.offsets_context :])[-LIMITS.offsets_context :]
             tokens = aligner.align(Documents.of([to_bytes(ending)]))
             # The last token must be one that the whole text has too.
-            if len(ending) == _CONTEXT and tokens.offsets and unpack(tokens.offsets)[-1] > _CONTEXT // 2:
+            if (
+                len(ending) == LIMITS.offsets_context
+                and tokens.offsets
+                and unpack(tokens.offsets)[-1] > LIMITS.offsets_context // 2
+            ):
                 yield start, at + cut, context, known
                 start, context, known = at + cut, to_bytes(ending), tokens
         yield start, len(text), context, known

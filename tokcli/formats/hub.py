@@ -13,6 +13,7 @@ from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from tokcli.core.errors import TokenizerError, stop
+from tokcli.core.limits import LIMITS
 from tokcli.formats.hf_config import CONFIG_FILES, TEMPLATE_DIRECTORY
 from tokcli.formats.hub_cache import parts_of, record_download, recorded_directory
 from tokcli.storage import files
@@ -126,7 +127,7 @@ def _cached_by_others(name: str) -> tuple[str | None, list[str]]:
 
     if not (main := next((path for path in map(state_of, (_WHOLE, *_BARE)) if isinstance(path, str)), None)):
         return None, []
-    config = files.read_start(os.path.join(os.path.dirname(main), "tokenizer_config.json"), files.MAX_FILE_BYTES // 16)
+    config = files.read_start(os.path.join(os.path.dirname(main), "tokenizer_config.json"), LIMITS.whole_file // 16)
     needed = [_WHOLE, "tokenizer_config.json", "chat_template.jinja"]
     needed += ["special_tokens_map.json", "added_tokens.json"] * (b'"added_tokens_decoder"' not in config)
     needed += ["config.json"] * (b'"tokenizer_class"' not in config)

@@ -8,9 +8,9 @@ from typing import Any
 import orjson
 
 from tokcli.core.errors import InputError, TokenizerError
+from tokcli.core.limits import LIMITS
 from tokcli.storage import files
 from tokcli.storage.compression import compression_of, decompressed
-from tokcli.storage.files import MAX_FILE_BYTES
 from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
 from tokcli.storage.urls import is_url
 
@@ -35,14 +35,16 @@ def read_utf8(path: str) -> bytes:
             chunks, parts, size = iter(lambda: stream.read(_CHUNK), b""), [], 0
             for chunk in decompressed(chunks, "the file", _CHUNK) if compression_of(path) else chunks:
                 parts.append(chunk)
-                if (size := size + len(chunk)) > MAX_FILE_BYTES:
+                if (size := size + len(chunk)) > LIMITS.whole_file:
                     break
     except InputError as error:
         raise TokenizerError(str(error).removeprefix("the file: ")) from None
     except OSError as error:
         raise TokenizerError(f"cannot read it: {error.strerror}; check the path and its permissions") from None
-    if size > MAX_FILE_BYTES:
-        raise TokenizerError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB; name the tokenizer, not the weights")
+    if size > LIMITS.whole_file:
+        raise TokenizerError(
+            f"it is over the limit of {LIMITS.whole_file >> 20} MiB; name the tokenizer, not the weights"
+        )
     if encoding := bom_encoding(data := b"".join(parts)):
         data = decode(data, encoding).encode()
     if data.startswith(_LFS_POINTER):

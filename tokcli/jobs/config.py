@@ -14,6 +14,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tokcli.core.errors import UsageError, quote
+from tokcli.core.limits import LIMITS
 from tokcli.core.options import Option, declared, whole_number
 from tokcli.jobs.inputs import unknown_key
 from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS
@@ -60,7 +61,7 @@ def _key(name: str, spec: Option) -> str:
 
 def _parsed(path: str) -> dict[str, Any]:
     with reporting(path), files.open_binary(path) as stream:
-        data = stream.read(files.MAX_FILE_BYTES)
+        data = stream.read(LIMITS.whole_file)
     try:
         return tomllib.loads(decode_whole(data, bom_encoding(data) or "utf-8").removeprefix("\ufeff"))
     except (tomllib.TOMLDecodeError, NotTextError, RecursionError) as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import ParsedBlock
 from tokcli.engine.aligner import Aligned, Aligner, AlignerPlan
 from tokcli.engine.encoder import UnencodableError
@@ -20,8 +21,6 @@ from tokcli.rows.stages import Shape
 from tokcli.rows.table import IDS, Table
 from tokcli.rows.tasks import TextTask, encode_block
 
-_PART_SIZE = 1 << 17
-_LONG = 4 * _PART_SIZE
 _COLUMNS = {"tokens": Kind.STRINGS, "offsets": Kind.SPANS, "word_ids": Kind.OPTIONAL}
 
 
@@ -62,12 +61,12 @@ class OffsetsTask(TextTask):
         return self._counted(table, block, encoded)
 
     def _align(self, aligner: Aligner, documents: Documents, first_number: int) -> Aligned:
-        if self.dropout or lengths_of(documents.ends).max(initial=0) <= _LONG:
+        if self.dropout or lengths_of(documents.ends).max(initial=0) <= LIMITS.offsets_part * 4:
             return aligner.align(documents, first_number)
         rows: list[Aligned] = []
         try:
             for text in documents.texts():
-                rows.append(self._aligner_plan.align_long(aligner, text, _PART_SIZE))
+                rows.append(self._aligner_plan.align_long(aligner, text, LIMITS.offsets_part))
         except UnencodableError as error:
             raise UnencodableError(str(error), len(rows)) from None
         return Aligned.joined(rows)
@@ -76,7 +75,10 @@ class OffsetsTask(TextTask):
         places, strings, ends = np.frombuffer(column.data, np.uint32), BytesIO(), []
         own = dict(enumerate((text.encode() + STRING_END for text in own_spellings), self.pipeline.vocab_size))
         for start, end in pairwise((0, *unpack(column.ends))):
-            for some in (places[at : min(at + _PART_SIZE, end)].tolist() for at in range(start, end, _PART_SIZE)):
+            for some in (
+                places[at : min(at + LIMITS.offsets_part, end)].tolist()
+                for at in range(start, end, LIMITS.offsets_part)
+            ):
                 known = self._spellings
                 strings.write(b"".join([known.get(place) or own.get(place, STRING_END) for place in some]))
             ends.append(strings.tell())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokcli.core.errors import InputError
-from tokcli.corpus import framing
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels.blocks import pack
 from tokcli.engine.kernels.rows import Rows
 from tokcli.rows.fit import CUT_OFF, Rule, fit
@@ -93,10 +93,10 @@ class DecodedRow:
         if part.text is not None:
             texts += [self._take(is_last=False), part.text]
             self._held += part.after
-        elif len(self._held) > framing.MAX_RECORD_BYTES:
+        elif len(self._held) > LIMITS.record:
             raise InputError(
                 f"{self._name}: this tokenizer's decoder needs a row whole, and one has over "
-                f"{framing.MAX_RECORD_BYTES // 4:,} ids; encode smaller documents, in a format that marks their ends"
+                f"{LIMITS.record // 4:,} ids; encode smaller documents, in a format that marks their ends"
             )
         return [*texts, self._take(is_last=True)] if is_last else texts
 

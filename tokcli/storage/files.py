@@ -13,13 +13,12 @@ from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
 from tokcli.core.background import Item, Value
+from tokcli.core.limits import LIMITS
 from tokcli.storage.input import Folder, Identity, InputFile, reporting
 from tokcli.storage.local import DISK, PendingFile
 from tokcli.storage.urls import is_url
 
 StrPath = str | os.PathLike[str]
-
-MAX_FILE_BYTES = 256 << 20  # of a file that is read whole, such as a tokenizer
 
 
 class Store(Protocol):
@@ -64,7 +63,7 @@ def store_of(path: str) -> Store:
         return DISK
     from tokcli.storage.remote.store import RemoteStore
 
-    return RemoteStore(MAX_FILE_BYTES)
+    return RemoteStore(LIMITS.whole_file)
 
 
 def exists(path: str) -> bool:

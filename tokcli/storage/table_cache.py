@@ -12,9 +12,8 @@ from functools import cache
 
 import xxhash
 
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels.backend import is_native, native
-
-MAX_BYTES = 256 << 20
 
 _CHECKSUM_SIZE = 16
 
@@ -62,7 +61,7 @@ def keep(key: bytes, table: bytes) -> None:
 
 
 def _trim(directory: str) -> None:
-    room = MAX_BYTES
+    room = LIMITS.table_cache
     for entry in sorted(os.scandir(directory), key=lambda entry: -entry.stat().st_mtime_ns):
         if (room := room - entry.stat().st_size) < 0:
             os.remove(entry.path)

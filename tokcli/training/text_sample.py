@@ -12,6 +12,7 @@ from heapq import heappop, heappush
 
 import numpy as np
 
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.engine.models.bpe import mix
@@ -20,7 +21,6 @@ from tokcli.rows.mixing.numbering import mixed
 STRETCH = 1 << 15
 
 _GOLDEN = 0x9E3779B97F4A7C15
-_BLOCK_SIZE = 1 << 20
 _Place = tuple[Fraction, int]  # a weight, and the number of a stretch
 
 
@@ -88,9 +88,9 @@ class TextSample:
             text += stretch
             if is_last := (weight, number + 1) not in self._kept:
                 ends.append(np.uint32(len(text)).tobytes())
-            elif not own_ends and len(text) >= _BLOCK_SIZE and (boundary := find_boundary(stretch)):
+            elif not own_ends and len(text) >= LIMITS.sampled_block and (boundary := find_boundary(stretch)):
                 ends.append(np.uint32(len(text) - len(stretch) + boundary).tobytes())
-            if is_last or (ends[-1] and len(text) >= _BLOCK_SIZE):
+            if is_last or (ends[-1] and len(text) >= LIMITS.sampled_block):
                 end = int(np.frombuffer(ends[-1], np.uint32)[-1])
                 yield Documents(bytes(text[:end]), b"".join(ends)), weight
                 text, ends = text[end:], []

@@ -13,7 +13,8 @@ from tokcli.api.batches.stored import StoredDataset
 from tokcli.api.batches.stream import Batches
 from tokcli.api.tokenizer import Tokenizer, load
 from tokcli.core.errors import UsageError, allowing_lossy, plural, require_choice, require_range
-from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadingOptions, read_options
+from tokcli.core.limits import LIMITS
+from tokcli.corpus.options import ReadingOptions, read_options
 from tokcli.dataset.files import holds_dataset
 from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.engine.kernels.windows import SIDES
@@ -229,7 +230,7 @@ def _corpus(
     is_unit_implied = is_joined and items is None and not (reading.get("unit") or reading.get("separator"))
     # The stops for training come with the first loop, since an old position that is restored before it goes on.
     chosen = replace(
-        read_options(cast(ReadingOptions, reading)), block_size=COUNTED_BLOCK_SIZE, for_training=False, **more
+        read_options(cast(ReadingOptions, reading)), block_size=LIMITS.counted_block, for_training=False, **more
     )
     paths, stored = _paths(source), None
     if target is None and not chosen.target_field and _is_stored(source, options):

@@ -18,6 +18,7 @@ from tokcli.api.batches.cursor import NO_IDS, Arrays, Cursor, Ids, Padding, Posi
 from tokcli.api.batches.stored import StoredChatTask, StoredTask
 from tokcli.api.tokenizer import Tokenizer
 from tokcli.core.errors import UsageError, stop
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.engine.encoder import dropout_for, row_template
 from tokcli.engine.kernels.blocks import pack
@@ -33,7 +34,6 @@ from tokcli.rows.tasks import REVISION, ColumnTask, TextTask, safe_boundaries, w
 
 # Saved positions depend on these, so they can never change.
 _POOL_BATCHES = 64
-_POOL_TOKENS = 1 << 20
 _POOL_ROWS = 1 << 17
 _ROWS_AT_A_TIME = 64
 
@@ -58,7 +58,10 @@ def regrouped(
     cursor: Cursor, start: Position, regroup: Regroup, batch_tokens: int, seed: str | None
 ) -> Iterator[tuple[Batch, Position]]:
     """With a `seed`, each pool's batches are shuffled, since they come sorted by length."""
-    size, is_last = max(_POOL_TOKENS, min(_POOL_BATCHES * batch_tokens, 16 * _POOL_TOKENS), 2 * batch_tokens), False
+    size, is_last = (
+        max(LIMITS.pool_tokens, min(_POOL_BATCHES * batch_tokens, 16 * LIMITS.pool_tokens), 2 * batch_tokens),
+        False,
+    )
     while not is_last:
         pool, tokens = _unpacked(start.rest), 0
         most_rows = len(pool) + _POOL_ROWS

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokcli.api.batches.feed import RankShare, ReadFile
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
@@ -37,12 +38,11 @@ from tokcli.engine.models.bpe import mix
 ReadPiece = Callable[[FindBoundary], Iterator[tuple[ParsedBlock, float]]]
 
 # Saved positions depend on these, so they can never change.
-_PIECE_SIZE = 4 << 20
 _COMPRESSED_CHUNK = 1 << 14
 _GOLDEN_RATIO = 0.6180339887498949
 
 # Saved positions depend on these, so they can never change.
-_ROUND_SIZE, _MOST_ROUNDS = 1 << 20, 1 << 14
+_MOST_ROUNDS = 1 << 14
 _BLOCK_SIZE = 1 << 19
 
 # It has a time, and either a block that goes on by itself, or one example: its texts, its file and its lines.
@@ -82,7 +82,7 @@ def own_pieces(
 
 def cut(start: int, end: int, read: Callable[[int, int, FindBoundary], Iterable[Block]]) -> list[Piece]:
     """Make pieces of a range in which `read` can start anywhere."""
-    ranges = [(at, min(at + _PIECE_SIZE, end)) for at in range(start, end, _PIECE_SIZE)]
+    ranges = [(at, min(at + LIMITS.batch_piece, end)) for at in range(start, end, LIMITS.batch_piece)]
     return [
         Piece(last - first, partial(by_bytes_read, partial(read, first, last), last - first)) for first, last in ranges
     ]
@@ -143,7 +143,7 @@ def divisible_file(source: Source, options: ReadOptions, each: int) -> Divisible
     def pieces(start: int, end: int) -> list[Piece]:
         if options.format_of(source.suffix).has_row_groups and not source.has_compression_suffix:
             return [Piece(end - start, partial(_read_rows, source, options, each, start, end))]
-        if (end - start < size or size > _PIECE_SIZE) and is_divisible(source, options):
+        if (end - start < size or size > LIMITS.batch_piece) and is_divisible(source, options):
             return cut(start, end, read_range)
         return uncut(start, end, size, each, partial(by_bytes_taken, source, read))
 
@@ -167,7 +167,7 @@ class Interleaving:
         """Each source is its pieces and its weight. The `salt` chooses the documents of a last, partial repeat."""
         self._sources, self._each, self._salt = sources, each, salt
         size = sum(weight * sum(piece.size for piece in pieces) for pieces, weight in sources)
-        self._rounds = min(int(size // _ROUND_SIZE) + 1, _MOST_ROUNDS)
+        self._rounds = min(int(size // LIMITS.batch_round) + 1, _MOST_ROUNDS)
         self._items: Iterator[_Item] = iter(())
         self._next: _Item | None = None
         self._next_round = -1

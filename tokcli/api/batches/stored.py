@@ -10,10 +10,10 @@ import orjson
 from tokcli.api.batches.feed import ReadFile
 from tokcli.api.batches.pieces import Divisible, cut, uncut
 from tokcli.core.errors import InputError, UsageError
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import Origin, ParsedBlock, blocks_in
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.losses import Losses
-from tokcli.corpus.options import COUNTED_BLOCK_SIZE
 from tokcli.dataset.blocks import IdReader, rows_between
 from tokcli.dataset.decoding import IdParser
 from tokcli.dataset.files import IdFile, for_training, open_id_files
@@ -178,7 +178,7 @@ def _read_texts(parser: IdParser, files: list[IdFile], find_boundary: FindBounda
             yield block([rows.pop(0)], read.name)
         if rows:
             yield block(rows, read.name)
-        if find_boundary is not no_boundary and len(held) > COUNTED_BLOCK_SIZE and not around.pad:
+        if find_boundary is not no_boundary and len(held) > LIMITS.counted_block and not around.pad:
             kept = len(around.tail) + len(around.head) + 4  # since the row's end may lie across the next block's start
             yield block([held[:-kept]], read.name, continues=True)
             held = held[-kept:]
@@ -237,7 +237,7 @@ def _unpadded_size(ids: bytes, labels: bytes, pad: bytes) -> int:
 
 
 def _blocks(files: Iterable[IdFile], *, keeps_records: bool) -> Iterator[IdBlock]:
-    reader = IdReader(lambda file: file.width or 4, COUNTED_BLOCK_SIZE, keeps_records=keeps_records)
+    reader = IdReader(lambda file: file.width or 4, LIMITS.counted_block, keeps_records=keeps_records)
     for file in (file if file.source.span else file.checksummed(None) for file in files):
         yield from (block.parse() for block in blocks_in(reader.places([file])))
         file.check_checksums()

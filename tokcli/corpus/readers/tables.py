@@ -13,6 +13,7 @@ from itertools import chain, count, islice
 from typing import NamedTuple
 
 from tokcli.core.errors import InputError, plural
+from tokcli.core.limits import LIMITS
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import scanned_blocks
@@ -90,11 +91,11 @@ def _blocks(chunks: Iterator[bytes], blank: RawBlock, options: ReadOptions, *, i
 
 
 def _is_sample(head: bytes) -> bool:
-    return head.count(b"\n") >= _SAMPLE_LINES or _ends_in_a_long_line(head) or len(head) > framing.MAX_RECORD_BYTES
+    return head.count(b"\n") >= _SAMPLE_LINES or _ends_in_a_long_line(head) or len(head) > LIMITS.record
 
 
 def _ends_in_a_long_line(head: bytes) -> bool:
-    return len(head) - head.rfind(b"\n") - 1 > framing.MAX_RECORD_BYTES // 16
+    return len(head) - head.rfind(b"\n") - 1 > LIMITS.record // 16
 
 
 def _allow_long_cells() -> None:

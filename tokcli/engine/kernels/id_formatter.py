@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 
+from tokcli.core.limits import LIMITS
 from tokcli.engine.kernels.backend import is_native, native
 from tokcli.engine.kernels.blocks import unpack
 from tokcli.engine.kernels.lowering import lower_steps
@@ -15,7 +16,6 @@ from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 # An id's text, given whether it is the first of its row and whether it is the last; None if it has none.
 TextOf = Callable[[int, bool, bool], bytes | None]
 
-_WORTH_A_TABLE = 4096  # ids; for fewer, asking about each is quicker than asking about the whole vocabulary
 _MOST_IDS_A_TOKEN = 8  # A vocabulary with more is sparse, and a table of all its ids would be mostly gaps.
 _USUAL_TOKENS = 1 << 17
 
@@ -97,7 +97,7 @@ class IdFormatter:
 
     def is_worth_compiling(self, more_ids: int) -> bool:
         self._ids_seen += more_ids
-        return is_native() and self._ids_seen >= _WORTH_A_TABLE
+        return is_native() and self._ids_seen >= LIMITS.ids_worth_a_table
 
     def compiled(self) -> "native.IdFormatter":
         with self._building:

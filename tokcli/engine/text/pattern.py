@@ -14,6 +14,7 @@ from operator import methodcaller
 from typing import TYPE_CHECKING
 
 from tokcli.core.errors import InputError, TokenizerError, plural, quote
+from tokcli.core.limits import LIMITS
 from tokcli.engine.text.automaton import Automaton, LookaheadAutomaton, compile_automaton, compile_with_lookahead
 from tokcli.engine.text.pattern_syntax import TEXT_END, TEXT_START, Parser
 from tokcli.engine.text.pattern_tree import (
@@ -39,9 +40,6 @@ if TYPE_CHECKING:
     import regex
 
 
-# One text may take this long, which is some twenty times what a pattern needs if its cost is linear.
-BASE_SECONDS, SECONDS_PER_CHARACTER = 10.0, 2e-5
-_LONG_RUN = 512  # A repeat that matches fewer characters in a row keeps a scan linear.
 _BATCH = 1024  # So many matches are found between two readings of the clock.
 
 MAX_BACKTRACKING_DEGREE = 3
@@ -73,13 +71,13 @@ class Backtracker:
         return chain.from_iterable(self._batches(symbols, start, untimed))
 
     def _has_long_run(self, symbols: str) -> bool:
-        return len(symbols) >= _LONG_RUN and any(run.search(symbols) for run in self._long_runs)
+        return len(symbols) >= LIMITS.linear_run and any(run.search(symbols) for run in self._long_runs)
 
     @cached_property
     def _long_runs(self) -> list[re.Pattern[str]]:
         repeats = (node for node in subtrees(self._tree) if isinstance(node, Repeat) and node.most != 1)
         items = {self._spell(Either(tuple(map(Chars, dict.fromkeys(char_sets(node)))))) for node in repeats}
-        return [re.compile(f"{item}(?<!{item}{item}){item}{{{_LONG_RUN}}}") for item in items if item != "(?:)"]
+        return [re.compile(f"{item}(?<!{item}{item}){item}{{{LIMITS.linear_run}}}") for item in items if item != "(?:)"]
 
     @cached_property
     def _untimed(self) -> re.Pattern[str] | None:
@@ -96,7 +94,7 @@ class Backtracker:
 
     def _batches(self, symbols: str, position: int, untimed: re.Pattern[str] | None) -> Iterator[list[tuple[int, int]]]:
         """Matches are found in batches, so that the time which the caller spends on them does not count."""
-        seconds, last_end = BASE_SECONDS + SECONDS_PER_CHARACTER * len(symbols), -1
+        seconds, last_end = LIMITS.pattern_seconds + LIMITS.pattern_seconds_per_character * len(symbols), -1
         while position <= len(symbols):
             began, batch, searched_from = time.thread_time(), [], position
             if untimed:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from tokcli.core.background import Background
 from tokcli.core.errors import InputError, UsageError
+from tokcli.core.limits import LIMITS
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream, Totals
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
-from tokcli.corpus.options import COUNTED_BLOCK_SIZE, ReadOptions
+from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.engine.counter import WordCounter
@@ -37,7 +38,6 @@ from tokcli.training.counts_file import Amounts, CountsHeader, damaged, read_hea
 if TYPE_CHECKING:
     from tokcli.training.text_sample import TextSample
 
-BLOCKS_BETWEEN_DROPS = 32
 _FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a note only if it occurs so often.
 
 
@@ -120,13 +120,13 @@ class Counts:
             self._current.sample.add(Documents.of([text]), Fraction(whole_weight, self.scale))
         self._note(len(text), whole_weight)
         self.meter.advance(len(text))
-        if self._bytes_since_drop >= BLOCKS_BETWEEN_DROPS * COUNTED_BLOCK_SIZE:
+        if self._bytes_since_drop >= LIMITS.blocks_between_drops * LIMITS.counted_block:
             self.drop_rarest()
 
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
         """The texts are drawn on this thread, since a database cursor or the like may belong to it."""
         blocks, totals = text_blocks(texts), Totals()
-        while group := list(islice(blocks, BLOCKS_BETWEEN_DROPS)):
+        while group := list(islice(blocks, LIMITS.blocks_between_drops)):
             totals.add(self._count([[block] for block in group], weight, sum(block.bytes_read for block in group)))
         self.warn_of_losses(totals)
 
@@ -177,10 +177,10 @@ class Counts:
         if not self._max_words:
             yield self.reader(options).places(sources)
             return
-        reader = Reader(options.in_blocks_of(COUNTED_BLOCK_SIZE), self.boundary_finder(options), keep_lf=True)
+        reader = Reader(options.in_blocks_of(LIMITS.counted_block), self.boundary_finder(options), keep_lf=True)
         blocks = (block for source in sources for block in reader.blocks(_in_even_chunks(source)))
         for first in blocks:
-            yield [Stream(chain([first], islice(blocks, BLOCKS_BETWEEN_DROPS - 1)), is_live=True)]
+            yield [Stream(chain([first], islice(blocks, LIMITS.blocks_between_drops - 1)), is_live=True)]
 
     def _add_saved(self, source: Source, weight: float) -> int:
         """Return the size of the text that was counted."""
@@ -319,7 +319,7 @@ class TokenCounts:
 
 def text_blocks(texts: Iterable[bytes]) -> Iterator[ParsedBlock]:
     first = 0
-    for documents in Documents.batches(texts, COUNTED_BLOCK_SIZE):
+    for documents in Documents.batches(texts, LIMITS.counted_block):
         origin = Origin("texts", range(first, first := first + documents.size), noun="item")
         yield ParsedBlock(documents, (origin,), len(documents.data), Losses())
 

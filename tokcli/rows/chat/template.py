@@ -22,11 +22,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.limits import LIMITS
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
 from tokcli.rows.chat.conversation import BadConversationError, Conversation
-
-LARGEST_VALUE = 1 << 26  # characters or items, in the result or in any value on the way to it
-MOST_SECONDS = 30.0  # for one rendering
 
 _DEADLINE = "tokcli_deadline"
 _PIECES_AT_A_TIME = 4096
@@ -53,7 +51,11 @@ class Program(NamedTuple):
     template: jinja2.Template
 
     def run(self, variables: dict[str, Any]) -> str:
-        variables = {**self.template.environment.globals, **variables, _DEADLINE: time.monotonic() + MOST_SECONDS}
+        variables = {
+            **self.template.environment.globals,
+            **variables,
+            _DEADLINE: time.monotonic() + LIMITS.template_seconds,
+        }
         pieces = self.template.root_render_func(
             Context(self.template.environment, variables, None, self.template.blocks)
         )
@@ -95,8 +97,8 @@ def _filtered(node: Any, name: str, *arguments: nodes.Expr) -> nodes.Filter:
 
 
 def _require_size(size: int) -> None:
-    if size > LARGEST_VALUE:
-        raise LimitError(f"makes a value of over {LARGEST_VALUE:,} characters or items")
+    if size > LIMITS.template_value:
+        raise LimitError(f"makes a value of over {LIMITS.template_value:,} characters or items")
 
 
 def _bounded(value: Any) -> Any:
@@ -109,7 +111,7 @@ def _bounded(value: Any) -> Any:
 
 def _timed(value: Any, deadline: float) -> Any:
     if time.monotonic() > deadline:
-        raise LimitError(f"takes over {MOST_SECONDS:g} seconds for one conversation")
+        raise LimitError(f"takes over {LIMITS.template_seconds:g} seconds for one conversation")
     return value
 
 
@@ -157,7 +159,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         for value, count in ((left, right), (right, left))[: 1 + (operator == "*")]:
             is_power = operator == "**" and isinstance(value, int)
             size = value.bit_length() if is_power else len(value) if isinstance(value, str | list | tuple) else 0
-            if isinstance(count, int) and size * count > LARGEST_VALUE // 4:
+            if isinstance(count, int) and size * count > LIMITS.template_value // 4:
                 raise SecurityError(f"the result of {operator} would be too large")
         return super().call_binop(context, operator, left, right)
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokcli.core.errors import UsageError, byte_size, note, plural, stop
+from tokcli.core.limits import LIMITS
 from tokcli.core.options import Amount
 from tokcli.rows.mixing.mixture import Mixture, Portion, stop_repeating
 from tokcli.rows.mixing.numbering import (
@@ -36,9 +37,8 @@ BAND_SHIFT, BANDS = 52, 1 << 12  # A document's band is the leading bits of its 
 _ONE_BIN = range(1)
 
 _LEAST_EXCESS = 1024  # A small sample needs room for one ordinary document.
-# A budget that the files' sizes could not rule out is filled, if so much has been encoded by then. A model learns from
-# up to four epochs about as much as from fresh text (Muennighoff et al., arXiv 2305.16264).
-_COSTLY_SIZE, _HARMLESS_EPOCHS = 4 << 30, 4
+# A model learns from up to four epochs about as much as from fresh text (Muennighoff et al., arXiv 2305.16264).
+_HARMLESS_EPOCHS = 4
 
 _BATCH_SIZE = 4 << 20
 
@@ -141,7 +141,7 @@ def quotas_for(
 ) -> list[Quota]:
     """`find_entries` gives what `entries_in` finds in each log."""
     wanted, quotas, edges = _wanted(mixture, counts, bands.units), [], {}
-    is_costly = sum(seen.bytes for seen in counts) > _COSTLY_SIZE
+    is_costly = sum(seen.bytes for seen in counts) > LIMITS.costly_encoding
     for source, (portion, unit) in enumerate(zip(mixture.portions, bands.units, strict=True)):
         total = getattr(counts[source], unit or "bytes")
         if not (unit and total):

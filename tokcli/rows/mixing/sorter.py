@@ -19,20 +19,17 @@ from numpy.typing import NDArray
 
 from tokcli.core.background import Pending, in_background
 from tokcli.core.errors import OutputError
+from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import Place, Stream, blocks_in
 from tokcli.engine.kernels.blocks import sort_rows
 from tokcli.rows.mixing.numbering import KEYED, PLACE_SHIFT, RowBatch
 from tokcli.storage.checksums import Bytes, new_hash
 from tokcli.storage.scratch import Scratch
 
-RUN_SIZE = 16 << 20
-
 _EDGE = struct.Struct("=3Q")
-_PIECE_SIZE = 4 << 20
 _MOST_UNFINISHED = 4
 
 _BIN_BITS = 8
-_LEAST_SORTED, _MOST_SORTED = 2 << 20, 12 << 20  # bytes that are sorted in memory at a time
 
 
 class Readable(Protocol):
@@ -71,7 +68,7 @@ class Run(NamedTuple):
         return entries, range(self.data_at + first[1], self.data_at + last[1])
 
     def entries(self, file: Readable, bins: range, kind: np.dtype[Any]) -> Iterator[NDArray[Any]]:
-        where, step = self.ranges(file, bins)[0], _PIECE_SIZE // kind.itemsize * kind.itemsize
+        where, step = self.ranges(file, bins)[0], LIMITS.run_piece // kind.itemsize * kind.itemsize
         return (np.frombuffer(read_all(file, where[at : at + step]), kind) for at in range(0, len(where), step))
 
     def batches(self, file: Readable, bins: range, kind: np.dtype[Any]) -> Iterator[RowBatch]:
@@ -80,7 +77,7 @@ class Run(NamedTuple):
         for entries in self.entries(file, bins, kind):
             ends, start = np.cumsum(entries["size"], dtype=np.int64) + offset, 0
             while start < len(entries):
-                stop = max(int(ends.searchsorted(offset + _PIECE_SIZE, "right")), start + 1)
+                stop = max(int(ends.searchsorted(offset + LIMITS.run_piece, "right")), start + 1)
                 yield RowBatch(entries[start:stop], read_all(file, range(offset, int(ends[stop - 1]))))
                 start, offset = stop, int(ends[stop - 1])
 
@@ -94,8 +91,8 @@ def read_all(file: Readable, where: range) -> bytes:
 
 def checksum_of(file: Readable, start: int, end: int) -> str:
     state = new_hash("xxh3")
-    for at in range(start, end, _PIECE_SIZE):
-        state.update(file.read(at, min(at + _PIECE_SIZE, end)))
+    for at in range(start, end, LIMITS.run_piece):
+        state.update(file.read(at, min(at + LIMITS.run_piece, end)))
     return str(state.hexdigest())
 
 
@@ -115,7 +112,7 @@ class RunWriter:
 
     @property
     def is_full(self) -> bool:
-        return self._size >= RUN_SIZE
+        return self._size >= LIMITS.run
 
     def add(self, batch: RowBatch) -> None:
         self._entries.append(batch.entries.tobytes())
@@ -209,7 +206,7 @@ class Pile:
     def places(self, bins: range | None = None) -> Iterator[Place]:
         """Yield places whose blocks, once each is sorted, are these bins' rows in order."""
         for group, size in self._groups(bins or range(len(self.edges) - 1)):
-            yield self._read(group) if size <= _MOST_SORTED else Stream(self._divided(group))
+            yield self._read(group) if size <= LIMITS.most_sorted else Stream(self._divided(group))
 
     def write_as_one_run(self, file: Writable) -> Run:
         """Join each bin's rows, so that another machine can read them with one request."""
@@ -228,7 +225,11 @@ class Pile:
         sizes, first = (self.edges[:, 0] + self.edges[:, 1]).tolist(), bins.start
         for last in bins:
             size = sizes[last + 1] - sizes[first]
-            if last + 1 == bins.stop or size >= _LEAST_SORTED or sizes[last + 2] - sizes[first] > _MOST_SORTED:
+            if (
+                last + 1 == bins.stop
+                or size >= LIMITS.least_sorted
+                or sizes[last + 2] - sizes[first] > LIMITS.most_sorted
+            ):
                 if size:
                     yield range(first, last + 1), size
                 first = last + 1

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from tokcli.core.background import in_background
 from tokcli.core.errors import TokcliError, require_range
+from tokcli.core.limits import LIMITS
 from tokcli.core.progress import announce
 from tokcli.storage.urls import protocol_of, shown
 
@@ -18,7 +19,6 @@ Value = TypeVar("Value")
 
 _RETRIES = 8
 _RETRIES_TO_CONNECT = 3  # A host that has never answered is more likely misspelled than busy.
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 60.0
 _LONGEST_ASKED = 900.0  # The Hub's windows last five minutes.
 _WORTH_A_NOTICE = 2.0  # seconds
 # Each client has exceptions of its own, and these words are in the names of those for a broken connection.
@@ -62,7 +62,7 @@ class Backoff:
         if not self.may_retry(error):
             raise error
         # The waits vary, so that many workers do not come back at the same moment.
-        usual = min(_FIRST_WAIT * 2 ** min(self._failures, 20), _LONGEST_WAIT) * (
+        usual = min(LIMITS.first_wait * 2 ** min(self._failures, 20), LIMITS.longest_wait) * (
             1 - random.SystemRandom().random() / 2
         )
         if (asked := _asked_wait(error)) is not None:

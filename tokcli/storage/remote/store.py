@@ -16,6 +16,7 @@ from typing import IO, Any, cast
 
 from tokcli.core.background import Item, Pending, Threads, Value, in_advance, in_background
 from tokcli.core.errors import InputError, OutputError, TokcliError, UsageError, stop_if_strict
+from tokcli.core.limits import LIMITS
 from tokcli.storage.directories import matches_any
 from tokcli.storage.input import Folder, InputFile
 from tokcli.storage.local import PendingFile, partial_path, reporting_failure, taken_error
@@ -26,15 +27,12 @@ from tokcli.storage.urls import WEB_PROTOCOLS, is_pattern, protocol_of, shown
 # It returns a range in parts. Joining them on each fetching thread would leave megabytes in each of malloc's arenas.
 Fetch = Callable[[int, int], list[bytes]]
 
-_PIECE_SIZE = 4 << 20
 _FIRST_DEPTH, _MOST_DEPTH = 2, 8  # pieces on their way, for one range that is being read
 _LEAST_FETCH = 1 << 16
 
 _BUFFER_SIZE = 1 << 20
 _REQUESTS_AT_ONCE = 32
-_BEAT_SECONDS = 1.5  # Google Cloud Storage allows one write a second to an object.
 _BEATS_MISSED = 5
-_HEAD_SIZE = 1 << 16
 _HEADS_KEPT = 128
 
 
@@ -49,17 +47,17 @@ class Download:
     def begin(self, at: int | None = None) -> int:
         """Start fetching, and return the number of bytes that are held or on their way."""
         at = self.start if at is None else at
-        stop = min(at + self._depth * _PIECE_SIZE, self.end)
-        for start in range(at, stop, _PIECE_SIZE):
+        stop = min(at + self._depth * LIMITS.remote_piece, self.end)
+        for start in range(at, stop, LIMITS.remote_piece):
             if start not in self._pieces:
-                self._pieces[start] = in_background(self._fetch, start, min(start + _PIECE_SIZE, self.end))
+                self._pieces[start] = in_background(self._fetch, start, min(start + LIMITS.remote_piece, self.end))
         return stop - at
 
     def read(self, start: int, end: int) -> bytes:
-        first, parts = start - (start - self.start) % _PIECE_SIZE, []
+        first, parts = start - (start - self.start) % LIMITS.remote_piece, []
         # One piece stays behind the reader, since the first page of a Parquet column is read twice.
-        self._pieces = {at: piece for at, piece in self._pieces.items() if at >= first - _PIECE_SIZE}
-        for at in range(first, min(end, self.end), _PIECE_SIZE):
+        self._pieces = {at: piece for at, piece in self._pieces.items() if at >= first - LIMITS.remote_piece}
+        for at in range(first, min(end, self.end), LIMITS.remote_piece):
             self.begin(at)
             if not self._pieces[at].is_done and self._depth < _MOST_DEPTH:
                 self._depth += 1
@@ -152,7 +150,7 @@ class RemoteFile(InputFile):
 
     def read(self, start: int, end: int) -> bytes:
         # A file's kind is told from its first bytes, which are asked for several times.
-        return _head(self)[start:end] if end <= _HEAD_SIZE and self.modified else self.fetch(start, end)
+        return _head(self)[start:end] if end <= LIMITS.remote_head and self.modified else self.fetch(start, end)
 
     def fetch(self, start: int, end: int) -> bytes:
         return b"".join(self.fetch_parts(start, end))
@@ -169,7 +167,7 @@ class RemoteFile(InputFile):
         download = Download(self.fetch_parts, start, end)
         for at in range(start, end, size):
             stop = min(at + size, end)
-            yield self.read(at, stop) if stop <= _HEAD_SIZE else download.read(at, stop)
+            yield self.read(at, stop) if stop <= LIMITS.remote_head else download.read(at, stop)
 
     def chunks(self, size: int) -> Iterator[bytes]:
         if self.size is not None:
@@ -190,7 +188,7 @@ class RemoteFile(InputFile):
 
 @lru_cache(_HEADS_KEPT)
 def _head(file: RemoteFile) -> bytes:
-    return file.fetch(0, _HEAD_SIZE)
+    return file.fetch(0, LIMITS.remote_head)
 
 
 @contextlib.contextmanager
@@ -342,7 +340,7 @@ class RemoteStore:
 
         def keep_alive() -> None:
             beats = 0
-            while not has_ended.wait(_BEAT_SECONDS):
+            while not has_ended.wait(LIMITS.lock_beat):
                 with contextlib.suppress(TokcliError):
                     require_held()
                     _write(url, b"%b %d" % (token, beats := beats + 1))
@@ -456,9 +454,9 @@ def _remove(url: str, *, is_directory: bool = False) -> None:
 
 def _is_alive(url: str, output: str) -> bool:
     first = now = _content(url, output)
-    deadline = time.monotonic() + _BEATS_MISSED * _BEAT_SECONDS
+    deadline = time.monotonic() + _BEATS_MISSED * LIMITS.lock_beat
     while now and now == first and time.monotonic() < deadline:
-        time.sleep(_BEAT_SECONDS / 4)
+        time.sleep(LIMITS.lock_beat / 4)
         now = _content(url, output)
     return bool(now) and now != first
 
