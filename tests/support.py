@@ -77,7 +77,7 @@ def run(*arguments, stdin=b"", status=0, env=None, cwd=None):
     )
     result.out, result.err = result.stdout.decode(errors="replace"), result.stderr.decode()
     assert result.returncode == status, result.err
-    assert "Traceback" not in result.err
+    assert "Traceback" not in result.err and "\0--" not in result.err
     return result
 
 
@@ -96,6 +96,7 @@ def call(*arguments, status=0):
         output.seek(0)
         data = output.read()
     assert status in (None, returned), errors.getvalue()
+    assert "\0--" not in errors.getvalue() and b"\\u0000--" not in data  # An option's name was left unspelled.
     return SimpleNamespace(status=returned, stdout=data, out=data.decode(errors="replace"), err=errors.getvalue())
 
 

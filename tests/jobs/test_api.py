@@ -2,12 +2,14 @@
 
 import inspect
 import json
+import re
+from pathlib import Path
 
 import pytest
 from support import CORPORA, PROSE, call, read_json
 
 import tokcli
-from tokcli.cli.main import command_named
+from tokcli.cli.main import COMMANDS, command_named
 
 JOBS = {
     "encode": tokcli.encode_files,
@@ -66,6 +68,33 @@ def test_errors_name_the_keyword_in_python_and_the_flag_in_a_shell(trained, tmp_
         trainer.train()
     assert "--" not in str(raised.value)
     assert "--vocab-size" in call("train", PROSE, "--vocab-size", 10, "-o", tmp_path / "t.json", status=2).err
+
+
+@pytest.mark.parametrize("name", ["data -o final.txt", "old --unit line.txt", "(--eos).txt"])
+def test_a_name_that_looks_like_a_flag_stays_as_it_is(name, trained, tmp_path):
+    with pytest.raises(tokcli.InputError) as raised:
+        tokcli.encode_files(tmp_path / name, trained, output=tmp_path / "a.bin")
+    assert str(tmp_path / name) in str(raised.value)
+
+
+def test_messages_name_only_declared_options_and_switches_as_switches():
+    options = {
+        flag: spec for name in COMMANDS for spec in command_named(name).declared().values() for flag in spec.flags
+    }
+    switches = {
+        flag
+        for name in COMMANDS
+        for spec in command_named(name).declared().values()
+        if spec.kind is bool
+        for flag in spec.flags
+    }
+    named = {
+        found
+        for path in Path(tokcli.__file__).parent.rglob("*.py")
+        for found in re.findall(r"""\bflag\(['"](-[a-z-]+)['"](, True)?\)""", path.read_text(encoding="utf-8"))
+    }
+    assert len(named) > 50
+    assert [flag for flag, is_switch in named if flag not in options or (is_switch and flag not in switches)] == []
 
 
 @pytest.mark.parametrize(

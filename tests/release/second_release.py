@@ -65,6 +65,15 @@ def digest_of_batches(batches):
     return digest(b"".join(array.tobytes() for batch in batches for array in batch.values()))
 
 
+def results():
+    """The other things that a user may have pickled: what the Tokenizer's methods return, and a word model."""
+    tokenizer, trainer = tokcli.load("bpe.json"), tokcli.Trainer(model="word", vocab_size=50)
+    trainer.add_texts([SAMPLE])
+    messages = [{"role": "user", "content": "Where to?"}, {"role": "assistant", "content": "The ferry."}]
+    chat = tokenizer.encode_chat(messages, chat_template=TEMPLATE, eos=True)
+    return tokenizer.encode_detailed(SAMPLE), tokenizer.chunks(SAMPLE, 8), chat, trainer.train()
+
+
 def _run(command):
     arguments = [sys.executable, "-P", "-m", "tokcli", *shlex.split(command)]
     return subprocess.run(arguments, stdout=subprocess.PIPE, check=True).stdout
@@ -85,6 +94,7 @@ def _record():
     tokenizers = {name: tokcli.load(name) for name in PICKLED}
     recorded["ids"] = {name: tokenizer.encode(SAMPLE) for name, tokenizer in tokenizers.items()}
     (STORED / "tokenizers.pickle.gz").write_bytes(gzip.compress(pickle.dumps(tokenizers), mtime=0))
+    (STORED / "results.pickle.gz").write_bytes(gzip.compress(pickle.dumps(results()), mtime=0))
     (STORED / "recorded.json.gz").write_bytes(gzip.compress(json.dumps(recorded).encode(), mtime=0))
 
 

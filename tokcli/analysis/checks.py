@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokcli.analysis.vocabulary import SCRIPT_NAMES
-from tokcli.core.errors import UsageError, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.engine.pipeline.pipeline import ROLES
 from tokcli.engine.pipeline.spec import Json
 
@@ -50,7 +50,7 @@ class Check(NamedTuple):
         match = _EXPRESSION.fullmatch(expression)
         if not match:
             raise UsageError(
-                f"--check {quote(expression)} is not a figure, a comparison and a value; write 'unk_rate<=0'"
+                f"{flag('--check')} {quote(expression)} is not a figure, a comparison and a value; write 'unk_rate<=0'"
             )
         return cls(expression, match[2], match[3] or "==", _value(match[4] or "true"), match[1])
 
@@ -67,8 +67,10 @@ class Check(NamedTuple):
 
     def require_corpus(self, names: list[str]) -> None:
         if self.corpus is not None and not any(map(self.is_for, names)):
-            remedy = f"name one such as {names[0]}" if names else "add --corpus"
-            raise UsageError(f"--check {quote(self.expression)}: there is no corpus {quote(self.corpus)}; {remedy}")
+            remedy = f"name one such as {names[0]}" if names else f"add {flag('--corpus')}"
+            raise UsageError(
+                f"{flag('--check')} {quote(self.expression)}: there is no corpus {quote(self.corpus)}; {remedy}"
+            )
 
     def holds(self, value: Any) -> bool:
         return value is not None and bool(_OPERATORS[self.operator](value, self.limit))
@@ -83,18 +85,20 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
         if check.figure not in known:
             close = difflib.get_close_matches(check.figure, known, n=1)
             remedy = f"did you mean {close[0]}?" if close else "--json shows them all; comparing takes two tokenizers"
-            raise UsageError(f"--check: there is no figure {quote(check.figure)}; {remedy}")
+            raise UsageError(f"{flag('--check')}: there is no figure {quote(check.figure)}; {remedy}")
         is_of_corpus, value = known[check.figure]
         if check.corpus is not None and not is_of_corpus:
-            raise UsageError(f"--check: {check.figure} is not a figure of one corpus; leave out {quote(check.corpus)}")
+            raise UsageError(
+                f"{flag('--check')}: {check.figure} is not a figure of one corpus; leave out {quote(check.corpus)}"
+            )
         if (is_of_corpus or check.figure in _NEED_TEXT) and not has_corpora:
-            raise UsageError(f"--check: {check.figure} is measured on text; add --corpus")
+            raise UsageError(f"{flag('--check')}: {check.figure} is measured on text; add {flag('--corpus')}")
         if isinstance(value, str) != isinstance(check.limit, str):
             wanted = "text" if isinstance(value, str) else "a number, true or false"
-            raise UsageError(f"--check {quote(check.expression)}: compare {check.figure} with {wanted}")
+            raise UsageError(f"{flag('--check')} {quote(check.expression)}: compare {check.figure} with {wanted}")
         if check.expression.strip() == check.figure and not isinstance(value, bool):
             raise UsageError(
-                f"--check {quote(check.expression)} has no comparison; quote it, or the shell takes > and <"
+                f"{flag('--check')} {quote(check.expression)} has no comparison; quote it, or the shell takes > and <"
             )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tokcli.analysis.tally import Tally
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.core.errors import TokcliError, logging_warnings, stop
+from tokcli.core.errors import TokcliError, logging_warnings, spelled, stop
 from tokcli.engine.kernels.blocks import is_utf8
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -62,7 +62,7 @@ def conversions(pipeline: Pipeline) -> Json:
         for name in WRITABLE:
             try:
                 proof = prove(pipeline, Destination.of(f"{directory}/", name))
-                problems = [*proof.problems, *proof.notes[: bool(proof.excused)]]
+                problems = [*map(spelled, (*proof.problems, *proof.notes[: bool(proof.excused)]))]
             except TokcliError as error:
                 problems = [str(error).rpartition("; ")[0] or str(error)]
             if problems:

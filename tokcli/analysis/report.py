@@ -13,7 +13,7 @@ from tokcli.analysis.profile import compare, outline, profile
 from tokcli.analysis.quality import Sweep, require_parallel
 from tokcli.analysis.tally import Tally, TextCounts, figures, pooled, ratio
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.core.errors import InputError, UsageError, logging_warnings, note
+from tokcli.core.errors import InputError, UsageError, flag, logging_warnings, note
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.options import ReadOptions
@@ -122,7 +122,8 @@ class Inspection:
         others = [subject for subject in self.subjects if not isinstance(subject.pipeline.model, Bpe)]
         if len(others) == len(self.subjects):
             raise UsageError(
-                f"--sweep needs the merges of a tokenizer.json's BPE, not {kind_of(others[0].pipeline.model)}"
+                f"{flag('--sweep', True)} needs the merges of a tokenizer.json's BPE, not "
+                f"{kind_of(others[0].pipeline.model)}"
             )
         for subject in self.subjects:
             if subject in others:
@@ -133,7 +134,7 @@ class Inspection:
             if len(subject.sizes) < len(set(sizes)):
                 limits = f"{subject.name} can be swept only from {sweep.smallest:,} to {sweep.largest:,} tokens"
                 if not subject.sizes:
-                    raise UsageError(f"{limits}; give --sizes in that range")
+                    raise UsageError(f"{limits}; give {flag('--sizes')} in that range")
                 note(f"{limits}; the other sizes are left out")
             subject.sizes = subject.sizes or sweep.usual_sizes()
             subject.data["sweep_is_exact"] = sweep.is_exact
@@ -181,7 +182,10 @@ class Inspection:
         for corpus, tally in zip(subject.data["corpora"], tallies, strict=True) if "bigram" in self._extras else ():
             corpus["bigram_bits_per_byte"] = tally.bigram_bits_per_byte
             if tally.bigram_bits_per_byte is None and subject is self.subjects[0]:
-                note(f"{corpus['name']} has too few documents to hold a tenth out for --bigram; try --unit line")
+                note(
+                    f"{corpus['name']} has too few documents to hold a tenth out for {flag('--bigram', True)}; try "
+                    f"{flag('--unit', 'line')}"
+                )
 
     def _measure(
         self, corpora: list[list[Source]], options: ReadOptions, jobs: int | None, progress: Progress

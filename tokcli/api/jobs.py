@@ -5,8 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from tokcli.core.errors import InputError, plural
-from tokcli.core.keywords import spelling_options
+from tokcli.core.errors import InputError, plural, spelling_options
 from tokcli.jobs import convert as job
 from tokcli.jobs import inspect as inspecting
 from tokcli.jobs.config import read_config

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tokcli.api.arranged import Arranged, Layouts, Padding
 from tokcli.api.decoding import TextDecoder, as_list
-from tokcli.core.errors import UsageError, plural, quote, require_choice, require_range
+from tokcli.core.errors import UsageError, flag, plural, quote, require_choice, require_range
 from tokcli.engine.decoder import clean_up
 from tokcli.engine.encoder import dropout_for, row_template, warn_of_dropped
 from tokcli.engine.kernels.rows import MAX_LENGTH, Rows, RowTemplate, as_arrays
@@ -68,7 +68,7 @@ class Tokenizer:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._around = {flag: pipeline.template.around(flag) for flag in (True, False)}
+        self._around = {adds: pipeline.template.around(adds) for adds in (True, False)}
         self._has_dropout = dropout_for(pipeline, None, 0) is not None
         self._encoder = TextEncoder(pipeline)
         self._layouts = Layouts(pipeline.template)
@@ -413,7 +413,7 @@ class Tokenizer:
 
     def _bos_and_eos(self, bos: bool, eos: bool) -> tuple[Inserted | None, Inserted | None]:
         def token(role: str) -> Inserted:
-            id_ = self._pipeline.required_role(role, f"--{role}")
+            id_ = self._pipeline.required_role(role, flag(f"--{role}", True))
             return Inserted(id_, self._pipeline.tokens[id_], 0)
 
         return token("bos") if bos else None, token("eos") if eos else None

@@ -10,8 +10,7 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokcli.core.errors import TokcliError, TokcliWarning, UsageError, logging_warnings
-from tokcli.core.keywords import spelling_options
+from tokcli.core.errors import TokcliError, TokcliWarning, UsageError, logging_warnings, spelling_options
 
 if TYPE_CHECKING:
     from tokcli.cli.command import Command

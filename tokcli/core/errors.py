@@ -6,16 +6,67 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from numbers import Integral
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tokcli.core.keywords import respelled
+# "flags" is for a shell, and "keywords" for the jobs, whose keywords are the flags. "library" is for the Trainer, the
+# Tokenizer and the batches, which keep HF's names for a few options. A worker process leaves the choice to its caller.
+Spelling = Literal["flags", "keywords", "library", "later"]
+
+_NAMED = re.compile("\0(--?[a-z-]+) ([^\0]*)\0")
+_SHORT = {"-o": "output", "-t": "tokenizer", "-j": "jobs"}
+_IN_LIBRARY = {
+    "special": "special_tokens",
+    "no_add_special": "add_special_tokens=False",
+    "no_default_specials": "default_specials=False",
+}
+_spelling: ContextVar[Spelling] = ContextVar("spelling", default="library")
+
+
+def flag(name: str, value: object = None) -> str:
+    """Name an option in a message, with True for a switch.
+
+    The name stays apart from the text around it, between NULs, which no path or argument can hold. An error, a warning
+    or a note then spells it for its reader: `--unit file` in a shell, and `unit="file"` in Python.
+    """
+    return f"\0{name} {'' if value is None else value}\0"
+
+
+def spelled(message: str) -> str:
+    message = without_credentials(message)
+    return message if _spelling.get() == "later" else _NAMED.sub(lambda found: _spell(*found.groups()), message)
+
+
+def _keyword(name: str) -> str:
+    return _SHORT.get(name) or name[2:].replace("-", "_")
+
+
+def _spell(name: str, value: str) -> str:
+    if _spelling.get() == "flags":
+        return name if value in ("", "True") else f"{name} {value}"
+    keyword = _keyword(name)
+    if _spelling.get() == "library" and "=" in (keyword := _IN_LIBRARY.get(keyword, keyword)):
+        return keyword
+    value = {"yes": "True", "no": "False"}.get(value, value)
+    if value in ("True", "False") or value.replace(".", "", 1).isdigit():
+        return f"{keyword}={value}"
+    return f'{keyword}="{value}"' if value else keyword
+
+
+@contextlib.contextmanager
+def spelling_options(spelling: Spelling) -> Iterator[None]:
+    """Choose the spelling for messages made in this block. Once it is "flags" or "later", it stays so."""
+    token = _spelling.set(_spelling.get() if _spelling.get() in ("flags", "later") else spelling)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
 
 
 class TokcliError(Exception):
     """Base of every tokcli error. The message names the place, the value and the remedy."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(respelled(without_credentials(arg)) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(spelled(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(TokcliError, ValueError):
@@ -59,7 +110,7 @@ _allows_lossy: ContextVar[bool | None] = ContextVar("allows_lossy", default=None
 
 def warn(message: str) -> None:
     """Report a loss that the user or the model's tokenizer chose. A result that would be wrong takes `stop`."""
-    message, log = respelled(without_credentials(message)), _log.get()
+    message, log = spelled(message), _log.get()
     if log:
         log.remarks.warnings.append(message)
     if not log or log.is_shown:
@@ -68,7 +119,7 @@ def warn(message: str) -> None:
 
 def note(message: str) -> None:
     """Add a line to the running job's summary. Unlike a warning, it leaves `--strict` content."""
-    message, log = respelled(without_credentials(message)), _log.get()
+    message, log = spelled(message), _log.get()
     if log and message not in log.remarks.notes:
         log.remarks.notes.append(message)
 
@@ -76,8 +127,9 @@ def note(message: str) -> None:
 def stop(message: str, kind: type[TokcliError] = InputError) -> None:
     """Refuse to make a wrong result, unless `--allow-lossy` asks for it. The message ends with the other remedies."""
     if not _allows_lossy.get():
-        raise kind(message if _allows_lossy.get() is None else f"{message}. --allow-lossy goes on regardless")
-    if not ((log := _log.get()) and respelled(without_credentials(message)) in log.remarks.warnings):
+        way_out = "" if _allows_lossy.get() is None else f". {flag('--allow-lossy', True)} goes on regardless"
+        raise kind(message + way_out)
+    if not ((log := _log.get()) and spelled(message) in log.remarks.warnings):
         warn(message)
 
 
@@ -115,7 +167,9 @@ def stop_if_strict() -> None:
     log = _log.get()
     if log and log.is_strict and log.remarks.warnings:
         count = plural(len(log.remarks.warnings), "warning")
-        raise TokcliError(f"stopped after {count}, as --strict asks; mend the cause, or leave that option out")
+        raise TokcliError(
+            f"stopped after {count}, as {flag('--strict', True)} asks; mend the cause, or leave that option out"
+        )
 
 
 def without_credentials(text: str) -> str:

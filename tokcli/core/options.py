@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
-from tokcli.core.errors import UsageError, quote, require_range
+from tokcli.core.errors import UsageError, flag, quote, require_range
 
 _NUMBER = r"([0-9][0-9_]{0,30}(?:\.[0-9]{1,30})?(?:e\+?[0-9]{1,2})?) ?([a-z]*)"
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -47,11 +47,11 @@ def whole_number(value: object) -> int:
         return _scaled(str(value), _COUNTS)
 
 
-def amount(flag: str, value: object) -> Amount:
+def amount(named: str, value: object) -> Amount:
     text = str(value).strip()
     if re.fullmatch(r"[0-9.]+ ?[bB]", text):
         number = text[:-1].strip()
-        raise UsageError(f"{flag} {text} could be tokens or bytes; write {number}G for tokens, or {number}GB for text")
+        raise UsageError(f"{named} {text} could be tokens or bytes; write {number}G for tokens, or {number}GB for text")
     try:
         is_size = text.lower().endswith(tuple(_SIZES))
         found = Amount(_scaled(text, _SIZES), "bytes") if is_size else Amount(whole_number(value), "tokens")
@@ -59,7 +59,7 @@ def amount(flag: str, value: object) -> Amount:
         found = Amount(0, "")
     if isinstance(value, bool) or not 0 < found.size < 1 << 60:
         raise UsageError(
-            f"{flag} cannot be {quote(value)}; give an amount of text such as 2GB, or of tokens such as 60M"
+            f"{named} cannot be {quote(value)}; give an amount of text such as 2GB, or of tokens such as 60M"
         )
     return found
 
@@ -93,6 +93,11 @@ class Option(NamedTuple):
     has_escapes: bool = False  # In a shell and in a config file, \n stands for a line end.
     # In a config file, the paths in such a value start from the file's directory.
     names: Literal["path", "tokenizer", "path=value", "path=path"] | None = None
+
+    @property
+    def named(self) -> str:
+        """The option as a message names it."""
+        return flag(next(name for name in self.flags if name.startswith("--")), True if self.kind is bool else None)
 
     def unescaped(self, text: str) -> str:
         return re.sub(r"\\[nrt0\\]", lambda match: _ESCAPES[match[0][1]], text) if self.has_escapes else text
@@ -149,14 +154,14 @@ class Options:
             if (value := getattr(self, name)) is spec.default:
                 continue
             if spec.within:
-                require_range(spec.flags[-1], value, *spec.within)
+                require_range(spec.named, value, *spec.within)
             if spec.choices:
-                spec.require_choice(spec.flags[0], value)
+                spec.require_choice(spec.named, value)
             if value and spec.needs and not any(getattr(self, other) for other in spec.needs):
-                needed = " or ".join(specs[other].flags[-1] for other in spec.needs)
-                raise UsageError(f"{spec.flags[-1]} needs {needed}; add that, or leave it out")
+                needed = " or ".join(specs[other].named for other in spec.needs)
+                raise UsageError(f"{spec.named} needs {needed}; add that, or leave it out")
             for other in (other for other in spec.excludes if value and getattr(self, other)):
-                raise UsageError(f"{spec.flags[-1]} does not go with {specs[other].flags[-1]}; leave out one of them")
+                raise UsageError(f"{spec.named} does not go with {specs[other].named}; leave out one of them")
 
 
 @dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)

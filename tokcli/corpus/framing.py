@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import ParsedBlock, RawBlock
 from tokcli.corpus.losses import Loss, Losses
@@ -48,7 +48,7 @@ def no_boundary(data: bytes) -> int:
 def too_large(name: str, line: int, offset: int) -> InputError:
     return InputError(
         f"{name}: line {line}, byte {offset}: a record or an unbroken stretch of text is over the limit of "
-        f"{LIMITS.record >> 20} MiB; split it, and check --input-format"
+        f"{LIMITS.record >> 20} MiB; split it, and check {flag('--input-format')}"
     )
 
 

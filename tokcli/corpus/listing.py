@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 
-from tokcli.core.errors import InputError, UsageError
+from tokcli.core.errors import InputError, UsageError, flag
 from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
 from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.options import ReadOptions
@@ -32,7 +32,7 @@ def open_sources(
 ) -> list[Source]:
     """List a corpus, and refuse what can be found wrong before any of it is read."""
     if options.gitignore and not any(map(files.is_directory, paths)):
-        raise UsageError("--gitignore narrows a directory, and no input is one; name the directory")
+        raise UsageError(f"{flag('--gitignore', True)} narrows a directory, and no input is one; name the directory")
     sources = open_paths(paths, globs, options, takes_binary=options.takes_binary, takes_counts=takes_counts)
     check_formats(sources, options)
     return sources
@@ -47,7 +47,7 @@ def open_paths(
     takes_counts: bool = False,
 ) -> list[Source]:
     if globs and not any(map(has_members, paths)):
-        raise UsageError("--glob narrows a directory, and no input is one; name the directory too")
+        raise UsageError(f"{flag('--glob')} narrows a directory, and no input is one; name the directory too")
     sources, options = [], options or ReadOptions()
     urls = list(filter(is_url, paths))
     has_urls = len(urls) > 1
@@ -128,15 +128,19 @@ def check_formats(sources: Sequence[Source], options: ReadOptions) -> None:
     plain = next((source for format_, source in formats.items() if not format_.holds_records), None)
     if options.field is not None and not options.target_field and not any(one.holds_records for one in formats):
         raise UsageError(
-            "--field needs records, and the input is read as plain text; add --input-format jsonl, csv or tsv"
+            f"{flag('--field')} needs records, and the input is read as plain text; add "
+            f"{flag('--input-format', 'jsonl')}, csv or tsv"
         )
     if plain and (options.target_field or (options.other_fields and not plain.holds_counts())):
         options.refuse_fields(plain.name)
     if (options.separator or options.unit == "paragraph") and formats and not plain:
-        raise UsageError("each record is a document already; leave out --separator and --unit, or read it as text")
+        raise UsageError(
+            f"each record is a document already; leave out {flag('--separator')} and {flag('--unit')}, or read it as "
+            "text"
+        )
     if (options.header is not None or options.delimiter) and not any(one.is_table for one in formats):
-        flag = "--delimiter" if options.delimiter else "--header"
-        raise UsageError(f"{flag} is for CSV and TSV; leave it out, or add --input-format csv")
+        named = flag("--delimiter") if options.delimiter else flag("--header")
+        raise UsageError(f"{named} is for CSV and TSV; leave it out, or add {flag('--input-format', 'csv')}")
 
 
 def _directory(

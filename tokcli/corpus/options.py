@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
-from tokcli.core.errors import UsageError, quote, require_choice
+from tokcli.core.errors import UsageError, flag, quote, require_choice
 from tokcli.corpus.formats import COLUMNAR_SUFFIXES, FORMAT_OF_SUFFIX, INPUT_FORMATS, InputFormat
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
@@ -45,10 +45,14 @@ def parse_template(text: str) -> FieldTemplate:
     """All that stands between braces is a field's name, so that a dot or a colon has no meaning of Python's."""
     parts = list(_PART.finditer(text))
     if any(part[0] in "{}" for part in parts):
-        raise UsageError(f"--template {quote(text)} has a brace that names no field; double it to have it as text")
+        raise UsageError(
+            f"{flag('--template')} {quote(text)} has a brace that names no field; double it to have it as text"
+        )
     fields = tuple(part[1] for part in parts if part[1])
     if not fields:
-        raise UsageError(f"--template {quote(text)} names no field; put each in braces, as in '{{title}}: {{text}}'")
+        raise UsageError(
+            f"{flag('--template')} {quote(text)} names no field; put each in braces, as in '{{title}}: {{text}}'"
+        )
     return FieldTemplate(fields, "".join("{}" if part[1] else part[0] for part in parts))
 
 
@@ -77,9 +81,9 @@ class ReadOptions:
     @classmethod
     def chosen(cls, *, unit: str | None, default_unit: str = "line", **options: Any) -> "ReadOptions":
         if unit and options.get("separator") is not None:
-            raise UsageError("--unit and --separator both say what a document is; give one")
+            raise UsageError(f"{flag('--unit')} and {flag('--separator')} both say what a document is; give one")
         if options.get("template") is not None and options.get("field") is not None:
-            raise UsageError("--field and --template both say what a document is; give one")
+            raise UsageError(f"{flag('--field')} and {flag('--template')} both say what a document is; give one")
         return cls(unit=unit or default_unit, **options)
 
     def __post_init__(self) -> None:
@@ -88,13 +92,15 @@ class ReadOptions:
         require_choice("unit", self.unit, UNITS)
         require_choice("error policy", self.errors, ERROR_POLICIES)
         if "" in (self.separator, self.field, self.target_field):
-            raise UsageError("--separator and --field cannot be empty; give some text")
+            raise UsageError(f"{flag('--separator')} and {flag('--field')} cannot be empty; give some text")
         if self.template is not None and not isinstance(self.template, str):
-            raise UsageError(f"--template cannot be {quote(self.template)}; give a string")
+            raise UsageError(f"{flag('--template')} cannot be {quote(self.template)}; give a string")
         if "" in self.other_fields:
-            raise UsageError("--keep cannot be empty; name a field")
+            raise UsageError(f"{flag('--keep')} cannot be empty; name a field")
         if self.delimiter is not None and not re.fullmatch(r"[!#-~\t]", self.delimiter):
-            raise UsageError(f"--delimiter cannot be {quote(self.delimiter)}; give one ASCII character, such as ';'")
+            raise UsageError(
+                f"{flag('--delimiter')} cannot be {quote(self.delimiter)}; give one ASCII character, such as ';'"
+            )
         if self.encoding is None:
             return
         try:
@@ -102,7 +108,9 @@ class ReadOptions:
         except (LookupError, ValueError):
             raise UsageError(f"unknown encoding {quote(self.encoding)}; give one such as utf-8 or cp1252") from None
         if self.errors == "bytes" and codecs.lookup(self.encoding).name != "utf-8":
-            raise UsageError("--errors bytes passes bytes through as they are; leave out --encoding")
+            raise UsageError(
+                f"{flag('--errors', 'bytes')} passes bytes through as they are; leave out {flag('--encoding')}"
+            )
 
     def in_blocks_of(self, size: int) -> "ReadOptions":
         return replace(self, block_size=size)
@@ -121,8 +129,8 @@ class ReadOptions:
         if self.target_field:
             raise UsageError(f"a pair of fields needs records, and {name} is plain text; give its input format")
         if self.other_fields:
-            problem = f"{'--keep' if self.keep else '--template'} needs records, and {name} is read as plain text"
-            raise UsageError(f"{problem}; add --input-format jsonl, csv or tsv")
+            problem = f"{flag('--keep' if self.keep else '--template')} needs records, and {name} is read as plain text"
+            raise UsageError(f"{problem}; add {flag('--input-format', 'jsonl')}, csv or tsv")
 
     def described(self) -> dict[str, Any]:
         """Return the options as manifests and batch positions store them. One that is newer appears only if set."""

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tokcli.core.errors import InputError, UsageError, plural
-from tokcli.core.keywords import respelled
+from tokcli.core.errors import InputError, UsageError, flag, plural, spelled
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.losses import Location, Loss, Losses
@@ -95,7 +94,7 @@ class _Side:
             block = next(self._blocks, None)
             return None if block is None else block.parse()
         except InputError as error:
-            raise InputError(str(error).replace(respelled(", or use --errors skip"), "")) from None
+            raise InputError(str(error).replace(spelled(f", or use {flag('--errors', 'skip')}"), "")) from None
 
     def take(self, count: int) -> list[bytes]:
         taken = self.texts[:count]

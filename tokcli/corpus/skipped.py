@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tokcli.core.errors import note, plural, stop
+from tokcli.core.errors import flag, note, plural, stop
 from tokcli.corpus.formats import COLUMNAR_SUFFIXES
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import COUNTS_MARK, DATA_SUFFIXES, LFS_MARK, Source, is_binary, is_far_from_text
@@ -64,7 +64,10 @@ class Skipped:
         elif suffix in DATA_SUFFIXES:
             if not is_far_from_text(head):
                 return True
-            cause = "does not look like text; name its charset, as in --encoding utf-16-le, or narrow with --glob"
+            cause = (
+                f"does not look like text; name its charset, as in {flag('--encoding', 'utf-16-le')}, or narrow with "
+                f"{flag('--glob')}"
+            )
             self._lost.setdefault(cause, []).append(name)
         elif suffix[1:] in _UNREADABLE.split():
             self._counts["unreadable"] += 1
@@ -87,13 +90,13 @@ class Skipped:
         if (count := self._counts["unreadable"]) > taken > 0:
             stop(
                 f"{self._place} holds {plural(count, 'file')} such as PDF, Word or 7z, which cannot be read, and only "
-                f"{taken:,} of text; convert them, or choose the others with --glob"
+                f"{taken:,} of text; convert them, or choose the others with {flag('--glob')}"
             )
         for line in self._lines():
             note(line)
 
     def nothing_left(self, globs: Sequence[str], remedy: str = "") -> str:
-        problem = " that match; check --glob" if globs else "; check the path"
+        problem = f" that match; check {flag('--glob')}" if globs else "; check the path"
         return f"{self._place} holds no text files{problem}{remedy}" + "".join(f". {line}" for line in self._lines())
 
     def _lines(self) -> list[str]:

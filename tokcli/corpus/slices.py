@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokcli.core.errors import InputError, UsageError, quote
+from tokcli.core.errors import InputError, UsageError, flag, quote
 from tokcli.corpus.framing import NO_DELIMITER, FindBoundary, no_boundary
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.ranges import overlaps, span_between
@@ -30,7 +30,7 @@ class Slice(NamedTuple):
     def parse(cls, text: str) -> "Slice":
         match = re.fullmatch("([0-9]{1,9})/([0-9]{1,9})", text)
         if not match or int(match[1]) >= int(match[2]):
-            raise UsageError(f"--slice cannot be {quote(text)}; give I/N with I from 0 to N-1, such as 0/8")
+            raise UsageError(f"{flag('--slice')} cannot be {quote(text)}; give I/N with I from 0 to N-1, such as 0/8")
         return cls(int(match[1]), int(match[2]))
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokcli.core.errors import stop
+from tokcli.core.errors import flag, stop
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import DATA_SUFFIXES, Source
 from tokcli.storage.compression import SUFFIXES, without_compression
@@ -44,7 +44,7 @@ class Splits(NamedTuple):
     glob: str  # which chooses the training split
 
     def refuse(self, place: str, *, takes_glob: bool) -> None:
-        remedy = f"choose one, as with --glob '{self.glob}'" if takes_glob else "name only the files of one"
+        remedy = f"choose one, as with {flag('--glob')} '{self.glob}'" if takes_glob else "name only the files of one"
         stop(f"{place} holds the splits {', '.join(self.names)}, and all would be trained on; {remedy}")
 
 
@@ -157,4 +157,4 @@ def packed_copy(sources: Sequence[Source]) -> tuple[Source, Source] | None:
 
 def _stop_for(first: str, second: str, harm: str) -> None:
     problem = f"{first} is read twice" if first == second else f"{second} seems to hold {first} again"
-    stop(f"{problem}, so {harm}; name only one, or choose with --glob (--weight repeats a source)")
+    stop(f"{problem}, so {harm}; name only one, or choose with {flag('--glob')} ({flag('--weight')} repeats a source)")

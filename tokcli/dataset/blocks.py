@@ -9,7 +9,7 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.corpus.blocks import Place, RawBlock, Stream
 from tokcli.corpus.framing import LINE_END, Delimiter, blocks, no_boundary, with_line_feeds
 from tokcli.corpus.options import ReadOptions
@@ -203,8 +203,8 @@ def _wrong_length(source: Source, header: Header, found: int) -> InputError:
 
 def _ragged(source: Source, size: int, width: int) -> InputError:
     return InputError(
-        f"{source.name}: {size} bytes are not a whole number of {width}-byte ids; "
-        "check --dtype, and that the file is complete"
+        f"{source.name}: {size} bytes are not a whole number of {width}-byte ids; check {flag('--dtype')}, and that "
+        "the file is complete"
     )
 
 

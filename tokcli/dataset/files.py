@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, note, plural, stop
+from tokcli.core.errors import InputError, flag, note, plural, stop
 from tokcli.corpus.listing import open_paths
 from tokcli.corpus.skipped import JOURNAL, MANIFEST, is_manifest, journal_path, journals_in, listed_names
 from tokcli.corpus.sources import Source
@@ -113,7 +113,9 @@ def refuse_unfinished(manifest_path: str, name: str | None = None) -> None:
     journal = journal_path(manifest_path)
     if files.exists(journal) and not files.exists(manifest_path) and (name is None or name in listed_names(journal)):
         place = os.path.join(os.path.dirname(manifest_path), name or "") or "."
-        raise InputError(f"{place} is of a run that did not finish; run its encode command again with --resume")
+        raise InputError(
+            f"{place} is of a run that did not finish; run its encode command again with {flag('--resume', True)}"
+        )
 
 
 def _listed(directory: str) -> tuple[dict[str, Manifest], list[str]]:

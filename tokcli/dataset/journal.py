@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import InputError, UsageError, stop
+from tokcli.core.errors import InputError, UsageError, flag, stop
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.checksums import InputsRead, digest_of
 from tokcli.corpus.skipped import journal_path, listed_names
@@ -134,7 +134,8 @@ def check_resumed(manifest_path: str, sources: Sequence[Source]) -> None:
 
     if lost := next((entry for entry in recorded if not is_given(entry)), None):
         stop(
-            f"{manifest_path} lists {lost.get('name')}, which --resume would take out of the dataset; to add data, "
-            "name the old inputs and then the new ones, and to replace the dataset, leave out --resume",
+            f"{manifest_path} lists {lost.get('name')}, which {flag('--resume', True)} would take out of the dataset; "
+            "to add data, name the old inputs and then the new ones, and to replace the dataset, leave out "
+            f"{flag('--resume', True)}",
             UsageError,
         )

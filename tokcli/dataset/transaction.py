@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tokcli.core.errors import InputError, OutputError, UsageError, stop, stop_if_strict
+from tokcli.core.errors import InputError, OutputError, UsageError, flag, stop, stop_if_strict
 from tokcli.corpus.skipped import MANIFEST, is_manifest, journal_path, listed_names
 from tokcli.corpus.sources import Source
 from tokcli.dataset.journal import Journal, JournalEntry
@@ -46,7 +46,8 @@ class Ownership:
         if slice_ and self._earlier and (other := self._earlier.slice) and other[0] != slice_[0]:
             raise OutputError(
                 f"{target.path} holds slice {other[0]}/{other[1]}, which would be lost; give each slice a name of its "
-                f"own in one folder, as in -o {target.name_for_slice(slice_[0])}, and the folder is then one dataset"
+                f"own in one folder, as in {flag('-o')} {target.name_for_slice(slice_[0])}, and the folder is then "
+                "one dataset"
             )
         if namesakes := list(filter(target.is_shard, self.namesakes())):
             inputs = {source.file.identity for source in sources if source.file}

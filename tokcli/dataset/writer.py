@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import tokcli
 from tokcli.core.background import Background, Pending
-from tokcli.core.errors import UsageError
+from tokcli.core.errors import UsageError, flag
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.checksums import InputChecksums, InputsRead
 from tokcli.dataset.formats.base import in_order
@@ -217,7 +217,9 @@ class DatasetWriter:
     def find_current(self) -> Manifest | None:
         """Return the manifest at the target if this job would only write the same dataset again."""
         if pipe := next((source for source in self.inputs.sources if not source.is_repeatable), None):
-            raise UsageError(f"--resume has to read {pipe.name} twice, to see that it is the same; save it to a file")
+            raise UsageError(
+                f"{flag('--resume', True)} has to read {pipe.name} twice, to see that it is the same; save it to a file"
+            )
         earlier = self._transaction.earlier
         if (
             earlier

@@ -26,8 +26,17 @@ from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from tokcli.core.background import Threads
-from tokcli.core.errors import Remarks, TokcliError, allowing_lossy, allows_lossy, logging_warnings, note, warn
-from tokcli.core.keywords import spelling_options
+from tokcli.core.errors import (
+    Remarks,
+    TokcliError,
+    allowing_lossy,
+    allows_lossy,
+    flag,
+    logging_warnings,
+    note,
+    spelling_options,
+    warn,
+)
 from tokcli.core.progress import announce, announcing_to
 from tokcli.corpus.blocks import Place
 from tokcli.execution.threads import NewWorker, map_on_threads
@@ -55,7 +64,7 @@ class Outcome(NamedTuple):
 
 def capture(function: Callable[[], Any]) -> Outcome:
     notices: list[str] = []
-    with spelling_options("flags"), logging_warnings(is_shown=False) as remarks, announcing_to(notices.append):
+    with spelling_options("later"), logging_warnings(is_shown=False) as remarks, announcing_to(notices.append):
         try:
             return Outcome(function(), remarks, notices)
         except TokcliError as error:
@@ -169,7 +178,7 @@ class _Process:
             self._popen.stdin.flush()
             return pickle.load(self._popen.stdout)
         except (OSError, ValueError, EOFError, pickle.UnpicklingError):
-            return TokcliError("a worker process was killed, perhaps for lack of memory; use fewer --jobs")
+            return TokcliError(f"a worker process was killed, perhaps for lack of memory; use fewer {flag('--jobs')}")
 
     def kill(self) -> None:
         with contextlib.suppress(OSError), self._popen:

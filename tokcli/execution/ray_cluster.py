@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tokcli.core.background import Threads
-from tokcli.core.errors import TokcliError, UsageError, allows_lossy, plural, quote
+from tokcli.core.errors import TokcliError, UsageError, allows_lossy, flag, plural, quote
 from tokcli.corpus.blocks import Place, blocks_in
 from tokcli.execution import processes as worker
 from tokcli.execution.task import Executor, Task
@@ -25,7 +25,9 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise UsageError('--ray needs Ray; run pip install ".[ray]" in a clone of tokcli, on every node') from None
+    raise UsageError(
+        f'{flag("--ray")} needs Ray; run pip install ".[ray]" in a clone of tokcli, on every node'
+    ) from None
 
 _CONNECT_SECONDS = 5
 _JOIN_SECONDS = 30
@@ -105,7 +107,9 @@ def _require_listener(address: str) -> None:
     except ValueError:
         host = port = None
     if not host or not port:
-        raise UsageError(f"--ray cannot be {quote(address)}; give the head's HOST:PORT, or auto on one of its nodes")
+        raise UsageError(
+            f"{flag('--ray')} cannot be {quote(address)}; give the head's HOST:PORT, or auto on one of its nodes"
+        )
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
@@ -160,7 +164,7 @@ class RayExecutor(Executor):
         """Run a task on every node that can take one. A node that is lost or slow meanwhile is passed over."""
         nodes, sent = self._nodes(), _sent(task)
         if not nodes and any(node["Alive"] and node["Resources"].get("CPU") for node in ray.nodes()):
-            raise UsageError(f"no node has {self._threads} CPUs for a task; lower --jobs")
+            raise UsageError(f"no node has {self._threads} CPUs for a task; lower {flag('--jobs')}")
         places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
         waiting = [self._start(sent, block, num_cpus=0, scheduling_strategy=place)[0] for place in places]
         while waiting:

@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from tokcli.core.background import Threads
-from tokcli.core.errors import OutputError, UsageError, quote
+from tokcli.core.errors import OutputError, UsageError, flag, quote
 from tokcli.corpus.blocks import Place, Stream, blocks_in
 from tokcli.storage.files import free_temporary_space, read_start
 from tokcli.storage.scratch import Scratch
@@ -285,7 +285,7 @@ class _Pool:
 def worker_count(jobs: int | None) -> int:
     """Return `jobs`, or else the usable CPUs; but no more than a limit on address space has room for."""
     if jobs is not None and not (isinstance(jobs, int) and jobs >= 1):
-        raise UsageError(f"--jobs cannot be {quote(jobs)}; give 1 or more")
+        raise UsageError(f"{flag('--jobs')} cannot be {quote(jobs)}; give 1 or more")
     count = jobs or usable_cpus()
     return count if count == 1 else max(min(count, _address_space_left() // _ADDRESS_SPACE_EACH), 1)
 

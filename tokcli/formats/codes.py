@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokcli.core.errors import note, quote
+from tokcli.core.errors import flag, note, quote
 from tokcli.engine.models.bpe import WORD_END, Bpe, FastBpe
 from tokcli.engine.pipeline.added_tokens import AddedToken
 from tokcli.engine.pipeline.definition import Definition
@@ -24,7 +24,10 @@ def read_codes(merges: Merges, vocab: dict[str, int]) -> Definition:
     """
     preset, pairs = PRESETS["fastbpe"], list(dict.fromkeys(merges.pairs()))  # of equal merges, the first counts
     if not vocab:
-        note(f"{merges.path} has no vocabulary, so characters beyond its own and Latin-1 are unknown; give --vocab")
+        note(
+            f"{merges.path} has no vocabulary, so characters beyond its own and Latin-1 are unknown; give "
+            f"{flag('--vocab')}"
+        )
     specials = [token for token in preset.specials if token in vocab or not vocab or token == "<unk>"]
     made, ends_apart = ["".join(pair) for pair in pairs], _ends_apart(merges, pairs)
     spelled = {*(vocab.keys() - set(specials) or _LATIN_1), *made}
@@ -80,7 +83,8 @@ def _checked_model(pipeline: Pipeline, format_: str) -> Bpe | FastBpe:
     if not isinstance(model, Bpe) or model.suffix != WORD_END or model.prefix or pipeline.is_byte_level:
         cannot_hold(
             format_,
-            f"this {kind_of(model)} model, only BPE over characters with {WORD_END}, as --preset fastbpe trains",
+            f"this {kind_of(model)} model, only BPE over characters with {WORD_END}, as {flag('--preset', 'fastbpe')} "
+            "trains",
         )
     return model
 

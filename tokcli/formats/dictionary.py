@@ -2,7 +2,7 @@
 
 import re
 
-from tokcli.core.errors import TokenizerError, UsageError, quote, stop
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote, stop
 from tokcli.engine.models.base import WordLevel
 from tokcli.engine.models.bpe import WORD_END
 from tokcli.engine.pipeline.added_tokens import AddedToken
@@ -58,7 +58,7 @@ def _in_its_language(base: Definition, dictionary: Pipeline, name: str) -> Defin
     if not (lang and base.segmenter) or lang == base.lang:
         return base
     if base.lang:
-        problem = f"{name} was made with --lang {lang}, and would lack tokens of --lang {base.lang}"
+        problem = f"{name} was made with {flag('--lang', lang)}, and would lack tokens of {flag('--lang', base.lang)}"
         stop(f"{problem}; leave the flag out, or name that language's dictionary", TokenizerError)
         return base
     return with_language(base, lang, name)
@@ -78,7 +78,7 @@ def _renumbering(
     if len(foreign) > most_foreign * (len(foreign) + len(renumbering)):
         stop(
             f"{name}: the tokenizer lacks {len(foreign):,} of its {len(vocab):,} tokens, such as {quote(foreign[0])}; "
-            "check that -t names the one that it was made for",
+            f"check that {flag('-t')} names the one that it was made for",
             TokenizerError,
         )
     return renumbering

@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import replace
 
-from tokcli.core.errors import TokenizerError, quote, stop
+from tokcli.core.errors import TokenizerError, flag, quote, stop
 from tokcli.engine.pipeline.definition import FILE_TEMPLATE, Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.post_processors import Inserted, Slot, template_of
@@ -55,7 +55,11 @@ def refuse_python_class(directory: str, config: Config, names: list[str]) -> Non
     if needs := NEEDS.get(short_name(name)):
         needs = f"the word segmenter {quote(segmenter)}" if segmenter else needs
         bare = next((file for file in ("tokenizer.json", "vocab.txt") if file in names), None)
-        way = f"name {os.path.join(directory, bare)}" + " with a --preset" * (bare == "vocab.txt") if bare else None
+        way = (
+            f"name {os.path.join(directory, bare)}" + f" with a {flag('--preset')}" * (bare == "vocab.txt")
+            if bare
+            else None
+        )
         remedy = f"use transformers, or {way} to run that file alone" if way else "use transformers for this model"
         raise TokenizerError(f"{directory}: its class {name} needs {needs}, which tokcli lacks; {remedy}")
 
@@ -104,7 +108,8 @@ def with_own_prefix(definition: Definition, directory: str) -> Definition:
     if not (before or after):
         stop(
             f"{directory}: its class {quote(name)} is the model's own code, which may add tokens that tokenizer.json "
-            f"does not; name {os.path.join(directory, 'tokenizer.json')} to run that file alone, with --bos if need be",
+            f"does not; name {os.path.join(directory, 'tokenizer.json')} to run that file alone, with "
+            f"{flag('--bos', True)} if need be",
             TokenizerError,
         )
     return definition

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import TokenizerError, UsageError, note, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, note, quote
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.models.wordpiece import WordPiece
 from tokcli.engine.pipeline.added_tokens import AddedToken, with_ids
@@ -160,7 +160,7 @@ def _definition(path: str, preset: str | None, pattern: str | None) -> Definitio
     tokens = _listed(spec, "tokens", str, [])
     tokens = [token or f"[EMPTY_{id_}]" for id_, token in enumerate(tokens)] if "" in tokens else tokens
     if kind != "gpt2" and (preset or pattern):
-        raise UsageError(f"{path} holds its whole tokenizer; leave out --preset and --pattern")
+        raise UsageError(f"{path} holds its whole tokenizer; leave out {flag('--preset')} and {flag('--pattern')}")
     types = _listed(spec, "token_type", int, [sp.NORMAL] * len(tokens))
     ids = _DEFAULT_ROLES[kind] | {
         role: spec.value[f"{key}_token_id"] for role, key in _ROLE_KEYS.items() if f"{key}_token_id" in spec.value
@@ -378,7 +378,8 @@ def write_gguf(pipeline: Pipeline, name: str) -> Export:
             roles[role] = spare
         elif roles[role] is None:
             notes.append(
-                f"with no special token, llama.cpp takes an ordinary one for {role.upper()}; add one with --special"
+                f"with no special token, llama.cpp takes an ordinary one for {role.upper()}; add one with "
+                f"{flag('--special')}"
             )
     fields |= {f"{_ROLE_KEYS[role]}_token_id": id_ for role, id_ in roles.items() if id_ is not None}
     fields |= {} if isinstance(model, WordPiece) else {"add_bos_token": bool(before), "add_eos_token": bool(after)}

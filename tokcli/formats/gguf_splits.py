@@ -6,7 +6,7 @@ A GGUF file holds only the name of a pre-tokenizer, and the type that it gives s
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from tokcli.core.errors import TokenizerError, quote
+from tokcli.core.errors import TokenizerError, flag, quote
 from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN, pre_tokenizer_steps
 from tokcli.engine.pipeline.presets import (
     GPT4_PATTERN,
@@ -59,7 +59,9 @@ _DIGITS_FROM_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
 _PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _JAIS_SPACES = "|".join(rf"\s{{{1 << power}}}(?!\S)" for power in range(9, 1, -1)) + r"|\s{1,2}(?!\S)|\s"
 
-KNOWN_RECIPES = "it runs train's default split, and for single digits --preset qwen2 --normalize none"
+KNOWN_RECIPES = (
+    f"it runs train's default split, and for single digits {flag('--preset', 'qwen2')} {flag('--normalize', 'none')}"
+)
 
 _ENDS_OF_GENERATION = (
     "<|eot_id|> <|eot|> <|im_end|> <|end|> <|return|> <|call|> <|flush|> <|calls|> <end_of_turn> <|endoftext|> </s> "
@@ -194,7 +196,7 @@ def rule_named(name: str | None) -> SplitRule:
             if name in (None, "", "default")
             else f"its pre-tokenizer {quote(name)} is unknown"
         )
-        raise TokenizerError(f"{problem}, and tokcli never guesses one; give --preset or --pattern")
+        raise TokenizerError(f"{problem}, and tokcli never guesses one; give {flag('--preset')} or {flag('--pattern')}")
     return rule
 
 

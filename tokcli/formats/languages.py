@@ -6,7 +6,7 @@ NLLB, mBART and Whisper mark a text's language with a token.
 import re
 from dataclasses import replace
 
-from tokcli.core.errors import TokenizerError, UsageError, quote, stop
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote, stop
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.formats.class_pipelines import added_ids, template, with_components
@@ -21,15 +21,15 @@ def source_language(definition: Definition) -> str:
     return str(settings.get("src_lang") or _ENGLISH[str(family_of(settings.get("tokenizer_class")))])
 
 
-def with_language_token(definition: Definition, lang: str | None, flag: str = "--lang") -> Definition:
+def with_language_token(definition: Definition, lang: str | None, named: str = flag("--lang")) -> Definition:
     """Rebuild the template for the language, as the class does. None stands for the config's language."""
     settings = definition.settings
     family, ids = str(family_of(settings.get("tokenizer_class"))), added_ids(definition)
     if family == "whisper":
-        return _with_whisper_prefix(definition, lang, ids, flag)
+        return _with_whisper_prefix(definition, lang, ids, named)
     code = lang or source_language(definition)
     if code not in ids or code in definition.roles.values():
-        _refuse_language(code, [token for token in ids if token not in definition.roles.values()], flag, bool(lang))
+        _refuse_language(code, [token for token in ids if token not in definition.roles.values()], named, bool(lang))
     comes_last = family == "mbart" or (family == "nllb" and settings.get("legacy_behaviour"))
     layouts = ("A eos lang", "A B eos lang") if comes_last else ("lang A eos", "lang A B eos")
     post_processor = template(layouts, definition.roles | {"lang": code}, ids.get)
@@ -37,22 +37,22 @@ def with_language_token(definition: Definition, lang: str | None, flag: str = "-
     return replace(definition, settings=settings | {"src_lang": lang}, lang=lang) if lang else definition
 
 
-def _refuse_language(code: str, known: list[str], flag: str, is_from_user: bool) -> None:
+def _refuse_language(code: str, known: list[str], named: str, is_from_user: bool) -> None:
     close = [other for other in known if other.lower().startswith(code[:2].lower())] or known
     problem = f"this tokenizer has no language {quote(code)}"
     if is_from_user:
-        raise UsageError(f"{problem}; give {flag} one such as {', '.join(close[:4]) or 'its config lists'}")
-    raise TokenizerError(f"{problem}, which its config names; give {flag} one such as {', '.join(close[:4])}")
+        raise UsageError(f"{problem}; give {named} one such as {', '.join(close[:4]) or 'its config lists'}")
+    raise TokenizerError(f"{problem}, which its config names; give {named} one such as {', '.join(close[:4])}")
 
 
-def _with_whisper_prefix(definition: Definition, lang: str | None, ids: dict[str, int], flag: str) -> Definition:
+def _with_whisper_prefix(definition: Definition, lang: str | None, ids: dict[str, int], named: str) -> Definition:
     settings = definition.settings
     code = lang or str(settings.get("language") or "").lower()
     saved = _WHISPER_LANGUAGE.search(str(definition.components.get("post_processor")))
     if not lang and len(code) > 3 and saved:  # the config spells the language out, and the template has its code
         code = saved[1]
     if code and not (f"<|{code}|>" in ids and _WHISPER_LANGUAGE.fullmatch(f"<|{code}|>")):
-        _refuse_language(code, _WHISPER_LANGUAGE.findall(" ".join(ids)), flag, bool(lang))
+        _refuse_language(code, _WHISPER_LANGUAGE.findall(" ".join(ids)), named, bool(lang))
     names = ["startoftranscript", code, settings.get("task"), not settings.get("predict_timestamps") and "notimestamps"]
     tokens = {str(name): f"<|{name}|>" for name in names if name}
     if missing := [token for token in tokens.values() if token not in ids]:
@@ -71,7 +71,7 @@ def _has_prefix(definition: Definition, tokens: list[str]) -> bool:
     return isinstance(inserted, dict) and set(inserted) == {*tokens, definition.roles.get("eos")}
 
 
-def with_language(definition: Definition, lang: str | None, name: str, flag: str = "--lang") -> Definition:
+def with_language(definition: Definition, lang: str | None, name: str, named: str = flag("--lang")) -> Definition:
     """Return the definition for text in the language. None stands for the language that it was saved with."""
     family = family_of(definition.settings.get("tokenizer_class"))
     if definition.segmenter:
@@ -84,12 +84,12 @@ def with_language(definition: Definition, lang: str | None, name: str, flag: str
     if not lang:
         return definition
     if family in WITH_LANGUAGE_TOKENS:
-        return with_language_token(definition, lang, flag)
+        return with_language_token(definition, lang, named)
     if family == "marian":
-        raise UsageError(f"{flag} does not apply to Marian; start the source text with a code such as >>fra<<")
+        raise UsageError(f"{named} does not apply to Marian; start the source text with a code such as >>fra<<")
     if definition.base and definition.base.segmenter:
-        return replace(definition, base=with_language(definition.base, lang, name, flag))
-    raise UsageError(f"{flag} applies only to XLM, NLLB, mBART and Whisper, and {name} is none of them; leave it out")
+        return replace(definition, base=with_language(definition.base, lang, name, named))
+    raise UsageError(f"{named} applies only to XLM, NLLB, mBART and Whisper, and {name} is none of them; leave it out")
 
 
 def needs_language(pipeline: Pipeline) -> bool:
@@ -103,11 +103,14 @@ def target_side(pipeline: Pipeline, lang: str | None) -> Pipeline:
     definition = target = pipeline.definition
     family = family_of(definition.settings.get("tokenizer_class"))
     if family in TRANSLATING and not (lang := lang or definition.settings.get("tgt_lang")):
-        stop("the targets would be marked with the source's language token; give --target-lang", UsageError)
+        stop(f"the targets would be marked with the source's language token; give {flag('--target-lang')}", UsageError)
     elif family in TRANSLATING and not definition.lang and lang == source_language(definition):
-        stop(f"the sources would be marked as {lang}, like the targets; give their language as --lang", UsageError)
+        stop(
+            f"the sources would be marked as {lang}, like the targets; give their language as {flag('--lang')}",
+            UsageError,
+        )
     if lang:
-        target = with_language(definition, str(lang), "this tokenizer", "--target-lang")
+        target = with_language(definition, str(lang), "this tokenizer", flag("--target-lang"))
     elif family == "marian" and definition.base:
         from tokcli.formats.from_sentencepiece import marian_target
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokcli.core.errors import InputError, TokenizerError, UsageError, quote, require_choice
+from tokcli.core.errors import InputError, TokenizerError, UsageError, flag, quote, require_choice
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.presets import READABLE
@@ -36,7 +36,8 @@ class _Hints(NamedTuple):
     def refuse(self, path: str, but: Collection[str] = ()) -> None:
         if any(value for name, value in self._asdict().items() if name not in but):
             raise UsageError(
-                f"{path} is a whole tokenizer; --preset, --pattern and --vocab are for bare merges and ranks"
+                f"{path} is a whole tokenizer; {flag('--preset')}, {flag('--pattern')} and {flag('--vocab')} are for "
+                "bare merges and ranks"
             )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
-from tokcli.core.errors import TokenizerError, UsageError
+from tokcli.core.errors import TokenizerError, UsageError, flag
 from tokcli.engine.models.base import Model
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
@@ -84,7 +84,7 @@ def normalizer_of_bytes(pipeline: Pipeline) -> str | None:
 
 def cannot_hold(format_: str, what: str) -> NoReturn:
     """Not even with a loss."""
-    raise TokenizerError(f"{format_} cannot hold {what}; choose another format, such as --to hf")
+    raise TokenizerError(f"{format_} cannot hold {what}; choose another format, such as {flag('--to', 'hf')}")
 
 
 def tokens_by_id(pipeline: Pipeline) -> list[str | None]:
@@ -156,7 +156,7 @@ class Destination(NamedTuple):
         implied = implied_format(path)
         format_ = chosen or implied
         if format_ is None:
-            raise UsageError(f"{path} does not say which format to write; give --to {'|'.join(WRITABLE)}")
+            raise UsageError(f"{path} does not say which format to write; give {flag('--to')} {'|'.join(WRITABLE)}")
         if format_ == "vocab-merges" and implied == format_:
             return cls(format_, directory, WRITABLE[format_], True)
         if names_directory(path) or format_ in ("dir", "vocab-merges"):

@@ -16,6 +16,7 @@ from tokcli.core.errors import (
     TokcliError,
     TokenizerError,
     UsageError,
+    flag,
     logging_warnings,
     note,
     quote,
@@ -246,8 +247,8 @@ def _save_proved(pipeline: Pipeline, destination: Destination, companions: dict[
     proof = prove(pipeline, destination)
     if proof.problems:
         raise TokenizerError(
-            f"{destination.path(destination.name)} was not written, since {'; '.join(proof.problems)}. "
-            "Name a .json file or a directory, which tokcli convert --allow-lossy can then convert"
+            f"{destination.path(destination.name)} was not written, since {'; '.join(proof.problems)}. Name a .json "
+            f"file or a directory, which convert with {flag('--allow-lossy', True)} can then convert"
         )
     proof.report()
     write_files({destination.path(name): data for name, data in proof.export.files.items()} | companions, "")
@@ -344,5 +345,5 @@ def _lost_settings(source: Pipeline, result: Pipeline, destination: Destination)
         lost.append("the chat template")
     if not lost:
         return []
-    remedy = "a directory as DEST keeps that" if destination.name else "a role needs a --special token"
+    remedy = "a directory as DEST keeps that" if destination.name else f"a role needs a {flag('--special')} token"
     return [f"{destination.name or destination.directory} has no place for {', nor for '.join(lost)}; {remedy}"]

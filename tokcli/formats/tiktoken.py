@@ -8,7 +8,7 @@ import hashlib
 import os
 from dataclasses import replace
 
-from tokcli.core.errors import TokenizerError, UsageError, plural, quote, warn
+from tokcli.core.errors import TokenizerError, UsageError, flag, plural, quote, warn
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.engine.pipeline.definition import Definition
@@ -93,7 +93,10 @@ def read_tiktoken(
             return replace(definition, components=components_for(own) | definition.components)
     known = known or BY_HASH.get(digest)
     if known and chosen and chosen != known.pattern:
-        warn(f"{path} is {known.name}, which was trained with another pattern; leave out --preset and --pattern")
+        warn(
+            f"{path} is {known.name}, which was trained with another pattern; leave out {flag('--preset')} and "
+            f"{flag('--pattern')}"
+        )
     family = config and config.family
     rule = chosen or (known.pattern if known and family != "kimi" else _CLASS_PATTERNS.get(family or ""))
     if config and config.class_name and not family and not chosen and known:
@@ -101,8 +104,10 @@ def read_tiktoken(
     if not rule:
         reason = f"the class {quote(config.class_name)} is unknown" if config and config.class_name else None
         raise TokenizerError(
-            f"{path}: these ranks are not a well-known set, and {reason or 'nothing says how to split text'}; "
-            "give --pattern REGEX or --preset gpt2|gpt4|gpt4o|qwen2" + ", or name their directory" * (not config)
+            f"{path}: these ranks are not a well-known set, and {reason or 'nothing says how to split text'}; give "
+            f"{flag('--pattern')} REGEX or {flag('--preset')} gpt2|gpt4|gpt4o|qwen2"
+            + ", or name their directory"
+            * (not config)
         )
     added = {id_: AddedToken(token) for id_, token in known.specials.items()} if known else {}
     components = components_for(rule, is_known_whole=family == "kimi" and not chosen)
@@ -231,11 +236,11 @@ def _chosen_pattern(preset: str | None, pattern: str | None) -> str | None:
         try:
             Pattern.parse(respelled := Parser(pattern, fancy=True).respell())
         except TokenizerError as error:
-            raise UsageError(f"--pattern: {error}") from None
+            raise UsageError(f"{flag('--pattern')}: {error}") from None
         return respelled
     patterns = _patterns(PRESETS[preset].components.get("pre_tokenizer")) if preset else []
     if preset and not (len(patterns) == 1 and patterns[0]):
-        raise UsageError(f"--preset {preset} is not for byte-level ranks; choose gpt2, gpt4, gpt4o or qwen2")
+        raise UsageError(f"{flag('--preset', preset)} is not for byte-level ranks; choose gpt2, gpt4, gpt4o or qwen2")
     return patterns[0] if patterns else None
 
 

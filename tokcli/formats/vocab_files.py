@@ -7,7 +7,7 @@ import os
 import zlib
 from dataclasses import replace
 
-from tokcli.core.errors import TokenizerError, quote, stop
+from tokcli.core.errors import TokenizerError, flag, quote, stop
 from tokcli.engine.models.base import Model
 from tokcli.engine.models.bpe import WORD_END, Bpe, FastBpe
 from tokcli.engine.models.wordpiece import WordPiece
@@ -46,7 +46,8 @@ def assemble(vocab_path: str | None, merges: Merges | None, preset_name: str | N
     if not vocab_path:
         assert merges
         raise TokenizerError(
-            f"{merges.path} is half of a tokenizer; give the merges as -t and the vocabulary as --vocab"
+            f"{merges.path} is half of a tokenizer; give the merges as {flag('-t')} and the vocabulary as "
+            f"{flag('--vocab')}"
         )
     preset = PRESETS[family] if preset_name else _configured(family, config)
     if pattern:
@@ -55,7 +56,7 @@ def assemble(vocab_path: str | None, merges: Merges | None, preset_name: str | N
         )
     if (preset.model == "wordpiece") != (merges is None):
         needs = "takes no merges" if merges else "needs a merges file too"
-        raise TokenizerError(f"{vocab_path}: this kind of tokenizer {needs}; choose another --preset")
+        raise TokenizerError(f"{vocab_path}: this kind of tokenizer {needs}; choose another {flag('--preset')}")
 
     if family == config.family and not preset_name:
         config = config.with_class_roles()
@@ -103,7 +104,7 @@ def _family(directory: str, config: Config, vocab: dict[str, int], merges: Merge
     problem = (
         f"tokcli cannot run {what} {quote(declared)} from these files" if declared else "nothing says how to split text"
     )
-    raise TokenizerError(f"{directory or '.'}: {problem}; name the rule with --preset {'|'.join(READABLE)}")
+    raise TokenizerError(f"{directory or '.'}: {problem}; name the rule with {flag('--preset')} {'|'.join(READABLE)}")
 
 
 def _has_every_token(vocab: dict[str, int], merges: Merges) -> bool:
@@ -135,7 +136,9 @@ def read_vocab_txt(path: str, data: bytes, **hints: str | None) -> Definition:
 def read_vocab_json(path: str, data: bytes, **hints: str | None) -> Definition:
     merges = os.path.join(directory_of(path), "merges.txt")
     if not files.is_file(merges):
-        raise TokenizerError(f"{path} has no merges.txt beside it; name the merges, and give this file as --vocab")
+        raise TokenizerError(
+            f"{path} has no merges.txt beside it; name the merges, and give this file as {flag('--vocab')}"
+        )
     return read_vocab_merges(merges, read_whole(merges), **hints | {"vocab": path})
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import orjson
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, TokenizerError, UsageError, allowing_lossy
-from tokcli.core.options import Roles, number, option, repeated, switch
+from tokcli.core.errors import InputError, TokenizerError, UsageError, allowing_lossy, flag
+from tokcli.core.options import Roles, declared, number, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals, blocks_in
 from tokcli.corpus.checksums import InputChecksums
@@ -141,7 +141,8 @@ def join(settings: ConvertSettings, source: str, dest: str, progress: Progress) 
     for entry in fields(settings):
         if entry.name not in _APPLICABLE and getattr(settings, entry.name) != entry.default:
             raise UsageError(
-                f"--{entry.name.replace('_', '-')} is for tokenizers, and {source} is a dataset; leave it out"
+                f"{declared(ConvertSettings)[entry.name].named} is for tokenizers, and {source} is a dataset; leave "
+                "it out"
             )
     files, manifests, is_whole = _open(source)
     first, sources = manifests[0], [file.source for file in files]
@@ -226,7 +227,7 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
         return join(settings, name, dest, progress)
     destination = Destination.of(dest, settings.to)
     if not corpus:
-        settings.refuse_input_options("--verify")
+        settings.refuse_input_options(flag("--verify"))
     options = settings.read_options()
     refuse_portions(settings.verify, "convert")
     sources = open_inputs(settings, settings.verify, ConvertSettings.read_options)
@@ -241,7 +242,9 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     proof = prove(source, destination, _documents(sources, options, read, progress), export=export, roles=edits.roles)
     if proof.problems and not settings.allow_lossy:
         problems = "; ".join(proof.problems)
-        raise TokenizerError(f"nothing written, since {problems}. Choose another format, or add --allow-lossy")
+        raise TokenizerError(
+            f"nothing written, since {problems}. Choose another format, or add {flag('--allow-lossy', True)}"
+        )
     proof.report()
     note_old_records(dest, contents)
     write_files(contents, destination.directory if destination.makes_directory else "")

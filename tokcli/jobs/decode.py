@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate
 
 from tokcli.core.background import Background
-from tokcli.core.errors import UsageError, stop
+from tokcli.core.errors import UsageError, flag, stop
 from tokcli.core.options import INPUT, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals
@@ -86,7 +86,7 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
     if any(file.listing for file in files):
         for problem in other_tokenizers(files, fingerprint(pipeline)):
-            stop(f"{problem}; name that one with -t")
+            stop(f"{problem}; name that one with {flag('-t')}")
     formats = frozenset(file.format for file in files)
     task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
     total, totals = total_size([file.source for file in files]), Totals()
@@ -126,11 +126,11 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
 
 def _checked_output(settings: DecodeSettings) -> str:
     if settings.text and settings.inputs:
-        raise UsageError("give --text or files, not both")
+        raise UsageError(f"give {flag('--text')} or files, not both")
     if not settings.text and not settings.inputs:
         raise UsageError('there is no input; name its files, or "-" for stdin')
     if not (output := optional_path(settings.output)):
-        raise UsageError('the text has no place to go; give -o a file, or "-" for stdout')
+        raise UsageError(f'the text has no place to go; give {flag("-o")} a file, or "-" for stdout')
     return output
 
 
@@ -149,7 +149,7 @@ def _files(settings: DecodeSettings) -> list[IdFile]:
     others += {file.listing.path for file in files if file.listing}
     protect_inputs([optional_path(settings.output)], [file.source for file in files], others)
     if settings.dtype and not any(file.format.is_binary for file in files):
-        raise UsageError("--dtype is for binary input; add --format bin")
+        raise UsageError(f"{flag('--dtype')} is for binary input; add {flag('--format', 'bin')}")
     return files
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from tokcli.core.errors import UsageError, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.core.options import Amount, amount
 from tokcli.corpus.listing import check_formats, has_members, open_paths, open_sources
 from tokcli.corpus.options import ReadOptions
@@ -27,9 +27,9 @@ MAX_WEIGHT = 1000
 _MOST_REPORTED = 256  # inputs that a mixture tells apart without being asked to
 _OTHERS = "other inputs"
 _EXAMPLES = {
-    "weight": "PATH=W; give one such as fr.txt=2.5",
-    "budget": "PATH=AMOUNT; give one such as web/=2GB",
-    "parity": "PATH=DEV; give one such as fr/=parallel/fr.txt",
+    "--weight": "PATH=W; give one such as fr.txt=2.5",
+    "--budget": "PATH=AMOUNT; give one such as web/=2GB",
+    "--parity": "PATH=DEV; give one such as fr/=parallel/fr.txt",
 }
 
 
@@ -75,7 +75,7 @@ def open_inputs(
         try:
             options = options_of(own)
             if options.errors != shared.errors and (options.errors == "bytes" or options.whole_records):
-                raise UsageError("this --errors has to hold for all sources; set it outside the source")
+                raise UsageError(f"this {flag('--errors')} has to hold for all sources; set it outside the source")
             globs = listed(own.glob) if "glob" in flags or has_members(path) else ()
             found = open_paths([path], globs, options, takes_binary=options.takes_binary, takes_counts=takes_counts)
             if flags:
@@ -102,18 +102,18 @@ def weight_of(value: object) -> float:
     return weight
 
 
-def by_path(flag: str, given: Any, read: Callable[[str], Value]) -> dict[str, Value]:
+def by_path(named: str, given: Any, read: Callable[[str], Value]) -> dict[str, Value]:
     """Read a repeatable flag whose values are PATH=VALUE. From Python, it may be a dict."""
     pairs = given.items() if isinstance(given, Mapping) else (str(one).rpartition("=")[::2] for one in listed(given))
     values = {}
     for path, value in pairs:
         if not path:
-            raise UsageError(f"--{flag} {quote(value)} is not {_EXAMPLES[flag]}")
+            raise UsageError(f"{flag(named)} {quote(value)} is not {_EXAMPLES[named]}")
         values[path_of(path)] = read(value)
     return values
 
 
-def holders(flag: str, paths: Iterable[str], names: Sequence[str], sources: Sequence[Source]) -> list[str | None]:
+def holders(named: str, paths: Iterable[str], names: Sequence[str], sources: Sequence[Source]) -> list[str | None]:
     """Return for each source the nearest of these paths that holds it: a file, a directory, a pattern or an input."""
     normal, inputs = {path: _normal(path) for path in paths}, list(map(_normal, names))
     if not normal:
@@ -137,7 +137,7 @@ def holders(flag: str, paths: Iterable[str], names: Sequence[str], sources: Sequ
     found = [list(holders_of(source)) for source in sources]
     for path in normal.keys() - {path for paths_ in found for path in paths_}:
         name = path if is_url(path) else os.path.relpath(path)
-        raise UsageError(f"{flag} names {name}, which is not an input; list it among the files too")
+        raise UsageError(f"{named} names {name}, which is not an input; list it among the files too")
     nearness = {path: (len(place), number) for number, (path, place) in enumerate(normal.items())}
     return [max(paths_, key=nearness.__getitem__, default=None) for paths_ in found]
 
@@ -155,15 +155,21 @@ def portions_of(
     """
     tables = tables_in(inputs)
     names = [shown(path_of(table)) for table in tables]
-    by_flag = {path: Portion(shown(path), weight) for path, weight in by_path("weight", weights, weight_of).items()}
+    by_flag = {path: Portion(shown(path), weight) for path, weight in by_path("--weight", weights, weight_of).items()}
     spellings = {_normal(path): path for path in reversed(by_flag)}
-    for path, budget in by_path("budget", budgets, _budget_of).items():
+    for path, budget in by_path("--budget", budgets, _budget_of).items():
         same = spellings.setdefault(_normal(path), path)
         by_flag[same] = by_flag.get(same, Portion(shown(path)))._replace(budget=budget)
-    flag = "--weight or --budget" if weights and budgets else "--weight" if weights else "--budget"
+    named = (
+        f"{flag('--weight')} or {flag('--budget')}"
+        if weights and budgets
+        else flag("--weight")
+        if weights
+        else flag("--budget")
+    )
     portions: dict[object, Portion] = {}
     keys: list[object] = []
-    for source, holder in zip(sources, holders(flag, by_flag, names, sources), strict=True):
+    for source, holder in zip(sources, holders(named, by_flag, names, sources), strict=True):
         table = tables[source.input]
         is_named = table.keys() & {"weight", "budget"} or len(tables) <= _MOST_REPORTED
         keys.append(key := holder or (source.input if is_named else None))
@@ -182,7 +188,7 @@ def _portion_of(name: str, table: Mapping[str, Any]) -> Portion:
 
 
 def _budget_of(value: object) -> Amount:
-    return amount("--budget", value)
+    return amount(flag("--budget"), value)
 
 
 def refuse_portions(inputs: Any, command: str) -> None:

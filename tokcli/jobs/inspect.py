@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import orjson
 
 from tokcli.analysis.layout import short_names
-from tokcli.core.errors import InputError, UsageError, quote
+from tokcli.core.errors import InputError, UsageError, flag, quote
 from tokcli.core.options import TOKENIZER, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import has_members
@@ -40,7 +40,10 @@ if TYPE_CHECKING:
 
 Corpora = list[tuple[str, list[Source]]]
 
-_BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
+_BY_LINES = (
+    f"Line ends, BOS and EOS are not counted; {flag('--unit', 'file')} counts the line ends, as encode "
+    f"{flag('--count', True)} does"
+)
 _VOCABULARY, _TEXT, _CORPUS = "Vocabulary", "Text", "Corpus"
 _SIZES = (int, list)  # In the settings, `list` is a field.
 _EXTRAS = ("waste", "formats", "parallel", "bigram")
@@ -123,7 +126,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
     corpora, tokenizers = _corpora(settings), listed(settings.tokenizer) or (tokenizer_name(None),)
-    extras = {flag for flag in _EXTRAS if getattr(settings, flag) or any(check.flag == flag for check in checks)}
+    extras = {named for named in _EXTRAS if getattr(settings, named) or any(check.flag == named for check in checks)}
     _require_corpora(extras, 0 if settings.has_chats else len(corpora))
     for check in checks:
         check.require_corpus([name for name, _ in corpora])
@@ -182,32 +185,40 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
 def _refuse_conflicts(settings: InspectSettings) -> None:
     needs_text = settings.explain or ((settings.chat or settings.chat_template) and not settings.corpus)
     conflicts = [
-        (needs_text and not listed(settings.text), "--explain and --chat need --text; --chat takes a --corpus too"),
+        (
+            needs_text and not listed(settings.text),
+            f"{flag('--explain', True)} and {flag('--chat', True)} need {flag('--text')}; {flag('--chat', True)} "
+            f"takes a {flag('--corpus')} too",
+        ),
         (
             settings.has_chats
             and (settings.sweep or settings.sizes or settings.template or settings.errors == "bytes"),
-            "--sweep, --template and --errors bytes are for plain text; leave out --chat",
+            f"{flag('--sweep', True)}, {flag('--template')} and {flag('--errors', 'bytes')} are for plain text; leave "
+            f"out {flag('--chat', True)}",
         ),
         (
             (settings.sweep or settings.sizes or settings.per_file) and not settings.corpus,
-            "--sweep and --per-file need --corpus",
+            f"{flag('--sweep', True)} and {flag('--per-file', True)} need {flag('--corpus')}",
         ),
-        (settings.html == "", "--html needs a file's name; give one"),
-        ("" in listed(settings.find), "--find needs some text; --list vocab shows every token"),
+        (settings.html == "", f"{flag('--html')} needs a file's name; give one"),
+        ("" in listed(settings.find), f"{flag('--find')} needs some text; {flag('--list', 'vocab')} shows every token"),
         (paths_in(settings.corpus).count("-") > 1, "stdin can be only one corpus; name files for the others"),
     ]
     for is_present, message in conflicts:
         if is_present:
             raise UsageError(message)
     if not settings.corpus:
-        settings.refuse_input_options("--corpus")
+        settings.refuse_input_options(flag("--corpus"))
 
 
 def _require_corpora(extras: set[str], count: int) -> None:
     if "bigram" in extras and not count:
-        raise UsageError("--bigram is measured on plain text; add --corpus")
+        raise UsageError(f"{flag('--bigram', True)} is measured on plain text; add {flag('--corpus')}")
     if "parallel" in extras and count < 2:
-        raise UsageError("--parallel compares translations of one text; give a --corpus for each, or add --per-file")
+        raise UsageError(
+            f"{flag('--parallel', True)} compares translations of one text; give a {flag('--corpus')} for each, or "
+            f"add {flag('--per-file', True)}"
+        )
 
 
 def _read_options(settings: InspectSettings) -> ReadOptions:
@@ -219,7 +230,9 @@ def _corpora(settings: InspectSettings) -> Corpora:
     tables, paths = tables_in(settings.corpus), paths_in(settings.corpus)
     globs = [listed(settings.glob) if has_members(path) else () for path in paths]
     if settings.glob and not any(globs):
-        raise UsageError("--glob narrows a directory, and no --corpus is one; name the directory too")
+        raise UsageError(
+            f"{flag('--glob')} narrows a directory, and no {flag('--corpus')} is one; name the directory too"
+        )
     corpora = [
         (shown(path), open_inputs(replace(settings, glob=glob), [table], _read_options))
         for path, table, glob in zip(paths, tables, globs, strict=True)
@@ -231,7 +244,7 @@ def _sizes(sizes: str | Sequence[int] | None) -> list[int]:
     try:
         return list(map(int, sizes.split(",") if isinstance(sizes, str) else listed(sizes))) if sizes else []
     except (TypeError, ValueError):
-        raise UsageError(f"--sizes {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
+        raise UsageError(f"{flag('--sizes')} {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
 
 
 def _look_at(settings: InspectSettings, subject: "Subject") -> None:
@@ -239,11 +252,13 @@ def _look_at(settings: InspectSettings, subject: "Subject") -> None:
 
     vocabulary, data, ids = subject.vocabulary, subject.data, listed(settings.id)
     if settings.errors == "bytes" and not subject.pipeline.carries_bytes:
-        raise UsageError(f"--errors bytes needs a token for every byte, which {subject.name} lacks; use replace")
+        raise UsageError(
+            f"{flag('--errors', 'bytes')} needs a token for every byte, which {subject.name} lacks; use replace"
+        )
     if settings.list:
         data[settings.list] = vocabulary.entries() if settings.list == "vocab" else vocabulary.merges()
         if data["model"] != "BPE" and settings.list == "merges":
-            raise UsageError(f"{subject.name} is {data['model']}, which has no merges; use --list vocab")
+            raise UsageError(f"{subject.name} is {data['model']}, which has no merges; use {flag('--list', 'vocab')}")
     if texts := listed(settings.find):
         data["found"] = [{"text": text, "tokens": vocabulary.entries(vocabulary.find(text))} for text in texts]
     if ids:

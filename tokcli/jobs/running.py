@@ -9,8 +9,15 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from tokcli.core.background import Background
-from tokcli.core.errors import TokcliError, UsageError, allowing_lossy, logging_warnings, stop_if_strict
-from tokcli.core.keywords import spelling_options
+from tokcli.core.errors import (
+    TokcliError,
+    UsageError,
+    allowing_lossy,
+    flag,
+    logging_warnings,
+    spelling_options,
+    stop_if_strict,
+)
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import STDIN, Source
 from tokcli.jobs.settings import JobSettings, optional_path, path_of
@@ -108,7 +115,7 @@ def protect_inputs(
     named, summary = list(filter(None, outputs)), _summary_path.get([])
     if summary and summary[0] in named:
         path = summary.pop()
-        raise UsageError(f"--summary and the output are both {path}; give the summary another file")
+        raise UsageError(f"{flag('--summary')} and the output are both {path}; give the summary another file")
     existing = {
         identity: path for path in (*named, *summary) if (identity := files.identity(1 if path == STDOUT else path))
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.core.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
 from tokcli.corpus.formats import INPUT_FORMATS
 from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
@@ -140,7 +140,9 @@ def load_tokenizer(
 ) -> Pipeline:
     name = tokenizer_name(tokenizer)
     if name == DEFAULT_TOKENIZER and not files.exists(name):
-        raise TokenizerError("there is no ./tokenizer.json; name a tokenizer with -t, or make one with tokcli train")
+        raise TokenizerError(
+            f"there is no ./tokenizer.json; name a tokenizer with {flag('-t')}, or make one with tokcli train"
+        )
     if name is not None:
         return load_pipeline(name, lang=lang, literal_special=literal_special, as_target=as_target, **hints)
     if not isinstance(tokenizer, HoldsPipeline):
@@ -148,7 +150,10 @@ def load_tokenizer(
             f"expected a tokcli.Tokenizer or its name, found {quote(tokenizer)}; give what tokcli.load takes"
         )
     if any(hints.values()):
-        raise UsageError("this Tokenizer is whole; --preset, --pattern and --vocab are for bare merges and ranks")
+        raise UsageError(
+            f"this Tokenizer is whole; {flag('--preset')}, {flag('--pattern')} and {flag('--vocab')} are for bare "
+            "merges and ranks"
+        )
     pipeline = tokenizer._pipeline
     if as_target:
         pipeline = target_side(pipeline, lang)
@@ -206,7 +211,7 @@ class CorpusSettings(JobSettings):
 
     def read_options(self, default_unit: str = "line", *, for_training: bool = False) -> ReadOptions:
         if self.header not in (None, True, False, "yes", "no"):
-            raise UsageError(f"--header cannot be {quote(self.header)}; give True or False")
+            raise UsageError(f"{flag('--header')} cannot be {quote(self.header)}; give True or False")
         return ReadOptions.chosen(
             input_format=self.input_format,
             unit=self.unit,
@@ -225,7 +230,7 @@ class CorpusSettings(JobSettings):
     def refuse_input_options(self, needed: str) -> None:
         for name, spec in INPUT_OPTIONS.items():
             if getattr(self, name) != spec.default:
-                raise UsageError(f"{spec.flags[0]} says how to read a corpus; add {needed}, or leave it out")
+                raise UsageError(f"{spec.named} says how to read a corpus; add {needed}, or leave it out")
 
 
 INPUT_OPTIONS = {name: spec for name, spec in declared(CorpusSettings).items() if spec.group == INPUT}
@@ -251,10 +256,10 @@ def chat_template_in(path: StrPath) -> str:
 
 def check_division(slice_: str | None, ray: str | None, sources: Sequence[Source]) -> None:
     if slice_ is not None and ray is not None:
-        raise UsageError("--ray divides the input itself; leave out --slice")
+        raise UsageError(f"{flag('--ray')} divides the input itself; leave out {flag('--slice')}")
     if slice_ is None and ray is None:
         return
     pipe = next((source for source in sources if not source.is_repeatable), None)
     if pipe or not sources:
-        flag, name = "--ray" if slice_ is None else "--slice", pipe.name if pipe else "--text"
-        raise UsageError(f"{flag} divides files, and {name} is not one; save it to a file")
+        named, name = flag("--ray") if slice_ is None else flag("--slice"), pipe.name if pipe else flag("--text")
+        raise UsageError(f"{named} divides files, and {name} is not one; save it to a file")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import InputError, UsageError, quote, require_range
+from tokcli.core.errors import InputError, UsageError, flag, quote, require_range
 from tokcli.corpus.blocks import ParsedBlock, Totals
 from tokcli.engine.kernels.blocks import join_texts, unpack
 from tokcli.engine.kernels.rows import MAX_LENGTH, Column, Kind
@@ -54,7 +54,7 @@ class Chunker:
         self._room = min(max_tokens - inserted, MAX_LENGTH)
         if self._room < 1:
             raise UsageError(f"{max_tokens} tokens leave no room beside the template's; give {inserted + 1} or more")
-        require_range("--overlap", overlap, 0, self._room - 1)
+        require_range(flag("--overlap"), overlap, 0, self._room - 1)
 
     def chunks(self, text: str) -> Iterator[Chunk]:
         if len(text) <= 8 * self._room and self._excess(text) <= 0:
@@ -199,7 +199,7 @@ class ChunkTask(ColumnTask):
     def shape(self) -> Shape:
         """A chunk that lost its end would not be its text."""
         shape = Shape({IDS: Kind.INTEGERS}, keeps_documents=False, takes_parts=False, may_cut=False)
-        shape = shape.plus("--chunk", dict.fromkeys(Chunk._fields, Kind.JSON))
+        shape = shape.plus(flag("--chunk"), dict.fromkeys(Chunk._fields, Kind.JSON))
         return shape._replace(columns=self.rule.schema(shape.columns), has_text=True)
 
     def described_kind(self) -> dict[str, Any]:

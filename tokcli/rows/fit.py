@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import UsageError
+from tokcli.core.errors import UsageError, flag
 from tokcli.corpus.losses import Location, Loss, Losses
 from tokcli.engine.kernels.rows import IGNORED, Column, Kind, RowTemplate
 from tokcli.engine.kernels.windows import NONE, Admission, Misfits, Truncation, Values, new_windows, patterns_of
@@ -14,13 +14,14 @@ OVERFLOWS = ("cut", "drop", "split")
 NO_LABEL = IGNORED & NONE  # as a column holds it
 
 CUT_OFF = Loss(
-    "--max-length cut off {}",
+    f"{flag('--max-length')} cut off {{}}",
     "token",
-    "that shortens {}, which --overflow drop would leave out and --overflow split would keep whole",
+    f"that shortens {{}}, which {flag('--overflow', 'drop')} would leave out and {flag('--overflow', 'split')} would "
+    "keep whole",
     "row",
 )
 TOO_LONG = Loss("Left out {} over the limit", "document", "that is {}", "token", is_figure=True)
-TOO_SHORT = Loss("--min-length left out {}", "document", is_figure=True)
+TOO_SHORT = Loss(f"{flag('--min-length')} left out {{}}", "document", is_figure=True)
 UNFIT_PAIRS = Loss("Left out {} with a side that is too long or too short", "pair", is_figure=True)
 _SPLIT = Loss("Split {} over several rows", "long document", is_figure=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tokcli.core.errors import flag
 from tokcli.core.limits import LIMITS
 from tokcli.corpus.blocks import ParsedBlock
 from tokcli.engine.aligner import Aligned, Aligner, AlignerPlan
@@ -35,7 +36,9 @@ class OffsetsTask(TextTask):
     @cached_property
     def shape(self) -> Shape:
         columns = self.rule.schema({IDS: Kind.INTEGERS} | _COLUMNS)
-        return super().shape._replace(columns=columns, asked_by=("--offsets",), has_text=True, takes_parts=False)
+        return super().shape._replace(
+            columns=columns, asked_by=(flag("--offsets", True),), has_text=True, takes_parts=False
+        )
 
     def described_kind(self) -> dict[str, Any]:
         return {"offsets": True, "word_ids": True}

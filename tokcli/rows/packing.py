@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokcli.core.errors import UsageError
+from tokcli.core.errors import UsageError, flag
 from tokcli.corpus.losses import Location
 from tokcli.engine.kernels.backend import is_native, native
 from tokcli.engine.kernels.blocks import unpack
@@ -84,9 +84,10 @@ class Pack(Stage):
     def shape(self, before: Shape) -> Shape:
         if not before.is_one_sequence:
             raise UsageError(
-                f"--pack needs rows of one sequence, and {before.asked_by[0]} gives two; leave out one of them"
+                f"{flag('--pack')} needs rows of one sequence, and {before.asked_by[0]} gives two; leave out one of "
+                "them"
             )
-        columns = before.plus("--pack", {LENGTHS: Kind.INTEGERS}).columns
+        columns = before.plus(flag("--pack"), {LENGTHS: Kind.INTEGERS}).columns
         return before._replace(columns=columns, keeps_documents=False, takes_parts=False)
 
     def described(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from tokcli.core.errors import flag
 from tokcli.corpus.blocks import ParsedBlock, Totals
 from tokcli.corpus.losses import Losses
 from tokcli.engine.kernels.blocks import Documents
@@ -32,7 +33,7 @@ class PairTask(ColumnTask):
 
     @cached_property
     def shape(self) -> Shape:
-        shape = super().shape.plus("--target", {LABELS: Kind.INTEGERS})
+        shape = super().shape.plus(flag("--target"), {LABELS: Kind.INTEGERS})
         return shape._replace(is_one_sequence=False, keeps_documents=False, may_cut=False)
 
     @property

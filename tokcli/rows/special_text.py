@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokcli.core.errors import TokcliError, UsageError, logging_warnings, quote, stop
+from tokcli.core.errors import TokcliError, UsageError, flag, logging_warnings, quote, stop
 from tokcli.corpus.blocks import Block, ParsedBlock, blocks_in
 from tokcli.corpus.losses import Location
 from tokcli.corpus.options import ReadOptions
@@ -40,7 +40,7 @@ def allowed_tokens(pipelines: Iterable[Pipeline], allow_special: Collection[str]
     """Return the tokens that `--allow-special` names."""
     known = frozenset[str]().union(*map(special_tokens, pipelines))
     for token in sorted(set(allow_special) - {"all", *known}):
-        raise UsageError(f"{quote(token)} is not a special token of this tokenizer; check --allow-special")
+        raise UsageError(f"{quote(token)} is not a special token of this tokenizer; check {flag('--allow-special')}")
     return known if "all" in allow_special else frozenset(allow_special)
 
 
@@ -181,8 +181,8 @@ def _judge(sample: Sequence[ParsedBlock], tokens: Collection[str]) -> None:
     else:
         return
     stop(
-        f"{first[0].place}: the special token {quote(first[1])} {evidence}; add --allow-special {quote(first[1])} "
-        "(or all) if it is meant as the token, or --literal-special if it is text"
+        f"{first[0].place}: the special token {quote(first[1])} {evidence}; add {flag('--allow-special')} "
+        f"{quote(first[1])} (or all) if it is meant as the token, or {flag('--literal-special', True)} if it is text"
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import UsageError, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.corpus.blocks import ParsedBlock, Totals
 from tokcli.engine.kernels.rows import Column, Kind
 from tokcli.engine.models.bpe import mix
@@ -26,10 +26,10 @@ class Shape(NamedTuple):
     takes_parts: bool = True  # A long document may come in parts.
     may_cut: bool = True  # The start of a row makes sense by itself.
 
-    def plus(self, flag: str, columns: Schema) -> "Shape":
+    def plus(self, named: str, columns: Schema) -> "Shape":
         for name in columns.keys() & self.columns.keys():
-            raise UsageError(f"the rows would have two columns {quote(name)}; leave it out of --keep")
-        return self._replace(columns={**self.columns, **columns}, asked_by=(*self.asked_by, flag))
+            raise UsageError(f"the rows would have two columns {quote(name)}; leave it out of {flag('--keep')}")
+        return self._replace(columns={**self.columns, **columns}, asked_by=(*self.asked_by, named))
 
 
 class Stage:
@@ -65,10 +65,12 @@ class Keep(Stage):
     documents_each: int
 
     def shape(self, before: Shape) -> Shape:
-        return before.plus("--keep", dict.fromkeys(self.names, Kind.JSON))._replace(has_text=True)
+        return before.plus(flag("--keep"), dict.fromkeys(self.names, Kind.JSON))._replace(has_text=True)
 
     def with_block(self, table: Table, block: ParsedBlock) -> Table:
-        Shape(table.schema).plus("--keep", dict.fromkeys(self.names, Kind.JSON))  # Preference pairs show only now.
+        Shape(table.schema).plus(
+            flag("--keep"), dict.fromkeys(self.names, Kind.JSON)
+        )  # Preference pairs show only now.
         values = block.kept_values()[:: self.documents_each]
         values = values if table.documents is None else [values[index] for index in table.documents]
         kept = {name: Column.of(Kind.JSON, [row[at] for row in values]) for at, name in enumerate(self.names)}

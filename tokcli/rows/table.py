@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.losses import Location
 from tokcli.engine.kernels.blocks import pack, take_ranges, unpack
@@ -59,7 +59,9 @@ class Table(NamedTuple):
             arrays = [np.frombuffer(ends, np.uint32) for ends in all_ends]
             starts = np.cumsum([0, *(ends[-1] for ends in arrays)], dtype=np.int64)
             if starts[-1] >> 29:
-                raise InputError("a row of over 500 million tokens has to be held whole here; choose a smaller --unit")
+                raise InputError(
+                    f"a row of over 500 million tokens has to be held whole here; choose a smaller {flag('--unit')}"
+                )
             shifted = (ends + np.uint32(start) for ends, start in zip(arrays, starts, strict=False))
             return b"".join(ends.tobytes() for ends, table in zip(shifted, tables, strict=True) if not table.continues)
 

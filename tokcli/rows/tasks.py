@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from tokcli.core.errors import InputError, UsageError, stop
+from tokcli.core.errors import InputError, UsageError, flag, stop
 from tokcli.corpus.blocks import Block, ParsedBlock, Totals
 from tokcli.corpus.framing import FindBoundary, no_boundary
 from tokcli.corpus.losses import DROPPED, Location, Loss
@@ -18,7 +18,7 @@ from tokcli.engine.kernels.blocks import Documents, pack, unpack
 from tokcli.engine.kernels.rows import Kind, RowTemplate, find_id
 from tokcli.engine.kernels.windows import apply_template
 from tokcli.engine.models.bpe import Dropout
-from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.pipeline import Pipeline, role_flag
 from tokcli.execution.task import Task
 from tokcli.rows.fit import Rule, fit
 from tokcli.rows.special_text import MARK, MarkedEncoder, MarkedPlan, text_only_tokens, without_marks
@@ -32,7 +32,10 @@ UNKNOWN = Loss(
     "{} of the text became UNK", "piece", "the vocabulary has no token for them; use one that covers the text"
 )
 SPELLED = Loss(
-    "The text spells out {}", "special token", "--literal-special would keep them as plain text", is_figure=True
+    "The text spells out {}",
+    "special token",
+    f"{flag('--literal-special', True)} would keep them as plain text",
+    is_figure=True,
 )
 
 Result = TypeVar("Result")
@@ -220,4 +223,4 @@ def without_doubles(template: RowTemplate, pipeline: Pipeline) -> RowTemplate:
 
 def stop_without_separator(role: str, purpose: str, other_way: str) -> None:
     problem = f"this tokenizer has no {role.upper()} token to {purpose}"
-    stop(f"{problem}; name one with --{role}-token, or {other_way}", UsageError)
+    stop(f"{problem}; name one with {role_flag(role)}, or {other_way}", UsageError)

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from itertools import chain
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.engine.text.byte_alphabet import to_bytes
 from tokcli.storage.compression import peek, tells_apart
 
@@ -49,7 +49,9 @@ def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict:
             line += decoder.decode(chunk[: max(len(chunk) - unread, 0)]).count("\n")
             raise bad_byte(name, line, offset - unread, error.object[error.start], encoding) from None
         except UnicodeError as error:
-            raise InputError(f"{name}: {error}; name the byte order too, as in --encoding utf-16-le") from None
+            raise InputError(
+                f"{name}: {error}; name the byte order too, as in {flag('--encoding', 'utf-16-le')}"
+            ) from None
         line += text.count("\n")
         yield to_bytes(text)
 
@@ -75,8 +77,8 @@ def decode_whole(data: bytes, encoding: str = "utf-8") -> str:
 
 def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:
     return InputError(
-        f"{name}: line {line}, byte {offset}: 0x{byte:02X} is not valid {encoding}; "
-        "name the charset with --encoding (such as cp1252), or use --errors replace, skip or bytes"
+        f"{name}: line {line}, byte {offset}: 0x{byte:02X} is not valid {encoding}; name the charset with "
+        f"{flag('--encoding')} (such as cp1252), or use {flag('--errors', 'replace')}, skip or bytes"
     )
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.engine.models.base import WordLevel, byte_token
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
@@ -47,7 +47,7 @@ def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) ->
         if token in base.model.vocab:
             raise UsageError(f"{quote(token)} is an ordinary token, and would change as a special one; choose another")
         if not may_add:
-            raise UsageError(f"{quote(token)} is not in the vocabulary; add it with --extend first")
+            raise UsageError(f"{quote(token)} is not in the vocabulary; add it with {flag('--extend')} first")
     if new and base.vocab_size > len(base.tokens):
         raise UsageError("the vocabulary has gaps in its ids, so HF would renumber a new special token; leave it out")
     roles = base.definition.roles | options.roles
@@ -60,7 +60,9 @@ def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) ->
 
 def check_extensible(base: Pipeline) -> None:
     if not isinstance(base.model, Bpe | WordPiece | Unigram):
-        raise UsageError("only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use --like")
+        raise UsageError(
+            f"only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use {flag('--like')}"
+        )
 
 
 def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
@@ -146,10 +148,11 @@ def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
     """Return the added and special tokens and the alphabet, which stay whatever the corpus is."""
     model = base.model
     if isinstance(model, FastBpe):
-        raise UsageError("an XLM tokenizer cannot be pruned; train a smaller one with --like")
+        raise UsageError(f"an XLM tokenizer cannot be pruned; train a smaller one with {flag('--like')}")
     if goal.vocab_size > len(base.tokens):
         raise UsageError(
-            f"the tokenizer has only {len(base.tokens)} tokens; give a smaller --vocab-size, or use --extend"
+            f"the tokenizer has only {len(base.tokens)} tokens; give a smaller {flag('--vocab-size')}, or use "
+            f"{flag('--extend')}"
         )
     prefix = model.prefix if isinstance(model, Bpe | WordPiece) else ""
     suffix = model.suffix if isinstance(model, Bpe) else ""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
+from tokcli.core.errors import flag
 from tokcli.corpus.blocks import Block, ParsedBlock, Totals
 from tokcli.corpus.losses import Loss
 from tokcli.engine.counter import CounterPlan, WordCounter
@@ -29,7 +30,7 @@ _SPELLED_WORDS = r"_?(?:[^_Ċ]+Ċ*|Ċ+)|_+(?![^_])|_+"
 MARKERS = Loss(
     "the corpus spells what looks like a special token at least {}",
     "time",
-    "its pieces are learned as ordinary text unless --special names it",
+    f"its pieces are learned as ordinary text unless {flag('--special')} names it",
     is_figure=True,
 )
 MARKER = re.compile(rb"<\|[A-Za-z_][\w-]{1,40}\|>")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
 
-from tokcli.core.errors import UsageError, quote, require_range, warn
+from tokcli.core.errors import UsageError, flag, quote, require_range, warn
 from tokcli.engine.models.base import Model
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.models.unigram import Unigram
@@ -103,7 +103,9 @@ def new_placeholders(pipeline: Pipeline, wanted: int) -> list[str]:
 def claimed(pipeline: Pipeline, name: str) -> Pipeline:
     """Return the tokenizer with its first free placeholder renamed, and made a special token."""
     if (taken := pipeline.token_to_id(name)) is not None:
-        raise UsageError(f"{quote(name)} has the id {taken} already; claim another name, or leave out --claim")
+        raise UsageError(
+            f"{quote(name)} has the id {taken} already; claim another name, or leave out {flag('--claim')}"
+        )
     definition, model = pipeline.definition, pipeline.definition.model
     in_use = {*map(pipeline.role_id, ROLES), *template_ids(pipeline.components)}
     in_use |= set(model.merge_ids) if isinstance(model, Bpe) else set()
@@ -111,7 +113,8 @@ def claimed(pipeline: Pipeline, name: str) -> Pipeline:
     placeholders = (id_ for id_, token in pipeline.tokens.items() if is_placeholder(token) and token not in template)
     if (id_ := min(set(placeholders) - in_use, default=None)) is None:
         raise UsageError(
-            f"there is no free placeholder for {quote(name)}; --special adds a token, and train --reserve makes some"
+            f"there is no free placeholder for {quote(name)}; {flag('--special')} adds a token, and train "
+            f"{flag('--reserve')} makes some"
         )
     old = pipeline.tokens[id_]
     if isinstance(model, Unigram):
@@ -144,7 +147,7 @@ class Edits:
         """New ids go to the tokens, then the special tokens, then the roles' tokens, then the padding."""
         if not any(vars(self).values()) and self.multiple is None:
             return base
-        require_range("--pad-to-multiple-of", self.multiple, 1, _MAX_MULTIPLE)
+        require_range(flag("--pad-to-multiple-of"), self.multiple, 1, _MAX_MULTIPLE)
         if base.base and (self.multiple or any(vars(replace(self, chat_template=None)).values())):
             raise UsageError("Marian's files have no place for more tokens or another template; leave out the edits")
         if self.tokens or self.special_tokens or self.claims:
@@ -198,7 +201,9 @@ class Edits:
         if base.token_bytes([id_])[id_].strip() != text.encode().strip():
             raise UsageError(f"{quote(text)} is how the vocabulary spells other text, with id {id_}; choose another")
         if text not in (*self.tokens, *self.special_tokens):
-            raise UsageError(f"{quote(text)} is an ordinary token, and a role makes it special; add --special for that")
+            raise UsageError(
+                f"{quote(text)} is an ordinary token, and a role makes it special; add {flag('--special')} for that"
+            )
         return id_
 
 
@@ -208,7 +213,7 @@ def _with_template(pipeline: Pipeline, old_ids: dict[str, int | None]) -> Pipeli
         return pipeline
     layouts = [pipeline.template.items(texts, True) for texts in (1, 2)]
     for role, old_id in old_ids.items():
-        id_ = pipeline.required_role(role, f"--{role}")
+        id_ = pipeline.required_role(role, flag(f"--{role}", True))
         layouts = [
             _with_token(items, Inserted(id_, pipeline.tokens[id_], 0), old_id, role == "bos") for items in layouts
         ]

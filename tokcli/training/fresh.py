@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tokcli.core.errors import UsageError, plural, warn
+from tokcli.core.errors import UsageError, flag, plural, warn
 from tokcli.engine.models.base import Model, WordLevel
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
@@ -102,8 +102,8 @@ def _most_frequent(recipe: Recipe, goal: TrainingGoal, reserved: list[str]) -> T
     model: Model = recipe.skeleton.definition.model.with_vocab(_numbered(reserved + ranked[:room]))
     if isinstance(model, Bpe) and not model.byte_fallback and len(ranked) > room:
         warn(
-            f"the {plural(len(ranked) - room, 'rarest character')} will be unknown; "
-            f"--vocab-size {len(reserved) + len(ranked)} holds them all"
+            f"the {plural(len(ranked) - room, 'rarest character')} will be unknown; {flag('--vocab-size')} "
+            f"{len(reserved) + len(ranked)} holds them all"
         )
     return Trained(model)
 
@@ -112,7 +112,7 @@ def special_tokens(more: Iterable[str], size: int) -> list[str]:
     specials = list(dict.fromkeys((*ROLES.values(), *more)))
     if size <= len(specials):
         raise UsageError(
-            f"a dictionary of {size} holds only special tokens; give --vocab-size {len(specials) + 1} or more"
+            f"a dictionary of {size} holds only special tokens; give {flag('--vocab-size')} {len(specials) + 1} or more"
         )
     return specials
 

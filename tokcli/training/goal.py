@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from tokcli.core.errors import UsageError, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.core.progress import Progress
 from tokcli.engine.counter import WordCounter
 from tokcli.engine.kernels.backend import native
@@ -56,7 +56,7 @@ def script_rule(scripts: Sequence[str], *, is_byte_level: bool) -> TokenRule:
             regex.compile(rf"\p{{Script={name if name.isidentifier() else ''}}}")
         except regex.error:
             raise UsageError(
-                f"--script cannot be {quote(name)}; give a Unicode script such as Cyrillic, Devanagari or Han"
+                f"{flag('--script')} cannot be {quote(name)}; give a Unicode script such as Cyrillic, Devanagari or Han"
             ) from None
     classes = "".join(rf"\p{{Script={name}}}" for name in scripts)
     own = regex.compile(f"[{classes}]")
@@ -122,7 +122,9 @@ class TrainingGoal:
         if self.vocab_size < least:
             size, least = self.vocab_size + self.placeholders, least + self.placeholders
             what += " beside the placeholders" * bool(self.placeholders)
-            raise UsageError(f"a vocabulary of {size} cannot hold {what}; give --vocab-size {least} or more{remedy}")
+            raise UsageError(
+                f"a vocabulary of {size} cannot hold {what}; give {flag('--vocab-size', least)} or more{remedy}"
+            )
 
 
 class Trained(NamedTuple):
@@ -207,7 +209,7 @@ def require_room(goal: TrainingGoal, reserved: list[str], symbols: list[str], *,
     """Return the first tokens of the vocabulary."""
     tokens = list(dict.fromkeys(reserved + symbols))
     what = f"the {len(reserved)} reserved tokens and the alphabet of {len(tokens) - len(reserved)}"
-    goal.require_room(len(tokens), what, "" if is_byte_level else ", or lower --character-coverage")
+    goal.require_room(len(tokens), what, "" if is_byte_level else f", or lower {flag('--character-coverage')}")
     return tokens
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tokcli.core.errors import UsageError, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.core.options import SPECIAL, Roles, amount, declared, number, option, repeated, switch
 from tokcli.engine.pipeline.presets import DEFAULTS, PRESETS
 from tokcli.engine.pipeline.spec import MAX_ID
@@ -62,9 +62,11 @@ class TrainingOptions(Roles):
     def require_valid(self) -> None:
         super().require_valid()
         if self.digits is not None:
-            self.refuse(["split_digits"], "together with --digits; leave it out")
+            self.refuse(["split_digits"], f"together with {flag('--digits')}; leave it out")
         if self.character_coverage is not None and not 0 < self.character_coverage <= 1:
-            raise UsageError(f"--character-coverage cannot be {self.character_coverage}; give a share such as 0.9995")
+            raise UsageError(
+                f"{flag('--character-coverage')} cannot be {self.character_coverage}; give a share such as 0.9995"
+            )
         if isinstance(self.special_tokens, str):
             raise UsageError("special_tokens is a list of tokens, not one token; put it in a list")
         for token in (*self.special_tokens, *self.roles.values()):
@@ -79,16 +81,18 @@ class TrainingOptions(Roles):
     @property
     def sample_size(self) -> int:
         """This is the most text, in bytes, that superwords are learned from."""
-        size = amount("--superword-sample", self.superword_sample or DEFAULT_SUPERWORD_SAMPLE)
+        size = amount(flag("--superword-sample"), self.superword_sample or DEFAULT_SUPERWORD_SAMPLE)
         if size.unit != "bytes":
-            raise UsageError(f"--superword-sample is an amount of text; give one such as {DEFAULT_SUPERWORD_SAMPLE}")
+            raise UsageError(
+                f"{flag('--superword-sample')} is an amount of text; give one such as {DEFAULT_SUPERWORD_SAMPLE}"
+            )
         return size.size
 
     def refuse(self, names: Collection[str], reason: str) -> None:
         """An option that cannot apply is an error, never ignored."""
         for name in self.chosen():
             if name in names:
-                raise UsageError(f"{declared(TrainingOptions)[name].flags[0]} does not apply {reason}")
+                raise UsageError(f"{declared(TrainingOptions)[name].named} does not apply {reason}")
 
     def allow_only(self, names: Collection[str], reason: str) -> None:
         self.refuse(self.chosen().keys() - names, reason)

@@ -4,7 +4,7 @@ import re
 from array import array
 from dataclasses import dataclass, replace
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.engine.models.base import Model, WordLevel
 from tokcli.engine.models.bpe import WORD_END, Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
@@ -70,7 +70,10 @@ def digit_groups(pipeline: Pipeline) -> list[str]:
 
 def check_digits(pipeline: Pipeline, digits: str) -> None:
     if digit_groups(pipeline) != re.findall(DIGIT_PATTERNS[digits].replace(r"\p{N}", "[0-9]"), "1234567"):
-        raise UsageError("--digits cannot undo this tokenizer's own split of digits; give a whole --pattern instead")
+        raise UsageError(
+            f"{flag('--digits')} cannot undo this tokenizer's own split of digits; give a whole {flag('--pattern')} "
+            "instead"
+        )
 
 
 def _with_digits(pattern: str, splitters: list[Json]) -> list[Json]:
@@ -93,7 +96,7 @@ def _split_by(pattern: str, splitters: list[Json]) -> list[Json]:
     try:
         Pattern.parse(pattern)
     except TokenizerError as error:
-        raise UsageError(f"--pattern: {error}") from None
+        raise UsageError(f"{flag('--pattern')}: {error}") from None
     spaces = [{"type": "WhitespaceSplit"}] * any(stage["type"] in _DROP_SPACES for stage in splitters)
     markers = [stage for stage in splitters if stage["type"] == "Metaspace"]
     spelling = [stage | {"use_regex": False} for stage in splitters if stage["type"] == "ByteLevel"]
@@ -115,7 +118,9 @@ class Recipe:
 
 def make_recipe(options: TrainingOptions, like: Pipeline | None) -> Recipe:
     if like:
-        options.refuse(["model", "preset", "no_default_specials"], "with --like, which supplies that; leave it out")
+        options.refuse(
+            ["model", "preset", "no_default_specials"], f"with {flag('--like')}, which supplies that; leave it out"
+        )
         recipe = _like(like, options)
     else:
         recipe = _from_preset(_preset(options), options)
@@ -127,7 +132,9 @@ def _preset(options: TrainingOptions) -> Preset:
     preset = PRESETS[options.preset] if options.preset else DEFAULTS[options.model or "bpe"]
     algorithm = "bpe" if preset.model == "fastbpe" else preset.model
     if options.model not in (None, algorithm):
-        raise UsageError(f"--preset {options.preset} is a {algorithm} recipe; leave out --model {options.model}")
+        raise UsageError(
+            f"{flag('--preset', options.preset)} is a {algorithm} recipe; leave out {flag('--model', options.model)}"
+        )
     return preset
 
 
@@ -217,10 +224,10 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
 
 def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:
     if definition.segmenter:
-        reason = "to XLM, whose files have no place for it; use --preset fastbpe"
+        reason = f"to XLM, whose files have no place for it; use {flag('--preset', 'fastbpe')}"
         options.refuse(["normalize", "pattern", "split_digits", "digits", "byte_fallback", "specials_last"], reason)
     else:
-        options.refuse(["lang"], "here, only to --preset xlm; leave it out")
+        options.refuse(["lang"], f"here, only to {flag('--preset', 'xlm')}; leave it out")
     if not definition.roles.get("pad"):  # so that a batch can be padded; the attention mask tells the two apart
         definition = replace(definition, roles=definition.roles | {"pad": definition.roles.get("eos")})
     if not definition.segmenter:
@@ -234,16 +241,21 @@ def _skeleton(definition: Definition, options: TrainingOptions) -> Pipeline:
 def _refuse_what_cannot_apply(recipe: Recipe, options: TrainingOptions) -> None:
     model = recipe.skeleton.model
     if recipe.is_byte_level:
-        reason = "to a byte-level model, which has a token for every byte; --preset llama is BPE on characters"
+        reason = (
+            f"to a byte-level model, which has a token for every byte; {flag('--preset', 'llama')} is BPE on characters"
+        )
         options.refuse(["byte_fallback", "character_coverage"], reason)
         for token in model.vocab:
             _refuse_if_it_spells_bytes(token)
     if recipe.algorithm in ("wordpiece", "word"):
-        options.refuse(["byte_fallback"], f"to a {recipe.algorithm} model; use --model unigram or --preset llama")
+        options.refuse(
+            ["byte_fallback"],
+            f"to a {recipe.algorithm} model; use {flag('--model', 'unigram')} or {flag('--preset', 'llama')}",
+        )
     if isinstance(model, Bpe) and (model.prefix or model.suffix):
-        options.refuse(["byte_fallback"], "to a model that marks word ends; use --preset llama")
+        options.refuse(["byte_fallback"], f"to a model that marks word ends; use {flag('--preset', 'llama')}")
     if recipe.algorithm == "word":
-        options.refuse(["character_coverage"], "to a word model; --min-frequency drops rare words")
+        options.refuse(["character_coverage"], f"to a word model; {flag('--min-frequency')} drops rare words")
     if recipe.algorithm == "char":
         options.refuse(["max_token_length", "pattern", "split_digits", "digits"], "to a char model; leave it out")
     if options.digits:

@@ -6,7 +6,7 @@ merges of the first stage, on those long chunks.
 
 from dataclasses import replace
 
-from tokcli.core.errors import UsageError
+from tokcli.core.errors import UsageError, flag
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -28,9 +28,13 @@ def check_superwords(pipeline: Pipeline, *, is_new: bool) -> None:
     model = pipeline.model
     is_plain = isinstance(model, Bpe) and not (model.prefix or model.suffix)
     if not (is_plain and pipeline.is_byte_level and (is_new or spells_every_byte(model))):
-        raise UsageError("--superwords needs byte-level BPE with a token for each byte, such as the default recipe")
+        raise UsageError(
+            f"{flag('--superwords')} needs byte-level BPE with a token for each byte, such as the default recipe"
+        )
     if any(stage.get("add_prefix_space") for stage in stages(pipeline.components["pre_tokenizer"], "pretokenizers")):
-        raise UsageError("--superwords cannot keep this tokenizer's add_prefix_space; start from one without it")
+        raise UsageError(
+            f"{flag('--superwords')} cannot keep this tokenizer's add_prefix_space; start from one without it"
+        )
 
 
 def spans_words(pipeline: Pipeline) -> bool:

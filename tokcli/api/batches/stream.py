@@ -22,7 +22,7 @@ from tokcli.api.batches.cursor import NO_IDS, Cursor, EncodedGroup, GroupTask, P
 from tokcli.api.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare, ReadFile
 from tokcli.api.batches.kinds import BatchKind
 from tokcli.api.tokenizer import Tokenizer
-from tokcli.core.errors import UsageError, allowing_lossy, plural, quote, require_range, stop, warn
+from tokcli.core.errors import UsageError, allowing_lossy, flag, plural, quote, require_range, stop, warn
 from tokcli.corpus.blocks import Block, Stream
 from tokcli.corpus.framing import FindBoundary
 from tokcli.corpus.losses import Losses
@@ -297,7 +297,11 @@ class Batches:
             )
             if is_uneven or (self._shuffle and not self._kind.regroups):
                 problem = f"{source.name} is one document, and too much of the input to be shuffled or shared out"
-                stop(f"{problem}; say what parts it with --unit line, --unit paragraph or --separator", UsageError)
+                stop(
+                    f"{problem}; say what parts it with {flag('--unit', 'line')}, {flag('--unit', 'paragraph')} or "
+                    f"{flag('--separator')}",
+                    UsageError,
+                )
                 return
 
     def _under_policy(self, batches: Generator[Loaded, None, None]) -> Generator[Loaded, None, None]:
@@ -347,7 +351,7 @@ class Batches:
                         break
         losses.warn()
         if TOO_LONG in losses.counts and task.rule.lengths.warns_of_splits:  # Only a job has a summary for them.
-            warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with --overflow drop")
+            warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with {flag('--overflow', 'drop')}")
 
     def _current_task(self) -> ColumnTask:
         epoch = self._state.epoch

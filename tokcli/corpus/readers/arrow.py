@@ -16,7 +16,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from tokcli.core.errors import InputError, quote
+from tokcli.core.errors import InputError, flag, quote
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock, Place, RawBlock, Stream, blocks_in
 from tokcli.corpus.losses import Losses
 from tokcli.corpus.members import seekable
@@ -166,7 +166,9 @@ class _Records(NamedTuple):
         if not isinstance(value, bytes):
             return value
         if self.options.errors == "strict" and not is_utf8(value):
-            raise InputError(f"{self.name}: row {row}: the text is not UTF-8; use --errors replace, skip or bytes")
+            raise InputError(
+                f"{self.name}: row {row}: the text is not UTF-8; use {flag('--errors', 'replace')}, skip or bytes"
+            )
         return to_text(collector.mend(RawBlock(self.name, id, data=value, line=row)))
 
 
@@ -200,7 +202,7 @@ def _values(array: Any, key: str, name: str) -> list[Any]:
         values: list[Any] = array.to_pylist()
     except (ValueError, OverflowError) as error:
         problem = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"{name}: cannot read the column {quote(key)} ({problem}); check --field") from None
+        raise InputError(f"{name}: cannot read the column {quote(key)} ({problem}); check {flag('--field')}") from None
     return list(map(_with_dicts, values)) if "map<" in str(array.type) else values
 
 
@@ -238,8 +240,10 @@ def _find_column(schema: Any, field: str, other_of: ReadOptions | None = None) -
     number = None if root in names else column_number(root)
     name = names[number - 1] if number and number <= len(names) else find_name(names, root)
     if name is None:
-        flag = "--field" if other_of is None else "--keep" if field in other_of.keep else "--template"
-        raise missing_field(field, names, f"name one with {flag}")
+        named = (
+            flag("--field") if other_of is None else flag("--keep") if field in other_of.keep else flag("--template")
+        )
+        raise missing_field(field, names, f"name one with {named}")
     if not number and names.count(name) > 1:
         raise BadRecordError(f"the name {quote(name)} is ambiguous, as several columns have it", "give a column number")
     index = number - 1 if number else names.index(name)

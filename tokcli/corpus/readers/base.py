@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from tokcli.core.errors import InputError, note, stop
+from tokcli.core.errors import InputError, flag, note, stop
 from tokcli.corpus import framing
 from tokcli.corpus.blocks import Block, Place, RawBlock
 from tokcli.corpus.framing import Delimiter, FindBoundary
@@ -14,8 +14,8 @@ from tokcli.corpus.sources import COUNTS_MARK, HEAD_SIZE, Source, is_far_from_te
 from tokcli.storage.text import BOM, as_utf8
 
 _BINARY_FORMATS = {
-    b"PAR1": "add --input-format parquet",
-    b"ARRO": "add --input-format arrow",
+    b"PAR1": f"add {flag('--input-format', 'parquet')}",
+    b"ARRO": f"add {flag('--input-format')} arrow",
     b"%PDF": "extract the text of this PDF first",
 }
 _WIDE_ASCII = rb"(?:[ -~]\0{1,3}){4}"
@@ -52,7 +52,10 @@ class FormatReader(ABC):
         if is_far_from_text(head[:HEAD_SIZE]) and not (
             expects_nul or options.format_of(self._source.suffix).is_columnar
         ):
-            remedy = "check the path, or name its charset, as in --encoding utf-16-le or --encoding utf-8"
+            remedy = (
+                f"check the path, or name its charset, as in {flag('--encoding', 'utf-16-le')} or "
+                f"{flag('--encoding', 'utf-8')}"
+            )
             # Whoever asks for ids may want those of a few control characters.
             is_wrong = options.for_training or head[:4] in _BINARY_FORMATS or re.search(_WIDE_ASCII, head[:HEAD_SIZE])
             (stop if is_wrong else note)(f"{name} does not look like text; {_BINARY_FORMATS.get(head[:4], remedy)}")

@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import LINE_END, Delimiter, FindBoundary, no_boundary, scanned_blocks, with_line_feeds
 from tokcli.corpus.losses import Losses
@@ -217,4 +217,6 @@ class _Parser:
         if not self._next_char() or problem.startswith("Unterminated"):
             problem = "it ends too soon"
         place = f"line {self._line}, byte {self._offset}"
-        return InputError(f"{self._name}: {place}: not valid JSON ({problem}); mend the file, or check --input-format")
+        return InputError(
+            f"{self._name}: {place}: not valid JSON ({problem}); mend the file, or check {flag('--input-format')}"
+        )

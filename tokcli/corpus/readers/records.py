@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from tokcli.core.errors import InputError, quote
+from tokcli.core.errors import InputError, flag, quote
 from tokcli.corpus.blocks import Origin, ParsedBlock, RawBlock
 from tokcli.corpus.losses import Location, Loss, Losses, quoted_name
 from tokcli.corpus.options import BOTH_SIDES, DEFAULT_FIELD, LEADING_FIELDS, SIDES, ReadOptions, parse_template
@@ -23,7 +23,7 @@ _ABSENT = object()
 class BadRecordError(Exception):
     """The problem, without its place."""
 
-    def __init__(self, problem: str, remedy: str = "mend the record, or use --errors skip") -> None:
+    def __init__(self, problem: str, remedy: str = f"mend the record, or use {flag('--errors', 'skip')}") -> None:
         super().__init__(f"{problem}; {remedy}")
         self.problem = problem
 
@@ -38,10 +38,10 @@ def column_number(field: str | None) -> int | None:
     return int(field) if field and re.fullmatch("[1-9][0-9]{0,8}", field) else None
 
 
-def missing_field(field: str, names: Iterable[str], remedy: str = "name one with --field") -> BadRecordError:
+def missing_field(field: str, names: Iterable[str], remedy: str = f"name one with {flag('--field')}") -> BadRecordError:
     names = list(names)
     if any(name in LEADING_FIELDS for name in names):
-        remedy = f"add --chat to encode or inspect conversations, or {remedy}"
+        remedy = f"add {flag('--chat', True)} to encode or inspect conversations, or {remedy}"
     return BadRecordError(f"there is no field {quote(field)}, only {quote(names, 200)}", remedy)
 
 
@@ -75,11 +75,11 @@ def select(record: Any, field: str | None) -> str:
     value = _value(record, field or DEFAULT_FIELD)
     if not isinstance(value, str):
         problem = f"the field {quote(field or DEFAULT_FIELD)} holds {_kind(value)}, not text"
-        raise BadRecordError(problem, "check --field, or use --errors skip")
+        raise BadRecordError(problem, f"check {flag('--field')}, or use {flag('--errors', 'skip')}")
     return value
 
 
-def _value(record: Any, field: str, flag: str = "--field") -> Any:
+def _value(record: Any, field: str, named: str = flag("--field")) -> Any:
     """`field` is a name, a dotted path, or a number from 1 for a list."""
     if isinstance(record, dict) and field in record:
         return record[field]
@@ -91,12 +91,14 @@ def _value(record: Any, field: str, flag: str = "--field") -> Any:
     for key in keys:
         if isinstance(value, dict):
             if (name := find_name(value, key)) is None:
-                raise missing_field(field, value, f"name one with {flag}")
+                raise missing_field(field, value, f"name one with {named}")
             value = value[name]
         elif isinstance(value, list) and (number := column_number(key)) and number <= len(value):
             value = value[number - 1]
         else:
-            raise BadRecordError(f"{_kind(value)} has no field {quote(key)}", f"check {flag}, or use --errors skip")
+            raise BadRecordError(
+                f"{_kind(value)} has no field {quote(key)}", f"check {named}, or use {flag('--errors', 'skip')}"
+            )
     return value
 
 
@@ -111,7 +113,7 @@ def _as_text(value: Any, field: str) -> str:
     """Only a value that has one obvious spelling may stand in a template."""
     if value is None or isinstance(value, list | dict):
         problem = f"the field {quote(field)} holds {_kind(value)}, not text or a number"
-        raise BadRecordError(problem, "check --template, or use --errors skip")
+        raise BadRecordError(problem, f"check {flag('--template')}, or use {flag('--errors', 'skip')}")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -167,7 +169,7 @@ class RecordCollector:
             return
         paths = options.other_paths or options.other_fields
         count = len(paths) - len(options.keep)
-        others = [_value(record, path, "--template") for path in paths[:count]]
+        others = [_value(record, path, flag("--template")) for path in paths[:count]]
         others += [_value_if_any(record, path) for path in paths[count:]]
         if options.template:
             texts = ["", *(select(record, field) for field in options.fields[1:])]
@@ -219,6 +221,6 @@ class RecordCollector:
             text, count = re.subn(_SURROGATE, "\ufffd", text)
             self.note(Loss("replaced {}", "lone surrogate"), count, line)
         elif found := re.search(_NOT_A_RAW_BYTE if self._errors == "bytes" else _SURROGATE, text):
-            problem = f"the lone surrogate {quote(found[0])} is not text in any --encoding"
-            raise BadRecordError(problem, "use --errors replace or skip")
+            problem = f"the lone surrogate {quote(found[0])} is not text in any {flag('--encoding')}"
+            raise BadRecordError(problem, f"use {flag('--errors', 'replace')} or skip")
         return text.encode(errors="surrogateescape")

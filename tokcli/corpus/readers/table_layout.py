@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from tokcli.core.errors import InputError, note, plural, quote, stop
+from tokcli.core.errors import InputError, flag, note, plural, quote, stop
 from tokcli.corpus.options import CONVERSATION_FIELDS, DEFAULT_FIELD, LEADING_FIELDS, ReadOptions
 from tokcli.corpus.readers.records import BadRecordError, column_number, find_name, missing_field
 
@@ -108,7 +108,7 @@ def find_layout(lines: list[str], name: str, options: ReadOptions, *, is_tsv: bo
         if names:
             note(f"{name}: left out {problem}")
         else:  # No name shows that the header is where it seems to be.
-            stop(f"{name} seems to have {problem}, which would be left out; give --field the column's name")
+            stop(f"{name} seems to have {problem}, which would be left out; give {flag('--field')} the column's name")
     first_line = header.end if header else int(bool(hint))
     pads_cells = bool(header) and not is_tsv and _is_padded(lines[first_line - 1 :], sample.delimiter, fields)
     is_regular = sample.is_valid or (is_tsv and sample.usual_width[1] == len(sample.rows))
@@ -191,7 +191,9 @@ def _by_name(samples: list[_Sample], field: str) -> tuple[_Sample, int]:
         return max(found, key=lambda item: item[0])[1]
     rows = max(samples, key=lambda sample: sample.regularity).rows
     header = next((row for row in rows[:_MAX_TITLE_ROWS] if row.filled > 1), rows[0] if rows else _Row([], 0))
-    raise missing_field(field, header.cells, "give --field a name, or a column number from 1 if there is no header")
+    raise missing_field(
+        field, header.cells, f"give {flag('--field')} a name, or a column number from 1 if there is no header"
+    )
 
 
 def _by_number(samples: list[_Sample], number: int, name: str) -> _Sample:
@@ -207,12 +209,15 @@ def _by_number(samples: list[_Sample], number: int, name: str) -> _Sample:
         fits = [standard, *(one for one in fits if one is not standard and (one.is_valid or is_one_column))]
     if len(fits) > 1:
         choice = " or ".join(quote(sample.delimiter) for sample in fits)
-        stop(f"{name} is ambiguous, since {choice} may divide its columns; name one with --delimiter")
+        stop(f"{name} is ambiguous, since {choice} may divide its columns; name one with {flag('--delimiter')}")
     if fits:
         return fits[0]
     best = max(samples, key=lambda sample: sample.regularity)
     if len(samples) > 1 and best.usual_width[0] > 1 and best.regularity[1] <= _EVEN:
-        stop(f"{name} is ambiguous, since {quote(best.delimiter)} divides its rows unevenly; name a --delimiter")
+        stop(
+            f"{name} is ambiguous, since {quote(best.delimiter)} divides its rows unevenly; name a "
+            f"{flag('--delimiter')}"
+        )
     return best
 
 
@@ -233,10 +238,14 @@ def _header_row(sample: _Sample, has_header: bool | None, column: int, name: str
         not is_number(cells, at) and all(is_number(row, at) for row in below) for at in range(len(cells))
     )
     if is_above_numbers or find_name(cells, DEFAULT_FIELD) is not None:
-        stop(f"{name}: line {rows[top].end} may be a header or data: {quote(cells)}; add --header yes or --header no")
+        stop(
+            f"{name}: line {rows[top].end} may be a header or data: {quote(cells)}; add {flag('--header', 'yes')} or "
+            f"{flag('--header', 'no')}"
+        )
     elif rows[0].filled and top:
         stop(
-            f"{name}: line {rows[0].end} may be a title or data: {quote(rows[0].cells)}; remove it, or add --header no"
+            f"{name}: line {rows[0].end} may be a title or data: {quote(rows[0].cells)}; remove it, or add "
+            f"{flag('--header', 'no')}"
         )
     return None
 
@@ -245,7 +254,7 @@ def _column(field: str, header: _Row | None, width: int, options: ReadOptions) -
     number, cells = column_number(field), header.cells if header else []
     if number and not (options.header and field in cells):
         if number > width:
-            raise BadRecordError(f"there is no column {number}, only {width}", "give --field one of them")
+            raise BadRecordError(f"there is no column {number}, only {width}", f"give {flag('--field')} one of them")
         return number - 1
     if (name := find_name(cells, field)) is None:
         raise missing_field(field, cells)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from tokcli.core.errors import note, stop
+from tokcli.core.errors import flag, note, stop
 from tokcli.corpus.blocks import Block, ParsedBlock, RawBlock
 from tokcli.corpus.framing import (
     BLANK_LINE,
@@ -88,7 +88,8 @@ class TextReader(RawReader):
         if not (options.input_format or options.records_as_text) and (kind := _records_format(source, head)):
             # Whoever asks for ids may well want those of some JSON.
             (stop if options.for_training else note)(
-                f"{source.name} looks like records, whose syntax is read as text; add --input-format {kind}, or text"
+                f"{source.name} looks like records, whose syntax is read as text; add {flag('--input-format', kind)}, "
+                "or text"
             )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, TokenizerError, UsageError, require_choice
+from tokcli.core.errors import InputError, TokenizerError, UsageError, flag, require_choice
 from tokcli.corpus.sources import Source
 from tokcli.engine.kernels.id_formatter import IdFormatter, UnknownIdError
 from tokcli.engine.kernels.rows import Kind, Rows, to_binary
@@ -132,17 +132,22 @@ class Format:
     def check_output(self, path: str) -> None:
         """Refuse, before any work, an output that cannot hold the format."""
         if self.is_indexed and is_stream(path):
-            raise UsageError(f"the format {self.name} is {len(self.file_names(''))} files; add -o DIR/ or -o PREFIX")
+            raise UsageError(
+                f"the format {self.name} is {len(self.file_names(''))} files; add {flag('-o')} DIR/ or {flag('-o')} "
+                "PREFIX"
+            )
         if self.is_indexed and compression_of(path):
             raise UsageError(
                 f"trainers map the files of {self.name}, so they cannot be compressed; leave out that suffix"
             )
         if not self.is_text and path == STDOUT and os.isatty(1):
-            raise UsageError("binary ids would garble the terminal; add -o FILE or a pipe")
+            raise UsageError(f"binary ids would garble the terminal; add {flag('-o')} FILE or a pipe")
 
     def width(self, dtype: str | None, vocab_size: int) -> int:
         if dtype:
-            raise UsageError("--dtype is for binary output; add --format bin, or write to a .bin file")
+            raise UsageError(
+                f"{flag('--dtype')} is for binary output; add {flag('--format', 'bin')}, or write to a .bin file"
+            )
         return 0
 
     def dtype(self, width: int) -> str | None:
@@ -193,7 +198,9 @@ class BinaryFormat(Format):
             return 2 if vocab_size <= self.most_narrow else 4
         require_choice("dtype", dtype, WIDTHS)
         if dtype == "uint16" and vocab_size > 1 << 16:
-            raise UsageError(f"this tokenizer's ids go up to {vocab_size - 1}, past uint16's 65535; use --dtype uint32")
+            raise UsageError(
+                f"this tokenizer's ids go up to {vocab_size - 1}, past uint16's 65535; use {flag('--dtype', 'uint32')}"
+            )
         return WIDTHS[dtype]
 
     def speller(self, pipeline: Pipeline, width: int) -> Speller:
@@ -202,7 +209,9 @@ class BinaryFormat(Format):
 
     def require_header(self, source: Source, head: bytes) -> None:
         if not self.recognises(head):
-            raise InputError(f"{source.name}: it does not start with the header of {self.name}; check --format")
+            raise InputError(
+                f"{source.name}: it does not start with the header of {self.name}; check {flag('--format')}"
+            )
 
     def index_path(self, source: Source) -> str:
         if not (source.file and source.path):
@@ -228,7 +237,9 @@ class LineFormat(Format):
             try:
                 data = ids.spell(table.rows(), opening, b"" if table.continues else self.closing)
             except UnknownIdError:
-                raise TokenizerError("this tokenizer gives an id that has no token; use --format ids") from None
+                raise TokenizerError(
+                    f"this tokenizer gives an id that has no token; use {flag('--format', 'ids')}"
+                ) from None
             return table.spelled_as(Kind.LINES, data)
 
         return spell

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, flag
 from tokcli.corpus.skipped import HELD_OUT_FOLDER
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
@@ -46,7 +46,9 @@ class Datatrove(BinaryFormat):
         try:
             ends = np.frombuffer(files.mapped(path) if files.size(path) else b"", "<i8")
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; give --format bin to do without it") from None
+            raise InputError(
+                f"cannot read {path}: {error.strerror}; give {flag('--format', 'bin')} to do without it"
+            ) from None
         except ValueError:
             raise _damaged(path, "it is cut short") from None
         tokens = int(ends[-1]) if len(ends) else 0
@@ -64,7 +66,7 @@ def _in_order(all_ends: Any, path: str) -> Iterator[Any]:
 
 
 def _damaged(path: str, problem: str) -> InputError:
-    return InputError(f"{path}: {problem}; copy the files again, or give --format bin to ignore it")
+    return InputError(f"{path}: {problem}; copy the files again, or give {flag('--format', 'bin')} to ignore it")
 
 
 class _Writer(RowWriter):

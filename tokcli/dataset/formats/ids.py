@@ -2,7 +2,7 @@
 
 import re
 
-from tokcli.core.errors import quote
+from tokcli.core.errors import flag, quote
 from tokcli.dataset.formats.base import BadLineError, LineFormat, Parse
 from tokcli.engine.kernels.rows import Rows, parse_ids
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -25,7 +25,9 @@ def _parse(data: bytes) -> Rows:
     index, line = next((index, line) for index, line in enumerate(data.split(b"\n")) if not parse_ids(line + b"\n"))
     words = (word for word in re.findall(rb"[^ ,\t\r]+", line) if not parse_ids(word + b"\n"))
     problem = f"{quote(to_text(next(words, line)))} is not an id"
-    raise BadLineError(index, f"{problem}; if these are not lines of ids, give --format tokens, jsonl or bin")
+    raise BadLineError(
+        index, f"{problem}; if these are not lines of ids, give {flag('--format', 'tokens')}, jsonl or bin"
+    )
 
 
 FORMAT = Ids()

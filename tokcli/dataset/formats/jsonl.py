@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import orjson
 
 from tokcli.core.background import Background
-from tokcli.core.errors import quote
+from tokcli.core.errors import flag, quote
 from tokcli.dataset.formats.base import BadLineError, Contents, LineFormat, LineWriter, Parse, RowWriter, Speller
 from tokcli.engine.kernels.rows import STRING_END, Column, Kind, Rows, json_rows
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -93,7 +93,7 @@ def _parse(data: bytes) -> Rows:
                 raise TypeError
         except (ValueError, KeyError, TypeError):
             problem = f'{quote(to_text(line))} is not a record with a list of "{IDS}"'
-            raise BadLineError(index, f"{problem}; mend it, or choose another --format") from None
+            raise BadLineError(index, f"{problem}; mend it, or choose another {flag('--format')}") from None
         rows.append(row)
     return Rows.of(rows)
 

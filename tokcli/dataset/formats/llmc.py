@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, OutputError, plural
+from tokcli.core.errors import InputError, OutputError, flag, plural
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
 from tokcli.rows.table import Table
@@ -27,7 +27,9 @@ class Llmc(BinaryFormat):
 
     def header(self, tokens: int, width: int) -> bytes:
         if tokens > _MAX_TOKENS:
-            raise OutputError(f"an llm.c shard holds at most {_MAX_TOKENS:,} tokens; add --shard-tokens 100000000")
+            raise OutputError(
+                f"an llm.c shard holds at most {_MAX_TOKENS:,} tokens; add {flag('--shard-tokens', '100000000')}"
+            )
         return (_STARTS[width] + struct.pack("<i", tokens)).ljust(_HEADER_SIZE, b"\0")
 
     def writer(

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, OutputError
+from tokcli.core.errors import InputError, OutputError, flag
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats.base import BinaryFormat, Contents, Header, RowWriter
 from tokcli.engine.kernels.rows import lengths_of
@@ -75,7 +75,9 @@ class _Writer(RowWriter):
         lengths = lengths_of(table.ends).astype("int64")
         lengths[0] += self._unfinished
         if lengths.max() > _MAX_LENGTH:
-            raise OutputError(f"{self._name}: a document has over {_MAX_LENGTH:,} tokens; choose a smaller --unit")
+            raise OutputError(
+                f"{self._name}: a document has over {_MAX_LENGTH:,} tokens; choose a smaller {flag('--unit')}"
+            )
         self._unfinished = int(lengths[-1]) * table.continues
         if not table.continues:
             self._documents += len(lengths)
@@ -167,7 +169,9 @@ class _Index:
         return total
 
     def _damaged(self, problem: str) -> InputError:
-        return InputError(f"{self._path}: {problem}; copy the file again, or give --format bin to ignore it")
+        return InputError(
+            f"{self._path}: {problem}; copy the file again, or give {flag('--format', 'bin')} to ignore it"
+        )
 
 
 FORMAT = Megatron()

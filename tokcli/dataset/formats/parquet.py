@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from tokcli.core.background import Background, Pending
-from tokcli.core.errors import InputError, quote
+from tokcli.core.errors import InputError, flag, quote
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.members import seekable
@@ -22,7 +22,7 @@ from tokcli.storage.local import PendingFile
 from tokcli.storage.output import Writer
 
 _ROW_GROUP_SIZE = 4 << 20  # bytes, or about a million ids
-_REMEDY = "write jsonl, or leave that field out of --keep"
+_REMEDY = f"write jsonl, or leave that field out of {flag('--keep')}"
 
 
 class Parquet(Format):

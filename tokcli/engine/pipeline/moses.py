@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.engine.pipeline.steps import Piece, Span, Step
 
 _TO_ASCII = str.maketrans(
@@ -32,11 +32,11 @@ class Moses(Step):
     def __post_init__(self) -> None:
         if self.lang in _OWN_SEGMENTER:
             raise UsageError(
-                f"XLM segments {quote(self.lang)} with a tool of its own, which tokcli lacks; "
-                "segment the text first and use --lang en"
+                f"XLM segments {quote(self.lang)} with a tool of its own, which tokcli lacks; segment the text first "
+                f"and use {flag('--lang')} en"
             )
         if not re.fullmatch("[a-z]{2,3}", self.lang):
-            raise UsageError(f"{quote(self.lang)} is not a language code; give --lang one such as en or fr")
+            raise UsageError(f"{quote(self.lang)} is not a language code; give {flag('--lang')} one such as en or fr")
 
     def check(self) -> None:
         _moses(self.lang)

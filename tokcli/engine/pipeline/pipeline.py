@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tokcli.core.errors import InputError, UsageError, quote
+from tokcli.core.errors import InputError, UsageError, flag, quote
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
 from tokcli.engine.pipeline.decoders import Decoder, Verbatim
@@ -133,7 +133,7 @@ class Pipeline:
     def with_roles(self, roles: dict[str, str]) -> "Pipeline":
         for role, token in roles.items():
             if self.token_to_id(token) is None:
-                raise UsageError(f"--{role}-token {quote(token)} is not in the vocabulary; name one of its tokens")
+                raise UsageError(f"{role_flag(role)} {quote(token)} is not in the vocabulary; name one of its tokens")
         definition = replace(self.definition, roles=self.definition.roles | roles)
         return Pipeline(definition, literal_special=self.literal_special, allowed=self.allowed) if roles else self
 
@@ -148,10 +148,10 @@ class Pipeline:
         known = self._added_ids or self.model.vocab
         return next((known[name] for name in names if name in known), None)
 
-    def required_role(self, role: str, flag: str) -> int:
+    def required_role(self, role: str, named: str) -> int:
         id_ = self.role_id(role)
         if id_ is None:
-            raise UsageError(f"this tokenizer has no {role.upper()} token for {flag}; name one with --{role}-token")
+            raise UsageError(f"this tokenizer has no {role.upper()} token for {named}; name one with {role_flag(role)}")
         return id_
 
     @cached_property
@@ -193,3 +193,7 @@ class Pipeline:
             return not isinstance(self.model, Bpe) or self.model.tokenize(token)[:1] == [(id_, 0, len(token))]
         except InputError:
             return False
+
+
+def role_flag(role: str) -> str:
+    return flag(f"--{role}-token")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokcli.core.errors import TokenizerError
+from tokcli.core.errors import TokenizerError, flag
 from tokcli.engine.pipeline.post_processors import Inserted, Item, Slot, template_of
 from tokcli.engine.pipeline.spec import Json
 
@@ -242,7 +242,9 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
     for role in wrap_roles(preset):
         token = roles.get(role)
         if token is None or id_of(token) is None:
-            raise TokenizerError(f"the vocabulary has no {token or role.upper()} token; choose another --preset")
+            raise TokenizerError(
+                f"the vocabulary has no {token or role.upper()} token; choose another {flag('--preset')}"
+            )
         markers[role] = [token, id_of(token)]
     if preset.wrap in ("roberta", "clip"):
         prefix_space = bool(preset.components["pre_tokenizer"].get("add_prefix_space"))

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from tokcli.core.background import Background
-from tokcli.core.errors import UsageError, note, stop
+from tokcli.core.errors import UsageError, flag, note, stop
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
@@ -72,7 +72,7 @@ def loadable_name(name: str | None, pipeline: Pipeline, output: str) -> str:
             return on_hub[1]
     if is_url(output) or pipeline.base or re.search(r"[|\n]", output):
         problem = "nanotron needs a Hub name or a directory for the tokenizer"
-        stop(f"{problem}; make one with tokcli convert, and give that to -t", UsageError)
+        stop(f"{problem}; make one with tokcli convert, and give that to {flag('-t')}", UsageError)
         return "unknown"
     beside = output if names_directory(output) else os.path.dirname(output)
     return os.path.relpath(os.path.join(beside, _COPY + fingerprint(pipeline)["sha256"][:12]))
@@ -109,7 +109,7 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
     plan = Plan(reading, encoder, list(planner.stages(encoder, options, mixture)), workers)
     if settings.count and settings.ray is not None and (mixture or plan.hold_out):
-        raise UsageError("a mixture or a split is counted on one machine; leave out --ray")
+        raise UsageError(f"a mixture or a split is counted on one machine; leave out {flag('--ray')}")
     check_inputs(all_sources := sources, options, doubtful)
     if settings.slice is not None:
         from tokcli.corpus.slices import Slice, slice_of
@@ -160,10 +160,11 @@ def _sources(planner: Planner, options: ReadOptions) -> list[Source]:
 
 def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptions) -> tuple[list[Source], Mixture]:
     if settings.per_file:
-        raise UsageError("--per-file counts each file once; leave it out, or the flags that mix")
+        raise UsageError(f"{flag('--per-file', True)} counts each file once; leave it out, or the flags that mix")
     if settings.slice is not None and (settings.has_budget or settings.max_tokens):
         raise UsageError(
-            "--budget and --max-tokens are for the whole input, and a slice sees a part; use --ray, or --weight"
+            f"{flag('--budget')} and {flag('--max-tokens')} are for the whole input, and a slice sees a part; use "
+            f"{flag('--ray')}, or {flag('--weight')}"
         )
     count = len(sources) // 2 if settings.target else len(sources)
     numbered, portions = portions_of(settings.inputs, sources[:count], settings.weight, settings.budget)
@@ -178,7 +179,8 @@ def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptio
     mixture = Mixture(tuple(portions), *choices, float(settings.val_fraction or 0) or None)
     if mixture.is_head and settings.ray is not None:
         raise UsageError(
-            "--max-tokens alone takes the first tokens, which needs no cluster; add --shuffle for a sample"
+            f"{flag('--max-tokens')} alone takes the first tokens, which needs no cluster; add "
+            f"{flag('--shuffle', True)} for a sample"
         )
     if settings.shuffle and settings.unit is None:
         tables = tables_in(settings.inputs)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import orjson
 
 from tokcli.core.background import Background, in_advance
-from tokcli.core.errors import UsageError
+from tokcli.core.errors import UsageError, flag
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Block, ParsedBlock, Place, Stream, Totals, blocks_in, numbered
 from tokcli.corpus.framing import FindBoundary, no_boundary
@@ -74,7 +74,7 @@ class Spell(Stage):
         if not self.format:
             return before._replace(columns={})
         if before.asked_by and not self.format.holds_columns:
-            raise UsageError(f"{before.asked_by[0]} needs jsonl or parquet; add --format jsonl")
+            raise UsageError(f"{before.asked_by[0]} needs jsonl or parquet; add {flag('--format', 'jsonl')}")
         kind = Kind.UINT16 if self.width == 2 else Kind.UINT32
         return before._replace(columns={SPELLED_ROWS: kind}) if self.width else before
 
@@ -137,7 +137,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         if self.shape.has_text and self.reading.options.errors == "bytes":
-            raise UsageError("JSON cannot hold raw bytes; use --errors replace")
+            raise UsageError(f"JSON cannot hold raw bytes; use {flag('--errors', 'replace')}")
 
     @cached_property
     def shape(self) -> Shape:

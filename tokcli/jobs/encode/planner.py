@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.corpus.options import ReadOptions
 from tokcli.dataset.formats import check_suffix, format_for, format_named, implied_format
 from tokcli.engine.encoder import dropout_for, row_template
@@ -29,8 +29,12 @@ class Planner:
 
     def __init__(self, settings: EncodeSettings) -> None:
         self.settings, path = settings, settings.output_path or STDOUT
-        kinds = {"--chat": settings.is_chat, "--target": settings.has_pairs, "--offsets": settings.offsets}
-        if len(asked := [flag for flag, is_on in (kinds | {"--chunk": settings.chunk}).items() if is_on]) > 1:
+        kinds = {
+            flag("--chat", True): settings.is_chat,
+            flag("--target"): settings.has_pairs,
+            flag("--offsets", True): settings.offsets,
+        }
+        if len(asked := [named for named, is_on in (kinds | {flag("--chunk"): settings.chunk}).items() if is_on]) > 1:
             raise UsageError(f"{asked[0]} does not go with {asked[1]}, which gives other rows; leave out one of them")
         has_columns = settings.keep or settings.pack or settings.chunk or settings.has_pairs
         is_implied = (has_columns or (settings.offsets and settings.writes_to_stream)) and not settings.count
@@ -49,9 +53,12 @@ class Planner:
         is_listed = needs_files or names_directory(path) or not format_.is_text or settings.slice
         self.has_manifest = bool(is_listed) and not (settings.count or settings.writes_to_stream)
         if settings.count and not is_open:
-            raise UsageError(f"--count writes no ids, which {path} would promise; name it .txt")
+            raise UsageError(f"{flag('--count', True)} writes no ids, which {path} would promise; name it .txt")
         if needs_files and settings.writes_to_stream:
-            raise UsageError("--shard-tokens, --val-fraction, --resume, --checksum and --ray need files; add -o FILE")
+            raise UsageError(
+                f"{flag('--shard-tokens')}, {flag('--val-fraction')}, {flag('--resume', True)}, {flag('--checksum')} "
+                f"and {flag('--ray')} need files; add {flag('-o')} FILE"
+            )
         format_.check_output(path)
         if not (settings.count or settings.writes_to_stream):
             check_suffix(path, format_)
@@ -90,7 +97,7 @@ class Planner:
 
             yield Pack(int(settings.pack))
             if settings.pad:
-                pad_id = pipeline.required_role("pad", "--pad")
+                pad_id = pipeline.required_role("pad", flag("--pad", True))
                 yield Pad(int(settings.pack), pad_id, pipeline.tokens[pad_id], *self._mask_and_labels)
         if not is_fused:
             yield sink
@@ -114,7 +121,9 @@ class Planner:
         if self.joins_documents and not (settings.bos or settings.no_add_special or settings.eos is not None):
             template = with_separator(template, pipeline, role := self.format.separator)
             if not (template.head or template.tail):
-                stop_without_separator(role, "part the documents", "give --no-add-special to run them together")
+                stop_without_separator(
+                    role, "part the documents", f"give {flag('--no-add-special', True)} to run them together"
+                )
         if settings.offsets:
             from tokcli.rows.offsets import OffsetsTask
 
@@ -128,7 +137,7 @@ class Planner:
         from tokcli.rows.pairs import PairTask
 
         if settings.overflow == "split":
-            raise UsageError("a pair cannot be split; use --overflow drop")
+            raise UsageError(f"a pair cannot be split; use {flag('--overflow', 'drop')}")
         cut_at = settings.max_length if settings.overflow == "cut" else None
         source, target = (
             Rule(one._replace(max_length=cut_at, pad=None)) for one in (template, self._target_template(sides[1]))
@@ -177,7 +186,9 @@ class Planner:
             bos=bool(settings.bos),
             eos=bool(settings.eos),
             max_length=settings.row_limit,
-            pad_id=pipeline.required_role("pad", "--pad") if pads and settings.pad and not settings.pack else None,
+            pad_id=pipeline.required_role("pad", flag("--pad", True))
+            if pads and settings.pad and not settings.pack
+            else None,
         )
 
     def _marked_tokens(self, pipeline: Pipeline, templates: Collection[str]) -> frozenset[str]:
@@ -188,7 +199,8 @@ class Planner:
         if tokens and not self.settings.literal_special:  # Those rows hold text, which could not show what is meant.
             token = quote(min(tokens))
             raise UsageError(
-                f"--template spells {token}; for these rows add --allow-special {token} or --literal-special"
+                f"{flag('--template')} spells {token}; for these rows add {flag('--allow-special', token)} or "
+                f"{flag('--literal-special', True)}"
             )
         return frozenset()
 
@@ -200,12 +212,16 @@ class Planner:
             return template
         template = with_separator(template, target, "eos")
         if not template.tail:
-            stop_without_separator("eos", "end the targets", "give --no-add-special to leave them open")
+            stop_without_separator(
+                "eos", "end the targets", f"give {flag('--no-add-special', True)} to leave them open"
+            )
         return template
 
     def _checked(self, pipeline: Pipeline) -> Pipeline:
         if self.settings.errors == "bytes" and not pipeline.carries_bytes:
-            raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
+            raise UsageError(
+                f"{flag('--errors', 'bytes')} needs a tokenizer with a token for every byte; use replace or skip"
+            )
         return pipeline.with_roles(self.settings.roles)
 
     def _target_pipeline(self, loaded: Pipeline, source: Pipeline) -> Pipeline:
@@ -235,7 +251,7 @@ class Planner:
         if settings.pack or settings.pad or settings.overflow in ("cut", "split"):
             no_pairs = "cannot be packed, padded, cut or split"
         elif not (self.format.holds_columns or settings.count):
-            no_pairs = "needs --format jsonl or parquet"
+            no_pairs = f"needs {flag('--format', 'jsonl')} or parquet"
         return ChatTask(
             pipeline,
             self._rule(self._template(pipeline)),

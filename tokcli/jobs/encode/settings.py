@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tokcli.core.errors import UsageError, require_range
+from tokcli.core.errors import UsageError, flag, require_range
 from tokcli.core.options import INPUT, SEEDS, SPECIAL, Roles, number, option, repeated, switch
 from tokcli.dataset.formats import FORMATS
 from tokcli.dataset.formats.base import WIDTHS
@@ -145,17 +145,23 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
 
     def require_valid(self) -> None:
         super().require_valid()
-        require_range("--min-length", self.min_length, 0, self.max_length or self.chunk or MAX_LENGTH)
-        require_range("--pack", self.pack, self.max_length or 1, MAX_LENGTH)
+        require_range(flag("--min-length"), self.min_length, 0, self.max_length or self.chunk or MAX_LENGTH)
+        require_range(flag("--pack"), self.pack, self.max_length or 1, MAX_LENGTH)
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
-            raise UsageError(f"--val-fraction cannot be {self.val_fraction}; give a share such as 0.001")
+            raise UsageError(f"{flag('--val-fraction')} cannot be {self.val_fraction}; give a share such as 0.001")
         if bool(self.text) == bool(self.inputs):
             raise UsageError(
-                "give --text or files, not both" if self.text else 'there is no input; name its files, or "-" for stdin'
+                f"give {flag('--text')} or files, not both"
+                if self.text
+                else 'there is no input; name its files, or "-" for stdin'
             )
         if not (self.output or self.count):
-            raise UsageError('the ids have no place to go; give -o a file, or "-" for stdout')
+            raise UsageError(f'the ids have no place to go; give {flag("-o")} a file, or "-" for stdout')
         if self.literal_special and "all" in listed(self.allow_special):
-            raise UsageError("--literal-special and --allow-special all say the opposite; give one")
+            raise UsageError(
+                f"{flag('--literal-special', True)} and {flag('--allow-special', 'all')} say the opposite; give one"
+            )
         if self.target and any(table.keys() & INPUT_FLAGS for table in tables_in(self.inputs)):
-            raise UsageError("with --target, the input flags hold for all files; set them outside the sources")
+            raise UsageError(
+                f"with {flag('--target')}, the input flags hold for all files; set them outside the sources"
+            )

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokcli.core.errors import UsageError, byte_size, note, plural, stop, warn
+from tokcli.core.errors import UsageError, byte_size, flag, note, plural, stop, warn
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source, total_size
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
     from tokcli.dataset.target import Target
     from tokcli.dataset.transaction import Transaction
 
-BY_UNIT = "a text file is one document here, so say what parts it with --unit line, --unit paragraph or --separator"
+BY_UNIT = (
+    f"a text file is one document here, so say what parts it with {flag('--unit', 'line')}, "
+    f"{flag('--unit', 'paragraph')} or {flag('--separator')}"
+)
 
 _BOOK_SIZE = 1 << 20
 _MOST_BYTES_PER_TOKEN = 8
@@ -58,13 +61,13 @@ def check_split(sources: Sequence[Source], options: ReadOptions, fraction: float
 
 def check_held_out(share: float, fraction: float) -> None:
     if share == 1 or not fraction / 10 <= share <= max(4 * fraction, fraction + 0.2):
-        stop(f"--val-fraction {fraction} would hold out {share:.0%} of the text; {BY_UNIT}", UsageError)
+        stop(f"{flag('--val-fraction', fraction)} would hold out {share:.0%} of the text; {BY_UNIT}", UsageError)
 
 
 def check_shuffle(large: Sequence[Source]) -> None:
     for source in large[:1]:
-        problem = f"--shuffle would leave {source.name}, which is much of the input, in one piece"
-        stop(f"{problem}; {BY_UNIT}, or give --unit file to keep it so", UsageError)
+        problem = f"{flag('--shuffle', True)} would leave {source.name}, which is much of the input, in one piece"
+        stop(f"{problem}; {BY_UNIT}, or give {flag('--unit', 'file')} to keep it so", UsageError)
 
 
 def check_portions(sources: Sequence[Source], options: ReadOptions, mixture: Mixture) -> None:
@@ -134,7 +137,10 @@ class Reporter(NamedTuple):
         if self.separator and not (settings.bos or settings.eos):
             note(f"Each document {self.separator[1]} {self.separator[0]}")
         if settings.pack and not settings.overflow and totals.losses.counts.get(TOO_LONG, 0) > summary.documents:
-            stop(f"most conversations are over {settings.row_limit:,} tokens; raise --pack, or give --overflow drop")
+            stop(
+                f"most conversations are over {settings.row_limit:,} tokens; raise {flag('--pack')}, or give "
+                f"{flag('--overflow', 'drop')}"
+            )
         if self.plan.mixture:
             self._report_mixing(self.plan.mixture, summary, totals)
         format_ = self.plan.sink.format
@@ -143,7 +149,7 @@ class Reporter(NamedTuple):
             and format_
             and not (format_.holds_columns or settings.text or settings.add_generation_prompt)
         ):
-            note(f"{format_.name} has no place for labels; --format jsonl keeps them")
+            note(f"{format_.name} has no place for labels; {flag('--format', 'jsonl')} keeps them")
         return summary
 
     def commit(
@@ -201,26 +207,31 @@ class Reporter(NamedTuple):
     def _report_mixing(self, mixture: Mixture, summary: EncodeSummary, totals: Totals) -> None:
         tokens = sum(source["tokens"] for source in summary.sources)
         if mixture.max_tokens and tokens < mixture.max_tokens:
-            note(f"There are {tokens:,} of the {mixture.max_tokens:,} tokens that --max-tokens allows")
+            note(f"There are {tokens:,} of the {mixture.max_tokens:,} tokens that {flag('--max-tokens')} allows")
         if mixture.is_head and not totals.whole_inputs:
             unread = [source["name"] for source in summary.sources if not source["bytes"]]
-            remedy = "add --shuffle to take a sample of all the input"
+            remedy = f"add {flag('--shuffle', True)} to take a sample of all the input"
             if unread:
-                warn(f"--max-tokens was reached before {plural(len(unread), 'input')}, such as {unread[0]}; {remedy}")
+                warn(
+                    f"{flag('--max-tokens')} was reached before {plural(len(unread), 'input')}, such as {unread[0]}; "
+                    f"{remedy}"
+                )
             else:
                 note(f"These are the input's first tokens; {remedy}")
         if mixture.shuffle and self.settings.slice is not None:
-            note("A slice is shuffled by itself; a run without --slice, or with --ray, shuffles all")
+            note(
+                f"A slice is shuffled by itself; a run without {flag('--slice')}, or with {flag('--ray')}, shuffles all"
+            )
         elif mixture.shuffle and totals.documents == 1 and self.has_whole_files and self.settings.unit is None:
             # A pipe has no size that could have shown it.
-            stop(f"--shuffle has only one document to shuffle; {BY_UNIT}", UsageError)
+            stop(f"{flag('--shuffle', True)} has only one document to shuffle; {BY_UNIT}", UsageError)
 
     def _check_split(self, manifest: "Manifest", fraction: float, documents: int) -> None:
         if self.has_whole_files and not self.plan.mixture:
             check_held_out(manifest.tokens("val") / max(manifest.tokens(), 1), fraction)
         elif not all(manifest.documents.values()):
             empty, count = min(manifest.documents, key=manifest.documents.__getitem__), plural(documents, "document")
-            problem = f"--val-fraction {fraction} leaves {empty} empty, with only {count} to divide"
+            problem = f"{flag('--val-fraction', fraction)} leaves {empty} empty, with only {count} to divide"
             stop(f"{problem}; choose another share, or add documents", UsageError)
 
     def _with_dataset(self, summary: EncodeSummary, target: "Target", manifest: "Manifest", kept: int) -> EncodeSummary:
@@ -232,7 +243,7 @@ class Reporter(NamedTuple):
 
     def _note_dataset(self, target: "Target", manifest: "Manifest", kept_shards: int) -> None:
         if kept_shards:
-            note(f"--resume kept {plural(kept_shards, 'finished shard')}")
+            note(f"{flag('--resume', True)} kept {plural(kept_shards, 'finished shard')}")
         if target.val_fraction:
             note_held_out(manifest.splits[VAL], "row" if manifest.source_documents else "document")
         least = min(shard.tokens for shard in manifest.shards)

@@ -11,7 +11,7 @@ from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, Any
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, UsageError
+from tokcli.core.errors import InputError, UsageError, flag
 from tokcli.core.limits import LIMITS
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream, Totals
@@ -186,7 +186,8 @@ class Counts:
         """Return the size of the text that was counted."""
         if self._sample_size:
             raise UsageError(
-                f"{source.name} holds word counts, and superwords need the text; give the corpus, or --superwords 0"
+                f"{source.name} holds word counts, and superwords need the text; give the corpus, or "
+                f"{flag('--superwords', '0')}"
             )
         header = read_header(source)
         self.check_pipeline(source, header)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tokcli.core.errors import InputError, OutputError, UsageError, note
+from tokcli.core.errors import InputError, OutputError, UsageError, flag, note
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.options import ReadOptions
@@ -46,17 +46,19 @@ _MODEL_FILES = ("config.json", "tokenizer_config.json")
 
 def parallel_texts(parity: ByPath) -> dict[str, str]:
     """Return the parallel text for each path that --parity names."""
-    return by_path("parity", parity, path_of)
+    return by_path("--parity", parity, path_of)
 
 
 def _languages_of(settings: TrainSettings, sources: Sequence[Source]) -> list[str | None]:
     """Return the language of each source, or None for all of them if there is no --parity."""
     texts = parallel_texts(settings.parity)
     names = [shown(path_of(table)) for table in tables_in(settings.inputs)]
-    found = [holder and texts[holder] for holder in holders("--parity", texts, names, sources)]
+    found = [holder and texts[holder] for holder in holders(flag("--parity"), texts, names, sources)]
     if texts and None in found:
         name = sources[found.index(None)].name
-        raise UsageError(f"{name} belongs to no language; add --parity {name}=DEV, with its side of the parallel text")
+        raise UsageError(
+            f"{name} belongs to no language; add {flag('--parity', name)}=DEV, with its side of the parallel text"
+        )
     return found
 
 
@@ -85,7 +87,9 @@ def weighted_sources(settings: TrainSettings, sources: Sequence[Source]) -> list
         for source, (_, weight), sampled, language in zip(sources, weights, budgets, languages, strict=True)
     ]
     if settings.slice is not None and any(one.sampled for one in weighted):
-        raise UsageError("--budget is for the whole input, and a slice sees a part; leave out --slice")
+        raise UsageError(
+            f"{flag('--budget')} is for the whole input, and a slice sees a part; leave out {flag('--slice')}"
+        )
     return weighted
 
 
@@ -187,19 +191,21 @@ def _target(settings: TrainSettings, sources: list[Source]) -> str:
     bases = [tokenizer_name(name) for name in (settings.like, settings.extend, settings.prune) if name is not None]
     if (counts := optional_path(settings.save_counts)) is not None:
         if not counts or (counts == "-" and os.isatty(1)):
-            raise UsageError("counts are binary; give --save-counts a file")
+            raise UsageError(f"counts are binary; give {flag('--save-counts')} a file")
         require_file_name(counts)
         protect_inputs([counts], sources, [*tokenizer_files(*bases), settings.config])
         return counts
     if settings.output is None and files.exists(DEFAULT_TOKENIZER) and any(map(files.exists, _MODEL_FILES)):
-        raise OutputError("./tokenizer.json belongs to the model in this directory; name the output with -o")
+        raise OutputError(f"./tokenizer.json belongs to the model in this directory; name the output with {flag('-o')}")
     if settings.output == "-" and (settings.extend or settings.prune):
-        raise UsageError("--extend and --prune write an id map beside the tokenizer; give -o a file")
+        raise UsageError(
+            f"{flag('--extend')} and {flag('--prune')} write an id map beside the tokenizer; give {flag('-o')} a file"
+        )
     target = optional_path(settings.output) or DEFAULT_TOKENIZER
     # Only -o can ask for the tokenizer that this one is made from to be replaced. A dictionary needs its own.
     kept = [*(() if settings.output else bases), *tokenizer_files(settings.dictionary_for), settings.config]
     kept += [*parallel_texts(settings.parity).values(), optional_path(settings.chat_template)]
     protect_inputs([target], sources, kept)
     if settings.chat_template is not None and not (names_directory(target) or target.lower().endswith(".gguf")):
-        raise UsageError(f"{target} has no place for a chat template; write a directory, with -o DIR/")
+        raise UsageError(f"{target} has no place for a chat template; write a directory, with {flag('-o')} DIR/")
     return target

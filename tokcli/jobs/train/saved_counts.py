@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokcli.core.errors import InputError, plural, stop
+from tokcli.core.errors import InputError, flag, plural, stop
 from tokcli.core.options import declared
 from tokcli.corpus.slices import Slice
 from tokcli.corpus.sources import Source, relative_names
@@ -60,7 +60,10 @@ class SavedCounts:
                 self._admit_slice(source.name, *header.slice)
             elif words := read_words(source):
                 if earlier := self._names.get(digest := hashlib.sha256(words).digest()):
-                    stop(f"{earlier} and {source.name} hold the same counts; give one, and --weight to repeat it")
+                    stop(
+                        f"{earlier} and {source.name} hold the same counts; give one, and {flag('--weight')} to "
+                        "repeat it"
+                    )
                 self._names[digest] = source.name
 
     def require_whole(self) -> None:

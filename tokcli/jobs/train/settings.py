@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 
-from tokcli.core.errors import UsageError, note, stop
+from tokcli.core.errors import UsageError, flag, note, stop
 from tokcli.core.options import INPUT, MACHINES, SEEDS, SPECIAL, number, option, repeated
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.spec import MAX_ID
@@ -79,16 +79,25 @@ class TrainSettings(LearningSettings, DividedSettings):
         super().require_valid()
         if self.max_words is not None and (self.slice is not None or self.ray is not None):
             raise UsageError(
-                "--max-words drops words by their counts in the whole corpus; leave it out with --slice and --ray"
+                f"{flag('--max-words')} drops words by their counts in the whole corpus; leave it out with "
+                f"{flag('--slice')} and {flag('--ray')}"
             )
         if self.save_counts is not None and self.parity:
-            raise UsageError("saved counts have no languages; save each language's own, and give those to --parity")
+            raise UsageError(
+                f"saved counts have no languages; save each language's own, and give those to {flag('--parity')}"
+            )
         if self.save_counts is not None and self.chat_template is not None:
-            raise UsageError("--save-counts writes no tokenizer; give --chat-template when you train on the counts")
+            raise UsageError(
+                f"{flag('--save-counts')} writes no tokenizer; give {flag('--chat-template')} when you train on the "
+                "counts"
+            )
         if self.dictionary_for is not None and (self.parity or self.chat_template is not None):
-            raise UsageError("--dictionary-for does not go with --parity or --chat-template; leave them out")
+            raise UsageError(
+                f"{flag('--dictionary-for')} does not go with {flag('--parity')} or {flag('--chat-template')}; leave "
+                "them out"
+            )
         if self.save_counts is not None and self.output is not None:
-            raise UsageError("--save-counts writes no tokenizer; leave out -o")
+            raise UsageError(f"{flag('--save-counts')} writes no tokenizer; leave out {flag('-o')}")
 
 
 def check_adapting(options: TrainingOptions, *, prunes: bool) -> None:
@@ -104,27 +113,30 @@ def check_method(
     if not pipeline.is_byte_level:
         options.refuse(["whole_characters"], "to a model on characters, whose tokens are whole ones; leave it out")
     if not extends:
-        options.refuse(["script"], "to a new vocabulary, only with --extend; leave it out")
+        options.refuse(["script"], f"to a new vocabulary, only with {flag('--extend')}; leave it out")
     if learns_superwords:
         superwords.check_superwords(pipeline, is_new=not extends)
         if options.script and not superwords.spans_words(pipeline):
             stop(
-                "--superwords replaces the split, which changes some ids of every script, whatever --script says; "
-                "leave out one of the two",
+                f"{flag('--superwords')} replaces the split, which changes some ids of every script, whatever "
+                f"{flag('--script')} says; leave out one of the two",
                 UsageError,
             )
     elif options.superwords is None:
-        options.refuse(["superword_sample"], "without --superwords; add that, or leave it out")
+        options.refuse(["superword_sample"], f"without {flag('--superwords')}; add that, or leave it out")
         if extends and superwords.has_superwords(pipeline):
-            note("The new tokens stay within words; --superwords N lets the last N span spaces, as old ones do")
+            note(
+                f"The new tokens stay within words; {flag('--superwords')} N lets the last N span spaces, as old ones "
+                "do"
+            )
 
 
 def check_template(pipeline: Pipeline, template: str) -> None:
     markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
     if missing := [marker for marker in markers if pipeline.token_to_id(marker) is None]:
         stop(
-            f"the chat template spells {', '.join(missing)}, which would be encoded as ordinary text; "
-            "name each with --special",
+            f"the chat template spells {', '.join(missing)}, which would be encoded as ordinary text; name each with "
+            f"{flag('--special')}",
             UsageError,
         )
 
@@ -134,7 +146,7 @@ def check_room(options: TrainingOptions, pipeline: Pipeline, size: int, *, exten
     later = (options.superwords or 0) + (options.reserve or 0)
     first = pipeline.vocab_size + len(ALPHABET) * (pipeline.is_byte_level and not extends)
     if later and size - later < first + (not (extends or pipeline.is_byte_level)):
-        flags = " and ".join(f"--{name}" for name in ("superwords", "reserve") if getattr(options, name))
+        flags = " and ".join(flag(f"--{name}") for name in ("superwords", "reserve") if getattr(options, name))
         raise UsageError(
             f"a vocabulary of {size:,} has room for {max(size - first, 0):,} new tokens, and not for the {later:,} "
             f"of {flags}; ask for fewer of those, or for a larger vocabulary"

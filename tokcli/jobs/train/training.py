@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import InputError, UsageError
+from tokcli.core.errors import InputError, UsageError, flag
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Block, Origin, ParsedBlock, Place, Stream, Totals, blocks_in
 from tokcli.corpus.checksums import InputChecksums
@@ -240,9 +240,9 @@ class Training:
     def __init__(self, settings: LearningSettings, progress: Progress, *, hashes_files: bool) -> None:
         self.settings, self.progress = settings, progress
         self._bases = {
-            flag: load_tokenizer(name, settings.lang if flag == "dictionary_for" else None)
-            for flag in ("like", "extend", "prune", "dictionary_for")
-            if (name := getattr(settings, flag)) is not None
+            key: load_tokenizer(name, settings.lang if key == "dictionary_for" else None)
+            for key in ("like", "extend", "prune", "dictionary_for")
+            if (name := getattr(settings, key)) is not None
         }
         self.chat_template = None if settings.chat_template is None else chat_template_in(settings.chat_template)
         self.record = TrainingRecord(settings, self._bases, hashes_files=hashes_files)
@@ -322,8 +322,12 @@ class Training:
 
 def _check_sample(portion: Portion, group: Sequence[WeightedSource]) -> None:
     if portion.budget and portion.budget.unit != "bytes":
-        raise UsageError(f"{portion.name}: there are no tokens before training; give its --budget as text, such as 2GB")
+        raise UsageError(
+            f"{portion.name}: there are no tokens before training; give its {flag('--budget')} as text, such as 2GB"
+        )
     if any(one.source.holds_counts() for one in group):
-        raise UsageError(f"{portion.name} holds word counts, which have no documents to sample; use --weight")
+        raise UsageError(f"{portion.name} holds word counts, which have no documents to sample; use {flag('--weight')}")
     if len({one.weight for one in group}) > 1:
-        raise UsageError(f"{portion.name} is sampled as one, so it can have only one weight; give each part a --budget")
+        raise UsageError(
+            f"{portion.name} is sampled as one, so it can have only one weight; give each part a {flag('--budget')}"
+        )

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tokcli.analysis.quality import require_parallel
-from tokcli.core.errors import InputError, UsageError, note, plural, require_range
+from tokcli.core.errors import InputError, UsageError, flag, note, plural, require_range
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
@@ -70,7 +70,9 @@ class _Vocabulary(Training):
     def __init__(self, options: LearningSettings, progress: Progress, *, hashes_files: bool) -> None:
         super().__init__(options, progress, hashes_files=hashes_files)
         if len(self._bases) > 1:
-            raise UsageError("--like, --extend and --prune do different things; choose one")
+            raise UsageError(
+                f"{flag('--like')}, {flag('--extend')} and {flag('--prune')} do different things; choose one"
+            )
         like, extending, pruning = (
             base and base.as_in_hf for base in map(self._bases.get, ("like", "extend", "prune"))
         )
@@ -135,17 +137,20 @@ class _Vocabulary(Training):
     def portable_counts(self) -> Counts:
         if self._learns_superwords:
             raise UsageError(
-                "superwords need a sample of the text on this machine; "
-                "leave out --ray and --save-counts, or give --superwords 0"
+                f"superwords need a sample of the text on this machine; leave out {flag('--ray')} and "
+                f"{flag('--save-counts')}, or give {flag('--superwords', '0')}"
             )
         return self.counts
 
     def counting(self, language: str | None) -> AbstractContextManager[None]:
         if language is not None and (not self._is_bpe or self._pruning):
-            raise UsageError("--parity chooses the merges of BPE; leave it out with other models and with --prune")
+            raise UsageError(
+                f"{flag('--parity')} chooses the merges of BPE; leave it out with other models and with "
+                f"{flag('--prune')}"
+            )
         if len(self.counts.unassigned.counter.table) if language else self.counts.languages:
             raise UsageError(
-                "with --parity, all text has to belong to a language; give it for every input, or for none"
+                f"with {flag('--parity')}, all text has to belong to a language; give it for every input, or for none"
             )
         if language is not None:
             self.record.language = [*self.counts.languages, language].index(language) + 1
@@ -168,7 +173,9 @@ class _Vocabulary(Training):
 
     def check_languages(self, has_languages: bool) -> None:
         if not has_languages:
-            self.settings.refuse(["global_merges", "parity_window"], "without --parity; add that, or leave it out")
+            self.settings.refuse(
+                ["global_merges", "parity_window"], f"without {flag('--parity')}; add that, or leave it out"
+            )
         require_parallel(self._parallel_sizes)
 
     def _described(self) -> dict[str, Any]:
@@ -191,16 +198,23 @@ class _Vocabulary(Training):
 
     def check_errors_policy(self, errors: str) -> None:
         if errors == "bytes" and not (self.pipeline.is_byte_level or self.pipeline.model.byte_fallback):
-            raise UsageError("--errors bytes needs a byte-level or byte-fallback model; use replace or skip")
+            raise UsageError(
+                f"{flag('--errors', 'bytes')} needs a byte-level or byte-fallback model; use replace or skip"
+            )
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
         if self._extending and (add is None) == (vocab_size is None):
-            raise UsageError("--extend needs to know how many tokens to add; give either --add or --vocab-size")
+            raise UsageError(
+                f"{flag('--extend')} needs to know how many tokens to add; give either {flag('--add')} or "
+                f"{flag('--vocab-size')}"
+            )
         if add is not None and not self._extending:
-            raise UsageError("--add goes with --extend; for a new vocabulary, give --vocab-size")
+            raise UsageError(
+                f"{flag('--add')} goes with {flag('--extend')}; for a new vocabulary, give {flag('--vocab-size')}"
+            )
         size = (self._base or self.pipeline).vocab_size + add if add else vocab_size or DEFAULT_VOCAB_SIZE
         least = max(self._base.vocab_size + 1, self.pipeline.vocab_size) if self._base and self._extending else 1
-        require_range("the new size" if add else "--vocab-size", size, least, MAX_ID)
+        require_range("the new size" if add else flag("--vocab-size"), size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._goal(size))
         checks.check_room(self.settings, self.pipeline, size, extends=bool(self._extending))
@@ -213,18 +227,18 @@ class _Vocabulary(Training):
         self.counts.drop_rarest()
         if dropped := self.counts.dropped_words:
             times = plural(self.counts.dropped_count // self.counts.scale, "occurrence")
-            note(f"--max-words dropped {plural(dropped, 'rare word')}, with {times} in all")
+            note(f"{flag('--max-words')} dropped {plural(dropped, 'rare word')}, with {times} in all")
         try:
             result = self._train(size)
         except OverflowError as error:
-            raise InputError(f"cannot train on {error}; bound them with --max-words") from None
+            raise InputError(f"cannot train on {error}; bound them with {flag('--max-words')}") from None
         reached = result.pipeline.vocab_size
         if reached < size and not (self._recipe and self._recipe.algorithm == "char" and size == DEFAULT_VOCAB_SIZE):
             remedy = "add text" + (
-                " or lower --min-frequency" if self._goal(size).min_count > self.counts.scale else ""
+                f" or lower {flag('--min-frequency')}" if self._goal(size).min_count > self.counts.scale else ""
             )
-            remedy += ", or check that the text is in that --script" * bool(self.settings.script)
-            remedy += " or raise --max-token-length" * bool(self.settings.max_token_length)
+            remedy += f", or check that the text is in that {flag('--script')}" * bool(self.settings.script)
+            remedy += f" or raise {flag('--max-token-length')}" * bool(self.settings.max_token_length)
             note(f"The corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
@@ -348,10 +362,11 @@ class _Dictionary(Training):
         super().__init__(options, progress, hashes_files=hashes_files)
         if len(self._bases) > 1 or options.max_words is not None:
             raise UsageError(
-                "--dictionary-for does not go with --like, --extend, --prune or --max-words; leave them out"
+                f"{flag('--dictionary-for')} does not go with {flag('--like')}, {flag('--extend')}, {flag('--prune')} "
+                f"or {flag('--max-words')}; leave them out"
             )
         if self.chat_template is not None:
-            raise UsageError("a dictionary has no chat template; leave out --chat-template")
+            raise UsageError(f"a dictionary has no chat template; leave out {flag('--chat-template')}")
         options.allow_only(
             ("min_frequency", "special_tokens", "lang"),
             "to a dictionary, whose tokens are the tokenizer's; leave it out",
@@ -364,20 +379,27 @@ class _Dictionary(Training):
 
     def check_errors_policy(self, errors: str) -> None:
         if errors == "bytes" and not self._base.carries_bytes:
-            raise UsageError("--errors bytes needs a tokenizer with a token for every byte; use replace or skip")
+            raise UsageError(
+                f"{flag('--errors', 'bytes')} needs a tokenizer with a token for every byte; use replace or skip"
+            )
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
         if add is not None:
-            raise UsageError("--add goes with --extend; for a dictionary, give --vocab-size")
+            raise UsageError(
+                f"{flag('--add')} goes with {flag('--extend')}; for a dictionary, give {flag('--vocab-size')}"
+            )
         special_tokens(self.settings.special_tokens, vocab_size or DEFAULT_VOCAB_SIZE)
         return vocab_size or DEFAULT_VOCAB_SIZE
 
     def portable_counts(self) -> Counts:
-        raise UsageError("--dictionary-for counts tokens in their order; leave out --ray and --save-counts")
+        raise UsageError(
+            f"{flag('--dictionary-for')} counts tokens in their order; leave out {flag('--ray')} and "
+            f"{flag('--save-counts')}"
+        )
 
     def counting(self, language: str | None) -> AbstractContextManager[None]:
         if language is not None:
-            raise UsageError("a dictionary has one language; leave out --parity")
+            raise UsageError(f"a dictionary has one language; leave out {flag('--parity')}")
         return nullcontext()
 
     def _learn(self, size: int) -> Result:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokcli.core.errors import InputError, TokenizerError, UsageError, quote, warn
+from tokcli.core.errors import InputError, TokenizerError, UsageError, flag, quote, warn
 from tokcli.corpus.losses import DROPPED, Loss, Losses
 from tokcli.engine.encoder import UnencodableError
 from tokcli.engine.kernels.blocks import join_texts, pack, unpack
@@ -33,9 +33,13 @@ _LONGEST_HEADER = 64  # characters between a special token and an answer's edge
 SAYS_NOTHING = "there is nothing to learn from: the assistant says nothing"
 
 _NO_STOP = Loss(
-    "the chat template leaves out a stop token after the last answer of {}", "conversation", "--eos adds one"
+    "the chat template leaves out a stop token after the last answer of {}",
+    "conversation",
+    f"{flag('--eos', True)} adds one",
 )
-_NO_EOS = Loss("no stop token ends {}, so a model would not learn to stop", "plain completion", "--eos adds one")
+_NO_EOS = Loss(
+    "no stop token ends {}, so a model would not learn to stop", "plain completion", f"{flag('--eos', True)} adds one"
+)
 
 
 class Tokens(NamedTuple):
@@ -202,7 +206,9 @@ class ChatEncoder:
         self._pipeline, self.sources = pipeline, template_sources(pipeline, template)
         specials = [pipeline.added[id_].content for id_ in pipeline.special_ids]
         for token in sorted(set(allow_special) - {"all", *specials}):
-            raise UsageError(f"{quote(token)} is not a special token of this tokenizer; check --allow-special")
+            raise UsageError(
+                f"{quote(token)} is not a special token of this tokenizer; check {flag('--allow-special')}"
+            )
         self._spelled = SpelledTokens(specials, specials if "all" in allow_special else allow_special)
         self._renderers = {
             name: Renderer(ChatTemplate(source, pipeline), specials, self._spelled)
@@ -227,7 +233,10 @@ class ChatEncoder:
         if max_length is None or len(ids) <= max_length:
             return ChatEncoding(text, ids, labels)
         if tokens.learned and tokens.learned[0][0] >= max_length:
-            warn(f"there is nothing to learn from in the conversation's first {max_length} tokens; raise --max-length")
+            warn(
+                f"there is nothing to learn from in the conversation's first {max_length} tokens; raise "
+                f"{flag('--max-length')}"
+            )
         return ChatEncoding(text[: tokens.text_end(max_length)], ids[:max_length], labels[:max_length])
 
     def prepare(self, content: Conversation | Completion, options: ChatOptions) -> Prepared:
@@ -281,7 +290,7 @@ class ChatEncoder:
             return self._renderers["tool_use"]
         if "default" not in self._renderers:
             raise TokenizerError(
-                "this tokenizer has no chat template; name an instruction-tuned model, or --chat-template"
+                f"this tokenizer has no chat template; name an instruction-tuned model, or {flag('--chat-template')}"
             )
         return self._renderers["default"]
 
@@ -295,7 +304,7 @@ class ChatEncoder:
         if (last := unpack(tokens.ids)[-1]) in self._pipeline.special_ids and last != self._pipeline.model.unk_id:
             return tokens
         if options.eos:
-            return tokens.with_ending([self._pipeline.required_role("eos", "--eos")])
+            return tokens.with_ending([self._pipeline.required_role("eos", flag("--eos", True))])
         return tokens._replace(losses=[*tokens.losses, (_NO_EOS if prepared.is_plain else _NO_STOP, 1)])
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+from tokcli.core.errors import flag
 from tokcli.rows.chat.conversation import BadConversationError, Conversation
 
 _PRIVATE = range(0x10FFFD, 0xFFFFF, -1)
@@ -104,7 +105,8 @@ class SpelledTokens:
         found = marks.find(render(shielded)) if count else []
         if found is None:
             raise BadConversationError(
-                "a message spells a special token, and the chat template acts on it, which needs --allow-special"
+                "a message spells a special token, and the chat template acts on it, which needs "
+                f"{flag('--allow-special')}"
             )
         return {position for _, position in found if self._literal.match(text, position)}
 

@@ -17,6 +17,7 @@ from itertools import product
 from os.path import commonprefix
 from typing import Any
 
+from tokcli.core.errors import flag
 from tokcli.corpus.losses import Loss, quoted_name
 from tokcli.rows.chat.answers import AnswerFinder, Outline, Render, Rendered, Shape
 from tokcli.rows.chat.conversation import (
@@ -44,7 +45,7 @@ _END_OF_THOUGHT = "</think>"
 _SPELLED = Loss(
     "Kept as plain text {} that the messages spell",
     "special token",
-    "if they are meant as tokens, name each with --allow-special, or give --allow-special all",
+    f"if they are meant as tokens, name each with {flag('--allow-special')}, or give {flag('--allow-special', 'all')}",
     is_figure=True,
 )
 _MOST_REMEMBERED = 1024  # shapes, or sets of switches

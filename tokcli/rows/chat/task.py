@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
-from tokcli.core.errors import InputError, TokcliError
+from tokcli.core.errors import InputError, TokcliError, flag
 from tokcli.corpus.blocks import ParsedBlock, Totals
 from tokcli.corpus.losses import Location, Loss
 from tokcli.corpus.options import BOTH_SIDES
@@ -27,7 +27,7 @@ from tokcli.rows.table import IDS, LABELS, PREFERENCE, PREFERENCE_IDS, Table
 from tokcli.rows.tasks import ColumnTask, mixed_layouts
 
 _UNLABELLED_PIECES = Loss(
-    "splitting left nothing to learn from in {}", "row", "--overflow drop leaves such conversations out"
+    "splitting left nothing to learn from in {}", "row", f"{flag('--overflow', 'drop')} leaves such conversations out"
 )
 
 
@@ -79,7 +79,7 @@ class ConversationTask(ColumnTask):
             example = attempt(self._checked, result) if may_cut and isinstance(result, Labelled) else result
             if isinstance(example, BadConversationError):
                 if not self._skips:
-                    raise InputError(f"{block.locate(index)}: {example}; mend it, or use --errors skip")
+                    raise InputError(f"{block.locate(index)}: {example}; mend it, or use {flag('--errors', 'skip')}")
                 losses.add(Loss("skipped {}", "unusable conversation", example.cause), 1, block.locate(index))
                 continue
             if isinstance(example, TokcliError):
@@ -103,7 +103,7 @@ class ConversationTask(ColumnTask):
             row = self._conversations([example], Totals(), lambda at: Location("", at)).rows(LABELS)
             if _teaches(example.labels) and row.ends and not _teaches(row.ids):
                 problem = f"there is nothing to learn from in its first {template.max_length} tokens"
-                raise BadConversationError(f"{problem}, so --overflow drop suits it better", problem)
+                raise BadConversationError(f"{problem}, so {flag('--overflow', 'drop')} suits it better", problem)
         return example
 
     def _conversations(self, examples: list[Labelled], totals: Totals, locate: Callable[[int], Location]) -> Table:
@@ -187,12 +187,15 @@ class ChatTask(ConversationTask):
         content, options = example.content, self._options
         if isinstance(content, Preference):
             if self._no_pairs:
-                raise InputError(f"a preference pair {self._no_pairs}; for one side of it, add --field chosen")
+                raise InputError(
+                    f"a preference pair {self._no_pairs}; for one side of it, add {flag('--field')} chosen"
+                )
             row, pair_losses = self._chat.pair_row(content, options)
             return Labelled(b"", b"", pair_losses, row)
         if example.has_unread_pair:
             raise InputError(
-                f"this record has messages and a preference pair; choose with --field messages or --field {BOTH_SIDES}"
+                f"this record has messages and a preference pair; choose with {flag('--field')} messages or "
+                f"{flag('--field', BOTH_SIDES)}"
             )
         prepared = self._chat.prepare(content, options)
         if self._needs_answer and not (options.with_labels or options.add_generation_prompt):

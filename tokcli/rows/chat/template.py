@@ -21,7 +21,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tokcli.core.errors import TokenizerError, UsageError, quote
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.core.limits import LIMITS
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
 from tokcli.rows.chat.conversation import BadConversationError, Conversation
@@ -221,7 +221,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             problem = " ".join(str(error).split())[:300].rstrip(".")
             if "NoneType" in problem and variables["tools"] is None and "tools" in variables_in(self.source):
-                problem += "; the template may need tools, which --tools gives"
+                problem += f"; the template may need tools, which {flag('--tools')} gives"
             cause = "the chat template cannot render them (" + re.sub(r"[0-9]+", "N", problem[:80]) + ")"
             raise BadConversationError(
                 f"the chat template cannot render this conversation ({problem})", cause

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import UsageError, stop
+from tokcli.core.errors import UsageError, flag, stop
 from tokcli.core.options import Amount
 
 MOST_SOURCES = 1 << 13
@@ -56,6 +56,7 @@ def held_out_input(source: int) -> int:
 
 def stop_repeating(portion: Portion, size: str) -> None:
     stop(
-        f"{portion.name} has only {size}, which is under its budget; lower --budget, or repeat it with --weight",
+        f"{portion.name} has only {size}, which is under its budget; lower {flag('--budget')}, or repeat it with "
+        f"{flag('--weight')}",
         UsageError,
     )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokcli.core.errors import UsageError, byte_size, note, plural, stop
+from tokcli.core.errors import UsageError, byte_size, flag, note, plural, stop
 from tokcli.core.limits import LIMITS
 from tokcli.core.options import Amount
 from tokcli.rows.mixing.mixture import Mixture, Portion, stop_repeating
@@ -170,7 +170,8 @@ def quotas_for(
         if (excess := int(totals[last]) - rest) > max(wanted[source] / 2, _LEAST_EXCESS) and not is_cut_to_size:
             stop(
                 f"{mixture.portions[source].name} would give {_spelled(excess, unit)} more than its share, since "
-                "documents are taken whole; choose shorter ones with --unit line, --unit paragraph or --separator",
+                f"documents are taken whole; choose shorter ones with {flag('--unit', 'line')}, "
+                f"{flag('--unit', 'paragraph')} or {flag('--separator')}",
                 UsageError,
             )
     return quotas

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import IO, Any, cast
 
 from tokcli.core.background import Item, Pending, Threads, Value, in_advance, in_background
-from tokcli.core.errors import InputError, OutputError, TokcliError, UsageError, stop_if_strict
+from tokcli.core.errors import InputError, OutputError, TokcliError, UsageError, flag, stop_if_strict
 from tokcli.core.limits import LIMITS
 from tokcli.storage.directories import matches_any
 from tokcli.storage.input import Folder, InputFile
@@ -252,7 +252,9 @@ class RemoteStore:
 
     def folder(self, url: str, globs: Sequence[str], *, honours_gitignore: bool) -> Folder:
         if honours_gitignore:
-            raise UsageError(f"--gitignore is for a directory on a disk, and {url} is not one; use --glob")
+            raise UsageError(
+                f"{flag('--gitignore', True)} is for a directory on a disk, and {url} is not one; use {flag('--glob')}"
+            )
         with _reading(url):
             entries = client_for(url).files_under(url)
         found, hidden = {}, []
