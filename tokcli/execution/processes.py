@@ -50,7 +50,7 @@ Result = TypeVar("Result")
 _TRIAL_SECONDS = 0.2
 _SECONDS_TO_PAY = 1.0  # of work for each process, which takes about half as long to start
 # A worker is a fresh interpreter with this one's path, and never imports the caller's script.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.worker import serve; serve()"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.processes import serve; serve()"
 
 
 class Outcome(NamedTuple):
