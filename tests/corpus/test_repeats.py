@@ -8,10 +8,10 @@ import pytest
 
 import tokcli
 from tokcli.corpus.blocks import blocks_in
+from tokcli.corpus.dataset_folders import refuse_repeats
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
-from tokcli.corpus.splits import refuse_repeats
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,13 @@
 """From the paths that a user names to the sources that a job reads."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import filterfalse
 
 from tokcli.core.errors import InputError, UsageError, flag
-from tokcli.corpus.dataset_folders import STATE, descriptions, is_metadata, refuse_table, stale_files, table_around
+from tokcli.corpus.dataset_folders import data_among
 from tokcli.corpus.formats import require_pyarrow
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.skipped import Skipped, note_left_out, own_files
+from tokcli.corpus.skipped import Skipped, own_files
 from tokcli.corpus.sources import (
     HEAD_SIZE,
     LFS_MARK,
@@ -19,7 +18,6 @@ from tokcli.corpus.sources import (
     refuse_lfs_pointer,
     suffix_of,
 )
-from tokcli.corpus.splits import find_splits, packed_copy, refuse_for_training, refuse_packed_copies
 from tokcli.storage import files
 from tokcli.storage.archives import ARCHIVE_SUFFIXES
 from tokcli.storage.directories import is_expansion
@@ -63,51 +61,15 @@ def open_paths(
                     refuse_lfs_pointer(one.name, one.read(0, len(LFS_MARK)))
         is_directory = len(named) == 1 and isinstance(named[0], str)
         if is_directory or len(named) > 1:
-            found = _data_among(found, shown(path), options, is_directory=is_directory, is_narrowed=bool(globs))
+            found = data_among(found, shown(path), options, is_directory=is_directory, is_narrowed=bool(globs))
         sources += found
-    return _from_a_shell(sources, paths, options) if len(paths) > 1 and not has_urls else sources
 
-
-def _data_among(
-    sources: list[Source], place: str, options: ReadOptions, *, is_directory: bool, is_narrowed: bool
-) -> list[Source]:
-    """Return the data among the files that a directory or a pattern stands for, which nobody chose one by one."""
-    if options.records_as_text:
-        return sources
-    if table := table_around(sources):
-        refuse_table(*table)
-    sources = _without(sources, stale_files(sources, is_complete=is_directory and not is_narrowed))
-    sources = _without(sources, descriptions(sources, options))
-    refuse_for_training(sources, place, options, takes_glob=is_directory)
-    return sources
-
-
-def _from_a_shell(sources: list[Source], paths: Sequence[str], options: ReadOptions) -> list[Source]:
-    """Paths that are named one by one are the user's choice, unless they are just what a wildcard gives."""
-
-    def are_expanded(some: Iterable[Source]) -> bool:
+    def are_expanded(some: Sequence[Source]) -> bool:
+        """Paths that are named one by one are the user's choice, unless they are just what a wildcard gives."""
         named = [paths[number] for number in sorted({source.input for source in some})]
         return len(named) > 1 and is_expansion(named)
 
-    if options.records_as_text:
-        return sources
-    if (table := table_around(sources)) and are_expanded(one for one in sources if one.suffix == ".parquet"):
-        refuse_table(*table)
-    if (stale := stale_files(sources)) and are_expanded(sources):
-        sources = _without(sources, stale)
-    if (described := descriptions(sources, options)) and are_expanded(sources):
-        sources = _without(sources, described)
-    if options.for_training and (splits := find_splits(sources, options)) and are_expanded(splits.sources):
-        splits.refuse(os.path.commonprefix([source.name for source in splits.sources]) + "*", takes_glob=False)
-    if options.for_training and (pair := packed_copy(sources)) and are_expanded(pair):
-        refuse_packed_copies(pair)
-    return sources
-
-
-def _without(sources: list[Source], others: Sequence[Source]) -> list[Source]:
-    names = dict.fromkeys(source.name for source in others)
-    note_left_out([name for name in names if not (is_metadata(name) or name.endswith(STATE))])
-    return [source for source in sources if source.name not in names] if names else sources
+    return data_among(sources, "", options, are_unchosen=are_expanded) if len(paths) > 1 and not has_urls else sources
 
 
 def _named_by(path: str) -> Sequence[InputFile | str]:

@@ -10,7 +10,6 @@ from tokcli.corpus import dataset_folders as folders
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.skipped import Skipped, note_left_out
 from tokcli.corpus.sources import HEAD_SIZE, Source, is_ordinary, suffix_of
-from tokcli.corpus.splits import refuse_for_training
 from tokcli.storage.archives import Member, is_tar, tar_members, zip_members
 from tokcli.storage.compression import decompressed, peek
 from tokcli.storage.directories import matches_any
@@ -76,13 +75,13 @@ class _Contents:
                 left_out += [name] * (not folders.is_metadata(name))
             elif is_ordinary(head := start[:HEAD_SIZE]) or skipped.takes(source, head, partial(_unpacked, start, name)):
                 if is_dataset and folders.is_description(name) and (source.size or 0) <= _LONGEST_DESCRIPTION:
-                    waiting.append(_with_content(source, iter(list(content))))
+                    waiting.append(source.with_content(iter(list(content))))
                     continue
                 if is_dataset and not folders.may_be_data(source, len(archive.name), options):
                     yield from waiting
                     count, waiting, is_dataset = count + len(waiting), [], False
                 count += 1
-                yield _with_content(source, content)
+                yield source.with_content(content)
             else:
                 skipped.refuse_losses()
         if count:
@@ -109,7 +108,7 @@ class _Contents:
                 content = self._states[name] = b"".join(member.chunks(HEAD_SIZE))
                 if folders.is_state(content):
                     continue
-                source = _with_content(source, iter([content]))
+                source = source.with_content(iter([content]))
             if archive.globs and not matches_any(parts, archive.globs):
                 continue
             if member.chunks:
@@ -119,12 +118,8 @@ class _Contents:
 
     def _check(self, sources: list[Source]) -> list[Source]:
         """Stop for splits and copies, and return the stale files."""
-        refuse_for_training(sources, self._archive.name, self._options, takes_glob=True)
+        folders.refuse_for_training(sources, self._archive.name, self._options, takes_glob=True)
         return folders.stale_files(sources, states=self._states)
-
-
-def _with_content(source: Source, content: Iterator[bytes]) -> Source:
-    return Source(*source[:5], lambda size: content, is_incidental=True)
 
 
 def _unpacked(start: bytes, name: str) -> bytes:

@@ -30,7 +30,7 @@ BLOCK_SIZE = 1 << 19
 _NEWER_OPTIONS = ("delimiter", "template", "keep", "other_paths", "gitignore", "records_as_text")
 
 
-class FieldTemplate(NamedTuple):
+class _FieldTemplate(NamedTuple):
     """A parsed `--template`, which fills a record's fields into one document."""
 
     fields: tuple[str, ...]
@@ -41,7 +41,7 @@ class FieldTemplate(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def parse_template(text: str) -> FieldTemplate:
+def parse_template(text: str) -> _FieldTemplate:
     """All that stands between braces is a field's name, so that a dot or a colon has no meaning of Python's."""
     parts = list(_PART.finditer(text))
     if any(part[0] in "{}" for part in parts):
@@ -53,7 +53,7 @@ def parse_template(text: str) -> FieldTemplate:
         raise UsageError(
             f"{flag('--template')} {quote(text)} names no field; put each in braces, as in '{{title}}: {{text}}'"
         )
-    return FieldTemplate(fields, "".join("{}" if part[1] else part[0] for part in parts))
+    return _FieldTemplate(fields, "".join("{}" if part[1] else part[0] for part in parts))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

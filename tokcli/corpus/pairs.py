@@ -13,7 +13,7 @@ from tokcli.corpus.sources import Source
 from tokcli.engine.kernels.blocks import Documents, is_utf8
 
 
-def side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
+def _side_options(options: ReadOptions) -> tuple[ReadOptions, ReadOptions]:
     """Return the options for reading the source files, and those for the target files."""
     source = replace(options, target_field=None)
     template = None if options.target_field else options.template
@@ -24,7 +24,7 @@ def open_pairs(
     paths: Sequence[str], target_paths: Sequence[str], globs: Sequence[str], options: ReadOptions
 ) -> list[Source]:
     """List both sides. The targets are the second half of the result."""
-    sources, targets = map(open_sources, (paths, target_paths), (globs, globs), side_options(options))
+    sources, targets = map(open_sources, (paths, target_paths), (globs, globs), _side_options(options))
     if len(sources) != len(targets):
         counts = f"{plural(len(sources), 'source file')} and {plural(len(targets), 'target file')}"
         raise UsageError(f"there are {counts}; give one target for each source, in the same order")
@@ -43,7 +43,7 @@ def pair_places(sources: Sequence[Source], options: ReadOptions) -> Iterator[Pla
 
 
 def read_pairs(source: Source, target: Source, options: ReadOptions) -> Iterator[ParsedBlock]:
-    sides = [_Side(*arguments) for arguments in zip((source, target), side_options(options), strict=True)]
+    sides = [_Side(*arguments) for arguments in zip((source, target), _side_options(options), strict=True)]
     while count := min([side.fill() for side in sides]):
         kept, losses = [], Losses()
         for side in sides:

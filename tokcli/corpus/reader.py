@@ -4,7 +4,7 @@ Small files share a block, since a block's fixed cost is far more than that of e
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate, groupby
@@ -27,54 +27,114 @@ from tokcli.storage.compression import decompressed, peek, tells_apart
 from tokcli.storage.input import read_files
 
 _FIRST_LINE = (1,)
-
 _FILE_COST = 256  # bytes that each small file counts for beyond its own, so that a run of empty ones ends too
 _FOOTERS_AHEAD = 8
 _BYTES_AHEAD, _PLACES_AHEAD = 32 << 20, 48  # of downloads that begin before a worker takes their places
 
 
-def is_small(source: Source, options: ReadOptions) -> bool:
-    return source.size is not None and source.size <= options.block_size // 4 and not source.span
+def reader_of(
+    source: Source, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False
+) -> FormatReader:
+    """A format's module is imported only for a source that needs it, since pyarrow is optional, and slow to import."""
+    format_ = options.format_of(source.suffix)
+    if format_.is_columnar:
+        require_pyarrow(source.name)
+    module, name = format_.reader.split(".")
+    kind: type[FormatReader] = getattr(import_module(f"tokcli.corpus.readers.{module}"), name)
+    return kind(source, options, find_boundary, keep_lf)
 
 
-def read_together(sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-    """Read a run of small files on disk."""
-    for source, data in zip(sources, read_files([source.file for source in sources if source.file]), strict=True):
-        if isinstance(source.checksum, InputChecksum):
-            source.checksum.add_whole(data)
-        yield source, data
+class Reader:
+    """Turns sources of any input format into places and blocks."""
+
+    def __init__(self, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False):
+        """`find_boundary` says where a long document may be parted. With `keep_lf`, a line keeps its line end."""
+        self._options, self._find_boundary, self._keep_lf = options, find_boundary, keep_lf
+
+    def places(self, sources: Sequence[Source]) -> Iterator[Place]:
+        """Divide the sources so that as many workers as possible can read at once."""
+        for own, run in groupby(sources, attrgetter("options")):
+            yield from self._with(own)._places(run)
+
+    def _with(self, own: ReadOptions | None) -> "Reader":
+        """Return the reader for a source that may have options of its own."""
+        if own is None:
+            return self
+        finder = self._find_boundary
+        finder = finder if finder is no_boundary else partial(finder, errors=own.errors)
+        return Reader(own.in_blocks_of(self._options.block_size), finder, keep_lf=self._keep_lf)
+
+    def _places(self, sources: Iterable[Source]) -> Iterator[Place]:
+        options = self._options
+
+        def kind_of(source: Source) -> str:
+            if not (file := source.file):
+                return ""
+            return "remote" if file.is_remote else "small" if file.path and _is_small(source, options) else ""
+
+        for kind, group in groupby(sources, kind_of):
+            if kind == "remote":
+                yield from _begun_early(in_advance(lambda one: deque(self._places_of(one)), group, _FOOTERS_AHEAD))
+            elif kind == "small":
+                yield from (
+                    Stream(self._shared_blocks(_read_together(run))) for run in _runs(group, options.block_size)
+                )
+            else:
+                yield from (place for source in group for place in self._places_of(source))
+
+    def _shared_blocks(self, sources: Iterable[tuple[Source, bytes | None]]) -> Iterator[Block]:
+        """Yield the sources' blocks, with those of small files joined. A small file comes with its content."""
+        block, texts = _SharedBlock(self._options.block_size), _PlainTexts(self._options, self._keep_lf)
+        for source, data in sources:
+            if data is None:
+                yield from block.add(texts.take())
+                yield from block.take()
+                yield from self._blocks(source)
+            elif not texts.add(source, data):
+                yield from block.add(texts.take())
+                yield from block.add(found.parse() for found in self._blocks(source.with_content(iter([data]))))
+            elif texts.size >= self._options.block_size:
+                yield from block.add(texts.take())
+        yield from block.add(texts.take())
+        yield from block.take()
+
+    def blocks(self, source: Source) -> Iterator[Block]:
+        """Read one source from its start to its end."""
+        return self._with(source.options)._blocks(source)
+
+    def _blocks(self, source: Source) -> Iterator[Block]:
+        options, reader = self._options, self._reader_of(source)
+        chunks = source.chunks(options.block_size)
+        if not (options.is_raw or source.is_decoded or source.start):
+            head, chunks = peek(decompressed(chunks, source.name, options.block_size), _is_told)
+            if head[:4] in ZIP_MARKS or is_tar(head):
+                yield from self._shared_blocks(
+                    (member, b"".join(member.chunks(HEAD_SIZE)) if _is_small(member, options) else None)
+                    for member in members(source, head, chunks, options)
+                )
+                return
+            reader.check_head(head)
+        yield from reader.blocks(chunks)
+
+    def _places_of(self, source: Source) -> Iterable[Place]:
+        if places := self._reader_of(source).places():
+            return places
+        file = source.file
+        downloads = (
+            file.downloads([source.span[:2] if source.span else (0, file.size)])
+            if file and file.size is not None
+            else []
+        )
+        source = source._replace(read=downloads[0].chunks) if downloads else source
+        return [Stream(self._blocks(source), is_live=not source.is_repeatable, downloads=downloads)]
+
+    def _reader_of(self, source: Source) -> FormatReader:
+        return reader_of(source, self._options, self._find_boundary, keep_lf=self._keep_lf)
 
 
-def read_if_small(source: Source, options: ReadOptions) -> tuple[Source, bytes | None]:
-    return source, b"".join(source.chunks(HEAD_SIZE)) if is_small(source, options) else None
-
-
-def shared_blocks(
-    sources: Iterable[tuple[Source, bytes | None]],
-    options: ReadOptions,
-    read: Callable[[Source], Iterator[Block]],
-    *,
-    keep_lf: bool,
-) -> Iterator[Block]:
-    """Yield the sources' blocks, with those of small files joined.
-
-    A small file comes with its content. `read` is the general reader.
-    """
-    block, texts = _SharedBlock(options.block_size), _PlainTexts(options, keep_lf)
-    for source, data in sources:
-        if data is None:
-            yield from block.add(texts.take())
-            yield from block.take()
-            yield from read(source)
-            continue
-        if not texts.add(source, data):
-            yield from block.add(texts.take())
-            loaded = source._replace(read=lambda size, data=data: iter([data]), checksum=None)  # type: ignore[misc]
-            yield from block.add(found.parse() for found in read(loaded))
-        elif texts.size >= options.block_size:
-            yield from block.add(texts.take())
-    yield from block.add(texts.take())
-    yield from block.take()
+def given_texts(texts: Sequence[bytes], errors: str) -> list[Place]:
+    """Make a document of each text that was given in place of files."""
+    return [[RawBlock("--text", partial(parse_document, errors=errors), data=text)] for text in texts]
 
 
 class _PlainTexts:
@@ -151,91 +211,16 @@ class _SharedBlock:
         yield ParsedBlock(documents, origins, sum(block.bytes_read for block in blocks), losses)
 
 
-def reader_of(
-    source: Source, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False
-) -> FormatReader:
-    """A format's module is imported only for a source that needs it, since pyarrow is optional, and slow to import."""
-    format_ = options.format_of(source.suffix)
-    if format_.is_columnar:
-        require_pyarrow(source.name)
-    module, name = format_.reader.split(".")
-    kind: type[FormatReader] = getattr(import_module(f"tokcli.corpus.readers.{module}"), name)
-    return kind(source, options, find_boundary, keep_lf)
+def _is_small(source: Source, options: ReadOptions) -> bool:
+    return source.size is not None and source.size <= options.block_size // 4 and not source.span
 
 
-class Reader:
-    """Turns sources of any input format into places and blocks."""
-
-    def __init__(self, options: ReadOptions, find_boundary: FindBoundary = no_boundary, *, keep_lf: bool = False):
-        """`find_boundary` says where a long document may be parted. With `keep_lf`, a line keeps its line end."""
-        self._options, self._find_boundary, self._keep_lf = options, find_boundary, keep_lf
-
-    def places(self, sources: Sequence[Source]) -> Iterator[Place]:
-        """Divide the sources so that as many workers as possible can read at once."""
-        for own, run in groupby(sources, attrgetter("options")):
-            yield from self._with(own)._places(run)
-
-    def _with(self, own: ReadOptions | None) -> "Reader":
-        """Return the reader for a source that may have options of its own."""
-        if own is None:
-            return self
-        finder = self._find_boundary
-        finder = finder if finder is no_boundary else partial(finder, errors=own.errors)
-        return Reader(own.in_blocks_of(self._options.block_size), finder, keep_lf=self._keep_lf)
-
-    def _places(self, sources: Iterable[Source]) -> Iterator[Place]:
-        options = self._options
-
-        def kind_of(source: Source) -> str:
-            if not (file := source.file):
-                return ""
-            return "remote" if file.is_remote else "small" if file.path and is_small(source, options) else ""
-
-        for kind, group in groupby(sources, kind_of):
-            if kind == "remote":
-                yield from _begun_early(in_advance(self._remote_places, group, _FOOTERS_AHEAD))
-            elif kind == "small":
-                yield from (Stream(self._shared_blocks(read_together(run))) for run in _runs(group, options.block_size))
-            else:
-                yield from (place for source in group for place in self._places_of(source))
-
-    def _shared_blocks(self, sources: Iterable[tuple[Source, bytes | None]]) -> Iterator[Block]:
-        return shared_blocks(sources, self._options, self._blocks, keep_lf=self._keep_lf)
-
-    def blocks(self, source: Source) -> Iterator[Block]:
-        """Read one source from its start to its end."""
-        return self._with(source.options)._blocks(source)
-
-    def _blocks(self, source: Source) -> Iterator[Block]:
-        options, reader = self._options, self._reader_of(source)
-        chunks = source.chunks(options.block_size)
-        if not (options.is_raw or source.is_decoded or source.start):
-            head, chunks = peek(decompressed(chunks, source.name, options.block_size), _is_told)
-            if head[:4] in ZIP_MARKS or is_tar(head):
-                found = members(source, head, chunks, options)
-                yield from self._shared_blocks(read_if_small(member, options) for member in found)
-                return
-            reader.check_head(head)
-        yield from reader.blocks(chunks)
-
-    def _places_of(self, source: Source) -> Iterable[Place]:
-        return self._reader_of(source).places() or [Stream(self._blocks(source), is_live=not source.is_repeatable)]
-
-    def _remote_places(self, source: Source) -> deque[Place]:
-        if not (source.file and source.file.size is not None):
-            return deque(self._places_of(source))
-        if places := self._reader_of(source).places():
-            return deque(places)
-        downloads = source.file.downloads([source.span[:2] if source.span else (0, source.file.size)])
-        return deque([Stream(self._blocks(source._replace(read=downloads[0].chunks)), downloads=downloads)])
-
-    def _reader_of(self, source: Source) -> FormatReader:
-        return reader_of(source, self._options, self._find_boundary, keep_lf=self._keep_lf)
-
-
-def given_texts(texts: Sequence[bytes], errors: str) -> list[Place]:
-    """Make a document of each text that was given in place of files."""
-    return [[RawBlock("--text", partial(parse_document, errors=errors), data=text)] for text in texts]
+def _read_together(sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+    """Read a run of small files on disk."""
+    for source, data in zip(sources, read_files([source.file for source in sources if source.file]), strict=True):
+        if isinstance(source.checksum, InputChecksum):
+            source.checksum.add_whole(data)
+        yield source, data
 
 
 def _is_told(head: bytes) -> bool:

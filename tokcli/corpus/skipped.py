@@ -18,14 +18,13 @@ from tokcli.storage.archives import ARCHIVE_SUFFIXES, ZIP_MARKS, is_tar
 from tokcli.storage.compression import MAGIC_NUMBERS
 from tokcli.storage.input import Folder
 
-_NAMES_SHOWN = 3
-_UNREADABLE = "pdf doc docx odt epub xls xlsx ods avro orc db sqlite 7z rar lz4 br snappy"
-_NEVER_TEXT = "png jpg jpeg gif webp ico mp3 mp4 wav flac bin pt pth ckpt safetensors onnx gguf h5 npy npz pkl model so"
-
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL = "manifest.journal"
 HELD_OUT_FOLDER = "val/"
 
+_NAMES_SHOWN = 3
+_UNREADABLE = "pdf doc docx odt epub xls xlsx ods avro orc db sqlite 7z rar lz4 br snappy"
+_NEVER_TEXT = "png jpg jpeg gif webp ico mp3 mp4 wav flac bin pt pth ckpt safetensors onnx gguf h5 npy npz pkl model so"
 _NAME = rb'\{"name": ("(?:[^"\\]|\\.)*"), "bytes"'
 _MARKED_WITHIN = 1 << 24  # bytes. tokcli puts the mark first, but another program may have sorted the keys
 

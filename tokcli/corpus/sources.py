@@ -22,6 +22,7 @@ LFS_MARK = b"version https://git-lfs"
 LFS_SIZES = range(126, 140)  # of a pointer, which differ only in the digits of the size that it gives
 HEAD_SIZE = 8192
 DATA_SUFFIXES = (".txt", ".tar", ".zip", *FORMAT_OF_SUFFIX)
+
 _CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})
 _LONGEST_SUFFIX = max(map(len, SUFFIXES))
 _UNUSUAL_STARTS = (*MAGIC_NUMBERS, *WIDE_BOMS, BOM, COUNTS_MARK, LFS_MARK, b"%PDF-")
@@ -64,6 +65,10 @@ class Source(NamedTuple):
 
     def with_checksum(self, checksum: InputChecksum) -> "Source":
         return tuple.__new__(Source, (*self[:_CHECKSUM_AT], checksum, *self[_CHECKSUM_AT + 1 :]))
+
+    def with_content(self, chunks: Iterator[bytes]) -> "Source":
+        """Return a source that gives these bytes, which have been read and added to any checksum already."""
+        return self._replace(read=lambda size: chunks, checksum=None)
 
     @classmethod
     def of_stream(cls, stream: IO[Any]) -> "Source":

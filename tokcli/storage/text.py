@@ -80,15 +80,3 @@ def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-
         f"{name}: line {line}, byte {offset}: 0x{byte:02X} is not valid {encoding}; name the charset with "
         f"{flag('--encoding')} (such as cp1252), or use {flag('--errors', 'replace')}, skip or bytes"
     )
-
-
-def first_bad_byte(data: bytes) -> int | None:
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        return error.start
-    return None
-
-
-def count_bad_bytes(data: bytes) -> int:
-    return len(data) - len(data.decode(errors="ignore").encode())

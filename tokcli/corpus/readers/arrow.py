@@ -58,7 +58,7 @@ class _Column(NamedTuple):
         return array
 
 
-class ColumnReader:
+class _ColumnReader:
     """Makes blocks of documents from the record batches of one source."""
 
     def __init__(self, source: Source, schema: Any, options: ReadOptions) -> None:
@@ -103,7 +103,7 @@ class ColumnReader:
 
     def _as_they_are(self, arrays: list[Any], lines: range) -> ParsedBlock | None:
         """Take one column of valid text with no work for each row."""
-        offsets = text_offsets(arrays[0])
+        offsets = _text_offsets(arrays[0])
         is_plain = len(arrays) == 1 and not (self._options.whole_records or self._columns[0].rest)
         if not is_plain or offsets is None or arrays[0].null_count:
             return None
@@ -118,26 +118,23 @@ class ColumnReader:
         return ParsedBlock(Documents(data, offsets[1:].astype(np.uint32).tobytes()), (origin,), len(data), Losses())
 
     def _row_by_row(self, arrays: list[Any], lines: range, size: int) -> "_Records":
-        options, keys = self._options, [column.key for column in self._columns]
-        paths = [column.key + column.rest for column in self._columns]
+        options, own = self._options, len(arrays) - len(self._others)
+        keys = [column.key for column in self._columns]
+        values = [_values(array, key, self._source.name) for array, key in zip(arrays, keys, strict=True)]
+        if options.whole_records:
+            values[:own] = [[_as_stored(value, arrays[at].type) for value in values[at]] for at in range(own)]
+            # A column may be both kept and part of a conversation, which reads it in another way.
+            keys[own:] = [f"kept{number}" for number in range(len(self._others))]
+        paths = [key + column.rest for key, column in zip(keys, self._columns, strict=True)]
         field = paths[0] if options.field or not options.whole_records else None
         options = replace(
             options,
             field=options.field if options.template or options.field == BOTH_SIDES else field,
             target_field=options.target_field and paths[1],
-            other_paths=tuple(column.key + column.rest for column in self._others),
+            other_paths=tuple(paths[own:]),
         )
-        values = [_values(array, key, self._source.name) for array, key in zip(arrays, keys, strict=True)]
-        for at in range(len(arrays) - len(self._others)) if options.whole_records else ():
-            values[at] = [_as_stored(value, arrays[at].type) for value in values[at]]
-        # A column may be both kept and part of a conversation, which reads it in another way.
-        if options.whole_records and self._others:
-            keys[-len(self._others) :] = [f"kept{number}" for number in range(len(self._others))]
-            kept = zip(keys[-len(self._others) :], self._others, strict=True)
-            options = replace(options, other_paths=tuple(key + column.rest for key, column in kept))
-        return _Records(
-            self._source.name, self._source.input, dict(zip(keys, values, strict=True)), lines, size, options
-        )
+        columns = dict(zip(keys, values, strict=True))
+        return _Records(self._source.name, self._source.input, columns, lines, size, options)
 
 
 class _Records(NamedTuple):
@@ -172,7 +169,7 @@ class _Records(NamedTuple):
         return to_text(collector.mend(RawBlock(self.name, id, data=value, line=row)))
 
 
-def text_offsets(array: Any) -> NDArray[np.int64] | None:
+def _text_offsets(array: Any) -> NDArray[np.int64] | None:
     """Return where each value of a column of strings or bytes starts, and where the last ends."""
     kind = _OFFSET_TYPES.get(str(array.type))
     if kind is None or not len(array):
@@ -184,7 +181,7 @@ def _row_sizes(array: Any) -> NDArray[np.int64]:
     if pyarrow.types.is_dictionary(array.type) and len(array.dictionary):
         sizes: NDArray[np.int64] = _row_sizes(array.dictionary)[array.indices.fill_null(0).to_numpy()]
         return sizes
-    offsets = text_offsets(array)
+    offsets = _text_offsets(array)
     return np.full(len(array), array.nbytes // max(len(array), 1)) if offsets is None else np.diff(offsets)
 
 
@@ -265,7 +262,7 @@ class ArrowReader(FormatReader):
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = reader = pyarrow.ipc.open_stream(stream)
-            yield from ColumnReader(source, reader.schema, self._options).blocks(map(_validated, batches), row)
+            yield from _ColumnReader(source, reader.schema, self._options).blocks(map(_validated, batches), row)
 
 
 class ParquetReader(FormatReader):
@@ -333,7 +330,7 @@ class ParquetReader(FormatReader):
 
     def _ranges(self, opened: Any, groups: range) -> Iterator[list[int]]:
         """Yield each range of the file that holds the wanted columns of these row groups."""
-        paths, ranges = ColumnReader(self._source, opened.schema_arrow, self._options).paths, list[list[int]]()
+        paths, ranges = _ColumnReader(self._source, opened.schema_arrow, self._options).paths, list[list[int]]()
         for column in (column for group in groups for column in _columns_of(opened.metadata.row_group(group), paths)):
             start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
             end = start + column.total_compressed_size
@@ -347,9 +344,9 @@ class ParquetReader(FormatReader):
     def _blocks(self, stream: IO[bytes], metadata: Any, groups: range | None, first_row: int) -> Iterator[Block]:
         with reporting_damage(self._source.name, "Parquet", row := [first_row]):
             file = open_parquet(stream, metadata)
-            reader = ColumnReader(self._source, file.schema_arrow, self._options)
+            reader = _ColumnReader(self._source, file.schema_arrow, self._options)
             chosen = range(file.num_row_groups) if groups is None else groups
-            yield from reader.blocks(parquet_batches(stream, file, chosen, reader.paths, self._options.block_size), row)
+            yield from reader.blocks(_batches(stream, file, chosen, reader.paths, self._options.block_size), row)
 
 
 def _columns_of(row_group: Any, paths: list[str]) -> list[Any]:
@@ -374,7 +371,7 @@ def open_parquet(stream: IO[bytes], metadata: Any = None, dictionaries: list[str
     )
 
 
-def parquet_batches(stream: IO[bytes], file: Any, groups: Iterable[int], paths: list[str], size: int) -> Iterator[Any]:
+def _batches(stream: IO[bytes], file: Any, groups: Iterable[int], paths: list[str], size: int) -> Iterator[Any]:
     """Read these columns in batches of about `size` bytes, and of a bounded size even where rows differ widely."""
     for group in groups:
         rows = _batch_rows(stream, file.metadata, group, paths, size)
@@ -399,7 +396,7 @@ def _batch_rows(stream: IO[bytes], metadata: Any, group: int, paths: list[str], 
 
 
 def _longest(values: Any) -> int:
-    offsets = text_offsets(values)
+    offsets = _text_offsets(values)
     return 0 if offsets is None else int(np.diff(offsets).max(initial=0))
 
 

@@ -23,10 +23,9 @@ from tokcli.engine.kernels.blocks import is_utf8
 from tokcli.engine.kernels.records import field_texts, records_end, value_texts
 from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 from tokcli.storage.compression import peek
-from tokcli.storage.text import drop_bom
+from tokcli.storage.text import BOM, drop_bom
 
-MAX_NESTING = 1024  # orjson's limit
-TOO_DEEP = f"the JSON is nested past the limit of about {MAX_NESTING} levels"
+_TOO_DEEP = "the JSON is nested past the limit of about 1024 levels"  # That is orjson's limit.
 _SAMPLE = 1 << 20
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19  # orjson rounds it to a float
@@ -99,7 +98,7 @@ def _parse_lines(block: RawBlock, options: ReadOptions) -> ParsedBlock:
     # A conversation is parsed by its task, so its line is passed on as it is, unless it may need mending.
     takes_lines = options.whole_records and not (options.field or options.keep or needs_mending)
     for number, line in enumerate(io.BytesIO(block.data), block.line):
-        data = line.removeprefix(b"\xef\xbb\xbf")  # files that were joined each bring their own BOM
+        data = line.removeprefix(BOM)  # files that were joined each bring their own BOM
         if needs_mending:
             data = collector.mend(block._replace(line=number, offset=offset + len(line) - len(data), data=data))
         try:
@@ -124,7 +123,7 @@ def load_record(line: bytes, *, keeps_numbers: bool = False) -> Any:
     try:
         return json.loads(to_text(line))  # it takes what Python writes and orjson refuses: NaN, lone surrogates
     except RecursionError:
-        raise BadRecordError(TOO_DEEP) from None
+        raise BadRecordError(_TOO_DEEP) from None
     except ValueError:
         raise BadRecordError(problem) from None
 
@@ -197,7 +196,7 @@ class _Parser:
             self._advance(error.pos)
             raise self._broken(error.msg) from None
         except RecursionError:
-            raise self._broken(TOO_DEEP) from None
+            raise self._broken(_TOO_DEEP) from None
         except ValueError:
             raise self._broken("a number of thousands of digits") from None
         self._advance(end)

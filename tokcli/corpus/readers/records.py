@@ -47,7 +47,7 @@ def missing_field(field: str, names: Iterable[str], remedy: str = f"name one wit
 
 def documents_of(record: Any, options: ReadOptions) -> list[str]:
     if not options.whole_records:
-        return [select(record, field) for field in options.fields]
+        return [_select(record, field) for field in options.fields]
     if options.field:
         record = _narrowed(record, options.field)
     try:
@@ -68,7 +68,7 @@ def _narrowed(record: Any, field: str) -> dict[str, Any]:
     return {name: value for name, value in others.items() if name not in left_out} | named
 
 
-def select(record: Any, field: str | None) -> str:
+def _select(record: Any, field: str | None) -> str:
     """A bare string is its own text."""
     if field is None and isinstance(record, str):
         return record
@@ -115,12 +115,6 @@ def _as_text(value: Any, field: str) -> str:
         problem = f"the field {quote(field)} holds {_kind(value)}, not text or a number"
         raise BadRecordError(problem, f"check {flag('--template')}, or use {flag('--errors', 'skip')}")
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def absent_field(field: str) -> Loss:
-    return Loss(
-        f"There is no field {quoted_name(field)} to keep in {{}}", "record", "it is null in their rows", is_figure=True
-    )
 
 
 def _kind(value: Any) -> str:
@@ -172,7 +166,7 @@ class RecordCollector:
         others = [_value(record, path, flag("--template")) for path in paths[:count]]
         others += [_value_if_any(record, path) for path in paths[count:]]
         if options.template:
-            texts = ["", *(select(record, field) for field in options.fields[1:])]
+            texts = ["", *(_select(record, field) for field in options.fields[1:])]
         else:
             texts = documents_of(record, options)
         self.add_with(texts, others, options, line)
@@ -188,7 +182,8 @@ class RecordCollector:
         self._kept += [kept] * len(texts)
         for field, value in zip(options.keep, others, strict=True):
             if value is _ABSENT:
-                self.note(absent_field(field), 1, line)
+                message = f"There is no field {quoted_name(field)} to keep in {{}}"
+                self.note(Loss(message, "record", "it is null in their rows", is_figure=True), 1, line)
 
     def note(self, loss: Loss, count: int, line: int) -> None:
         self.losses.add(loss, count, self._locate(line))

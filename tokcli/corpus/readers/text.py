@@ -23,7 +23,7 @@ from tokcli.engine.kernels.blocks import Documents, is_utf8, line_ends, pack
 from tokcli.engine.text.byte_alphabet import to_bytes
 from tokcli.storage.compression import peek
 from tokcli.storage.input import STDIN_NAME
-from tokcli.storage.text import BOM, bad_byte, count_bad_bytes, drop_bom, first_bad_byte
+from tokcli.storage.text import BOM, bad_byte, drop_bom
 
 RECORD_STARTS = (b"{", b"\n{", b"\r\n{")  # Every file that `_records_format` names has one, after any BOM.
 
@@ -39,7 +39,7 @@ class RawReader(DelimitedReader):
     _is_raw = True
 
     def _delimiter(self) -> Delimiter:
-        return delimiter_of(self._options, is_raw=self._is_raw)
+        return _delimiter_of(self._options, is_raw=self._is_raw)
 
     def _layout(self, offset: int) -> tuple[RawBlock, Delimiter, FindBoundary]:
         source, options, delimiter = self._source, self._options, self._delimiter()
@@ -47,10 +47,10 @@ class RawReader(DelimitedReader):
         if delimiter is NO_DELIMITER:
             parser = partial(parse_document, errors=options.errors)
         elif delimiter is LINE_END:
-            parser = partial(parse_lines, errors=options.errors, keep_cr=self._is_raw, keep_lf=self._keep_lf)
+            parser = partial(_parse_lines, errors=options.errors, keep_cr=self._is_raw, keep_lf=self._keep_lf)
         else:
             start = None if source.start else offset
-            parser = partial(parse_delimited, options=options, keep_cr=self._is_raw, text_start=start)
+            parser = partial(_parse_delimited, options=options, keep_cr=self._is_raw, text_start=start)
         # To be skipped, a document has to be seen whole before any of it is written.
         is_whole = options.errors == "skip" and delimiter is not NO_DELIMITER
         blank = RawBlock(source.name, parser, source.input, offset=offset)
@@ -111,7 +111,7 @@ def _records_format(source: Source, head: bytes) -> str | None:
     return None
 
 
-def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:
+def _delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:
     if options.separator is None:
         return {"file": NO_DELIMITER, "line": LINE_END, "paragraph": BLANK_LINE}[options.unit]
     data = to_bytes(options.separator)
@@ -122,16 +122,23 @@ def delimiter_of(options: ReadOptions, *, is_raw: bool) -> Delimiter:
 def mend(block: RawBlock, errors: str, noun: str = "line") -> tuple[bytes, Losses]:
     """Apply an error policy to the block's bytes. Here `skip` drops bytes, not documents."""
     data, losses = block.data, Losses()
-    at = None if is_utf8(data) else first_bad_byte(data)
+    at = None if is_utf8(data) else _first_bad_byte(data)
     if at is None:
         return data, losses
     line = block.line + (data.count(b"\n", 0, at) if noun == "line" else 0)
     if errors == "strict":
         raise bad_byte(block.name, block.lines_before() + line, block.offset + at, data[at])
-    losses.add(Loss(_VERBS[errors] + " {}", "bad byte"), count_bad_bytes(data), block.locate(line)._replace(noun=noun))
-    if errors != "bytes":
-        data = data.decode(errors="replace" if errors == "replace" else "ignore").encode()
-    return data, losses
+    valid, place = data.decode(errors="ignore").encode(), block.locate(line)._replace(noun=noun)
+    losses.add(Loss(_VERBS[errors] + " {}", "bad byte"), len(data) - len(valid), place)
+    return valid if errors == "skip" else data if errors == "bytes" else data.decode(errors="replace").encode(), losses
+
+
+def _first_bad_byte(data: bytes) -> int | None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
 
 
 def parse_document(block: RawBlock, errors: str) -> ParsedBlock:
@@ -139,7 +146,7 @@ def parse_document(block: RawBlock, errors: str) -> ParsedBlock:
     return block.parsed(Documents(data, pack([len(data)]), 0, block.resumes, block.continues), [block.line], losses)
 
 
-def parse_lines(block: RawBlock, errors: str, *, keep_cr: bool, keep_lf: bool) -> ParsedBlock:
+def _parse_lines(block: RawBlock, errors: str, *, keep_cr: bool, keep_lf: bool) -> ParsedBlock:
     """Training keeps one LF on each line, as HF's trainer does."""
     if block.continues:
         return parse_document(block, errors)
@@ -162,9 +169,9 @@ def parse_lines(block: RawBlock, errors: str, *, keep_cr: bool, keep_lf: bool) -
     return block.parsed(documents, starts, losses)
 
 
-def parse_delimited(block: RawBlock, options: ReadOptions, *, keep_cr: bool, text_start: int | None) -> ParsedBlock:
+def _parse_delimited(block: RawBlock, options: ReadOptions, *, keep_cr: bool, text_start: int | None) -> ParsedBlock:
     """Nothing before the first separator, or after the last, is not a document; nor is a final line end."""
-    delimiter, errors, is_first = delimiter_of(options, is_raw=keep_cr), options.errors, block.offset == text_start
+    delimiter, errors, is_first = _delimiter_of(options, is_raw=keep_cr), options.errors, block.offset == text_start
     assert delimiter.pattern
     data, losses = (block.data, Losses()) if errors == "skip" else mend(block, errors)
     texts, starts = [], []

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from tokcli.core.background import Background
 from tokcli.core.errors import UsageError, flag, note, stop
 from tokcli.core.progress import Progress, no_progress
+from tokcli.corpus.dataset_folders import refuse_repeats
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
-from tokcli.corpus.splits import refuse_repeats
 from tokcli.dataset.formats.base import in_order
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.execution.threads import worker_count
