@@ -16,7 +16,6 @@ import pytest
 from support import PROSE, TOKCLI, refusal, run
 
 import tokcli
-from tokcli.cli import typer_app
 from tokcli.cli.main import COMMANDS, command_named
 
 PATIENCE = 60
@@ -167,16 +166,20 @@ def test_usage_errors():
 
 
 @pytest.mark.parametrize("command", list(map(command_named, COMMANDS)))
-def test_the_quick_parser_reads_every_option_as_typer_does(command):
-    arguments = ["a.txt", "-"]
-    for spec in command.declared().values():
-        value = [*spec.choices][-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
+def test_every_option_is_read_in_every_spelling(command):
+    for name, spec in command.declared().items():
+        text = [*spec.choices][-1] if spec.choices else {str: "-x=y", int: "-3", float: "0.5", bool: None}[spec.kind]
+        value = text is None or spec.kind(text)
+        expected = command({name: (value,) if spec.is_repeatable else value}).values
         for flag in spec.flags:
-            arguments += [flag + value] if value and len(flag) == 2 else []
-            arguments += [flag] if value is None else [flag, value, *([f"{flag}={value}"] * flag.startswith("--"))]
+            for line in [[flag]] if text is None else [[flag, text], [flag + "=" * flag.startswith("--") + text]]:
+                assert command.parse(line).values == expected
+    assert command.parse([]).values == {}
 
-    for line in (arguments, []):
-        assert command.parse(line).values == typer_app.parse({"name": command}, ["name", *line]).values
+
+def test_short_flags_share_a_hyphen_and_two_hyphens_end_the_flags():
+    values = command_named("encode").parse(["a.txt", "-qj4", "-", "--", "-q", "--"]).values
+    assert values == {"inputs": ("a.txt", "-", "-q", "--"), "quiet": True, "jobs": 4}
 
 
 def in_shell(script, *arguments, **options):

@@ -1,4 +1,4 @@
-"""A command: the flags that its settings declare, a quick parser for them, and their order and words in the help.
+"""A command: the flags that its settings declare, their parser, and their order and words in the help.
 
 A flag that was typed from memory of another tool gets an error that says what tokcli calls the same thing.
 """
@@ -6,13 +6,16 @@ A flag that was typed from memory of another tool gets an error that says what t
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tokcli.core.errors import InputError, UsageError, quote
 from tokcli.core.options import SHARED_GROUPS, Option, declared, whole_number
 from tokcli.jobs.settings import JobSettings
+
+HELP_FLAGS = ("-h", "--help")
 
 _COMMANDS = {
     "encode --count": "count wc",
@@ -41,10 +44,9 @@ _FLAGS = {
     "--vocab-size": "size",
     "--corpus": "input",
 }
+_FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
 
 Settings = TypeVar("Settings", bound=JobSettings)
-
-_FOR_REPEATED_FIELD = r"to join several fields, use --template '{question}\n{answer}'"
 
 
 def refuse_foreign_command(name: str) -> None:
@@ -53,7 +55,7 @@ def refuse_foreign_command(name: str) -> None:
             raise UsageError(f"there is no command {quote(name)}; use tokcli {ours}")
 
 
-def unknown_flag(command: str, flag: str, known: Collection[str]) -> UsageError:
+def _unknown_flag(command: str, flag: str, known: Collection[str]) -> UsageError:
     import difflib
 
     word = flag.lstrip("-").replace("_", "-")
@@ -75,7 +77,23 @@ def refuse_text_as_files(verb: str, inputs: Sequence[object]) -> None:
         )
 
 
-def read_value(spec: Option, text: str) -> Any:
+def _flags_and_texts(arguments: Sequence[str], take_values: Collection[str]) -> Iterator[tuple[str, str | None]]:
+    """Yield each flag with its value, if it has one. An argument that stands alone has an empty flag."""
+    rest = deque(arguments)
+    while rest and (argument := rest.popleft()) != "--":
+        if argument == "-" or not argument.startswith("-"):
+            yield "", argument
+            continue
+        is_long = argument.startswith("--")
+        flag, attached, text = argument.partition("=") if is_long else (argument[:2], argument[2:], argument[2:])
+        if attached and not (is_long or flag in take_values):  # Short flags may share a hyphen, as in -qj4.
+            rest.appendleft(f"-{text}")
+            attached = ""
+        yield flag, text if attached else rest.popleft() if rest and flag in take_values else None
+    yield from (("", argument) for argument in rest)
+
+
+def _read_value(spec: Option, text: str) -> Any:
     try:
         value = whole_number(text) if spec.kind is int else spec.kind(spec.unescaped(text))
     except ValueError:
@@ -144,26 +162,19 @@ class Command(Generic[Settings]):
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Command[Settings] | None":
-        """Parse an ordinary command line without typer, which takes 0.3 s to start. None leaves it to typer."""
+        """None leaves the help to typer, which takes 0.3 s to start."""
         by_flag = {flag: (name, spec) for name, spec in cls.declared().items() for flag in spec.flags or ("",)}
         values: dict[str, Any] = {}
-        remaining = iter(arguments)
-        for argument in remaining:
-            is_flag = argument.startswith("-") and argument != "-"
-            flag, attached, text = argument.partition("=") if argument.startswith("--") else (argument, "", "")
-            if is_flag and not argument.startswith("--") and len(argument) > 2:  # as in -j4
-                flag, attached, text = argument[:2], "=", argument[2:]
-            name, spec = by_flag.get(flag if is_flag else "", ("", None))
-            if spec is None and flag.startswith("--") and flag not in ("--", "--help"):
-                raise unknown_flag(cls.__name__.lower(), flag, by_flag)
-            if spec is None or (attached and spec.kind is bool):
+        for flag, text in _flags_and_texts(arguments, {flag for flag in by_flag if by_flag[flag][1].kind is not bool}):
+            if flag in HELP_FLAGS:
                 return None
-            try:
-                value = spec.kind is bool or read_value(
-                    spec, text if attached else next(remaining) if is_flag else argument
-                )
-            except StopIteration:
-                return None
+            if flag not in by_flag:
+                raise _unknown_flag(cls.__name__.lower(), flag, by_flag)
+            name, spec = by_flag[flag]
+            if (text is None) != (spec.kind is bool):
+                problem = "needs a value" if text is None else "takes no value"
+                raise UsageError(f"{flag} {problem}; see tokcli {cls.__name__.lower()} --help")
+            value = text is None or _read_value(spec, text)
             if not spec.is_repeatable and values.get(name, value) != value:
                 remedy = _FOR_REPEATED_FIELD if name == "field" else "give it once"
                 raise UsageError(f"{flag} is given as {quote(values[name])} and as {quote(value)}; {remedy}")

@@ -86,14 +86,14 @@ def _parse(arguments: list[str]) -> "Command[Any] | int":
     from tokcli.cli.command import refuse_foreign_command
 
     refuse_foreign_command(arguments[0] if arguments else "")
-    from tokcli.cli.typer_app import parse
+    from tokcli.cli.typer_app import answer
     from tokcli.storage.local import reporting_failure
 
     with reporting_failure("<stdout>"):
-        parsed = parse({name: command_named(name) for name in COMMANDS}, arguments)
+        status = answer({name: command_named(name) for name in COMMANDS}, arguments)
         if sys.stdout:
             sys.stdout.flush()
-    return parsed
+    return status
 
 
 def _occupy_closed_streams() -> None:

@@ -1,15 +1,15 @@
-"""The commands as a typer application, which gives help, completion and usage errors."""
+"""The commands as a typer application, which gives the help and the completion, and runs none of them."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
 import tokcli
-from tokcli.cli.command import Command, description, placeholder, read_value
+from tokcli.cli.command import HELP_FLAGS, Command, description, placeholder
+from tokcli.core.errors import UsageError
 from tokcli.core.options import Option
 from tokcli.engine.kernels.backend import backend_name
 
@@ -36,31 +36,24 @@ class _Command(TyperCommand):
         return _without_types(super().get_params(ctx))
 
 
-def version_line() -> str:
-    return f"tokcli {tokcli.__version__} ({backend_name()})"
-
-
-def parse(commands: dict[str, type[Command[Any]]], arguments: list[str]) -> Command[Any] | int:
-    """Return the command to run, or an exit status once typer has dealt with the arguments itself."""
-    chosen: list[Callable[[], Command[Any]]] = []
+def answer(commands: dict[str, type[Command[Any]]], arguments: list[str]) -> int:
+    """Deal with a command line that has no command to run, and return the exit status."""
     app = typer.Typer(
         cls=_Group,
         help="Train and apply tokenizers: exact, lossless and fast.",
         epilog=_listed([command.examples[0] for command in commands.values()]),
         no_args_is_help=True,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": list(HELP_FLAGS)},
     )
     app.callback()(_top_level)
     for name, command in commands.items():
         (inputs,) = (spec for spec in command.declared().values() if not spec.flags)
         text = f"{command.__doc__}\n\n{inputs.metavar}: {description(inputs)}"
-        app.command(name, cls=_Command, help=text, epilog=_listed(command.examples))(
-            _function_for(command, chosen.append)
-        )
+        app.command(name, cls=_Command, help=text, epilog=_listed(command.examples))(_function_for(command))
     try:
         app(arguments, prog_name="tokcli")
     except SystemExit as exit_:
-        return chosen[0]() if chosen else int(exit_.code or 0)
+        return int(exit_.code or 0)
     return 0
 
 
@@ -70,7 +63,7 @@ def _listed(examples: Sequence[str]) -> str:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(version_line())
+        typer.echo(f"tokcli {tokcli.__version__} ({backend_name()})")
         raise typer.Exit
 
 
@@ -85,16 +78,11 @@ def _top_level(
     pass
 
 
-def _function_for(
-    command: type[Command[Any]], choose: Callable[[Callable[[], Command[Any]]], None]
-) -> Callable[..., None]:
-    def function(context: typer.Context, **values: Any) -> None:
-        sources = {name: context.get_parameter_source(name) for name in values}
-        given = {name: values[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-        choose(partial(_with_values_read, command, given))
+def _function_for(command: type[Command[Any]]) -> Callable[..., None]:
+    def function(**values: Any) -> None:
+        raise UsageError(f"the command has to come first, as in tokcli {command.__name__.lower()} --help")
 
-    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
-    parameters += [
+    parameters = [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
@@ -106,17 +94,6 @@ def _function_for(
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function
-
-
-def _with_values_read(command: type[Command[Any]], given: dict[str, Any]) -> Command[Any]:
-    """Numbers are read here, and not by typer, so that every command line gets the same errors."""
-
-    def read(spec: Option, value: Any) -> Any:
-        if spec.is_repeatable:
-            return tuple(read_value(spec, one) for one in value)
-        return spec.kind is bool or read_value(spec, value)
-
-    return command({name: read(command.declared()[name], value) for name, value in given.items()})
 
 
 def _annotation(spec: Option) -> Any:

@@ -23,7 +23,7 @@ from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn
 
 from tokcli.core.background import Threads
 from tokcli.core.errors import (
@@ -39,21 +39,18 @@ from tokcli.core.errors import (
 )
 from tokcli.core.progress import announce, announcing_to
 from tokcli.corpus.blocks import Place
-from tokcli.execution.threads import NewWorker, map_on_threads
+from tokcli.execution.threads import NewWorker, Result, map_on_threads
 
 _MAX_WARNINGS = 20
-
-_workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables and its word cache serve many blocks
-
-Result = TypeVar("Result")
-
 _TRIAL_SECONDS = 0.2
 _SECONDS_TO_PAY = 1.0  # of work for each process, which takes about half as long to start
 # A worker is a fresh interpreter with this one's path, and never imports the caller's script.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from tokcli.execution.processes import serve; serve()"
 
+_workers: dict[str, Callable[[Any], Any]] = {}  # the latest only; its tables and its word cache serve many blocks
 
-class Outcome(NamedTuple):
+
+class _Outcome(NamedTuple):
     """What comes back from another process: a value or an error, and the remarks."""
 
     value: Any
@@ -62,16 +59,16 @@ class Outcome(NamedTuple):
     error: TokcliError | None = None
 
 
-def capture(function: Callable[[], Any]) -> Outcome:
+def _capture(function: Callable[[], Any]) -> _Outcome:
     notices: list[str] = []
     with spelling_options("later"), logging_warnings(is_shown=False) as remarks, announcing_to(notices.append):
         try:
-            return Outcome(function(), remarks, notices)
+            return _Outcome(function(), remarks, notices)
         except TokcliError as error:
-            return Outcome(None, remarks, notices, error)
+            return _Outcome(None, remarks, notices, error)
 
 
-def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> Outcome:
+def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None) -> _Outcome:
     """Run a task's pickled `new_worker` on a block, or with no block only build its tables. `key` names the task."""
 
     def work() -> Any:
@@ -81,7 +78,7 @@ def perform(key: str, task: bytes, block: Any, allows_lossy: bool | None = None)
         return None if block is None else _workers[key](block)
 
     with allowing_lossy(allows_lossy):
-        return capture(work)
+        return _capture(work)
 
 
 def serve() -> NoReturn:
@@ -109,7 +106,7 @@ class Relay:
         self._said: set[str] = set()
         self._announced: set[str] = set()
 
-    def value_of(self, outcome: Outcome, place: str = "") -> Any:
+    def value_of(self, outcome: _Outcome, place: str = "") -> Any:
         for message in outcome.remarks.warnings:
             self.warn(message)
         for message in outcome.remarks.notes:
@@ -197,7 +194,7 @@ class _Workers(Generic[Result]):
         self._idle: SimpleQueue[_Process] = SimpleQueue()
         self._may_start, self._has_moved, self._is_stopped, self._parent = True, False, False, os.getpid()
 
-    def work(self, block: Any) -> Outcome:
+    def work(self, block: Any) -> _Outcome:
         with self._working_here:
             if not (self._has_moved or self._is_stopped):
                 return self._work_here(block)
@@ -207,7 +204,7 @@ class _Workers(Generic[Result]):
 
         request, process = cloudpickle.dumps((block, allows_lossy())), self._idle.get()
         try:
-            answer: Outcome | Exception = process.ask(request)
+            answer: _Outcome | Exception = process.ask(request)
         finally:
             self._idle.put(process)
         if isinstance(answer, Exception):
@@ -220,10 +217,10 @@ class _Workers(Generic[Result]):
             while self._all:
                 self._all.pop().kill()
 
-    def _work_here(self, block: Any) -> Outcome:
+    def _work_here(self, block: Any) -> _Outcome:
         local = self._local = self._local or self._new_worker()
         started = time.thread_time()
-        outcome = capture(lambda: local(block))
+        outcome = _capture(lambda: local(block))
         self._seconds, self._blocks = self._seconds + time.thread_time() - started, self._blocks + 1
         # Where the size is not known, as much work is taken to be left as has been done.
         blocks_left = self._blocks if self._expected_blocks is None else self._expected_blocks - self._blocks
@@ -247,6 +244,6 @@ class _Workers(Generic[Result]):
             return
         if self._is_stopped:
             process.kill()
-        elif isinstance(process.ask(request), Outcome):  # It has built the task's tables.
+        elif isinstance(process.ask(request), _Outcome):  # It has built the task's tables.
             self._idle.put(process)
             self._has_moved = True

@@ -10,14 +10,15 @@ import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from tokcli.core.background import Threads
 from tokcli.core.errors import TokcliError, UsageError, allows_lossy, flag, plural, quote
 from tokcli.corpus.blocks import Place, blocks_in
-from tokcli.execution import processes as worker
-from tokcli.execution.task import Executor, Task
+from tokcli.execution.processes import Relay, build
+from tokcli.execution.task import Task
+from tokcli.execution.threads import Result
 
 try:
     # Under `uv run`, Ray would upload the working directory, which is the root while tokcli joins a cluster.
@@ -35,8 +36,6 @@ _CHECK_SECONDS = 30
 _POLL_SECONDS = 2
 _RETRIES = 8
 _FAN_IN = 8
-
-Result = TypeVar("Result")
 
 
 @contextlib.contextmanager
@@ -154,11 +153,11 @@ def _remote_function() -> Any:
     return ray.remote(num_returns=2, max_retries=_RETRIES)(run)
 
 
-class RayExecutor(Executor):
+class RayExecutor:
     """Runs a task's blocks on the nodes of a Ray cluster."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._remote, self._relay = threads, _remote_function(), worker.Relay()
+        self._threads, self._remote, self._relay = threads, _remote_function(), Relay()
 
     def check_nodes(self, task: Task[None], block: object) -> None:
         """Run a task on every node that can take one. A node that is lost or slow meanwhile is passed over."""
@@ -238,14 +237,12 @@ class RayExecutor(Executor):
         self, task: tuple[str, Any], block: object, tables: Sequence[Any] = (), has_table: bool = False, **options: Any
     ) -> Any:
         call = pickle.dumps((os.getcwd(), block, has_table, allows_lossy()))
-        return self._remote.options(**options).remote(worker.build(), *task, call, *tables)
+        return self._remote.options(**options).remote(build(), *task, call, *tables)
 
     def _result(self, report: Any) -> Any:
         node, found, pickled = ray.get(report)
         if not pickled:
-            raise TokcliError(
-                f"the node {node} has {found}, and this is {worker.build()}; install the same on every node"
-            )
+            raise TokcliError(f"the node {node} has {found}, and this is {build()}; install the same on every node")
         return self._relay.value_of(pickle.loads(pickled), f"on the node {node}: ")
 
 

@@ -1,17 +1,15 @@
-"""The interface between jobs, tasks and executors, and the choice of an executor on this machine."""
+"""A task, and the choice between threads and processes to run it on this machine."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Self
 
 from tokcli.core.errors import require_range
 from tokcli.corpus.blocks import Place
 from tokcli.corpus.options import BLOCK_SIZE
-from tokcli.execution.threads import map_on_threads, worker_count
-
-Result = TypeVar("Result")
+from tokcli.execution.threads import Result, map_on_threads, worker_count
 
 _SLOW_BLOCK_SIZE = 1 << 17  # for work in Python, which needs smaller blocks to be shared evenly
 
@@ -48,20 +46,14 @@ class Task(ABC, Generic[Result]):
         return _SLOW_BLOCK_SIZE if self.holds_gil else BLOCK_SIZE
 
 
-class Executor(Protocol):
-    """Runs a task over places, on threads, in processes or on Ray."""
-
-    def map(self, task: Task[Result], places: Iterable[Place]) -> Generator[Result, None, None]:
-        """Yield the result of each block of the places, in order. Closing the generator stops the workers."""
-
-
-class LocalExecutor(Executor):
+class LocalExecutor:
     """Runs a task on threads, or in processes if it holds the GIL and the input is large enough to pay for them."""
 
     def __init__(self, jobs: int | None, expected_bytes: int | None = None) -> None:
         self.workers, self._expected_bytes = worker_count(jobs), expected_bytes
 
     def map(self, task: Task[Result], places: Iterable[Place]) -> Generator[Result, None, None]:
+        """Yield the result of each block of the places, in order. Closing the generator stops the workers."""
         blocks = None if self._expected_bytes is None else self._expected_bytes // task.block_size + 1
         if task.holds_gil and self.workers > task.threads_that_gain:
             from tokcli.execution.processes import map_in_processes

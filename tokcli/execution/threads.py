@@ -24,25 +24,43 @@ from tokcli.corpus.blocks import Place, Stream, blocks_in
 from tokcli.storage.files import free_temporary_space, read_start
 from tokcli.storage.scratch import Scratch
 
-_MOST_BYTES = 1 << 30
-_LEAST_COST = 1 << 14  # that a result counts for, since some memory stands for each
-
 Result = TypeVar("Result")
 NewWorker = Callable[[], Callable[[Any], Result]]
 # It receives a list of results, an error, or a function that reads the results from a spool.
 _Outcome = SimpleQueue[list[Any] | BaseException | Callable[[], list[Any]]]
 
 _PATIENCE = 0.25  # seconds to wait for threads after a failure; one may be stuck reading a pipe
-
-_pools: "set[_Pool]" = set()  # those that may still have threads
+_MOST_BYTES = 1 << 30  # in one spool
+_LEAST_COST = 1 << 14  # that a result counts for, since some memory stands for each
 
 _CGROUPS = "/sys/fs/cgroup"
 # A worker and its background thread each reserve a stack and one of malloc's arenas, though they touch little of it.
 _ADDRESS_SPACE_EACH = 160 << 20
 _ADDRESS_SPACE_KEPT = 450 << 20  # for the word cache and a long document
 
+_pools: "set[_Pool]" = set()  # those that may still have threads
 
-class Spool:
+
+def map_on_threads(
+    new_worker: NewWorker[Result], places: Iterable[Place], threads: int
+) -> Generator[Result, None, None]:
+    """Yield the result of each block, as soon as it and those before it are ready."""
+    pool = _Pool(new_worker, places, threads) if threads > 1 else None
+    try:
+        yield from pool.results() if pool and pool.start() else map(new_worker(), blocks_in(places))
+    finally:
+        if pool:
+            pool.stop(_PATIENCE)
+
+
+@atexit.register
+def _stop_pools() -> None:
+    """A thread that is inside a kernel when the interpreter ends would abort the process."""
+    for pool in list(_pools):
+        pool.stop(None)
+
+
+class _Spool:
     """A queue of results in a temporary file."""
 
     def __init__(self, spools: int) -> None:
@@ -80,25 +98,6 @@ class Spool:
     __del__ = close
 
 
-def map_on_threads(
-    new_worker: NewWorker[Result], places: Iterable[Place], threads: int
-) -> Generator[Result, None, None]:
-    """Yield the result of each block, as soon as it and those before it are ready."""
-    pool = _Pool(new_worker, places, threads) if threads > 1 else None
-    try:
-        yield from pool.results() if pool and pool.start() else map(new_worker(), blocks_in(places))
-    finally:
-        if pool:
-            pool.stop(_PATIENCE)
-
-
-@atexit.register
-def _stop_pools() -> None:
-    """A thread that is inside a kernel when the interpreter ends would abort the process."""
-    for pool in list(_pools):
-        pool.stop(None)
-
-
 class _Lane:
     """One place, and the outcomes of its blocks."""
 
@@ -111,7 +110,7 @@ class _Lane:
         self.outcomes: SimpleQueue[_Outcome | None] = SimpleQueue()
         self.claimed = self.taken = 0  # blocks whose results go to memory, and those of them that have left it
         self.is_busy = False  # a worker is reading its next block
-        self.spool: Spool | None = None
+        self.spool: _Spool | None = None
 
     @property
     def held(self) -> int:
@@ -216,7 +215,7 @@ class _Pool:
                     lane.outcomes.put(None)
             self._ring()
 
-    def _take_turn(self) -> "tuple[_Lane, Spool | None] | None":
+    def _take_turn(self) -> tuple[_Lane, _Spool | None] | None:
         """Wait for a place to read a block from. With a spool, that block's result is to wait on disk."""
         has_waited = False
         while not self._is_stopped:
@@ -239,7 +238,7 @@ class _Pool:
         else:
             self._threads.add(self._work)  # One at a time, so a short input starts few threads.
 
-    def _choose(self) -> "tuple[_Lane, Spool | None] | None":
+    def _choose(self) -> tuple[_Lane, _Spool | None] | None:
         head = self._head
         # Results wait on disk only while it is the reading of the first stream that holds the workers up.
         may_spool = head is not None and head.is_busy and head.held < self._room and not head.is_live
@@ -257,7 +256,7 @@ class _Pool:
             return self._claim(opened, may_spool)
         return None
 
-    def _claim(self, lane: _Lane, may_spool: bool) -> "tuple[_Lane, Spool | None] | None":
+    def _claim(self, lane: _Lane, may_spool: bool) -> tuple[_Lane, _Spool | None] | None:
         if lane.is_live and lane is not self._head:
             return None
         if not lane.is_stream or (lane.held if lane is self._head else self._held) < self._room:
@@ -265,7 +264,7 @@ class _Pool:
             return lane, None
         if not may_spool:
             return None
-        lane.spool = lane.spool or Spool(self._room)
+        lane.spool = lane.spool or _Spool(self._room)
         lane.is_busy = lane.spool.has_room
         return (lane, lane.spool) if lane.is_busy else None
 

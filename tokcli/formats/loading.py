@@ -15,14 +15,13 @@ from tokcli.formats.class_pipelines import with_bos_and_eos, with_switches
 from tokcli.formats.hf_classes import WITH_LANGUAGE_TOKENS, class_named, family_of
 from tokcli.formats.hf_config import Config, own_classes, read_config
 from tokcli.formats.languages import target_side, with_language, with_language_token
-from tokcli.formats.registry import foreign_format, format_of, format_of_file, is_gguf, tokenizer_format
+from tokcli.formats.registry import FILE_SUFFIXES, foreign_format, format_of, format_of_file, is_gguf, tokenizer_format
 from tokcli.formats.text_files import directory_of, naming, read_whole
 from tokcli.storage import files
 from tokcli.storage.urls import is_url, shown
 
 __all__ = ["load_pipeline", "target_side", "with_language"]
 
-_FILE_SUFFIXES = (".json", ".txt", ".model", ".gguf", ".tiktoken", ".spm")
 _HUB_NAME = r"(?a)(\w[\w.-]*/)*\w[\w.-]*(@\S+)?"
 
 
@@ -83,7 +82,7 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
     if not files.exists(name):
         from tokcli.formats.openai import encoding_named
 
-        if "/" not in name and not name.lower().endswith(_FILE_SUFFIXES) and (encoding := encoding_named(name)):
+        if "/" not in name and not name.lower().endswith(FILE_SUFFIXES) and (encoding := encoding_named(name)):
             from tokcli.formats.openai import ranks_of
             from tokcli.formats.tiktoken import read_tiktoken
 
@@ -117,7 +116,7 @@ def _fetch(name: str) -> str:
     is_beside_local_files = "/" in name and files.is_directory(name.partition("/")[0])
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.
-        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith(_FILE_SUFFIXES):
+        if re.fullmatch(_HUB_NAME, name) and not name.lower().endswith(FILE_SUFFIXES):
             from tokcli.formats.hub_cache import recorded_directory
 
             if directory := recorded_directory(name):

@@ -20,6 +20,8 @@ from tokcli.storage.compression import compression_of
 from tokcli.storage.output import names_directory
 from tokcli.storage.text import BOM
 
+FILE_SUFFIXES = (".json", ".txt", ".model", ".gguf", ".tiktoken", ".spm")  # A name with one is a path, and no Hub name.
+
 _SAMPLE_LINES, _SAMPLE_BYTES = 200, 1 << 14
 _PIECE = re.compile(rb"\n[\x02-\x7f]\n[\x01-\x7f].{1,127}?[\x15\x18]", re.DOTALL)  # protobuf: a list's first text
 _RANK = rb"(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{4}|[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)[ \t]+[0-9]+"

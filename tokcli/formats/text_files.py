@@ -11,7 +11,7 @@ from tokcli.core.errors import InputError, TokenizerError
 from tokcli.core.limits import LIMITS
 from tokcli.storage import files
 from tokcli.storage.compression import compression_of, decompressed
-from tokcli.storage.text import BOM, NotTextError, bom_encoding, decode_whole
+from tokcli.storage.text import BOM, bom_encoding
 from tokcli.storage.urls import is_url
 
 _CHUNK = 16 << 20
@@ -79,14 +79,15 @@ def parse_json(data: bytes) -> Any:
 def split_lines(data: bytes) -> list[str]:
     """Only LF, CRLF and CR end a line: tokens may hold U+2028 and the like."""
     ending = "\n" if b"\n" in data else "\r"
-    lines = [line.removesuffix("\r") for line in decode(data, "utf-8").split(ending)]
+    lines = [line.removesuffix("\r") for line in decode(data).split(ending)]
     while lines and not lines[-1]:
         lines.pop()
     return lines
 
 
-def decode(data: bytes, encoding: str) -> str:
+def decode(data: bytes, encoding: str = "utf-8") -> str:
     try:
-        return decode_whole(data, encoding)
-    except NotTextError as error:
-        raise TokenizerError(f"{error}; check the path, or save the file as UTF-8") from None
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        problem = f"not {encoding.upper()[:6]} text at byte {error.start}"
+        raise TokenizerError(f"{problem}; check the path, or save the file as UTF-8") from None

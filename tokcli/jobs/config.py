@@ -16,18 +16,17 @@ from typing import Any
 from tokcli.core.errors import UsageError, quote
 from tokcli.core.limits import LIMITS
 from tokcli.core.options import Option, declared, whole_number
+from tokcli.formats.registry import FILE_SUFFIXES
 from tokcli.jobs.inputs import unknown_key
 from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS
 from tokcli.storage import files
 from tokcli.storage.input import reporting
-from tokcli.storage.text import NotTextError, bom_encoding, decode_whole
+from tokcli.storage.text import bom_encoding
 from tokcli.storage.urls import is_url
 
-COMMANDS = ("train", "encode", "decode", "inspect", "convert")
-
+# Each command has a field that its sources fill.
 _SOURCES_ARE = {"train": "inputs", "encode": "inputs", "decode": "inputs", "inspect": "corpus", "convert": "verify"}
 _OF_A_SOURCE = {"path": Option(names="path"), "weight": Option(kind=float), "budget": Option(also=(float,))}
-_TOKENIZER_SUFFIXES = ("/", ".json", ".txt", ".model", ".gguf", ".tiktoken", ".spm")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -37,7 +36,7 @@ def read_config(path: str, command: str, settings: type, given: Collection[str])
     names = {_key(name, spec): name for name, spec in specs.items() if name != "config"}
     document, directory = _parsed(path), os.path.dirname(path)
     own = document.get(command) if isinstance(document.get(command), dict) else {}
-    shared = {key: value for key, value in document.items() if not (key in COMMANDS and isinstance(value, dict))}
+    shared = {key: value for key, value in document.items() if not (key in _SOURCES_ARE and isinstance(value, dict))}
     overruled = {*given, *(name for pair in EXCLUSIVE_FLAGS if {*pair} & {*given} for name in pair)}
     values: dict[str, Any] = {}
     for key, value in (*shared.items(), *(own or {}).items()):
@@ -63,8 +62,8 @@ def _parsed(path: str) -> dict[str, Any]:
     with reporting(path), files.open_binary(path) as stream:
         data = stream.read(LIMITS.whole_file)
     try:
-        return tomllib.loads(decode_whole(data, bom_encoding(data) or "utf-8").removeprefix("\ufeff"))
-    except (tomllib.TOMLDecodeError, NotTextError, RecursionError) as error:
+        return tomllib.loads(data.decode(bom_encoding(data) or "utf-8").removeprefix("\ufeff"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f'{path}: this is not TOML ({error}); write lines such as: tokenizer = "my-model/"') from None
 
 
@@ -102,7 +101,8 @@ def _one(spec: Option, value: Any, place: str, directory: str) -> Any:
     spec.require_choice(place, value)
     if isinstance(value, str) and spec.names == "tokenizer":  # It may be a Hub name, which no directory goes before.
         beside = _beside(directory, value)
-        return beside if value.endswith(_TOKENIZER_SUFFIXES) or files.exists(beside) or files.exists(value) else value
+        is_path = value.endswith(("/", *FILE_SUFFIXES)) or files.exists(beside) or files.exists(value)
+        return beside if is_path else value
     if isinstance(value, str) and spec.kind is str:
         return _beside(directory, value) if spec.names == "path" else spec.unescaped(value)
     if type(value) in kinds or (type(value) is int and float in kinds):

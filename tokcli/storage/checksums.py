@@ -17,7 +17,6 @@ CHECKSUM_KEYS = {"sha256": "sha256", "xxh3": "xxh3_128"}
 Bytes = bytes | memoryview
 
 _MOST_HELD = 8 << 20
-_READ_SIZE = 1 << 20
 
 
 def new_hash(algorithm: str) -> Any:
@@ -29,11 +28,10 @@ def new_hash(algorithm: str) -> Any:
 
 
 def hash_of_file(path: str, algorithm: str) -> str:
-    state = new_hash(algorithm)
+    import hashlib
+
     with open_binary(path) as stream:
-        while chunk := stream.read(_READ_SIZE):
-            state.update(chunk)
-    return str(state.hexdigest())
+        return str(hashlib.file_digest(stream, lambda: new_hash(algorithm)).hexdigest())
 
 
 class Checksum:

@@ -71,15 +71,13 @@ def without_compression(name: str) -> str:
 
 def compress(data: bytes, kind: str) -> bytes:
     """Make one member, with a checksum and no time in it. Members that follow one another are one valid file."""
+    if kind == "gzip":
+        return zlib.compress(data, 4, wbits=31)
     if kind == "zstd":
-        member: bytes = _zstd().compress(data, options={_zstd().CompressionParameter.checksum_flag: 1})
-    elif kind == "gzip":
-        member = import_module("zlib").compress(data, 4, wbits=31)
-    else:
-        member = (
-            import_module("bz2").compress(data) if kind == "bzip2" else import_module("lzma").compress(data, preset=1)
-        )
-    return member
+        return bytes(_zstd().compress(data, options={_zstd().CompressionParameter.checksum_flag: 1}))
+    return bytes(
+        import_module("bz2").compress(data) if kind == "bzip2" else import_module("lzma").compress(data, preset=1)
+    )
 
 
 def _new_decompressor(kind: str) -> Any:

@@ -1,21 +1,20 @@
 """Listing the files of a directory as Git would, in an order that does not depend on the file system."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
-from typing import NamedTuple
-
-from pathspec import GitIgnoreSpec
+from typing import Any, NamedTuple
 
 
-class IgnoreRules(NamedTuple):
+class _IgnoreRules(NamedTuple):
     """The rules that hold in one directory: for each file of them, the path from its own directory to this one."""
 
-    specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()
+    specs: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def at(cls, directory: str) -> "IgnoreRules":
+    def at(cls, directory: str) -> "_IgnoreRules":
         """Read the rules of this directory, and of those above it in its repository."""
         path = os.path.realpath(directory)
         ancestors = [path]
@@ -29,9 +28,9 @@ class IgnoreRules(NamedTuple):
             rules = rules.inside(child)
         return rules
 
-    def inside(self, subdirectory: str) -> "IgnoreRules":
+    def inside(self, subdirectory: str) -> "_IgnoreRules":
         name = os.path.basename(subdirectory)
-        moved = IgnoreRules(tuple((f"{prefix}{name}/", spec) for prefix, spec in self.specs))
+        moved = _IgnoreRules(tuple((f"{prefix}{name}/", spec) for prefix, spec in self.specs))
         return moved._with(subdirectory, ".gitignore")
 
     def ignores(self, name: str, *, is_directory: bool) -> bool:
@@ -39,34 +38,27 @@ class IgnoreRules(NamedTuple):
         verdicts = (spec.check_file(prefix + name + "/" * is_directory).include for prefix, spec in self.specs[::-1])
         return next((verdict for verdict in verdicts if verdict is not None), False)
 
-    def _with(self, directory: str, name: str) -> "IgnoreRules":
+    def _with(self, directory: str, name: str) -> "_IgnoreRules":
         path = os.path.join(directory, name)
         if not os.path.isfile(path):
             return self
+        from pathspec import GitIgnoreSpec  # It takes over 10 ms to import.
+
+        patterns: list[Any] = []
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as stream:
-            lines = list(filter(_is_pattern, stream.read().split("\n")))
-        return IgnoreRules((*self.specs, ("", GitIgnoreSpec.from_lines(map(_for_children, lines)))))
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a line that is not valid, where pathspec raises."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
-
-
-def _for_children(line: str) -> str:
-    """In pathspec `a/**` matches the directory `a/` itself, which would hide what a later line takes back."""
-    return line.rstrip() + "/*" if line.rstrip().endswith("/**") else line
+            for line in stream.read().split("\n"):
+                # In pathspec `a/**` matches the directory `a/` itself, which would hide what a later line takes back.
+                line = line.rstrip() + "/*" if line.rstrip().endswith("/**") else line
+                with contextlib.suppress(ValueError):  # Git passes over a line that is not valid.
+                    patterns += GitIgnoreSpec.from_lines([line]).patterns
+        return _IgnoreRules((*self.specs, ("", GitIgnoreSpec(patterns))))
 
 
 def walk(directory: str, globs: Sequence[str], *, honours_gitignore: bool) -> tuple[list[os.DirEntry[str]], list[str]]:
     """Return the files that match, and the hidden paths. Links are followed, but never round in a circle."""
     found, hidden = [], []
 
-    def visit(directory: str, parts: tuple[str, ...], ancestors: set[str], rules: "IgnoreRules | None") -> None:
+    def visit(directory: str, parts: tuple[str, ...], ancestors: set[str], rules: _IgnoreRules | None) -> None:
         for entry in sorted(os.scandir(directory), key=attrgetter("name")):
             if entry.name[0] == ".":
                 hidden.append(entry.path)
@@ -78,10 +70,7 @@ def walk(directory: str, globs: Sequence[str], *, honours_gitignore: bool) -> tu
             elif (real := os.path.realpath(entry.path)) not in ancestors:
                 visit(entry.path, (*parts, entry.name), ancestors | {real}, rules and rules.inside(entry.path))
 
-    rules = None
-    if honours_gitignore:
-        rules = IgnoreRules.at(directory)
-    visit(directory, (), {os.path.realpath(directory)}, rules)
+    visit(directory, (), {os.path.realpath(directory)}, _IgnoreRules.at(directory) if honours_gitignore else None)
     return found, hidden
 
 

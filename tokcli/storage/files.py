@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
 from tokcli.core.background import Item, Value
-from tokcli.core.limits import LIMITS
 from tokcli.storage.input import Folder, Identity, InputFile, reporting
 from tokcli.storage.local import DISK, PendingFile
 from tokcli.storage.urls import is_url
@@ -63,7 +62,7 @@ def store_of(path: str) -> Store:
         return DISK
     from tokcli.storage.remote.store import RemoteStore
 
-    return RemoteStore(LIMITS.whole_file)
+    return RemoteStore()
 
 
 def exists(path: str) -> bool:

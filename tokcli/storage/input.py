@@ -33,9 +33,9 @@ class InputFile(NamedTuple):
         try:
             file = cls.of_status(path, os.fstat(0) if path is None else os.stat(path))
         except OSError as error:
-            raise read_error(STDIN_NAME if path is None else path, error) from None
+            raise _read_error(STDIN_NAME if path is None else path, error) from None
         if path and not os.access(path, os.R_OK):
-            raise read_error(path, PermissionError(errno.EACCES, os.strerror(errno.EACCES)))
+            raise _read_error(path, PermissionError(errno.EACCES, os.strerror(errno.EACCES)))
         return file
 
     @classmethod
@@ -75,7 +75,7 @@ class InputFile(NamedTuple):
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise read_error(self.name, error) from None
+            raise _read_error(self.name, error) from None
         return data
 
     def fetch(self, start: int, end: int) -> bytes:
@@ -162,7 +162,7 @@ def read_files(files: Sequence[InputFile]) -> list[bytes]:
     ]
 
 
-def read_error(name: str, error: OSError) -> InputError:
+def _read_error(name: str, error: OSError) -> InputError:
     if isinstance(error, FileNotFoundError):
         return InputError(f"{name}: no such file; check the path")
     return InputError(f"cannot read {error.filename or name}: {error.strerror}; check the path and its permissions")
@@ -173,7 +173,7 @@ def reporting(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise read_error(name, error) from None
+        raise _read_error(name, error) from None
 
 
 def _enlarge_pipe(descriptor: int) -> None:

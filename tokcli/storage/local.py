@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.1
 transient: set[str] = set()
 
 
-def remove_transient(path: str) -> None:
+def _remove_transient(path: str) -> None:
     if path in transient:
         with contextlib.suppress(OSError):
             os.unlink(path)
@@ -188,7 +188,7 @@ class LocalStore:
             with reporting_failure(path):
                 open(trial, "xb").close()
         finally:
-            remove_transient(trial)
+            _remove_transient(trial)
 
     def append(self, path: str, data: bytes, *, syncs: bool) -> None:
         with reporting_failure(path), open(path, "ab") as stream:
@@ -242,7 +242,7 @@ class LocalStore:
                         transient.add(path)
                         yield lambda: None
                     finally:
-                        remove_transient(path)
+                        _remove_transient(path)
                     return
             finally:
                 os.close(descriptor)

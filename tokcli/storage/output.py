@@ -27,7 +27,6 @@ Write = Callable[[Bytes], None]
 
 _STDOUT_NAMES = (STDOUT, "/dev/stdout")  # Windows has no such file, and a socket cannot be opened through it.
 _LONGEST_NAME = 240  # bytes
-
 _SYNC_STEP = 2 << 20
 _MEMBER_SIZE = 2 << 20
 
@@ -42,7 +41,7 @@ class _Reservations(NamedTuple):
 _reservations: ContextVar[_Reservations | None] = ContextVar("reservations", default=None)
 
 
-def tag_of(name: str) -> str:
+def _tag_of(name: str) -> str:
     """Return the tag for a file's sole writer, whose hidden file so replaces any that a killed run has left."""
     return f"{zlib.crc32(os.fsencode(os.path.basename(resolved(name)))):08x}-file"
 
@@ -62,7 +61,7 @@ def atomic_output(path: StrPath) -> Iterator[Write]:
     require_file_name(name)
     held = _reservations.get()
     is_sole = held and not held.paths.isdisjoint(map(os.path.abspath, (name, os.path.dirname(name))))
-    file = None if is_stream(name) else pending_file(name, tag_of(name) if is_sole else None)
+    file = None if is_stream(name) else pending_file(name, _tag_of(name) if is_sole else None)
     try:
         yield pieces.append
         data, kind = b"".join(pieces), compression_of(name)
@@ -181,7 +180,7 @@ def sole_writer(path: str, *, is_directory: bool = False) -> Iterator[Callable[[
 
 def _lock_beside(path: str) -> str:
     directory, name = os.path.split(resolved(path))
-    return os.path.join(directory, f".{name if len(os.fsencode(name)) < _LONGEST_NAME else tag_of(path)}.lock")
+    return os.path.join(directory, f".{name if len(os.fsencode(name)) < _LONGEST_NAME else _tag_of(path)}.lock")
 
 
 class Writer(Protocol):
@@ -237,52 +236,41 @@ class FileWriter:
             self._checksum.add(offset, data)
 
 
-class WindowWriter:
-    """Cuts the bytes into windows, which background threads transform, and hands the results on in order.
+class _CompressingWriter:
+    """Cuts the bytes into members, which background threads compress, and hands those on in order.
 
-    Where a window ends depends only on the bytes, so the output is the same for any block size and thread count.
+    All members but the last have one size, so the output is the same for any block size and thread count.
     """
 
-    def __init__(self, inner: Writer, background: Background, size: int, transform: Callable[[bytes], bytes]) -> None:
-        self._inner, self._background, self._size, self._transform = inner, background, size, transform
+    def __init__(self, inner: Writer, background: Background, kind: str) -> None:
+        self._inner, self._background, self._kind = inner, background, kind
         self._held = bytearray()
         self._unfinished: deque[Pending[bytes]] = deque()
         self._is_empty = True
 
     def write(self, data: Bytes) -> None:
         self._held += data
-        while len(self._held) >= self._size and (end := self._window_end(len(self._held) - len(data))):
-            self._submit(end)
+        while len(self._held) >= _MEMBER_SIZE:
+            self._submit()
 
     def flush(self) -> None:
         if self._held or self._is_empty:
-            self._submit(len(self._held))
+            self._submit()
         while self._unfinished:
             self._inner.write(self._unfinished.popleft().result())
-        self._inner.write(self._ending())
         self._inner.flush()
 
-    def _window_end(self, searched: int) -> int:
-        """Return where the first window ends, or 0 if it goes on. No end lies before `searched`."""
-        return self._size
-
-    def _ending(self) -> bytes:
-        return b""
-
-    def _start(self, window: bytes) -> Pending[bytes]:
-        return self._background.submit(self._transform, window)
-
-    def _submit(self, end: int) -> None:
-        self._unfinished.append(self._start(bytes(memoryview(self._held)[:end])))
-        self._is_empty = False
-        del self._held[:end]
+    def _submit(self) -> None:
+        member, self._is_empty = bytes(memoryview(self._held)[:_MEMBER_SIZE]), False
+        del self._held[:_MEMBER_SIZE]
+        self._unfinished.append(self._background.submit(compress, member, self._kind))
         while self._unfinished and (self._unfinished[0].is_done or len(self._unfinished) > self._background.backlog):
             self._inner.write(self._unfinished.popleft().result())
 
 
 def compressed_by_suffix(name: str, writer: Writer, background: Background) -> Writer:
     kind = compression_of(name)
-    return WindowWriter(writer, background, _MEMBER_SIZE, lambda data: compress(data, kind)) if kind else writer
+    return _CompressingWriter(writer, background, kind) if kind else writer
 
 
 @contextlib.contextmanager
@@ -296,7 +284,7 @@ def large_output(
         return
     require_file_name(name)
     with sole_writer(name) as require_lock:
-        file = pending_file(name, tag_of(name), syncs=syncs)
+        file = pending_file(name, _tag_of(name), syncs=syncs)
         try:
             yield compressed_by_suffix(name, writer := FileWriter(file, background), background)
             writer.wait()

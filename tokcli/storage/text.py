@@ -24,10 +24,6 @@ _MARK = "tokcli-mark"
 codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
-class NotTextError(Exception):
-    """A small file is not in the encoding that it should have. The caller names the file and the remedy."""
-
-
 def as_utf8(chunks: Iterator[bytes], name: str, encoding: str | None, *, strict: bool) -> Iterator[bytes]:
     """A BOM decides the encoding unless one is named. It is passed on, as UTF-8's."""
     if encoding is None:
@@ -65,14 +61,7 @@ def drop_bom(chunks: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
 
 def bom_encoding(head: bytes) -> str | None:
     """Return the UTF-16 or UTF-32 codec that a leading BOM names. It leaves the BOM in the text."""
-    return next(_BOMS[bom] for bom in _BOMS if head.startswith(bom)) if head.startswith(WIDE_BOMS) else None
-
-
-def decode_whole(data: bytes, encoding: str = "utf-8") -> str:
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise NotTextError(f"not {encoding.upper()[:6]} text at byte {error.start}") from None
+    return next((encoding for bom, encoding in _BOMS.items() if head.startswith(bom)), None)
 
 
 def bad_byte(name: str, line: int, offset: int, byte: int, encoding: str = "UTF-8") -> InputError:

@@ -11,23 +11,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import aiohttp
 import fsspec
 from fsspec.asyn import sync
 
-from tokcli.core.background import in_advance
+from tokcli.core.background import Value, in_advance
 from tokcli.core.errors import UsageError
 from tokcli.storage.remote.failures import Backoff, ChangedError, StatusError, retrying, shielded
 from tokcli.storage.urls import WEB_PROTOCOLS, protocol_of, shown
 
 _READ_SIZE = 4 << 20
 _SILENCE = 60  # seconds
-
-Value = TypeVar("Value")
-
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "etag", "mtime")
 _CONNECTIONS = 64
@@ -36,23 +33,17 @@ _FRESH_SECONDS = 2.0  # The Hub's listings are dropped after such a pause, so th
 _FOLDERS_SINGLY = 8
 
 
-class Version(NamedTuple):
+class _Version(NamedTuple):
     """What a server's headers say about one state of a file."""
 
     size: int | None  # None if the server gives no ranges, so that the file can be read only like a pipe
     tag: str
 
 
-def session_options() -> dict[str, Any]:
-    """Proxies and ~/.netrc count, and the bytes arrive as they are stored."""
-    timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
-    return {"trust_env": True, "timeout": timeout, "auto_decompress": False, "read_bufsize": _READ_SIZE}
-
-
-class WebFile:
+class _WebFile:
     """Sends the requests for one URL, and checks that each answer is of the same version."""
 
-    def __init__(self, filesystem: Any, url: str, version: Version | None, headers: Mapping[str, str] = {}) -> None:
+    def __init__(self, filesystem: Any, url: str, version: _Version | None, headers: Mapping[str, str] = {}) -> None:
         """If the `version` has no tag, that of the first response is taken."""
         self._filesystem, self._url, self._version = filesystem, url, version
         self._headers = {**headers, "Accept-Encoding": "identity"}
@@ -60,10 +51,10 @@ class WebFile:
         self._redirected: Any = None
         self._may_skip_redirect = True
 
-    def look(self) -> Version:
+    def look(self) -> _Version:
         """A GET is used, since a signed address does not allow HEAD."""
 
-        def ask() -> Version:
+        def ask() -> _Version:
             with self._response(0, 1) as response:
                 return _version_of(response)
 
@@ -91,12 +82,12 @@ class WebFile:
             except Exception as error:
                 backoff.wait_or_raise(error)
 
-    def _require_unchanged(self, found: Version) -> None:
+    def _require_unchanged(self, found: _Version) -> None:
         known = self._version
         if known and ((known.tag and found.tag and known.tag != found.tag) or found.size not in (None, known.size)):
             raise ChangedError
         if not (known and known.tag):
-            self._version = Version(known.size if known else found.size, found.tag)
+            self._version = _Version(known.size if known else found.size, found.tag)
 
     @contextlib.contextmanager
     def _response(self, start: int, end: int | None) -> Iterator[Any]:
@@ -142,12 +133,12 @@ async def _read_some(response: Any) -> list[bytes]:
     return parts
 
 
-def _version_of(response: Any) -> Version:
+def _version_of(response: Any) -> _Version:
     headers = response.headers
     total = headers.get("Content-Range", "").rpartition("/")[2]
     is_empty = (response.status == 416 and not total) or (response.status == 200 and response.content_length == 0)
     size = int(total) if total.isdecimal() else 0 if is_empty else None
-    return Version(size, headers.get("ETag") or headers.get("Last-Modified") or "")
+    return _Version(size, headers.get("ETag") or headers.get("Last-Modified") or "")
 
 
 class Entry(NamedTuple):
@@ -235,7 +226,7 @@ class Client:
 
 
 class _HttpClient(Client):
-    """A client that opens a file as a `WebFile`."""
+    """A client that opens a file as a `_WebFile`."""
 
     def read(self, entry: Entry, start: int, end: int) -> list[bytes]:
         return list(self._reader(entry).chunks(start, end))
@@ -244,14 +235,14 @@ class _HttpClient(Client):
         yield from self._reader(entry).chunks(0, None)
 
 
-class WebClient(_HttpClient):
+class _WebClient(_HttpClient):
     """A directory is an address that ends with a slash, and its files are the links on its page."""
 
     def look(self, url: str) -> Entry | None:
         if shown(url).endswith("/"):
             return Entry(url, is_directory=True)
         try:
-            return Entry(url, *WebFile(self.filesystem, url, None).look())
+            return Entry(url, *_WebFile(self.filesystem, url, None).look())
         except FileNotFoundError:
             return None
 
@@ -264,9 +255,9 @@ class WebClient(_HttpClient):
     def matching(self, pattern: str) -> list[Entry]:
         return self._looked_at(self.ask(lambda: self.filesystem.glob(pattern)))
 
-    def _open(self, entry: Entry) -> WebFile:
+    def _open(self, entry: Entry) -> _WebFile:
         is_known = entry.size is not None or entry.version
-        return WebFile(self.filesystem, entry.url, Version(entry.size, entry.version) if is_known else None)
+        return _WebFile(self.filesystem, entry.url, _Version(entry.size, entry.version) if is_known else None)
 
     def _looked_at(self, urls: list[str]) -> list[Entry]:
         """A page gives no sizes. A link with a query only sorts the page."""
@@ -279,7 +270,7 @@ class WebClient(_HttpClient):
         return _in_order(in_advance(look, [url for url in urls if "?" not in url], _CONNECTIONS // 4), unquote)
 
 
-class HubClient(_HttpClient):
+class _HubClient(_HttpClient):
     """The Hub is listed through its API, and its files are read as any web server's are."""
 
     def __init__(self, filesystem: Any, protocol: str) -> None:
@@ -326,7 +317,7 @@ class HubClient(_HttpClient):
         else:
             address = retrying(lambda: self.filesystem.url(entry.url))
         # The listing's version is a Git object's id, which is not the ETag that the file is served with.
-        return WebFile(client_for("https://").filesystem, address, Version(entry.size, ""), build_hf_headers())
+        return _WebFile(client_for("https://").filesystem, address, _Version(entry.size, ""), build_hf_headers())
 
 
 _clients: dict[tuple[str, int], Client] = {}
@@ -340,9 +331,12 @@ def client_for(url: str) -> Client:
 
 def _new_client(protocol: str) -> Client:
     if protocol in WEB_PROTOCOLS:
-        return WebClient(_filesystem(protocol, client_kwargs=session_options()), protocol)
+        # Proxies and ~/.netrc count, and the bytes arrive as they are stored.
+        timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
+        session = {"trust_env": True, "timeout": timeout, "auto_decompress": False, "read_bufsize": _READ_SIZE}
+        return _WebClient(_filesystem(protocol, client_kwargs=session), protocol)
     if protocol == "hf":
-        return HubClient(_filesystem(protocol), protocol)
+        return _HubClient(_filesystem(protocol), protocol)
     # A listing that was kept would hide what another run has written.
     options: dict[str, Any] = {"use_listings_cache": False}
     if _EXTRAS.get(protocol) == "s3fs":

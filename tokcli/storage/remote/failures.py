@@ -7,15 +7,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
 
-from tokcli.core.background import in_background
+from tokcli.core.background import Value, in_background
 from tokcli.core.errors import TokcliError, require_range
 from tokcli.core.limits import LIMITS
 from tokcli.core.progress import announce
 from tokcli.storage.urls import protocol_of, shown
-
-Value = TypeVar("Value")
 
 _RETRIES = 8
 _RETRIES_TO_CONNECT = 3  # A host that has never answered is more likely misspelled than busy.
@@ -61,10 +58,8 @@ class Backoff:
     def wait_or_raise(self, error: BaseException) -> None:
         if not self.may_retry(error):
             raise error
-        # The waits vary, so that many workers do not come back at the same moment.
-        usual = min(LIMITS.first_wait * 2 ** min(self._failures, 20), LIMITS.longest_wait) * (
-            1 - random.SystemRandom().random() / 2
-        )
+        usual = min(LIMITS.first_wait * 2 ** min(self._failures, 20), LIMITS.longest_wait)
+        usual *= random.SystemRandom().uniform(0.5, 1)  # Many workers must not come back at the same moment.
         if (asked := _asked_wait(error)) is not None:
             announce_wait(asked)
         time.sleep(usual if asked is None else asked)

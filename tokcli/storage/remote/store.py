@@ -25,21 +25,20 @@ from tokcli.storage.remote.failures import cause_of, is_forbidden, reporting
 from tokcli.storage.urls import WEB_PROTOCOLS, is_pattern, protocol_of, shown
 
 # It returns a range in parts. Joining them on each fetching thread would leave megabytes in each of malloc's arenas.
-Fetch = Callable[[int, int], list[bytes]]
+_Fetch = Callable[[int, int], list[bytes]]
 
 _FIRST_DEPTH, _MOST_DEPTH = 2, 8  # pieces on their way, for one range that is being read
 _LEAST_FETCH = 1 << 16
-
 _BUFFER_SIZE = 1 << 20
 _REQUESTS_AT_ONCE = 32
 _BEATS_MISSED = 5
 _HEADS_KEPT = 128
 
 
-class Download:
+class _Download:
     """One range, which is read about in order. It fetches further ahead each time that its reader has had to wait."""
 
-    def __init__(self, fetch: Fetch, start: int, end: int) -> None:
+    def __init__(self, fetch: _Fetch, start: int, end: int) -> None:
         self._fetch, self.start, self.end = fetch, start, end
         self._pieces: dict[int, Pending[list[bytes]]] = {}  # by their starts
         self._depth = _FIRST_DEPTH
@@ -77,12 +76,12 @@ class Download:
         self._pieces = {}
 
 
-class RemoteStream(io.RawIOBase):
+class _RemoteStream(io.RawIOBase):
     """An object as a file that a library can seek in. It reads ahead in the given ranges, and in sequential reads."""
 
-    def __init__(self, fetch: Fetch, size: int, downloads: Sequence[Download] = ()) -> None:
+    def __init__(self, fetch: _Fetch, size: int, downloads: Sequence[_Download] = ()) -> None:
         self._fetch, self._size, self._downloads = fetch, size, downloads
-        self._other, self._at = Download(fetch, 0, 0), 0
+        self._other, self._at = _Download(fetch, 0, 0), 0
 
     def readable(self) -> bool:
         return True
@@ -115,23 +114,23 @@ class RemoteStream(io.RawIOBase):
         buffer[: len(data)] = data
         return len(data)
 
-    def _download_at(self, end: int) -> Download:
+    def _download_at(self, end: int) -> _Download:
         for download in (*self._downloads, self._other):
             if download.start <= self._at < download.end:
                 return download
         last = self._other
         size = 4 * (last.end - last.start) if last.end == self._at else 0
-        self._other = Download(self._fetch, self._at, min(max(end, self._at + max(size, _LEAST_FETCH)), self._size))
+        self._other = _Download(self._fetch, self._at, min(max(end, self._at + max(size, _LEAST_FETCH)), self._size))
         return self._other
 
 
-class RemoteFile(InputFile):
+class _RemoteFile(InputFile):
     """One version of an object. It is read as it was when the job listed it, or the read fails."""
 
     __slots__ = ()
 
     @classmethod
-    def of(cls, entry: Entry) -> "RemoteFile":
+    def of(cls, entry: Entry) -> "_RemoteFile":
         return cls(entry.url, entry.size, None if entry.size is None else shown(entry.url), entry.version)
 
     @property
@@ -160,11 +159,11 @@ class RemoteFile(InputFile):
         with _reading(self.name):
             return client_for(self.name).read(self._entry(), start, end) if start < end else []
 
-    def downloads(self, ranges: Iterable[Sequence[int]]) -> list[Download]:
-        return [Download(self.fetch_parts, start, min(end, self.size or 0)) for start, end in ranges]
+    def downloads(self, ranges: Iterable[Sequence[int]]) -> list[_Download]:
+        return [_Download(self.fetch_parts, start, min(end, self.size or 0)) for start, end in ranges]
 
     def chunks_of_range(self, start: int, end: int, size: int) -> Iterator[bytes]:
-        download = Download(self.fetch_parts, start, end)
+        download = _Download(self.fetch_parts, start, end)
         for at in range(start, end, size):
             stop = min(at + size, end)
             yield self.read(at, stop) if stop <= LIMITS.remote_head else download.read(at, stop)
@@ -178,8 +177,8 @@ class RemoteFile(InputFile):
                 yield from (chunk[at : at + size] for at in range(0, len(chunk), size))
 
     @contextlib.contextmanager
-    def opened(self, downloads: Sequence[Download] = ()) -> Iterator[IO[bytes]]:
-        with RemoteStream(self.fetch_parts, self.size or 0, downloads) as stream:
+    def opened(self, downloads: Sequence[_Download] = ()) -> Iterator[IO[bytes]]:
+        with _RemoteStream(self.fetch_parts, self.size or 0, downloads) as stream:
             yield cast(IO[bytes], stream)
 
     def _entry(self) -> Entry:
@@ -187,7 +186,7 @@ class RemoteFile(InputFile):
 
 
 @lru_cache(_HEADS_KEPT)
-def _head(file: RemoteFile) -> bytes:
+def _head(file: _RemoteFile) -> bytes:
     return file.fetch(0, LIMITS.remote_head)
 
 
@@ -205,10 +204,6 @@ class RemoteStore:
 
     is_remote = True
 
-    def __init__(self, longest_whole: int) -> None:
-        """A file from a server that gives no ranges is opened by reading it, to a little past this size."""
-        self._longest_whole = longest_whole
-
     def exists(self, url: str) -> bool:
         return _look(url) is not None
 
@@ -224,14 +219,14 @@ class RemoteStore:
     def identity(self, url: str) -> str | None:
         return shown(url) if self.is_file(url) else None
 
-    def file_at(self, url: str) -> RemoteFile:
+    def file_at(self, url: str) -> _RemoteFile:
         entry = _look(url)
         if entry is None or entry.is_directory:
             code = errno.EISDIR if entry else errno.ENOENT
             raise OSError(code, os.strerror(code))
-        return RemoteFile.of(entry)
+        return _RemoteFile.of(entry)
 
-    def named_by(self, url: str) -> list[RemoteFile | str]:
+    def named_by(self, url: str) -> list[_RemoteFile | str]:
         with _reading(url):
             client = client_for(url)
             entries = client.matching(url) if is_pattern(url) else []
@@ -244,7 +239,7 @@ class RemoteStore:
             raise InputError(
                 f"{shown(url)}: {problem}; check the address" + ", and HF_TOKEN" * (protocol_of(url) == "hf")
             )
-        return [entry.url if entry.is_directory else RemoteFile.of(entry) for entry in entries]
+        return [entry.url if entry.is_directory else _RemoteFile.of(entry) for entry in entries]
 
     def names_in(self, url: str) -> list[str]:
         with reporting(url, "list", TokcliError):
@@ -263,7 +258,7 @@ class RemoteStore:
             if any(part.startswith(".") for part in parts):
                 hidden.append(entry.url)
             elif not entry.is_directory and (not globs or matches_any(parts, globs)):
-                found[entry.url] = RemoteFile.of(entry)
+                found[entry.url] = _RemoteFile.of(entry)
 
         def with_heads(
             urls: list[str], size: int, needs_head: Callable[[InputFile], bool]
@@ -276,8 +271,9 @@ class RemoteStore:
     def open_binary(self, url: str) -> io.BufferedReader:
         file = self.file_at(url)
         if file.size is not None:
-            return io.BufferedReader(RemoteStream(file.fetch_parts, file.size), _BUFFER_SIZE)
-        return io.BufferedReader(io.BytesIO(_start_of(file.chunks(_BUFFER_SIZE), self._longest_whole + 1)))
+            return io.BufferedReader(_RemoteStream(file.fetch_parts, file.size), _BUFFER_SIZE)
+        # The server gives no ranges, so the file is read now, to just past the limit.
+        return io.BufferedReader(io.BytesIO(_start_of(file.chunks(_BUFFER_SIZE), LIMITS.whole_file + 1)))
 
     @contextlib.contextmanager
     def open_on_disk(self, url: str, needed: int | None) -> Iterator[IO[bytes]]:
