@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tokcli.api.batches.api import causal_batches, padded_batches, pair_batches
     from tokcli.api.batches.stream import Batches
     from tokcli.api.integrations.api import for_tiktoken, for_transformers
+    from tokcli.api.integrations.switch import patch, unpatch
     from tokcli.api.jobs import convert, decode_files, encode_files, inspect
     from tokcli.api.tokenizer import Tokenizer, load
     from tokcli.api.trainer import Trainer
@@ -43,6 +44,8 @@ __all__ = [
     "load",
     "padded_batches",
     "pair_batches",
+    "patch",
+    "unpatch",
 ]
 
 # Imported on first use, so that a command loads only what it runs.
@@ -64,6 +67,8 @@ _HOMES = {
     "load": "tokcli.api.tokenizer",
     "padded_batches": "tokcli.api.batches.api",
     "pair_batches": "tokcli.api.batches.api",
+    "patch": "tokcli.api.integrations.switch",
+    "unpatch": "tokcli.api.integrations.switch",
 }
 
 open_old_pickles()

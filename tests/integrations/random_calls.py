@@ -3,14 +3,32 @@
 As a script, it runs them with the transformers that stands first on the path: `random_calls.py DIRECTORY COUNT NAME...`
 """
 
+import contextlib
 import pickle
 import random
 import sys
 import warnings
+from functools import partial
 
 COLUMNS = ("ids", "tokens", "offsets", "word_ids", "sequence_ids", "type_ids", "attention_mask", "special_tokens_mask")
 LOOKUPS = ("char_to_token", "char_to_word", "token_to_chars", "token_to_word", "word_to_tokens", "word_to_chars")
 FLAGS = ("token_type_ids", "attention_mask", "overflowing_tokens", "special_tokens_mask", "offsets_mapping", "length")
+
+
+@contextlib.contextmanager
+def switched(is_on=True):
+    import tokcli
+
+    try:
+        if is_on:
+            tokcli.patch()
+        yield
+    finally:
+        tokcli.unpatch()
+
+
+def is_ours(batch):
+    return type(batch.encodings).__name__ == "RowEncodings"
 
 
 def random_call(rng, new_text):
@@ -57,11 +75,17 @@ def results_of(tokenizer, texts, options):
     for _ in range(2):  # The stand-in has a shorter way for a call that repeats the options of the one before.
         batch = tokenizer(*texts, **options)
     data = [(key, type(value), str(getattr(value, "dtype", "")), plain(value)) for key, value in batch.items()]
+    rows = range(len(batch["length"]) if "length" in batch else 1)
+    by_method = [(batch.tokens(row), batch.word_ids(row), batch.sequence_ids(row)) for row in rows]
     columns = {name: [getattr(one, name) for one in batch.encodings] for name in COLUMNS}
     copied = pickle.loads(pickle.dumps(batch)).encodings[0]
     decoded = [tokenizer.decode(ids, skip_special_tokens=skips) for ids in columns["ids"] for skips in (True, False)]
     settings = tokenizer.backend_tokenizer.truncation, tokenizer.backend_tokenizer.padding
-    others = {"first": described(batch.encodings[0]), "pickled": (type(copied), copied.offsets, copied.sequence_ids)}
+    others = {
+        "methods": by_method,
+        "first": described(batch.encodings[0]),
+        "pickled": (type(copied), copied.offsets, copied.sequence_ids),
+    }
     return {"data": data, "sequences": batch.n_sequences, **columns, **others, "decoded": decoded, "settings": settings}
 
 
@@ -74,14 +98,19 @@ def plain(value):
 
 
 def compare(original, stand_in, new_text, seed, count):
-    """Make `count` calls of both, and return how many of them gave a result and not an error."""
+    """Make `count` calls of both, and return how many of them gave a result and not an error.
+
+    If the second is no stand-in, it is called under the switch.
+    """
     rng, succeeded = random.Random(seed), 0
     for _ in range(count):
         texts, options = random_call(rng, new_text)
         original.truncation_side = stand_in.truncation_side = rng.choice(["right", "right", "left"])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            expected, found = (outcome(lambda one=one: results_of(one, texts, options)) for one in (original, stand_in))  # noqa: B023
+            expected = outcome(partial(results_of, original, texts, options))
+            with switched(type(stand_in) is type(original)):
+                found = outcome(partial(results_of, stand_in, texts, options))
         if isinstance(expected, dict) and isinstance(found, dict):
             succeeded += 1
             for key, value in expected.items():
@@ -114,6 +143,12 @@ def compare_model(name, count):
         tokenizer.add_tokens(["brown fox", "Said"])
         tokenizer.add_special_tokens({"mask_token": "<quick>"})
     assert compare(original, stand_in, lambda: rng.choice(texts), 1, count // 4) > count // 10
+    plain_twin, original = (pickle.loads(pickle.dumps(original)) for _ in range(2))
+    with switched():
+        assert is_ours(plain_twin("a"))
+        plain_twin.decode(list(range(1000)) * 5)
+    assert not is_ours(plain_twin("a"))
+    assert compare(original, plain_twin, lambda: rng.choice(texts), 2, count // 4) > count // 10
 
 
 if __name__ == "__main__":

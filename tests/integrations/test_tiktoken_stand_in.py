@@ -7,7 +7,7 @@ from functools import cache, partial
 import pytest
 import tiktoken
 from hard_text import hard_strings
-from random_calls import outcome, plain
+from random_calls import outcome, plain, switched
 from support import GPT2, hub_file, read_json
 from tiktoken_ext.openai_public import r50k_pat_str
 
@@ -41,20 +41,23 @@ def test_random_calls(pattern):
         rows = [rng.choices([*range(0, 50257, 50), 50256, 50300, 50299], k=rng.randint(0, 9)) for _ in range(3)]
         specials = {"allowed_special": rng.choice(sets), "disallowed_special": rng.choice([*sets, ()])}
         errors = {"errors": rng.choice(["replace", "strict", "ignore"])}
+        threads = {"num_threads": rng.choice([1, 2, 2, None, None, 0])}
         calls = [
             *((name, texts[0], specials) for name in ("encode", "encode_to_numpy")),
             *((name, rows[0], {}) for name in ("decode_bytes", "decode_tokens_bytes", "decode_with_offsets")),
             ("encode_ordinary", texts[0], {}),
             ("encode_single_token", texts[0], {}),
-            ("encode_batch", texts, specials),
-            ("encode_ordinary_batch", texts, {"num_threads": 2}),
+            ("encode_batch", texts, specials | threads),
+            ("encode_ordinary_batch", texts, threads),
             ("decode", rows[0], errors),
-            ("decode_batch", rows, errors),
+            ("decode_batch", rows, errors | threads),
             ("decode_bytes_batch", rows, {}),
         ]
         for name, value, options in calls:
             found, expected = (outcome(partial(getattr(one, name), value, **options)) for one in (ours, theirs))
-            assert plain(found) == plain(expected), (name, value, options)
+            with switched():
+                under_switch = outcome(partial(getattr(theirs, name), value, **options))
+            assert plain(found) == plain(under_switch) == plain(expected), (name, value, options)
     found, expected = (one.encode_with_unstable("hello fanta") for one in (ours, theirs))
     assert (found[0], sorted(found[1])) == (expected[0], sorted(expected[1]))  # tiktoken gives a set in any order
     assert (ours.n_vocab, ours.eot_token, ours.name) == (50301, 50256, "test")

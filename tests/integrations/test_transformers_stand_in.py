@@ -1,6 +1,7 @@
 """The stand-in gives transformers' own results, in versions 4.57 and 5."""
 
 import copy
+import gzip
 import os
 import pickle
 import shutil
@@ -15,9 +16,10 @@ import random_calls
 import tokenizers
 import transformers
 from random_pipelines import random_tokenizer
-from support import GPT2, hub_file, located, read_json, shared, unavailable, write_json
+from support import GPT2, hub_file, located, optional_module, read_json, shared, unavailable, write_json
 
 import tokcli
+from tokcli.api.integrations.transformers_engine import Link
 from tokcli.core.limits import LIMITS
 
 BERT, ROBERTA, T5 = "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "google-t5/t5-small"
@@ -113,6 +115,26 @@ def test_changes_to_the_backend_are_followed(bert):
     assert bert.encode("a b") == [30522, 102]
 
 
+def test_a_model_with_other_merges_is_followed():
+    vocab = {"a": 0, "b": 1, "ab": 2}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("a", "b")]))
+    tokenizer = tokcli.for_transformers(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert tokenizer.encode("ab") == [2]
+    tokenizer.backend_tokenizer.model = tokenizers.models.BPE(vocab, [])
+    assert tokenizer.encode("ab") == [0, 1]
+
+
+def test_reading_and_shallow_copies_cost_no_search_for_changes(bert, monkeypatch):
+    twin, searches, refresh = copy.copy(bert), [], Link.refresh
+    twin.add_tokens(["a b"])
+    assert bert.encode("a b") == [101, 30522, 102]
+    monkeypatch.setattr(Link, "refresh", lambda *arguments: searches.append(refresh(*arguments)))
+    for one in (bert, twin):
+        assert (len(one), one.sep_token_id, one.decode(1037), one.vocab_size) == (30523, 102, "a", 30522)
+        assert one.convert_tokens_to_string(one.convert_ids_to_tokens(one.encode("b"))) == "[CLS] b [SEP]"
+    assert not searches
+
+
 def test_what_cannot_run_exactly_stays_with_one_warning(bert):
     class Upper:
         def normalize(self, text):
@@ -144,3 +166,55 @@ def test_chat_templates_and_tokcli_tokenizers(tmp_path, trained):
     assert tokcli.for_transformers(ours).encode("Hello world") == ours.encode("Hello world")
     with pytest.raises(tokcli.UsageError, match="expected a tokenizer or its name"):
         tokcli.for_transformers(5)
+
+
+def test_tensors_go_to_the_default_device(bert):
+    with optional_module("torch").device("meta"):
+        batch = bert(["a", "b c"], padding=True, return_length=True, return_offsets_mapping=True, return_tensors="pt")
+    assert random_calls.is_ours(batch)
+    assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+
+
+def wrapped(tokenizer):
+    """Give a shallow copy a class that pickles in its own way, as vLLM does."""
+
+    class Wrapper(type(tokenizer)):
+        def __reduce__(self):
+            return wrapped, (tokenizer,)
+
+    twin = copy.copy(tokenizer)
+    twin.__class__ = Wrapper
+    return twin
+
+
+def test_a_subclass_decides_how_it_is_copied(bert):
+    class Derived(type(bert)):
+        pass
+
+    wrapper, derived = wrapped(bert), copy.copy(bert)
+    derived.__class__ = Derived
+    twins = copy.copy(wrapper), copy.deepcopy(wrapper), pickle.loads(pickle.dumps(wrapper)), copy.deepcopy(derived)
+    assert [type(twin).__name__ for twin in twins] == ["Wrapper"] * 3 + ["Derived"]
+    for twin in twins:
+        assert random_calls.is_ours(batch := twin("Hello"))
+        assert batch["input_ids"] == [101, 7592, 102]
+
+
+def test_encodings_are_the_librarys_own(bert):
+    def results(tokenizer):
+        batch = tokenizer(["Hello wörld", "a b"], add_special_tokens=False)
+        made = tokenizer.backend_tokenizer.post_process(batch[0], batch[1]), tokenizers.Encoding.merge(batch.encodings)
+        batch[0].truncate(1)
+        return [(one.ids, one.offsets, one.sequence_ids) for one in made], batch.tokens(), type(batch), type(batch[1])
+
+    assert results(bert) == results(transformers.AutoTokenizer.from_pretrained(BERT))
+
+
+def test_pickles_of_the_second_release_open():
+    """0.2.0 made the file, from a tokenizer of three words and an encoding of the bytes and "ab"."""
+    words, encoding = pickle.loads(gzip.decompress((Path(__file__).parent / "stand-ins-0.2.pickle.gz").read_bytes()))
+    for tokenizer in (words, copy.deepcopy(words)):
+        assert random_calls.is_ours(batch := tokenizer("b a c"))
+        assert batch["input_ids"] == [2, 1, 0]
+    assert type(encoding).__name__ == "StandInEncoding"
+    assert encoding.encode("abc") == [256, 99]

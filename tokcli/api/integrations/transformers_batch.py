@@ -17,7 +17,6 @@ import transformers
 
 from tokcli.api.arranged import Arranged
 from tokcli.api.integrations.transformers_engine import CallPlan
-from tokcli.engine.encoder import warn_of_dropped
 from tokcli.engine.pipeline.post_processors import Slot
 from tokcli.rows.strings import Examples
 
@@ -27,8 +26,9 @@ _COLUMNS = ("ids", "type_ids", "tokens", "word_ids", "offsets", "special_tokens_
 class Batch:
     """The rows of one call, from which transformers' columns and encodings are made."""
 
-    def __init__(self, plan: CallPlan, inputs: list[Any], examples: Examples, arranged: Arranged) -> None:
+    def __init__(self, plan: CallPlan, inputs: list[Any], examples: Examples, arranged: Arranged, dropped: int) -> None:
         self.plan, self._inputs, self._examples, self.arranged = plan, inputs, examples, arranged
+        self.dropped = dropped  # This counts the characters that have no token.
         self._lists: dict[str, list[list[Any]]] = {}
 
     @classmethod
@@ -42,9 +42,7 @@ class Batch:
         layout = current.layouts.get(settings.adds_special, bool(examples.sizes))
         cut, padding, overflows = settings.truncation, settings.padding, plan.has_overflow
         arranged = Arranged(encoder.pipeline, encoded.rows, align, examples.sizes, layout, cut, padding, overflows)
-        if encoded.dropped:
-            warn_of_dropped(encoded.dropped)
-        return cls(plan, inputs, examples, arranged)
+        return cls(plan, inputs, examples, arranged, encoded.dropped)
 
     def as_batch_encoding(self, *, is_single: bool) -> Any:
         plan, kind = self.plan, self.plan.tensor_kind
@@ -58,7 +56,8 @@ class Batch:
             if kind == "pt":
                 import torch
 
-                data = {key: torch.from_numpy(array) for key, array in data.items()}
+                # Unlike `from_numpy`, this heeds the default device.
+                data = {key: torch.as_tensor(array) for key, array in data.items()}
             kind = None
         else:
             data = {key: self.new_lists(name) for key, name in zip(plan.keys, plan.columns, strict=True)}
@@ -68,8 +67,9 @@ class Batch:
                 data = {key: rows[0] for key, rows in data.items()}
             data |= counts
         # Given the data, the constructor would copy it a key at a time.
-        encoding = transformers.BatchEncoding(None, RowEncodings(self), n_sequences=self.text_count(0))
-        encoding.data = data
+        encoding = transformers.BatchEncoding(None, rows := RowEncodings(self), n_sequences=self.text_count(0))
+        # The class's own three methods would make a whole encoding for the sake of one column.
+        vars(encoding).update(data=data, tokens=rows.tokens, word_ids=rows.word_ids, sequence_ids=rows.sequence_ids)
         return encoding.convert_to_tensors(kind) if kind is not None else encoding
 
     def new_lists(self, name: str) -> list[list[Any]]:
@@ -94,21 +94,18 @@ class Batch:
         """With no post-processor, tokenizers does not note where a single text lies, and counts padding as text."""
         return self.plan.current.post_processor is not None or self.text_count(self.examples_of_rows[row]) == 2
 
-    def overflow_of(self, row: int) -> "list[RowEncoding]":
-        example = self.examples_of_rows[row]
-        if not self.arranged.truncation or row != self._rows_by_example[example].start:
-            return []
-        return [RowEncoding(self._with_overflow, later) for later in self._with_overflow._rows_by_example[example][1:]]
-
     def state_of(self, row: int) -> dict[str, Any]:
         """Return a row as tokenizers pickles an `Encoding`."""
         state: dict[str, Any] = {name: self.lists(name)[row] for name in _COLUMNS}
         state["words"] = state.pop("word_ids")
-        state["overflowing"] = [window.batch.state_of(window.row) for window in self.overflow_of(row)]
-        state["sequence_ranges"] = {}
+        state["overflowing"], state["sequence_ranges"] = [], {}
+        example = self.examples_of_rows[row]
+        if self.arranged.truncation and row == self._rows_by_example[example].start:
+            whole = self._with_overflow
+            state["overflowing"] = list(map(whole.state_of, whole._rows_by_example[example][1:]))
         sequence_ids, padding = self.lists("sequence_ids")[row], self.arranged.padding
         start = state["attention_mask"].count(0) if padding and padding.side == "left" else 0
-        for item in self.arranged.layout.items[self.text_count(self.examples_of_rows[row]) - 1]:
+        for item in self.arranged.layout.items[self.text_count(example) - 1]:
             end = start + (sequence_ids.count(item.sequence) if isinstance(item, Slot) else 1)
             if isinstance(item, Slot) and self.has_ranges(row):
                 state["sequence_ranges"][str(item.sequence)] = {"start": start, "end": end}
@@ -121,7 +118,7 @@ class Batch:
 
     @cached_property
     def _with_overflow(self) -> "Batch":
-        return Batch(self.plan, self._inputs, self._examples, self.arranged.with_overflow())
+        return Batch(self.plan, self._inputs, self._examples, self.arranged.with_overflow(), self.dropped)
 
     def _arrays(self, length: int) -> dict[str, Any]:
         data = dict(zip(self.plan.keys, self.arranged.arrays(self.plan.columns, length), strict=True))
@@ -157,7 +154,7 @@ class Batch:
 
     def _with_other_offsets(self) -> list[int]:
         aligned, slipping = self.arranged.aligned, self.plan.current.engine.slipping_characters
-        if aligned.encoded.dropped:
+        if self.dropped:
             return list(range(len(self._inputs)))
         strings = self._examples.strings
         if b"\0" not in aligned.is_plain and not (slipping and any(map(slipping.search, strings))):
@@ -178,38 +175,8 @@ class Batch:
         return [example for example, rows in enumerate(self._rows_by_example) if len(rows) > 1]
 
 
-class RowEncoding:
-    """Stands for a `tokenizers.Encoding`. It gives the columns itself, and becomes a real one for the rest."""
-
-    def __init__(self, batch: Batch, row: int) -> None:
-        self.batch, self.row = batch, row
-        self._real: Any = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if self._real is None:
-            if name in _COLUMNS or (name == "sequence_ids" and self.batch.has_ranges(self.row)):
-                return list(self.batch.lists(name)[self.row])
-            if name == "n_sequences":
-                return self.batch.text_count(self.batch.examples_of_rows[self.row])
-            self._real = tokenizers.Encoding()
-            self._real.__setstate__(orjson.dumps(self.batch.state_of(self.row)))
-        return getattr(self._real, name)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __repr__(self) -> str:
-        return f"Encoding(num_tokens={len(self)}, attributes=[{', '.join(_COLUMNS)}, overflowing])"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = orjson.dumps(self.batch.state_of(self.row)) if self._real is None else self._real.__getstate__()
-        return tokenizers.Encoding, (), state
-
-
 class RowEncodings(UserList[Any]):
-    """The list of a batch's encodings, which is made when it is first used."""
+    """The list of a batch's `tokenizers.Encoding`s, which are made when one is first used."""
 
     def __init__(self, batch: Any) -> None:
         if type(batch) is Batch:
@@ -219,7 +186,24 @@ class RowEncodings(UserList[Any]):
 
     @cached_property
     def data(self) -> list[Any]:  # type: ignore[override]
-        return [RowEncoding(self.batch, row) for row in range(self.batch.arranged.size)]
+        encodings = [tokenizers.Encoding() for _ in range(self.batch.arranged.size)]
+        for row, encoding in enumerate(encodings):
+            encoding.__setstate__(orjson.dumps(self.batch.state_of(row)))
+        return encodings
+
+    def tokens(self, batch_index: int = 0) -> Any:
+        return self._column("tokens", batch_index)
+
+    def word_ids(self, batch_index: int = 0) -> Any:
+        return self._column("word_ids", batch_index)
+
+    def sequence_ids(self, batch_index: int = 0) -> Any:
+        return self._column("sequence_ids", batch_index)
+
+    def _column(self, name: str, row: int) -> Any:
+        if "data" in vars(self) or (name == "sequence_ids" and not self.batch.has_ranges(row)):
+            return getattr(self.data[row], name)  # It may have been changed since it was made.
+        return list(self.batch.lists(name)[row])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.data,)

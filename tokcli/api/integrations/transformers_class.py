@@ -1,7 +1,8 @@
 """A transformers tokenizer on our engine.
 
-The stand-in keeps its backend, for saving, for changes and for whatever reads it. Only the methods that would encode
-or decode with it are replaced. They pass anything unusual on to transformers, so that its errors are its own too.
+The tokenizer keeps its backend, for saving, for changes and for whatever reads it. Only the methods that would encode
+or decode with it are replaced: in a subclass for a stand-in, and in the library's base class under the switch. They
+pass anything unusual on to transformers, so that its errors are its own too.
 """
 
 import copy
@@ -11,13 +12,19 @@ import sys
 import tempfile
 from functools import cache, wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
 import transformers
 
+from tokcli.api.integrations import switch
 from tokcli.api.integrations.transformers_batch import Batch, RowEncodings
-from tokcli.api.integrations.transformers_engine import CallPlan, Current, Link, plan_call, with_model_of
+from tokcli.api.integrations.transformers_engine import CallPlan, Link, link_of, plan_call, with_model_of
 from tokcli.api.tokenizer import Tokenizer
 from tokcli.core.errors import TokcliError, UsageError, quote, warn
+from tokcli.engine.encoder import warn_of_dropped
+
+if not transformers.__version__.startswith(("4.57.", "5.")):
+    raise UsageError(f"tokcli stands in for transformers 4.57 and 5, not {transformers.__version__}; install either")
 
 _Fast: Any = transformers.PreTrainedTokenizerFast
 _IS_VERSION_4 = transformers.__version__.startswith("4.")
@@ -25,10 +32,17 @@ _ENCODE = inspect.signature(_Fast._batch_encode_plus if _IS_VERSION_4 else _Fast
 _DEFAULTS = {name: one.default for name, one in _ENCODE.parameters.items() if one.default is not one.empty}
 _PLAIN_OPTIONS = {*_DEFAULTS, "padding", "truncation"} - {"text_pair", "is_split_into_words"}
 # These lie between a call and the engine. A model's class may have its own.
-_ON_THE_WAY = (
-    "__call__ _call_one batch_encode_plus _batch_encode_plus _encode_plus _switch_to_input_mode "
-    "_get_padding_truncation_strategies"
+_ON_THE_WAY = {"_call_one", "encode_plus", "batch_encode_plus", "_encode_plus", "_batch_encode_plus"}
+_ON_THE_WAY |= {"_switch_to_input_mode", "_get_padding_truncation_strategies"}
+# These methods of the library neither change what the engine is built from, nor hand it out.
+_READER_NAMES = (
+    "__len__ vocab_size added_tokens_decoder num_special_tokens_to_add _convert_token_to_id_with_added_voc "
+    "_convert_id_to_token convert_ids_to_tokens convert_tokens_to_string _decode _encode_plus _batch_encode_plus "
+    "set_truncation_and_padding _encode_without_added_tokens"
 )
+_READERS = {f"{_Fast.__name__}.{name}" for name in _READER_NAMES.split()}
+# These tokenizers are known to tell the link when they hand their backend out. Shallow copies share a backend.
+_owners: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def stand_in_for(tokenizer: Any, options: dict[str, Any]) -> Any:
@@ -69,8 +83,7 @@ def _adopt(tokenizer: Any) -> Any:
         warn(f"{type(tokenizer).__name__} stays on its original backend: it encodes by code of its own")
         return tokenizer
     tokenizer.__class__ = _stand_in_class(tokenizer.__class__)
-    vars(tokenizer)["_tokcli"] = Link()
-    tokenizer._current()  # Any warning comes now, and no first call pays for the tables.
+    _running_link(tokenizer)  # Any warning comes now, and no first call pays for the tables.
     return tokenizer
 
 
@@ -79,8 +92,6 @@ def _stand_in_class(real: Any) -> Any:
     """`StandIn` comes after the model's class, so that the model's own methods still run first."""
     bases = (StandIn,) if real is _Fast else (real, StandIn)
     members = {"__module__": real.__module__, "__doc__": real.__doc__, "_real_class": real}
-    if all(getattr(real, name, None) is getattr(_Fast, name, None) for name in _ON_THE_WAY.split()):
-        members["__call__"] = _repeated_call
     return type(real)(real.__name__, bases, members)
 
 
@@ -88,127 +99,156 @@ def _new_stand_in(real: Any) -> Any:
     return object.__new__(_stand_in_class(real))
 
 
-class StandIn(_Fast):  # type: ignore[misc]
-    """The methods that take over from those of a fast transformers tokenizer."""
-
-    _real_class: Any
-    _tokcli: Link
-
-    @classmethod
-    def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
-        return _adopt(cls._real_class.from_pretrained(*arguments, **options))
+class _Methods:
+    """What takes over from the methods of a fast tokenizer."""
 
     @property
     def _tokenizer(self) -> Any:
-        """Whoever gets the backend may change it."""
-        link, backend = vars(self)["_tokcli"], vars(self)["_tokenizer"]
-        link.may_be_stale = True
-        if settings := link.unapplied:
-            link.unapplied = None
-            settings.apply_to(backend)
+        """Whoever gets the backend may change it. Looking for a change takes 2 ms for each 1,000 added tokens."""
+        backend = vars(self).get("_tokenizer")
+        if sys._getframe(1).f_code.co_qualname not in _READERS and (link := link_of(backend)):
+            link.touches += 1
+            _owners[id(self)] = self
+        if backend is None and _IS_VERSION_4:
+            raise AttributeError("_tokenizer")
         return backend
 
     @_tokenizer.setter
     def _tokenizer(self, backend: Any) -> None:
-        self.__dict__.update(_tokenizer=backend, _tokcli=Link())
+        vars(self)["_tokenizer"] = backend
+        if link := link_of(backend):
+            link.touches += 1
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        self.__dict__["_tokenizer"] = self._tokenizer
-        return _new_stand_in, (self._real_class,), *super().__reduce_ex__(2)[2:]
+    @_tokenizer.deleter
+    def _tokenizer(self) -> None:
+        del vars(self)["_tokenizer"]
 
-    def _convert_token_to_id_with_added_voc(self, token: str) -> Any:
-        """Each padded call comes here for the padding id, and that must not count as a change of the backend."""
-        id_ = vars(self)["_tokenizer"].token_to_id(token)
-        return self.unk_token_id if id_ is None else id_
+    backend_tokenizer = property(_tokenizer.fget)  # type: ignore[attr-defined]
+
+    @wraps(_Fast.__call__)
+    def __call__(self: Any, text: Any = None, *arguments: Any, **options: Any) -> Any:
+        # transformers takes as long to read a call's options as the engine takes to encode a small batch. So a call
+        # whose options are those of the call before goes straight to that call's plan.
+        link = _running_link(self) if type(text) in (list, str) and not arguments else None
+        if not link:
+            return _library("__call__")(self, text, *arguments, **options)
+        state: tuple[Any, ...] = type(self), link.current, options, self.padding_side, self.truncation_side
+        state += self.model_max_length, self._special_tokens_map.get("pad_token"), self._pad_token_type_id
+        state += self.split_special_tokens, tuple(self.model_input_names)
+        latest, is_single = link.latest_call, type(text) is str
+        is_repeated = latest and options.keys() <= _PLAIN_OPTIONS and latest[0] == state
+        if latest and is_repeated and (encoded := _run(self, latest[1], [text] if is_single else text, is_single)):
+            return encoded
+        encoded = _library("__call__")(self, text, **options)
+        if isinstance(getattr(encoded, "encodings", None), RowEncodings) and options.keys() <= _PLAIN_OPTIONS:
+            own = self, *(base for base in type(self).__mro__ if base not in StandIn.__mro__)
+            if all(_ON_THE_WAY.isdisjoint(vars(one)) for one in own):
+                link.latest_call = state, encoded.encodings.batch.plan
+        return encoded
 
     if _IS_VERSION_4:
 
+        @wraps(_Fast._batch_encode_plus)
         def _batch_encode_plus(self, batch_text_or_text_pairs: Any, *arguments: Any, **options: Any) -> Any:
             if not arguments and options.keys() <= _DEFAULTS.keys():
-                encoded = self._encode_on_engine(batch_text_or_text_pairs, options, is_single=False)
+                encoded = _encode(self, batch_text_or_text_pairs, options, is_single=False)
                 if encoded is not None:
                     return encoded
-            return super()._batch_encode_plus(batch_text_or_text_pairs, *arguments, **options)
+            return _library("_batch_encode_plus")(self, batch_text_or_text_pairs, *arguments, **options)
 
-    else:
+    @wraps(_Fast._encode_plus)
+    def _encode_plus(self, text: Any, text_pair: Any = None, *arguments: Any, **options: Any) -> Any:
+        encoded = None
+        if _IS_VERSION_4 and not arguments and _running_link(self):
+            # The library's method goes this way too, but then makes every encoding, to wrap the result anew.
+            options = _DEFAULTS | options
+            encoded = self._batch_encode_plus([(text, text_pair)] if text_pair else [text], **options)
+            if options["return_tensors"] is None and not options["return_overflowing_tokens"]:
+                encoded.update({key: rows[0] for key, rows in encoded.items() if rows and isinstance(rows[0], list)})
+        elif not arguments and not options.get("sanitize_control_tokens"):
+            is_batch = isinstance(text, list | tuple)
+            if is_batch and options.get("is_split_into_words"):
+                is_batch = bool(text) and isinstance(text[0], list | tuple)
+            encoded = _encode(self, _inputs(text, text_pair, is_batch), options, is_single=not is_batch)
+        return _library("_encode_plus")(self, text, text_pair, *arguments, **options) if encoded is None else encoded
 
-        def _encode_plus(self, text: Any, text_pair: Any = None, *arguments: Any, **options: Any) -> Any:
-            if not arguments and not options.get("sanitize_control_tokens"):
-                is_batch = isinstance(text, list | tuple)
-                if is_batch and options.get("is_split_into_words"):
-                    is_batch = bool(text) and isinstance(text[0], list | tuple)
-                encoded = self._encode_on_engine(_inputs(text, text_pair, is_batch), options, is_single=not is_batch)
-                if encoded is not None:
-                    return encoded
-            return super()._encode_plus(text, text_pair, *arguments, **options)
-
+    @wraps(_Fast._decode)
     def _decode(
-        self,
+        self: Any,
         token_ids: Any,
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: Any = None,
         **options: Any,
     ) -> Any:
-        current, text = self._current(), None
+        link, text = _running_link(self), None
+        engine = link and link.current and link.current.engine
         cleans = clean_up_tokenization_spaces
         cleans = self.clean_up_tokenization_spaces if cleans is None else cleans
-        if current and current.engine.decoder and type(token_ids) is list and type(skip_special_tokens) is bool:
+        if engine and engine.decoder and type(token_ids) is list and type(skip_special_tokens) is bool:
             # Version 5 has a rule and a message of its own for cleaning up after BPE.
-            is_usual = not options and (_IS_VERSION_4 or not (cleans and current.engine.is_bpe))
-            text = current.engine.decoder.in_kernels([token_ids], skip_special_tokens)[0] if is_usual else None
+            is_usual = not options and (_IS_VERSION_4 or not (cleans and engine.is_bpe))
+            text = engine.decoder.in_kernels([token_ids], skip_special_tokens)[0] if is_usual else None
         if text is None:
-            return super()._decode(token_ids, skip_special_tokens, clean_up_tokenization_spaces, **options)
+            return _library("_decode")(self, token_ids, skip_special_tokens, clean_up_tokenization_spaces, **options)
         return self.clean_up_tokenization(text) if cleans else text
 
-    def _current(self) -> Current | None:
-        link = self._tokcli
-        if link.may_be_stale:
-            link.refresh(vars(self)["_tokenizer"], type(self).__name__)
-            # The two references are the tokenizer's and the argument. With more, somebody has kept the backend.
-            link.may_be_stale = sys.getrefcount(vars(self)["_tokenizer"]) > 2
-        return link.current
 
-    def _encode_on_engine(self, inputs: Any, options: dict[str, Any], *, is_single: bool) -> Any:
-        """Return the `BatchEncoding`, or None if the call is left to transformers."""
-        current = self._current()
-        plan = current and plan_call(self, _DEFAULTS | options, current)
-        return self._run(plan, inputs, is_single) if plan else None
+class StandIn(_Methods, _Fast):  # type: ignore[misc]
+    """A tokenizer that runs on the engine whether or not the switch is on."""
 
-    def _run(self, plan: CallPlan, inputs: Any, is_single: bool) -> Any:
-        if not (isinstance(inputs, list | tuple) and inputs):
-            return None
-        try:
-            batch = Batch.encode(plan, list(inputs))
-        except TokcliError:
-            return None
-        if self._tokcli.may_be_stale:
-            plan.settings.apply_to(self._tokenizer)
-        else:
-            self._tokcli.unapplied = plan.settings
-        if plan.warns_of_length:
-            self._eventual_warn_about_too_long_sequence(range(batch.arranged.longest), None, True)
-        return batch.as_batch_encoding(is_single=is_single)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A class from `_stand_in_class` cannot be found by its name. One that derives from it is another's."""
+        real = vars(type(self)).get("_real_class")
+        return *((_new_stand_in, (real,)) if real else (object.__new__, (type(self),))), self.__getstate__()
 
 
-@wraps(_Fast.__call__)
-def _repeated_call(self: Any, text: Any = None, *arguments: Any, **options: Any) -> Any:
-    # transformers takes as long to read a call's options as the engine takes to encode a small batch. So a batch of
-    # texts whose options are those of the call before goes straight to that call's plan.
-    link = self._tokcli
-    state: tuple[Any, ...] | None = None
-    if type(text) is list and not arguments:
-        tokens, names = self._special_tokens_map, self.model_input_names
-        state = options, self.padding_side, self.truncation_side, self.model_max_length, tokens.get("pad_token")
-        state += self.split_special_tokens, self._pad_token_type_id, tuple(names)
-        latest = link.latest_call
-        is_same = latest and not link.may_be_stale and latest[1].current is link.current and latest[0] == state
-        if is_same and (encoded := self._run(latest[1], text, False)) is not None:
-            return encoded
-    encoded = _Fast.__call__(self, text, *arguments, **options)
-    is_ours = state and isinstance(getattr(encoded, "encodings", None), RowEncodings)
-    if is_ours and options.keys() <= _PLAIN_OPTIONS:
-        link.latest_call = state, encoded.encodings.batch.plan
-    return encoded
+def _is_watched(tokenizer: Any) -> bool:
+    return getattr(type(tokenizer), "_tokenizer", None) is _Methods._tokenizer
+
+
+def _running_link(tokenizer: Any) -> Link | None:
+    """Return the link of a tokenizer that can run on the engine, in step with its backend."""
+    members = vars(tokenizer)
+    link = link_of(members.get("_tokenizer")) if _is_watched(tokenizer) else None
+    if link and link.checked != (now := (link.touches, switch.turns)):
+        _owners[id(tokenizer)] = tokenizer
+        owners = [owner for reference in _owners.valuerefs() if _is_watched(owner := reference())]
+        count = sum(vars(owner).get("_tokenizer") is members["_tokenizer"] for owner in owners)
+        # One reference is the argument. Any that is not an owner's belongs to somebody who has kept the backend.
+        is_kept, was_refused = sys.getrefcount(members["_tokenizer"]) > count + 1, link.refusal
+        link.refresh(members["_tokenizer"])
+        link.checked = None if is_kept else now
+        if link.refusal and not was_refused:
+            tell = warn if isinstance(tokenizer, StandIn) else switch.report
+            tell(f"{type(tokenizer).__name__} stays on its original backend: {link.refusal}")
+    return link if link and link.current else None
+
+
+def _encode(tokenizer: Any, inputs: Any, options: dict[str, Any], *, is_single: bool) -> Any:
+    """Return the `BatchEncoding`, or None if the call is left to transformers."""
+    kind, link = type(tokenizer), _running_link(tokenizer)
+    # The engine does the work of these two methods, so a class with its own cannot use it.
+    if kind._convert_encoding is not _Fast._convert_encoding:
+        return None
+    if kind.set_truncation_and_padding is not _Fast.set_truncation_and_padding:
+        return None
+    plan = link and link.current and plan_call(tokenizer, _DEFAULTS | options, link.current)
+    return _run(tokenizer, plan, inputs, is_single) if plan else None
+
+
+def _run(tokenizer: Any, plan: CallPlan, inputs: Any, is_single: bool) -> Any:
+    if not (isinstance(inputs, list | tuple) and inputs):
+        return None
+    try:
+        batch = Batch.encode(plan, list(inputs))
+    except TokcliError:
+        return None
+    plan.settings.apply_to(vars(tokenizer)["_tokenizer"])  # transformers leaves them there, and saves them.
+    if batch.dropped and isinstance(tokenizer, StandIn):
+        warn_of_dropped(batch.dropped)
+    if plan.warns_of_length:
+        tokenizer._eventual_warn_about_too_long_sequence(range(batch.arranged.longest), None, True)
+    return batch.as_batch_encoding(is_single=is_single)
 
 
 def _inputs(text: Any, text_pair: Any, is_batch: bool) -> Any:
@@ -221,3 +261,6 @@ def _inputs(text: Any, text_pair: Any, is_batch: bool) -> Any:
         return text
     is_matched = isinstance(text_pair, list | tuple) and len(text) == len(text_pair)
     return list(zip(text, text_pair, strict=True)) if is_matched else None
+
+
+_library = switch.Replacement(_Fast, vars(_Methods)).original

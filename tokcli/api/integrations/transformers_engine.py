@@ -5,18 +5,20 @@ import threading
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import orjson
 import tokenizers
 
 from tokcli.api.arranged import Layouts, Padding
 from tokcli.api.decoding import TextDecoder
-from tokcli.core.errors import TokenizerError, logging_warnings, warn
+from tokcli.core.errors import TokenizerError, logging_warnings
 from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.engine.kernels.windows import SIDES, Truncation
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.pipeline.charsmap import Charsmap
+from tokcli.engine.pipeline.decode_stream import TokenwiseStream
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.post_processors import Template
@@ -25,9 +27,11 @@ from tokcli.formats.tokenizer_json import read_tokenizer_json
 from tokcli.rows.strings import TextEncoder
 
 _MODEL_SETTINGS = (
-    "dropout unk_token continuing_subword_prefix end_of_word_suffix fuse_unk byte_fallback ignore_merges "
-    "max_input_chars_per_word alpha nbest_size"
+    "unk_token continuing_subword_prefix end_of_word_suffix fuse_unk byte_fallback ignore_merges "
+    "max_input_chars_per_word nbest_size"
 )
+# Copies of a tokenizer share an engine, as those in vLLM's pool and in a forked worker do.
+_engines: "WeakValueDictionary[object, Engine]" = WeakValueDictionary()
 
 # For each key of the result that a flag can ask for, this is the column's name in an encoding.
 _OPTIONAL = {
@@ -40,23 +44,28 @@ _OPTIONAL = {
 class Engine:
     """Runs one state of a backend, less its post-processor. It raises TokenizerError if it cannot be exact."""
 
-    def __init__(self, backend: Any) -> None:
-        self._json, self._model = backend.to_str(), backend.model
+    def __init__(self, json: str, model: Any, added: dict[int, str], added_inputs: dict[int, str]) -> None:
+        self._json, self._model, self._added_inputs = json, model, added_inputs
         with logging_warnings(is_shown=False):
-            definition = _with_exact_scores(read_tokenizer_json(self._json.encode()))
+            definition = _with_exact_scores(read_tokenizer_json(json.encode()))
         self.pipeline = pipeline = Pipeline(definition)
         self._encoder = TextEncoder(pipeline)
-        added = {id_: token.content for id_, token in backend.get_added_tokens_decoder().items()}
         if added != {id_: token.content for id_, token in pipeline.added.items()}:
             raise TokenizerError("its added tokens have ids that a tokenizer.json cannot hold")
-        if getattr(self._model, "dropout", None) or getattr(self._model, "alpha", None):
-            raise TokenizerError("its model draws random numbers")
         if not self._encoder.plan.is_compiled:
             raise TokenizerError("tokcli would run it in Python, which is slower")
-        # In tokenizers, an added token goes through the decoder like any other.
-        self._added_inputs = {id_: backend.id_to_token(id_) for id_ in added}
         self.is_bpe = isinstance(pipeline.model, Bpe)
         self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, backend: Any) -> "Engine":
+        # The truncation and padding of the latest call come before the added tokens, and are left out.
+        json = '{"added_tokens":' + backend.to_str().partition('"added_tokens":')[2]
+        added = {id_: token.content for id_, token in backend.get_added_tokens_decoder().items()}
+        # In tokenizers, an added token goes through the decoder like any other.
+        inputs = {id_: backend.id_to_token(id_) for id_ in sorted(added)}
+        key = json, *inputs.values()
+        return _engines.get(key) or _engines.setdefault(key, cls(json, backend.model, added, inputs))
 
     def encoder(self, splits_special: bool) -> TextEncoder:
         return self._splitting_encoder if splits_special else self._encoder
@@ -68,6 +77,12 @@ class Engine:
         if any(inputs[id_] != pipeline.added[id_].content for id_ in pipeline.special_ids):
             return None
         return TextDecoder(pipeline, pipeline.model.tokens | inputs)
+
+    @cached_property
+    def inner_texts(self) -> dict[int, str] | None:
+        """There are none if the text of an id depends on its neighbours."""
+        is_tokenwise = self.decoder and isinstance(self.decoder.stream(False), TokenwiseStream)
+        return _InnerTexts(self.pipeline) if is_tokenwise else None
 
     @cached_property
     def slipping_characters(self) -> re.Pattern[str] | None:
@@ -112,6 +127,20 @@ class Engine:
         return TextEncoder(pipeline)
 
 
+class _InnerTexts(dict[int, str]):
+    """The text that each id adds after other text. It is empty for an added token and for part of a character."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __missing__(self, id_: int) -> str:
+        token = None if id_ in self._pipeline.added else self._pipeline.model.tokens.get(id_)
+        if token is None:
+            return ""
+        text = self._pipeline.decoder.spell(token, False, False).decode(errors="replace")
+        return self.setdefault(id_, "" if "\ufffd" in text else text)
+
+
 class CallSettings(NamedTuple):
     """The truncation, the padding and the other settings that one call runs with."""
 
@@ -122,20 +151,28 @@ class CallSettings(NamedTuple):
     is_split_into_words: bool
 
     def apply_to(self, backend: Any) -> None:
-        backend.encode_special_tokens = self.splits_special
-        backend.no_truncation()
-        backend.no_padding()
-        if cut := self.truncation:
-            backend.enable_truncation(cut.max_length, stride=cut.stride, strategy=cut.strategy, direction=cut.side)
-        if padding := self.padding:
-            backend.enable_padding(
-                direction=padding.side,
-                pad_id=padding.id,
-                pad_type_id=padding.type_id,
-                pad_token=padding.token,
-                length=padding.length,
-                pad_to_multiple_of=padding.multiple if padding.multiple > 1 else None,
-            )
+        """Like transformers, set only what differs, since a backend that another thread is using cannot be changed."""
+        if backend.encode_special_tokens != self.splits_special:
+            backend.encode_special_tokens = self.splits_special
+        cut, fill = self.truncation, self.padding
+        truncation = cut and {
+            "max_length": cut.max_length,
+            "stride": cut.stride,
+            "strategy": cut.strategy,
+            "direction": cut.side,
+        }
+        if backend.truncation != truncation:
+            backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+        padding = fill and {
+            "direction": fill.side,
+            "pad_id": fill.id,
+            "pad_type_id": fill.type_id,
+            "pad_token": fill.token,
+            "length": fill.length,
+            "pad_to_multiple_of": fill.multiple if fill.multiple > 1 else None,
+        }
+        if backend.padding != padding:
+            backend.enable_padding(**padding) if padding else backend.no_padding()
 
 
 class Current(NamedTuple):
@@ -147,31 +184,23 @@ class Current(NamedTuple):
 
 
 class Link:
-    """Ties a stand-in to its engine. A pickle or a deep copy holds none of it, so fingerprints are stable."""
+    """Ties a backend to its engine. It is an attribute of the backend, which no pickle or copy of that holds."""
 
     def __init__(self) -> None:
-        self.may_be_stale = True  # The backend has been within somebody's reach since it was last looked at.
-        self.unapplied: CallSettings | None = None  # transformers leaves its latest call's settings in the backend.
         self.current: Current | None = None
-        self.latest_call: tuple[object, Any] | None = None  # This is what its plan depended on, and that plan.
-        self._state: object = None
+        self.refusal: str | None = None  # This says why there is no engine.
+        self.touches = 0  # This counts the times that the backend has been handed out.
+        self.checked: object = None  # The backend has not changed while this still holds.
+        self.latest_call: tuple[object, CallPlan] | None = None  # This is what a plan depended on, and that plan.
+        self._built: tuple[object, Engine | None] = None, None
         self._layouts: dict[bytes | None, Layouts] = {}
-        self._has_warned = False
-        self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Link, ()
-
-    def refresh(self, backend: Any, name: str) -> None:
+    def refresh(self, backend: Any) -> None:
         """Build the engine again if the backend has changed. If that cannot be done, `current` becomes None."""
-        with self._lock:
-            try:
-                self.current = self._refreshed(backend)
-            except Exception as error:  # tokenizers raises a bare Exception for a component that is written in Python.
-                self.current = None
-                if not self._has_warned:
-                    self._has_warned = True
-                    warn(f"{name} stays on its original backend: {error}")
+        try:
+            self.current = self._refreshed(backend)
+        except Exception as error:  # tokenizers raises a bare Exception for a component that is written in Python.
+            self.current, self.refusal = None, str(error)
 
     def _refreshed(self, backend: Any) -> Current | None:
         post_processor = _state_of(backend.post_processor)
@@ -179,18 +208,33 @@ class Link:
             spec = post_processor and Spec(orjson.loads(post_processor), "post_processor")
             self._layouts[post_processor] = Layouts(Template.read(spec) if spec else Template())
         layouts, model = self._layouts[post_processor], backend.model
+        if getattr(model, "dropout", None) or getattr(model, "alpha", None):
+            raise TokenizerError("its model draws random numbers")
+        # A model is too large to compare. Its size, some of its tokens and the way it splits them stand for it.
         size = backend.get_vocab_size(with_added_tokens=False)
+        sample = [model.id_to_token(id_) or "" for id_ in range(size - 1, -1, -max(size // 16, 1))]
         state = (
             list(map(_state_of, (backend.normalizer, backend.pre_tokenizer, backend.decoder))),
             [token.__getstate__() for token in backend.get_added_tokens_decoder().values()],
-            (type(model), size, [getattr(model, name, None) for name in _MODEL_SETTINGS.split()]),
-            list(map(model.id_to_token, range(size - 1, -1, -max(size // 16, 1)))),
+            (type(model), size, sample, [getattr(model, name, None) for name in _MODEL_SETTINGS.split()]),
+            isinstance(model, tokenizers.models.BPE) and [token.id for token in model.tokenize("".join(sample))],
             layouts.template.trims,
         )
-        if state == self._state:
-            return self.current and Current(self.current.engine, layouts, post_processor)
-        self._state, self.current = state, None
-        return Current(Engine(backend), layouts, post_processor)
+        known, engine = self._built
+        if state != known:
+            try:
+                engine = Engine.of(backend)
+            except TokenizerError as error:
+                engine, self.refusal = None, str(error)
+            self._built = state, engine
+        return Current(engine, layouts, post_processor) if engine else None
+
+
+def link_of(backend: Any) -> Link | None:
+    """There is none for what another package has put in a backend's place."""
+    if type(backend) is not tokenizers.Tokenizer:
+        return None
+    return vars(backend).get("_tokcli") or vars(backend).setdefault("_tokcli", Link())  # type: ignore[no-any-return]
 
 
 def with_model_of(backend: Any, model: Any) -> Any:
@@ -272,6 +316,5 @@ def _settings(tokenizer: Any, options: dict[str, Any], current: Current) -> Call
         truncation = Truncation(max_length, stride, cutting, tokenizer.truncation_side)
     if filling != "do_not_pad":
         length, token = max_length if filling == "max_length" else None, tokenizer.pad_token
-        id_ = tokenizer._convert_token_to_id_with_added_voc(token)
-        padding = Padding(length, multiple or 1, side, id_, token, tokenizer.pad_token_type_id)
+        padding = Padding(length, multiple or 1, side, tokenizer.pad_token_id, token, tokenizer.pad_token_type_id)
     return CallSettings(truncation, padding, *flags)
