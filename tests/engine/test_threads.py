@@ -102,9 +102,9 @@ def test_a_full_word_cache_starts_again(letters):
 
     # One thread brings the table to its largest size, since other threads would go on with the old one meanwhile.
     assert all(is_right(plan.new_encoder(), distinct_words(at * block, block)) for at in range(first))
-    assert plan.cache_restarts == 0
+    assert plan._cache.restarts == 0
     assert on_threads(work) == [True] * THREADS
-    assert plan.cache_restarts == 1
+    assert plan._cache.restarts == 1
     # The first words went with the old table, and are encoded and found again in the new one.
     assert on_threads(lambda number: is_right(plan.new_encoder(), distinct_words(0, block) * 2)) == [True] * THREADS
 

@@ -27,7 +27,7 @@ from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 from tokcli.engine.text.unicode import CharSet
 
 
-class AlignedToken(NamedTuple):
+class _AlignedToken(NamedTuple):
     """One token, with the characters and the word that it came from."""
 
     id: int
@@ -39,12 +39,12 @@ class AlignedToken(NamedTuple):
     added_spaces: int = 0  # So many of its leading spaces were put in by a step, and are not in the source.
 
 
-def aligned_tokens(
+def _aligned_tokens(
     pipeline: Pipeline, steps: list[Step], text: str, dropout: Dropout | None
-) -> tuple[list[AlignedToken], int]:
+) -> tuple[list[_AlignedToken], int]:
     """Return the tokens of one text, and the number of characters that the model dropped."""
     model = pipeline.model
-    tokens: list[AlignedToken] = []
+    tokens: list[_AlignedToken] = []
     dropped = 0
     spans = [(index, index + 1) for index in range(len(text))]
     for word_id, word in enumerate(run_steps(steps, Piece(text, spans, lead=1))):
@@ -60,12 +60,12 @@ def aligned_tokens(
     return tokens, dropped
 
 
-def trimmed(span: Span, token: str, added_spaces: int, trims: list[bool], *, is_first: bool) -> Span:
+def _without_spaces(span: Span, token: str, added_spaces: int, trims: list[bool], *, is_first: bool) -> Span:
     """Leave a token's outer spaces out of its offsets, once for each post-processor that asks for that.
 
     A true entry of `trims` spares a single space before the first token of a window.
     """
-    (start, end), spaces = span, trimmed_spaces()
+    (start, end), spaces = span, _trimmed_spaces()
     leading, trailing = len(token) - len(token.lstrip(spaces)), len(token) - len(token.rstrip(spaces))
     for spares_prefix in trims:
         if not (spares_prefix and leading == 1 and (is_first or start == 0)):
@@ -74,18 +74,18 @@ def trimmed(span: Span, token: str, added_spaces: int, trims: list[bool], *, is_
     return start, end
 
 
-def trimmed_spaces() -> str:
+def _trimmed_spaces() -> str:
     return "Ġ" + white_space()
 
 
-def _token(id_: int, word: Piece, word_id: int, start: int, end: int, spelling: str | None) -> AlignedToken:
+def _token(id_: int, word: Piece, word_id: int, start: int, end: int, spelling: str | None) -> _AlignedToken:
     is_one_for_one = all(last - first == 1 for first, last in (word.spans or [])[start:end])
-    return AlignedToken(id_, word.source(start, end), word_id, spelling, is_one_for_one, word.token_id is not None)
+    return _AlignedToken(id_, word.source(start, end), word_id, spelling, is_one_for_one, word.token_id is not None)
 
 
 def _added_spaces(word: Piece, start: int, end: int) -> int:
     """A prefix has no source of its own, and shares that of the character after it."""
-    spans, spaces = word.spans or [], takewhile(lambda at: word.text[at] in trimmed_spaces(), range(start, end))
+    spans, spaces = word.spans or [], takewhile(lambda at: word.text[at] in _trimmed_spaces(), range(start, end))
     return sum(spans[at : at + 1] == spans[at + 1 : at + 2] for at in spaces)
 
 
@@ -142,7 +142,7 @@ class AlignerPlan:
         self._finer = lower_steps(plan.stages.before_cache[len(steps) :]) or []
         if self.is_compiled:
             vocab = self.pipeline.model.vocab if self.trims else {}
-            self._trimming = native.Trimming(self.trims, CharSet.of(trimmed_spaces()).edges, vocab)
+            self._trimming = native.Trimming(self.trims, CharSet.of(_trimmed_spaces()).edges, vocab)
             self._cache = native.SharedCache()
 
     @property
@@ -155,8 +155,8 @@ class AlignerPlan:
             model = self.pipeline.model
             shown_unknown = model.unk_id if isinstance(model, Unigram) else None
             kernel = native.Aligner(self._stages, self._finer, lowered, self._trimming, shown_unknown, self._cache)
-            aligner = NativeAligner(kernel, aligner, dropout)
-        return DictionaryAligner(aligner, Renumbering(self.plan.dictionary)) if self.plan.dictionary else aligner
+            aligner = _NativeAligner(kernel, aligner, dropout)
+        return _DictionaryAligner(aligner, Renumbering(self.plan.dictionary)) if self.plan.dictionary else aligner
 
     def align_long(self, aligner: "Aligner", text: bytes, size: int) -> Aligned:
         """Align one document in parts of about `size` bytes, since a whole one takes 45 times its size.
@@ -226,7 +226,7 @@ class PythonAligner(Aligner):
             if self._dropout:
                 self._dropout.begin_document(first_number + len(ends))
             try:
-                tokens, lost = aligned_tokens(pipeline, steps, to_text(data), self._dropout)
+                tokens, lost = _aligned_tokens(pipeline, steps, to_text(data), self._dropout)
             except InputError as error:
                 raise UnencodableError(str(error), len(ends)) from None
             is_plain.append(all(map(self._is_plain, tokens)))
@@ -243,18 +243,18 @@ class PythonAligner(Aligner):
         encoded = Encoded(Rows(ids.tobytes(), ends.tobytes()), special_tokens, dropped)
         return Aligned(encoded, bytes(word_ids), bytes(offsets), bytes(first_offsets), spellings, bytes(is_plain))
 
-    def _trimmed(self, token: AlignedToken, *, is_first: bool) -> tuple[int, int]:
+    def _trimmed(self, token: _AlignedToken, *, is_first: bool) -> tuple[int, int]:
         if not self._trims:
             return token.source
         spelling = self._pipeline.model.tokens[token.id] if token.spelling is None else token.spelling
-        return trimmed(token.source, spelling, token.added_spaces, self._trims, is_first=is_first)
+        return _without_spaces(token.source, spelling, token.added_spaces, self._trims, is_first=is_first)
 
-    def _is_plain(self, token: AlignedToken) -> bool:
+    def _is_plain(self, token: _AlignedToken) -> bool:
         as_in_hf = self._trimmed(token._replace(added_spaces=0), is_first=False)
         return token.is_one_for_one and as_in_hf == self._trimmed(token, is_first=False)
 
 
-class NativeAligner(Aligner):
+class _NativeAligner(Aligner):
     """The aligner that runs in the kernels."""
 
     def __init__(self, kernel: "native.Aligner", definition: Aligner, dropout: Dropout | None) -> None:
@@ -272,7 +272,7 @@ class NativeAligner(Aligner):
         return Aligned(Encoded(Rows(*result[:2]), *result[7:]), *result[2:7])
 
 
-class DictionaryAligner(Aligner):
+class _DictionaryAligner(Aligner):
     """Wraps an aligner, and changes its ids to a dictionary's."""
 
     def __init__(self, aligner: Aligner, renumbering: Renumbering) -> None:

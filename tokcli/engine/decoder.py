@@ -1,4 +1,4 @@
-"""Rows of ids back to text."""
+"""Rows of ids back to text, and the removal of the spaces that a word-level tokenizer leaves at punctuation."""
 
 import re
 from collections.abc import Iterable
@@ -14,13 +14,6 @@ from tokcli.engine.pipeline.pipeline import Pipeline
 
 _CONTEXTS = (8, 48)  # A cut is proved from so many ids on each side. Each replacement uses up some of their text.
 _TRIES = 32
-
-_APOSTROPHE = "(?:'|’)"
-_ENGLISH = r"(?:t|s|m|d|re|ve|ll|clock|am)(?![a-z0-9\x80-\xff])"
-_ELIDED = ("[cdjlmnst]", "qu", "jusqu", "(?:lors|puis|quoi|quel|pres)qu", "aujourd")
-_WORD = r"[a-z0-9\x80-\xff]"
-
-_APART = " '"
 
 
 def unknown_id_message(pipeline: Pipeline, id_: object) -> str:
@@ -125,6 +118,13 @@ class RowDecoder:
     def _text_of(self, id_: int, first: bool, last: bool) -> bytes | None:
         token = self._inputs.get(id_)
         return None if token is None else self._pipeline.decoder.spell(token, first, last)
+
+
+_APOSTROPHE = "(?:'|’)"
+_ENGLISH = r"(?:t|s|m|d|re|ve|ll|clock|am)(?![a-z0-9\x80-\xff])"
+_ELIDED = ("[cdjlmnst]", "qu", "jusqu", "(?:lors|puis|quoi|quel|pres)qu", "aujourd")
+_WORD = r"[a-z0-9\x80-\xff]"
+_APART = " '"
 
 
 def _after(word: str, more: str = "") -> str:

@@ -82,7 +82,7 @@ class EncoderPlan:
             compiled = finer or self.stages
             self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
         self._cached_model = self._phases.early if self._phases else self.model
-        self._cache = native.SharedCache() if self._cached_model else None
+        self.forget_words()
 
     @cached_property
     def model(self) -> "native.Model | None":
@@ -102,11 +102,6 @@ class EncoderPlan:
         """A superword tokenizer takes its words' ids from the cache, and then merges across them."""
         return self._phases is not None
 
-    @property
-    def cache_restarts(self) -> int:
-        """The word cache has been full at its largest size, and kept only its common words, this many times."""
-        return self._cache.restarts if self._cache else 0
-
     def forget_words(self) -> None:
         """Start an empty word cache. The old one's memory is freed with the last encoder that uses it."""
         self._cache = native.SharedCache() if self._cached_model else None
@@ -120,7 +115,7 @@ class EncoderPlan:
             if self._phases:
                 kernel.set_late_merges(self._phases.late)
             encoder = NativeEncoder(self, kernel, dropout)
-        return DictionaryEncoder(encoder, Renumbering(self.dictionary)) if self.dictionary else encoder
+        return _DictionaryEncoder(encoder, Renumbering(self.dictionary)) if self.dictionary else encoder
 
 
 class Encoder(ABC):
@@ -214,7 +209,7 @@ class NativeEncoder(Encoder):
             return super().encode_text(data)
 
 
-class DictionaryEncoder(Encoder):
+class _DictionaryEncoder(Encoder):
     """Wraps an encoder, and changes its ids to a dictionary's."""
 
     def __init__(self, encoder: Encoder, renumbering: "Renumbering") -> None:

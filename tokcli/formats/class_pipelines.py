@@ -4,7 +4,6 @@ A class rebuilds a tokenizer from its vocabulary and the keys of tokenizer_confi
 the tokenizer.json beside them.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tokcli.core.errors import TokenizerError
@@ -15,18 +14,22 @@ from tokcli.engine.pipeline.added_tokens import assign_ids
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.normalizers import normalizer_steps
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.engine.pipeline.post_processors import Inserted, Item, Slot, Template, template_of
+from tokcli.engine.pipeline.post_processors import Template
 from tokcli.engine.pipeline.pre_tokenizers import pre_tokenizer_steps
 from tokcli.engine.pipeline.presets import (
+    MARK_SPACES,
     PRESETS,
     QWEN35_PATTERN,
+    STRIP_PREFIX,
     TEKKEN_PATTERN,
     byte_level,
     bytes_split_by,
+    metaspace,
     replacing,
     sequence,
     split,
     stages,
+    template,
     template_around,
 )
 from tokcli.engine.pipeline.spec import Json, Spec
@@ -37,9 +40,9 @@ _WORDS = {"type": "WhitespaceSplit"}
 _STRIP_END = {"type": "Strip", "strip_left": False, "strip_right": True}
 _ONE_SPACE = replacing("Regex", " {2,}", " ")
 
-# A family's layouts for one text and for a pair. A word in lower case is a role, and ":1" is a type id.
+# A family's layouts for one text and for a pair, as `template` takes them.
 _BERT_LAYOUTS = ("cls A sep", "cls A sep B:1 sep:1")
-LAYOUTS = {
+_LAYOUTS = {
     "albert": _BERT_LAYOUTS,
     "bert": _BERT_LAYOUTS,
     "byt5": ("A eos", "A eos B eos"),
@@ -52,8 +55,6 @@ LAYOUTS = {
     "xlm-roberta": ("bos A eos", "bos A eos eos B eos"),
 }
 
-_MARK_SPACES = replacing("String", " ", "▁")
-_STRIP_PREFIX = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 _UNKNOWN_IDS = {"albert": 1, "t5": 2, "xlm-roberta": 3, "deberta": None}  # None where the class looks it up
@@ -66,27 +67,7 @@ _FORCED_CLASSES = {
 }
 
 
-def template(layouts: tuple[str, str], tokens: dict[str, str | None], id_of: Callable[[str], int | None]) -> Json:
-    """Return the post-processor for the layouts, where `tokens` gives the token of each role."""
-
-    def item(word: str) -> Item:
-        name, _, type_id = word.partition(":")
-        if name in ("A", "B"):
-            return Slot("AB".index(name), int(type_id or 0))
-        token = tokens.get(name)
-        if token is None or (id_ := id_of(token)) is None:
-            raise TokenizerError(f"its class needs a {name.upper()} token; set {name}_token in tokenizer_config.json")
-        return Inserted(id_, token, int(type_id or 0))
-
-    single, pair = (list(map(item, layout.split())) for layout in layouts)
-    return template_of(single, pair)
-
-
-def metaspace(scheme: str, *, split: bool = True) -> Json:
-    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
-
-
-def bert_switches(settings: Json) -> Json:
+def _bert_switches(settings: Json) -> Json:
     """Return the fields of BertNormalizer that the config decides."""
     strip_accents = settings.get("strip_accents")
     return {
@@ -101,7 +82,7 @@ def class_components(family: str, settings: Json, charsmap: list[Json]) -> Json:
     prefix_space = bool(settings.get("add_prefix_space"))
     if family in ("bert", "mpnet"):
         components = PRESETS["bert"].components
-        return components | {"normalizer": components["normalizer"] | bert_switches(settings)}
+        return components | {"normalizer": components["normalizer"] | _bert_switches(settings)}
     if family in ("gpt2", "roberta", "whisper"):
         return PRESETS["gpt2"].components | {"pre_tokenizer": byte_level(add_prefix_space=prefix_space)}
     if family == "qwen2":
@@ -111,7 +92,7 @@ def class_components(family: str, settings: Json, charsmap: list[Json]) -> Json:
     if family == "clip":
         return PRESETS[family].components
     if family == "gemma":
-        return {"normalizer": replacing("String", " ", "▁")}
+        return {"normalizer": MARK_SPACES}
     has_prefix = settings.get("add_prefix_space") in (None, True)
     if family == "llama":
         scheme = "never" if not has_prefix else "always" if settings.get("legacy") else "first"
@@ -154,7 +135,7 @@ def added_ids(definition: Definition) -> dict[str, int]:
 
 
 def with_class_template(definition: Definition, family: str) -> Definition:
-    post_processor = template(LAYOUTS[family], definition.roles, added_ids(definition).get)
+    post_processor = template(_LAYOUTS[family], definition.roles, added_ids(definition).get)
     return with_components(definition, post_processor=post_processor)
 
 
@@ -175,13 +156,13 @@ def with_llama_prefix(definition: Definition, scheme: str) -> Definition:
     def listed(name: str, key: str, *dropped: str) -> list[Json]:
         return [step for step in stages(definition.components.get(name), key) if step["type"] not in dropped]
 
-    normalizers = [step for step in listed("normalizer", "normalizers", "Prepend") if step != _MARK_SPACES]
+    normalizers = [step for step in listed("normalizer", "normalizers", "Prepend") if step != MARK_SPACES]
     splitters = listed("pre_tokenizer", "pretokenizers", "Metaspace")
     if scheme == "always":
-        normalizers += [{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES]
+        normalizers += [{"type": "Prepend", "prepend": "▁"}, MARK_SPACES]
     else:
         splitters.insert(0, metaspace(scheme, split=False))
-    decoders = listed("decoder", "decoders", "Strip") + [_STRIP_PREFIX] * (scheme != "never")
+    decoders = listed("decoder", "decoders", "Strip") + [STRIP_PREFIX] * (scheme != "never")
     return with_components(
         definition,
         normalizer=sequence("normalizers", normalizers),
@@ -197,7 +178,7 @@ def with_switches(definition: Definition, config: Config) -> Definition:
     if config.settings.get("fast_tokenizer_files"):
         raise TokenizerError("the config's fast_tokenizer_files picks another file; name the one that you want")
     if family in ("bert", "mpnet") and _is(normalizer, "BertNormalizer"):
-        return with_components(definition, normalizer=components["normalizer"] | bert_switches(config.settings))
+        return with_components(definition, normalizer=components["normalizer"] | _bert_switches(config.settings))
     if family in ("gpt2", "roberta", "whisper") and _is(splitter, "ByteLevel"):
         prefix_space = {"add_prefix_space": config.switch("add_prefix_space", False)}
         if components["pre_tokenizer"].get("add_prefix_space") == prefix_space["add_prefix_space"]:
@@ -268,10 +249,10 @@ def _model_fits(pipeline: Pipeline, family: str) -> bool:
 
 
 def _template_fits(pipeline: Pipeline, family: str) -> bool:
-    if family not in LAYOUTS:  # the class keeps the file's
+    if family not in _LAYOUTS:  # the class keeps the file's
         return True
     try:
-        spelled = template(LAYOUTS[family], pipeline.definition.roles, pipeline.token_to_id)
+        spelled = template(_LAYOUTS[family], pipeline.definition.roles, pipeline.token_to_id)
     except TokenizerError:
         return False
     rebuilt = Template.read(Spec(spelled, "post_processor"))

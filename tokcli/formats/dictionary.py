@@ -11,9 +11,9 @@ from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.spec import Spec
 from tokcli.formats import fairseq
 from tokcli.formats.loading import load_pipeline, with_language
-from tokcli.formats.model_json import checked_vocab
 from tokcli.formats.registry import is_json
 from tokcli.formats.text_files import naming, parse_json, read_utf8
+from tokcli.formats.tokenizer_json import checked_vocab
 from tokcli.storage import files
 
 # The most certain spellings come first: a bare word may also be an ordinary token.

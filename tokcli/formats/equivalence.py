@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokcli.core.background import Background
 from tokcli.core.errors import quote
 from tokcli.engine.encoder import Encoder, EncoderPlan, UnencodableError
 from tokcli.engine.kernels.blocks import Documents
@@ -16,7 +16,7 @@ from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 from tokcli.engine.text.sample_strings import sample_strings
 from tokcli.formats.gguf_splits import NAMES as CONTROL_NAMES
 
-Row = list[int] | None  # None where the text cannot be encoded
+_Row = list[int] | None  # None where the text cannot be encoded
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _FLOAT32_STEP = 2**-23
@@ -24,11 +24,11 @@ _SAMPLE = 5000
 _ENOUGH = 200  # differences to look at, of which the shortest is shown
 
 
-class Difference(NamedTuple):
+class _Difference(NamedTuple):
     """A text to which two tokenizers give different ids."""
 
     text: str
-    rows: tuple[Row, Row]
+    rows: tuple[_Row, _Row]
 
 
 class Comparison:
@@ -72,7 +72,7 @@ class Comparison:
         if len(self._different) >= _ENOUGH:
             return
         try:
-            with ThreadPoolExecutor(1) as beside:
+            with Background(2) as beside:
                 later = beside.submit(self._encoders[1].encode, documents)
                 first, second = self._encoders[0].encode(documents).rows, later.result().rows
             if first == second:
@@ -90,18 +90,18 @@ class Comparison:
                 self.excused += 1
                 self.library_examples[kind] = min(self.library_examples.get(kind, text), text, key=len)
 
-    def smallest_difference(self) -> Difference | None:
+    def smallest_difference(self) -> _Difference | None:
         if not self._different:
             return None
         shortest = sorted(self._different, key=len)[:5]
         text = min((shrunk(text, lambda text: self._kind(text) == "real") for text in shortest), key=len)
-        return Difference(text, self._rows(text))
+        return _Difference(text, self._rows(text))
 
     def library_differences(self) -> Iterator[tuple[str, str]]:
         for kind, text in self.library_examples.items():
             yield kind, shrunk(text, lambda text, kind=kind: self._kind(text) == kind)  # type: ignore[misc]
 
-    def _rows(self, text: str) -> tuple[Row, Row]:
+    def _rows(self, text: str) -> tuple[_Row, _Row]:
         first, second = (encode_or_none(encoder, text) for encoder in self._encoders)
         return first, second
 
@@ -125,7 +125,7 @@ class Comparison:
             return "combining characters, which the two normalize differently"
         return "real"
 
-    def _is_tie(self, *rows: Row) -> bool:
+    def _is_tie(self, *rows: _Row) -> bool:
         model = self._pipelines[0].model
         first, second = rows
         if not isinstance(model, Unigram) or first is None or second is None or max((*first, *second)) >= model.size:
@@ -159,7 +159,7 @@ def _without_segmenter(pipeline: Pipeline) -> Pipeline:
     return Pipeline(replace(definition, segmenter=None, components=definition.components | {"pre_tokenizer": splitter}))
 
 
-def encode_or_none(encoder: Encoder, text: str) -> Row:
+def encode_or_none(encoder: Encoder, text: str) -> _Row:
     try:
         return encoder.encode_text(to_bytes(text))[0]
     except UnencodableError:

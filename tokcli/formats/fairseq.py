@@ -35,7 +35,7 @@ def read_fairseq(data: bytes) -> dict[str, int]:
     return vocab
 
 
-def fairseq_definition(path: str, data: bytes) -> Definition:
+def _fairseq_definition(path: str, data: bytes) -> Definition:
     """Encode as fairseq does a line that is tokenized already: split at white space, and append </s>."""
     components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "post_processor": template_around({}, {"</s>": 2})}
     with naming(path):
@@ -46,9 +46,9 @@ def fairseq_definition(path: str, data: bytes) -> Definition:
     return Definition(model, components, tuple(map(AddedToken, SPECIALS)), ROLES)
 
 
-def write_fairseq(pipeline: Pipeline, name: str) -> Export:
+def _write_fairseq(pipeline: Pipeline, name: str) -> Export:
     """Counts fall with the ids, so that fairseq keeps the order if it sorts them."""
-    tokens = [filler(id_) if token is None else token for id_, token in enumerate(tokens_by_id(pipeline))]
+    tokens = tokens_by_id(pipeline)
     losses = []
     if not isinstance(pipeline.model, WordLevel):
         losses.append(f"dict.txt holds only the tokens of this {kind_of(pipeline.model)} model, not how to find them")
@@ -67,4 +67,4 @@ def write_fairseq(pipeline: Pipeline, name: str) -> Export:
     return Export({name: content} | ({} if losses else companion_file(name, content, pipeline)), losses)
 
 
-FAIRSEQ = Format(fairseq_definition, write_fairseq, ("path", "data"))
+FAIRSEQ = Format(_fairseq_definition, _write_fairseq, ("path", "data"))

@@ -17,22 +17,20 @@ from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.dialect import Dialect
-from tokcli.engine.pipeline.presets import bytes_split_by
+from tokcli.engine.pipeline.presets import bytes_split_by, metaspace
 from tokcli.engine.pipeline.spec import Spec, refuse
 from tokcli.engine.text.byte_alphabet import ALPHABET
 from tokcli.formats import sentencepiece as sp
 from tokcli.formats.class_pipelines import (
     added_ids,
     class_components,
-    metaspace,
     with_bos_and_eos,
     with_class_template,
     with_llama_prefix,
 )
 from tokcli.formats.hf_config import Config
-from tokcli.formats.model_json import checked_vocab
-from tokcli.formats.sentencepiece import read_pieces
 from tokcli.formats.text_files import naming, parse_json, read_utf8
+from tokcli.formats.tokenizer_json import checked_vocab
 
 _MBART = """
 ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT lv_LV my_MM ne_NP nl_XX
@@ -61,23 +59,23 @@ tum_Latn tur_Latn twi_Latn tzm_Tfng uig_Arab ukr_Cyrl umb_Latn urd_Arab uzn_Latn
 xho_Latn ydd_Hebr yor_Latn yue_Hant zho_Hans zho_Hant zul_Latn
 """
 
-CODES = {"mbart": _MBART.split(), "mbart50": (_MBART + _MBART_50_ADDS).split(), "nllb": _NLLB.split()}
+_CODES = {"mbart": _MBART.split(), "mbart50": (_MBART + _MBART_50_ADDS).split(), "nllb": _NLLB.split()}
 
-LLAMA_FAMILIES = ("llama", "gemma", "internlm2", "generic")
+_LLAMA_FAMILIES = ("llama", "gemma", "internlm2", "generic")
 _FAIRSEQ_FAMILIES = ("xlm-roberta", "mbart", "mbart50", "nllb")
-FAMILIES = (*LLAMA_FAMILIES, *_FAIRSEQ_FAMILIES, "t5", "albert", "deberta")
+FAMILIES = (*_LLAMA_FAMILIES, *_FAIRSEQ_FAMILIES, "t5", "albert", "deberta")
 _FAIRSEQ_FIRST = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
 _MOST_EXTRA_IDS = 1 << 16
 
-FILES = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
-_LANGUAGE = re.compile(">>.+<<")
+_MARIAN_FILES = ("source.spm", "target.spm", "vocab.json", "target_vocab.json")
+_MARIAN_LANGUAGE = re.compile(">>.+<<")
 
 
 def from_sentencepiece(data: bytes, config: Config) -> Definition:
-    refuse_sampling(config)
-    pieces, roles = read_pieces(data)
+    _refuse_sampling(config)
+    pieces, roles = sp.read_pieces(data)
     family = config.family or "generic"
-    if family in LLAMA_FAMILIES:
+    if family in _LLAMA_FAMILIES:
         return _like_llama(pieces, roles, config, family)
     if pieces.is_unigram == (family == "nllb"):
         kinds = ("Unigram", "BPE") if pieces.is_unigram else ("BPE", "Unigram")
@@ -86,14 +84,14 @@ def from_sentencepiece(data: bytes, config: Config) -> Definition:
     return _rebuilt(pieces, config.with_class_roles(), family)
 
 
-def refuse_sampling(config: Config) -> None:
+def _refuse_sampling(config: Config) -> None:
     options = config.settings.get("sp_model_kwargs")
     for key in ("enable_sampling", "add_bos", "add_eos", "reverse", "emit_unk_piece"):
         if isinstance(options, dict) and options.get(key):
             raise TokenizerError(f"tokcli cannot run it with sp_model_kwargs.{key}; remove that from the config")
 
 
-def with_extra_ids(config: Config, default: int) -> tuple[Config, list[str]]:
+def _with_extra_ids(config: Config, default: int) -> tuple[Config, list[str]]:
     """Return the config with T5's sentinels among its special tokens, and the sentinels."""
     count = Spec(config.settings, "").get("extra_ids", int, default)
     if count > _MOST_EXTRA_IDS:
@@ -145,7 +143,7 @@ def _rebuilt(pieces: sp.Pieces, config: Config, family: str) -> Definition:
         pieces.texts[:3], pieces.scores[:3], pieces.types[:3] = first, [0.0] * 4, [*[sp.CONTROL] * 3, sp.UNKNOWN]
         config, last = _with_languages(config, family)
     elif family == "t5":
-        config, sentinels = with_extra_ids(config, 100)
+        config, sentinels = _with_extra_ids(config, 100)
         last = sentinels[::-1]
     if sp.UNKNOWN not in pieces.types:
         raise TokenizerError(f"its first pieces are not those that {config.class_name} expects; name this file itself")
@@ -157,16 +155,16 @@ def _rebuilt(pieces: sp.Pieces, config: Config, family: str) -> Definition:
         model = sp.bpe_model(pieces, unk_id, has_bytes=False)
     definition = Definition(model, class_components(family, config.settings, sp.charsmap_steps(pieces)))
     definition = config.apply(definition, tuple(controls))
-    return definition if family in CODES else with_class_template(definition, family)
+    return definition if family in _CODES else with_class_template(definition, family)
 
 
 def _with_languages(config: Config, family: str) -> tuple[Config, list[str]]:
     """Return the config with the language tokens, and the tokens that follow the pieces: those, then the mask."""
     mask = config.role_tokens.get("mask") or AddedToken("<mask>")
-    if family in CODES and mask == AddedToken(mask.content):
+    if family in _CODES and mask == AddedToken(mask.content):
         mask = mask._replace(lstrip=True, normalized=family == "nllb")
         config = replace(config, role_tokens=config.role_tokens | {"mask": mask})
-    codes = [AddedToken(code) for code in CODES.get(family, ())]
+    codes = [AddedToken(code) for code in _CODES.get(family, ())]
     if family != "nllb":
         listed = list({token.content: token for token in (*codes, *config.listed)}.values())
         return replace(config, listed=listed), [token.content for token in (*codes, mask)]
@@ -175,7 +173,7 @@ def _with_languages(config: Config, family: str) -> tuple[Config, list[str]]:
 
 
 def byt5_definition(config: Config) -> Definition:
-    config, _ = with_extra_ids(config.with_class_roles(), 125)
+    config, _ = _with_extra_ids(config.with_class_roles(), 125)
     first = [config.role_tokens.get(role) or AddedToken(f"<{role}>") for role in ("pad", "eos", "unk")]
     # The class lets a token that is given as plain text take in the spaces around it.
     first = [
@@ -190,11 +188,11 @@ def byt5_definition(config: Config) -> Definition:
 def read_marian(directory: str, config: Config) -> Definition:
     """Return the source side. It keeps the files, from which the target side is made and the tokenizer is saved."""
     contents = {}
-    for name in FILES[: 3 + config.switch("separate_vocabs", False)]:
+    for name in _MARIAN_FILES[: 3 + config.switch("separate_vocabs", False)]:
         with naming(os.path.join(directory, name)):
             contents[name] = read_utf8(os.path.join(directory, name))
     with naming(directory):
-        refuse_sampling(config)
+        _refuse_sampling(config)
         config = config.with_class_roles()
         model = _vocabulary(contents, "vocab.json", config.roles.get("unk"))
         definition = config.apply(Definition(model, {"decoder": metaspace("always")}, files=tuple(contents.items())))
@@ -219,7 +217,7 @@ def _vocabulary(contents: dict[str, bytes], name: str, unk_token: str | None) ->
 def _with_pieces(definition: Definition, name: str) -> Definition:
     vocab = definition.model.vocab
     with naming(name):
-        pieces, _ = read_pieces(dict(definition.files)[name])
+        pieces, _ = sp.read_pieces(dict(definition.files)[name])
         base = sp.to_definition(pieces, pieces.types.index(sp.UNKNOWN))
     model, strays = base.model, list[str]()
     if isinstance(model, Unigram) and not model.byte_fallback:
@@ -227,7 +225,7 @@ def _with_pieces(definition: Definition, name: str) -> Definition:
         alphabet = {text for text in pieces.of_type(sp.NORMAL, sp.USER_DEFINED) if len(text) == 1}
         strays = [token for token in vocab if token and alphabet.isdisjoint(token) and token not in model.vocab]
         model = model.with_fallbacks(strays)
-    languages = [AddedToken(token, special=False) for token in vocab if _LANGUAGE.fullmatch(token)]
+    languages = [AddedToken(token, special=False) for token in vocab if _MARIAN_LANGUAGE.fullmatch(token)]
     controls = tuple(pieces.of_type(sp.UNKNOWN, sp.CONTROL))
     base = replace(
         base,

@@ -16,14 +16,18 @@ from tokcli.engine.pipeline.added_tokens import AddedToken, with_ids
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.dialect import Dialect
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.engine.pipeline.presets import PRESETS, byte_level, replacing, sequence, template_around, wrapping
+from tokcli.engine.pipeline.presets import (
+    PRESETS,
+    byte_level,
+    metaspace,
+    sequence,
+    template_around,
+    unmarking,
+    wrapping,
+)
 from tokcli.engine.pipeline.spec import Json, Spec, refuse
-from tokcli.formats import gguf_splits as control
 from tokcli.formats import sentencepiece as sp
-from tokcli.formats.bare_files import splittable_merges
-from tokcli.formats.class_pipelines import metaspace
-from tokcli.formats.gguf_splits import KNOWN_RECIPES, SplitRule, nearest_rule, rule_named
-from tokcli.formats.model_json import checked_merge_ids
+from tokcli.formats.gguf_splits import KNOWN_RECIPES, SplitRule, demoted, nearest_rule, promoted, rule_named
 from tokcli.formats.registry import (
     Export,
     Format,
@@ -34,9 +38,11 @@ from tokcli.formats.registry import (
     is_scored,
     kind_of,
     normalizer_of_bytes,
+    splittable_merges,
     tokens_by_id,
 )
 from tokcli.formats.text_files import naming
+from tokcli.formats.tokenizer_json import checked_merge_ids
 from tokcli.storage import files
 
 MAGIC = b"GGUF"
@@ -63,14 +69,14 @@ _DEFAULT_ROLES: dict[str, dict[str, int]] = {
 _ASSUMED_ROLES = {"gpt2": ("eos", "bos"), "llama": ("eos", "bos"), "t5": ("eos",)}
 
 
-class Metadata(NamedTuple):
+class _Metadata(NamedTuple):
     """The keys and values of a GGUF file."""
 
     values: dict[str, Any]  # an array of bytes is `bytes`
     tensors: int
 
 
-def read_metadata(path: str) -> Metadata:
+def read_metadata(path: str) -> _Metadata:
     try:
         with files.mapped(path, _MOST_METADATA) as data:
             return _Reader(data).metadata()
@@ -86,7 +92,7 @@ class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._at = data, len(MAGIC)
 
-    def metadata(self) -> Metadata:
+    def metadata(self) -> _Metadata:
         version, tensors, count = self._take("IQQ")
         if version not in (2, 3):
             raise TokenizerError("tokcli reads little-endian GGUF of versions 2 and 3; convert the model again")
@@ -94,7 +100,7 @@ class _Reader:
         for _ in range(count):
             key = self._strings(1)[0]
             values[key] = self._values(self._take("I")[0], 1)[0]
-        return Metadata(values, tensors)
+        return _Metadata(values, tensors)
 
     def _take(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._at)
@@ -143,7 +149,7 @@ def _packed(kind: int, values: list[Any]) -> bytes:
     return struct.pack(f"<{len(values)}{_NUMBERS[kind]}", *values)
 
 
-def read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
+def _read_gguf(path: str, preset: str | None, pattern: str | None) -> Definition:
     with naming(path):
         return _definition(path, preset, pattern)
 
@@ -224,17 +230,16 @@ def _bpe(
 def _marked_spaces(spec: Spec, model: Bpe, rule: SplitRule, added: tuple[AddedToken, ...]) -> Definition:
     scheme = spec.choice("metaspace.prepend_scheme", ("never", "first"), "never")
     splitter = sequence("pretokenizers", [metaspace(scheme, split=False), rule.pre_tokenizer])
-    decoders = [replacing("String", sp.MARKER, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * (scheme == "first")
-    return Definition(model, {"pre_tokenizer": splitter, "decoder": sequence("decoders", decoders)}, added)
+    decoder = unmarking(has_bytes=True, strips_prefix=scheme == "first")
+    return Definition(model, {"pre_tokenizer": splitter, "decoder": decoder}, added)
 
 
 def _with_control_tokens(definition: Definition, spec: Spec, path: str) -> Definition:
     vocab = definition.model.vocab
-    spared = control.demoted(vocab)
+    spared = demoted(vocab)
     kept = [token for token in definition.added_tokens if token.content not in spared]
     known = {token.content for token in kept}
-    new = [name for name in control.promoted(vocab, spec.value, spec.value.get("pre")) if name not in known]
+    new = [name for name in promoted(vocab, spec.value, spec.value.get("pre")) if name not in known]
     if new:
         note(
             f"{path}: as in llama.cpp, text that spells {' or '.join(map(quote, new))} becomes one control token, "
@@ -337,9 +342,9 @@ def _obstacle(pipeline: Pipeline) -> str | None:
     return normalizer_of_bytes(pipeline)
 
 
-def write_gguf(pipeline: Pipeline, name: str) -> Export:
+def _write_gguf(pipeline: Pipeline, name: str) -> Export:
     model, losses, notes = pipeline.definition.model, list[str](), list[str]()
-    tokens = [filler(id_) if token is None else token for id_, token in enumerate(tokens_by_id(pipeline))]
+    tokens = tokens_by_id(pipeline)
     types = [_type_of(pipeline, id_) for id_ in range(len(tokens))]
     fields: dict[str, Any]
     if isinstance(model, WordPiece):
@@ -434,4 +439,4 @@ def _chat_values(pipeline: Pipeline) -> dict[str, Any]:
     return values | {"tokenizer.chat_templates": [name for name in named if name != "default"]}
 
 
-GGUF = Format(read_gguf, write_gguf, ("path", "preset", "pattern"), holds_model=_runs_in_llamacpp, obstacle=_obstacle)
+GGUF = Format(_read_gguf, _write_gguf, ("path", "preset", "pattern"), holds_model=_runs_in_llamacpp, obstacle=_obstacle)

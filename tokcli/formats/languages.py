@@ -9,14 +9,15 @@ from dataclasses import replace
 from tokcli.core.errors import TokenizerError, UsageError, flag, quote, stop
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.formats.class_pipelines import added_ids, template, with_components
+from tokcli.engine.pipeline.presets import template
+from tokcli.formats.class_pipelines import added_ids, with_components
 from tokcli.formats.hf_classes import TRANSLATING, WITH_LANGUAGE_TOKENS, family_of
 
 _ENGLISH = {"mbart": "en_XX", "mbart50": "en_XX", "nllb": "eng_Latn"}
 _WHISPER_LANGUAGE = re.compile(r"<\|([a-z]{2,3})\|>")
 
 
-def source_language(definition: Definition) -> str:
+def _source_language(definition: Definition) -> str:
     settings = definition.settings
     return str(settings.get("src_lang") or _ENGLISH[str(family_of(settings.get("tokenizer_class")))])
 
@@ -27,7 +28,7 @@ def with_language_token(definition: Definition, lang: str | None, named: str = f
     family, ids = str(family_of(settings.get("tokenizer_class"))), added_ids(definition)
     if family == "whisper":
         return _with_whisper_prefix(definition, lang, ids, named)
-    code = lang or source_language(definition)
+    code = lang or _source_language(definition)
     if code not in ids or code in definition.roles.values():
         _refuse_language(code, [token for token in ids if token not in definition.roles.values()], named, bool(lang))
     comes_last = family == "mbart" or (family == "nllb" and settings.get("legacy_behaviour"))
@@ -104,7 +105,7 @@ def target_side(pipeline: Pipeline, lang: str | None) -> Pipeline:
     family = family_of(definition.settings.get("tokenizer_class"))
     if family in TRANSLATING and not (lang := lang or definition.settings.get("tgt_lang")):
         stop(f"the targets would be marked with the source's language token; give {flag('--target-lang')}", UsageError)
-    elif family in TRANSLATING and not definition.lang and lang == source_language(definition):
+    elif family in TRANSLATING and not definition.lang and lang == _source_language(definition):
         stop(
             f"the sources would be marked as {lang}, like the targets; give their language as {flag('--lang')}",
             UsageError,

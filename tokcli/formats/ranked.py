@@ -16,7 +16,7 @@ from tokcli.engine.kernels.blocks import pack, unpack
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.text.byte_alphabet import ALPHABET
 
-MAX_TOKEN_LENGTH = 4096
+_MAX_TOKEN_LENGTH = 4096
 _NEVER = 0xFFFFFFFF
 
 
@@ -56,8 +56,8 @@ def recover_merges(vocab: dict[str, int], ranks: dict[str, int]) -> "tuple[array
 
     `ranks` has the tokens that text can become.
     """
-    if len(longest := max(ranks, key=len, default="")) > MAX_TOKEN_LENGTH:
-        raise TokenizerError(f"the token {quote(longest)} is over the limit of {MAX_TOKEN_LENGTH:,} characters")
+    if len(longest := max(ranks, key=len, default="")) > _MAX_TOKEN_LENGTH:
+        raise TokenizerError(f"the token {quote(longest)} is over the limit of {_MAX_TOKEN_LENGTH:,} characters")
     tokens, values = list(ranks), list(ranks.values())
     splits = last_splits(tokens, values)
     made: Iterable[tuple[str, int]] = zip(tokens, splits, strict=True)

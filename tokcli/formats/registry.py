@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
-from tokcli.core.errors import TokenizerError, UsageError, flag
+from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.engine.models.base import Model
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
@@ -89,15 +89,24 @@ def cannot_hold(format_: str, what: str) -> NoReturn:
     raise TokenizerError(f"{format_} cannot hold {what}; choose another format, such as {flag('--to', 'hf')}")
 
 
-def tokens_by_id(pipeline: Pipeline) -> list[str | None]:
+def tokens_by_id(pipeline: Pipeline) -> list[str]:
     if pipeline.vocab_size > 2 * len(pipeline.tokens) + (1 << 16):
         cannot_hold("a format that lists every id", "ids that are mostly gaps")
-    return [pipeline.tokens.get(id_) for id_ in range(pipeline.vocab_size)]
+    return [pipeline.tokens[id_] if id_ in pipeline.tokens else filler(id_) for id_ in range(pipeline.vocab_size)]
 
 
 def filler(id_: int) -> str:
     """Return what stands for an id with no token, in a format that cannot skip one."""
     return f"[PAD{id_}]"
+
+
+def splittable_merges(merges: list[tuple[str, str]], format_: str) -> tuple[list[str], list[str]]:
+    """Return the merges as `left right`, less those that could not be read back, and what that loses."""
+    lines = [f"{left} {right}" for left, right in merges]
+    unfit = {line for line in lines if line.count(" ") > 1 or "\n" in line or "\r" in line}
+    first = next((merge for merge, line in zip(merges, lines, strict=True) if line in unfit), None)
+    loss = f"{format_} cannot hold a merge with a space or a line end in it, such as {quote(first)}"
+    return [line for line in lines if line not in unfit], [loss] * bool(unfit)
 
 
 def template_note(pipeline: Pipeline, library: str) -> list[str]:
@@ -119,15 +128,15 @@ _FORMATS = {
     "hf": _Entry("tokenizer_json", "tokenizer.json", (".json",)),
     "hf2": _Entry("tokenizer_json", "tokenizer.json"),
     "dir": _Entry("model_directory", ""),
-    "vocab-merges": _Entry("vocab_files", "merges.txt", ("vocab.json", "merges.txt")),
-    "vocab-json": _Entry("vocab_files"),
-    "vocab-txt": _Entry("vocab_files", "vocab.txt", ("vocab.txt",)),
+    "vocab-merges": _Entry("bare_files", "merges.txt", ("vocab.json", "merges.txt")),
+    "vocab-json": _Entry("bare_files"),
+    "vocab-txt": _Entry("bare_files", "vocab.txt", ("vocab.txt",)),
     "tiktoken": _Entry("tiktoken", "tokenizer.tiktoken", (".tiktoken",)),
     "tekken": _Entry("tiktoken"),
     "sentencepiece": _Entry("sentencepiece", "tokenizer.model", (".model",)),
     "gguf": _Entry("gguf", "tokenizer.gguf", (".gguf",)),
-    "fastbpe": _Entry("codes", "codes"),
-    "subword-nmt": _Entry("codes", "codes"),
+    "fastbpe": _Entry("bare_files", "codes"),
+    "subword-nmt": _Entry("bare_files", "codes"),
     "fairseq": _Entry("fairseq", "dict.txt", ("dict.txt",)),
 }
 WRITABLE = {name: entry.usual_name for name, entry in _FORMATS.items() if entry.usual_name is not None}

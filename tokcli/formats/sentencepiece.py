@@ -23,7 +23,7 @@ from tokcli.engine.pipeline.decoders import OWN_RULES
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.dialect import Dialect
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.engine.pipeline.presets import replacing, sequence, split, stages
+from tokcli.engine.pipeline.presets import MARK_SPACES, replacing, sequence, split, split_before, stages, unmarking
 from tokcli.engine.pipeline.rewrites import NormalForm, Rewrite
 from tokcli.engine.pipeline.spec import Json
 from tokcli.engine.pipeline.steps import Piece, run_steps, white_space
@@ -31,7 +31,7 @@ from tokcli.engine.text import unicode
 from tokcli.engine.text.pattern_syntax import MAX_LENGTH
 from tokcli.engine.text.unicode import CharSet
 from tokcli.formats.ranked import recover_merges
-from tokcli.formats.registry import Export, Format, cannot_hold, filler, is_scored, kind_of, template_note, tokens_by_id
+from tokcli.formats.registry import Export, Format, cannot_hold, is_scored, kind_of, template_note, tokens_by_id
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MARKER = "▁"
@@ -85,14 +85,16 @@ class Pieces:
     unk_surface: str = " \u2047 "  # what the unknown piece decodes to
     denormalizer: bytes = b""
 
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, self.scores)):
+            raise TokenizerError("a piece's score is not a number; download the file again")
+
     def of_type(self, *types: int) -> list[str]:
         return [text for text, kind in zip(self.texts, self.types, strict=True) if kind in types]
 
 
 def to_definition(pieces: Pieces, unk_id: int | None, *, decodes_as_library: bool = False) -> Definition:
     """Return the tokenizer in HF's spelling, which gives the same ids but for what `Dialect` lists."""
-    if not all(map(math.isfinite, pieces.scores)):
-        raise TokenizerError("a piece's score is not a number; download the file again")
     has_bytes = BYTE in pieces.types
     model = _unigram(pieces, unk_id, has_bytes) if pieces.is_unigram else bpe_model(pieces, unk_id, has_bytes)
     components, symbols = _components(pieces, has_bytes), pieces.of_type(USER_DEFINED)
@@ -149,17 +151,14 @@ def _components(pieces: Pieces, has_bytes: bool) -> Json:
     steps += [{"type": "Prepend", "prepend": " " if pieces.removes_extra_spaces else marker}] * pieces.adds_prefix
     if pieces.removes_extra_spaces:
         steps += [replacing("Regex", " {2,}", " "), *[replacing("Regex", r"\A ", "")] * (not pieces.adds_prefix)]
-    steps += [replacing("String", " ", MARKER)] * pieces.marks_spaces
+    steps += [MARK_SPACES] * pieces.marks_spaces
     steps += [replacing("Regex", rf"{marker}+\z", "")] * pieces.removes_extra_spaces
-    decoders = [replacing("String", MARKER, " "), *[{"type": "ByteFallback"}] * has_bytes, {"type": "Fuse"}]
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * pieces.adds_prefix
     # Where no piece spans a space, a split there changes nothing, and lets words be cached.
     splits = pieces.is_unigram and marker in pieces.texts and not any(marker in text[1:] for text in pieces.texts)
-    cut = {"type": "Split", "pattern": {"String": marker}, "behavior": "MergedWithNext", "invert": False}
     return {
         "normalizer": sequence("normalizers", steps),
-        "pre_tokenizer": cut if splits else None,
-        "decoder": sequence("decoders", decoders),
+        "pre_tokenizer": split_before(marker) if splits else None,
+        "decoder": unmarking(has_bytes=has_bytes, strips_prefix=pieces.adds_prefix),
     }
 
 
@@ -176,14 +175,11 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
     else:
         ranks = {result: rank for rank, result in reversed(list(enumerate(model.merge_ids[2::3])))}
         scores = [-float(ranks.get(id_, len(model.merge_ids) // 3 + id_)) for id_ in range(len(texts))]
-    types = [UNUSED if text is None else NORMAL for text in texts]
+    types = [NORMAL if id_ in pipeline.tokens else UNUSED for id_ in range(len(texts))]
     bytes_ = map(byte_token, range(256)) if model.byte_fallback else ()
-    typed = {
-        BYTE: map(model.vocab.get, bytes_),
-        USER_DEFINED: map(model.vocab.get, _user_symbols(pipeline)),
-    }
     for kind, ids in (
-        *typed.items(),
+        (BYTE, map(model.vocab.get, bytes_)),
+        (USER_DEFINED, map(model.vocab.get, _user_symbols(pipeline))),
         (USER_DEFINED, pipeline.added),
         (CONTROL, pipeline.special_ids),
         (UNKNOWN, [model.unk_id]),
@@ -197,7 +193,7 @@ def from_pipeline(pipeline: Pipeline, format_: str) -> Pieces:
     removes_extra = len(probe.partition("a")[2]) <= 2
     return Pieces(
         isinstance(model, Unigram),
-        [filler(id_) if text is None else text for id_, text in enumerate(texts)],
+        texts,
         scores,
         types,
         _charsmap(pipeline),
@@ -257,7 +253,7 @@ def _composable(singles: dict[str, str]) -> Iterator[str]:
             yield from map("".join, product(*([part, *spellings[part]] for part in pair)))
 
 
-def read_sentencepiece(data: bytes) -> Definition:
+def _read_sentencepiece(data: bytes) -> Definition:
     pieces, roles = read_pieces(data)
     definition = to_definition(pieces, pieces.types.index(UNKNOWN), decodes_as_library=True)
     return replace(definition, roles=roles, dialect=Dialect(False, tuple(pieces.of_type(USER_DEFINED))))
@@ -297,8 +293,6 @@ def _check(model: Any, pieces: Pieces) -> None:
         raise TokenizerError("this SentencePiece model is cut short or damaged; download it again")
     if len(set(pieces.texts)) < len(pieces.texts) or not all(pieces.texts):
         raise TokenizerError("a piece is empty or is listed twice, which SentencePiece refuses too; mend the model")
-    if not all(map(math.isfinite, pieces.scores)):
-        raise TokenizerError("a piece's score is not a number; download the file again")
     unsupported = {
         "a model of words or characters": model.trainer.model_type not in (_UNIGRAM, _BPE),
         "treat_whitespace_as_suffix": model.trainer.treat_whitespace_as_suffix,
@@ -310,7 +304,7 @@ def _check(model: Any, pieces: Pieces) -> None:
         raise TokenizerError(f"tokcli cannot run {name} exactly; use the sentencepiece package for this model")
 
 
-def write_sentencepiece(pipeline: Pipeline, name: str) -> Export:
+def _write_sentencepiece(pipeline: Pipeline, name: str) -> Export:
     pieces = from_pipeline(pipeline, "SentencePiece")
     if UNKNOWN not in pieces.types:
         cannot_hold("SentencePiece", "a model with no unknown token")
@@ -364,4 +358,4 @@ def _model_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
 
 
-SENTENCEPIECE = Format(read_sentencepiece, write_sentencepiece, holds_settings=False, holds_model=is_scored)
+SENTENCEPIECE = Format(_read_sentencepiece, _write_sentencepiece, holds_settings=False, holds_model=is_scored)

@@ -60,13 +60,13 @@ _CLASS_PATTERNS = {"generic": LLAMA3_PATTERN, "glm4": LLAMA3_PATTERN, "kimi": KI
 _KIMI_RESERVED, _QWEN_EXTRAS = 256, 205
 _MOST_RESERVED = 1 << 16
 
-# Files up to version 7 may leave their special tokens to mistral-common, which has these.
+# Tekken files up to version 7 may leave their special tokens to mistral-common, which has these.
 _EARLY_SPECIALS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
     "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
 _EARLY_VERSIONS = ("v1", "v2", "v3", "v7")
-_ROLES = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>"}
+_TEKKEN_ROLES = {"unk": "<unk>", "bos": "<s>", "eos": "</s>", "pad": "<pad>"}
 
 
 def read_tiktoken(
@@ -154,7 +154,7 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def write_tiktoken(pipeline: Pipeline, name: str) -> Export:
+def _write_tiktoken(pipeline: Pipeline, name: str) -> Export:
     model = pipeline.model
     if not (isinstance(model, Bpe) and pipeline.is_byte_level) or model.prefix or model.suffix:
         cannot_hold("tiktoken", f"this {kind_of(model)} model, only byte-level BPE with no word markers")
@@ -264,16 +264,7 @@ def components_for(pattern: str, *, is_known_whole: bool = False) -> Json:
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}, "decoder": byte_level()}
 
 
-TIKTOKEN = Format(
-    read_tiktoken,
-    write_tiktoken,
-    ("path", "data", "preset", "pattern"),
-    holds_model=is_bpe_of_bytes,
-    obstacle=normalizer_of_bytes,
-)
-
-
-def read_tekken(data: bytes) -> Definition:
+def _read_tekken(data: bytes) -> Definition:
     """As in mistral-common, text that spells a special token stays text, and no BOS is added."""
     spec = Spec(parse_json(data), "")
     config, entries = spec.child("config"), spec.get("vocab", list)
@@ -302,7 +293,7 @@ def read_tekken(data: bytes) -> Definition:
         model.with_vocab({token: id_ for id_, token in enumerate(specials)} | ranks),
         components_for(pattern, is_known_whole=pattern == TEKKEN_PATTERN),
         tuple(map(AddedToken, specials)),
-        {role: token if token in specials else None for role, token in _ROLES.items()},
+        {role: token if token in specials else None for role, token in _TEKKEN_ROLES.items()},
         dialect=Dialect(False, keeps_split=True),
     )
 
@@ -318,4 +309,11 @@ def _special_tokens(spec: Spec, config: Spec, count: int) -> list[str]:
     return tokens
 
 
-TEKKEN = Format(read_tekken)
+TIKTOKEN = Format(
+    read_tiktoken,
+    _write_tiktoken,
+    ("path", "data", "preset", "pattern"),
+    holds_model=is_bpe_of_bytes,
+    obstacle=normalizer_of_bytes,
+)
+TEKKEN = Format(_read_tekken)

@@ -1,13 +1,14 @@
 """The version 2.0 files, which only tokenizers 1.x reads and saves, respelled as version 1.0 and from it."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 from tokcli.core.errors import TokenizerError
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
-from tokcli.engine.pipeline.post_processors import Inserted
+from tokcli.engine.pipeline.post_processors import Inserted, Item, Slot, template_of
 from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
-from tokcli.engine.pipeline.presets import byte_level, sequence, split, stages
+from tokcli.engine.pipeline.presets import byte_level, metaspace, sequence, split, split_before, stages
 from tokcli.engine.pipeline.spec import Json, Spec, refuse
 from tokcli.engine.text.pattern_syntax import Parser
 from tokcli.formats.registry import cannot_hold
@@ -44,8 +45,7 @@ def _with_plain_patterns(value: Any, path: str) -> Any:
         raise TokenizerError(f"{path}: {error}") from None
 
 
-def _is_split(stage: Any, pattern: Json, behavior: str) -> bool:
-    wanted = {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
+def _is_split(stage: Any, wanted: Json) -> bool:
     return isinstance(stage, dict) and {"behavior": "Isolated", "invert": False} | stage == wanted
 
 
@@ -53,7 +53,7 @@ def _pre_tokenizer(spec: Spec, splitter: Any) -> Json | None:
     is_sequence = isinstance(splitter, dict) and isinstance(splitter.get("pretokenizers"), list)
     stages = list(splitter["pretokenizers"]) if is_sequence else [] if splitter is None else [splitter]
     if spec.child("model").get("byte_level", bool, False):
-        use_regex = bool(stages) and _is_split(stages[-1], {"Regex": GPT2_PATTERN}, "Isolated")
+        use_regex = bool(stages) and _is_split(stages[-1], split(GPT2_PATTERN))
         stages[len(stages) - use_regex :] = [byte_level(use_regex=use_regex)]
     if spec.value.get("piece_normalizer") is not None:
         stages = _after_piece_normalizer(spec.child("piece_normalizer"), stages)
@@ -64,19 +64,10 @@ def _after_piece_normalizer(spec: Spec, stages: list[Json]) -> list[Json]:
     if spec.kind(("Metaspace", "PrefixSpace"), {}) == "PrefixSpace":
         if stages[:1] in ([byte_level()], [byte_level(use_regex=False)]):
             return [stages[0] | {"add_prefix_space": True}, *stages[1:]]
-        return [
-            {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False},
-            *stages,
-        ]
-    marker, scheme = (
-        spec.char("replacement", "▁"),
-        spec.choice("prepend", ("always", "first", "never"), "always"),
-    )
-    splits = bool(stages) and _is_split(stages[0], {"String": marker}, "MergedWithNext")
-    stages = [
-        {"type": "Metaspace", "replacement": marker, "prepend_scheme": scheme, "split": splits},
-        *stages[splits:],
-    ]
+        return [metaspace("always", split=False, marker=" "), *stages]
+    marker, scheme = spec.char("replacement", "▁"), spec.choice("prepend", ("always", "first", "never"), "always")
+    splits = bool(stages) and _is_split(stages[0], split_before(marker))
+    stages = [metaspace(scheme, split=splits, marker=marker), *stages[splits:]]
     if spec.choice("whitespace_match", ("only_space", "any_unicode"), "only_space") == "only_space":
         return stages
     if scheme != "always" or not splits:
@@ -95,24 +86,20 @@ def _token_names(spec: Spec) -> dict[int, str]:
 
 def _template(spec: Spec, names: dict[int, str]) -> Json:
     spec.kind(("TemplateProcessing",), {})
-    template: Json = {"type": "TemplateProcessing", "single": [], "pair": [], "special_tokens": {}}
-    defaults: Json = {"single": [{"seq": "A"}], "pair": [{"seq": "A"}, {"seq": "B", "type_id": 1}]}
-    for layout, default in defaults.items():
+
+    def items(layout: str, default: list[Json]) -> Iterator[Item]:
         for item in spec.children(layout, default):
             type_id = item.get("type_id", int, 0)
             if "seq" in item.value:
-                template[layout].append({"Sequence": {"id": item.choice("seq", ("A", "B")), "type_id": type_id}})
+                yield Slot("AB".index(item.choice("seq", ("A", "B"))), type_id)
                 continue
             for id_ in item.get("ids", list):
                 if type(id_) is not int or id_ not in names:
                     refuse(item.path_of("ids"), f"no token has the id {id_!r}")
-                template[layout].append({"SpecialToken": {"id": names[id_], "type_id": type_id}})
-                template["special_tokens"][names[id_]] = {
-                    "id": names[id_],
-                    "ids": [id_],
-                    "tokens": [names[id_]],
-                }
-    return template
+                yield Inserted(id_, names[id_], type_id)
+
+    pair: list[Json] = [{"seq": "A"}, {"seq": "B", "type_id": 1}]
+    return template_of(list(items("single", pair[:1])), list(items("pair", pair)))
 
 
 def as_version_2(document: Json, pipeline: Pipeline) -> Json:
@@ -153,8 +140,7 @@ def _without_metaspace(splitters: list[Json]) -> tuple[list[Json], Json | None]:
         "prepend": first["prepend_scheme"],
         "whitespace_match": "any_unicode" if is_any_space else "only_space",
     }
-    cut = {"type": "Split", "pattern": {"String": first["replacement"]}, "behavior": "MergedWithNext", "invert": False}
-    return [cut] * first["split"] + rest, normalizer
+    return [split_before(first["replacement"])] * first["split"] + rest, normalizer
 
 
 def _with_syntax(value: Any) -> Any:

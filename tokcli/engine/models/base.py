@@ -4,9 +4,10 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from tokcli.core.errors import InputError, quote
+from tokcli.engine.text.byte_alphabet import to_bytes
 
 # An id, and the characters of the word that it starts and ends at.
 Token = tuple[int, int, int]
@@ -101,13 +102,25 @@ class Model(ABC):
         return [self.id_of(byte_token(byte)) for byte in range(256)]
 
     def require_unk_id(self, text: str) -> int:
-        return self._refuse(text) if self.unk_id is None else self.unk_id
+        if self.unk_id is None:
+            raise InputError(
+                f"cannot encode {quote(text)}: the vocabulary has neither it nor an unknown token; "
+                "use a tokenizer that covers this text"
+            )
+        return self.unk_id
 
-    def _refuse(self, text: str) -> NoReturn:
-        raise InputError(
-            f"cannot encode {quote(text)}: the vocabulary has neither it nor an unknown token; "
-            "use a tokenizer that covers this text"
-        )
+    def _fallback_ids(self, text: str) -> list[int]:
+        """Return the tokens of the text's bytes, or nothing unless the model falls back on each of them."""
+        ids = [self._byte_ids[byte] for byte in to_bytes(text)] if self.byte_fallback else [None]
+        return [] if None in ids else [id_ for id_ in ids if id_ is not None]
+
+    @cached_property
+    def _byte_ids(self) -> list[int | None]:
+        return self.byte_ids()
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.pieces), default=0)
 
     def __getstate__(self) -> dict[str, Any]:
         derived = [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]

@@ -12,13 +12,11 @@ from heapq import heapify, heappop, heappush
 from itertools import compress
 
 from tokcli.engine.models.base import Model, Token
-from tokcli.engine.text.byte_alphabet import to_bytes
-
-_MASK = (1 << 64) - 1
-
-_MERGED_AWAY = -1
 
 WORD_END = "</w>"
+
+_MASK = (1 << 64) - 1
+_MERGED_AWAY = -1
 
 
 def mix(value: int) -> int:
@@ -141,21 +139,14 @@ class Bpe(Model):
         triples = enumerate(self.triples())
         return {(left, right): rank for rank, (left, right, result) in triples if result not in hidden}
 
-    @cached_property
-    def _byte_ids(self) -> list[int | None]:
-        return self.byte_ids()
-
     def _spellings(self, word: str) -> list[str]:
         symbols = [word[0], *(self.prefix + char for char in word[1:])]
         symbols[-1] += self.suffix
         return symbols
 
     def _ids_of(self, symbol: str) -> list[int]:
-        if symbol in self.pieces:
-            return [self.pieces[symbol]]
         # As in HF, the fallback spells out the prefix and the suffix too.
-        ids = [self._byte_ids[byte] for byte in to_bytes(symbol)] if self.byte_fallback else [None]
-        return [] if None in ids else [id_ for id_ in ids if id_ is not None]
+        return [self.pieces[symbol]] if symbol in self.pieces else self._fallback_ids(symbol)
 
     def _symbols(self, word: str) -> list[Token]:
         symbols: list[Token] = []

@@ -7,10 +7,9 @@ from itertools import count
 from typing import Any
 
 from tokcli.engine.models.base import Model, Token
-from tokcli.engine.text.byte_alphabet import to_bytes
 
-UNKNOWN_PENALTY = 10.0
-RESET_TOTAL = 100_000.0  # SentencePiece counts from 0 again past this, to keep some precision
+_UNKNOWN_PENALTY = 10.0
+_RESET_TOTAL = 100_000.0  # SentencePiece counts from 0 again past this, to keep some precision
 _POWERS_OF_TEN = [float(10**exponent) for exponent in range(309)]
 
 
@@ -35,7 +34,7 @@ def parse_score(decimal: str) -> float:
     return -value if decimal[0] == "-" else value
 
 
-def spell_score(score: float) -> str:
+def _spell_score(score: float) -> str:
     """Return a JSON number that HF reads as this very score, which the shortest spelling often is not."""
     spellings = (repr(score), *(f"{score:.{digits}e}" for digits in (16, 17, 18, 19)))
     return next((spelling for spelling in spellings if parse_score(spelling) == score), repr(score))
@@ -68,7 +67,7 @@ class Unigram(Model):
         super().__init__(vocab, None if unk_id is None else entries[unk_id])
         self.entries = entries
         self._decimals = decimals
-        self.unk_score = min(self.scores, default=0.0) - UNKNOWN_PENALTY
+        self.unk_score = min(self.scores, default=0.0) - _UNKNOWN_PENALTY
         self.byte_fallback = byte_fallback
         self._unk_id = unk_id
 
@@ -84,7 +83,7 @@ class Unigram(Model):
     @property
     def decimals(self) -> list[str]:
         if self._decimals is None:
-            self._decimals = list(map(spell_score, self.scores))
+            self._decimals = list(map(_spell_score, self.scores))
         return self._decimals
 
     def for_any_parser(self) -> "Unigram":
@@ -92,7 +91,7 @@ class Unigram(Model):
         model = copy.copy(self)
         model._decimals = list(self.decimals)
         for id_, score in enumerate(self.scores):
-            if float(model._decimals[id_]) != score and parse_score(spelling := spell_score(score)) == score:
+            if float(model._decimals[id_]) != score and parse_score(spelling := _spell_score(score)) == score:
                 model._decimals[id_] = spelling
         return model
 
@@ -121,14 +120,6 @@ class Unigram(Model):
     def tokens(self) -> dict[int, str]:
         return dict(enumerate(self.entries))
 
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self.pieces), default=0)
-
-    @cached_property
-    def _byte_ids(self) -> list[int | None]:
-        return self.byte_ids() if self.byte_fallback else [None] * 256
-
     def tokenize(self, word: str) -> list[Token]:
         tokens: list[Token] = []
         for id_, start, end in self._best_path(word, self._longest):
@@ -145,7 +136,7 @@ class Unigram(Model):
         totals = [0.0] * (len(word) + 1)
         last: list[tuple[int, int] | None] = [None] * (len(word) + 1)  # the id and start of the best last piece
         for start in range(len(word)):
-            if self.is_single_precision and abs(offset := totals[start]) > RESET_TOTAL:
+            if self.is_single_precision and abs(offset := totals[start]) > _RESET_TOTAL:
                 ahead = slice(start, start + longest + 1)
                 totals[ahead] = [_to_single(total - offset) for total in totals[ahead]]
             for end in range(start + 1, min(len(word), start + max(longest, 1)) + 1):
@@ -168,7 +159,4 @@ class Unigram(Model):
         return path[::-1]
 
     def _ids_of_unknown(self, run: str) -> list[int]:
-        if run in self.pieces:
-            return [self.pieces[run]]
-        ids = [self._byte_ids[byte] for byte in to_bytes(run)]
-        return [self.require_unk_id(run)] if None in ids else [id_ for id_ in ids if id_ is not None]
+        return [self.pieces[run]] if run in self.pieces else self._fallback_ids(run) or [self.require_unk_id(run)]

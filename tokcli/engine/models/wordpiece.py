@@ -1,7 +1,5 @@
 """WordPiece: the longest piece that fits, again and again. "unaffable" is un ##aff ##able."""
 
-from functools import cached_property
-
 from tokcli.engine.models.base import Model, Token
 
 
@@ -12,10 +10,6 @@ class WordPiece(Model):
         super().__init__(vocab, unk_token)
         self.prefix = prefix
         self.max_word_length = max_word_length
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self.pieces), default=0)
 
     def tokenize(self, word: str) -> list[Token]:
         tokens = self._match(word) if len(word) <= self.max_word_length else None

@@ -20,28 +20,26 @@ from tokcli.engine.text.pattern import Pattern
 from tokcli.engine.text.pattern_tree import Chars, Concat, Either, Repeat, Tree
 from tokcli.engine.text.unicode import NOTHING, CharSet
 
-LABEL = 0x800000FF  # a value has the top bit set, so no byte matches it
-HAS_LEAF = 0x100
-VALUE = 0x7FFFFFFF
-
+_LABEL = 0x800000FF  # a value has the top bit set, so no byte matches it
+_HAS_LEAF = 0x100
+_VALUE = 0x7FFFFFFF
 _BLOCK = 256
 _IS_VALUE = 1 << 31
-
-_Node = dict[int, "_Node | int"]  # by byte; under 0, where a key's replacement starts
-
 _WHOLE_GRAPHEME_BYTES = 5
 _LONGEST_KEY = 32  # characters; it stops a damaged file from leading round in a circle
 
+_Node = dict[int, "_Node | int"]  # by byte; under 0, where a key's replacement starts
 
-def offset_of(unit: int) -> int:
+
+def _offset_of(unit: int) -> int:
     return unit >> 10 << (8 if unit & 0x200 else 0)
 
 
-def edges_by_base(units: Sequence[int]) -> dict[int, list[int]]:
+def _edges_by_base(units: Sequence[int]) -> dict[int, list[int]]:
     edges = defaultdict(list)
     for index, unit in enumerate(units):
-        if 0 < unit & LABEL <= 0xFF:
-            edges[index ^ (unit & LABEL)].append(index)
+        if 0 < unit & _LABEL <= 0xFF:
+            edges[index ^ (unit & _LABEL)].append(index)
     return edges
 
 
@@ -68,13 +66,13 @@ def _unpacked(blob: bytes) -> tuple[_Node, bytearray]:
     (size,) = struct.unpack_from("<I", blob)
     units = struct.unpack_from(f"<{size // 4}I", blob, 4)
     nodes: defaultdict[int, _Node] = defaultdict(dict)
-    for base, edges in edges_by_base(units).items():
+    for base, edges in _edges_by_base(units).items():
         for edge in edges:
-            child = edge ^ offset_of(units[edge])
+            child = edge ^ _offset_of(units[edge])
             nodes[base][edge ^ base] = nodes[child]
-            if units[edge] & HAS_LEAF and child < len(units):
-                nodes[child][0] = units[child] & VALUE
-    return dict(nodes[offset_of(units[0])]), bytearray(blob[4 + size :])
+            if units[edge] & _HAS_LEAF and child < len(units):
+                nodes[child][0] = units[child] & _VALUE
+    return dict(nodes[_offset_of(units[0])]), bytearray(blob[4 + size :])
 
 
 class _Layout:
@@ -89,7 +87,7 @@ class _Layout:
             index, node = waiting.pop()
             is_new = id(node) not in placed
             base = placed[id(node)] = self._place(list(node)) if is_new else placed[id(node)]
-            self.units[index] |= (index ^ base) << 10 | HAS_LEAF * (0 in node)
+            self.units[index] |= (index ^ base) << 10 | _HAS_LEAF * (0 in node)
             for byte, child in node.items() if is_new else ():
                 self.units[base ^ byte] = _IS_VALUE | child if isinstance(child, int) else byte
                 if not isinstance(child, int):
@@ -117,12 +115,6 @@ def graphemes(text: str) -> Iterator[tuple[int, int]]:
 def joiners() -> CharSet:
     """Characters that may belong to the grapheme before them."""
     return unicode.chars("grapheme_extend") | unicode.VOWEL_JAMO | unicode.TRAILING_JAMO | unicode.REGIONAL_INDICATORS
-
-
-def leaders() -> CharSet:
-    """Characters that may draw the next character that is not a joiner into their grapheme."""
-    linking = unicode.chars("grapheme_prepend") | unicode.chars("grapheme_linker")
-    return linking | unicode.ZERO_WIDTH_JOINER | unicode.LEADING_JAMO | CharSet.of("\r")
 
 
 @cache
@@ -169,8 +161,9 @@ class Charsmap(Rewrite):
         self._replacements.decode()
         if not self._units:
             raise ValueError("no keys")
+        self.root = self._offset(0)
         self._characters: dict[int, dict[str, tuple[int, str | None]]] = {}
-        self.changes = CharSet.of(self._one_character_keys(self._offset(0), b""))
+        self.changes = CharSet.of(self._one_character_keys(self.root, b""))
         self._alone = CharMap(self.changes, lambda char: self._replacement(to_bytes(char)) or "")
 
     @cached_property
@@ -179,7 +172,9 @@ class Charsmap(Rewrite):
 
     @cached_property
     def leaders(self) -> CharSet:  # type: ignore[override]
-        return leaders()
+        """These may draw the next character that is not a joiner into their grapheme."""
+        linking = unicode.chars("grapheme_prepend") | unicode.chars("grapheme_linker")
+        return linking | unicode.ZERO_WIDTH_JOINER | unicode.LEADING_JAMO | CharSet.of("\r")
 
     def rewrite(self, text: str) -> str:
         if text.isascii() and "\r" not in text:
@@ -197,10 +192,6 @@ class Charsmap(Rewrite):
         lead = piece.lead and piece.lead + deleted
         return Piece(piece.text, piece.spans, lead, resumes=piece.resumes).edited(edits)
 
-    @property
-    def root(self) -> int:
-        return self._offset(0)
-
     def next_characters(self, node: int) -> dict[str, tuple[int, str | None]]:
         """Return the characters that lead on from a node, each with its node and any replacement that ends there."""
         if node not in self._characters:
@@ -213,7 +204,7 @@ class Charsmap(Rewrite):
                     if len(longer) < _character_size(longer[0]):
                         waiting.append((child, longer))
                     else:
-                        ends = self._units[edge] & HAS_LEAF
+                        ends = self._units[edge] & _HAS_LEAF
                         found[to_text(longer)] = child, self._replacement_at(child) if ends else None
         return self._characters[node]
 
@@ -226,7 +217,7 @@ class Charsmap(Rewrite):
 
     @cached_property
     def _edges(self) -> dict[int, list[int]]:
-        return edges_by_base(self._units)
+        return _edges_by_base(self._units)
 
     def _edits(self, text: str) -> Iterator[Edit]:
         done = 0
@@ -241,32 +232,32 @@ class Charsmap(Rewrite):
 
     def _replacement(self, data: bytes) -> str | None:
         """Return the replacement of the shortest key that `data` starts with. HF gives it the whole grapheme."""
-        node = self._offset(0)
+        node = self.root
         for byte in data:
             edge = node ^ byte
-            if byte == 0 or edge >= len(self._units) or self._units[edge] & LABEL != byte:
+            if byte == 0 or edge >= len(self._units) or self._units[edge] & _LABEL != byte:
                 return None
             node = edge ^ self._offset(edge)
-            if self._units[edge] & HAS_LEAF:
+            if self._units[edge] & _HAS_LEAF:
                 return self._replacement_at(node)
         return None
 
     def _replacement_at(self, node: int) -> str:
         try:
-            start = self._units[node] & VALUE
+            start = self._units[node] & _VALUE
             return self._replacements[start : self._replacements.index(0, start)].decode()
         except (IndexError, ValueError):
             raise TokenizerError("the tokenizer's precompiled_charsmap is damaged; download it again") from None
 
     def _offset(self, index: int) -> int:
-        return offset_of(self._units[index])
+        return _offset_of(self._units[index])
 
     def _one_character_keys(self, node: int, key: bytes) -> Iterator[str]:
         for byte in range(0x80, 0xC0) if key else (*range(1, 0x80), *range(0xC2, 0xF5)):
             edge = node ^ byte
-            if edge < len(self._units) and self._units[edge] & LABEL == byte:
+            if edge < len(self._units) and self._units[edge] & _LABEL == byte:
                 longer = key + bytes([byte])
-                if self._units[edge] & HAS_LEAF:
+                if self._units[edge] & _HAS_LEAF:
                     yield longer.decode()
                 elif len(longer) < _character_size(longer[0]):
                     yield from self._one_character_keys(edge ^ self._offset(edge), longer)

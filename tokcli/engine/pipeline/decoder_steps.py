@@ -15,7 +15,7 @@ from tokcli.engine.text.pattern import Pattern
 # This gives a token's text, given whether it is the first of its document and whether it is the last.
 Spell = Callable[[str, bool, bool], str]
 # These are some tokens before a cut in a row, and some after it.
-Sides = tuple[list[str], list[str]]
+_Sides = tuple[list[str], list[str]]
 
 CLEANUPS = [(" .", "."), (" ?", "?"), (" !", "!"), (" ,", ","), (" ' ", "'"), (" n't", "n't"), (" 'm", "'m")]
 CLEANUPS += [(" do not", " don't"), (" 's", "'s"), (" 've", "'ve"), (" 're", "'re")]
@@ -51,7 +51,7 @@ class DecoderStep(ABC):
     def apply(self, tokens: list[str], keep_bytes: bool, has_first: bool = True, has_last: bool = True) -> list[str]:
         """`has_first` and `has_last` are false for a piece that lacks that end of its row."""
 
-    def carry(self, left: list[str], right: list[str]) -> Sides | None:
+    def carry(self, left: list[str], right: list[str]) -> _Sides | None:
         """Return the tokens that are sure to flank the cut after this step, or None if the cut may change them."""
         return self.apply(left, True), self.apply(right, True)
 
@@ -81,7 +81,7 @@ class Respell(DecoderStep):
         first, last = 0 if has_first else -1, len(tokens) - 1 if has_last else -1
         return [self.spell(token, at == first, at == last) for at, token in enumerate(tokens)]
 
-    def carry(self, left: list[str], right: list[str]) -> Sides | None:
+    def carry(self, left: list[str], right: list[str]) -> _Sides | None:
         # The outermost tokens may be the row's first and last.
         left, right = left[self.depends_on_first :], right[: len(right) - self.depends_on_last]
         return self.apply(left, True, False, False), self.apply(right, True, False, False)
@@ -110,7 +110,7 @@ class ByteLevel(DecoderStep):
         data = b"".join([token.encode() if isinstance(token, Verbatim) else unspell(token) for token in tokens])
         return [to_text(data) if keep_bytes else data.decode(errors="replace")]
 
-    def carry(self, left: list[str], right: list[str]) -> Sides | None:
+    def carry(self, left: list[str], right: list[str]) -> _Sides | None:
         return _whole_characters(self.apply(left, True), self.apply(right, True))
 
     def replacements(self) -> None:
@@ -136,7 +136,7 @@ class ByteFallback(DecoderStep):
             result.append(to_text(data) if keep_bytes else data.decode(errors=REPLACE_EACH_BYTE))
         return result
 
-    def carry(self, left: list[str], right: list[str]) -> Sides | None:
+    def carry(self, left: list[str], right: list[str]) -> _Sides | None:
         before, after = self.apply(left, True), self.apply(right, True)
         if self.is_joined_next:
             return _whole_characters(before, after)
@@ -166,7 +166,7 @@ class Ctc(DecoderStep):
             texts = (clean_up(text).replace(self.word_delimiter, " ") for text in texts)
         return [text for text in texts if text]
 
-    def carry(self, left: list[str], right: list[str]) -> Sides | None:
+    def carry(self, left: list[str], right: list[str]) -> _Sides | None:
         # A repeated token counts once, so a cut in its run would double its text, if it has any.
         return None if left[-1] == right[0] and self.apply(right[:1], True) else super().carry(left, right)
 
@@ -174,7 +174,7 @@ class Ctc(DecoderStep):
         return literal_replacements((self.pad_token, ""), *[*CLEANUPS, (self.word_delimiter, " ")] * self.cleanup)
 
 
-def _whole_characters(left: list[str], right: list[str]) -> Sides | None:
+def _whole_characters(left: list[str], right: list[str]) -> _Sides | None:
     """Join each side's text. Raw bytes at the edges may be parts of characters that are cut, or out of sight."""
     before, after = "".join(left), "".join(right)
     if after and 0x80 <= to_bytes(after[0])[0] < 0xC0:

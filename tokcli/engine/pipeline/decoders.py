@@ -30,8 +30,6 @@ from tokcli.engine.text.unicode import CharSet
 if TYPE_CHECKING:
     from tokcli.engine.pipeline.dialect import Denormalize
 
-__all__ = ["OWN_RULES", "Decoder", "Verbatim", "for_piece"]
-
 # A decoder from a SentencePiece model has that library's own rules under this key. They are neither saved nor hashed.
 OWN_RULES = "tokcli_sentencepiece"
 
@@ -89,7 +87,7 @@ class Decoder:
 
     def is_safe_cut(self, left: list[str], right: list[str]) -> bool:
         """Tell whether any row with these tokens side by side may be decoded in two pieces that meet between them."""
-        from tokcli.engine.pipeline.local_matches import through_replace
+        from tokcli.engine.pipeline.safe_boundaries import through_replace
 
         for step in self._steps[: self._fused_at]:
             # With tokens on both sides, the row's first and last are sure to be in the pieces that are told so.

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from tokcli.core.errors import InputError, UsageError, flag, quote
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.added_tokens import AddedToken, FindTokens, assign_ids
-from tokcli.engine.pipeline.decoders import Decoder, Verbatim
+from tokcli.engine.pipeline.decoder_steps import Verbatim
+from tokcli.engine.pipeline.decoders import Decoder
 from tokcli.engine.pipeline.definition import COMPONENTS, Definition
 from tokcli.engine.pipeline.normalizers import normalizer_steps
 from tokcli.engine.pipeline.post_processors import Template

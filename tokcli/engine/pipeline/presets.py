@@ -29,6 +29,8 @@ TEKKEN_PATTERN = GPT4O_PATTERN.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").repl
 KIMI_PATTERN = r"[\p{Han}]+|" + GPT4O_PATTERN.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace(r"\n/]", r"\n]")
 CLIP_PATTERN = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 
+STRIP_PREFIX = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+
 _END_OF_TEXT = "<|endoftext|>"
 
 
@@ -71,6 +73,20 @@ def replacing(kind: str, pattern: str, content: str) -> Json:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
+def metaspace(scheme: str, *, split: bool = True, marker: str = "▁") -> Json:
+    return {"type": "Metaspace", "replacement": marker, "prepend_scheme": scheme, "split": split}
+
+
+def split_before(marker: str) -> Json:
+    return {"type": "Split", "pattern": {"String": marker}, "behavior": "MergedWithNext", "invert": False}
+
+
+def unmarking(*, has_bytes: bool, strips_prefix: bool) -> Json:
+    """Return the decoder for tokens in which ▁ stands for a space."""
+    steps = [replacing("String", "▁", " "), *[{"type": "ByteFallback"}] * has_bytes, {"type": "Fuse"}]
+    return {"type": "Sequence", "decoders": steps + [STRIP_PREFIX] * strips_prefix}
+
+
 def bytes_split_by(pattern: str | None, normalizer: Json | None = None) -> Json:
     splits = [byte_level()] if pattern is None else [split(pattern), byte_level(use_regex=False)]
     return {
@@ -86,15 +102,8 @@ def _bert(*, lowercase: bool) -> Preset:
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece"},
     }
-    roles: dict[str, str | None] = {
-        "pad": "[PAD]",
-        "unk": "[UNK]",
-        "cls": "[CLS]",
-        "sep": "[SEP]",
-        "mask": "[MASK]",
-    }
-    specials = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-    return Preset("wordpiece", components, specials, roles, "bert")
+    roles = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+    return Preset("wordpiece", components, tuple(roles.values()), dict(roles), "bert")
 
 
 _ANGLE_ROLES: dict[str, str | None] = {
@@ -107,18 +116,11 @@ _ANGLE_ROLES: dict[str, str | None] = {
 _GPT_ROLES: dict[str, str | None] = {"bos": _END_OF_TEXT, "eos": _END_OF_TEXT}
 
 _ANGLE_SPECIALS = ("<unk>", "<s>", "</s>", "<pad>", "<mask>")
-_METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+MARK_SPACES = replacing("String", " ", "▁")
 # Unlike Metaspace, this tells a text that starts with a space from one that does not.
 _MARKED_SPACES = {
-    "normalizer": sequence("normalizers", [{"type": "Prepend", "prepend": "▁"}, replacing("String", " ", "▁")]),
-    "decoder": sequence(
-        "decoders",
-        [
-            replacing("String", "▁", " "),
-            {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-        ],
-    ),
+    "normalizer": sequence("normalizers", [{"type": "Prepend", "prepend": "▁"}, MARK_SPACES]),
+    "decoder": unmarking(has_bytes=False, strips_prefix=True),
 }
 
 PRESETS = {
@@ -168,8 +170,8 @@ PRESETS = {
         "unigram",
         {
             "normalizer": sequence("normalizers", [{"type": "Nmt"}, {"type": "NFKC"}]),
-            "pre_tokenizer": sequence("pretokenizers", [{"type": "WhitespaceSplit"}, _METASPACE]),
-            "decoder": _METASPACE,
+            "pre_tokenizer": sequence("pretokenizers", [{"type": "WhitespaceSplit"}, metaspace("always")]),
+            "decoder": metaspace("always"),
         },
         ("<pad>", "</s>", "<unk>"),
         {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"},
@@ -206,17 +208,33 @@ DEFAULTS = {
     "word": Preset("word", {"pre_tokenizer": {"type": "Whitespace"}}, _ANGLE_SPECIALS, _ANGLE_ROLES),
 }
 
-# The template for one text, and what a second text adds to it. Lower-case words are roles.
+# The layouts for one text and for a pair. RobertaProcessing lays a pair out by itself.
 _WRAPS = {
-    "bert": ("cls A sep", "B sep"),
-    "bos": ("bos A", "bos B"),
-    "clip": ("bos A eos", "eos B eos"),
-    "eos": ("A eos", "B eos"),
-    "roberta": ("bos A eos", "eos B eos"),
-    "xlm": ("bos A eos", "B eos"),
+    "bert": ("cls A sep", "cls A sep B:1 sep:1"),
+    "bos": ("bos A", "bos A bos:1 B:1"),
+    "clip": ("bos A eos", ""),
+    "eos": ("A eos", "A eos B:1 eos:1"),
+    "roberta": ("bos A eos", ""),
+    "xlm": ("bos A eos", "bos A eos B:1 eos:1"),
 }
 # The presets that can say how to read bare files.
 READABLE = tuple(name for name in PRESETS if name not in ("llama", "t5"))
+
+
+def template(layouts: tuple[str, str], tokens: dict[str, str | None], id_of: Callable[[str], int | None]) -> Json:
+    """Return the post-processor for the layouts, in which a word in lower case is a role and ":1" a type id."""
+
+    def item(word: str) -> Item:
+        name, _, type_id = word.partition(":")
+        if name in ("A", "B"):
+            return Slot("AB".index(name), int(type_id or 0))
+        token = tokens.get(name)
+        if token is None or (id_ := id_of(token)) is None:
+            raise TokenizerError(f"its class needs a {name.upper()} token; set {name}_token in tokenizer_config.json")
+        return Inserted(id_, token, int(type_id or 0))
+
+    single, pair = (list(map(item, layout.split())) for layout in layouts)
+    return template_of(single, pair)
 
 
 def template_around(before: dict[str, int], after: dict[str, int]) -> Json | None:
@@ -237,7 +255,6 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
     """Return the post-processor that puts the preset's tokens around a text."""
     if preset.wrap is None:
         return None
-    single, second = (template.split() for template in _WRAPS[preset.wrap])
     markers: dict[str, list[Any]] = {}
     for role in wrap_roles(preset):
         token = roles.get(role)
@@ -250,13 +267,4 @@ def wrapping(preset: Preset, roles: dict[str, str | None], id_of: Callable[[str]
         prefix_space = bool(preset.components["pre_tokenizer"].get("add_prefix_space"))
         options = {"trim_offsets": preset.wrap == "roberta", "add_prefix_space": prefix_space}
         return {"type": "RobertaProcessing", "sep": markers["eos"], "cls": markers["bos"], **options}
-
-    def items(names: list[str], type_id: int) -> list[Item]:
-        return [
-            Inserted(markers[name][1], markers[name][0], type_id)
-            if name in markers
-            else Slot("AB".index(name), type_id)
-            for name in names
-        ]
-
-    return template_of(items(single, 0), items(single, 0) + items(second, 1))
+    return template(_WRAPS[preset.wrap], roles, id_of)

@@ -16,7 +16,7 @@ from tokcli.engine.pipeline.steps import Edit, Piece, Step
 from tokcli.engine.text import unicode
 from tokcli.engine.text.unicode import NOTHING, CharSet
 
-Form = Literal["NFC", "NFD", "NFKC", "NFKD"]
+_Form = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 
 class Rewrite(Step):
@@ -90,7 +90,7 @@ class CharMap(Rewrite):
 class NormalForm(Rewrite):
     """A normal form of Unicode 9, the version that HF uses."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: _Form) -> None:
         self._form = form
         self.changes = unicode.chars(f"{form}_changes")
         self.joiners = unicode.chars(f"{form}_joiners")

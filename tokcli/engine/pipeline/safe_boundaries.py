@@ -8,19 +8,32 @@ the rules that read a pattern's plain automaton.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from tokcli.engine.pipeline.added_tokens import FindTokens
-from tokcli.engine.pipeline.local_matches import UNKNOWN, through_replace, through_split
 from tokcli.engine.pipeline.moses import Moses
 from tokcli.engine.pipeline.rewrites import Rewrite
-from tokcli.engine.pipeline.steps import GAP, MATCH, ByteLevel, Piece, Prefix, Replace, Split, Step, Strip, white_space
+from tokcli.engine.pipeline.steps import (
+    GAP,
+    MATCH,
+    ByteLevel,
+    Piece,
+    Prefix,
+    Replace,
+    Span,
+    Split,
+    Step,
+    Strip,
+    white_space,
+)
 from tokcli.engine.text import byte_alphabet
 from tokcli.engine.text.automaton import DEAD, START, Automaton
+from tokcli.engine.text.pattern import Pattern
 
+_UNKNOWN = ("", "")  # Nothing is known of either side.
 _RAW_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -92,13 +105,13 @@ def _carry_through(step: Step, left: str, right: str) -> tuple[str, str] | None:
         elif len(left) in (starts := list(step.cluster_starts(text))):
             first, last = starts[0], starts[-1]
         else:
-            return UNKNOWN
+            return _UNKNOWN
         return step.rewrite(left[first:]), step.rewrite(right[: last - len(left)] if step.joiners else right)
     if isinstance(step, Split) and (automaton := step.pattern.automaton):
         if _always_parts(step, automaton, left[-1], right):
             return None
         left, right = _unmatchable_start(automaton, left[::-1])[::-1], _unmatchable_start(automaton, right)
-        return (left, right) if GAP in step.kept else UNKNOWN
+        return (left, right) if GAP in step.kept else _UNKNOWN
     if isinstance(step, Replace) and (automaton := step.pattern.automaton):
         while right and automaton.states_after(right[-1]):
             right = right[:-1]
@@ -109,16 +122,16 @@ def _carry_through(step: Step, left: str, right: str) -> tuple[str, str] | None:
         return left, right
     if isinstance(step, Strip) and left[-1] not in white_space():
         return left.lstrip(white_space()), right.rstrip(white_space())
-    return UNKNOWN
+    return _UNKNOWN
 
 
 def _carry_further(step: Step, left: str, right: str) -> tuple[str, str] | None:
     """These are the rules that the release lacked. They cost more, and are tried where the others know nothing."""
     if isinstance(step, Split):
-        return through_split(step, left, right)
+        return _through_split(step, left, right)
     if isinstance(step, Replace):
-        return through_replace(step, left, right) or UNKNOWN
-    return None if isinstance(step, Moses) and step.always_splits(left, right) else UNKNOWN
+        return through_replace(step, left, right) or _UNKNOWN
+    return None if isinstance(step, Moses) and step.always_splits(left, right) else _UNKNOWN
 
 
 def _unmatchable_start(automaton: Automaton, text: str) -> str:
@@ -165,7 +178,7 @@ def _clear_of_tokens(step: FindTokens, left: str, right: str) -> tuple[str, str]
     text, boundary = left + right, len(left)
     heads, tails, outermost, characters, strips = _spellings(step)
     if characters.issuperset(text) and any(text in spelling for spelling in step.tokens):
-        return UNKNOWN
+        return _UNKNOWN
     first, last = 0, len(text)
     for start in range(0 if outermost.isdisjoint(text) else len(text)):
         for end in range(start + 1, len(text) + 1):
@@ -189,3 +202,70 @@ def _spellings(step: FindTokens) -> _Spellings:
         set("".join(step.tokens)),
         any(token.lstrip or token.rstrip for _, token in step.tokens.values()),
     )
+
+
+class _Matches(NamedTuple):
+    """The matches that start between the two barriers, by their places in the two sides together."""
+
+    start: int
+    end: int
+    together: list[Span]
+    left: list[Span]
+    right: list[Span]
+
+
+def _matches(pattern: Pattern, left: str, right: str, *, resumes: bool, continues: bool) -> _Matches | None:
+    """Find the matches in the two sides together and in each alone, between two barriers (see `Reach`).
+
+    With `resumes` the right side's start is known not to be the text's, and with `continues` the left side's end.
+    """
+    at = len(left)
+    if not (settled := pattern.reach.settled(left + right, at)):
+        return None
+    start, end = settled
+
+    def before_end(spans: Iterable[Span]) -> list[Span]:
+        return list(takewhile(lambda span: span[0] < end, spans))
+
+    on_left = () if continues and pattern.matches_only_at_end else pattern.spans(left, start)
+    on_right = () if resumes and pattern.matches_only_at_start else pattern.spans(right)
+    shifted = ((at + first, at + last) for first, last in on_right)
+    return _Matches(start, end, before_end(pattern.spans(left + right, start)), list(on_left), before_end(shifted))
+
+
+def through_replace(step: Replace, left: str, right: str, *, continues: bool = False) -> tuple[str, str] | None:
+    """None says that the cut may change the text."""
+    found = _matches(step.pattern, left, right, resumes=True, continues=continues)
+    if not found or found.together != found.left + found.right:
+        return None
+
+    def replaced(start: int, end: int, spans: list[Span]) -> str:
+        # An empty match at the first barrier counts only if no other ends there, which is out of sight.
+        edits = ((first - start, last - start, step.content) for first, last in spans if last > found.start)
+        return Piece((left + right)[start:end]).edited(edits).text
+
+    return replaced(found.start, len(left), found.left), replaced(len(left), found.end, found.right)
+
+
+def _through_split(step: Split, left: str, right: str) -> tuple[str, str] | None:
+    """None says that words always end at the cut, and are the same with it as without."""
+    at = len(left)
+    if not (found := _matches(step.pattern, left, right, resumes=False, continues=False)):
+        return _UNKNOWN
+    apart = found.left + found.right
+    if [span for span in found.together if span != (at, at)] != [span for span in apart if span != (at, at)]:
+        return _UNKNOWN
+
+    def words(spans: list[Span], start: int, end: int) -> list[Span]:
+        return [(first, last) for first, last in step.words(spans, start, end) if last > first]
+
+    whole = words(found.together, found.start, found.end)
+    if whole == words(found.left, found.start, at) + words(found.right, at, found.end):
+        return None
+    edges = [edge for span in (*found.together, *apart) for edge in span]
+    if at in edges or GAP not in step.kept:
+        return _UNKNOWN
+    # The cut is inside a gap, which a later step may split.
+    first = max((edge for edge in edges if edge < at), default=found.start)
+    last = min((edge for edge in edges if edge > at), default=found.end)
+    return left[first:], right[: last - at]

@@ -30,16 +30,16 @@ from tokcli.engine.text.pattern_tree import (
 from tokcli.engine.text.unicode import NOTHING, CharSet, Partition
 
 DEAD, START = 0, 1
-MAX_CLASSES = 255
-MAX_STATES = 1000
-MAX_POSITIONS = 5000
-MAX_WORK = 3_000_000  # choices weighed, which is about a second
 
-_MAX_POSITIONS = 200
-_MAX_STATES = 256
+_MAX_CLASSES = 255
+_MAX_STATES = 1000
+_MAX_POSITIONS = 5000
+_MAX_WORK = 3_000_000  # choices weighed, which is about a second
+_MAX_BACKWARD_POSITIONS = 200
+_MAX_BACKWARD_STATES = 256
 
 
-class Move(NamedTuple):
+class _Move(NamedTuple):
     """What the automaton does on one class of character in one state."""
 
     state: int
@@ -50,22 +50,22 @@ class Automaton(NamedTuple):
     """A table of moves that finds a pattern's matches without backtracking."""
 
     partition: Partition
-    moves: list[list[Move]]  # by state, then by class; the last column is the end of the text
+    moves: list[list[_Move]]  # by state, then by class; the last column is the end of the text
     arrivals: list[frozenset[int]]  # Each class has the live states that it leads to.
 
-    def move(self, state: int, char: str) -> Move:
+    def move(self, state: int, char: str) -> _Move:
         return self.moves[state][self.partition[ord(char)]]
 
     def spans(self, text: str, start: int) -> Iterator[tuple[int, int]]:
         columns = [*map(ord, text[start:].translate(self.partition)), self.partition.size]
-        return matches_in(self.moves, columns, start)
+        return _matches_in(self.moves, columns, start)
 
     def states_after(self, char: str) -> frozenset[int]:
         """Tell where an attempt that has just taken `char` can be, whatever came before."""
         return self.arrivals[self.partition[ord(char)]]
 
 
-def matches_in(moves: list[list[Move]], columns: list[int], offset: int) -> Iterator[tuple[int, int]]:
+def _matches_in(moves: list[list[_Move]], columns: list[int], offset: int) -> Iterator[tuple[int, int]]:
     """Yield the matches in a text, given its columns. An attempt that meets an earlier one's trail fails too."""
     trail = [DEAD] * (len(columns) + 1)
     start = 0
@@ -80,7 +80,7 @@ def matches_in(moves: list[list[Move]], columns: list[int], offset: int) -> Iter
         start = max(end, start + 1)
 
 
-class NeedsBacktrackingError(Exception):
+class _NeedsBacktrackingError(Exception):
     """The pattern has a feature or a size that no automaton can run."""
 
 
@@ -94,17 +94,17 @@ class _Position(NamedTuple):
 
 def compile_automaton(tree: Tree, partition: Partition) -> Automaton | None:
     """Return None where the pattern looks behind or far ahead, refers back, may match nothing, or is very large."""
-    if partition.size > MAX_CLASSES or can_be_empty(tree):
+    if partition.size > _MAX_CLASSES or can_be_empty(tree):
         return None
     try:
-        moves = Builder(partition, partition.size).determinize(tree)
-    except NeedsBacktrackingError:
+        moves = _Builder(partition, partition.size).determinize(tree)
+    except _NeedsBacktrackingError:
         return None
     arrivals = [frozenset(move.state for move in column) - {DEAD} for column in zip(*moves, strict=True)]
     return Automaton(partition, moves, arrivals)
 
 
-class Builder:
+class _Builder:
     """Turns the tree of a pattern into an automaton, by the subset construction."""
 
     def __init__(self, partition: Partition, columns: int) -> None:
@@ -114,7 +114,7 @@ class Builder:
         self._anything = (2 << columns) - 1
         self._positions = [_Position(self._anything, False, [])]
 
-    def determinize(self, tree: Tree) -> list[list[Move]]:
+    def determinize(self, tree: Tree) -> list[list[_Move]]:
         states: list[tuple[int, ...]] = [(), (self._add(tree, 0),)]
         numbers = {state: number for number, state in enumerate(states)}
         moves, work = [], 0
@@ -127,10 +127,10 @@ class Builder:
                 if targets not in numbers:
                     numbers[targets] = len(states)
                     states.append(targets)
-                row.append(Move(numbers[targets], accepts))
+                row.append(_Move(numbers[targets], accepts))
             moves.append(row)
-            if len(states) > MAX_STATES or work > MAX_WORK:
-                raise NeedsBacktrackingError
+            if len(states) > _MAX_STATES or work > _MAX_WORK:
+                raise _NeedsBacktrackingError
         return moves
 
     def _choices(self, state: tuple[int, ...]) -> list[tuple[int, int | None]]:
@@ -152,8 +152,8 @@ class Builder:
         return choices
 
     def _new(self, following: list[int], classes: int | None = None, *, consumes: bool = False) -> int:
-        if len(self._positions) > MAX_POSITIONS:
-            raise NeedsBacktrackingError
+        if len(self._positions) > _MAX_POSITIONS:
+            raise _NeedsBacktrackingError
         self._positions.append(_Position(self._anything if classes is None else classes, consumes, following))
         return len(self._positions) - 1
 
@@ -172,13 +172,13 @@ class Builder:
             return self._add_repeat(tree, following, following)
         if isinstance(tree, Atomic):
             return self._add_possessive(tree, following)
-        raise NeedsBacktrackingError
+        raise _NeedsBacktrackingError
 
     def _add_possessive(self, tree: Atomic, following: int) -> int:
         """A possessive repeat of one class stops early only before a character outside the class."""
         repeat = tree.item
         if not (isinstance(repeat, Repeat) and isinstance(repeat.item, Chars)) or repeat.lazy:
-            raise NeedsBacktrackingError
+            raise _NeedsBacktrackingError
         return self._add_repeat(repeat, following, self._add(Look(repeat.item, negated=True), following))
 
     def _add_repeat(self, repeat: Repeat, following: int, early_exit: int) -> int:
@@ -186,7 +186,7 @@ class Builder:
             return [early_exit, again] if repeat.lazy else [again, early_exit]
 
         if repeat.most != 1 and can_be_empty(repeat.item):
-            raise NeedsBacktrackingError  # An empty round ends the repeat, which positions cannot tell.
+            raise _NeedsBacktrackingError  # An empty round ends the repeat, which positions cannot tell.
         if repeat.most is None:
             following = self._new([])
             self._positions[following].following.extend(choice(self._add(repeat.item, following)))
@@ -209,7 +209,7 @@ class Builder:
             for item in tree.items:
                 classes |= self._next_classes(item)
             return classes
-        raise NeedsBacktrackingError
+        raise _NeedsBacktrackingError
 
 
 def _targets(choices: list[tuple[int, int | None]], column: int) -> tuple[tuple[int, ...], bool]:
@@ -226,7 +226,7 @@ class LookaheadAutomaton(NamedTuple):
     """An automaton with a second table, which reads the text backwards first to settle the lookaheads."""
 
     partition: Partition
-    moves: list[list[Move]]  # They go by state, then by column. The last column is the end of the text.
+    moves: list[list[_Move]]  # They go by state, then by column. The last column is the end of the text.
     # The backward machine starts in state 0. By state and then by class, this gives its next state and the column.
     backward: list[list[tuple[int, int]]]
 
@@ -236,7 +236,7 @@ class LookaheadAutomaton(NamedTuple):
             state, column = self.backward[state][number]
             columns.append(column)
         columns.reverse()
-        return matches_in(self.moves, columns, start)
+        return _matches_in(self.moves, columns, start)
 
 
 def compile_with_lookahead(tree: Tree) -> LookaheadAutomaton | None:
@@ -249,14 +249,14 @@ def compile_with_lookahead(tree: Tree) -> LookaheadAutomaton | None:
         looks = [node for node in subtrees(tree) if isinstance(node, Look)]
         backward, columns = _Lookaheads(partition).determinize_backward(looks)
         return LookaheadAutomaton(partition, _ColumnBuilder(partition, looks, columns).determinize(tree), backward)
-    except NeedsBacktrackingError:
+    except _NeedsBacktrackingError:
         return None
 
 
 _Column = tuple[int, tuple[int, ...]]  # A column is a class, and whether each lookahead holds.
 
 
-class _Lookaheads(Builder):
+class _Lookaheads(_Builder):
     """A state of the backward machine is the set of positions from which the rest of the text completes a match."""
 
     def __init__(self, partition: Partition) -> None:
@@ -266,8 +266,8 @@ class _Lookaheads(Builder):
     def determinize_backward(self, looks: list[Look]) -> tuple[list[list[tuple[int, int]]], list[_Column]]:
         entries = [self._add(look, 0) for look in looks]
         targets = {position.following[0] for position in self._positions if position.consumes}
-        if len(self._positions) > _MAX_POSITIONS:
-            raise NeedsBacktrackingError
+        if len(self._positions) > _MAX_BACKWARD_POSITIONS:
+            raise _NeedsBacktrackingError
 
         def before(completing: Callable[[int], int], number: int) -> tuple[frozenset[int], _Column]:
             state = frozenset(target for target in targets if completing(target) >> number & 1)
@@ -284,8 +284,8 @@ class _Lookaheads(Builder):
                     states.append(state)
                 row.append((numbers[state], columns.setdefault(column, len(columns))))
             rows.append(row)
-            if len(states) > _MAX_STATES or len(columns) > MAX_CLASSES:
-                raise NeedsBacktrackingError
+            if len(states) > _MAX_BACKWARD_STATES or len(columns) > _MAX_CLASSES:
+                raise _NeedsBacktrackingError
         return rows, [*columns, last_column]
 
     def _completing(self, later: frozenset[int]) -> Callable[[int], int]:
@@ -312,7 +312,7 @@ class _Lookaheads(Builder):
         return index
 
 
-class _ColumnBuilder(Builder):
+class _ColumnBuilder(_Builder):
     """Builds the automaton whose columns are a class of character and the lookaheads that hold there."""
 
     def __init__(self, partition: Partition, looks: list[Look], columns: list[_Column]) -> None:
@@ -334,7 +334,7 @@ class _ColumnBuilder(Builder):
 def _without_lookbehind(tree: Tree, before: CharSet | None) -> Tree:
     r"""Settle each lookbehind by what the pattern has just matched, as in `\d\b`. `before` holds that character."""
     if isinstance(tree, Backreference):
-        raise NeedsBacktrackingError
+        raise _NeedsBacktrackingError
     if isinstance(tree, Chars):
         return tree
     if isinstance(tree, Concat):
@@ -350,7 +350,7 @@ def _without_lookbehind(tree: Tree, before: CharSet | None) -> Tree:
     if not (isinstance(tree, Look) and tree.behind):
         return tree._replace(item=_without_lookbehind(tree.item, before))
     if before is None or not isinstance(tree.item, Chars) or (before & tree.item.chars and before - tree.item.chars):
-        raise NeedsBacktrackingError
+        raise _NeedsBacktrackingError
     return Concat(()) if bool(before & tree.item.chars) != tree.negated else Chars(NOTHING)
 
 

@@ -41,12 +41,11 @@ if TYPE_CHECKING:
 
 
 _BATCH = 1024  # So many matches are found between two readings of the clock.
+_MAX_BACKTRACKING_DEGREE = 3
+_MAX_UNROLLED_SIZE = 1_000_000  # `regex` compiles a copy of a repeat's item for each time that it must match.
 
-MAX_BACKTRACKING_DEGREE = 3
-MAX_UNROLLED_SIZE = 1_000_000  # `regex` compiles a copy of a repeat's item for each time that it must match.
 
-
-class Backtracker:
+class _Backtracker:
     """Finds a pattern's matches with `re` or `regex`, on text that is translated to classes."""
 
     def __init__(self, tree: Tree, partition: Partition, *, is_cheap: bool) -> None:
@@ -156,9 +155,9 @@ class Pattern:
         tree = Parser(source).parse()
         pattern = Pattern(tree)
         pattern.source = source
-        if unrolled_size(tree) > MAX_UNROLLED_SIZE:
+        if unrolled_size(tree) > _MAX_UNROLLED_SIZE:
             raise TokenizerError(
-                f"the pattern {quote(source)} is over the limit of {MAX_UNROLLED_SIZE:,} items with its counted "
+                f"the pattern {quote(source)} is over the limit of {_MAX_UNROLLED_SIZE:,} items with its counted "
                 "repeats written out; give them lower counts"
             )
         return pattern
@@ -185,11 +184,9 @@ class Pattern:
         return compile_automaton(self._tree, self._partition)
 
     @cached_property
-    def any_automaton(self) -> "Automaton | LookaheadAutomaton | None":
+    def any_automaton(self) -> Automaton | LookaheadAutomaton | None:
         """This is the pattern's automaton, or else one that also reads the text backwards, to look far ahead."""
-        if self.automaton:
-            return self.automaton
-        return compile_with_lookahead(self._tree)
+        return self.automaton or compile_with_lookahead(self._tree)
 
     @cached_property
     def automaton_after_start(self) -> Automaton | None:
@@ -207,7 +204,7 @@ class Pattern:
         return Pattern(Concat((Chars(EVERYTHING), Repeat(elsewhere, 0, None))))
 
     @cached_property
-    def reach(self) -> "Reach":
+    def reach(self) -> Reach:
         return Reach(self._tree, self._partition)
 
     def spans(self, text: str, start: int = 0) -> Iterator[tuple[int, int]]:
@@ -221,8 +218,8 @@ class Pattern:
             ) from None
 
     @cached_property
-    def _engine(self) -> "Automaton | LookaheadAutomaton | Backtracker":
+    def _engine(self) -> Automaton | LookaheadAutomaton | _Backtracker:
         """Automata take linear time, but `re` is quicker on the usual patterns, and on those that tokcli builds."""
-        if self.source is None or (backtracking_degree(self._tree) <= MAX_BACKTRACKING_DEGREE and self.automaton):
-            return Backtracker(self._tree, self._partition, is_cheap=True)
-        return self.any_automaton or Backtracker(self._tree, self._partition, is_cheap=False)
+        if self.source is None or (backtracking_degree(self._tree) <= _MAX_BACKTRACKING_DEGREE and self.automaton):
+            return _Backtracker(self._tree, self._partition, is_cheap=True)
+        return self.any_automaton or _Backtracker(self._tree, self._partition, is_cheap=False)

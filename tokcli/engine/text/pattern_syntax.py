@@ -25,29 +25,29 @@ from tokcli.engine.text.pattern_tree import (
 )
 from tokcli.engine.text.unicode import CODE_POINTS, EVERYTHING, NOTHING, CharSet
 
-NEWLINE = CharSet.of("\n")
+_NEWLINE = CharSet.of("\n")
 TEXT_START = Look(Chars(EVERYTHING), behind=True, negated=True)
 TEXT_END = Look(Chars(EVERYTHING), negated=True)
-LINE_START = Either((TEXT_START, Concat((Look(Chars(NEWLINE), behind=True), Look(Chars(EVERYTHING))))))
-LINE_END = Look(Chars(~NEWLINE), negated=True)
-LAST_LINE_END = Look(Concat((Repeat(Chars(NEWLINE), 0, 1), TEXT_END)))
+_LINE_START = Either((TEXT_START, Concat((Look(Chars(_NEWLINE), behind=True), Look(Chars(EVERYTHING))))))
+LINE_END = Look(Chars(~_NEWLINE), negated=True)
+_LAST_LINE_END = Look(Concat((Repeat(Chars(_NEWLINE), 0, 1), TEXT_END)))
 
 _RETURN = CharSet.of("\r")
-LINE_BREAK = Atomic(
-    Either((Concat((Chars(_RETURN), Chars(NEWLINE))), Chars(CharSet.of("\n\v\f\r\x85\u2028\u2029")))),
+_LINE_BREAK = Atomic(
+    Either((Concat((Chars(_RETURN), Chars(_NEWLINE))), Chars(CharSet.of("\n\v\f\r\x85\u2028\u2029")))),
 )
 
 MAX_LENGTH = 20_000
 MAX_NESTING = 50
 MAX_REPEAT = 100_000
 
-_ANCHORS = {"A": TEXT_START, "z": TEXT_END, "Z": LAST_LINE_END}
+_ANCHORS = {"A": TEXT_START, "z": TEXT_END, "Z": _LAST_LINE_END}
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v", "a": "\a", "e": "\x1b"}
 _COMMENT = r"\(\?#(?:[^)\\]|\\[\s\S])*\)"
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-def word_boundary(*, negated: bool) -> Tree:
+def _word_boundary(*, negated: bool) -> Tree:
     word = Chars(unicode.pattern_class(r"\w") or NOTHING)
     after_word = Concat((Look(word, behind=True), Look(word, negated=not negated)))
     after_other = Concat((Look(word, behind=True, negated=True), Look(word, negated=negated)))
@@ -75,7 +75,7 @@ def grapheme() -> Tree:
     half_a_flag = Look(indicator, behind=True, negated=True), Repeat(Repeat(indicator, 2, 2), 0, None), indicator
     rules = (
         binds(Chars(plain), named("extend")),
-        binds(Chars(_RETURN), NEWLINE),
+        binds(Chars(_RETURN), _NEWLINE),
         binds(Chars(named("prepend")), plain),
         binds(Chars(leading), leading | vowel | syllables),
         binds(Chars(open_syllables | vowel), vowel),
@@ -221,12 +221,12 @@ class Parser:
         if char == "[":
             return Chars(self._bracket(outermost=True))
         if char == ".":
-            return Chars(EVERYTHING if self._dot_matches_all else ~NEWLINE)
+            return Chars(EVERYTHING if self._dot_matches_all else ~_NEWLINE)
         if char in "^$" and self._fancy:
             self._respell_from(start, r"\A" if char == "^" else r"\z")
             return TEXT_START if char == "^" else TEXT_END
         if char in "^$":
-            return LINE_START if char == "^" else LINE_END
+            return _LINE_START if char == "^" else LINE_END
         if char in _COUNTS:
             self._refuse(f"a {char} with nothing to repeat")
         if char != "\\":
@@ -234,12 +234,12 @@ class Parser:
         if anchor := self._take_match("[AzZ]" if not self._fancy else "[Az]"):
             return _ANCHORS[anchor[0]]
         if not self._fancy and (boundary := self._take_match("[bB]")):
-            return word_boundary(negated=boundary[0] == "B")
+            return _word_boundary(negated=boundary[0] == "B")
         if not self._fancy and self._source.startswith(("R", "X", "N", "O"), self._at):
             letter = self._next()
             if letter in "NO":
-                return Chars(~NEWLINE if letter == "N" else EVERYTHING)
-            return LINE_BREAK if letter == "R" else grapheme()
+                return Chars(~_NEWLINE if letter == "N" else EVERYTHING)
+            return _LINE_BREAK if letter == "R" else grapheme()
         if reference := self._take_match(r"([1-9][0-9]*)|k<(-?\w+)>|k'(-?\w+)'"):
             return self._backreference("".join(reference.groups("")))
         escaped = self._escape(bracketed=False)
