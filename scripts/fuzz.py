@@ -24,7 +24,6 @@ with atheris.instrument_imports(include=["tokcli"]):
     import tokcli
     import tokcli.corpus.readers.json_values
     import tokcli.corpus.readers.tables
-    import tokcli.engine.pipeline.charsmap
     import tokcli.formats.version_2
     from tokcli.api.trainer import Trainer
     from tokcli.core.limits import LIMITS

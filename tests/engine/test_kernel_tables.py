@@ -1,6 +1,12 @@
 """The kernels check the tables that they are given."""
 
+import ast
+import re
+from array import array
+
+import numpy as np
 import pytest
+from support import ROOT
 
 from tokcli.engine.kernels.backend import native
 from tokcli.engine.kernels.blocks import pack
@@ -57,3 +63,40 @@ def test_a_scanner_that_never_matches_still_covers_the_text():
         [5],
         0,
     )
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [pack([7, 9]), bytearray(pack([7, 9])), array("I", [7, 9]), np.array([7, 9], np.uint32)],
+)
+def test_a_view_takes_its_elements_or_their_bytes(ids):
+    assert native.row_lists(ids, pack([1, 2])) == [[7], [9]]
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        pytest.param(bytes(7), id="cut short"),
+        pytest.param(memoryview(bytes(9))[1:], id="misaligned"),
+        pytest.param(np.arange(4, dtype=np.uint32)[::2], id="scattered"),
+        pytest.param(np.ones(2, np.uint64), id="wider"),
+        pytest.param(np.ones(2, np.int32), id="signed"),
+        pytest.param(np.ones(2, np.float32), id="floats"),
+        pytest.param(np.ones(2, ">u4"), id="big-endian"),
+        pytest.param([1, 2], id="no buffer"),
+    ],
+)
+def test_a_view_refuses_anything_else(ids):
+    with pytest.raises(TypeError, match=r"View\[uint32\]"):
+        native.row_lists(ids, pack([1]))
+
+
+def test_the_stub_gives_each_view_the_type_that_the_kernel_takes():
+    views, stubbed, compiled = re.compile(r"View\[(\w+)\]").findall, {}, {}
+    for node in ast.parse((ROOT / "tokcli/engine/kernels/_native.pyi").read_text()).body:
+        owner, members = (getattr(native, node.name), node.body) if isinstance(node, ast.ClassDef) else (native, [node])
+        for function in (member for member in members if isinstance(member, ast.FunctionDef)):
+            stubbed[owner, function.name] = views(ast.unparse(function))
+            compiled[owner, function.name] = views(getattr(owner, function.name).__doc__ or "")
+    assert stubbed == compiled
+    assert compiled[native, "widen"] == ["uint16"]

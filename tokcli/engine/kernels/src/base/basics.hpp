@@ -34,7 +34,7 @@ using std::size_t;
 constexpr u32 kNone = 0xFFFFFFFF;
 constexpr u64 kGoldenRatio = 0x9E3779B97F4A7C15;
 
-// Equal to models.dropout.mix.
+// Equal to engine.models.bpe.mix.
 inline u64 scramble(u64 value) {
   value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
   value = (value ^ value >> 27) * 0x94D049BB133111EB;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <unordered_set>
 
 #if __has_include(<pthread.h>)
 #include <pthread.h>
@@ -9,20 +10,42 @@
 
 namespace tokcli {
 
-// All of them are one mutex, so hold it only briefly, and never while waiting for Python's lock.
-class ForkSafeLock {
+// A fork takes all of these, in any order. So a thread that holds one must not take, make or destroy another, nor wait
+// for Python's lock.
+class ForkSafeLock : public std::mutex {
  public:
-  static void lock() { mutex().lock(); }
-  static void unlock() { mutex().unlock(); }
+  ForkSafeLock() {
+    const std::lock_guard locked(all_->guard);
+    all_->locks.insert(this);
+  }
+  ~ForkSafeLock() {
+    const std::lock_guard locked(all_->guard);
+    all_->locks.erase(this);
+  }
 
  private:
-  static std::mutex& mutex() {
-    static std::mutex shared;
+  struct Registry {
+    Registry() {
 #if __has_include(<pthread.h>)
-    [[maybe_unused]] static const int registered = pthread_atfork(lock, unlock, unlock);
+      pthread_atfork(lock_all, unlock_all, unlock_all);
 #endif
-    return shared;
+    }
+
+    std::mutex guard;
+    std::unordered_set<std::mutex*> locks;
+  };
+
+  static void lock_all() {
+    all_->guard.lock();
+    for (std::mutex* one : all_->locks) one->lock();
   }
+  static void unlock_all() {
+    for (std::mutex* one : all_->locks) one->unlock();
+    all_->guard.unlock();
+  }
+
+  // It is never freed, since a tokenizer may outlive the static objects.
+  static inline Registry* const all_ = new Registry;
 };
 
 }  // namespace tokcli

@@ -83,7 +83,7 @@ inline void for_each_wide_char(const u8* at, const u8* end, Visit visit) {
   find_wide_char(at, end, [&](const u8* address, Char wide) { return visit(address, wide), false; });
 }
 
-// Equal to kernels.blocks.is_utf8.
+// Equal to engine.kernels.blocks.is_utf8.
 inline bool is_utf8(const u8* at, const u8* end) {
   while ((at = skip_ascii(at, end)) < end) {
     do {
@@ -95,7 +95,7 @@ inline bool is_utf8(const u8* at, const u8* end) {
   return true;
 }
 
-// Equal to kernels.blocks.count_lines. Byte-sized sums let the compiler use whole vectors.
+// Equal to engine.kernels.blocks.count_lines. Byte-sized sums let the compiler use whole vectors.
 inline size_t count_lines(std::span<const u8> bytes) {
   size_t total = 0;
   for (size_t first = 0; first < bytes.size(); first += 240) {
@@ -112,7 +112,7 @@ inline std::string_view view_of(const u8* begin, const u8* end) {
   return {reinterpret_cast<const char*>(begin), static_cast<size_t>(end - begin)};
 }
 
-// Equal to kernels.blocks.line_ends.
+// Equal to engine.kernels.blocks.line_ends.
 inline void line_ends(std::string_view text, Buffer<u32>& ends) {
   u8 is_end[64];
   for (size_t first = 0; first < text.size(); first += sizeof is_end) {
@@ -130,7 +130,7 @@ inline void line_ends(std::string_view text, Buffer<u32>& ends) {
   }
 }
 
-// Equal to text.charset.CharSet.
+// Equal to engine.text.unicode.CharSet.
 struct CharSet {
   std::vector<u32> edges;
 

@@ -1,12 +1,12 @@
-// Documents to tokens with their offsets and word ids. Equal to runtime.aligner.PythonAligner.
+// Documents to tokens with their offsets and word ids. Equal to engine.aligner.PythonAligner.
 #pragma once
 
-#include "encoding/word_cache.hpp"
 #include "models/model.hpp"
+#include "words/word_cache.hpp"
 
 namespace tokcli {
 
-// Equal to pipeline.alignment.trimmed, for one token.
+// Equal to engine.aligner.PythonAligner._trimmed.
 class Trimming {
  public:
   struct Spaces {
@@ -114,7 +114,7 @@ class Aligner {
   u64 special_tokens() const { return block_.special_tokens; }
   u64 dropped() const { return space_.dropped; }
 
-  // These are the fields of runtime.aligner.Aligned.
+  // These are the fields of engine.aligner.Aligned.
   const std::shared_ptr<SharedCache> cache;
   Buffer<u32> ids, ends, word_ids;
   Buffer<Span> offsets, first_offsets;

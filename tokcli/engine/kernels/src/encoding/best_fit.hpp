@@ -1,4 +1,4 @@
-// Packing sequences into rows by their lengths. Equal to kernels.packing.best_fit.
+// Packing sequences into rows by their lengths. Equal to rows.packing.best_fit.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Documents to ids, through a cache of words. Equal to runtime.encoder.PythonEncoder.
+// Documents to ids, through a cache of words. Equal to engine.encoder.PythonEncoder.
 #pragma once
 
 #include "encoding/late_merges.hpp"

@@ -1,4 +1,4 @@
-// The rows of a table as JSON. Equal to kernels.columns.json_rows.
+// The rows of a table as JSON. Equal to engine.kernels.rows.json_rows.
 #pragma once
 
 #include <charconv>
@@ -11,7 +11,7 @@ namespace tokcli {
 
 // One column, with the text that comes before its items in each row.
 struct JsonColumn {
-  enum Kind : u32 { kIntegers, kOptional, kSpans, kStrings, kJson };  // as kernels.columns.Kind
+  enum Kind : u32 { kIntegers, kOptional, kSpans, kStrings, kJson };  // as engine.kernels.rows.Kind
 
   std::string_view opening;
   u32 kind;

@@ -1,8 +1,8 @@
 // Words that the cache lacks. They are gathered, and then go through the steps after the cache and the model together.
 #pragma once
 
-#include "encoding/word_cache.hpp"
 #include "models/model.hpp"
+#include "words/word_cache.hpp"
 
 namespace tokcli {
 

@@ -1,4 +1,4 @@
-// Sorting rows of bytes by their keys. This equals kernels.row_sort.sort_rows.
+// Sorting rows of bytes by their keys. This equals engine.kernels.blocks.sort_rows.
 #pragma once
 
 #include <numeric>

@@ -1,4 +1,5 @@
-// Rows of ids to and from text and binary. Each function equals its namesake in engine/kernels/rows.py.
+// Rows of ids to and from text and binary. Unless it names another, each function equals its namesake in
+// engine/kernels/rows.py.
 #pragma once
 
 #include <array>
@@ -43,7 +44,7 @@ inline void drop_ids(Rows rows, const std::vector<u32>& sorted_ids, NewRows& out
   });
 }
 
-// Equal to kernels.packing.pack_documents. `out` has room for five arrays of `size`, a multiple of `length`.
+// Equal to rows.packing.pack_documents. `out` has room for five arrays of `size`, a multiple of `length`.
 inline void pack_documents(std::span<const u32> ids, std::span<const u8> is_first, size_t length, u32 pad_id,
                            size_t size, int64_t* out) {
   constexpr int64_t kIgnored = -100;
@@ -98,7 +99,7 @@ struct UnknownId : std::runtime_error {
   UnknownId() : std::runtime_error("an id with no text") {}
 };
 
-// Equal to kernels.id_formatter.IdFormatter.
+// Equal to engine.kernels.id_formatter.IdFormatter.
 class IdFormatter {
  public:
   // Tables for ids in the middle of a row, and for the first, the last and the only one.

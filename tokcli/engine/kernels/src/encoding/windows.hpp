@@ -1,4 +1,4 @@
-// Texts and pairs cut, laid out in their template and padded. Equal to kernels.windows.PythonWindows.
+// Texts and pairs cut, laid out in their template and padded. Equal to engine.kernels.windows.PythonWindows.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 
 namespace tokcli {
 
-// As pipeline.truncation.Truncation.
+// As engine.kernels.windows.Truncation.
 struct Truncation {
   enum Strategy : u32 { kLongestFirst, kOnlyFirst, kOnlySecond };
 
@@ -24,7 +24,7 @@ struct Uncuttable : std::runtime_error {
   Uncuttable() : std::runtime_error("the texts cannot be cut so") {}
 };
 
-// As kernels.windows.Part.
+// As engine.kernels.windows.Part.
 struct Part {
   enum : u32 { kInserted = 2, kBos, kEos };
 
@@ -34,7 +34,7 @@ struct Part {
   bool is_text() const { return text < kInserted; }
 };
 
-// As kernels.windows.Admission.
+// As engine.kernels.windows.Admission.
 struct Admission {
   enum Overflow : u32 { kCut, kDrop, kSplit, kWindows };
 
@@ -43,7 +43,7 @@ struct Admission {
   bool keeps_empty;
 };
 
-// As kernels.windows.Misfits.
+// As engine.kernels.windows.Misfits.
 struct Misfits {
   u64 examples = 0, tokens = 0, excess = 0, first = 0;
 
@@ -124,7 +124,7 @@ class Windows {
     return total;
   }
 
-  // As kernels.windows.Values.
+  // As engine.kernels.windows.Values.
   struct Values {
     Patterns patterns;
     std::span<const int32_t> own, first;

@@ -1,4 +1,4 @@
-// Equal to models.bpe.Bpe.tokenize.
+// Equal to engine.models.bpe.Bpe.tokenize.
 #pragma once
 
 #include <array>

@@ -1,10 +1,10 @@
-// Equal to kernels.merge_recovery.last_splits.
+// Equal to formats.ranked.last_splits.
 #pragma once
 
 #include <vector>
 
 #include "base/utf8.hpp"
-#include "base/word_key.hpp"
+#include "words/word_key.hpp"
 
 namespace tokcli {
 

@@ -14,7 +14,7 @@ struct Unencodable : std::runtime_error {
   Unencodable() : std::runtime_error("no unknown token") {}
 };
 
-// Equal to models.dropout.Dropout.
+// Equal to engine.models.bpe.Dropout.
 class Dropout {
  public:
   void configure(u64 threshold, u64 seed) {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "encoding/word_cache.hpp"
+#include "words/word_cache.hpp"
 
 namespace tokcli {
 

@@ -1,4 +1,4 @@
-// The models that look pieces up in a trie. Each equals `tokenize` of its namesake in models/.
+// The models that look pieces up in a trie. Each equals `tokenize` of its namesake in engine/models.
 #pragma once
 
 #include <cmath>

@@ -193,7 +193,7 @@ inline bool read_field(JsonReader& json, std::string_view field, Buffer<u8>& tex
   return true;
 }
 
-// Equal to kernels.json_fields.field_texts. The lines are an object each.
+// A short cut through corpus/readers/json_values.py, for lines that are an object each.
 inline bool field_texts(std::string_view lines, std::string_view field, Buffer<u8>& texts, Buffer<u32>& ends) {
   JsonReader json({});
   texts.room(lines.size());
@@ -206,7 +206,7 @@ inline bool field_texts(std::string_view lines, std::string_view field, Buffer<u
   return true;
 }
 
-// Equal to kernels.json_fields.records_end.
+// Equal to engine.kernels.records.records_end.
 inline std::pair<size_t, bool> records_end(std::string_view data, bool in_array) {
   std::pair<size_t, bool> end{0, in_array};
   size_t depth = in_array;

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "parsing/json.hpp"
-#include "training/word_table.hpp"
+#include "words/word_table.hpp"
 
 namespace tokcli {
 
@@ -123,7 +123,7 @@ class ModelTables {
   std::vector<u32> edges_{0};
 };
 
-// Equal to models.unigram.parse_score for a plain decimal of up to 20 characters; any other gives NaN.
+// Equal to engine.models.unigram.parse_score for a plain decimal of up to 20 characters; any other gives NaN.
 inline double plain_score(std::string_view decimal) {
   if (decimal.size() > 20 || decimal.find_first_of("eE") != decimal.npos) return std::nan("");
   u64 digits = 0;

@@ -1,4 +1,5 @@
-// The rows of a CSV or TSV file. Each function equals its namesake in engine/kernels/records.py.
+// The rows of a CSV or TSV file. `rows_end` equals engine.kernels.records.rows_end, and `cell_texts` is a short cut
+// through corpus/readers/tables.py.
 #pragma once
 
 #include <vector>

@@ -7,6 +7,10 @@
 #include "python/python_values.hpp"
 
 namespace tokcli {
+
+template <>
+inline constexpr auto kElementName<Part> = nb::detail::const_name("Part");
+
 namespace {
 
 using std::vector;
@@ -76,7 +80,7 @@ u8* write_utf8(std::span<const Unit> text, u8* out) {
   return out;
 }
 
-// Equal to kernels.strings.total_length.
+// Equal to engine.kernels.blocks.total_length.
 std::optional<u64> total_length(const nb::list& texts) {
   u64 total = 0;
   for (nb::handle text : texts) {
@@ -86,7 +90,7 @@ std::optional<u64> total_length(const nb::list& texts) {
   return total;
 }
 
-// Equal to kernels.strings.join_texts.
+// Equal to engine.kernels.blocks.join_texts.
 nb::object join_texts(const nb::list& given) {
   const nb::tuple texts(given);  // Another thread may change the list once the lock is released.
   vector<Characters> strings;
@@ -133,12 +137,12 @@ PyObject* new_pair(u32 start, u32 end) {
   return pair.release().ptr();
 }
 
-// Equal to kernels.windows.value_lists.
-nb::list value_lists(const nb::bytearray& data, const nb::bytes& row_ends, size_t width) {
-  const auto* values = static_cast<const int64_t*>(data.data());
-  const auto ends = span_of<u32>(row_ends);
+// Equal to engine.kernels.windows.value_lists.
+nb::list value_lists(const View<int64_t>& column, const View<u32>& row_ends, size_t width) {
+  const int64_t* const values = column.data();
+  const std::span<const u32> ends = row_ends;
   require((width == 1 || width == 2) && std::ranges::is_sorted(ends), "rows out of order");
-  require(ends.empty() || ends.back() * width * sizeof(int64_t) <= data.size(), "a value for each token");
+  require(ends.empty() || ends.back() * width <= column.size(), "a value for each token");
   return list_of(ends.size(), [&](size_t row) {
     const u32 begin = row ? ends[row - 1] : 0;
     auto item = [&](size_t at) {
@@ -168,13 +172,13 @@ bool read_ids(nb::handle row, std::span<const u32> sorted_skipped, Buffer<u32>& 
   return true;
 }
 
-// Equal to calls.decoding.TextDecoder, which sees to each row that is None here. `errors` is None for bytes.
-nb::list decode_rows(const IdFormatter& formatter, const Stages& stages, const nb::list& rows, const nb::bytes& skipped,
+// Equal to api.decoding.TextDecoder, which sees to each row that is None here. `errors` is None for bytes.
+nb::list decode_rows(const IdFormatter& formatter, const Stages& stages, const nb::list& rows, const View<u32>& skipped,
                      const std::optional<std::string>& errors) {
   Buffer<u32> ids;
   Block block;
   auto decode_row = [&](nb::handle row) -> PyObject* {
-    if (!read_ids(row, span_of<u32>(skipped), ids)) return nullptr;
+    if (!read_ids(row, skipped, ids)) return nullptr;
     block.begin_words();
     try {
       block.add_document([&](Buffer<u8>& text) { formatter.write_row({ids.data(), ids.size()}, true, true, text); });
@@ -198,10 +202,9 @@ nb::list decode_rows(const IdFormatter& formatter, const Stages& stages, const n
   return texts;
 }
 
-nb::tuple align(Aligner& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, u64 first_number,
-                const nb::bytes& allowed_specials) {
-  const Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
-  const auto allowed = span_of<u32>(allowed_specials);
+nb::tuple align(Aligner& self, const nb::bytes& data, const View<u32>& ends, u32 terminator_size, u64 first_number,
+                const View<u32>& allowed) {
+  const Documents documents{view_of(data), ends, terminator_size, false};
   const size_t size = data.size();
   unlocked_if_large(size, [&] { self.align(documents, first_number, allowed, *self.cache->table_for(size)); });
   nb::dict spellings;
@@ -232,16 +235,14 @@ void bind_aligner(nb::module_& m) {
       .def("align", &align);
 }
 
-using Patterns = std::pair<nb::bytes, nb::bytes>;
-using Values = std::tuple<Patterns, nb::bytes, nb::bytes, size_t, u32>;
+using Patterns = std::pair<View<Part>, View<Part>>;
+using Values = std::tuple<Patterns, View<int32_t>, View<int32_t>, size_t, u32>;
 
-Windows::Patterns patterns_of(const Patterns& patterns) {
-  return {span_of<Part>(patterns.first), span_of<Part>(patterns.second)};
-}
+Windows::Patterns patterns_of(const Patterns& patterns) { return {patterns.first, patterns.second}; }
 
 Windows::Values checked_values(const Windows& windows, const Values& column) {
   const auto& [patterns, own, first, width, pad] = column;
-  const Windows::Values values{patterns_of(patterns), span_of<int32_t>(own), span_of<int32_t>(first), width, pad};
+  const Windows::Values values{patterns_of(patterns), own, first, width, pad};
   windows.check(values);
   return values;
 }
@@ -253,16 +254,15 @@ void bind_windows(nb::module_& m) {
   nb::exception<Uncuttable>(m, "UncuttableError");
   nb::class_<Windows>(m, "Windows")
       .def("__init__",
-           [](Windows* self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& sizes,
+           [](Windows* self, const View<u32>& ids, const View<u32>& ends, const View<u8>& sizes,
               const Patterns& patterns, std::optional<std::tuple<u64, u64, u32, bool>> cut,
               std::tuple<u32, u64, bool> admission) {
              std::optional<Truncation> truncation;
              if (cut) truncation = {std::get<0>(*cut), std::get<1>(*cut), std::get<2>(*cut), std::get<3>(*cut)};
-             const Rows texts{span_of<u32>(ids), span_of<u32>(ends)};
-             const auto counts = span_of<u8>(sizes);
+             const Rows texts{ids, ends};
              const auto parts = patterns_of(patterns);
-             unlocked_if_large(ends.size(), [&] {
-               new (self) Windows(texts, counts, parts, truncation,
+             unlocked_if_large(ends.size_bytes(), [&] {
+               new (self) Windows(texts, sizes, parts, truncation,
                                   {std::get<0>(admission), std::get<1>(admission), std::get<2>(admission)});
              });
            })
@@ -296,17 +296,16 @@ void bind_windows(nb::module_& m) {
 }
 
 void bind_tables(nb::module_& m) {
-  m.def("best_fit", [](const nb::bytes& data, u32 capacity) {
-    const auto lengths = span_of<u32>(data);
+  m.def("best_fit", [](const View<u32>& lengths, u32 capacity) {
     NewRows rows;
-    unlocked_if_large(data.size(), [&] { best_fit(lengths, capacity, rows); });
+    unlocked_if_large(lengths.size_bytes(), [&] { best_fit(lengths, capacity, rows); });
     return nb::make_tuple(to_bytes(rows.ids), to_bytes(rows.ends));
   });
-  m.def("json_rows", [](const vector<std::tuple<nb::bytes, u32, nb::bytes, nb::bytes>>& columns, const nb::bytes& end) {
+  m.def("json_rows", [](const vector<std::tuple<nb::bytes, u32, nb::bytes, View<u32>>>& columns, const nb::bytes& end) {
     vector<JsonColumn> all;
     size_t size = 0;
     for (const auto& [opening, kind, data, ends] : columns) {
-      all.push_back({view_of(opening), kind, view_of(data), span_of<u32>(ends)});
+      all.push_back({view_of(opening), kind, view_of(data), ends});
       size += data.size();
     }
     const std::string_view closing = view_of(end);

@@ -1,4 +1,4 @@
-// Reads the starts of many files in one call, with the GIL released. It is equal to kernels.file_starts.file_start.
+// Reads the starts of many files in one call, with the GIL released. See storage.input.file_starts.
 #ifndef _WIN32
 #include <fcntl.h>
 #include <sys/stat.h>

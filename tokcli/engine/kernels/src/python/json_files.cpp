@@ -1,4 +1,4 @@
-// The Python face of the kernels that read JSON and tables. kernels/_native.pyi gives the types.
+// The Python face of the kernels that read JSON and tables. engine/kernels/_native.pyi gives the types.
 #include <future>
 
 #include "parsing/model_tables.hpp"

@@ -1,4 +1,4 @@
-// The Python face of the encoding and decoding kernels. kernels/_native.pyi gives the types.
+// The Python face of the encoding and decoding kernels. engine/kernels/_native.pyi gives the types.
 #include "encoding/encoder.hpp"
 #include "encoding/row_sort.hpp"
 #include "encoding/rows.hpp"
@@ -19,9 +19,12 @@ void bind_file_starts(nb::module_& m);
 void bind_json(nb::module_& m);
 void bind_training(nb::module_& m);
 
+template <>
+inline constexpr auto kElementName<RowEntry> = nb::detail::const_name("RowEntry");
+
 namespace {
 
-// Raise it with every change to the module's signatures, and engine/kernels/backend.py's too.
+// Raise it whenever Python comes to call the module differently, and engine/kernels/backend.py's too.
 constexpr int kInterfaceVersion = 15;
 
 using std::string;
@@ -53,11 +56,10 @@ void bind_stages(nb::module_& m) {
   nb::class_<VocabScanner, Scanner>(m, "VocabScanner")
       .def(
           "__init__",
-          [](VocabScanner* self, std::optional<ScannerPointer> first, nb::handle table) {
-            const BorrowedBytes borrowed(table);
+          [](VocabScanner* self, std::optional<ScannerPointer> first, const View<u8>& table) {
             const auto pairs = std::make_unique<AdjacentPairs>();
-            require(borrowed.view.size() == sizeof *pairs, "not a table of pairs");
-            std::memcpy(static_cast<void*>(pairs.get()), borrowed.view.data(), sizeof *pairs);
+            require(table.size() == sizeof *pairs, "not a table of pairs");
+            std::memcpy(static_cast<void*>(pairs.get()), table.data(), sizeof *pairs);
             new (self) VocabScanner(first.value_or(nullptr), *pairs);
           },
           nb::arg().none(), nb::arg());
@@ -110,14 +112,14 @@ void bind_models(nb::module_& m) {
   nb::class_<Model>(m, "Model");
   nb::class_<Bpe, Model>(m, "Bpe").def(
       "__init__",
-      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const nb::bytes& merges, nb::handle merge_table,
+      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const View<u32>& merges, const View<u8>& merge_table,
          const nb::dict& whole_words, OptionalId unk_id, const vector<u32>& byte_ids, const string& prefix,
          const string& suffix, bool has_unk_token, bool fuse_unk) {
-        new (self) Bpe(symbols, span_of<u32>(merges), BorrowedBytes(merge_table).view, entries_of(whole_words),
-                       unk_id.value_or(kNone), byte_ids, {prefix, suffix, has_unk_token, fuse_unk});
+        new (self) Bpe(symbols, merges, view_of(merge_table), entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
+                       {prefix, suffix, has_unk_token, fuse_unk});
       });
-  m.def("merge_table", [](const nb::bytes& merges, const std::unordered_set<u32>& hidden) {
-    const MergeRanks ranks(span_of<u32>(merges), [&](u32 id) { return hidden.empty() || !hidden.contains(id); });
+  m.def("merge_table", [](const View<u32>& merges, const std::unordered_set<u32>& hidden) {
+    const MergeRanks ranks(merges, [&](u32 id) { return hidden.empty() || !hidden.contains(id); });
     return filled_bytes<u64>(ranks.table_size(), [&](u64* out) { ranks.write_table(out); });
   });
   m.def("unreachable_tokens", [](const Model& model, const nb::dict& pieces) {
@@ -174,11 +176,11 @@ void bind_models(nb::module_& m) {
     }
     return nb::make_tuple(vocab, to_bytes(file.merge_ids));
   });
-  m.def("last_splits", [](const nb::list& tokens, const nb::bytes& ranks) {
+  m.def("last_splits", [](const nb::list& tokens, const View<u32>& ranks) {
     vector<std::string_view> texts;
     for (nb::handle token : tokens) texts.push_back(utf8_of(token));
     Buffer<u32> splits;
-    last_splits(texts, span_of<u32>(ranks), splits);
+    last_splits(texts, ranks, splits);
     return to_bytes(splits);
   });
 }
@@ -204,9 +206,9 @@ void bind_encoder(nb::module_& m) {
       .def("set_dropout", &Encoder::set_dropout)
       .def("set_late_merges", &Encoder::set_late_merges)
       .def("encode",
-           [](Encoder& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
+           [](Encoder& self, const nb::bytes& data, const View<u32>& ends, u32 terminator_size, bool resumes,
               u64 first_number) {
-             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
+             Documents documents{view_of(data), ends, terminator_size, resumes};
              return run(self, documents, first_number, [&] {
                return nb::make_tuple(to_bytes(self.ids), to_bytes(self.ends), self.special_tokens(), self.dropped);
              });
@@ -221,7 +223,7 @@ void bind_encoder(nb::module_& m) {
 
 void bind_blocks(nb::module_& m) {
   m.def("is_utf8", [](const nb::bytes& data) {
-    auto bytes = span_of<u8>(data);
+    const std::span bytes(bytes_of(view_of(data)), data.size());
     return unlocked_if_large(bytes.size(), [&] { return is_utf8(bytes.data(), bytes.data() + bytes.size()); });
   });
   m.def("line_ends", [](const nb::bytes& data) {
@@ -231,29 +233,29 @@ void bind_blocks(nb::module_& m) {
     unlocked_if_large(text.size(), [&] { line_ends(text, ends); });
     return to_bytes(ends);
   });
-  m.def("count_text", [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const vector<u32>& spaces) {
-    Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+  m.def("count_text", [](const nb::bytes& data, const View<u32>& ends, u32 terminator_size, const vector<u32>& spaces) {
+    Documents documents{view_of(data), ends, terminator_size, false};
     return unlocked_if_large(data.size(), [&] { return count_text(documents, {spaces}); });
   });
   m.def("count_changed",
-        [](const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, const nb::bytes& decoded) {
-          Documents documents{view_of(data), span_of<u32>(ends), terminator_size, false};
+        [](const nb::bytes& data, const View<u32>& ends, u32 terminator_size, const nb::bytes& decoded) {
+          Documents documents{view_of(data), ends, terminator_size, false};
           std::string_view texts = view_of(decoded);
           return unlocked_if_large(data.size(), [&] { return count_changed(documents, texts); });
         });
   m.def("count_lines", [](const nb::bytes& data) {
-    auto bytes = span_of<u8>(data);
+    const std::span bytes(bytes_of(view_of(data)), data.size());
     return unlocked_if_large(bytes.size(), [&] { return count_lines(bytes); });
   });
 }
 
 void bind_row_sort(nb::module_& m) {
-  m.def("sort_rows", [](const nb::list& indexes, const nb::list& datas, unsigned low_bit) {
+  m.def("sort_rows", [](const vector<View<RowEntry>>& indexes, const vector<nb::bytes>& datas, unsigned low_bit) {
     require(indexes.size() == datas.size() && low_bit < 64, "data for each index");
     vector<RowBatch> batches;
     size_t rows = 0, size = 0;
     for (size_t at = 0; at < indexes.size(); ++at) {
-      batches.push_back({span_of<RowEntry>(nb::cast<nb::bytes>(indexes[at])), view_of(nb::cast<nb::bytes>(datas[at]))});
+      batches.push_back({indexes[at], view_of(datas[at])});
       rows += batches.back().index.size();
       size += batches.back().data.size();
     }
@@ -263,8 +265,7 @@ void bind_row_sort(nb::module_& m) {
     unlocked_if_large(size + rows, [&] { sort_rows(batches, low_bit, new_index, new_data); });
     return nb::make_tuple(index, data);
   });
-  m.def("take_ranges", [](const nb::bytes& data, const nb::bytes& packed_starts, const nb::bytes& packed_sizes) {
-    const auto starts = span_of<u32>(packed_starts), sizes = span_of<u32>(packed_sizes);
+  m.def("take_ranges", [](const nb::bytes& data, const View<u32>& starts, const View<u32>& sizes) {
     const std::string_view from = view_of(data);
     require(starts.size() == sizes.size(), "a size for each start");
     size_t total = 0;
@@ -279,24 +280,24 @@ void bind_row_sort(nb::module_& m) {
 }
 
 void bind_rows(nb::module_& m) {
-  m.def("row_lists", [](const nb::bytes& ids, const nb::bytes& ends) {
+  m.def("row_lists", [](const View<u32>& ids, const View<u32>& ends) {
     nb::list rows;
-    Rows{span_of<u32>(ids), span_of<u32>(ends)}.for_each([&](std::span<const u32> row) { rows.append(to_list(row)); });
+    Rows{ids, ends}.for_each([&](std::span<const u32> row) { rows.append(to_list(row)); });
     return rows;
   });
-  m.def("drop_ids", [](const nb::bytes& ids, const nb::bytes& ends, const vector<u32>& sorted_ids) {
-    Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+  m.def("drop_ids", [](const View<u32>& ids, const View<u32>& ends, const vector<u32>& sorted_ids) {
+    Rows rows{ids, ends};
     NewRows out;
-    unlocked_if_large(ids.size(), [&] { drop_ids(rows, sorted_ids, out); });
+    unlocked_if_large(ids.size_bytes(), [&] { drop_ids(rows, sorted_ids, out); });
     return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
   });
-  m.def("pack_documents", [](const nb::bytes& ids, const nb::bytes& is_first, size_t length, u32 pad_id) {
-    require(length > 0 && ids.size() == 4 * is_first.size(), "a flag for each id");
+  m.def("pack_documents", [](const View<u32>& ids, const View<u8>& is_first, size_t length, u32 pad_id) {
+    require(length > 0 && ids.size() == is_first.size(), "a flag for each id");
     const size_t size = (is_first.size() + length - 1) / length * length;
     auto out = nb::steal(PyByteArray_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(5 * size * sizeof(int64_t))));
     if (!out.is_valid()) throw nb::python_error();
     auto* arrays = reinterpret_cast<int64_t*>(PyByteArray_AsString(out.ptr()));
-    pack_documents(span_of<u32>(ids), span_of<u8>(is_first), length, pad_id, size, arrays);
+    pack_documents(ids, is_first, length, pad_id, size, arrays);
     return out;
   });
   m.def("parse_ids", [](const nb::bytes& data) -> nb::object {
@@ -305,17 +306,14 @@ void bind_rows(nb::module_& m) {
     if (!unlocked_if_large(text.size(), [&] { return parse_ids(text, out); })) return nb::none();
     return nb::make_tuple(to_bytes(out.ids), to_bytes(out.ends));
   });
-  m.def("find_id", [](const nb::bytes& data, u32 id) {
-    const auto ids = span_of<u32>(data);
-    const auto count = unlocked_if_large(data.size(), [&] { return std::ranges::count(ids, id); });
+  m.def("find_id", [](const View<u32>& ids, u32 id) {
+    const auto count = unlocked_if_large(ids.size_bytes(), [&] { return std::ranges::count(ids, id); });
     return nb::make_tuple(count, count ? std::ranges::find(ids, id) - ids.begin() : 0);
   });
-  m.def("narrow", [](const nb::bytes& data) {
-    auto ids = span_of<u32>(data);
+  m.def("narrow", [](const View<u32>& ids) {
     return filled_bytes<u16>(ids.size(), [&](u16* out) { std::ranges::copy(ids, out); });
   });
-  m.def("widen", [](const nb::bytes& data) {
-    auto ids = span_of<u16>(data);
+  m.def("widen", [](const View<u16>& ids) {
     return filled_bytes<u32>(ids.size(), [&](u32* out) { std::ranges::copy(ids, out); });
   });
 
@@ -331,21 +329,22 @@ void bind_rows(nb::module_& m) {
              self.add_table(views);
            })
       .def("spell_through",
-           [](const IdFormatter& self, const Stages& stages, const nb::bytes& ids, const nb::bytes& ends,
+           [](const IdFormatter& self, const Stages& stages, const View<u32>& ids, const View<u32>& ends,
               const nb::bytes& closing, bool has_first, bool has_last) {
-             Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+             Rows rows{ids, ends};
              std::string_view after = view_of(closing);
              Buffer<u8> out;
-             unlocked_if_large(ids.size(), [&] { self.spell_through(stages, rows, after, has_first, has_last, out); });
+             unlocked_if_large(ids.size_bytes(),
+                               [&] { self.spell_through(stages, rows, after, has_first, has_last, out); });
              return to_bytes(out);
            })
-      .def("spell", [](const IdFormatter& self, const nb::bytes& ids, const nb::bytes& ends, const nb::bytes& opening,
+      .def("spell", [](const IdFormatter& self, const View<u32>& ids, const View<u32>& ends, const nb::bytes& opening,
                        const nb::bytes& closing, bool has_first, bool has_last) {
-        Rows rows{span_of<u32>(ids), span_of<u32>(ends)};
+        Rows rows{ids, ends};
         std::string_view before = view_of(opening), after = view_of(closing);
         Buffer<u8> out;
-        out.room(ids.size() * 2);
-        unlocked_if_large(ids.size(), [&] { self.spell(rows, before, after, has_first, has_last, out); });
+        out.room(ids.size_bytes() * 2);
+        unlocked_if_large(ids.size_bytes(), [&] { self.spell(rows, before, after, has_first, has_last, out); });
         return to_bytes(out);
       });
 }

@@ -1,4 +1,4 @@
-// Python objects to and from the kernels' types. Only this file and the .cpp files know of Python.
+// Python objects to and from the kernels' types. Only this folder knows of Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,6 +13,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/trie.hpp"
+#include "python/view.hpp"
 
 namespace tokcli {
 
@@ -20,26 +21,7 @@ namespace nb = nanobind;
 
 inline std::string_view view_of(const nb::bytes& data) { return {data.c_str(), data.size()}; }
 
-// The bytes of any object that has a buffer, such as a part of a mapped file.
-class BorrowedBytes {
- public:
-  explicit BorrowedBytes(nb::handle object) {
-    if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_SIMPLE)) throw nb::python_error();
-    view = {static_cast<const char*>(buffer_.buf), static_cast<size_t>(buffer_.len)};
-  }
-  BorrowedBytes(const BorrowedBytes&) = delete;
-  ~BorrowedBytes() { PyBuffer_Release(&buffer_); }
-
-  std::string_view view;
-
- private:
-  Py_buffer buffer_;
-};
-
-template <class T>
-std::span<const T> span_of(const nb::bytes& data) {
-  return {static_cast<const T*>(data.data()), data.size() / sizeof(T)};
-}
+inline std::string_view view_of(const View<u8>& data) { return view_of(data.data(), data.data() + data.size()); }
 
 inline std::vector<std::string_view> views_of(const nb::list& items) {
   std::vector<std::string_view> views;
@@ -55,7 +37,7 @@ inline std::string_view utf8_of(nb::handle text) {
   return {data, static_cast<size_t>(size)};
 }
 
-// Calls `visit(bytes)` for each key: text.byte_alphabet.unspell of it, or with no alphabet its UTF-8.
+// Calls `visit(bytes)` for each key: engine.text.byte_alphabet.unspell of it, or with no alphabet its UTF-8.
 template <class Visit>
 void for_each_token(const nb::dict& vocab, const std::vector<u32>& alphabet, Visit visit) {
   std::vector<int> byte_of(alphabet.empty() ? 0 : std::min(std::ranges::max(alphabet), kCodePoints) + 1, -1);
@@ -152,7 +134,7 @@ inline void raise_if_interrupted() {
   if (PyErr_CheckSignals()) throw nb::python_error();
 }
 
-// Equal to kernels.merge_ids.resolve_merges.
+// Equal to engine.kernels.model_tables.resolve_merges.
 inline nb::bytes resolve_merges(const nb::dict& vocab, const nb::list& merges, size_t prefix_size) {
   Buffer<u32> ids;
   auto add = [&](const nb::object& token) {

@@ -1,4 +1,4 @@
-// The Python face of the training kernels. kernels/_native.pyi gives the types.
+// The Python face of the training kernels. engine/kernels/_native.pyi gives the types.
 #include "python/python_values.hpp"
 #include "training/counter.hpp"
 #include "training/lattice.hpp"
@@ -17,9 +17,9 @@ void bind_counter(nb::module_& m) {
   nb::class_<Counter>(m, "Counter")
       .def(nb::init<Stages, std::shared_ptr<WordCounts>>())
       .def("count",
-           [](Counter& self, const nb::bytes& data, const nb::bytes& ends, u32 terminator_size, bool resumes,
+           [](Counter& self, const nb::bytes& data, const View<u32>& ends, u32 terminator_size, bool resumes,
               u64 weight) {
-             Documents documents{view_of(data), span_of<u32>(ends), terminator_size, resumes};
+             Documents documents{view_of(data), ends, terminator_size, resumes};
              unlocked_if_large(data.size(), [&] { self.count(documents, weight); });
            })
       .def("flush", [](Counter& self) { unlocked_if_large(self.held(), [&] { self.flush(); }); });

@@ -25,7 +25,7 @@ struct Piece {
   u32 size() const { return end - begin; }
 };
 
-// As kernels.blocks.Documents.
+// As engine.kernels.blocks.Documents.
 struct Documents {
   std::string_view data;
   std::span<const u32> ends;
@@ -219,7 +219,7 @@ inline void run(const Stages& stages, Block& block, const Sink& sink) {
   sink({block.pieces.data(), block.pieces.size()});
 }
 
-// Equal to pipeline.stages.Stages.refine.
+// Equal to engine.pipeline.stages.Stages.refine.
 template <class Visit>
 void refine(const Stages& stages, std::string_view word, Block& space, Visit visit) {
   if (stages.empty()) return visit(word);

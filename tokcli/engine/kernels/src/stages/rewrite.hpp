@@ -1,4 +1,4 @@
-// Equal to pipeline.rewrites.Rewrite.rewrite, which it asks about each distinct cluster that may change.
+// Equal to engine.pipeline.rewrites.Rewrite.rewrite, which it asks about each distinct cluster that may change.
 #pragma once
 
 #include "base/fork_safe_lock.hpp"
@@ -56,12 +56,12 @@ class Rewrite : public Stage {
 
   // Each thread has a memo of its own, which needs no lock. This one behind them spares Python the same questions.
   static Ask remembering(Ask ask) {
-    return [ask = std::move(ask), known = std::make_shared<Memo>()](const Questions& questions) {
+    return [ask = std::move(ask), known = std::make_shared<Memo>(),
+            lock = std::make_shared<ForkSafeLock>()](const Questions& questions) {
       std::vector<std::string> answers(questions.size());
       std::vector<size_t> places;
       Questions unknown;
-      ForkSafeLock lock;
-      std::unique_lock locked(lock);
+      std::unique_lock locked(*lock);
       for (size_t at = 0; at < questions.size(); ++at) {
         if (const auto found = known->find(questions[at]); found != known->end()) {
           answers[at] = found->second;

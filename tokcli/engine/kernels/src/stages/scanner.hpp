@@ -1,4 +1,4 @@
-// Runs the tables of engine/kernels/lowering.py. The parts that it finds equal those of pipeline.steps.Split.
+// Runs the tables of engine/kernels/lowering.py. The parts that it finds equal those of engine.pipeline.steps.Split.
 #pragma once
 
 #include <array>
@@ -166,7 +166,7 @@ class RunScanner : public PatternScanner {
   ByteMap ascii_;
 };
 
-// For automata that are too large for the other. Equal to text.automaton.Automaton.spans.
+// For automata that are too large for the other. Equal to engine.text.automaton.Automaton.spans.
 class PlainScanner : public PatternScanner {
  public:
   // `moves` is by state, then class: twice the next state, plus one if a match ends here.

@@ -1,4 +1,4 @@
-// Where each byte of a block's text came from. Equal to the `spans` of pipeline.piece.Piece.
+// Where each byte of a block's text came from. Equal to the `spans` of engine.pipeline.steps.Piece.
 //
 // Only the aligner has these, so they cost nothing when ids are all that is wanted.
 #pragma once

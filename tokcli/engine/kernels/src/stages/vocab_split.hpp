@@ -1,4 +1,4 @@
-// Equal to pipeline.vocab_split.VocabSplit, and to the tables that it makes of a vocabulary.
+// Equal to engine.pipeline.stages.VocabSplit, and to the tables that it makes of a vocabulary.
 #pragma once
 
 #include <bitset>

@@ -1,4 +1,4 @@
-// Documents to word counts. Equal to runtime.counter.PythonCounter.
+// Documents to word counts. Equal to engine.counter.PythonCounter.
 #pragma once
 
 #include "training/word_counts.hpp"

@@ -1,4 +1,4 @@
-// Learns BPE merges. Equal to training.algorithms.merges.MergeLearner.
+// Learns BPE merges. Equal to training.bpe.MergeLearner.
 //
 // All words lie end to end in one array, a cell for each first symbol. A token keeps its id in its first
 // cell and its length in its second and last, so both neighbours are one step away. Each pair lists the

@@ -1,11 +1,11 @@
-// How often each word occurs. Equal to runtime.counter.PythonTable.
+// How often each word occurs. Equal to engine.counter.PythonTable.
 #pragma once
 
 #include <array>
 #include <mutex>
 #include <tuple>
 
-#include "training/word_table.hpp"
+#include "words/word_table.hpp"
 
 namespace tokcli {
 

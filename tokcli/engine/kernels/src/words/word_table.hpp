@@ -1,7 +1,7 @@
 // A hash table from words to counts.
 #pragma once
 
-#include "base/word_key.hpp"
+#include "words/word_key.hpp"
 
 namespace tokcli {
 

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/fork_safe_lock.hpp"
-#include "base/word_key.hpp"
+#include "words/word_key.hpp"
 
 namespace tokcli {
 
