@@ -29,7 +29,6 @@ from tokcli.jobs.settings import (
     tokenizer_files,
     tokenizer_name,
 )
-from tokcli.jobs.train.cluster import count_on_cluster
 from tokcli.jobs.train.saved_counts import with_saved_options, write_counts
 from tokcli.jobs.train.settings import TrainSettings
 from tokcli.jobs.train.training import Training, TrainSummary, WeightedSource
@@ -114,6 +113,8 @@ def _count(
     """Count the sources that are taken whole, on this machine or on Ray, and then each sample on this machine."""
     whole, totals = [one for one in weighted if not one.sampled], Totals()
     if whole and settings.ray is not None:
+        from tokcli.jobs.train.cluster import count_on_cluster  # Ray is optional.
+
         totals, whole = count_on_cluster(settings.ray, training, whole, options), []
     elif settings.slice is not None:
         finder = training.counts.boundary_finder(options)  # A file that is one document is divided too.
