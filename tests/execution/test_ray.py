@@ -291,7 +291,7 @@ def test_a_node_without_the_kernels_is_named(cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "sys.modules['tokcli.engine.kernels._native'] = None\n"
-        "import tokcli.core.progress\n"
+        "import tokcli.execution.meter\n"
         "tokcli.execution.meter._LARGE_INPUT = 1\n"
     )
     node = cluster.add_node(PYTHONPATH=str(tmp_path), TOKCLI_BACKEND="")
