@@ -19,7 +19,7 @@ BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m compileall -q tokcli && $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 KERNELS := $(wildcard tokcli/engine/kernels/src/*/*)
 
-.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest test-arm fuzz fuzz-kernels check-install check-unicode bench format clean
+.PHONY: setup setup-all demo test test-slow lint test-sanitized test-threads test-lowest test-arm fuzz fuzz-kernels check-install check-changed check-unicode bench format clean
 
 # The package, installed in place. It is built again whenever a kernel changes.
 $(VENV)/package.stamp: pyproject.toml CMakeLists.txt $(KERNELS)
@@ -65,12 +65,13 @@ test-sanitized: setup
 test-threads: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh threads
 
-# Every dependency is at its lower bound, beside transformers 4.57. The oldest wheels need PYTHON to be 3.11.
-test-lowest:
-	$(PYTHON) -m venv --clear $(LOWEST)
+# Every dependency is at its lower bound, beside transformers 4.57. The oldest wheels need Python 3.11.
+test-lowest: $(VENV)/package.stamp
+	$(BIN)/python -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
 	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --group lowest --editable ".[parquet,xlm]"
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --group lowest --editable ".[parquet,xlm]" \
+		"-Ccmake.define.BUILT_KERNELS=$$(echo $(abspath $(VENV))/lib/python*/site-packages/tokcli/engine/kernels/_native*.so)"
 	$(LOWEST)/bin/python -m pip install --quiet --no-deps --target $(LOWEST)/tokenizers-1 "tokenizers>=1,<2"
 	$(LOWEST)/bin/python scripts/main_job.py native
 	$(LOWEST)/bin/python -m pytest --quiet -m "not slow or quick_cases" --deselect "$(LOWEST_LEFT_OUT)" $(LOWEST_TESTS)
@@ -84,9 +85,12 @@ fuzz-kernels:
 test-arm: setup
 	PATH="$(BIN):$$PATH" sh scripts/arm.sh
 
-# A real install outside the checkout, with a compiler and without.
+# A real install outside the checkout, with a compiler, without one, and with an error in the C++.
 check-install:
 	PYTHON="$(PYTHON)" sh scripts/check_install.sh
+
+check-changed:
+	bash scripts/check_changed.sh
 
 check-unicode: setup
 	$(BIN)/python scripts/generate_unicode_tables.py --check

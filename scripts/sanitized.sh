@@ -5,7 +5,7 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+flags="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
 if [ "$1" = fuzz ]; then
     command -v clang++ > /dev/null || { echo "fuzzing needs clang++ and its sanitizer runtime" >&2; exit 1; }
     python -m pip install --quiet --group fuzz
@@ -16,7 +16,7 @@ if [ "$1" = fuzz ]; then
     runtime=$(python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 elif [ "$1" = threads ]; then
     # The sanitizer does not see a memcpy that the compiler has expanded in place.
-    flags="-O1 -g1 -fsanitize=thread -fno-builtin-memcpy"
+    flags="-O1 -fsanitize=thread -fno-builtin-memcpy"
     runtime="$(c++ -print-file-name=libtsan.so) $(c++ -print-file-name=libstdc++.so)"
 else
     runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
@@ -24,8 +24,9 @@ fi
 
 target=build/$1
 rm -rf "$target"
+# A report needs only the line tables. The Debug build's own -g would add the variables, which are slow to track.
 python -m pip install --quiet --no-deps --target "$target" . \
-    -Ccmake.build-type=Debug -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
+    -Ccmake.build-type=Debug -Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-g1 -Cinstall.strip=false "-Ccmake.define.CMAKE_CXX_FLAGS=$flags"
 kernels=$(ls "$target"/tokcli/engine/kernels/_native*.so)
 
 if [ "$1" = threads ]; then
