@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tokcli.engine.pipeline.decode_stream import DecodeStream
     from tokcli.engine.pipeline.encoding import Encoding
     from tokcli.rows.chat.encoder import ChatEncoding
+    from tokcli.rows.chat.rollout import Rollout
     from tokcli.rows.chunks import Chunk
 
 __version__ = "0.2.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Encoding",
     "InputError",
     "OutputError",
+    "Rollout",
     "TokcliError",
     "TokcliWarning",
     "Tokenizer",
@@ -55,6 +57,7 @@ _HOMES = {
     "Chunk": "tokcli.rows.chunks",
     "DecodeStream": "tokcli.engine.pipeline.decode_stream",
     "Encoding": "tokcli.engine.pipeline.encoding",
+    "Rollout": "tokcli.rows.chat.rollout",
     "Tokenizer": "tokcli.api.tokenizer",
     "Trainer": "tokcli.api.trainer",
     "causal_batches": "tokcli.api.batches.api",

@@ -31,7 +31,7 @@ _FLAGS = {
     "worst_ratio": "parallel",
     "bigram_bits_per_byte": "bigram",
 }
-_GROUPS = ("faults", "lengths", "scripts", "token_lengths", "all_corpora", "waste", "converts_to")
+_GROUPS = ("chat", "faults", "lengths", "scripts", "token_lengths", "all_corpora", "waste", "converts_to")
 _NEED_TEXT = ("waste.unused_tokens", "waste.rare_tokens")
 
 
@@ -96,7 +96,9 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
         if isinstance(value, str) != isinstance(check.limit, str):
             wanted = "text" if isinstance(value, str) else "a number, true or false"
             raise UsageError(f"{flag('--check')} {quote(check.expression)}: compare {check.figure} with {wanted}")
-        if check.expression.strip() == check.figure and not isinstance(value, bool):
+        if check.expression.strip() == check.figure and not (
+            isinstance(value, bool) or check.figure.startswith("chat.")
+        ):
             raise UsageError(
                 f"{flag('--check')} {quote(check.expression)} has no comparison; quote it, or the shell takes > and <"
             )
@@ -137,7 +139,7 @@ def _figures(scope: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict) and name in _GROUPS:
             yield from _figures(value, f"{prefix}{name}.")
         elif name == "model" or (
-            isinstance(value, int | float | None) and name not in ("loss_example", "round_trip_failure")
+            isinstance(value, int | float | None) and name not in ("loss_example", "round_trip_failure", "difference")
         ):
             yield f"{prefix}{name}", value
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, zip_longest
 
 from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.core.errors import InputError, note, plural
@@ -245,8 +245,11 @@ def _speed_path(plan: EncoderPlan) -> str:
     return UNCACHED_PATH
 
 
-def compare(first: Vocabulary, second: Vocabulary) -> Json:
-    """Tokens are matched by their spelling; or by their text, where the two spell text differently."""
+def compare(first: Vocabulary, second: Vocabulary, chat: tuple[str | None, str | None]) -> Json:
+    """Tokens are matched by their spelling; or by their text, where the two spell text differently.
+
+    `chat` has what would break the first one's conversations, and what else differs in them.
+    """
     by_spelling = all(_word_start(one) == _word_start(first) for one in (first, second))
     old, new = (
         {key: id_ for id_, key in (one.pipeline.tokens if by_spelling else one.texts).items()}
@@ -258,6 +261,7 @@ def compare(first: Vocabulary, second: Vocabulary) -> Json:
     untrained = len(new.keys() - old.keys())
     keeps_ids = not moved and not lost
     difference = _difference(first, second) if keeps_ids else None
+    harm = keeps_ids and (_harm(first.pipeline, second.pipeline) or chat[0])
     if not keeps_ids:
         verdict = (
             f"No: {plural(len(moved), 'id')} moved and {plural(lost, 'token')} gone, so embeddings must be rebuilt"
@@ -265,8 +269,13 @@ def compare(first: Vocabulary, second: Vocabulary) -> Json:
     elif untrained:
         need = f"the embedding needs {plural(more_rows, 'more row')}" if more_rows else "their rows are untrained"
         verdict = f"Not as it is: every id is kept, but for {plural(untrained, 'new token')} {need}"
+    elif harm:
+        verdict = f"No: every id is kept, but {harm}"
     else:
         verdict = "Yes: every id is kept" + (f", though ids differ for {difference}" if difference else "")
+    can_replace = keeps_ids and not (untrained or harm)
+    other = _role_difference(first.pipeline, second.pipeline, ROLES) or chat[1]
+    other = (f"ids differ for {difference}" if difference else other) if can_replace else verdict
     return {
         "shared_tokens": len(old) - lost,
         "only_in_first": lost,
@@ -276,10 +285,38 @@ def compare(first: Vocabulary, second: Vocabulary) -> Json:
             f"{quoted(first.texts[before], 20)} {before} → {after}" for before, after in moved[:_EXAMPLES]
         ],
         "keeps_ids": keeps_ids,
-        "can_replace": keeps_ids and not untrained,
+        "can_replace": can_replace,
+        "same_behaviour": not other,
+        "difference": other,
         "splits_alike": keeps_ids and not difference,
         "verdict": verdict,
     }
+
+
+def _harm(old: Pipeline, new: Pipeline) -> str | None:
+    """Name a change that the model would feel in every text, or at every end of one."""
+    declared = {"bos", "eos"} & old.definition.roles.keys() & new.definition.roles.keys()
+    if problem := _role_difference(old, new, sorted(declared)):
+        return problem
+    if old.template.around(True) != new.template.around(True):
+        return "other tokens go around each text"
+    encoders = [(one, EncoderPlan(one).new_encoder()) for one in (old, new)]
+    for text in SENTENCES:
+        texts = [one.decoder.decode(tokens_of(one, encode_or_none(encoder, text) or [])) for one, encoder in encoders]
+        if (words := [decoded.split() for decoded in texts])[0] != words[1]:
+            before, after = contrasted(*next(pair for pair in zip_longest(*words, fillvalue="") if pair[0] != pair[1]))
+            return f"it reads '{before}' as '{after}'"
+    return None
+
+
+def _role_difference(old: Pipeline, new: Pipeline, roles: Sequence[str]) -> str | None:
+    for role in roles:
+        if (ids := [one.role_id(role) for one in (old, new)])[0] != ids[1]:
+            was, now = (
+                "none" if id_ is None else readable(one.tokens[id_]) for one, id_ in zip((old, new), ids, strict=True)
+            )
+            return f"its {role.upper()} is {now}, not {was}"
+    return None
 
 
 def _word_start(vocabulary: Vocabulary) -> tuple[bool, bytes, bytes]:

@@ -8,12 +8,14 @@ from itertools import chain
 
 from tokcli.analysis import quality
 from tokcli.analysis import vocabulary as segments
+from tokcli.analysis.chat_lengths import ChatLengths, ChatLengthsTask
+from tokcli.analysis.chat_setup import ChatSetup
 from tokcli.analysis.measure import CorpusSum, Measured, MeasureTask
 from tokcli.analysis.profile import compare, outline, profile
 from tokcli.analysis.quality import Sweep, require_parallel
 from tokcli.analysis.tally import Tally, TextCounts, figures, pooled, ratio
 from tokcli.analysis.vocabulary import Vocabulary
-from tokcli.core.errors import InputError, UsageError, flag, logging_warnings, note
+from tokcli.core.errors import InputError, UsageError, allowing_lossy, flag, logging_warnings, note
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.options import ReadOptions
@@ -21,6 +23,7 @@ from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.engine.encoder import EncoderPlan
 from tokcli.engine.kernels.blocks import utf8
+from tokcli.engine.kernels.rows import RowTemplate
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.spec import Json
@@ -28,7 +31,10 @@ from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.formats.registry import kind_of
 from tokcli.rows.chat.conversation import Conversation, Preference
+from tokcli.rows.chat.encoder import ChatEncoder, ChatOptions
 from tokcli.rows.chat.layouts import Example, parse_example
+from tokcli.rows.chat.task import ChatTask
+from tokcli.rows.fit import Rule
 from tokcli.rows.strings import TextEncoder
 from tokcli.rows.tasks import safe_boundaries
 
@@ -39,7 +45,7 @@ ALL_CORPORA = "all corpora"
 @contextmanager
 def as_findings() -> Iterator[None]:
     """What a job that makes data would warn of is, for `inspect`, a note in the report."""
-    with logging_warnings(is_shown=False) as remarks:
+    with logging_warnings(is_shown=False) as remarks, allowing_lossy(True):
         yield
     for message in (*remarks.warnings, *remarks.notes):
         note(message)
@@ -48,7 +54,9 @@ def as_findings() -> Iterator[None]:
 class Subject:
     """One tokenizer, and its part of the report."""
 
-    def __init__(self, name: str, pipeline: Pipeline) -> None:
+    def __init__(self, name: str, pipeline: Pipeline, template: str | None = None) -> None:
+        """`template` takes the place of its own chat template."""
+        self.template, self.chat = template, ChatSetup(pipeline, template)
         self.name, self.pipeline, self.vocabulary = name, pipeline, Vocabulary(pipeline)
         self.data: Json = outline(name, pipeline) | {"corpora": []}
         self.sweep: Sweep | None = None
@@ -66,14 +74,13 @@ class Subject:
             raise InputError(f"{self.name}: {error}") from None
         self._add(shown, explain)
 
-    def add_conversation(self, record: str, template: str | None, *, explain: bool) -> None:
-        from tokcli.rows.chat.encoder import ChatEncoder, ChatOptions
-
-        content, encoder = parse_example(utf8(record), {}).content, ChatEncoder(TextEncoder(self.pipeline), template)
+    def add_conversation(self, record: str, options: ChatOptions, *, explain: bool) -> None:
+        encoder = ChatEncoder(TextEncoder(self.pipeline), self.template)
+        content = parse_example(utf8(record), options.variables, encoder.templated).content
         for side in content if isinstance(content, Preference) else [content]:
-            options = ChatOptions(add_generation_prompt=isinstance(side, Conversation) and not side.has_answer)
-            encoded = encoder.encoding(Example(side), options)
-            self._add(segments.conversation(self.vocabulary, encoded.text, encoded.ids, encoded.labels), explain)
+            is_question = isinstance(side, Conversation) and not side.has_answer
+            for row in encoder.encodings(Example(side), options._replace(add_generation_prompt=is_question)):
+                self._add(segments.conversation(self.vocabulary, row.text, row.ids, row.labels), explain)
 
     def _add(self, shown: Json, explain: bool) -> None:
         more = segments.explanation(self.vocabulary, shown["text"]) if explain else {}
@@ -105,11 +112,12 @@ class Inspection:
     def add_profiles(self) -> None:
         """Add the profile of each tokenizer, and how each later one compares with the first."""
         for subject in self.subjects:
-            subject.data |= profile(subject.vocabulary, subject.plan)
+            subject.data |= profile(subject.vocabulary, subject.plan) | {"chat": subject.chat.report}
         first, *others = self.subjects
         for other in others:
             names = {"first": first.name, "second": other.name}
-            self.report["comparisons"].append(names | compare(first.vocabulary, other.vocabulary))
+            found = compare(first.vocabulary, other.vocabulary, first.chat.differences(other.chat))
+            self.report["comparisons"].append(names | found)
 
     def add_vocabulary_extras(self) -> None:
         for subject in self.subjects:
@@ -142,8 +150,6 @@ class Inspection:
     def sample(self, corpora: int, *, has_chats: bool) -> Json:
         """Return the report with a corpus of no text, which has the name of every figure."""
         if has_chats:
-            from tokcli.analysis.chat_lengths import ChatLengths
-
             chats = [{"name": "", **ChatLengths().figures()}]
             return self.report | {"tokenizers": [subject.data | {"chats": chats} for subject in self.subjects]}
         tokenizers = []
@@ -173,6 +179,42 @@ class Inspection:
                 subject.data["all_corpora"] = found
         for at, subject in enumerate(self.subjects):
             self._add_corpus_extras(subject, [corpus.tallies[at] for corpus in measured])
+
+    def add_chats(
+        self,
+        corpora: list[tuple[str, list[Source]]],
+        options: ReadOptions,
+        chat: ChatOptions,
+        jobs: int | None,
+        progress: Progress,
+    ) -> None:
+        """Give each tokenizer's part of the report its "chats", in one pass over each corpus."""
+        subjects, skips, bare = self.subjects, options.errors == "skip", Rule(RowTemplate([], []))
+        task = ChatLengthsTask(
+            [
+                ChatTask(one.pipeline, bare, chat, chat_template=one.template, tools=None, skips=skips)
+                for one in subjects
+            ]
+        )
+        reader = Reader(options.in_blocks_of(task.block_size))
+        meter = Meter(progress, "encoding", total_size([source for _, sources in corpora for source in sources]))
+        for name, sources in corpora:
+            sums = [ChatLengths() for _ in subjects]
+            with (
+                as_findings(),
+                closing(LocalExecutor(jobs, total_size(sources)).map(task, reader.places(sources))) as blocks,
+            ):
+                for block in blocks:
+                    for total, found in zip(sums, block, strict=True):
+                        total.add(found)
+                    meter.advance(block[0].totals.bytes_read)
+                for subject, total in zip(subjects, sums, strict=True):
+                    total.totals.losses.warn(prefix=f"{subject.name}: " * (len(subjects) > 1))
+                    if not total.lengths:
+                        raise InputError(
+                            f"{name}: there is no conversation to measure; give a corpus that is not empty"
+                        )
+                    subject.data.setdefault("chats", []).append({"name": name, **total.figures()})
 
     def _add_corpus_extras(self, subject: Subject, tallies: list[Tally]) -> None:
         if "waste" in self._extras:

@@ -25,6 +25,7 @@ from tokcli.engine.text.byte_alphabet import readable
 
 _SPECIALS_SHOWN = 6
 _BARS = 8
+_HARMLESS = ("keeps_history", "one_bos")  # Many good models have these, and tokcli allows for them.
 _FOUND_SHOWN = 200
 _BACKENDS = {
     CACHED_PATH: "native, with a word cache",
@@ -59,6 +60,7 @@ def profile(name: str, data: Json) -> Iterator[Section]:
             ("Template", template),
             ("Decoder", parts["decoder"]),
             ("Special", _specials(data)),
+            *_chat(data["chat"]),
             ("Lossless", _losslessness(data["loss_example"])),
             ("Backend", _BACKENDS.get(data["speed_path"]) or str(data["speed_path"])),
             *(_faults(data) or [("Faults", Cell("none", "good"))]),
@@ -87,6 +89,14 @@ def _specials(data: Json) -> str:
     )
 
 
+def _chat(chat: Json) -> list[tuple[str, Text]]:
+    if chat["parses"] is None:
+        return []
+    lines: list[Text] = [f"stops at {', '.join(map(readable, chat['stops']))}"] * bool(chat["stops"])
+    lines += [why if name in _HARMLESS else Cell(why, "bad") for name, why in chat["findings"].items()]
+    return [("" if at else "Chat", line) for at, line in enumerate(lines)]
+
+
 def _losslessness(loss: Json | None) -> Cell:
     if loss is None:
         return Cell("yes, every test string survives a round trip", "good")
@@ -112,6 +122,7 @@ def comparison(first: str, second: str, data: Json) -> Iterator[Section]:
             ("Not shared", f"{data['only_in_first']:,} only in {first}, {data['only_in_second']:,} only in {second}"),
             ("Moved ids", f"{data['moved_ids']:,}{examples}"),
             ("Can replace", Cell(data["verdict"], "good" if data["can_replace"] else "bad")),
+            *[("Behaviour", data["difference"] or "the same")] * data["can_replace"],
         ]
     )
 
@@ -180,7 +191,9 @@ def corpora(tokenizers: Named) -> Iterator[Section]:
 def chats(tokenizers: Named) -> Iterator[Section]:
     by_corpus = list(zip(*(data["chats"] for data in tokenizers.values()), strict=True))
     for name, measured in zip(corpus_names([each[0]["name"] for each in by_corpus]), by_corpus, strict=True):
-        rows = [(figure, *(f"{found[figure]:,}" for found in measured)) for figure in ("conversations", "tokens")]
+        rows = [
+            (figure, *(f"{found[figure]:,}" for found in measured)) for figure in ("conversations", "rows", "tokens")
+        ]
         rows.append(("labelled", *(percent(found["labelled_share"]) for found in measured)))
         for key in measured[0]["lengths"]:
             label = {"min": "shortest", "max": "longest"}.get(key, f"{key[1:]}% fit in")

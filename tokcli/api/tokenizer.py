@@ -1,6 +1,7 @@
 """The object that users hold."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -8,13 +9,22 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tokcli.api.arranged import Arranged, Layouts, Padding
 from tokcli.api.decoding import TextDecoder, as_list
-from tokcli.core.errors import UsageError, flag, plural, quote, require_choice, require_range
+from tokcli.core.errors import (
+    InputError,
+    UsageError,
+    allowing_lossy,
+    flag,
+    plural,
+    quote,
+    require_choice,
+    require_range,
+)
 from tokcli.engine.decoder import clean_up
 from tokcli.engine.encoder import dropout_for, row_template, warn_of_dropped
 from tokcli.engine.kernels.rows import MAX_LENGTH, Rows, RowTemplate, as_arrays
 from tokcli.engine.kernels.windows import SIDES, Truncation
 from tokcli.engine.models.bpe import Bpe, FastBpe
-from tokcli.engine.pipeline.decode_stream import DecodeStream
+from tokcli.engine.pipeline.decode_stream import DecodeStream, StoppingStream
 from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.encoding import Encoding, encodings_of
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -29,10 +39,14 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tokcli.rows.chat.encoder import ChatEncoder, ChatEncoding
+    from tokcli.rows.chat.rollout import Rollout
 
 Side = Literal["right", "left"]
 Strategy = Literal["longest_first", "only_first", "only_second"]
 Text = str | Sequence[str]  # It is a list of words with `is_split_into_words`.
+Message = Mapping[str, Any]
+Messages = Sequence[Message] | Mapping[str, Any]  # It is a list of them, or a record.
+Tools = Sequence[Mapping[str, Any]] | None
 
 
 def load(
@@ -230,44 +244,98 @@ class Tokenizer:
         """
         return list(self._chunker(text, max_tokens, overlap, add_special_tokens, literal_special).chunks(text))
 
-    def encode_chat(
+    def encode_chat(self, messages: Messages, **options: Any) -> "ChatEncoding":
+        """Return the last of `encode_chat_rows`, whose options it takes. Most conversations have only one."""
+        return self.encode_chat_rows(messages, **options)[-1]
+
+    def encode_chat_rows(
         self,
-        messages: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+        messages: Messages,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools = None,
         add_generation_prompt: bool = False,
         chat_template: str | None = None,
         with_labels: bool = True,
         continue_final_message: bool = False,
+        turns: Literal["auto", "each", "last", "all"] | None = None,
         max_length: int | None = None,
-        eos: bool = False,
+        eos: bool = True,
         allow_special: str | Iterable[str] = (),
+        allow_lossy: bool = False,
         **variables: Any,
-    ) -> "ChatEncoding":
-        """Return a conversation's text, ids and labels, under the model's own template or the one given as text.
+    ) -> "list[ChatEncoding]":
+        """Return the text, ids and labels of each row, under the model's own template or the one given as text.
 
-        `messages` is a list of them, or a record in any layout that `encode --chat` reads. `variables`, such as
-        `enable_thinking`, go to the template. Special tokens that a message spells stay text, but for those in
-        `allow_special`, which may be "all". `continue_final_message` ends the text inside the last message. `eos` ends
-        an answer that the template leaves open. Otherwise, with labels and no generation prompt, a conversation with
-        nothing to learn from is an `InputError`.
+        `messages` is a list of them, or a record in any layout that `encode --chat` reads. Each answer is labelled as a
+        model writes it after its generation prompt, so a template that rewrites history gives several rows; `turns` is
+        as in `encode`. `variables`, such as `enable_thinking`, go to the template. Special tokens that a message spells
+        stay text, but for those in `allow_special`, which may be "all". `continue_final_message` ends the text inside
+        the last message. Otherwise, with labels and no generation prompt, a conversation with nothing to learn from is
+        an `InputError`.
         """
-        from tokcli.rows.chat.encoder import ChatEncoder, ChatOptions
-        from tokcli.rows.chat.layouts import read_example
+        from tokcli.rows.chat.encoder import ChatOptions
 
         require_range("max_length", max_length, 1, MAX_LENGTH)
+        require_choice("turns", turns or "auto", ("auto", "each", "last", "all"))
         if add_generation_prompt and continue_final_message:
             raise UsageError(
                 "add_generation_prompt starts a new message, and continue_final_message does not; give one"
             )
-        chat, key = (
-            self._chat,
-            (chat_template, (allow_special,) if isinstance(allow_special, str) else tuple(allow_special)),
-        )
-        if chat is None or chat[0] != key:
-            chat = self._chat = key, ChatEncoder(self._encoder, *key)
+        chat = self._chat_for(chat_template, allow_special)
         options = ChatOptions(bool(add_generation_prompt), bool(with_labels), bool(continue_final_message), bool(eos))
-        return chat[1].encoding(read_example(messages, {"tools": tools, **variables}), options, max_length)
+        with allowing_lossy(bool(allow_lossy)):
+            example = chat.read(messages, {"tools": tools, **variables})
+            return chat.encodings(example, options._replace(turns=turns), max_length)
+
+    def count_chat(self, messages: Messages, *, add_generation_prompt: bool = True, **options: Any) -> int:
+        """Return the number of tokens in a request. It takes `tools`, `chat_template` and the template's variables."""
+        return len(
+            self.encode_chat(messages, add_generation_prompt=add_generation_prompt, with_labels=False, **options)
+        )
+
+    def fit_chat(self, messages: Sequence[Message], max_tokens: int, **options: Any) -> list[Message]:
+        """Return the messages less their oldest whole turns, so that `count_chat` gives at most `max_tokens`.
+
+        A turn is a user's message with all that follows it. A system message before the first turn stays.
+        """
+        from tokcli.rows.chat.layouts import turn_starts
+
+        require_range("max_tokens", max_tokens, 1, MAX_LENGTH)
+        starts = turn_starts(messages := list(messages))
+
+        def kept(turns: int) -> list[Message]:
+            return messages[: starts[0]] + messages[starts[-turns] :]
+
+        def count(turns: int) -> int:
+            return self.count_chat(kept(turns), **options)
+
+        if not (turns := bisect_right(range(1, len(starts) + 1), max_tokens, key=count)):
+            raise InputError(
+                f"the latest turn alone needs {count(1):,} tokens; shorten it, or allow over {max_tokens:,}"
+            )
+        return kept(turns)
+
+    def rollout(
+        self, messages: Messages, *, tools: Tools = None, chat_template: str | None = None, **variables: Any
+    ) -> "Rollout":
+        """Start a conversation whose ids only grow, for multi-turn RL. They end in a generation prompt."""
+        from tokcli.rows.chat.rollout import Rollout
+
+        chat = self._chat_for(chat_template, variables.pop("allow_special", ()))
+        return Rollout(chat, chat.read(messages, {"tools": tools, **variables}))
+
+    def parse_response(
+        self, ids: Iterable[int], *, tools: Tools = None, chat_template: str | None = None, **variables: Any
+    ) -> dict[str, Any]:
+        """Return the message that a model wrote: its `content`, and any `reasoning_content` and `tool_calls`.
+
+        Output that breaks the template's format comes back whole as `content`, with the reason as `malformed`.
+        """
+        from tokcli.rows.chat.layouts import variables_of
+        from tokcli.rows.chat.rollout import Responses, as_ids
+
+        responses = Responses(self._chat_for(chat_template, ()), variables_of({"tools": tools, **variables}))
+        return responses.parse(as_ids(ids), None)
 
     def with_dictionary(self, dictionary: "Tokenizer | StrPath") -> "Tokenizer":
         """Return a tokenizer that finds the same tokens, and gives them the dictionary's ids.
@@ -299,9 +367,17 @@ class Tokenizer:
         texts = self._decoder.decode(as_list(rows), skip_special_tokens)
         return list(map(_cleaned, texts)) if cleanup else texts
 
-    def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
-        """Return a decoder for one id at a time, which never splits a character."""
-        return self._decoder.stream(bool(skip_special_tokens))
+    def decode_stream(
+        self, *, skip_special_tokens: bool = False, stop: str | Iterable[str] = (), prompt_ids: Iterable[int] = ()
+    ) -> DecodeStream:
+        """Return a decoder for one id at a time, which never splits a character.
+
+        Its text goes on from that of `prompt_ids`, and ends before the first of the `stop` strings, with `stopped` set.
+        """
+        stream = self._decoder.stream(bool(skip_special_tokens))
+        skipped = self._pipeline.special_ids if skip_special_tokens else ()
+        stream.follow([id_ for id_ in as_list(prompt_ids) if id_ not in skipped])
+        return StoppingStream(stream, stops) if (stops := [stop] if isinstance(stop, str) else list(stop)) else stream
 
     def token_to_id(self, token: str) -> int | None:
         return self._pipeline.token_to_id(token)
@@ -377,6 +453,14 @@ class Tokenizer:
     @cached_property
     def _decoder(self) -> TextDecoder:
         return TextDecoder(self._pipeline)
+
+    def _chat_for(self, template: str | None, allow_special: str | Iterable[str]) -> "ChatEncoder":
+        from tokcli.rows.chat.encoder import ChatEncoder
+
+        key = template, (allow_special,) if isinstance(allow_special, str) else tuple(allow_special)
+        if (chat := self._chat) is None or chat[0] != key:
+            chat = self._chat = key, ChatEncoder(self._encoder, *key)
+        return chat[1]
 
     def _encoder_for(self, literal_special: bool) -> TextEncoder:
         return self._literal_encoder if literal_special else self._encoder

@@ -55,6 +55,7 @@ def _headline(settings: EncodeSettings, summary: EncodeSummary) -> str:
     size, files = summary.bytes if noun == "document" and not settings.changes_amounts else None, summary.files
     line = f"Encoded {plural(summary.documents, noun)} " + ("" if size is None else f"({byte_size(size)}) ")
     line += f"to {plural(summary.tokens, 'token')}"
+    line += "" if summary.labelled_tokens is None else f" ({summary.labelled_tokens:,} with labels)"
     if settings.pack and summary.rows and not settings.pad:
         line += f" in {plural(summary.rows, 'row')}, {summary.tokens / summary.rows / settings.pack:.1%} full,"
     elif summary.rows != summary.documents:

@@ -23,6 +23,7 @@ LEADING_FIELDS = (*MESSAGE_FIELDS, "instruction", "prompt", "chosen")
 CONVERSATION_FIELDS = (
     *LEADING_FIELDS,
     *("input", "context", "output", "response", "history", "question", "completion", "rejected", "label"),
+    *("kto_tag", "reasoning", "reasoning_content", "thinking", "system_prompt"),
     *("system", "tools", "functions", "documents", "chat_template_kwargs"),
 )
 BLOCK_SIZE = 1 << 19

@@ -40,6 +40,7 @@ class Config:
     class_name: str | None = None  # from either config, or the usual one of the model type
     model_type: str | None = None
     decoder_start_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
     role_tokens: dict[str, AddedToken | None] = field(default_factory=dict)
     listed: list[AddedToken] = field(default_factory=list)  # special tokens with no role
     numbered: list[tuple[int | None, AddedToken]] = field(default_factory=list)
@@ -74,7 +75,7 @@ class Config:
 
     def describe(self, definition: Definition) -> Definition:
         """Give the definition the roles and settings, and leave its ids as they are."""
-        definition = replace(definition, decoder_start_id=self.decoder_start_id)
+        definition = replace(definition, decoder_start_id=self.decoder_start_id, stop_ids=self.stop_ids)
         if self.is_empty:
             return definition
         settings = definition.settings | self.settings | {LISTED_TOKENS: [token.content for token in self.listed]}
@@ -145,6 +146,8 @@ def _read_model_config(directory: str, config: Config) -> None:
                 config.class_name = config.class_name or spec.optional("tokenizer_class", str)
             start = spec.value.get("decoder_start_token_id")  # It may also be a list, with an id for each row.
             config.decoder_start_id = start if type(start) is int and start >= 0 else None
+            stops = stops if isinstance(stops := spec.value.get("eos_token_id"), list) else [stops]
+            config.stop_ids = tuple(id_ for id_ in stops if type(id_) is int) or config.stop_ids  # The later file wins.
 
 
 def read_chat_template(path: str) -> str:
@@ -156,6 +159,15 @@ def read_chat_template(path: str) -> str:
         if not data.strip():
             raise TokenizerError("the file is empty; name a Jinja chat template")
         return decode(data, "utf-8")
+
+
+def read_tools(path: str) -> list[Json]:
+    with naming(path):
+        tools = parse_json(read_utf8(path))
+        tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise TokenizerError("this is not a list of tools; give each tool's JSON schema")
+        return tools
 
 
 def _read_object(path: str) -> Spec:

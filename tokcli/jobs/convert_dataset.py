@@ -43,6 +43,9 @@ _COLUMNS: dict[str, Schema] = {
     "pack": {"seq_lengths": Kind.INTEGERS},
 }
 
+# Pairs that were stored before 0.3 have their prompt apart.
+_PAIR_IDS, _PAIR_COLUMNS = {"prompt_ids", *PREFERENCE_IDS}, {"prompt_ids": Kind.INTEGERS, **PREFERENCE}
+
 
 class _CopyTask(Task[tuple[int, Table]]):
     """Gives each block as a table for the target, with its file's number. Bytes that can stay as they are do."""
@@ -66,7 +69,7 @@ class _CopyTask(Task[tuple[int, Table]]):
             table = table._replace(ends=pack(accumulate(sizes)))
             if self._format.is_text or not rows:
                 return block.file, table.spelled_as(Kind.LINES, block.data)
-            kinds = self._columns if IDS in rows[0] else PREFERENCE
+            kinds = self._columns if IDS in rows[0] else _PAIR_COLUMNS
             columns = {
                 name: Column.of_values(kinds.get(name, Kind.JSON), [row[name] for row in rows]) for name in rows[0]
             }
@@ -75,7 +78,7 @@ class _CopyTask(Task[tuple[int, Table]]):
         return block.file, table._replace(columns=columns)
 
     def _tokens(self, row: dict[str, Any]) -> int:
-        return sum(len(row[name]) for name in (self._counted if IDS in row else PREFERENCE_IDS))
+        return sum(len(row[name]) for name in (self._counted if IDS in row else row.keys() & _PAIR_IDS))
 
 
 def convert_dataset(source: str, dest: str, to: str | None, jobs: int | None, progress: Progress) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The inspect job: from its settings to its report."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -15,11 +16,13 @@ from tokcli.corpus.listing import has_members
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import Source
 from tokcli.engine.kernels.blocks import utf8
-from tokcli.formats.hf_config import read_chat_template
+from tokcli.formats.hf_config import read_chat_template, read_tools
 from tokcli.jobs.inputs import open_inputs, tables_in
 from tokcli.jobs.running import Summary, protect_inputs, run_job
 from tokcli.jobs.settings import (
     OUTPUT,
+    TURNS,
+    ByPath,
     CorpusSettings,
     Inputs,
     LoadSettings,
@@ -37,6 +40,7 @@ from tokcli.storage.urls import shown
 
 if TYPE_CHECKING:
     from tokcli.analysis.report import Subject
+    from tokcli.rows.chat.encoder import ChatOptions
 
 Corpora = list[tuple[str, list[Source]]]
 
@@ -67,6 +71,9 @@ class InspectSettings(CorpusSettings, LoadSettings):
     explain: bool = switch("Show each stage, and each merge.", _TEXT)
     chat: bool = switch("The corpus is conversations, or the text is a user's message.", _TEXT)
     chat_template: StrPath | None = option("In place of the model's own.", _TEXT, "FILE", names="path")
+    tools: StrPath | None = option("JSON tools, for records that have none.", _TEXT, "FILE", names="path")
+    turns: str | None = option("Which answers get labels, as in encode.", _TEXT, choices=TURNS)
+    chat_var: ByPath = repeated("A variable for the template: JSON, else a string.", _TEXT, "NAME=VALUE")
     no_add_special: bool = switch("Leave out the tokenizer's template.", _TEXT)
     literal_special: bool = switch("Treat special tokens as plain text.", _TEXT)
 
@@ -122,6 +129,8 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     # These bring NumPy, which would add 130 ms to the help and to the other jobs' start.
     from tokcli.analysis.checks import Check, require_figures, run_checks
     from tokcli.analysis.report import Inspection, Subject, as_findings
+    from tokcli.rows.chat.encoder import ChatOptions
+    from tokcli.rows.chat.layouts import template_variables
 
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
@@ -132,17 +141,24 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
         check.require_corpus([name for name, _ in corpora])
     sources, page = [source for _, found in corpora for source in found], optional_path(settings.html)
     protect_inputs(
-        [page], sources, [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template, settings.config]
+        [page],
+        sources,
+        [*tokenizer_files(*tokenizers), settings.vocab, settings.chat_template, settings.tools, settings.config],
     )
     if page:
         require_file_name(page)
         check_writable(page)
     names = [shown(tokenizer_name(one) or "") or f"tokenizer {number}" for number, one in enumerate(tokenizers, 1)]
     pipelines = (settings.load(one, literal_special=settings.literal_special) for one in tokenizers)
+    template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
+    variables = {"tools": settings.tools and read_tools(os.fspath(settings.tools))} | template_variables(
+        settings.chat_var
+    )
+    chat = ChatOptions(add_special=not settings.no_add_special, turns=settings.turns, variables=variables)
     with as_findings():
-        inspection = Inspection(list(map(Subject, names, pipelines)), extras)
+        inspection = Inspection([Subject(*one, template) for one in zip(names, pipelines, strict=True)], extras)
         for subject in inspection.subjects:
-            _look_at(settings, subject)
+            _look_at(settings, subject, chat)
         if is_whole or settings.is_overview or page or checks:
             inspection.add_profiles()
     for id_ in listed(settings.id):
@@ -155,12 +171,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     if checks:
         require_figures(checks, inspection.sample(len(corpora), has_chats=settings.has_chats), bool(corpora))
     if settings.has_chats:
-        from tokcli.analysis.chats import add_chats
-        from tokcli.rows.chat.encoder import ChatOptions
-
-        template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
-        chat = ChatOptions(add_special=not settings.no_add_special)
-        add_chats(inspection.subjects, corpora, options, chat, template, settings.jobs, progress)
+        inspection.add_chats(corpora, options, chat, settings.jobs, progress)
     elif corpora:
         inspection.add_corpora(corpora, options, settings.jobs, progress)
     report = inspection.report
@@ -183,7 +194,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
 
 
 def _refuse_conflicts(settings: InspectSettings) -> None:
-    needs_text = settings.explain or ((settings.chat or settings.chat_template) and not settings.corpus)
+    needs_text = settings.explain or (settings.chat and not settings.corpus)
     conflicts = [
         (
             needs_text and not listed(settings.text),
@@ -247,8 +258,9 @@ def _sizes(sizes: str | Sequence[int] | None) -> list[int]:
         raise UsageError(f"{flag('--sizes')} {quote(sizes)} is not a list of numbers; write 8000,16000,32000") from None
 
 
-def _look_at(settings: InspectSettings, subject: "Subject") -> None:
+def _look_at(settings: InspectSettings, subject: "Subject", chat: "ChatOptions") -> None:
     from tokcli.analysis.report import is_conversation
+    from tokcli.rows.chat.task import conversation_json
 
     vocabulary, data, ids = subject.vocabulary, subject.data, listed(settings.id)
     if settings.errors == "bytes" and not subject.pipeline.carries_bytes:
@@ -263,12 +275,9 @@ def _look_at(settings: InspectSettings, subject: "Subject") -> None:
         data["found"] = [{"text": text, "tokens": vocabulary.entries(vocabulary.find(text))} for text in texts]
     if ids:
         data["ids"] = vocabulary.entries(id_ for id_ in ids if id_ in subject.pipeline.tokens)
-    template = (path := optional_path(settings.chat_template)) and read_chat_template(path)
     for text in listed(settings.text):
-        if settings.chat or template or is_conversation(text):
-            from tokcli.rows.chat.task import conversation_json
-
-            subject.add_conversation(conversation_json(utf8(text)).decode(), template, explain=settings.explain)
+        if settings.chat or subject.template or is_conversation(text):
+            subject.add_conversation(conversation_json(utf8(text)).decode(), chat, explain=settings.explain)
         else:
             subject.add_text(text, add_special=not settings.no_add_special, explain=settings.explain)
 

@@ -22,6 +22,7 @@ from tokcli.storage.files import StrPath
 DEFAULT_TOKENIZER = "tokenizer.json"
 EXCLUSIVE_FLAGS = (("field", "template"), ("unit", "separator"))
 OUTPUT = "Output"
+TURNS = ("auto", "each", "last", "all")
 
 
 @runtime_checkable

@@ -15,6 +15,7 @@ from tokcli.corpus.blocks import ParsedBlock, Totals
 from tokcli.engine.kernels.blocks import join_texts, unpack
 from tokcli.engine.kernels.rows import MAX_LENGTH, Column, Kind
 from tokcli.engine.pipeline import charsmap as graphemes
+from tokcli.engine.text.byte_alphabet import readable
 from tokcli.engine.text.unicode import CharSet
 from tokcli.rows.stages import Shape
 from tokcli.rows.strings import TextEncoder
@@ -187,11 +188,11 @@ class ChunkTask(ColumnTask):
 
     holds_gil = True
 
-    def __init__(self, text_task: TextTask, max_tokens: int, overlap: int) -> None:
-        """`text_task` encodes the chunks."""
+    def __init__(self, text_task: TextTask, max_tokens: int, overlap: int, root: str | None) -> None:
+        """`text_task` encodes the chunks. Rows name their source, less the `root`, unless that is None."""
         super().__init__(text_task.pipeline, text_task.rule)
         self._text_task, self._size = text_task, {"chunk": max_tokens, "overlap": overlap}
-        encoder = TextEncoder(self.pipeline)
+        self._root, encoder = root, TextEncoder(self.pipeline)
         encoder.plan = self.plan = text_task.plan
         self._chunker = Chunker(encoder, max_tokens, len(self.template.head) + len(self.template.tail), overlap)
 
@@ -199,7 +200,9 @@ class ChunkTask(ColumnTask):
     def shape(self) -> Shape:
         """A chunk that lost its end would not be its text."""
         shape = Shape({IDS: Kind.INTEGERS}, keeps_documents=False, takes_parts=False, may_cut=False)
-        shape = shape.plus(flag("--chunk"), dict.fromkeys(Chunk._fields, Kind.JSON))
+        shape = shape.plus(
+            flag("--chunk"), dict.fromkeys((*Chunk._fields, *["source"] * (self._root is not None)), Kind.JSON)
+        )
         return shape._replace(columns=self.rule.schema(shape.columns), has_text=True)
 
     def described_kind(self) -> dict[str, Any]:
@@ -222,6 +225,9 @@ class ChunkTask(ColumnTask):
             totals = Totals.of(block, table.ends, owners)
             totals.losses.update(table.totals.losses)
             own = {name: Column.of_values(Kind.JSON, [getattr(one, name) for one in chunks]) for name in Chunk._fields}
+            if self._root is not None:
+                names = [readable(block.locate(owner).name.removeprefix(self._root)) for owner in owners]
+                own["source"] = Column.of_values(Kind.JSON, names)
             return Table({IDS: table.columns[IDS]} | own | table.columns, table.ends, totals, owners)
 
         return encode

@@ -19,10 +19,11 @@ SPELLED_ROWS = ""  # This is the only column of a table that a sink has turned i
 Schema = Mapping[str, Kind]
 
 # A preference pair has these in place of the ids and the labels.
-PREFERENCE_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
-PREFERENCE: Schema = dict.fromkeys(PREFERENCE_IDS, Kind.INTEGERS) | dict.fromkeys(
-    ("prompt", "chosen", "rejected"), Kind.JSON
-)
+PREFERENCE_IDS, PREFERENCE_LABELS = ("chosen_ids", "rejected_ids"), ("chosen_labels", "rejected_labels")
+PREFERENCE: Schema = {
+    **dict.fromkeys((*PREFERENCE_IDS, *PREFERENCE_LABELS), Kind.INTEGERS),
+    **dict.fromkeys(("prompt", "chosen", "rejected"), Kind.JSON),
+}
 
 
 class Table(NamedTuple):

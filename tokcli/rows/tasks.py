@@ -26,7 +26,7 @@ from tokcli.rows.stages import Shape
 from tokcli.rows.table import IDS, Table
 
 # Raise this whenever the same input and flags come to give other rows, so that --resume encodes them again.
-REVISION = 1
+REVISION = 2
 
 UNKNOWN = Loss(
     "{} of the text became UNK", "piece", "the vocabulary has no token for them; use one that covers the text"

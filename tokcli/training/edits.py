@@ -37,6 +37,7 @@ def with_new_ids(base: Pipeline, new_ids: dict[int, int]) -> Definition:
         base.definition,
         model=_renumbered_model(base, new_ids),
         components=components,
+        stop_ids=tuple(new_ids[id_] for id_ in base.definition.stop_ids if id_ in new_ids),
         decoder_start_id=None if start is None else new_ids.get(start),
     )
 

@@ -214,6 +214,7 @@ def _like(like: Pipeline, options: TrainingOptions) -> Recipe:
         departs_from_class=True,
         model_type=None,
         decoder_start_id=None,
+        stop_ids=(),
     )
     algorithms = {Bpe: "bpe", Unigram: "unigram", WordPiece: "wordpiece", WordLevel: "word"}
     is_char = isinstance(old, Bpe) and not old.merge_ids and not like.is_byte_level and len(old.vocab) > len(vocab)

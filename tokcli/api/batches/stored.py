@@ -266,5 +266,5 @@ class StoredTask(TextTask):
 class StoredChatTask(ConversationTask):
     """Cuts and pads documents that are packed ids, each followed by as many labels."""
 
-    def label(self, records: list[bytes]) -> list[Labelled]:
-        return [Labelled(data[: len(data) // 2], data[len(data) // 2 :]) for data in records]
+    def label(self, records: list[bytes]) -> list[list[Labelled]]:
+        return [[Labelled(data[: len(data) // 2], data[len(data) // 2 :])] for data in records]

@@ -1,11 +1,12 @@
 """Decoding ids as they arrive."""
 
 import codecs
+import re
 from collections.abc import Callable
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from tokcli.core.errors import InputError
+from tokcli.core.errors import InputError, UsageError, quote
 
 if TYPE_CHECKING:
     from tokcli.engine.pipeline.dialect import Denormalize
@@ -16,12 +17,19 @@ _CONTEXT = 8  # ids that are decoded again, since a token's text may depend on t
 class DecodeStream:
     """Made by `Tokenizer.decode_stream`. Its strings add up to what `decode` gives."""
 
+    stopped = False  # A stop string has been found.
+
     def __init__(self, decode_bytes: Callable[[list[int]], bytes], skipped: frozenset[int], errors: str) -> None:
         self._decode_bytes = decode_bytes
         self._skipped = skipped
         self._ids: list[int] = []
         self._done = b""
         self._characters = codecs.getincrementaldecoder("utf-8")(errors)
+
+    def follow(self, ids: list[int]) -> None:
+        """Go on after these ids. Only the last few can change the text of the next."""
+        for id_ in ids[-4 * _CONTEXT :]:
+            self.step(id_)
 
     def step(self, id_: int) -> str:
         """Return the text that this id completes, which is empty while a character is unfinished."""
@@ -107,6 +115,33 @@ class DenormalizedStream(DecodeStream):
     def finish(self) -> str:
         rest, self._held = [self._held, super().finish()], ""
         return self._rules.apply(rest, False)[0]
+
+
+class StoppingStream(DecodeStream):
+    """A stream that ends before a stop string, and holds back the text which may be the start of one."""
+
+    def __init__(self, stream: DecodeStream, stops: list[str]) -> None:
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise UsageError(f"stop cannot be {quote(stops)}; give strings that are not empty")
+        self._stream, self._stops, self._held = stream, re.compile("|".join(map(re.escape, stops))), ""
+        self._starts = {stop[:size] for stop in stops for size in range(len(stop))}
+        self._longest = max(map(len, stops))
+
+    def step(self, id_: int) -> str:
+        return "" if self.stopped else self._passed(self._stream.step(id_))
+
+    def finish(self) -> str:
+        text, self._held = "" if self.stopped else self._passed(self._stream.finish()) + self._held, ""
+        return text
+
+    def _passed(self, new: str) -> str:
+        text = self._held + new
+        if found := self._stops.search(text):
+            self.stopped, self._held = True, ""
+            return text[: found.start()]
+        end = next(at for at in range(max(len(text) - self._longest, 0), len(text) + 1) if text[at:] in self._starts)
+        self._held = text[end:]
+        return text[:end]
 
 
 def _as_number(id_: Any) -> Any:

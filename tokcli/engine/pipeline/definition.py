@@ -41,6 +41,7 @@ class Definition:
     lang: str | None = None  # the language that the user chose, where one was chosen
     model_type: str | None = None  # that of the config.json beside the tokenizer
     decoder_start_id: int | None = None  # the id from which that model's decoder starts, if it has one
+    stop_ids: tuple[int, ...] = ()  # at which that model's generation stops, if its config says
     departs_from_class: bool = False  # the class in `settings` would undo a change, so it must not be saved
     # Files that transformers reads and tokenizer.json has no place for, by name. They are saved again as they are.
     files: tuple[tuple[str, bytes], ...] = ()

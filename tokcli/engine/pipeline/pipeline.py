@@ -26,6 +26,7 @@ _CONVENTIONAL_NAMES = {
     "cls": ("[CLS]",),
     "sep": ("[SEP]",),
 }
+DOCUMENT_ENDS = _CONVENTIONAL_NAMES["eos"]
 ROLES = ("bos", "eos", "pad", "unk", "mask")
 
 

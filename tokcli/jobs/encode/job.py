@@ -99,7 +99,7 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
         sources, mixture = _mixture(settings, sources, options)
         names = [portion.name for portion in mixture.portions]
     own_options, readings = _own_options(sources), {options, *filter(None, map(attrgetter("options"), sources))}
-    encoder = planner.encoder({reading.template for reading in readings if reading.template})
+    encoder = planner.encoder({reading.template for reading in readings if reading.template}, _root(settings))
     if encoder.marked:
         marked = {reading: with_marks(reading, encoder.marked) for reading in readings}
         options = marked[options]
@@ -188,6 +188,12 @@ def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptio
     if not settings.target:
         check_portions(numbered, options, mixture)
     return numbered + sources[count:], mixture
+
+
+def _root(settings: EncodeSettings) -> str:
+    """No output may hold an absolute path, so such inputs are named from the directory above them all."""
+    paths = [os.path.dirname(path.rstrip(os.sep)) for path in paths_in(settings.inputs) if os.path.isabs(path)]
+    return os.path.join(os.path.commonpath(paths), "") if paths and settings.chunk else ""
 
 
 def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
-from tokcli.core.errors import TokenizerError, UsageError, flag, quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.corpus.options import ReadOptions
 from tokcli.dataset.formats import check_suffix, format_for, format_named, implied_format
 from tokcli.engine.encoder import dropout_for, row_template
 from tokcli.engine.kernels.rows import RowTemplate
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.formats.hf_config import read_chat_template
+from tokcli.formats.hf_config import read_chat_template, read_tools
 from tokcli.formats.languages import target_side
-from tokcli.formats.text_files import naming, parse_json, read_utf8
 from tokcli.jobs.encode.plan import Mix, Spell
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.settings import listed, load_tokenizer, optional_path, with_dictionary
@@ -102,8 +100,8 @@ class Planner:
         if not is_fused:
             yield sink
 
-    def encoder(self, templates: Collection[str]) -> ColumnTask:
-        """`templates` are the `--template`s of all sources."""
+    def encoder(self, templates: Collection[str], root: str = "") -> ColumnTask:
+        """`templates` are the `--template`s of all sources, and `root` is the directory that holds those."""
         settings = self.settings
         loaded = settings.load(settings.tokenizer)
         pipeline = self._checked(with_dictionary(loaded, settings.dictionary))
@@ -131,7 +129,8 @@ class Planner:
         if settings.chunk:
             from tokcli.rows.chunks import ChunkTask
 
-            return ChunkTask(TextTask(pipeline, self._rule(template)), int(settings.chunk), int(settings.overlap or 0))
+            task, names_source = TextTask(pipeline, self._rule(template)), "source" not in listed(settings.keep)
+            return ChunkTask(task, int(settings.chunk), int(settings.overlap or 0), root if names_source else None)
         if not settings.has_pairs:
             return TextTask(pipeline, self._rule(template), dropout, marked=marked)
         from tokcli.rows.pairs import PairTask
@@ -171,10 +170,11 @@ class Planner:
 
     def _rule(self, template: RowTemplate) -> Rule:
         settings = self.settings
-        lengths = LengthRule.chosen(settings.overflow, settings.min_length, is_packed=bool(settings.pack))
+        # The start of a conversation may have no answer, and its later pieces would have no question.
+        overflow = settings.overflow or ("drop" if settings.is_chat and settings.row_limit else None)
+        lengths = LengthRule.chosen(overflow, settings.min_length, is_packed=bool(settings.pack))
         padded = (False, False) if template.pad is None else self._mask_and_labels
         is_bare = not (template.head or template.after) and template.pad is None and not settings.is_chat
-        lengths = lengths.for_conversations() if settings.is_chat else lengths
         return Rule(template, lengths, *padded, self.format.keeps_empty and is_bare)
 
     def _template(self, pipeline: Pipeline, *, pads: bool = True) -> RowTemplate:
@@ -184,7 +184,7 @@ class Planner:
             pipeline,
             add_special=not (settings.no_add_special or settings.is_chat),
             bos=bool(settings.bos),
-            eos=bool(settings.eos),
+            eos=bool(settings.eos) and not (settings.is_chat and self.format.holds_columns),
             max_length=settings.row_limit,
             pad_id=pipeline.required_role("pad", flag("--pad", True))
             if pads and settings.pad and not settings.pack
@@ -238,6 +238,7 @@ class Planner:
 
     def _chat_task(self, pipeline: Pipeline) -> ColumnTask:
         from tokcli.rows.chat.encoder import ChatOptions
+        from tokcli.rows.chat.layouts import template_variables
         from tokcli.rows.chat.task import ChatTask
 
         settings, no_pairs = self.settings, None
@@ -247,6 +248,8 @@ class Planner:
             with_labels=self.format.holds_columns,
             eos=not settings.no_add_special if settings.eos is None else bool(settings.eos),
             add_special=not settings.no_add_special,
+            turns=settings.turns,
+            variables=template_variables(settings.chat_var),
         )
         if settings.pack or settings.pad or settings.overflow in ("cut", "split"):
             no_pairs = "cannot be packed, padded, cut or split"
@@ -257,18 +260,9 @@ class Planner:
             self._rule(self._template(pipeline)),
             options,
             chat_template=template_path and read_chat_template(template_path),
-            tools=tools_path and _read_tools(tools_path),
+            tools=tools_path and read_tools(tools_path),
             skips=settings.errors == "skip",
             allow_special=listed(settings.allow_special),
             needs_answer=self.format.is_binary,
             no_pairs=no_pairs,
         )
-
-
-def _read_tools(path: str) -> list[Any]:
-    with naming(path):
-        tools = parse_json(read_utf8(path))
-        tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
-        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-            raise TokenizerError("this is not a list of tools; give each tool's JSON schema")
-        return tools

@@ -10,6 +10,7 @@ from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
 from tokcli.jobs.settings import (
     OUTPUT,
+    TURNS,
     ByPath,
     CodingSettings,
     DividedSettings,
@@ -73,7 +74,7 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     )
     min_length: int | None = number("Drop documents and pairs with fewer tokens of text.", _LENGTH)
     overflow: str | None = option(
-        "For longer documents. Default: cut; with --pack, split.",
+        "For longer documents. Default: cut; with --pack, split; with --chat, drop.",
         _LENGTH,
         choices=OVERFLOWS,
         needs=("max_length", "pack"),
@@ -96,7 +97,18 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     tools: StrPath | None = option(
         "JSON tools, for records that have none.", _CHAT, "FILE", names="path", needs=_FOR_CHAT
     )
-    add_generation_prompt: bool = switch("End with the start of the assistant's turn.", _CHAT, needs=_FOR_CHAT)
+    turns: str | None = option(
+        "auto learns each answer after its own prompt; each gives it a row; last learns one; all renders once.",
+        _CHAT,
+        choices=TURNS,
+        needs=_FOR_CHAT,
+    )
+    chat_var: ByPath = repeated(
+        "A variable for the template: JSON, else a string.", _CHAT, "NAME=VALUE", needs=_FOR_CHAT
+    )
+    add_generation_prompt: bool = switch(
+        "End with the start of the assistant's turn.", _CHAT, needs=_FOR_CHAT, excludes=("eos", "turns")
+    )
 
     target: Paths = repeated("The other side, line by line.", _PAIRS, "FILE", names="path")
     target_field: str | int | None = option("The other side's field or column.", _PAIRS, "NAME", also=(int,))

@@ -104,6 +104,7 @@ class EncodeSummary(Summary):
     dtype: str | None
     separator: str | None = None  # the token that parts the documents, where they are joined
     rows: int = 0  # that were written; chunks, splitting and packing make it differ from the documents
+    labelled_tokens: int | None = None  # of conversations, unless a mixture repeats some or leaves some out
     cut_rows: int = 0  # that lost their end to the limit
     dropped_documents: int = 0  # that were too long or too short
     manifest: str | None = None
@@ -136,20 +137,10 @@ class Reporter(NamedTuple):
         totals.losses.warn(but=(SPELLED,) * bool(settings.text or settings.allow_special))
         if self.separator and not (settings.bos or settings.eos):
             note(f"Each document {self.separator[1]} {self.separator[0]}")
-        if settings.pack and not settings.overflow and totals.losses.counts.get(TOO_LONG, 0) > summary.documents:
-            stop(
-                f"most conversations are over {settings.row_limit:,} tokens; raise {flag('--pack')}, or give "
-                f"{flag('--overflow', 'drop')}"
-            )
+        if settings.is_chat:
+            self._report_chats(summary, totals)
         if self.plan.mixture:
             self._report_mixing(self.plan.mixture, summary, totals)
-        format_ = self.plan.sink.format
-        if (
-            settings.is_chat
-            and format_
-            and not (format_.holds_columns or settings.text or settings.add_generation_prompt)
-        ):
-            note(f"{format_.name} has no place for labels; {flag('--format', 'jsonl')} keeps them")
         return summary
 
     def commit(
@@ -203,6 +194,20 @@ class Reporter(NamedTuple):
                 documents, _, tokens = totals.by_input.get(held_out_input(number), (0, 0, 0))
                 source |= {"held_out_documents": documents, "held_out_tokens": tokens}
         return sources
+
+    def _report_chats(self, summary: EncodeSummary, totals: Totals) -> None:
+        from tokcli.rows.chat.task import CHAT_ROWS, LABELLED
+
+        settings, counts, format_ = self.settings, totals.losses.counts, self.plan.sink.format
+        if not settings.overflow and counts.get(TOO_LONG, 0) > counts.get(CHAT_ROWS, 0):
+            stop(
+                f"most conversations are over {settings.row_limit:,} tokens; raise "
+                f"{flag('--max-length' if settings.max_length else '--pack')}, or give {flag('--overflow', 'drop')}"
+            )
+        if format_ and format_.holds_columns and not settings.changes_amounts:
+            summary.labelled_tokens = counts.get(LABELLED, 0)
+        if format_ and not (format_.holds_columns or settings.text or settings.add_generation_prompt):
+            note(f"{format_.name} has no place for labels; {flag('--format', 'jsonl')} keeps them")
 
     def _report_mixing(self, mixture: Mixture, summary: EncodeSummary, totals: Totals) -> None:
         tokens = sum(source["tokens"] for source in summary.sources)

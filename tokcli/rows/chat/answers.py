@@ -1,36 +1,41 @@
-"""Where the assistant's answers are in a rendered conversation, found with no help from the template.
+"""Where the answers are in the single rendering of a conversation, in their history form, for `--turns all`.
 
-Many templates render a turn differently once others follow it, so the rendering of a conversation's start
-is no guide. An answer's text is followed with marks instead, and what opens and closes a turn is learned from
-a made-up conversation.
-
-Conversations of the same shape, such as two questions with their answers, take a short cut. All that is learned about a
-text by rendering it again with marks is learned once, for a made-up conversation of that shape. It then holds for each
-conversation whose own text is that one's with the messages exchanged.
+An answer's text is followed with marks, and what opens and closes a turn is learned from a made-up conversation.
 """
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tokcli.corpus.losses import Loss
 from tokcli.rows.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, Parts, is_learned
-from tokcli.rows.chat.literal import Marks
+from tokcli.rows.chat.habits import TAG, Vocabulary, no_mask
+from tokcli.rows.chat.literal import Span, private_character
 
-Span = tuple[int, int]
 # A conversation and whether to add the generation prompt, to text.
 Render = Callable[[Conversation, bool], str]
 
-# What looks like a template's marker, whether or not the tokenizer has a token for it.
-TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]"
 _PROBES = ("Qzx one", "Qzx two", "Qzx three", "Qzx four")
 
-_PLACEHOLDER = re.compile("(Qzx[0-9]+msg)")
-_PLAIN_KEYS = frozenset(("role", "content", "weight"))
-_MOST_MESSAGES = 256
+
+class Marks:
+    """Makes numbered marks to put into messages, and finds them again in the rendered text."""
+
+    def __init__(self, text: str) -> None:
+        """`text` is the plain rendering."""
+        self._text, self._sign = text, private_character(text)
+
+    def mark(self, number: int) -> str:
+        return f"{self._sign}{number}{self._sign}"
+
+    def find(self, marked: str) -> list[tuple[int, int]] | None:
+        """Return each mark's number and place, or None if the marks have made the template do something else."""
+        parts = re.split(f"{self._sign}([0-9]+){self._sign}", marked)
+        if "".join(parts[::2]) != self._text:
+            return None
+        return list(zip(map(int, parts[1::2]), accumulate(map(len, parts[::2])), strict=False))
 
 
 class Turns(NamedTuple):
@@ -44,10 +49,8 @@ class Turns(NamedTuple):
 class AnswerFinder:
     """Finds the spans of a rendered conversation that the assistant is to learn."""
 
-    def __init__(self, source: str, special_tokens: list[str], eos: str | None) -> None:
-        self._source, self._eos = source, eos
-        unusual = [token for token in special_tokens if token.strip() and not re.fullmatch(TAG, token)]
-        self._marker = re.compile("|".join((*map(re.escape, sorted(unusual, key=len, reverse=True)), TAG)))
+    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        self._source, self._eos, self._marker = source, vocabulary.eos, vocabulary.markers
         self._only_markers = re.compile(rf"(?:\s|{self._marker.pattern})*+")
         self._turns: dict[str, Turns] = {}
 
@@ -57,13 +60,13 @@ class AnswerFinder:
             return []
         turns = self._turns_for(conversation, render)
         places = self._places(conversation, text, lambda marked: render(marked, has_prompt))
-        spans, done, placed, history = [], 0, sorted(places), _History(conversation.messages)
+        spans, done, placed, history = [], 0, sorted(places), History(conversation.messages)
         for index, message in enumerate(conversation.messages):
             if message["role"] != "assistant":
                 continue
             span = places.get(index)
             if span and span[0] < done:
-                raise _no_mask("it changes the order of the answers")
+                raise no_mask("it changes the order of the answers")
             span = span and (self._start(text, done, span[0], turns), span[1])
             calls = None
             if message.get("tool_calls"):
@@ -87,12 +90,6 @@ class AnswerFinder:
     def may_end_bare(self, conversation: Conversation, render: Render) -> bool:
         return self._turns_for(conversation, render).may_end_bare
 
-    def is_plain(self, answer: str) -> bool:
-        """Tell whether an answer is free of tags that the template may act on, such as </think>."""
-        return ("<" not in answer and "[" not in answer) or not any(
-            tag in self._source for tag in re.findall(TAG, answer)
-        )
-
     def _turns_for(self, conversation: Conversation, render: Render) -> Turns:
         switches = [item for item in conversation.variables.items() if not isinstance(item[1], list | dict | str)]
         if (key := repr(switches)) not in self._turns:
@@ -106,10 +103,10 @@ class AnswerFinder:
             whole = render(conversation.with_messages(messages), False)
             prompt = render(conversation.with_messages(messages[:1]), True)
         except BadConversationError:
-            raise _no_mask("it refuses a plain exchange between user and assistant") from None
+            raise no_mask("it refuses a plain exchange between user and assistant") from None
         parts = re.split(f"({'|'.join(_PROBES)})", whole)
         if parts[1::2] != list(_PROBES):
-            raise _no_mask("it does not print each message once, as it is")
+            raise no_mask("it does not print each message once, as it is")
         first_header, between, last_header, ending = parts[2::2]
         headers = (first_header, last_header, prompt.rpartition(_PROBES[0])[2])
         ends_of_turn = {self._eos, *self._marker.findall(first_header)[:1]}
@@ -137,8 +134,8 @@ class AnswerFinder:
             found = marks.find(render(conversation.with_messages(messages)))
             if found is not None:
                 break
-        if found is None or len({mark.number for mark in found}) < len(found):
-            raise _no_mask("it rewrites or repeats an answer")
+        if found is None or len(dict(found)) < len(found):
+            raise no_mask("it rewrites or repeats an answer")
         places: dict[int, Span] = {}
         for number, position in found:
             index, tail = tails[number]
@@ -197,7 +194,7 @@ class AnswerFinder:
                 return after_spaces.end() + len(closer)
         ends = [at + len(closer) for closer in turns.closers if (at := text.find(closer, last, run.end())) >= 0]
         if not ends and turns.closers and not may_be_open:
-            raise _no_mask(f"nothing ends the turn of message {index + 1}")
+            raise no_mask(f"nothing ends the turn of message {index + 1}")
         return min(ends, default=last)
 
     def _find_calls(
@@ -222,7 +219,7 @@ class AnswerFinder:
                 return at, at + len(calls)
             if match := _loosely(calls, turns.closers).search(text, *within):
                 return match.span()
-        raise _no_mask(f"the tool calls of message {index + 1} are lost in it")
+        raise no_mask(f"the tool calls of message {index + 1} are lost in it")
 
     def _calls(self, history: Conversation, message: Message, render: Render, turns: Turns) -> str:
         """Return what the message's tool calls come to, from where they differ from an answer in words."""
@@ -247,8 +244,8 @@ class AnswerFinder:
 _SPACES = re.compile(r"\s*+")
 
 
-class _History:
-    """Shortens the messages before a tool call, so that rendering them takes no longer with each call.
+class History:
+    """Shortens the messages before an answer, so that rendering them takes no longer with each one.
 
     A round is a user's message with all that follows it. Templates tell the first call from later ones, and the
     latest round from earlier ones, so the short history keeps the ends of those two rounds.
@@ -263,9 +260,9 @@ class _History:
     def before(self, index: int) -> Iterator[list[Message]]:
         """Yield the short history, and then the whole one."""
         latest, first = (bisect_right(self._questions, at) for at in (index, self._first_call))
-        if first:
+        if latest:
             short = self._messages[: self._questions[0]]
-            short += self._round(self._questions[first - 1], self._questions[first]) if first < latest else []
+            short += self._round(self._questions[first - 1], self._questions[first]) if 0 < first < latest else []
             short += self._round(self._questions[latest - 1], index)
             if len(short) < index:
                 yield short
@@ -286,74 +283,3 @@ def _loosely(calls: str, closers: list[str]) -> re.Pattern[str]:
 
 def _only_calls(message: Message) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
-
-
-def _no_mask(reason: str) -> BadConversationError:
-    problem = f"the assistant's part cannot be found under this chat template: {reason}"
-    return BadConversationError(problem, re.sub("message [0-9]+", "a message", problem))
-
-
-class Rendered(NamedTuple):
-    """A conversation as text, with the places of its answers and its special tokens."""
-
-    text: str
-    spans: list[Span]  # that are to be learned
-    special_places: list[int]  # A special token that is spelled anywhere else stays text.
-    lacks_stop: bool  # The text ends with an answer, and no token ends that.
-    losses: Sequence[tuple[Loss, int]]
-
-
-class Shape(NamedTuple):
-    """A plain conversation, parted into what it shares with others of its shape and its own texts."""
-
-    key: Hashable
-    cores: list[str]  # Each message's text, without the white space around it, which a template may trim.
-
-    @classmethod
-    def of(cls, conversation: Conversation, is_plain_answer: Callable[[str], bool]) -> "Shape | None":
-        """Only a conversation that is all plain text has a shape."""
-        key, cores = list[Hashable](), []
-        for message in conversation.messages:
-            role, content = message["role"], message["content"]
-            if not (type(content) is str and (core := content.strip()) and message.keys() <= _PLAIN_KEYS):
-                return None
-            if role == "assistant" and not is_plain_answer(core):
-                return None
-            key += role, message.get("weight"), () if core is content else content.partition(core)[::2]
-            cores.append(core)
-        return cls((repr(conversation.variables), *key), cores) if len(cores) <= _MOST_MESSAGES else None
-
-    def made_up(self, conversation: Conversation) -> Conversation:
-        messages = [
-            message | {"content": message["content"].replace(core, f"Qzx{number}msg")}
-            for number, (message, core) in enumerate(zip(conversation.messages, self.cores, strict=True))
-        ]
-        return conversation.with_messages(messages)
-
-
-class Outline:
-    """The rendering of a made-up conversation, into which the texts of a real one are filled."""
-
-    def __init__(self, made_up: Rendered) -> None:
-        self._made_up, self._pieces = made_up, _PLACEHOLDER.split(made_up.text)
-        self._order = [int(piece[3:-3]) for piece in self._pieces[1::2]]
-        self._sizes = list(map(len, self._pieces[1::2]))
-        ends = list(accumulate(map(len, self._pieces)))[1::2]
-        # Each place moves by as much as the messages before it have grown.
-        self._edges = [(edge, bisect_right(ends, edge)) for span in made_up.spans for edge in span]
-        self._places = [(place, bisect_right(ends, place)) for place in made_up.special_places]
-
-    def prints_each(self, count: int) -> bool:
-        return sorted(self._order) == list(range(count))
-
-    def filled(self, cores: list[str], text: str) -> Rendered | None:
-        """Return None if the template has treated these messages otherwise than the made-up ones."""
-        pieces = self._pieces.copy()
-        pieces[1::2] = printed = [cores[number] for number in self._order]
-        if "".join(pieces) != text:
-            return None
-        shifts = list(accumulate(map(int.__sub__, map(len, printed), self._sizes), initial=0))
-        edges = [edge + shifts[before] for edge, before in self._edges]
-        places = [place + shifts[before] for place, before in self._places]
-        spans = list(zip(edges[::2], edges[1::2], strict=True))
-        return Rendered(text, spans, places, self._made_up.lacks_stop, self._made_up.losses)

@@ -1,7 +1,10 @@
 """A conversation in its plain form, and messages, tool calls and tools from each spelling that datasets have."""
 
 import json
+from datetime import datetime
 from typing import Any, NamedTuple
+
+import xxhash
 
 from tokcli.core.errors import InputError, quote
 
@@ -9,13 +12,13 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_SHAREGPT_ROLES = {
+_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "tool"), "tool"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),  # Its content is the call.
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool"), "tool"),
     "system": "system",
 }
-_ROLES = {role: role for role in _SHAREGPT_ROLES.values()} | {"function": "tool"}
 _PLAIN_ROLES = ("user", "assistant", "system", "tool")
 _MASKS = ("weight", "loss", "loss_mask", "train")  # OpenAI's, ms-swift's, verl's and Axolotl's
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -40,13 +43,18 @@ class Conversation(NamedTuple):
 
     messages: list[Message]
     variables: dict[str, Any]  # for the template: tools, documents, and switches such as enable_thinking
+    now: datetime | None = None  # It is fixed, since the renderings of one conversation are compared.
 
     @property
     def has_answer(self) -> bool:
         return any(map(is_learned, self.messages))
 
+    @property
+    def has_calls(self) -> bool:
+        return any("tool_calls" in message for message in self.messages)
+
     def with_messages(self, messages: list[Message]) -> "Conversation":
-        return Conversation(messages, self.variables)
+        return Conversation(messages, self.variables, self.now)
 
 
 class Completion(NamedTuple):
@@ -67,6 +75,15 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message.get("weight", 1))
 
 
+def said(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def call_id(*seed: Any) -> str:
+    """Make up an id of the form that the strictest templates ask for. The same seed gives the same one."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(seed).encode())[:9]
+
+
 class Parts(list[dict[str, Any]]):
     """A message's content as a list of parts, which a tool's result that happens to be a list is not."""
 
@@ -84,23 +101,55 @@ def as_json(value: Any) -> str:
 
 
 def is_plain_message(value: Any) -> bool:
-    """Tell whether `read_message` would leave a value as it is."""
+    """Tell whether `read_messages` would leave a value as it is."""
     is_text = type(value) is dict and len(value) == 2 and type(value.get("content")) is str
     return is_text and value.get("role") in _PLAIN_ROLES
 
 
-def read_message(value: Any, number: int) -> Message:
+def read_messages(values: list[Any]) -> list[Message]:
+    """Calls that are messages of their own join the assistant's message before them."""
+    messages = list[Message]()
+    for number, value in enumerate(values, 1):
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = parsed(value, f"message {number}")
+        for message in [dict(value)] if is_plain_message(value) else (_message(one, number) for one in _blocks(value)):
+            if message["role"] != "call":
+                messages.append(message)
+            elif messages and messages[-1]["role"] == "assistant":
+                messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
+            else:
+                messages.append(message | {"role": "assistant"})
+    return messages
+
+
+def _blocks(value: Any) -> list[Any]:
+    """Anthropic's layout has calls and results among a message's parts. Each result becomes a message."""
+    parts = value.get("content") if isinstance(value, dict) else None
+    if not (isinstance(parts, list) and {"tool_use", "tool_result"} & set(map(_kind, parts))):
+        return [value]
+    uses, results = ([part for part in parts if _kind(part) == kind] for kind in ("tool_use", "tool_result"))
+    calls = [{"id": use.get("id"), "name": use.get("name"), "arguments": use.get("input")} for use in uses]
+    rest = [part for part in parts if part not in uses and part not in results]
+    answered = [said("tool", one.get("content") or "") | {"tool_call_id": one.get("tool_use_id")} for one in results]
+    return answered + [value | {"content": rest, "tool_calls": calls}] * bool(rest or calls)
+
+
+def _message(value: Any, number: int) -> Message:
     """As in transformers, null fields are dropped and reasoning goes by both of its usual names."""
-    if is_plain_message(value):
-        return dict(value)
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parsed(value, f"message {number}")
     message = {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
     if "role" not in message and "from" in message:
         message = _from_sharegpt(message, number)
     if not isinstance(role := message.get("role"), str):
         raise BadConversationError(f'message {number} has no "role" or "from": {quote(value)}', "a message has no role")
     message["role"] = _ROLES.get(role.strip().lower(), role)  # "Assistant" would be printed, and never labelled.
+    if message["role"] == "call":
+        message |= {"content": "", "tool_calls": message.get("content")}
+    if not (
+        isinstance(results := message.get("tool_responses", []), list) and all(type(one) is dict for one in results)
+    ):
+        raise BadConversationError(f"tool_responses of message {number} is not a list of objects")
+    if not results:
+        message.pop("tool_responses", None)
     if calls := _calls(message.pop("tool_calls", None) or message.pop("function_call", None), number):
         message["tool_calls"] = calls
     if "content" in message:
@@ -116,12 +165,15 @@ def read_message(value: Any, number: int) -> Message:
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A bare function, as in LLaMA-Factory's files and OpenAI's older ones, is wrapped as templates expect."""
+    """A bare function, as in Anthropic's, LLaMA-Factory's and OpenAI's older files, is wrapped as templates expect."""
     read = []
     for tool in tools:
         # Cohere's own layout has parameter_definitions, and its template takes that as it is.
         if "name" in tool and tool.get("type", "function") == "function" and "parameter_definitions" not in tool:
-            tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
+            named = {
+                "parameters" if key == "input_schema" else key: item for key, item in tool.items() if key != "type"
+            }
+            tool = {"type": "function", "function": named}
         function = tool.get("function")
         if isinstance(function, dict) and isinstance(parameters := function.get("parameters"), str):
             tool = tool | {"function": function | {"parameters": parsed(parameters or "{}", "a tool's parameters")}}
@@ -147,14 +199,12 @@ def without_nulls(value: Any) -> Any:
 
 def _from_sharegpt(message: Message, number: int) -> Message:
     speaker = str(message.pop("from")).lower()
-    if speaker not in _SHAREGPT_ROLES:
+    if speaker not in _ROLES:
         problem = f"message {number} is from {quote(speaker)}, not from human, gpt or system"
         raise BadConversationError(problem, "a message is from an unknown speaker")
     if "value" in message:
         message["content"] = message.pop("value")
-    if speaker == "function_call":
-        message |= {"content": "", "tool_calls": message.get("content")}
-    return {"role": _SHAREGPT_ROLES[speaker], **message}
+    return {"role": speaker, **message}
 
 
 def _calls(value: Any, number: int) -> list[dict[str, Any]]:
@@ -199,9 +249,9 @@ def _content(message: Message, number: int) -> Message:
     for item in items:
         part = {"type": "text", "text": item} if isinstance(item, str) else without_nulls(item)
         if part["type"] in ("thinking", "reasoning") and isinstance(
-            said := part.get("thinking", part.get("text")), str
+            thought := part.get("thinking", part.get("text")), str
         ):
-            thoughts.append(said)
+            thoughts.append(thought)
         elif part["type"] in _TEXT_PARTS and not isinstance(part.get("text"), str):
             problem = f'a text part of message {number} has no "text", only {quote(list(part))}'
             raise BadConversationError(problem, "a message's content is not text")
@@ -214,6 +264,11 @@ def _content(message: Message, number: int) -> Message:
 
 def text_of(parts: Parts) -> str:
     return "".join(part["text"] for part in parts if part["type"] == "text")
+
+
+def text_in(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else text_of(content) if isinstance(content, Parts) else ""
 
 
 def _kind(item: Any) -> str | None:

@@ -2,15 +2,16 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os.path import commonprefix
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, Literal, NamedTuple, TypeGuard
 
-from tokcli.core.errors import quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.corpus.options import MESSAGE_FIELDS, SIDES
 from tokcli.corpus.readers.json_values import load_record
 from tokcli.corpus.readers.records import BadRecordError
 from tokcli.rows.chat.conversation import (
+    REASONING_KEYS,
     BadConversationError,
     Completion,
     Conversation,
@@ -19,13 +20,21 @@ from tokcli.rows.chat.conversation import (
     has_null_parameters,
     is_plain_message,
     parsed,
-    read_message,
+    read_messages,
     read_tools,
+    said,
+    text_in,
     without_nulls,
 )
 
 Record = dict[str, Any]
+# Which prompts with answers take the chat template, where all are strings. The others are encoded as they stand.
+Templated = Literal["none", "pairs", "all"]
 
+_VERDICTS = ("label", "kto_tag")
+_ANSWERS = ("completion", "output", "response")
+_BESIDE_PROMPT = ("input", "context", "history")
+_NEED_TEMPLATE = ("system", "system_prompt", "tools", "functions", "documents", *_BESIDE_PROMPT, *REASONING_KEYS)
 _DEEPEST = 100
 _TOO_DEEP = f"the conversation is nested more than {_DEEPEST} levels deep"
 _LAYOUTS = '"messages", "conversations", "instruction", "prompt" or "chosen"'
@@ -38,7 +47,7 @@ class Example(NamedTuple):
     has_unread_pair: bool = False  # The record has a whole conversation, and a preference pair beside it.
 
 
-def parse_example(data: bytes, defaults: Mapping[str, Any]) -> Example:
+def parse_example(data: bytes, defaults: Mapping[str, Any], templated: Templated = "none") -> Example:
     try:
         record = load_record(data)
         if type(record) is dict and len(record) == 1 and _are_plain(messages := record.get("messages")):
@@ -46,12 +55,38 @@ def parse_example(data: bytes, defaults: Mapping[str, Any]) -> Example:
         record = load_record(data, keeps_numbers=True)
     except BadRecordError as error:
         raise BadConversationError(error.problem, "the record is not valid JSON") from None
-    return _example(plain(record) if data.count(b"{") + data.count(b"[") > _DEEPEST else record, defaults)
+    return _example(plain(record) if data.count(b"{") + data.count(b"[") > _DEEPEST else record, defaults, templated)
 
 
-def read_example(record: Any, defaults: Mapping[str, Any]) -> Example:
+def read_example(record: Any, defaults: Mapping[str, Any], templated: Templated = "none") -> Example:
     """`record` is a list of messages, or holds one. Its own variables win over `defaults`."""
-    return _example(plain(record), plain(defaults))
+    return _example(plain(record), plain(defaults), templated)
+
+
+def variables_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a template's variables as a conversation has them."""
+    return _conversation({}, [said("user", "")], plain(given)).variables
+
+
+def turn_starts(messages: Sequence[Any]) -> list[int]:
+    """Return the places of the user's messages, but for those that hold a tool's result, as Anthropic's do."""
+    return [at for at, one in enumerate(plain(messages)) if read_messages([one])[0]["role"] == "user"] or [0]
+
+
+def template_variables(given: Any) -> dict[str, Any]:
+    """Read a dict, or one or more of NAME=VALUE. Such a value is JSON if it can be, and else a string."""
+    if isinstance(given, Mapping):
+        return dict(plain(given))
+    variables = {}
+    for one in [given] if isinstance(given, str) else given or ():
+        name, equals, value = str(one).partition("=")
+        if not (equals and name.isidentifier()):
+            raise UsageError(f"{flag('--chat-var')} {quote(one)} is not NAME=VALUE; write enable_thinking=false")
+        try:  # To a template, the string "False" would be true.
+            variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            variables[name] = value
+    return variables
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -76,47 +111,66 @@ def _are_plain(messages: Any) -> TypeGuard[list[Message]]:
     return type(messages) is list and bool(messages) and all(map(is_plain_message, messages))
 
 
-def _example(record: Any, defaults: Mapping[str, Any]) -> Example:
+def _example(record: Any, defaults: Mapping[str, Any], templated: Templated) -> Example:
     record = record if isinstance(record, dict) else {"messages": record}
     names = record = {key: value for key, value in record.items() if value is not None}
     record = {str(key).strip().casefold(): value for key, value in record.items()} | record  # as in a table's header
     key = next((key for key in MESSAGE_FIELDS if key in record), None)
     if key and isinstance(listed := parsed(record[key], key), dict) and listed.keys() - {"role", "from", "content"}:
-        return _example({name: value for name, value in record.items() if name != key} | listed, defaults)
-    messages = _messages(listed, key) if key else _prompt(record)
-    is_whole = bool(key) and isinstance(messages, list) and messages[-1]["role"] == "assistant"
+        return _example({name: value for name, value in record.items() if name != key} | listed, defaults, templated)
     has_pair = isinstance(record.get("chosen"), str | list | dict)
+    needs_template = defaults.get("tools") or any(map(record.get, _NEED_TEMPLATE))
+    is_templated = needs_template or templated == "all" or (templated == "pairs" and has_pair)
+    messages = _messages(listed, key) if key else _prompt(record, bool(is_templated))
+    is_whole = bool(key) and isinstance(messages, list) and messages[-1]["role"] == "assistant"
     if has_pair and not is_whole:
         return Example(_preference(record, messages, defaults))
     if messages is None:
         problem = f"there is no {_LAYOUTS}, only {quote(list(names), 200)}"
         raise BadConversationError(problem, f"there is no {_LAYOUTS}")
-    if not key and "completion" in record:
-        if str(record.get("label")).lower() == "false":
-            raise BadConversationError('"label" is false, so its completion is one to avoid')
-        return Example(_answered(record, messages, record["completion"], "completion", defaults))
+    for verdict in _VERDICTS:
+        if str(record.get(verdict)).strip().lower() in ("false", "0", "0.0"):
+            raise BadConversationError(f'"{verdict}" is false, so its answer is one to avoid')
+    answer = next((name for name in _ANSWERS if name in record and not (key and record[name] == "")), None)
+    if answer == "completion" and not is_whole:
+        return Example(_answered(record, messages, record[answer], answer, defaults))
     messages = _turn(messages, "user", "prompt") if isinstance(messages, str) else messages
-    if not key and (answer := next((name for name in ("output", "response") if name in record), None)):
-        messages += _turn(record[answer], "assistant", answer)
+    if answer and not is_whole:
+        messages += _turn(_unwrapped(record[answer]) if key else record[answer], "assistant", answer)
+    elif (
+        answer and isinstance(text := record[answer], str) and not any(text.strip() in text_in(one) for one in messages)
+    ):
+        raise _unread(answer, "is another answer than the last message")
     return Example(_conversation(record, messages, defaults), has_pair)
 
 
-def _prompt(record: Record) -> list[Message] | str | None:
+def _unread(column: str, reason: str) -> BadConversationError:
+    remedy = f"take it out, or name the messages with {flag('--field')}" if column in _ANSWERS else "take it out"
+    return BadConversationError(f'"{column}" {reason}, and would be lost; {remedy}', f'"{column}" {reason}')
+
+
+def _prompt(record: Record, is_templated: bool) -> list[Message] | str | None:
     """Return the prompt of a record with no list of messages. One that stays a string takes no template."""
-    if "instruction" in record or ("question" in record and "chosen" in record and "prompt" not in record):
-        pieces = record.get("instruction", record.get("question")), record.get("input", ""), record.get("context", "")
-        history = parsed(record.get("history") or [], "history")
-        if not all(isinstance(piece, str) for piece in pieces):
-            raise BadConversationError("instruction and input are not both text")
-        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-            raise BadConversationError("history is not a list of pairs, each an instruction and its output")
-        texts = [*(text for pair in history for text in pair), "\n".join(filter(None, pieces))]
-        turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-        return _messages(turns, "history")
-    if "prompt" not in record:
-        return None
-    prompt = _unwrapped(record["prompt"])
-    return prompt if isinstance(prompt, str) else _turn(prompt, "user", "prompt")
+    is_asked = "question" in record and "chosen" in record and "prompt" not in record
+    name = "instruction" if "instruction" in record else "question" if is_asked else "prompt"
+    prompt = record.get(name) if name != "prompt" else _unwrapped(record.get(name))
+    if prompt is None or (name == "prompt" and isinstance(prompt, str) and not is_templated):
+        return prompt
+    if name == "prompt" and not isinstance(prompt, str):
+        for column in filter(record.get, _BESIDE_PROMPT):
+            raise _unread(column, "has no place beside a prompt of messages")
+        return _turn(prompt, "user", name)
+    pieces = prompt, record.get("input", ""), record.get("context", "")
+    history = parsed(record.get("history") or [], "history")
+    if not all(isinstance(piece, str) for piece in pieces):
+        raise BadConversationError(f"{name} and input are not both text")
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
+    elif not (isinstance(history, list) and all(isinstance(message, dict) for message in history)):
+        raise BadConversationError("history is not a list of messages, or of pairs of an instruction and its output")
+    # Some files repeat the input in their prompt.
+    asked = "\n".join(filter(None, (prompt, *(one for one in pieces[1:] if name != "prompt" or one not in prompt))))
+    return _messages([*history, said("user", asked)], "history")
 
 
 def _preference(
@@ -125,6 +179,8 @@ def _preference(
     """A record that has only its chosen side gives that."""
     answers = {side: _unwrapped(record[side]) for side in SIDES if side in record}
     if prompt is None and all(isinstance(answer, str) for answer in answers.values()):
+        for column in filter(record.get, ("system", "system_prompt", "tools")):
+            raise _unread(column, "has no place beside texts that repeat their prompt")
         # Each side repeats the prompt. The space before their first difference belongs to the word after it.
         prompt = commonprefix(list(answers.values())).removesuffix(" ") if len(answers) > 1 else ""
         answers = {side: answer[len(prompt) :] for side, answer in answers.items()}
@@ -146,13 +202,10 @@ def _answered(
 ) -> Conversation | Completion:
     """Only the answer is learned, and not what the assistant says in the prompt."""
     if isinstance(answer := _unwrapped(answer), str) and isinstance(prompt, str):
-        if record.get("system"):
-            raise BadConversationError(
-                'plain strings take no template, so "system" has no place; store them as messages'
-            )
         return Completion(prompt, answer)
     answers = _turn(answer, "assistant", name)
-    if prompt is None or (isinstance(prompt, str) and answers[0]["role"] != "assistant"):
+    is_one_question = isinstance(prompt, str) or isinstance(record.get("prompt"), str)
+    if prompt is None or (is_one_question and answers[0]["role"] != "assistant"):
         return _conversation(record, answers, defaults)  # The answer's messages begin with the prompt.
     before = _turn(prompt, "user", "prompt") if isinstance(prompt, str) else prompt
     answers = answers[len(before) :] if answers[: len(before)] == before else answers
@@ -177,7 +230,7 @@ def _unwrapped(value: Any) -> Any:
 
 def _turn(value: Any, role: str, name: str) -> list[Message]:
     if isinstance(value, str):
-        return [{"role": role, "content": value}]
+        return [said(role, value)]
     return _messages([value] if isinstance(value, dict) else value, name)
 
 
@@ -186,12 +239,20 @@ def _messages(listed: Any, name: str) -> list[Message]:
         raise BadConversationError(
             f"{name} is {quote(listed)}, not a list of messages", f"{name} is not a list of messages"
         )
-    return [read_message(message, number) for number, message in enumerate(listed, 1)]
+    return read_messages(listed)
 
 
 def _conversation(record: Record, messages: list[Message], defaults: Mapping[str, Any]) -> Conversation:
-    if isinstance(record.get("system"), str) and record["system"] and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": record["system"]}, *messages]
+    system = record.get("system") or record.get("system_prompt")
+    if system and isinstance(system, str | list) and messages[0]["role"] != "system":
+        messages = [*read_messages([said("system", system)]), *messages]
+    elif isinstance(system, str) and system.strip() not in text_in(messages[0]):
+        raise _unread("system" if record.get("system") else "system_prompt", "is not the first message's text")
+    reasoning, last = next(filter(None, map(record.get, REASONING_KEYS)), None), messages[-1]
+    is_new = isinstance(reasoning, str) and not (last.get("reasoning_content") or reasoning.strip() in text_in(last))
+    # Beside a pair, such a column is the judge's reason for the choice.
+    if is_new and last["role"] == "assistant" and "chosen" not in record:
+        messages = [*messages[:-1], last | dict.fromkeys(REASONING_KEYS[:2], reasoning)]
     switches = parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(switches, dict):
         problem = f"chat_template_kwargs is {quote(switches)}, not an object"

@@ -1,63 +1,74 @@
-"""Special tokens that are spelled inside a message stay text, and the template's own stay tokens.
+"""Tokens that are spelled inside a message stay text, and the template's own stay tokens.
 
-A conversation is rendered a second time with private characters in its text. If nothing else has changed, they show
-where that text went.
+Each such spelling gets a private character after its first, so that no template can take it for a marker. The text is
+rendered so, and the characters then show which spellings came from the messages.
 """
 
+import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from tokcli.core.errors import flag
-from tokcli.rows.chat.conversation import BadConversationError, Conversation
+from tokcli.rows.chat.conversation import Conversation, as_json
 
+Span = tuple[int, int]
+
+THINK_TAGS = ("<think>", "</think>")
 _PRIVATE = range(0x10FFFD, 0xFFFFF, -1)
-
 # A template looks these up, and never prints them. A special token such as mBART's tr_TR may begin with their ends.
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
 
 
-class Found(NamedTuple):
-    """Where one mark ended up in the rendered text."""
-
-    number: int
-    position: int  # in the text without marks
+def private_character(text: str) -> str:
+    return next(char for char in map(chr, _PRIVATE) if char not in text)
 
 
-class Marks:
-    """Makes numbered marks to put into messages, and finds them again in the rendered text."""
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
-    def __init__(self, text: str) -> None:
-        """`text` is the plain rendering."""
-        self._text = text
-        self.sign = next(char for char in map(chr, _PRIVATE) if char not in text)
 
-    def mark(self, number: int = 0) -> str:
-        return f"{self.sign}{number}{self.sign}"
+class Shielded(NamedTuple):
+    """A conversation in which so many `spellings` of tokens are broken by the `sign`."""
 
-    def find(self, marked: str) -> list[Found] | None:
-        """Return None if the marks have made the template do something else."""
-        parts = re.split(f"{self.sign}([0-9]+){self.sign}", marked)
-        if "".join(parts[::2]) != self._text:
-            return None
-        found, position = [], 0
-        for before, number in zip(parts[::2], parts[1::2], strict=False):
-            position += len(before)
-            found.append(Found(int(number), position))
+    conversation: Conversation
+    sign: str = ""
+    spellings: int = 0
+
+
+class _Spellings:
+    """Finds where a text spells any of some tokens."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self.pattern, self._initials = any_of(tokens), {token[0] for token in tokens}
+        # The start of one, at the end of a text, could be completed by the text that is printed next.
+        self._starts = {token[:size] for token in tokens for size in range(1, len(token))}
+        self._longest = max(map(len, tokens), default=0)
+
+    def whole(self, text: str) -> list[int]:
+        found, at = list[int](), 0 if any(map(text.__contains__, self._initials)) else len(text)
+        while match := self.pattern.search(text, at):
+            found.append(match.start())
+            at = match.start() + 1
         return found
+
+    def unfinished(self, text: str) -> list[int]:
+        end = len(text.rstrip())
+        return [start for start in range(max(end - self._longest, 0), end) if text[start:end] in self._starts]
 
 
 class SpelledTokens:
-    """Finds the special tokens that messages spell out, and tells them from the template's own."""
+    """Tells the tokens that messages spell out from the template's own."""
 
-    def __init__(self, special_tokens: Collection[str], allowed: Collection[str] = ()) -> None:
-        """A message may spell the `allowed` tokens."""
-        literal = [token for token in special_tokens if token not in allowed]
-        # The start of one, at the end of a text, could be completed by the text that is printed next.
-        self._starts = {token[:size] for token in literal for size in range(1, len(token))}
-        self._initials = {token[0] for token in literal}
-        self._longest = max(map(len, literal), default=0)
-        self._any, self._literal, self._allowed = map(_any_of, (special_tokens, literal, allowed))
+    def __init__(self, special: set[str], markers: set[str], allowed: Collection[str] = ()) -> None:
+        """`markers` are the added tokens that a template writes. A message may spell the `allowed` tokens.
+
+        A model does write markers that are not special, and the tags around its reasoning.
+        """
+        self.tokens, self._allowed = special | markers, any_of(allowed)
+        self._any, self._by_others = any_of(self.tokens), _Spellings(self.tokens - set(allowed))
+        self._by_model = _Spellings(special - set(allowed) - (markers & set(THINK_TAGS)))
         self.allows_any = bool(allowed)
 
     def all_places(self, text: str) -> list[int]:
@@ -67,60 +78,64 @@ class SpelledTokens:
         return [match.start() for match in self._allowed.finditer(text)]
 
     def count(self, text: str) -> int:
-        """Count the tokens that would stay text, if a message were to say this."""
-        return len(self._literal.findall(text)) if any(map(text.__contains__, self._initials)) else 0
+        """Count the tokens that would stay text, if a user were to say this."""
+        return len(self._by_others.whole(text))
 
-    def places(
-        self, conversation: Conversation, text: str, render: Callable[[Conversation], str]
-    ) -> tuple[list[int], int]:
-        """Return where the rendered text has special tokens, and how many more it only spells."""
-        literals, places, at = self._literal_places(conversation, text, render), [], 0
+    def broken(self, text: str, sign: str) -> str:
+        return _with_sign(text, self._by_others.whole(text), sign)
+
+    def shielded(self, conversation: Conversation) -> Shielded:
+        sign, count = "", 0
+
+        def walk(value: Any, spellings: _Spellings, is_text: bool = True) -> Any:
+            nonlocal sign, count
+            if isinstance(value, dict):
+                return {walk(k, spellings, False): walk(v, spellings, k not in _STRUCTURE) for k, v in value.items()}
+            if isinstance(value, list):
+                return type(value)(walk(item, spellings) for item in value)
+            if not isinstance(value, str):
+                return value
+            found = spellings.whole(value)
+            if not (places := sorted({*found, *(spellings.unfinished(value) if is_text else ())})):
+                return value
+            sign = sign or private_character(as_json([conversation.messages, conversation.variables]))
+            count += len(found)
+            return _with_sign(value, places, sign)
+
+        def message(one: dict[str, Any]) -> dict[str, Any]:
+            own: dict[str, Any] = walk(
+                {key: item for key, item in one.items() if key != "tool_responses"}, spellings_of(one)
+            )
+            return own | {key: walk(one[key], self._by_others) for key in one.keys() & {"tool_responses"}}
+
+        def spellings_of(one: dict[str, Any]) -> _Spellings:
+            return self._by_model if one["role"] == "assistant" else self._by_others
+
+        lists = {k: walk(v, self._by_others) for k, v in conversation.variables.items() if isinstance(v, list)}
+        changed = conversation._replace(
+            messages=list(map(message, conversation.messages)), variables=conversation.variables | lists
+        )
+        return Shielded(changed, sign, count)
+
+    def lifted(self, text: str, spans: list[Span], sign: str) -> tuple[str, list[Span], list[int]]:
+        """Return the text and the spans without the signs, and the places of the tokens that are meant."""
+        if not sign:
+            return text, spans, self.all_places(text)
+        # A template that prints JSON or Python's spelling of a value may have escaped the sign.
+        parts = re.split(f"({any_of((sign, json.dumps(sign)[1:-1], repr(sign)[1:-1])).pattern})", text)
+        text, starts = "".join(parts[::2]), list(accumulate(map(len, parts)))[:-1:2]
+        shifts = list(accumulate(map(len, parts[1::2]), initial=0))
+        literals, places, at = {start - shift - 1 for start, shift in zip(starts, shifts, strict=False)}, [], 0
         while match := self._any.search(text, at):
             is_literal = match.start() in literals
             places += [] if is_literal else [match.start()]
             at = match.start() + 1 if is_literal else match.end()
-        return places, len(literals)
-
-    def _literal_places(self, conversation: Conversation, text: str, render: Callable[[Conversation], str]) -> set[int]:
-        """Find where such a token starts inside something that the conversation supplied."""
-        marks, count = Marks(text), 0
-
-        def marked(value: Any, *, is_text: bool = True) -> Any:
-            nonlocal count
-            if isinstance(value, dict):
-                return {
-                    marked(key, is_text=False): marked(item, is_text=key not in _STRUCTURE)
-                    for key, item in value.items()
-                }
-            if isinstance(value, list):
-                return type(value)(map(marked, value))
-            for at in reversed(self._find(value, is_text) if isinstance(value, str) else []):
-                value, count = value[:at] + marks.mark() + value[at:], count + 1
-            return value
-
-        variables = {
-            name: marked(value) if isinstance(value, list) else value for name, value in conversation.variables.items()
-        }
-        shielded = Conversation(marked(conversation.messages), variables)
-        found = marks.find(render(shielded)) if count else []
-        if found is None:
-            raise BadConversationError(
-                "a message spells a special token, and the chat template acts on it, which needs "
-                f"{flag('--allow-special')}"
-            )
-        return {position for _, position in found if self._literal.match(text, position)}
-
-    def _find(self, value: str, with_unfinished: bool) -> list[int]:
-        if not any(map(value.__contains__, self._initials)):
-            return []
-        found, at = [], 0
-        while match := self._literal.search(value, at):
-            found.append(match.start())
-            at = match.start() + 1
-        end = len(value.rstrip()) * with_unfinished
-        found += [start for start in range(max(end - self._longest, 0), end) if value[start:end] in self._starts]
-        return sorted(set(found))
+        moved = [
+            (start - shifts[bisect_left(starts, start)], end - shifts[bisect_left(starts, end)]) for start, end in spans
+        ]
+        return text, moved, places
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+def _with_sign(text: str, places: list[int], sign: str) -> str:
+    cuts = [0, *(place + 1 for place in places), len(text)]
+    return sign.join(text[start:end] for start, end in pairwise(cuts))

@@ -206,9 +206,12 @@ class ChatTemplate:
         self.tokens = {f"{role}_token": pipeline.tokens[id_] for role, id_ in roles.items() if id_ is not None}
         self.tokens = pipeline.definition.settings.get("extra_special_tokens", {}) | self.tokens
 
-    def render(self, conversation: Conversation, now: datetime, *, add_generation_prompt: bool = False) -> str:
-        """`now` is given, since the renderings of one conversation are compared."""
-        variables = {**self.tokens, "strftime_now": now.strftime, **conversation.variables}
+    def render(self, conversation: Conversation, *, add_generation_prompt: bool = False) -> str:
+        variables = {
+            **self.tokens,
+            "strftime_now": conversation.now and conversation.now.strftime,
+            **conversation.variables,
+        }
         variables["messages"], variables["add_generation_prompt"] = conversation.messages, add_generation_prompt
         try:
             return self._program.run(variables)
