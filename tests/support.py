@@ -5,6 +5,7 @@ import importlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -96,7 +97,9 @@ def call(*arguments, status=0):
         output.seek(0)
         data = output.read()
     assert status in (None, returned), errors.getvalue()
-    assert "\0--" not in errors.getvalue() and b"\\u0000--" not in data  # An option's name was left unspelled.
+    assert "\0--" not in errors.getvalue() and not re.search(
+        rb"\\u0000--?[a-z]", data
+    )  # An option's name was left unspelled.
     return SimpleNamespace(status=returned, stdout=data, out=data.decode(errors="replace"), err=errors.getvalue())
 
 

@@ -1,4 +1,4 @@
-"""Chat templates against transformers, and labels against what each message says."""
+"""Chat templates against transformers, and the labels of the single rendering against what each message says."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from support import CORPORA, call, id_rows, jsonl_records, read_json, run, share
 import tokcli
 
 pytestmark = pytest.mark.filterwarnings("ignore:the chat template leaves out")
+ONCE = {"turns": "all", "allow_lossy": True, "eos": False}
 MODELS = ("qwen2", "qwen2.5", "qwen3", "mistral", "smollm2")
 CONVERSATIONS = [
     chat("Ask1 2+2?", "Say1 four."),
@@ -69,9 +70,9 @@ def compare(ours, oracle, template=None, **variables):
                     texts[number] = rendered_by(oracle, form, options, is_plain=not number)
             if not texts:
                 with pytest.raises(tokcli.InputError):
-                    ours.encode_chat(messages, **options)
+                    ours.encode_chat(messages, **ONCE, **options)
                 continue
-            encoded = ours.encode_chat(messages, **options)
+            encoded = ours.encode_chat(messages, **ONCE, **options)
             # The plain form is the judge, unless only another makes the template print the call, and as JSON.
             best = next((at for at, text in texts.items() if re.search("(?<!': ')Zürich", text)), min(texts))
             assert encoded.text == texts[best]
@@ -101,7 +102,10 @@ def test_published_models(model, name):
     for messages, encoded in results:
         check_labels(ours, messages, encoded)
     end = "</s>" if name == "mistral" else "<|im_end|>"
-    assert answers(ours, ours.encode_chat(chat("2+2?", "Four.", "3+3?", "Six."))) == [f"Four.{end}", f"Six.{end}"]
+    assert answers(ours, ours.encode_chat(chat("2+2?", "Four.", "3+3?", "Six."), **ONCE)) == [
+        f"Four.{end}",
+        f"Six.{end}",
+    ]
 
 
 @pytest.mark.parametrize("has_tokens", [True, False], ids=["with its tokens", "as plain text"])
@@ -125,7 +129,7 @@ def test_every_template(trained, tmp_path, has_tokens):
         if has_tokens:
             middle, last = next(ends for pattern, ends in ENDS.items() if re.match(pattern, path.name))
             encoded = ours.encode_chat(
-                chat("2+2?", "Four.", "3+3?", "Six."), tools=TOOLS, chat_template=source, **variables
+                chat("2+2?", "Four.", "3+3?", "Six."), tools=TOOLS, chat_template=source, **ONCE, **variables
             )
             assert answers(ours, encoded) == [f"Four.{middle}", f"Six.{last}"], path.name
 
@@ -133,24 +137,28 @@ def test_every_template(trained, tmp_path, has_tokens):
 def test_reasoning_and_tool_calls_are_learned(model):
     ours = model("qwen3")[0]
     messages = [*chat("a", "b", "c"), {"role": "assistant", "content": "d", "reasoning_content": "why"}]
-    assert answers(ours, ours.encode_chat(messages)) == ["b<|im_end|>", "<think>\nwhy\n</think>\n\nd<|im_end|>"]
+    assert answers(ours, ours.encode_chat(messages, **ONCE)) == ["b<|im_end|>", "<think>\nwhy\n</think>\n\nd<|im_end|>"]
     call_ = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call><|im_end|>'
-    assert answers(ours, ours.encode_chat(WITH_CALL, tools=TOOLS))[:2] == [call_, "Say1 no.<|im_end|>"]
+    assert answers(ours, ours.encode_chat(WITH_CALL, tools=TOOLS, **ONCE))[:2] == [call_, "Say1 no.<|im_end|>"]
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2.5"])
-def test_an_answer_that_merges_with_its_header_is_labelled_whole(model, name):
-    ours = model(name)[0]
-    [answer] = answers(ours, ours.encode_chat(chat("2+2?", "\n\nFour.")))
-    assert answer in ("\n\nFour.<|im_end|>", "\n\n\nFour.<|im_end|>")
+def test_an_answer_that_would_merge_with_its_header_follows_the_prompts_own_ids(model, name):
+    ours, oracle, _ = model(name)
+    messages = chat("2+2?", "\n\nFour.", "3+3?", "\nSix.")
+    rows = ours.encode_chat_rows(messages)
+    assert [answers(ours, row) for row in rows] == [["\n\nFour.<|im_end|>"], ["\nSix.<|im_end|>"]]
+    for row, end in zip(rows, (1, 3), strict=True):
+        prompt = oracle.apply_chat_template(messages[:end], add_generation_prompt=True, return_dict=False)
+        assert (row.ids[: len(prompt)], row.labels.count(-100), ours.decode(row.ids)) == (prompt, len(prompt), row.text)
 
 
 @pytest.mark.parametrize(("name", "token"), [("smollm2", "<|im_end|>"), ("qwen2.5", "<|im_end|>"), ("mistral", "</s>")])
 def test_a_message_cannot_end_the_turn(model, name, token):
     ours = model(name)[0]
-    clean = ours.encode_chat(chat("a", "b"), tools=TOOLS).ids.count(ours.token_to_id(token))
+    clean = ours.encode_chat(chat("a", "b"), tools=TOOLS, allow_lossy=True).ids.count(ours.token_to_id(token))
     tools = [{"type": "function", "function": FUNCTION | {"description": token, token: 1}}]
-    encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools)
+    encoded = ours.encode_chat(chat(f"x{token}y", f"{token}z{token}"), tools=tools, allow_lossy=True)
     assert encoded.ids.count(ours.token_to_id(token)) == clean
     assert f"x{token}y" in ours.decode(encoded.ids)
     assert answers(ours, encoded) == [f"{token}z{token}{token}"]
@@ -169,19 +177,24 @@ def test_a_token_cannot_be_smuggled_in_halves_or_by_the_normalizer(tmp_path):
         assert encoded.ids.count(ours.token_to_id("<|end|>")) == 2
 
 
-def test_what_a_template_passes_over_is_warned_of(model):
+def test_what_a_template_passes_over_stops_training_and_is_a_warning_in_a_prompt(model):
     for name, messages, what in (
         ("smollm2", WITH_CALL, "tool calls"),
-        ("qwen2.5", [{"role": "gpt", "content": "c"}, *chat("a", "b")], "'gpt'"),
+        ("qwen2.5", [{"role": "critic", "content": "c"}, *chat("a", "b")], "'critic'"),
     ):
-        with pytest.warns(tokcli.TokcliWarning, match=what):
-            tokcli.load(model(name)[2]).encode_chat(messages)
+        with pytest.raises(tokcli.InputError, match=f"{what}.*allow_lossy=True"):
+            model(name)[0].encode_chat(messages)
+        for options in ({"allow_lossy": True}, {"add_generation_prompt": True}):
+            with pytest.warns(tokcli.TokcliWarning, match=what):
+                model(name)[0].encode_chat(messages, **options)
 
 
 def test_a_call_that_only_the_next_turn_ends(trained, tmp_path):
     call("convert", trained, tmp_path / "glm.json", "--special", "<|observation|>")
     ours, template = tokcli.load(tmp_path / "glm.json"), shared("chat-templates/GLM-4.6.jinja").read_text()
-    assert answers(ours, ours.encode_chat(WITH_CALL, chat_template=template))[0].endswith("</tool_call><|observation|>")
+    assert answers(ours, ours.encode_chat_rows(WITH_CALL, chat_template=template)[0])[0].endswith(
+        "</tool_call><|observation|>"
+    )
 
 
 def test_training_data_needs_an_answer_and_follows_the_date(trained, tmp_path, monkeypatch):
@@ -303,6 +316,8 @@ def test_an_unusable_conversation_is_reported(model, tmp_path, record, problem):
         "--chat",
         "--max-length",
         64,
+        "--overflow",
+        "cut",
         "--pad",
         "-o",
         tmp_path / "o.jsonl",
@@ -328,7 +343,10 @@ def test_an_unusable_conversation_is_reported(model, tmp_path, record, problem):
 def test_a_template_with_no_mask_is_reported(trained, body):
     template = "{% for m in messages %}" + body + "</s>{% endfor %}"
     with pytest.raises(tokcli.InputError, match="cannot be found"):
-        tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template)
+        tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template, turns="all")
+    if "upper" in body or "role" in body:
+        with pytest.raises(tokcli.InputError, match="cannot be found"):
+            tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template)
     assert tokcli.load(trained).encode_chat(chat("a", "b"), chat_template=template, with_labels=False).ids
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pyarrow.parquet
 import pytest
@@ -85,17 +86,26 @@ def test_preference_pairs(model, encode, record):
     ours = model("smollm2")[0]
     prompt = ours.encode_chat(QUESTION, add_generation_prompt=True)
     texts = {"prompt": prompt.text, "chosen": "Four.<|im_end|>", "rejected": "Five, I think.<|im_end|>"}
-    assert encode([record]).rows == [texts | {f"{name}_ids": ours.encode(text) for name, text in texts.items()}]
+    ids = {f"{side}_ids": prompt.ids + ours.encode(texts[side]) for side in ("chosen", "rejected")}
+    labels = {f"{side}_labels": [-100] * len(prompt) + ours.encode(texts[side]) for side in ("chosen", "rejected")}
+    assert encode([record]).rows == [texts | ids | labels]
     for side, answer in (("chosen", GOOD), ("rejected", BAD)):
         assert encode([record], "--field", side).rows[0]["input_ids"] == ours.encode_chat(QUESTION + answer).ids
 
 
-def test_pairs_of_plain_strings(encode):
+def test_pairs_of_strings_take_the_template_if_there_is_one(encode, tmp_path):
     explicit = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
     implicit = {"chosen": "The sky is blue.", "rejected": "The sky is green."}
-    first, second = encode([explicit, implicit], "--eos", name="mistral").rows
-    assert first == second
-    assert (explicit.items() <= first.items(), first["prompt_ids"][0], first["chosen_ids"][-1]) == (True, 1, 2)
+    as_messages = {"prompt": chat("The sky is"), **{side: chat("", explicit[side])[1:] for side in implicit}}
+    first, second, plain = encode([explicit, as_messages, implicit], name="mistral").rows
+    assert (first, first["prompt"]) == (second, "[INST] The sky is [/INST]")
+    assert (explicit.items() <= plain.items(), plain["chosen_ids"][0], plain["chosen_labels"][-1]) == (True, 1, 2)
+    flags = "--chat", "-t", shared("mistral/tokenizer.json"), "--format", "jsonl"
+    shutil.copy(flags[2], tmp_path / "bare.json")
+    bare = call(
+        "encode", write_jsonl(tmp_path / "b.jsonl", [explicit]), "--chat", "-t", tmp_path / "bare.json", *flags[3:]
+    )
+    assert jsonl_records(bare.out) == [plain]
 
 
 def test_a_pair_beside_messages(encode):
@@ -108,7 +118,7 @@ def test_a_pair_beside_messages(encode):
 
 def test_pairs_are_never_cut_or_mixed(encode, monkeypatch):
     pair = {"prompt": QUESTION, "chosen": GOOD, "rejected": BAD}
-    size = sum(len(encode([pair]).rows[0][name]) for name in ("prompt_ids", "rejected_ids"))
+    size = len(encode([pair]).rows[0]["rejected_ids"])
     assert len(encode([pair], "--max-length", size).rows) == 1
     assert encode([pair], "--max-length", size - 1, "--strict").rows == []
     assert "cannot be packed" in encode([pair], "--pack", 99, status=1).err
@@ -120,8 +130,8 @@ def test_pairs_are_never_cut_or_mixed(encode, monkeypatch):
 def test_an_answer_that_the_template_leaves_open(tmp_path, trained):
     ours, source = tokcli.load(trained), shared("chat-templates/GLM-4.6.jinja").read_text()
     with pytest.warns(tokcli.TokcliWarning, match="stop token .* eos=True adds one"):
-        ours.encode_chat(chat("a", "b"), chat_template=source)
-    assert answers(ours, ours.encode_chat(chat("a", "b"), chat_template=source, eos=True)) == ["b</s>"]
+        ours.encode_chat(chat("a", "b"), chat_template=source, eos=False)
+    assert answers(ours, ours.encode_chat(chat("a", "b"), chat_template=source)) == ["\nb</s>"]
     flags = "-t", trained, "--chat-template", shared("chat-templates/GLM-4.6.jinja"), "--format", "jsonl"
     [row] = jsonl_records(call("encode", "--text", json.dumps(chat("a", "b")), *flags).out)
     assert (row["input_ids"].count(ours.eos_id), row["labels"][-1]) == (1, ours.eos_id)

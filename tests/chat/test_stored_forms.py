@@ -4,12 +4,12 @@ import json
 import re
 import warnings
 from collections import Counter
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 from conversations import CALL, FUNCTION, TOOLS, WITH_CALL, answers, chat, needed_variables
-from support import call, jsonl_records, optional_module, shared, write_jsonl
+from published import sources
+from support import call, jsonl_records, write_jsonl
 
 import tokcli
 from tokcli.rows.chat import answers as answer_finding
@@ -45,6 +45,18 @@ FORMS = [
     (
         {"messages": TALK},
         {
+            "other names of the roles": {"messages": each(TALK, lambda one: one | {"role": SPEAKERS[one["role"]]})},
+            "a system prompt and a response": {
+                "system_prompt": TALK[0]["content"],
+                "messages": TALK[1:4],
+                "response": "Say2 six.",
+            },
+            "a prompt with its history": {
+                "system": [{"type": "text", "text": "Rule1 be brief."}],
+                "history": TALK[1:3],
+                "prompt": "Ask2 3+3?",
+                "response": "Say2 six.",
+            },
             "parts": {"messages": each(TALK, in_parts)},
             "no calls": {"messages": each(TALK, lambda one: one | {"tool_calls": [], "name": None}), "tools": []},
             "strings of JSON": {"messages": each(TALK, json.dumps)},
@@ -80,8 +92,41 @@ FORMS = [
             "no content": calling(tool_calls=[CALL]),
             "calls as a string": calling(content=[], tool_calls=json.dumps([CALL])),
             "flat call": calling(content="", tool_calls=[{"id": CALL["id"], **CALL["function"]}]),
+            "the role tool_call": {
+                "messages": [WITH_CALL[0], {"role": "tool_call", "content": json.dumps(CALL)}, *WITH_CALL[2:]],
+                "tools": TOOLS,
+            },
             "bare tools": {"messages": WITH_CALL, "tools": json.dumps([FUNCTION])},
             "parts with calls": {"messages": each(WITH_CALL, in_parts), "tools": TOOLS},
+        },
+    ),
+    (
+        {
+            "messages": [
+                *WITH_CALL[:2],
+                {key: item for key, item in WITH_CALL[2].items() if key != "name"},
+                *WITH_CALL[3:],
+            ],
+            "tools": TOOLS,
+        },
+        {
+            "Anthropic's": {
+                "messages": [
+                    WITH_CALL[0],
+                    {
+                        "role": "assistant",
+                        "content": [
+                            {"type": "tool_use", "id": CALL["id"], "name": "weather", "input": {"city": "Zürich"}}
+                        ],
+                    },
+                    {
+                        "role": "user",
+                        "content": [{"type": "tool_result", "tool_use_id": CALL["id"], "content": "Result1 sunny"}],
+                    },
+                    *WITH_CALL[3:],
+                ],
+                "tools": [{"input_schema" if key == "parameters" else key: item for key, item in FUNCTION.items()}],
+            }
         },
     ),
     (
@@ -113,20 +158,17 @@ FORMS = [
 ]
 
 
-def outcome(tokenizer, record, source):
+def outcome(tokenizer, record, source, turns="all"):
     """The encoding or the refusal, and the warnings."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:
-            result = tokenizer.encode_chat(record, chat_template=source, **needed_variables(source))
+            result = tokenizer.encode_chat(
+                record, chat_template=source, turns=turns, allow_lossy=True, **needed_variables(source)
+            )
         except tokcli.InputError as error:
             result = str(error)
     return result, [str(warning.message) for warning in said]
-
-
-def sources(collection):
-    directory = shared("chat-templates") if collection == "shared" else Path(optional_module("trl").__file__).parent
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(directory.rglob("*.jinja"))}
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +206,7 @@ def test_calls_are_found_from_a_short_history_as_from_the_whole(tokenizer, colle
     messages = [*chat("Ask0", "Say0"), *[*chat("Ask1"), *step * 4, WITH_CALL[3]] * 3, *chat("Ask2"), *step * 3, step[0]]
     record, templates = {"messages": messages, "tools": TOOLS}, sources(collection)
     short = {name: outcome(tokenizer, record, source) for name, source in templates.items()}
-    monkeypatch.setattr(answer_finding._History, "before", lambda self, index: iter([self._messages[:index]]))
+    monkeypatch.setattr(answer_finding.History, "before", lambda self, index: iter([self._messages[:index]]))
     for name, source in templates.items():
         assert short[name] == outcome(tokenizer, record, source), name
 
@@ -205,7 +247,11 @@ def test_a_template_that_takes_only_parts(tokenizer):
             [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "c"}],
             "the reasoning of 2 messages",
         ),
-        ("qwen3", chat("a", "<think>b</think>c", "d", "<think>e</think>f"), "the reasoning of 2 messages"),
+        (
+            "mistral",
+            [*chat("a"), {"role": "assistant", "content": "b", "thinking": "c"}],
+            "the reasoning of 2 messages",
+        ),
         ("smollm2", {"messages": chat("a", "b"), "tools": TOOLS}, "the tools of 2 conversations"),
         ("smollm2", {"messages": chat("a", "b"), "documents": [{"text": "c"}]}, "the documents of 2 conversations"),
         ("smollm2", WITH_CALL, "the tool calls of 2 messages"),
@@ -215,7 +261,11 @@ def test_a_template_that_takes_only_parts(tokenizer):
 )
 def test_what_a_template_drops_is_counted(model, tmp_path, name, record, warning):
     path = write_jsonl(tmp_path / "a.jsonl", [chat("a", "b"), record, chat("c", "d"), record])
-    said = call("encode", path, "--chat", "-t", model(name)[2], "--format", "jsonl", "-q").err
+    said = call("encode", path, "--chat", "-t", model(name)[2], "--format", "jsonl", "-q", "--allow-lossy").err
+    refusal = call(
+        "encode", path, "--chat", "-t", model(name)[2], "--format", "jsonl", status=int("reasoning" not in warning)
+    )
+    assert f"{path}: line 2" in refusal.err
     assert said.count("\n") == 1
     assert f"the chat template leaves out {warning}, first at {path}: line 2; " in said
 

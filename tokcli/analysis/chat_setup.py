@@ -66,15 +66,15 @@ class ChatSetup:
 
     def differences(self, new: "ChatSetup") -> tuple[str | None, str | None]:
         """Name a way in which the new set-up would break this one's model, and else any way in which it differs."""
+        old_stop, new_stop = (one.report["stops"][:1] for one in (self, new))
+        if old_stop and new.report["parses"] and old_stop != new_stop:
+            return f"answers no longer end in {readable(old_stop[0])}", None
         for name in ("parses", "markers_are_tokens", "writes_eos", "pad_is_not_eos"):
             if self.report[name] and not new.report[name]:
                 return new.report["findings"].get(name, "it has no chat template"), None
-        if lost := [token for token in self.report["stops"][:1] if token not in new.report["stops"][:1]]:
-            return f"answers no longer end in {readable(lost[0])}", None
+        if lost := sorted(self._markers("a plain exchange") - new._markers("a plain exchange")):
+            return f"its template no longer writes {readable(lost[0])}", None
         changed = [name for name in _SAMPLES if self.samples.get(name) != new.samples.get(name)]
-        for name in changed:
-            if lost := sorted(self._markers(name) - new._markers(name)) if name == "a plain exchange" else []:
-                return f"its template no longer writes {readable(lost[0])}", None
         if changed:
             texts = contrasted(*(_ending(self, new, changed[0], one) for one in (self, new)))
             return None, f"{changed[0]} is rendered as '{texts[1]}', not '{texts[0]}'"

@@ -262,7 +262,7 @@ def _refuse_omissions(found: Sequence[tuple[Loss, int]]) -> None:
     for loss, count in found:
         if is_grave(loss):
             (losses := Losses()).add(loss, count, None)
-            problem = f"{losses.message(loss)}, or give {flag('--allow-lossy', True)}"
+            problem = f"{losses.message(loss)}, or go on with {flag('--allow-lossy', True)}"
             raise BadConversationError(problem, loss.message.format(f"a {loss.noun}"))
 
 

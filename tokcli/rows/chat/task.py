@@ -85,7 +85,8 @@ class ConversationTask(ColumnTask):
             rows = attempt(self._checked, result) if may_cut and isinstance(result, list) else result
             if isinstance(rows, BadConversationError):
                 if not self._skips:
-                    raise InputError(f"{block.locate(index)}: {rows}; mend it, or use {flag('--errors', 'skip')}")
+                    remedy = "" if "; " in str(rows) else "; mend it"
+                    raise InputError(f"{block.locate(index)}: {rows}{remedy}, or use {flag('--errors', 'skip')}")
                 losses.add(Loss("skipped {}", "unusable conversation", rows.cause), 1, block.locate(index))
                 continue
             if isinstance(rows, TokcliError):
