@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import orjson
 
 from tokcli.analysis.layout import short_names
-from tokcli.core.errors import InputError, UsageError, flag, quote
+from tokcli.core.errors import InputError, UsageError, flag, note, quote
 from tokcli.core.options import TOKENIZER, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import has_members
@@ -183,11 +183,11 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     measured = first["corpora"] + [chats | {"documents": chats["conversations"]} for chats in first.get("chats", ())]
     read = [{name: corpus[name] for name in figures} for corpus in measured]
     has_lines = any(options.format_of(source.suffix).is_text and not source.options for source in sources)
-    notes = [_BY_LINES] * (has_lines and settings.unit is None and settings.separator is None)
+    if has_lines and settings.unit is None and settings.separator is None:
+        note(_BY_LINES)
     return InspectSummary(
         checks=report["checks"],
         report=report,
-        notes=notes,
         sources=read,
         files=[page] if page and page != STDOUT else [],
     )

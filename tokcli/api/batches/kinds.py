@@ -266,7 +266,11 @@ class PaddedKind(RowKind):
         return ChatTask(
             pipeline,
             rule,
-            ChatOptions(eos=bool(self.eos) or self._leaves_ends_to_us, add_special=self.add_special_tokens),
+            ChatOptions(
+                eos=bool(self.eos) or self._leaves_ends_to_us,
+                add_special=self.add_special_tokens,
+                turns=None if self.revision else "all",
+            ),
             chat_template=self.chat_template,
             tools=self.tools,
             skips=self.skips,

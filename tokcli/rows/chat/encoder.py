@@ -230,7 +230,7 @@ def unknown_markers(habits: Habits) -> list[str]:
     """
     answer = said("assistant", ANSWER)
     exchange = habits.render(habits.made_up(answer, said("user", NEXT_QUESTION)), True).partition(QUESTION)[2]
-    texts = [exchange, habits.ending.stop, *(habits.thought or ()), *habits.stops()]
+    texts = [exchange, habits.ending.stop, *(habits.thought or ())[:2], *habits.stops()]
     found = (marker for text in texts for marker in habits.vocabulary.markers.findall(text))
     return [marker for marker in dict.fromkeys(found) if marker not in habits.vocabulary.added]
 

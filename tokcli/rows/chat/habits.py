@@ -53,12 +53,13 @@ class Thought(NamedTuple):
 
     opening: str
     closing: str
+    is_message: bool = False  # The reasoning is a message of its own, so its closing is a header like any other.
 
     def is_opened_by(self, prompt: str) -> bool:
         return prompt[-_LONGEST_MARKER:].rstrip().endswith(self.opening.strip())
 
     def is_closed_by(self, prompt: str) -> bool:
-        return prompt[-_LONGEST_MARKER:].rstrip().endswith(self.closing.strip())
+        return not self.is_message and prompt[-_LONGEST_MARKER:].rstrip().endswith(self.closing.strip())
 
     def split(self, text: str) -> tuple[str | None, str]:
         """Return the reasoning that a text starts with, if it is closed, and the rest."""
@@ -67,7 +68,8 @@ class Thought(NamedTuple):
             return None, text
         space_before, _, space_after = self.closing.partition(tag)
         if before.lstrip().startswith(opener := self.opening.strip()):
-            before = before.lstrip().removeprefix(opener).removeprefix(self.opening.partition(opener)[2])
+            before = before.lstrip().removeprefix(opener)
+        before = before.removeprefix(self.opening.partition(opener)[2])
         return before.removesuffix(space_before), after.removeprefix(space_after)
 
 
@@ -129,7 +131,7 @@ class Habits:
         asked = conversation.with_messages(conversation.messages[:-1] if before is None else before)
         prompt, whole = self.render(asked, True), self.render(conversation)
         follows_prompt = whole.startswith(prompt)
-        answer = whole[len(prompt) :] if follows_prompt else self._printed(asked, whole, bool(reasoning))
+        answer = whole[len(prompt) :] if follows_prompt else self._printed(conversation, whole, bool(reasoning))
         if (thought := self.thought) and not (follows_prompt and reasoning.strip() in answer):
             answer = _joined(thought, prompt, answer, reasoning)
         answer, has_calls = self._without_trailer(answer), "tool_calls" in message and before is None
@@ -183,10 +185,15 @@ class Habits:
                 gap, is_answered, _ = after.partition(ANSWER)
                 lead = self._lead(False).rpartition(closer[0])[2].lstrip()
                 closing = gap.removesuffix(lead) if is_answered else after[: closer.end()]
-                return Thought(opening if opening.strip() else before[openers[-1].start() :], closing)
+                opening = opening if opening.strip() else before[openers[-1].start() :]
+                return Thought(opening, closing, closing.strip() != closer[0])
         if THINK_TAGS[1] not in self.template.source and THINK_TAGS[0] not in prompt[-_LONGEST_MARKER:]:
             return None
-        return Thought(*THINK_TAGS) if prompt.endswith(THINK_TAGS[0]) else Thought("<think>\n", "\n</think>\n\n")
+        return (
+            Thought(THINK_TAGS[0], THINK_TAGS[1])
+            if prompt.endswith(THINK_TAGS[0])
+            else Thought("<think>\n", "\n</think>\n\n")
+        )
 
     @cached_property
     def keeps_history(self) -> bool:
@@ -264,12 +271,14 @@ class Habits:
         repeated = (size for size in range(len(lead), 1, -1) if prompt.endswith(lead[:size]))
         return lead if before.startswith(prompt) else lead[next(repeated, 0) :]
 
-    def _printed(self, asked: Conversation, whole: str, thinks: bool) -> str:
+    def _printed(self, conversation: Conversation, whole: str, thinks: bool) -> str:
         """Find the answer in a rendering that does not start with its prompt, beside one with a made-up answer."""
-        before = self.render(asked.with_messages([*asked.messages, said("assistant", ANSWER)])).rpartition(ANSWER)[0]
+        *earlier, message = conversation.messages
+        made_up = (message if "tool_responses" in message else {}) | said("assistant", ANSWER)
+        before = self.render(conversation.with_messages([*earlier, made_up])).rpartition(ANSWER)[0]
         start = min(len(before.removesuffix(self._lead(thinks))), self.shared_start(before, whole))
         if not before or self.vocabulary.markers.sub("", before[start:].removesuffix(self._lead(thinks))).strip():
-            raise no_mask(f"message {len(asked.messages) + 1} changes how those before it are printed")
+            raise no_mask(f"message {len(earlier) + 1} changes how those before it are printed")
         return whole[start:]
 
 

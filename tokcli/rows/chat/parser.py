@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 from tokcli.core.errors import TokenizerError, UsageError, quote
 from tokcli.rows.chat.conversation import REASONING_KEYS, BadConversationError, Message, said
-from tokcli.rows.chat.habits import ANSWER, Habits
+from tokcli.rows.chat.forms import made_up_call, made_up_result
+from tokcli.rows.chat.habits import ANSWER, QUESTION, Habits
 from tokcli.rows.chat.literal import any_of
 
 
@@ -45,6 +46,7 @@ _PLACEHOLDERS = {
     Part.TEXT: "Qzxtext",
     Part.LITERAL: "730001",
 }
+_WORDS = said("assistant", ANSWER)
 _SHAPES = ("", "t", "n", "ttnnt")  # of the arguments: each is text or a number
 _HARD_TEXTS = ("Zürich 猫", 'say "hi"', "it's", "two\nlines\\n", " padded ", "7", "true", "", "a, b) <i>", '{"a": 1}')
 _HARD_VALUES = (-1.5, True, [1, "a"], {"k": [False, {"j": "it's"}]})
@@ -73,8 +75,9 @@ class Parser:
         self._habits, self._thought = habits, habits.thought
         self._steps: dict[Part, list[_Step]] = {}
         self._is_typed_by_schema, self._quote = False, ""
+        self._header = habits.render(habits.made_up(), True).rpartition(QUESTION)[2]
         self.problem: str | None = None  # why its calls cannot be read
-        self._learn([said("assistant", ANSWER)])
+        self._learn([[_WORDS]])
         self.problem = self._learn_calls() if habits.forms.prints_calls else None
 
     def parse(self, text: str, tools: Sequence[Any] | None, is_thinking: bool | None) -> Message:
@@ -146,10 +149,10 @@ class Parser:
             raise MalformedError(f"{quote(value, 40)} is no name")
         return value
 
-    def _written(self, message: Message) -> str:
-        """Return a message as the model writes it, with its reasoning opened and with no stop token."""
+    def _written(self, *messages: Message) -> str:
+        """Return the last message as the model writes it, with its reasoning opened and with no stop token."""
         habits = self._habits
-        turn = habits.turn(habits.made_up(message))
+        turn = habits.turn(habits.made_up(*messages))
         opening = self._thought.opening if self._thought and self._thought.is_opened_by(turn.prompt) else ""
         return opening + turn.answer.removesuffix(next(filter(turn.answer.endswith, habits.stops()), ""))
 
@@ -162,19 +165,21 @@ class Parser:
         try:
             quotes = "a \"b' \\\n"
             escapes = quotes not in self._written(_calling({"qzxkeya": quotes}))
-            self._learn([said("assistant", ANSWER), *messages], escapes)
+            # An answer may start otherwise after a tool's result.
+            later = ([made_up_call(), made_up_result(), one] for one in (_WORDS, _calling("t")))
+            self._learn([[_WORDS], *([message] for message in messages), *later], escapes)
             problem = self._first_failure()
         except (BadConversationError, MalformedError) as error:
             problem = str(error)
         if problem:
-            self._learn([said("assistant", ANSWER)])
+            self._learn([[_WORDS]])
         return problem
 
-    def _learn(self, messages: list[Message], escapes: bool = False) -> None:
+    def _learn(self, examples: list[list[Message]], escapes: bool = False) -> None:
         literals = defaultdict[tuple[Part, Part], set[str]](set)
-        for message in messages:
+        for messages in examples:
             with contextlib.suppress(BadConversationError):  # Some templates take only one call.
-                found = list(_placeholders(self._reasoning(self._written(message), False)[1], escapes))
+                found = list(_placeholders(self._reasoning(self._written(*messages), False)[1], escapes))
                 for (part, text), (following, _) in pairwise(found):
                     literals[part, following].add(text)
         has_json = any(part is Part.ARGUMENTS for part, _ in literals)
@@ -196,7 +201,7 @@ class Parser:
             (found for text in literals[Part.KEY, Part.TEXT] for found in markers.findall(text[-8:])), ""
         )
         self._call_starts = tuple(filter(None, map(str.strip, starts)))
-        every = [text for texts in literals.values() for text in texts] + list(self._thought or ())
+        every = [text for texts in literals.values() for text in texts] + [*(self._thought or ())[:2], self._header]
         self._markers, self._steps = (
             any_of({found for text in every for found in markers.findall(text)}),
             defaultdict(list),
