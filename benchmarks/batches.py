@@ -16,7 +16,7 @@ def with_tokcli(tokenizer: str, corpus: str, shuffle: int) -> Iterator[int]:
     import tokcli
 
     for batch in tokcli.causal_batches(tokenizer, corpus, batch_size=BATCH_SIZE, length=LENGTH, shuffle=shuffle):
-        yield int(batch["attention_mask"].sum())
+        yield int((batch["document_ids"] > 0).sum())
 
 
 def with_tokenizers(tokenizer: str, corpus: str) -> Iterator[int]:

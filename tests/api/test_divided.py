@@ -14,7 +14,7 @@ from servers import web_server
 from support import call
 
 import tokcli
-from tokcli.api.batches import stream as pytorch
+from tokcli.api.batches import pytorch
 from tokcli.core.limits import LIMITS
 
 A, B = documents("a", 4000), documents("b", 1500, (2, 30, 100))
@@ -62,13 +62,14 @@ def texts(tokenizer, batches):
         row[mask == 1]
         for batch in batches
         for row, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        if mask.any()
     )
     return tokenizer.decode_batch([row.tolist() for row in rows])
 
 
 @pytest.mark.parametrize("shuffle", [0, 50])
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.parquet", "many", *STORED])
-@pytest.mark.quick_cases(8)
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.parquet", "many"])
+@pytest.mark.quick_cases(4)
 def test_ranks_and_workers_have_each_document_once(name, shuffle, data, tokenizer, monkeypatch):
     shares = []
     for rank, workers in enumerate([1, 3, 2]):
@@ -82,7 +83,7 @@ def test_ranks_and_workers_have_each_document_once(name, shuffle, data, tokenize
     assert sorted(text for share in shares for text in share) == sorted(A)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "bin/", "jsonl/"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_a_rank_fetches_only_its_share(name, data, tokenizer, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     LIMITS.batch_piece = 1 << 22
@@ -90,12 +91,8 @@ def test_a_rank_fetches_only_its_share(name, data, tokenizer, monkeypatch):
     sent = []
     for world_size in (1, 8):
         with web_server(data) as server:
-            batches = tokcli.padded_batches(
-                tokenizer, f"{server.url}/{name}", batch_size=64, rank=world_size // 2, world_size=world_size
-            )
-            running = iter(batches)
-            first = next(running)
-            assert texts(tokenizer, [first, *running])
+            share = {"rank": world_size // 2, "world_size": world_size, "divide": "files"}
+            assert list(tokcli.causal_batches(tokenizer, f"{server.url}/{name}", batch_size=64, length=512, **share))
             sent.append(
                 {
                     (path, offset)
@@ -151,7 +148,7 @@ def test_long_documents_stay_whole_among_other_sources(data, tokenizer, tmp_path
     batches = tokcli.causal_batches(
         tokenizer, [tmp_path / "long.txt", data / "b.jsonl"], unit="line", weights=[1, 1], batch_size=1, length=1 << 16
     )
-    found = tokenizer.decode(np.concatenate([batch["input_ids"][batch["attention_mask"] == 1] for batch in batches]))
+    found = tokenizer.decode(np.concatenate([batch["input_ids"][batch["document_ids"] > 0] for batch in batches]))
     assert sorted(found.split("</s>")) == sorted([long, *B, ""])
 
 

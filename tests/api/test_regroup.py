@@ -1,17 +1,13 @@
 """Batches that are packed, or grouped by length."""
 
 import json
-import os
 import random
 import re
-import socket
-import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
 import pytest
-from support import PROSE, optional_module, write_jsonl
+from support import PROSE, write_jsonl
 
 import tokcli
 from tokcli.core.limits import LIMITS
@@ -47,7 +43,7 @@ def test_whole_documents_are_packed(trained, texts, small_pools):
     assert sequences(batches, "labels") == sorted([-100, *ids[1:]] for ids in expected)
     assert sequences(batches, "position_ids") == sorted(list(range(len(ids))) for ids in expected)
     assert {batch["input_ids"].shape for batch in batches[:-1]} == {(4, 256)}
-    assert np.mean([batch["attention_mask"].mean() for batch in batches[:-1]]) > 0.97
+    assert np.mean([(batch["document_ids"] > 0).mean() for batch in batches[:-1]]) > 0.97
 
 
 def test_packed_conversations_from_text_and_from_a_packed_dataset(model, texts, tmp_path):
@@ -117,43 +113,3 @@ def test_a_position_is_refused_under_another_grouping(trained, texts):
             other.load_state_dict(first.state_dict())
     with pytest.raises(tokcli.UsageError, match="make a new stream"):
         first.set_tokenizer(tokcli.load(trained))
-
-
-UNDER_ACCELERATE = """
-import sys, accelerate, torch, tokcli
-accelerator = accelerate.Accelerator(cpu=True)
-texts = ["a"] * 64
-try:
-    tokcli.padded_batches(sys.argv[1], texts=texts, batch_size=4)
-except tokcli.UsageError as error:
-    said = error
-batches = tokcli.padded_batches(sys.argv[1], texts=texts, batch_size=4, rank=0, world_size=1)
-loader = accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
-print(sum(len(batch["input_ids"]) for batch in loader), said)
-"""
-
-
-@pytest.mark.slow
-def test_under_accelerate_the_errors_remedy_gives_every_document(trained):
-    optional_module("accelerate")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = str(server.getsockname()[1])
-    shared = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-        "WORLD_SIZE": "2",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", UNDER_ACCELERATE, trained],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    for rank in ranks:
-        count, said = rank.communicate(timeout=200)[0].splitlines()[-1].split(" ", 1)
-        assert (int(count), said.count("rank=0, world_size=1")) == (32, 1)

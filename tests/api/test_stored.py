@@ -23,9 +23,13 @@ def encode(trained, output, *flags, source=PROSE):
 @pytest.mark.parametrize("around", [["--eos"], ["--bos"], ["--bos", "--eos"]])
 def test_texts(format_, around, trained, tmp_path):
     encode(trained, f"{tmp_path}/", "--format", format_, "--shard-tokens", 333, *around)
-    for batches, options in ((tokcli.causal_batches, {"length": 50}), (tokcli.padded_batches, {"eos": True})):
-        expected = plain(batches(trained, PROSE, unit="line", batch_size=3, **options))
-        assert plain(batches(trained, tmp_path, batch_size=3, **options)) == expected
+    expected = plain(tokcli.padded_batches(trained, PROSE, unit="line", batch_size=3, eos=True))
+    assert plain(tokcli.padded_batches(trained, tmp_path, batch_size=3, eos=True)) == expected
+    for marks in ({"bos": True}, {"eos": False}, {}):
+        stored = plain(tokcli.causal_batches(trained, tmp_path, batch_size=3, length=50, **marks))
+        # Unless the call asks for something else, the tokens come as they are stored, with EOS where there is room.
+        marks = marks or {"bos": "--bos" in around, "eos": "--eos" in around or format_ not in ("bin", "npy", "llmc")}
+        assert stored == plain(tokcli.causal_batches(trained, PROSE, unit="line", batch_size=3, length=50, **marks))
 
 
 def test_a_folder_of_slices_and_a_missing_one(trained, tmp_path):

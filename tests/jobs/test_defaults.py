@@ -39,7 +39,7 @@ def bare(trained, tmp_path):
 
 
 def ids_of(batches):
-    return [id_ for batch in batches for id_ in batch["input_ids"][batch["attention_mask"] == 1].tolist()]
+    return [id_ for batch in batches for id_ in batch["input_ids"][batch["document_ids"] > 0].tolist()]
 
 
 def test_the_first_two_commands():
@@ -94,7 +94,7 @@ def test_a_shuffle_of_one_text_file_changes_the_order(trained):
 
 def test_batches_stop_where_one_file_cannot_be_shared_out(trained):
     for batches in (
-        tokcli.padded_batches(trained, PROSE, batch_size=2, pack=64, rank=0, world_size=2),
+        tokcli.padded_batches(trained, PROSE, batch_size=2, pack=64, rank=0, world_size=2, divide="files"),
         tokcli.causal_batches(trained, PROSE, batch_size=2, length=8, shuffle=True, dropout=0.1),
     ):
         with pytest.raises(tokcli.UsageError, match='unit="line"'):

@@ -179,7 +179,7 @@ def test_batches_read_shards_from_a_bucket(bucket, corpus, trained):
     )
     tokenizer = tokcli.load(trained)
     ranks = (tokcli.padded_batches(tokenizer, bucket, batch_size=1, rank=rank, world_size=2) for rank in range(2))
-    assert [tokenizer.decode(batch["input_ids"][0]) for rank in ranks for batch in rank] == TEXTS
+    assert [tokenizer.decode(batch["input_ids"][0]) for step in zip(*ranks, strict=True) for batch in step] == TEXTS
 
 
 @pytest.mark.parametrize(("method", "name"), [("HEAD", "in.txt"), ("GET", "in.txt"), ("PUT", "out"), ("PUT", ".lock")])

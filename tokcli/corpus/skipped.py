@@ -20,7 +20,7 @@ from tokcli.storage.input import Folder
 
 MANIFEST, MANIFEST_FORMAT = "manifest.json", "tokcli-manifest"
 JOURNAL = "manifest.journal"
-HELD_OUT_FOLDER = "val/"
+HELD_OUT_FOLDER, SIDECAR = "val/", ".origins-"
 
 _NAMES_SHOWN = 3
 _UNREADABLE = "pdf doc docx odt epub xls xlsx ods avro orc db sqlite 7z rar lz4 br snappy"

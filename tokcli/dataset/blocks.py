@@ -1,25 +1,20 @@
-"""Files of ids, as places that workers read. A row too long for one block comes in parts, each alone in its block.
+"""Files of ids, as places that workers read. A row too long for one block comes in parts, each alone in its block."""
 
-The rows that start in a range of bytes are found by a rule that gives the next range the same answer.
-"""
-
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tokcli.core.errors import InputError, flag
 from tokcli.corpus.blocks import Place, RawBlock, Stream
-from tokcli.corpus.framing import LINE_END, Delimiter, blocks, no_boundary, with_line_feeds
+from tokcli.corpus.framing import LINE_END, blocks, no_boundary, with_line_feeds
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.ranges import PlainFile, next_start, overlaps, plain_head, span_between
+from tokcli.corpus.ranges import PlainFile, plain_head
 from tokcli.corpus.sources import Source, Span, refuse_lfs_pointer
 from tokcli.dataset.files import IdFile
 from tokcli.dataset.formats import format_by_header
 from tokcli.dataset.formats.base import Format, Header, IdBlock
 from tokcli.engine.kernels.blocks import pack
-from tokcli.engine.kernels.rows import to_binary
 from tokcli.storage.compression import decompressed, peek
 from tokcli.storage.text import BOM, as_utf8, drop_bom
 
@@ -58,18 +53,14 @@ class IdReader:
                 yield Stream(self._stream(file, number), is_live=not source.is_repeatable)
 
     def _ranges(self, file: IdFile, number: int, head: bytes) -> Iterable[Place]:
-        source, file = file.source, _with_format(file, head)
+        source, file = file.source, with_format(file, head)
         if file.format.is_text:
             if not source.span and plain_head(source, ReadOptions()) is None:
                 return [Stream(self._stream(file, number))]
             blank, find_boundary = self._lines(file, number, len(BOM) * head.startswith(BOM))
             return PlainFile(source, blank, LINE_END, find_boundary, ReadOptions(block_size=self._size)).ranges()
-        header = file.format.read_header(source, head, self._width(file))
+        header = checked_header(file, head, self._width(file))
         size, width = (source.size or 0) - header.size, int(header.dtype[2:])
-        if header.tokens is None and size % width:
-            raise _ragged(source, size, width)
-        if header.tokens is not None and size != header.tokens * width:
-            raise _wrong_length(source, header, size)
         if source.checksum:
             source.checksum.add(0, head[: header.size])
         span = source.span or Span(header.size, header.size + size)
@@ -87,7 +78,7 @@ class IdReader:
         if source.has_compression_suffix:  # ids can spell any magic number, so for binary ids only the name counts
             chunks = decompressed(chunks, source.name, self._size)
         head, chunks = peek(chunks, lambda head: not head.startswith(_HEADER_STARTS) or len(head) >= _TELLING_SIZE)
-        file = _with_format(file, head)
+        file = with_format(file, head)
         if file.format.is_text:
             chunks = chunks if source.has_compression_suffix else decompressed(chunks, source.name, self._size)
             offset, chunks = drop_bom(as_utf8(chunks, source.name, None, strict=True))
@@ -135,9 +126,20 @@ class IdReader:
                 done, ends = stop, ends[max(count, 1) :]
 
 
-def _with_format(file: IdFile, head: bytes) -> IdFile:
+def with_format(file: IdFile, head: bytes) -> IdFile:
     refuse_lfs_pointer(file.source.name, head)
     return file._replace(format=(file.may_have_header and format_by_header(head)) or file.format)
+
+
+def checked_header(file: IdFile, head: bytes, width: int) -> Header:
+    """Read the header or the index of a binary file, which has to agree with its size."""
+    header = file.format.read_header(file.source, head, width)
+    size, width = (file.source.size or 0) - header.size, int(header.dtype[2:])
+    if header.tokens is None and size % width:
+        raise _ragged(file.source, size, width)
+    if header.tokens is not None and size != header.tokens * width:
+        raise _wrong_length(file.source, header, size)
+    return header
 
 
 def _lines_of_ids(block: RawBlock, format_: Format) -> IdBlock:
@@ -206,55 +208,3 @@ def _ragged(source: Source, size: int, width: int) -> InputError:
         f"{source.name}: {size} bytes are not a whole number of {width}-byte ids; check {flag('--dtype')}, and that "
         "the file is complete"
     )
-
-
-def rows_between(
-    run: Sequence[IdFile], start: int, end: int, separator: bytes, row_size: int, tail_size: int
-) -> list[IdFile]:
-    """Return the shards with the spans of those rows. The offsets count through all the shards of the run.
-
-    In the flat formats, rows are `row_size` long, or else are told apart by the `separator`, whose first `tail_size`
-    belongs to the row before. These three are of packed ids.
-    """
-    first, source = run[0], run[0].source
-    assert source.file
-    if first.format.is_flat:
-        return _FlatRun(run).between(start, end, separator, row_size, tail_size)
-    if not first.format.is_indexed:  # An index's reader moves the ends itself.
-        start, end = span_between(source.file, LINE_END, start, end)[:2]
-    return [first._replace(source=source._replace(span=Span(start, end)))] if start < end else []
-
-
-class _FlatRun:
-    """The ids of shards whose rows run on from one into the next. Its offsets leave out the headers."""
-
-    def __init__(self, run: Sequence[IdFile]) -> None:
-        self._run, self._width = run, run[0].width or 4
-        self._header = len(run[0].format.header(0, self._width))
-        self._starts = list(accumulate(((file.source.size or 0) - self._header for file in run), initial=0))
-
-    def between(self, start: int, end: int, separator: bytes, row_size: int, tail_size: int) -> list[IdFile]:
-        width, total = self._width, self._starts[-1]
-        with_headers, step = total + len(self._run) * self._header, row_size // 4 * width
-
-        def moved(offset: int) -> int:
-            offset = offset * total // max(with_headers, 1) // width * width
-            if step or offset in (0, total):
-                return min(offset + -offset % (step or 1), total)
-            mark = to_binary(separator, width)
-            delimiter = Delimiter(re.compile(re.escape(mark)), len(mark), may_overlap=True, alignment=width)
-            after = next_start(self._read, delimiter, offset, total)
-            return total if after is None else min(after - len(mark) + tail_size // 4 * width, total)
-
-        return [
-            file._replace(source=file.source._replace(span=Span(first, last)))
-            for file, first, last in self._spans(moved(start), moved(end))
-        ]
-
-    def _spans(self, start: int, end: int) -> Iterator[tuple[IdFile, int, int]]:
-        for index, first, last in overlaps(self._starts, start, end):
-            yield self._run[index], first + self._header, last + self._header
-
-    def _read(self, start: int, end: int) -> bytes:
-        spans = self._spans(start, end)
-        return b"".join(file.source.file.read(first, last) for file, first, last in spans if file.source.file)

@@ -31,8 +31,9 @@ class DecodedBlock(NamedTuple):
 class IdParser:
     """Parses a block of any id format into rows."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._parser_for = pipeline, cache(lambda format_: format_.parser(pipeline))
+    def __init__(self, pipeline: Pipeline | None) -> None:
+        """Only a file of tokens needs the `pipeline`."""
+        self._parser_for = cache(lambda format_: format_.parser(pipeline))
 
     def parse(self, block: IdBlock) -> Rows:
         if block.dtype:
@@ -53,7 +54,7 @@ class IdParser:
         values = np.frombuffer(block.data, block.dtype)
         ids = values.astype(np.uint32)
         for index in np.flatnonzero(ids != values)[:1].tolist():
-            raise InputError(f"{_place(block, 0, index)}: {unknown_id_message(self._pipeline, int(values[index]))}")
+            raise InputError(f"{_place(block, 0, index)}: {values[index]} is not an id; check the file")
         return ids.tobytes()
 
 

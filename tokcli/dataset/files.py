@@ -5,7 +5,7 @@ A folder may hold several datasets. The slices of a job array, each with its man
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from tokcli.corpus.skipped import JOURNAL, MANIFEST, is_manifest, journal_path, 
 from tokcli.corpus.sources import Source
 from tokcli.dataset.formats import format_for, format_named
 from tokcli.dataset.formats.base import Format
-from tokcli.dataset.manifest import Manifest, Shard, read_manifest
+from tokcli.dataset.manifest import Manifest, Shard, keeps_ids, read_manifest
 from tokcli.dataset.target import manifest_paths, name_in
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import to_text
 from tokcli.rows.table import TRAIN, VAL
 from tokcli.storage import files
 from tokcli.storage import files as storage
@@ -29,6 +31,10 @@ _SLICES_SHOWN = 20
 
 _HELD_OUT_NAME = r"(?<![a-z])(?:val|valid|validation|test)(?![a-z])"
 _INDEX_MAGIC = b"MMIDIDX"
+_BINARY = (".bin", ".npy", ".ds")
+_WEIGHTS = (b"PK\3\4", b"\x80\2\x8a\n")  # PyTorch's files are a zip or a pickle.
+_OF_A_MODEL = ("tokenizer.json", "tokenizer_config.json", "config.json")
+_NEVER_DATA = r"(?i)\A(readme|licen[cs]e|tokenizer)|\.(md|log|out|err|sh|toml|ya?ml|pkl)\Z"
 _BESIDE_DS = (".ds.index", ".ds.metadata", ".ds.loss")
 
 
@@ -40,7 +46,7 @@ def manifests_in(directory: str) -> dict[str, Manifest]:
         manifests = {path: manifest for found in below for path, manifest in found.items() if manifest.slice}
         others = [path for path in others if path not in set(map(os.path.dirname, manifests))]
     are_slices = any(manifest.slice for manifest in manifests.values())
-    if others and not are_slices and os.path.join(directory, MANIFEST) not in manifests:
+    if not (are_slices or os.path.join(directory, MANIFEST) in manifests or _are_beside(others, manifests)):
         return {}
     if others:
         first = os.path.basename(others[0])
@@ -48,25 +54,79 @@ def manifests_in(directory: str) -> dict[str, Manifest]:
     return dict(sorted(manifests.items(), key=lambda entry: entry[1].slice or (0, 0)))
 
 
-def holds_dataset(path: str) -> bool:
-    """Tell whether a path is a manifest, a shard, or a folder whose data is all encoded."""
-    if not files.is_directory(path):
+def holding_datasets(paths: Iterable[str]) -> list[bool]:
+    """Tell for each path whether it is a manifest, a file of ids, or a folder whose data is encoded."""
+    names_in = cache(lambda place: listed_names(place) if files.is_file(place) else ())
+
+    def is_listed(path: str) -> bool:
         places = (place for manifest in manifest_paths(path) for place in (manifest, journal_path(manifest)))
-        return is_manifest(path) or any(
-            files.is_file(place) and name_in(place, path) in listed_names(place) for place in places
+        return any(name_in(place, path) in names_in(place) for place in places)
+
+    return [
+        _is_encoded(path) if files.is_directory(path) else is_manifest(path) or is_listed(path) or _is_of_ids(path)
+        for path in paths
+    ]
+
+
+def holds_dataset(path: str) -> bool:
+    """This is for a place where a tokenizer may be meant too. Its folder may hold weights, or some encoded text."""
+    is_model = files.is_directory(path) and any(files.exists(os.path.join(path, name)) for name in _OF_A_MODEL)
+    return is_manifest(os.path.join(path, MANIFEST)) if is_model else holding_datasets([path])[0]
+
+
+def _is_encoded(directory: str) -> bool:
+    manifests, others = _listed(directory)
+    if not manifests:
+        return bool(_foreign_shards(others)) or any(
+            is_manifest(place := os.path.join(path, MANIFEST)) and read_manifest(place).slice for path in others
         )
-    with reporting(path):
-        names = [name for name in files.list_directory(path) if not name.startswith(".")]
-        paths = [os.path.join(path, name) for name in names]
-        manifests = [*filter(is_manifest, paths), *journals_in(path)]
-        if manifests:
-            ours = {name for manifest in manifests for name in (os.path.basename(manifest), *listed_names(manifest))}
-            return {name.partition("/")[0] for name in ours} >= set(names) or any(
-                is_manifest(one) and read_manifest(one).slice for one in manifests
-            )
-        if paths and os.path.basename(path.rstrip("/")) == VAL and all(".ds" in name for name in names):
-            return holds_dataset(min(paths))
-        return bool(paths) and all(is_manifest(os.path.join(one, MANIFEST)) for one in paths)
+    return any(manifest.slice for manifest in manifests.values()) or _are_beside(others, manifests)
+
+
+def _are_beside(others: Sequence[str], manifests: Mapping[str, Manifest]) -> bool:
+    """Tell notes and logs beside a dataset from a corpus that has had some of its text encoded into its own folder."""
+    inputs = {os.path.basename(str(entry.get("name"))) for one in manifests.values() for entry in one.inputs}
+    return _weigh_less(others, sum(file.bytes for one in manifests.values() for file in one.files), inputs)
+
+
+def _weigh_less(paths: Sequence[str], size: int, inputs: Collection[str] = ()) -> bool:
+    for path in paths:
+        with reporting(path):
+            is_folder = files.is_directory(path)
+            for name in files.store_of(path).folder(path, (), honours_gitignore=False).files if is_folder else [path]:
+                size -= 0 if re.search(_NEVER_DATA, os.path.basename(name)) else files.size(name)
+                if size < 0 or os.path.basename(name) in inputs:
+                    return False
+    return True
+
+
+def _foreign_shards(paths: Sequence[str]) -> list[str]:
+    """Choose the shards among the files of a folder that has no manifest."""
+    shards = [path for path in paths if path.endswith(_BINARY)]
+    if not (shards and _is_of_ids(shards[0])):
+        return []
+    others = [path for path in paths if not path.endswith((*_BINARY, ".idx", *_BESIDE_DS))]
+    return shards if _weigh_less(others, sum(map(files.size, shards))) else []
+
+
+def _is_of_ids(path: str) -> bool:
+    """Tell another tool's binary ids from weights, or from text with an odd name."""
+    if path.endswith(_BESIDE_DS) or _is_index(path) or (not files.exists(path) and _is_index(path + ".idx")):
+        return True
+    head = files.read_start(path, 1 << 12) if path.endswith(_BINARY) else b""
+    is_text = (
+        b"\0" not in head and to_text(head[:-3]).replace("\n", "").replace("\t", "").replace("\r", "").isprintable()
+    )
+    return not (is_text or head.startswith(_WEIGHTS))
+
+
+def apparent_width(head: bytes) -> int | None:
+    """Tell ids of four or eight bytes by their upper halves, which are all but zero. Two bytes have no such sign."""
+    for width in (8, 4):
+        numbers = [int.from_bytes(head[at : at + width], "little") for at in range(0, len(head[:4096]) - 7, width)]
+        if len(numbers) > 1 and 16 <= max(numbers) < 1 << 20 and any(number & 0xFFF0 for number in numbers):
+            return width
+    return None
 
 
 def shards_of(manifests: Mapping[str, Manifest]) -> list[tuple[str, Shard]]:
@@ -166,6 +226,15 @@ class IdFile(NamedTuple):
             return self.listing.shard.split
         return VAL if re.search(_HELD_OUT_NAME, os.path.basename(self.source.name)) else TRAIN
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.listing.manifest.settings if self.listing else {}
+
+    @property
+    def sidecar_path(self) -> str:
+        sidecar = self.listing and self.listing.shard.sidecar
+        return os.path.join(os.path.dirname(self.listing.path), sidecar.name) if self.listing and sidecar else ""
+
     def checksummed(self, background: Background | None) -> "IdFile":
         """Have the file hashed as it is read, if a manifest lists it."""
         if not (self.listing and self.source.file):
@@ -184,6 +253,11 @@ class IdFile(NamedTuple):
         if self.listing:
             self._check(self.listing.shard.files[0].is_at(self.source.name))
 
+    def check_others(self) -> None:
+        """Compare the shard's index with its manifest."""
+        if self.listing:
+            self._check(True)
+
     def _check(self, are_ids_intact: bool) -> None:
         assert self.listing
         others = (
@@ -196,6 +270,7 @@ class IdFile(NamedTuple):
 def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFile]:
     """A manifest or a folder stands for its shards, and Megatron's .idx or its bare prefix for the .bin."""
     listings, files = cache(_listings), []
+    is_unfinished = cache(lambda place: storage.exists(journal_path(place)))
     for number, path in enumerate(paths):
         for source in open_paths(_data_files(path), takes_binary=True):
             if source.path and (_is_index(source.path) or source.path.endswith(_BESIDE_DS)):
@@ -203,8 +278,8 @@ def open_id_files(paths: Sequence[str], chosen_format: str | None) -> list[IdFil
             places = manifest_paths(source.path) if source.path else []
             places = [] if source.is_remote and "?" in (source.path or "") else places  # It is signed for one file.
             names = {place: name_in(place, source.path or "") for place in places}
-            for place, name in names.items():
-                refuse_unfinished(place, name)
+            for place in filter(is_unfinished, names):
+                refuse_unfinished(place, names[place])
             listing = next(filter(None, (listings(place).get(name) for place, name in names.items())), None)
             files.append(_identified(source._replace(input=number), chosen_format, listing))
     for index, (file, following) in enumerate(pairwise(files)):
@@ -224,13 +299,14 @@ def for_training(files: Sequence[IdFile], paths: Sequence[str]) -> list[IdFile]:
     return [file for file in files if file.split == TRAIN or file.source.input not in wholes]
 
 
-def other_tokenizers(files: Iterable[IdFile], ours: dict[str, Any]) -> Iterator[str]:
-    """Name the manifests that another tokenizer than the one with this fingerprint has made."""
-    makers = {file.listing.manifest.tokenizer["sha256"]: file.listing for file in files if file.listing}
-    for sha256, listing in makers.items():
-        if sha256 != ours["sha256"]:
-            size = listing.manifest.tokenizer["vocab_size"]
-            yield f"{listing.path} says that another tokenizer made these ids (hash {sha256[:12]}, {size:,} tokens)"
+def other_tokenizers(files: Iterable[IdFile], pipeline: Pipeline, *, of_targets: bool = False) -> Iterator[str]:
+    """Name the manifests whose ids mean something else to this tokenizer."""
+    listings = {file.listing.path: file.listing.manifest for file in files if file.listing}
+    makers = {path: one.settings.get("target" * of_targets, one.tokenizer) for path, one in listings.items()}
+    for path, maker in {maker["sha256"]: (path, maker) for path, maker in makers.items()}.values():
+        if not keeps_ids(pipeline, maker):
+            figures = f"hash {maker['sha256'][:12]}, {maker['vocab_size']:,} tokens"
+            yield f"{path} says that another tokenizer made these ids ({figures})"
 
 
 def _data_files(path: str) -> list[str]:
@@ -239,7 +315,7 @@ def _data_files(path: str) -> list[str]:
     if is_manifest(path):
         return [name for name, _ in shards_of({path: read_manifest(path)})]
     if storage.is_directory(path):
-        return [name for name, _ in shards_of(manifests_in(path))] or [path]
+        return [name for name, _ in shards_of(manifests_in(path))] or _foreign_shards(_listed(path)[1]) or [path]
     if path.endswith(_BESIDE_DS):
         return [path.rpartition(".")[0]]
     if _is_index(path):

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import orjson
+from xxhash import xxh3_128_hexdigest
 
 from tokcli.core.errors import InputError
 from tokcli.corpus.skipped import MANIFEST_FORMAT, is_shard_name
 from tokcli.dataset.formats import FORMATS
+from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.formats.fingerprint import fingerprint
 from tokcli.storage import files
 from tokcli.storage.checksums import CHECKSUM_KEYS, hash_of_file
 
@@ -51,14 +55,25 @@ class Shard(NamedTuple):
     tokens: int
     documents: int | None  # None where documents run on from one shard into the next
     files: tuple[StoredFile, ...]  # the ids, and Megatron's index
+    sidecar: StoredFile | None = None
+    first_input: int = 0  # The sidecar's origins count the manifest's inputs from this one.
+
+    @property
+    def all_files(self) -> tuple[StoredFile, ...]:
+        return (*self.files, self.sidecar) if self.sidecar else self.files
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"files": [file.to_json() for file in self.files]}
+        files = [file.to_json() for file in self.files]
+        newer = {"sidecar": self.sidecar and self.sidecar.to_json(), "first_input": self.first_input}
+        listed = {"split": self.split, "tokens": self.tokens, "documents": self.documents, "files": files}
+        return listed | {name: value for name, value in newer.items() if value}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Shard":
         first, *others = map(StoredFile.from_json, entry["files"])
-        return cls(str(entry["split"]), int(entry["tokens"]), entry["documents"], (first, *others))
+        sidecar = StoredFile.from_json(entry["sidecar"]) if "sidecar" in entry else None
+        figures = str(entry["split"]), int(entry["tokens"]), entry["documents"]
+        return cls(*figures, (first, *others), sidecar, int(entry.get("first_input", 0)))
 
 
 class Manifest(NamedTuple):
@@ -123,6 +138,27 @@ def _listed(inputs: list[dict[str, Any]]) -> bytes:
     return text.replace(b"\n", b"\n  ")
 
 
+def maker(pipeline: Pipeline, is_free: Callable[[str], bool]) -> dict[str, Any]:
+    """Describe a dataset's tokenizer. The hash of its tokens leaves out those that are free to be given other names."""
+    free = [id_ for id_, token in pipeline.tokens.items() if token[-1:] in ">]" and is_free(token)]
+    runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(sorted(free)), lambda pair: pair[1] - pair[0])]
+    described = fingerprint(pipeline) | ({"free": [[run[0], run[-1] + 1] for run in runs]} if runs else {})
+    return described | {"tokens_xxh3": _tokens_hash(pipeline, described)}
+
+
+def keeps_ids(pipeline: Pipeline, made_by: dict[str, Any]) -> bool:
+    """Tell whether a tokenizer is the one described, or one that has grown from it."""
+    is_same = fingerprint(pipeline)["sha256"] == made_by["sha256"]
+    return bool(is_same or _tokens_hash(pipeline, made_by) == made_by.get("tokens_xxh3"))
+
+
+def _tokens_hash(pipeline: Pipeline, made_by: dict[str, Any]) -> str:
+    tokens = list(map(pipeline.tokens.get, range(min(made_by["vocab_size"], pipeline.vocab_size))))
+    for start, stop in made_by.get("free", ()):
+        tokens[start:stop] = [None] * len(tokens[start:stop])
+    return xxh3_128_hexdigest(orjson.dumps(tokens))
+
+
 def read_manifest(path: str) -> Manifest:
     try:
         with files.open_binary(path) as stream:
@@ -130,7 +166,7 @@ def read_manifest(path: str) -> Manifest:
         if document["version"] > VERSION:
             raise InputError(f"{path}: this manifest has version {document['version']}; upgrade tokcli to read it")
         manifest = Manifest(
-            {"sha256": str(document["tokenizer"]["sha256"]), "vocab_size": int(document["tokenizer"]["vocab_size"])},
+            (made := document["tokenizer"]) | {"sha256": str(made["sha256"]), "vocab_size": int(made["vocab_size"])},
             dict(document["settings"]),
             list(document["inputs"]),
             {name: int(split["documents"]) for name, split in document["splits"].items()},

@@ -14,13 +14,12 @@ from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import Source, total_size
 from tokcli.dataset.blocks import IdReader
 from tokcli.dataset.decoding import DecodedBlock, DecodeTask
-from tokcli.dataset.files import IdFile, for_training, open_id_files, other_tokenizers
-from tokcli.dataset.formats import FORMATS, check_suffix, format_named
+from tokcli.dataset.files import IdFile, apparent_width, for_training, open_id_files, other_tokenizers
+from tokcli.dataset.formats import FORMATS, check_suffix, format_by_header, format_named
 from tokcli.dataset.formats.base import WIDTHS
 from tokcli.engine.decoder import Cleaner
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
-from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
     OUTPUT,
@@ -84,9 +83,8 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
         check_suffix(output, None)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
-    if any(file.listing for file in files):
-        for problem in other_tokenizers(files, fingerprint(pipeline)):
-            stop(f"{problem}; name that one with {flag('-t')}")
+    for problem in other_tokenizers(files, pipeline):
+        stop(f"{problem}; name that one with {flag('-t')}")
     formats = frozenset(file.format for file in files)
     task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
     total, totals = total_size([file.source for file in files]), Totals()
@@ -95,6 +93,8 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     def width(file: IdFile) -> int:
         return WIDTHS[settings.dtype] if settings.dtype else file.width or (2 if pipeline.vocab_size <= 1 << 16 else 4)
 
+    for file in () if settings.dtype else files:
+        _require_width(file, width(file))
     background, sizes = Background(executor.workers), accumulate(file.source.size or 0 for file in files)
     # What has gone to a stream cannot be taken back, so there the first files are checked before any of it.
     checked = sum(size <= _CHECKED_AHEAD for size in sizes) if is_stream(output) else 0
@@ -122,6 +122,16 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
         files=[output] * (output != STDOUT),
         sources=sources_summary(paths_in(settings.inputs) or ["<text>"], totals),
     )
+
+
+def _require_width(file: IdFile, width: int) -> None:
+    """Wider ids that are read two bytes at a time are all in the vocabulary, so no error would show it."""
+    source = file.source
+    if file.format.name == "bin" and not file.listing and source.file and source.is_repeatable:
+        head = source.head()
+        if not format_by_header(head) and (apparent := apparent_width(head)) and apparent > width:
+            remedy = f"give {flag('--dtype', 'uint32')}" if apparent == 4 else "save them as .npy"
+            stop(f"{source.name} seems to have ids of {apparent} bytes; {remedy}, or {flag('--dtype')} uint{8 * width}")
 
 
 def _checked_output(settings: DecodeSettings) -> str:

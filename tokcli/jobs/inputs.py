@@ -14,7 +14,7 @@ from tokcli.corpus.listing import check_formats, has_members, open_paths, open_s
 from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.sources import STDIN, Source, relative_paths
 from tokcli.jobs.settings import EXCLUSIVE_FLAGS, INPUT_OPTIONS, CorpusSettings, listed, path_of, paths_in
-from tokcli.rows.mixing.mixture import Portion
+from tokcli.rows.mixing.mixture import SHARE, WHOLE, Portion
 from tokcli.storage.urls import is_pattern, is_url, shown
 
 Settings = TypeVar("Settings", bound=CorpusSettings)
@@ -188,7 +188,9 @@ def _portion_of(name: str, table: Mapping[str, Any]) -> Portion:
 
 
 def _budget_of(value: object) -> Amount:
-    return amount(flag("--budget"), value)
+    if not (share := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,4})?) ?%", str(value).strip())) or not float(share[1]):
+        return amount(flag("--budget"), value)
+    return Amount(round(float(share[1]) * WHOLE / 100), SHARE)
 
 
 def refuse_portions(inputs: Any, command: str) -> None:

@@ -148,6 +148,13 @@ class _Packer:
         return stays
 
 
+def packed_rows(pool: Table, capacity: int) -> Table:
+    """Pack all of a table's documents at once."""
+    lengths = lengths_of(pool.ends)
+    rows = best_fit(lengths[kept := np.flatnonzero(lengths)].tobytes(), capacity)
+    return _packed(pool, kept[np.frombuffer(rows.ids, np.uint32)], lengths_of(rows.ends))
+
+
 def _packed(pool: Table, order: NDArray[Any], counts: NDArray[Any]) -> Table:
     """Tokens are joined end to end, and a value for a whole sequence becomes an item of a list."""
     table, row_ends = pool.take(order), ends_of(counts)
@@ -161,7 +168,8 @@ def _packed(pool: Table, order: NDArray[Any], counts: NDArray[Any]) -> Table:
 
     columns = {name: joined(column) for name, column in table.columns.items()}
     columns[LENGTHS] = Column(Kind.INTEGERS, lengths_of(table.ends).tobytes(), row_ends)
-    return table._replace(columns=columns, ends=np.frombuffer(table.ends, np.uint32)[lasts].tobytes())
+    origins = None if table.origins is None else joined(table.origin_column())
+    return table._replace(columns=columns, ends=np.frombuffer(table.ends, np.uint32)[lasts].tobytes(), origins=origins)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The one form that rows have, from the encoder to the sink."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.core.errors import InputError, flag
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 TRAIN, VAL = "train", "val"
 IDS, LABELS, MASK = "input_ids", "labels", "attention_mask"
 SPELLED_ROWS = ""  # This is the only column of a table that a sink has turned into its bytes.
+
+LINE_BITS = 40  # An origin is the number of an input, above that of a line.
 
 Schema = Mapping[str, Kind]
 
@@ -41,6 +44,8 @@ class Table(NamedTuple):
     is_blank: bool = False  # The text of this part gave no ids of its own.
     is_uncut: bool = False  # This is a part whose row has yet to be cut.
     text_sizes: bytes | None = None  # of each example, where a mixture is measured by them
+    # Runs of origins, with one for each row; or a column, in which a packed row has one for each of its documents.
+    origins: list[range] | Column | None = None
 
     @classmethod
     def of(cls, rows: Rows, totals: Totals | None = None, **others: Column) -> "Table":
@@ -73,7 +78,12 @@ class Table(NamedTuple):
         if len(tables) == 1:
             return tables[0]
         columns = {name: column(name, kind) for name, kind in tables[0].schema.items()}
-        return cls(columns, joined_ends([table.ends for table in tables]), Totals(), split=tables[0].split)
+        joined = cls(columns, joined_ends([table.ends for table in tables]), Totals(), split=tables[0].split)
+        if any(table.origins is None or table.is_part for table in tables):
+            return joined
+        origins = [table.origin_column() for table in tables]
+        data, ends = b"".join(one.data for one in origins), joined_ends([one.ends for one in origins])
+        return joined._replace(origins=Column(Kind.SPANS, data, ends))
 
     @property
     def size(self) -> int:
@@ -101,7 +111,47 @@ class Table(NamedTuple):
     def take(self, rows: "NDArray[Any] | slice") -> "Table":
         """Return these rows, which are given by their numbers or as a mask. They have no totals."""
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return Table(columns, ends_of(lengths_of(self.ends)[rows]), Totals(), split=self.split)
+        origins = None if self.origins is None else self.origin_column().take(rows)
+        return Table(columns, ends_of(lengths_of(self.ends)[rows]), Totals(), split=self.split, origins=origins)
+
+    def between(self, first: int, stop: int) -> "Table":
+        """Return a run of rows, in a time that does not grow with the others."""
+
+        def cut(kind: Kind, data: bytes, ends: bytes) -> Column:
+            own = unpack(ends)
+            start, end = own[first - 1] if first else 0, own[stop - 1] if stop else 0
+            return Column(kind, data[start * kind.size : end * kind.size], pack(at - start for at in own[first:stop]))
+
+        origins = self.origins
+        if isinstance(origins, list):
+            runs = zip(origins, accumulate(map(len, origins), initial=0), strict=False)
+            origins = [run[max(first - at, 0) : stop - at] for run, at in runs if first < at + len(run) and at < stop]
+        elif origins:
+            origins = cut(*origins)
+        columns = {name: cut(*column.with_ends()) for name, column in self.columns.items()}
+        return Table(columns, cut(Kind.BYTES, b"", self.ends).ends, Totals(), split=self.split, origins=origins)
+
+    def with_origins(self, origins: "NDArray[Any]") -> "Table":
+        """There is one for each row."""
+        import numpy as np
+
+        ends = np.arange(1, len(origins) + 1, dtype=np.uint32)
+        return self._replace(origins=Column(Kind.SPANS, origins.astype(np.int64).tobytes(), ends.tobytes()))
+
+    def origin_runs(self) -> "Sequence[range | NDArray[Any]]":
+        if not isinstance(self.origins, Column):
+            return self.origins or []
+        import numpy as np
+
+        return [np.frombuffer(self.origins.data, np.int64)]
+
+    def origin_column(self) -> Column:
+        if isinstance(self.origins, Column):
+            return self.origins
+        import numpy as np
+
+        runs = [np.arange(run.start, run.stop) for run in self.origins or [range(self.size)]]
+        return self.with_origins(np.concatenate(runs)).origin_column()
 
     def head(self, tokens: int) -> "Table":
         """Return the first tokens of a table that has one row, as a row that ends there."""

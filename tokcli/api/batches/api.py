@@ -3,31 +3,39 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Unpack, cast
+from typing import Any, Literal, Unpack
 
-from tokcli.api.batches import stream as pytorch
+from tokcli.api.batches import pytorch
 from tokcli.api.batches.corpus import Corpus
-from tokcli.api.batches.feed import RankShare, part_sizes
+from tokcli.api.batches.feed import WHOLE, RankShare, part_sizes
 from tokcli.api.batches.kinds import BatchKind, CausalKind, PaddedKind, PairKind
-from tokcli.api.batches.stored import StoredDataset
+from tokcli.api.batches.road import Road
 from tokcli.api.batches.stream import Batches
 from tokcli.api.tokenizer import Tokenizer, load
-from tokcli.core.errors import UsageError, allowing_lossy, plural, require_choice, require_range
-from tokcli.core.limits import LIMITS
-from tokcli.corpus.options import ReadingOptions, read_options
-from tokcli.dataset.files import holds_dataset
+from tokcli.core.errors import UsageError, allowing_lossy, plural, require_choice, require_range, stop
+from tokcli.core.options import SEEDS
+from tokcli.corpus.options import ReadingOptions
+from tokcli.dataset.files import IdFile, for_training, holding_datasets, open_id_files, other_tokenizers
 from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.engine.kernels.windows import SIDES
 from tokcli.engine.pipeline.spec import MAX_ID
-from tokcli.jobs.inputs import weight_of
-from tokcli.jobs.settings import listed
+from tokcli.jobs.config import read_config
+from tokcli.jobs.encode.settings import EncodeSettings
+from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
+from tokcli.jobs.settings import Inputs, listed, paths_in
 from tokcli.rows.fit import OVERFLOWS, LengthRule
+from tokcli.rows.pairs import PairTask
 from tokcli.storage.files import StrPath
-from tokcli.storage.urls import is_url
 
 Paths = StrPath | Sequence[StrPath]
 
-_DEFAULT_SHUFFLE = 10_000
+_OF_A_MIXTURE = ("inputs", "weight", "budget", "max_tokens")
+_OF_TEXT = ("shuffle", "seed", "allow_special", "literal_special", "allow_lossy", *INPUT_FLAGS)
+_USES = {
+    "text": "texts; use causal_batches, or padded_batches",
+    "chat": "conversations; use padded_batches with chat=True",
+    "pairs": "pairs; use pair_batches",
+}
 
 
 class BatchOptions(ReadingOptions, total=False):
@@ -36,14 +44,12 @@ class BatchOptions(ReadingOptions, total=False):
     texts: Iterable[Any]  # in place of files: strings, pairs of strings, or conversations
     glob: str
     weights: Sequence[float] | Mapping[Any, float]  # for each path, how often its documents come on average
-    divide: Literal[
-        "files", "documents"
-    ]  # whether ranks and workers read parts of the files, or take documents in turn
-    shuffle: int  # how many documents are shuffled at a time; files are shuffled too. True is 10,000
+    divide: Literal["files", "documents"]  # "files" has each rank and worker read only its own stretch of a text
+    shuffle: int  # True shuffles all; for text, a number shuffles the files and then so many documents at a time
     seed: int
-    rank: int  # with `world_size`; by default, those of torch.distributed if it is running
+    rank: int  # with `world_size`; by default, those of torch.distributed when a loop starts
     world_size: int
-    drop_last: bool  # leave out a last batch that is not full
+    drop_last: bool  # leave out a last step that is not full
     add_special_tokens: bool
     literal_special: bool  # True settles that special tokens in the text are text, as they are by default
     allow_special: str | Sequence[str]  # the special tokens that the text may spell, or "all"
@@ -55,7 +61,7 @@ class BatchOptions(ReadingOptions, total=False):
 
 def padded_batches(
     tokenizer: Tokenizer | StrPath,
-    source: Paths | None = None,
+    source: Inputs | None = None,
     *,
     batch_size: int | None = None,
     max_tokens: int | None = None,
@@ -93,9 +99,9 @@ def padded_batches(
         raise UsageError("chat_template and tools are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
-    corpus = _corpus(source, None, 1, options, is_joined=bool(pack) and not chat, whole_records=chat)
+    corpus = _corpus(source, 1, options, is_joined=bool(pack) and not chat, chat=chat)
     if corpus.stored and (chat_template is not None or tools is not None):
-        raise UsageError(f"{corpus.paths[0]} is encoded already; leave out chat_template and tools")
+        raise UsageError(f"{corpus.stored[0].source.name} is encoded already; leave out chat_template and tools")
     kind = PaddedKind(
         **_shared(corpus, batch_size, bos, eos, options, max_tokens),
         max_length=max_length,
@@ -114,7 +120,7 @@ def padded_batches(
 
 def pair_batches(
     tokenizer: Tokenizer | StrPath,
-    source: Paths | None = None,
+    source: Inputs | None = None,
     target: Paths | None = None,
     *,
     batch_size: int | None = None,
@@ -143,11 +149,7 @@ def pair_batches(
     require_range("max_length", max_length, max(min_length, 1), MAX_LENGTH)
     require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
     require_range("decoder_start_id", decoder_start_id, 0, MAX_ID)
-    if source is not None and target is None and target_field is None and not _is_stored(source, options):
-        if "field" in options:
-            raise UsageError("a pair has two sides; give target_field too, or a target file")
-        options, target_field = options | {"field": "1"}, 2
-    corpus = _corpus(source, target, 2, options, target_field=None if target_field is None else str(target_field))
+    corpus = _corpus(source, 2, options, target=listed(target), target_field=target_field)
     kind = PairKind(
         **_shared(corpus, batch_size, bos, eos, options, max_tokens),
         max_tokens=max_tokens,
@@ -162,7 +164,7 @@ def pair_batches(
 
 def causal_batches(
     tokenizer: Tokenizer | StrPath,
-    source: Paths | None = None,
+    source: Inputs | None = None,
     *,
     batch_size: int,
     length: int,
@@ -170,14 +172,14 @@ def causal_batches(
     eos: bool = True,
     **options: Unpack[BatchOptions],
 ) -> Batches:
-    """Documents packed end to end into rows of `length`: `input_ids`, `attention_mask`, `labels`, `position_ids`
-    and `document_ids`.
+    """Documents packed end to end into rows of `length`: `input_ids`, `labels`, `position_ids`, `document_ids`, and a
+    false `use_cache`. With those and no attention mask, a model of transformers keeps the documents apart.
 
     `labels` are not shifted, and are -100 at each document's first token. `position_ids` start again at each
     document and each row. `document_ids` number a row's documents from 1, and are 0 in the last row's padding.
     """
     require_range("length", length or 0, 1, MAX_LENGTH)
-    corpus = _corpus(source, None, 1, options, is_joined=True)
+    corpus = _corpus(source, 1, options, is_joined=True)
     kind = CausalKind(**_shared(corpus, batch_size, bos, eos, options), length=length)
     return _batches(kind, [tokenizer], corpus, options)
 
@@ -201,91 +203,91 @@ def _shared(
         "drop_last": False,
         "add_special_tokens": True,
         "literal_special": None,
-        "template": None,
         "pad_id": None,
         "dropout": None,
     }
     chosen = {name: options.get(name, default) for name, default in defaults.items()}
     chosen["allow_special"] = listed(options.get("allow_special"))
-    return {"batch_size": batch_size, "bos": bos, "eos": eos, "is_stored": corpus.stored is not None, **chosen}
+    templates = (table.get("template", corpus.settings.template) for table in tables_in(corpus.settings.inputs))
+    chosen["templates"] = frozenset(filter(None, templates))
+    return {"batch_size": batch_size, "bos": bos, "eos": eos, "is_stored": bool(corpus.stored), **chosen}
 
 
-def _corpus(
-    source: Paths | None,
-    target: Paths | None,
-    each: int,
-    options: BatchOptions,
-    *,
-    is_joined: bool = False,
-    **more: Any,
-) -> Corpus:
+def _corpus(source: Inputs | None, each: int, options: Any, *, is_joined: bool = False, **flags: Any) -> Corpus:
+    """The `options` gain those of a config file."""
     for name in options.keys() - BatchOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {name!r}")
-    reading = {name: value for name, value in options.items() if name in ReadingOptions.__annotations__}
-    items, glob = options.get("texts"), options.get("glob")
+    items, divide, given = options.get("texts"), options.get("divide"), options.keys() - {"errors"}
+    require_choice("divide", divide or "files", ("files", "documents"))
     if (source is None) == (items is None) or isinstance(items, str):
         raise UsageError("give either the paths of files, or texts= with an iterable of texts")
-    if items is not None and (target is not None or glob or reading.keys() - {"errors"} or more.get("target_field")):
+    if items is not None and (given & {*INPUT_FLAGS} or flags.get("target") or flags.get("target_field")):
         raise UsageError("texts are taken as they are; leave out the options for reading files")
-    is_unit_implied = is_joined and items is None and not (reading.get("unit") or reading.get("separator"))
-    # The stops for training come with the first loop, since an old position that is restored before it goes on.
-    chosen = replace(
-        read_options(cast(ReadingOptions, reading)), block_size=LIMITS.counted_block, for_training=False, **more
-    )
-    paths, stored = _paths(source), None
-    if target is None and not chosen.target_field and _is_stored(source, options):
-        if needless := sorted(options.keys() & {"dropout", "literal_special"} | reading.keys() - {"errors"}):
-            raise UsageError(f"{paths[0]} is encoded already; leave out {needless[0]}")
-        with allowing_lossy(bool(options.get("allow_lossy"))):
-            stored = StoredDataset.open(paths, "pairs" if each == 2 else "chat" if chosen.whole_records else "text")
-    elif is_unit_implied:
-        chosen = replace(chosen, unit="file")
-    weights, divide = _weights(options.get("weights"), paths), options.get("divide")
-    require_choice("divide", divide or "files", ("files", "documents"))
-    if weights and divide == "documents":
-        raise UsageError('sources with weights are always divided by their files; leave out divide="documents"')
-    corpus = Corpus(paths, _paths(target), [glob] if glob else [], chosen, items, each, stored, weights)
-    corpus = replace(corpus, is_unit_implied=is_unit_implied and not stored)
-    # Files on a disk are divided by documents unless that is asked for, since programs rely on those batches.
-    if divide == "documents" or not (divide or weights or stored or any(map(is_url, paths))):
-        return corpus
-    if items is None and corpus.is_repeatable:
-        return replace(corpus, divides_files=True)
-    if divide or weights:
+    if items is not None and (divide == "files" or "weights" in given):
         raise UsageError("weights and divide need files whose sizes are known; save the texts to files")
-    return corpus
+    with allowing_lossy(bool(options.get("allow_lossy"))):
+        mixture = _mixture(source, options) if items is None else {}
+        reading = {name: value for name, value in options.items() if name in INPUT_FLAGS}
+        settings = EncodeSettings(**mixture, **reading, **flags)
+        corpus = Corpus(settings, items, each, divide=divide)
+        if stored := _stored(corpus):
+            for name in sorted(given & {"dropout", "literal_special", *INPUT_FLAGS}):
+                raise UsageError(f"{stored[0].source.name} is encoded already; leave out {name}")
+            return replace(corpus, stored=stored)
+    if each == 2 and items is None and not settings.has_pairs:
+        if settings.field is not None:
+            raise UsageError("a pair has two sides; give target_field too, or a target file")
+        corpus = replace(corpus, settings=replace(settings, field=1, target_field=2))
+    return replace(corpus, is_unit_implied=is_joined and items is None and not (settings.unit or settings.separator))
 
 
-def _weights(given: Sequence[float] | Mapping[Any, float] | None, paths: list[str]) -> tuple[float, ...]:
-    if given is None:
-        return ()
-    if isinstance(given, Mapping):
-        by_path = {os.path.normpath(path): weight for path, weight in given.items()}
-        for path in by_path.keys() - set(map(os.path.normpath, paths)):
+def _mixture(source: Any, options: Any) -> dict[str, Any]:
+    """Return the settings that say which inputs there are, and how much of each is taken."""
+    if isinstance(source, str | os.PathLike) and str(source).endswith(".toml") and "input_format" not in options:
+        values = read_config(os.fspath(source), "encode", EncodeSettings, options.keys())
+        if not values.get("inputs"):
+            raise UsageError(f'{source} names no input; add [[source]], and below it path = "..."')
+        if values.get("val_fraction"):
+            stop(f"{source} holds out documents, which these batches would train on; give what it encodes", UsageError)
+        options.update({name: value for name, value in values.items() if name in _OF_TEXT})
+        mixture = {name: value for name, value in values.items() if name in _OF_A_MIXTURE}
+    elif isinstance(source, Mapping) and "path" not in source:
+        amounts = ((path, "budget" if isinstance(value, str) else "weight", value) for path, value in source.items())
+        mixture = {"inputs": [{"path": path, key: value} for path, key, value in amounts]}
+    else:
+        mixture = {"inputs": source}
+    is_listed = isinstance(inputs := mixture["inputs"], str | os.PathLike | Mapping | Sequence)
+    if not (is_listed and inputs and all(isinstance(one, str | os.PathLike | Mapping) for one in listed(inputs))):
+        raise UsageError("expected a path or a list of paths; give texts that are in memory as texts=")
+    if (weights := options.get("weights")) is None:
+        return mixture
+    paths = list(map(os.path.normpath, paths_in(inputs)))
+    if isinstance(weights, Mapping):
+        by_path = {os.path.normpath(path): weight for path, weight in weights.items()}
+        for path in by_path.keys() - paths:
             raise UsageError(f"weights names {path}, which is not one of the paths; list it among them too")
-        given = [by_path.get(os.path.normpath(path), 1) for path in paths]
-    if not isinstance(given, Iterable) or isinstance(given, str) or len(given := list(given)) != len(paths):
+        weights = [by_path.get(path, 1) for path in paths]
+    if not isinstance(weights, Iterable) or isinstance(weights, str) or len(weights := list(weights)) != len(paths):
         raise UsageError(f"weights needs a number for each of the {plural(len(paths), 'path')}; give a list or a dict")
-    return tuple(map(weight_of, given))
+    return mixture | {
+        "inputs": [{**table, "weight": one} for table, one in zip(tables_in(inputs), weights, strict=True)]
+    }
 
 
-def _is_stored(source: Paths | None, options: BatchOptions) -> bool:
-    """Tell whether the paths are of a dataset that `encode` wrote. One that is said to be text is read as text."""
-    if source is None or options.keys() & {"input_format", "field", "glob"}:
-        return False
-    found = {holds_dataset(path): path for path in _paths(source)}
+def _stored(corpus: Corpus) -> list[IdFile]:
+    """Open the paths if they are encoded, and not said to be text. Held-out shards are read only if they are named."""
+    settings, paths = corpus.settings, paths_in(corpus.settings.inputs)
+    if settings.has_pairs or settings.input_format or settings.field is not None or settings.glob:
+        return []
+    found = dict(zip(holding_datasets(paths), paths, strict=True))
     if len(found) > 1:
         raise UsageError(f"{found[True]} is encoded already, and {found[False]} is not; give only one kind")
-    return True in found
-
-
-def _paths(paths: Paths | None) -> list[str]:
-    if paths is None:
-        return []
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    if not (isinstance(given, Sequence) and given and all(isinstance(path, str | os.PathLike) for path in given)):
-        raise UsageError("expected a path or a list of paths; give texts that are in memory as texts=")
-    return [os.fspath(path) for path in given]
+    files = open_id_files(paths, None) if True in found else []
+    for file in files:
+        is_chat = "chat" in file.settings and file.format.holds_columns  # the other formats have no labels
+        if corpus.holds != (held := "pairs" if "target" in file.settings else "chat" if is_chat else "text"):
+            raise UsageError(f"{file.listing.path if file.listing else file.source.name} is a dataset of {_USES[held]}")
+    return for_training(files, paths)
 
 
 def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
@@ -294,25 +296,27 @@ def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, 
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
     if (options.get("rank") is None) != (options.get("world_size") is None):
         raise UsageError("rank and world_size go together; give both")
-    rank, world_size = (options["rank"], options["world_size"]) if options.get("rank") is not None else pytorch.rank()
-    shuffle, seed = options.get("shuffle") or 0, options.get("seed") or 0
-    require_range("world_size", world_size, 1, 1 << 24)
-    require_range("rank", rank, 0, world_size - 1)
+    shuffle, seed, is_lossy = options.get("shuffle") or 0, options.get("seed") or 0, bool(options.get("allow_lossy"))
+    require_range("world_size", options.get("world_size"), 1, 1 << 24)
+    require_range("rank", options.get("rank"), 0, (options.get("world_size") or 1) - 1)
     require_range("shuffle", shuffle, 0, 1 << 32)
-    require_range("the seed", seed, -(1 << 63), (1 << 64) - 1)
+    require_range("the seed", seed, *SEEDS)
     require_range("jobs", options.get("jobs"), 1, 1 << 16)
-    is_divided = shuffle or world_size > 1 or corpus.weights
-    if isinstance(kind, CausalKind) and corpus.is_unit_implied and is_divided and not kind.dropout:
-        sizes = part_sizes(corpus.sources(), corpus.options, kind.length, world_size, is_weighted=bool(corpus.weights))
+    rank = None if options.get("rank") is None else RankShare(int(options["rank"]), int(options["world_size"]))
+    road = Road(kind, corpus, tokenizers, shuffle is True or int(shuffle), int(seed), options.get("jobs"))
+    task = road.task(0)
+    with allowing_lossy(is_lossy):
+        targets = (
+            other_tokenizers(corpus.stored, task.target.pipeline, of_targets=True) if isinstance(task, PairTask) else ()
+        )
+        for problem in (*other_tokenizers(corpus.stored, task.pipeline), *targets):
+            stop(f"{problem}; give that one", UsageError)
+        corpus = corpus.weighted(task)
+    is_parted = shuffle or corpus.weights or corpus.divides_files
+    if isinstance(kind, CausalKind) and corpus.is_unit_implied and is_parted and not kind.dropout:
+        ranks = (rank or pytorch.rank() or WHOLE)[1] if corpus.divides_files else 1
+        sizes = part_sizes(corpus.sources(), corpus.options, kind.length, ranks, is_weighted=bool(corpus.weights))
         corpus = replace(corpus, part_sizes=sizes)
-    return Batches(
-        kind,
-        corpus,
-        tokenizers,
-        shuffle=_DEFAULT_SHUFFLE if shuffle is True else int(shuffle),
-        seed=int(seed),
-        share=RankShare(int(rank), int(world_size)),
-        jobs=options.get("jobs"),
-        is_share_assumed=options.get("rank") is None,
-        is_lossy=bool(options.get("allow_lossy")),
-    )
+    with allowing_lossy(is_lossy):
+        (road := replace(road, corpus=corpus)).open()
+    return Batches(road, rank, is_lossy=is_lossy)

@@ -1,4 +1,4 @@
-"""One worker's share of the examples, in the order of one epoch, from any place in it.
+"""The examples of a text in the order of one epoch, from any place in it.
 
 A text file that is one document, and much of the input, comes in parts that are shuffled and shared out as documents
 are. Only the first part gets a BOS and only the last an EOS, so the parts together are the file's own ids.
@@ -102,6 +102,9 @@ class RankShare(NamedTuple):
         return run * self.of + (self.number + mix(mix(run) + salt)) % self.of if self.of > 1 else run
 
 
+WHOLE = RankShare(0, 1)
+
+
 class _Window:
     """A stretch of the input whose examples are gathered and shuffled together."""
 
@@ -112,7 +115,7 @@ class _Window:
 
 
 class Feed:
-    """Reads one worker's examples for an epoch, and yields them in groups to be encoded."""
+    """Reads the examples of an epoch, or one worker's share of them, and yields them in groups to be encoded."""
 
     def __init__(
         self,
@@ -128,9 +131,7 @@ class Feed:
     ) -> None:
         """With `keeps_order`, the readers are in this epoch's order already."""
         self._readers, self._seed = list(readers), f"{seed} {epoch}"
-        if (
-            shuffle and not keeps_order
-        ):  # ranks have to agree on the order of the files, even if each has a seed of its own
+        if shuffle and not keeps_order:  # Ranks with shares agree on this order, even if each has its own seed.
             random.Random(self._seed if rank.of == 1 else epoch).shuffle(self._readers)
         self._each, self._shuffle, self._rank, self._worker = documents_each, shuffle, rank, worker
         self._losses = Losses()

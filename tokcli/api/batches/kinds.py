@@ -1,130 +1,66 @@
-"""What each kind of batch is made of. All of it can be pickled.
+"""What each kind of batch is made of: the task that `encode` would use, and the steps that its rows make.
 
 Rows that are packed, or grouped under a token budget, are chosen by their lengths from a pool. A position is that of a
-pool's start, with the number of its batches that have been used. Going on from there encodes that one pool again.
+pool's start, with the number of its rows or groups that have been used. Going on from there encodes that pool again.
 """
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
 
-from tokcli.api.batches import cursor as collate
-from tokcli.api.batches.cursor import NO_IDS, Arrays, Cursor, Ids, Padding, Position
-from tokcli.api.batches.stored import StoredChatTask, StoredTask
+from tokcli.api.batches import arrays as collate
+from tokcli.api.batches.arrays import Arrays, Padding
+from tokcli.api.batches.cursor import Cursor, Position, Step
 from tokcli.api.tokenizer import Tokenizer
-from tokcli.core.errors import UsageError, stop
 from tokcli.core.limits import LIMITS
+from tokcli.corpus.blocks import ParsedBlock
 from tokcli.corpus.framing import FindBoundary, no_boundary
-from tokcli.engine.encoder import dropout_for, row_template
-from tokcli.engine.kernels.blocks import pack
+from tokcli.engine.encoder import Encoded, row_template
+from tokcli.engine.kernels.blocks import pack, unpack
+from tokcli.engine.kernels.rows import Rows, lengths_of
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.formats.languages import needs_language, target_side
+from tokcli.jobs.encode.planner import Planner
+from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.rows.chat.encoder import ChatOptions
-from tokcli.rows.chat.task import ChatTask
+from tokcli.rows.chat.task import ChatTask, ConversationTask, Labelled
 from tokcli.rows.fit import LengthRule, Rule
-from tokcli.rows.packing import best_fit
+from tokcli.rows.packing import packed_rows
 from tokcli.rows.pairs import PairTask
-from tokcli.rows.special_text import allowed_tokens, finding_only, spelled_in
-from tokcli.rows.tasks import REVISION, ColumnTask, TextTask, safe_boundaries, with_separator, without_doubles
+from tokcli.rows.special_text import allowed_tokens, special_tokens
+from tokcli.rows.table import IDS, LABELS, Table
+from tokcli.rows.tasks import REVISION, ColumnTask, TextTask, safe_boundaries
 
 # Saved positions depend on these, so they can never change.
-_POOL_BATCHES = 64
-_POOL_ROWS = 1 << 17
-_ROWS_AT_A_TIME = 64
+_POOL_BATCHES, _POOL_ROWS, _ROWS_AT_A_TIME = 64, 1 << 17, 64
 
 
-class Example(NamedTuple):
-    """The ids and labels of one example that waits in the pool."""
+class StoredTask(TextTask):
+    """Cuts and pads documents that are packed ids already."""
 
-    ids: Ids
-    labels: Ids | None  # or a pair's target
+    def __init__(self, pipeline: Pipeline, rule: Rule) -> None:
+        ColumnTask.__init__(self, pipeline, rule)
+        self._unknown = None  # What became UNK was counted when it was stored.
 
-    @property
-    def length(self) -> int:
-        return len(self.ids) if self.labels is None else max(len(self.ids), len(self.labels))
+    def new_encoder(self) -> Any:
+        def arrange(block: ParsedBlock) -> Table:
+            rows = Rows(block.documents.data, pack(end // 4 for end in unpack(block.documents.ends)))
+            return self._table(block, Encoded(rows, 0, 0))
 
-
-Batch = list[list[Example]]  # Its rows each hold one example, or several if they are packed.
-# It takes a pool and whether that is the last, and returns its batches and the examples that are to wait for the next.
-Regroup = Callable[[list[Example], bool], tuple[list[Batch], list[Example]]]
-
-
-def regrouped(
-    cursor: Cursor, start: Position, regroup: Regroup, batch_tokens: int, seed: str | None
-) -> Iterator[tuple[Batch, Position]]:
-    """With a `seed`, each pool's batches are shuffled, since they come sorted by length."""
-    size, is_last = (
-        max(LIMITS.pool_tokens, min(_POOL_BATCHES * batch_tokens, 16 * LIMITS.pool_tokens), 2 * batch_tokens),
-        False,
-    )
-    while not is_last:
-        pool, tokens = _unpacked(start.rest), 0
-        most_rows = len(pool) + _POOL_ROWS
-        while tokens < size and len(pool) < most_rows and not is_last:
-            rows, labels = cursor.take_rows(_ROWS_AT_A_TIME)
-            taken = [Example(*example) for example in zip_longest(rows, labels)]
-            pool += taken
-            tokens, is_last = tokens + sum(example.length for example in taken), len(rows) < _ROWS_AT_A_TIME
-        batches, waiting = regroup(pool, is_last)
-        if seed is not None:
-            random.Random(f"{seed} {len(pool)} {tokens}").shuffle(batches)
-        for number in range(start.batches, len(batches)):
-            yield batches[number], start._replace(batches=number + 1)
-        start = cursor.position._replace(rest=_packed(waiting))
+        return arrange
 
 
-def by_best_fit(capacity: int, batch_size: int, *, drop_last: bool) -> Regroup:
-    def regroup(pool: list[Example], is_last: bool) -> tuple[list[Batch], list[Example]]:
-        pool = [example for example in pool if example.length]
-        rows = [[pool[at] for at in row] for row in best_fit(pack(one.length for one in pool), capacity).lists()]
-        # The emptiest rows wait for the next pool, as many as would not fill a batch.
-        spare = 0 if is_last and not drop_last else len(rows) % batch_size
-        emptiest = set(sorted(range(len(rows)), key=lambda at: sum(example.length for example in rows[at]))[:spare])
-        full = [row for at, row in enumerate(rows) if at not in emptiest]
-        waiting = [example for at in sorted(emptiest) for example in rows[at]]
-        return [full[at : at + batch_size] for at in range(0, len(full), batch_size)], waiting
+class StoredChatTask(ConversationTask):
+    """Cuts and pads documents that are packed ids, each followed by as many labels."""
 
-    return regroup
-
-
-def by_length(max_tokens: int, most_rows: int | None, multiple: int) -> Regroup:
-    """No array of a batch has more than `max_tokens` cells, its padding included, unless it is one longer row."""
-
-    def regroup(pool: list[Example], is_last: bool) -> tuple[list[Batch], list[Example]]:
-        batches: list[Batch] = []
-        # Among pairs whose longer sides are alike, those with the same shorter side go together.
-        for example in sorted(
-            pool, key=lambda one: (one.length, len(one.ids) - len(() if one.labels is None else one.labels))
-        ):
-            width = max(example.length + -example.length % multiple, 1)
-            if not batches or len(batches[-1]) >= min(max_tokens // width, most_rows or max_tokens):
-                batches.append([])
-            batches[-1].append([example])
-        return batches, []
-
-    return regroup
-
-
-def _packed(examples: list[Example]) -> Ids:
-    """Put examples in one array, for a position to hold: their number, each one's two lengths, and their ids."""
-    if not examples:
-        return NO_IDS
-    arrays = [NO_IDS if array is None else array for example in examples for array in example]
-    return np.concatenate(([len(examples)], list(map(len, arrays)), *arrays), dtype=np.int32)
-
-
-def _unpacked(packed: Ids) -> list[Example]:
-    count = 2 * int(packed[0]) if len(packed) else 0
-    edges = np.cumsum([1 + count, *packed[1 : 1 + count]])
-    arrays = [packed[start:end] for start, end in pairwise(edges)]
-    return [
-        Example(ids, labels if len(labels) else None) for ids, labels in zip(arrays[::2], arrays[1::2], strict=True)
-    ]
+    def label(self, records: list[bytes]) -> list[list[Labelled]]:
+        return [[Labelled(data[: len(data) // 2], data[len(data) // 2 :])] for data in records]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,21 +77,19 @@ class BatchKind(ABC):
     pad_id: int | None
     dropout: float | None
     is_stored: bool  # the documents are ids already
-    template: str | None
+    templates: frozenset[str]
     revision: int = REVISION  # of the defaults. It is 0 after a position from before they were safe is restored.
 
     @abstractmethod
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask: ...
 
     @abstractmethod
-    def batches(
-        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
-    ) -> Iterator[tuple[Arrays, Position]]:
-        """Yield each batch with the position after it. There is a `seed` if the stream is shuffled."""
+    def steps(self, cursor: Cursor, task: ColumnTask, start: Position, ranks: int, seed: str | None) -> Iterator[Step]:
+        """There is a `seed` if the stream is shuffled."""
 
     def described(self) -> dict[str, Any]:
         """Return the choices as plain data. One that is not made is left out, so that newer ones change nothing."""
-        return {name: value for name, value in sorted(vars(self).items()) if value and name != "template"}
+        return {name: value for name, value in sorted(vars(self).items()) if value and name != "templates"}
 
     @property
     def regroups(self) -> bool:
@@ -168,49 +102,33 @@ class BatchKind(ABC):
     def doubtful_tokens(self, task: ColumnTask) -> frozenset[str]:
         """Return the special tokens that stay text, though the caller has not said that they should."""
         is_text = isinstance(task, TextTask | PairTask) and not self.is_stored
-        return (
-            frozenset()
-            if self.literal_special is not None or not (is_text and self.revision)
-            else task.text_only_tokens
-        )
+        return task.text_only_tokens if is_text and self.revision and self.literal_special is None else frozenset()
 
-    def check(self, task: ColumnTask) -> None:  # noqa: B027
-        """Stop if the rows would be wrong to train on."""
-
-    def _pipeline(self, tokenizer: Tokenizer, allowed: frozenset[str]) -> Pipeline:
-        finds_all = self.is_stored or self.literal_special is False or not (self.revision or self.literal_special)
-        return tokenizer._pipeline if finds_all and not allowed else finding_only(tokenizer._pipeline, allowed)
-
-    def _texts(
-        self,
-        tokenizers: list[Tokenizer],
-        side: int,
-        seed: int,
-        *,
-        bos: bool,
-        eos: bool,
-        max_length: int | None = None,
-        lengths: LengthRule | None = None,
-        is_separated: bool = False,
-    ) -> TextTask:
-        allowed = allowed_tokens([tokenizer._pipeline for tokenizer in tokenizers], self.allow_special)
-        pipeline = self._pipeline(tokenizers[side], allowed)
-        marked = spelled_in([self.template], pipeline) if self.template and self.revision else frozenset()
-        template = row_template(pipeline, add_special=self.add_special_tokens, bos=bos, eos=eos, max_length=max_length)
-        template = without_doubles(template, pipeline) if allowed or marked else template
-        template = with_separator(template, pipeline, "eos") if is_separated else template
-        rule = Rule(template, lengths or LengthRule())
-        if self.is_stored:
-            return StoredTask(pipeline, rule)
-        return TextTask(pipeline, rule, dropout_for(pipeline, self.dropout, seed), marked=marked)
-
-    def _pad_id(self, task: ColumnTask) -> int:
+    def padding_id(self, task: ColumnTask) -> int:
         """Padding is masked, so any id will do where the tokenizer has none for it."""
         ids = (self.pad_id, task.pipeline.role_id("pad"), task.pipeline.role_id("eos"), 0)
         return next(id_ for id_ in ids if id_ is not None)
 
-    def _is_kept(self, count: int, full: int) -> bool:
-        return count == full or (count > 0 and not self.drop_last)
+    def kept_apart(self, arrays: Arrays) -> Arrays:
+        return collate.kept_apart(arrays) if self.revision else arrays
+
+    def _texts(self, tokenizers: list[Tokenizer], side: int, seed: int, **flags: Any) -> TextTask:
+        """Have `encode` plan one side. Before the safe defaults, batches had the ids that `--format ids` gives."""
+        pipelines = [tokenizer._pipeline for tokenizer in tokenizers]
+        allowed = allowed_tokens(pipelines, self.allow_special or ["all"] * (self.literal_special is False))
+        settings = EncodeSettings(
+            tokenizer=tokenizers[side],
+            format="jsonl" if self.revision else "ids",
+            no_add_special=not self.add_special_tokens,
+            literal_special=bool(self.literal_special),
+            allow_special=sorted(allowed & special_tokens(pipelines[side])) if self.revision else (),
+            dropout=self.dropout,
+            seed=seed,
+            **flags,
+        )
+        task = Planner(settings).encoder(self.templates if self.revision else ())
+        assert isinstance(task, TextTask)
+        return StoredTask(task.pipeline, task.rule) if self.is_stored else task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,24 +140,75 @@ class RowKind(BatchKind):
     pad_to_multiple_of: int
 
     @abstractmethod
-    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays: ...
+    def arrays(self, table: Table, task: ColumnTask) -> Arrays: ...
+
+    @abstractmethod
+    def keeps_documents(self, task: ColumnTask) -> bool:
+        """Tell whether each stored document gives exactly one row, in its own place."""
 
     @property
     def regroups(self) -> bool:
         return self.max_tokens is not None
 
-    def batches(
-        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
-    ) -> Iterator[tuple[Arrays, Position]]:
-        if self.max_tokens:
-            regroup = by_length(self.max_tokens, self.batch_size, self.pad_to_multiple_of)
-            for batch, position in regrouped(cursor, start, regroup, self.max_tokens, seed):
-                labels = [example.labels for (example,) in batch if example.labels is not None]
-                yield self.arrays([example.ids for (example,) in batch], labels, task), position
+    def steps(self, cursor: Cursor, task: ColumnTask, start: Position, ranks: int, seed: str | None) -> Iterator[Step]:
+        if self.regroups:
+            size, units = ranks * (1 if self.max_tokens else self.batch_size or 1), self._units(cursor, start, seed)
+            while taken := list(islice(units, size)):
+                arrays = partial(self._of_units, [unit for unit, _ in taken], task)
+                yield Step(len(taken), arrays, taken[-1][1], len(taken) == size)
             return
-        assert self.batch_size
-        while self._is_kept(len((taken := cursor.take_rows(self.batch_size))[0]), self.batch_size):
-            yield self.arrays(*taken, task), cursor.position
+        size = ranks * (self.batch_size or 1)
+        while (table := cursor.take_rows(size)).size:
+            yield Step(table.size, partial(self._of_rows, table, task), cursor.position, table.size == size)
+
+    def _of_rows(self, table: Table, task: ColumnTask, rows: Sequence[int]) -> Arrays:
+        return self.arrays(table if len(rows) == table.size else table.take(np.array(rows)), task)
+
+    def _of_units(self, units: list[Any], task: ColumnTask, rows: Sequence[int]) -> Arrays:
+        return self.arrays(Table.joined([units[row]() for row in rows]), task)
+
+    def _units(self, cursor: Cursor, start: Position, seed: str | None) -> Iterator[tuple[Any, Position]]:
+        """Yield what a rank takes whole, as a function that gives its table, with the position after it."""
+        while (pool := self._pool(cursor, self._unit_tokens)[0]).size:
+            units = self._regrouped(pool)
+            if seed is not None:  # They come sorted by length.
+                random.Random(f"{seed} {pool.size} {int(_lengths(pool).sum())}").shuffle(units)
+            for number, unit in islice(zip(count(1), units), start.batches, None):
+                yield unit, start._replace(batches=number)
+            start = cursor.position
+
+    @property
+    def _unit_tokens(self) -> int:
+        return self.max_tokens or 0
+
+    def _pool(self, cursor: Cursor, batch_tokens: int) -> tuple[Table, bool]:
+        """Return the next rows, and whether they have been seen to be the last."""
+        size = max(LIMITS.pool_tokens, min(_POOL_BATCHES * batch_tokens, 16 * LIMITS.pool_tokens), 2 * batch_tokens)
+        tables, tokens = [cursor.take_rows(_ROWS_AT_A_TIME)], 0
+        while tables[-1].size == _ROWS_AT_A_TIME and len(tables) * _ROWS_AT_A_TIME < _POOL_ROWS:
+            if (tokens := tokens + int(_lengths(tables[-1]).sum())) >= size:
+                break
+            tables.append(cursor.take_rows(_ROWS_AT_A_TIME))
+        return Table.joined([table for table in tables if table.size] or tables), tables[-1].size < _ROWS_AT_A_TIME
+
+    def _regrouped(self, pool: Table) -> list[Any]:
+        """No array of a group has more than `max_tokens` cells, its padding included, unless it is one longer row."""
+        assert self.max_tokens
+        lengths, starts = _lengths(pool), list[int]()
+        # Among pairs whose longer sides are alike, those with the same shorter side go together.
+        sides = [lengths_of(pool.columns[name].ends).astype(np.int64) for name in (IDS, LABELS) if name in pool.columns]
+        order = np.lexsort((sides[0] - sides[-1], lengths))
+        for row, length in enumerate(lengths[order].tolist()):
+            most = self.max_tokens // max(length + -length % self.pad_to_multiple_of, 1)
+            if not starts or row - starts[-1] >= min(most, self.batch_size or most):
+                starts.append(row)
+        edges, ordered = zip(starts, [*starts[1:], pool.size], strict=True), pool.take(order)
+        return [partial(ordered.between, *own) for own in edges]
+
+
+def _lengths(table: Table) -> Any:
+    """A pair is as long as its longer side."""
+    return np.max([lengths_of(column.ends) for column in table.columns.values()], axis=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,22 +224,20 @@ class PaddedKind(RowKind):
     skips: bool = False
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
-        limit, pipeline = self.max_length or self.pack, tokenizers[0]._pipeline
+        limit, pipeline, lengths = self.max_length or self.pack, tokenizers[0]._pipeline, self.lengths
         if not self.chat:
-            around = {"bos": self.bos, "eos": bool(self.eos), "is_separated": self._is_separated}
-            return self._texts(tokenizers, 0, seed, max_length=limit, lengths=self.lengths, **around)
+            fitting = {"overflow": lengths.overflow, "min_length": lengths.min_length, "max_length": limit}
+            packing = {"pack": self.pack} if self.revision else {}
+            return self._texts(tokenizers, 0, seed, bos=self.bos, eos=self.eos, **fitting, **packing)
         template = row_template(pipeline, add_special=False, bos=self.bos, eos=bool(self.eos), max_length=limit)
-        rule = Rule(template, self.lengths.for_conversations() if self.revision else self.lengths)
+        rule = Rule(template, lengths.for_conversations() if self.revision else lengths)
         if self.is_stored:
             return StoredChatTask(pipeline, rule, skips=self.skips)
+        ends_answers = bool(self.revision) and self.add_special_tokens if self.eos is None else self.eos
         return ChatTask(
             pipeline,
             rule,
-            ChatOptions(
-                eos=bool(self.eos) or self._leaves_ends_to_us,
-                add_special=self.add_special_tokens,
-                turns=None if self.revision else "all",
-            ),
+            ChatOptions(eos=ends_answers, add_special=self.add_special_tokens, turns=None if self.revision else "all"),
             chat_template=self.chat_template,
             tools=self.tools,
             skips=self.skips,
@@ -278,34 +245,27 @@ class PaddedKind(RowKind):
             no_pairs="has no place in these batches",
         )
 
-    @property
-    def _leaves_ends_to_us(self) -> bool:
-        return bool(self.revision) and self.eos is None and self.add_special_tokens
-
-    @property
-    def _is_separated(self) -> bool:
-        return bool(self.pack) and self._leaves_ends_to_us and not (self.bos or self.chat)
-
-    def check(self, task: ColumnTask) -> None:
-        if self._is_separated and not (task.template.head or task.template.tail):
-            stop("this tokenizer has no EOS token to part the documents; give eos=False to do without", UsageError)
+    def keeps_documents(self, task: ColumnTask) -> bool:
+        return task.rule.keeps_documents and not (self.regroups or (self.chat and self.skips))
 
     @property
     def regroups(self) -> bool:
         return bool(self.pack or self.max_tokens)
 
-    def batches(
-        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
-    ) -> Iterator[tuple[Arrays, Position]]:
-        if not (self.pack and self.batch_size):
-            yield from super().batches(cursor, task, start, seed)
-            return
-        regroup = by_best_fit(self.pack, self.batch_size, drop_last=self.drop_last)
-        for batch, position in regrouped(cursor, start, regroup, self.pack * self.batch_size, seed):
-            yield collate.packed_whole(batch, self.pack, self._pad_id(task)), position
+    @property
+    def _unit_tokens(self) -> int:
+        return self.pack or super()._unit_tokens
 
-    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays:
-        return collate.padded(rows, labels, Padding(self._pad_id(task), self.pad_to_multiple_of, self.padding_side))
+    def _regrouped(self, pool: Table) -> list[Any]:
+        if not self.pack:
+            return super()._regrouped(pool)
+        rows = packed_rows(pool, self.pack)
+        return [partial(rows.between, row, row + 1) for row in range(rows.size)]
+
+    def arrays(self, table: Table, task: ColumnTask) -> Arrays:
+        if self.pack:
+            return self.kept_apart(collate.packed(table, self.pack, self.padding_id(task)))
+        return collate.padded(table, Padding(self.padding_id(task), self.pad_to_multiple_of, self.padding_side))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,13 +289,16 @@ class PairKind(RowKind):
             self.max_length,
         )
 
-    def arrays(self, rows: list[Ids], labels: list[Ids], task: ColumnTask) -> Arrays:
+    def keeps_documents(self, task: ColumnTask) -> bool:
+        return not (self.regroups or self.min_length or self.max_length)
+
+    def arrays(self, table: Table, task: ColumnTask) -> Arrays:
         assert isinstance(task, PairTask)
-        paddings = [Padding(self._pad_id(side), self.pad_to_multiple_of) for side in (task.source, task.target)]
+        paddings = [Padding(self.padding_id(side), self.pad_to_multiple_of) for side in (task.source, task.target)]
         start_id = self._start_id(task.target.pipeline)
         if start_id is None and task.target.pipeline.role_id("bos") is None:
             start_id = paddings[1].id  # as T5 has it
-        return collate.paired(rows, labels, paddings[0], paddings[1], start_id)
+        return collate.paired(table, paddings[0], paddings[1], start_id)
 
     def _start_id(self, target: Pipeline) -> int | None:
         """A target that ends in its language's token, as mBART's does, starts from that too."""
@@ -358,10 +321,15 @@ class CausalKind(BatchKind):
         """A part could not tell where its document's random numbers had got to, so dropout takes whole ones."""
         return no_boundary if task.dropout else safe_boundaries([task.plan], errors, as_released=True)
 
-    def batches(
-        self, cursor: Cursor, task: ColumnTask, start: Position, seed: str | None
-    ) -> Iterator[tuple[Arrays, Position]]:
-        assert self.batch_size
-        size = self.batch_size * self.length
-        while self._is_kept(len((taken := cursor.take_tokens(size))[1]), size):
-            yield collate.packed(*taken, self.length, self._pad_id(task)), cursor.position
+    def steps(self, cursor: Cursor, task: ColumnTask, start: Position, ranks: int, seed: str | None) -> Iterator[Step]:
+        size, pad_id = ranks * (self.batch_size or 1) * self.length, self.padding_id(task)
+        while tokens := len((taken := cursor.take_tokens(size))[1]):
+            arrays = partial(self._of_tokens, *taken, pad_id)
+            yield Step(-(-tokens // self.length), arrays, cursor.position, tokens == size)
+
+    def _of_tokens(self, ids: bytes, is_first: bytes, pad_id: int, rows: Sequence[int]) -> Arrays:
+        length = self.length
+        if len(rows) * length < len(is_first):
+            ids = b"".join(ids[4 * row * length : 4 * (row + 1) * length] for row in rows)
+            is_first = b"".join(is_first[row * length : (row + 1) * length] for row in rows)
+        return self.kept_apart(collate.joined(ids, is_first, length, pad_id))

@@ -1,4 +1,4 @@
-"""Dividing a source among ranks and workers, so that each reads only its own part.
+"""Text in pieces that can be read by themselves: to shuffle them, to interleave sources, or to divide the files.
 
 The files' sizes say which bytes fall to whom. A plain file is cut there, at a document's start, and a Parquet file at a
 row. A file that cannot be cut, such as a compressed one, is read by each worker whose bytes it overlaps, and each takes
@@ -40,8 +40,6 @@ ReadPiece = Callable[[FindBoundary], Iterator[tuple[ParsedBlock, float]]]
 # Saved positions depend on these, so they can never change.
 _COMPRESSED_CHUNK = 1 << 14
 _GOLDEN_RATIO = 0.6180339887498949
-
-# Saved positions depend on these, so they can never change.
 _MOST_ROUNDS = 1 << 14
 _BLOCK_SIZE = 1 << 19
 
@@ -80,9 +78,9 @@ def own_pieces(
     return pieces
 
 
-def cut(start: int, end: int, read: Callable[[int, int, FindBoundary], Iterable[Block]]) -> list[Piece]:
+def cut(start: int, end: int, size: int, read: Callable[[int, int, FindBoundary], Iterable[Block]]) -> list[Piece]:
     """Make pieces of a range in which `read` can start anywhere."""
-    ranges = [(at, min(at + LIMITS.batch_piece, end)) for at in range(start, end, LIMITS.batch_piece)]
+    ranges = [(at, min(at + size, end)) for at in range(start, end, size)]
     return [
         Piece(last - first, partial(by_bytes_read, partial(read, first, last), last - first)) for first, last in ranges
     ]
@@ -131,8 +129,8 @@ def by_bytes_taken(
         yield block.parse(), done / max(source.size or 0, 1)
 
 
-def divisible_file(source: Source, options: ReadOptions, each: int) -> Divisible:
-    size = max(source.size or 0, 1)
+def divisible_file(source: Source, options: ReadOptions, each: int, piece: int) -> Divisible:
+    size, options = max(source.size or 0, 1), source.options or options
 
     def read(opened: Source | None, find_boundary: FindBoundary) -> Iterable[Block]:
         return Reader(options, find_boundary).blocks(opened) if opened else ()
@@ -143,8 +141,8 @@ def divisible_file(source: Source, options: ReadOptions, each: int) -> Divisible
     def pieces(start: int, end: int) -> list[Piece]:
         if options.format_of(source.suffix).has_row_groups and not source.has_compression_suffix:
             return [Piece(end - start, partial(_read_rows, source, options, each, start, end))]
-        if (end - start < size or size > LIMITS.batch_piece) and is_divisible(source, options):
-            return cut(start, end, read_range)
+        if (end - start < size or size > piece) and is_divisible(source, options):
+            return cut(start, end, piece, read_range)
         return uncut(start, end, size, each, partial(by_bytes_taken, source, read))
 
     return Divisible(size, pieces)

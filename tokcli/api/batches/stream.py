@@ -1,177 +1,95 @@
-"""The stream of batches that users hold, and its saved position, which is plain data that JSON can hold.
+"""The stream of batches that users hold: its epoch, its position, and the turns that ranks and workers take."""
 
-PyTorch tells the rank and the worker if the program has imported it. tokcli never does.
-"""
-
-import hashlib
-import json
 import os
-import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from itertools import islice
+from operator import index
+from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tokcli.api.batches.corpus import Corpus
-from tokcli.api.batches.cursor import NO_IDS, Cursor, EncodedGroup, GroupTask, Position
-from tokcli.api.batches.feed import Feed, FeedPosition, Group, LiveFeed, RankShare, ReadFile
-from tokcli.api.batches.kinds import BatchKind
+from tokcli.api.batches import pytorch, released
+from tokcli.api.batches.arrays import Arrays, blank
+from tokcli.api.batches.cursor import Position, Step
+from tokcli.api.batches.feed import WHOLE, FeedPosition, LiveFeed, RankShare
+from tokcli.api.batches.pytorch import Notice
+from tokcli.api.batches.road import Road
+from tokcli.api.batches.state import State
 from tokcli.api.tokenizer import Tokenizer
-from tokcli.core.errors import UsageError, allowing_lossy, flag, plural, quote, require_range, stop, warn
-from tokcli.corpus.blocks import Block, Stream
-from tokcli.corpus.framing import FindBoundary
+from tokcli.core.background import in_advance
+from tokcli.core.errors import UsageError, allowing_lossy, flag, plural, quote, require_range, warn
 from tokcli.corpus.losses import Losses
-from tokcli.corpus.sources import Source
-from tokcli.engine.models.bpe import mix
-from tokcli.execution.task import LocalExecutor
-from tokcli.execution.threads import worker_count
-from tokcli.formats.fingerprint import fingerprint
-from tokcli.jobs.encode.summary import outsized
 from tokcli.rows.fit import TOO_LONG
-from tokcli.rows.special_text import check_inputs, checked_stream, with_marks
-from tokcli.rows.tasks import ColumnTask
-
-FORMAT, VERSION = "tokcli-batches-state", 1
-_OCCASIONAL = ("pieces", "batches")
 
 Loaded = TypeVar("Loaded")
 
-_DEFAULT_WORKERS = 2  # they outrun any model, and each has a word cache
+_FETCHED_AHEAD = 8  # batches of a stored dataset at a URL
 
 
-def register_dataset(kind: type) -> None:
-    """A DataLoader iterates over a dataset only if it counts as an IterableDataset."""
-    if data := sys.modules.get("torch.utils.data"):
-        data.IterableDataset.register(kind)
+class NotIndexedError(UsageError, TypeError):
+    """`list` and a DataLoader ask for a length, and take a TypeError to say that there is none."""
 
 
-def worker() -> tuple[int, int] | None:
-    """This DataLoader worker's number, and how many there are."""
-    data = sys.modules.get("torch.utils.data")
-    info = data.get_worker_info() if data else None
-    return (info.id, info.num_workers) if info else None
+class _TrackedBatch(dict[str, Any]):
+    """A batch that brings its worker's state back through a DataLoader."""
 
-
-def rank() -> tuple[int, int]:
-    """This process's rank, and the size of its world."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
-
-
-def is_under_accelerate() -> bool:
-    """Tell whether the program has made an Accelerator, which divides any DataLoader that it prepares among
-    the ranks.
-    """
-    state = sys.modules.get("accelerate.state")
-    return bool(state and state.is_initialized())
-
-
-def is_before_safe_defaults(saved: Mapping[str, Any]) -> bool:
-    """Tell a position of tokcli 0.1 or 0.2, which has no revision."""
-    return isinstance(saved, Mapping) and isinstance(saved.get("order"), Mapping) and "revision" not in saved["order"]
-
-
-class State(NamedTuple):
-    """The position of a stream of batches, which is an epoch and each worker's place in it."""
-
-    epoch: int
-    workers: int = 1
-    positions: Mapping[int, Position] = {}  # by worker; one that is missing has not begun
-    next_worker: int = 0  # whose batch is due
-
-    def to_dict(self, order: dict[str, Any]) -> dict[str, Any]:
-        """`order` is all that the order of the examples depends on."""
-        positions = [
-            {"worker": worker, **position.place._asdict(), "rest": position.rest.tolist()}
-            | {name: getattr(position, name) for name in _OCCASIONAL if getattr(position, name)}
-            for worker, position in sorted(self.positions.items())
-        ]
-        return {"format": FORMAT, "version": VERSION, "order": order, **self._asdict(), "positions": positions}
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any], order: dict[str, Any]) -> "State":
-        try:
-            if saved["format"] == FORMAT and saved["version"] > VERSION:
-                raise UsageError(f"this position has version {saved['version']}; upgrade tokcli to restore it")
-            if changed := [name for name in {**order, **saved["order"]} if saved["order"].get(name) != order.get(name)]:
-                raise UsageError(f"this position was saved with another {' and '.join(changed)}; use the same again")
-            positions = {
-                int(entry["worker"]): Position(
-                    FeedPosition(*(int(entry[name]) for name in FeedPosition._fields)),
-                    np.array(entry["rest"], np.int32),
-                    *(int(entry.get(name, 0)) for name in _OCCASIONAL),
-                )
-                for entry in saved["positions"]
-            }
-            return cls(int(saved["epoch"]), int(saved["workers"]), positions, int(saved["next_worker"]))
-        except UsageError:
-            raise
-        except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
-            raise UsageError("this is not a saved position; give what state_dict returned") from None
-
-
-class _TrackedBatch(dict[str, NDArray[np.int64]]):
-    """A batch that brings its worker's position back through a DataLoader."""
-
-    origin: tuple[int, int, Position]
+    state: State
 
 
 class Batches:
-    """Dicts of NumPy arrays, tokenized as they are asked for. Each loop over it is one pass over the data.
+    """Dicts of NumPy arrays. Each loop over it is one epoch, with the same number of steps on every rank.
 
     Made by `padded_batches`, `pair_batches` or `causal_batches`. If PyTorch has been imported by then, it is an
-    IterableDataset: give it to `DataLoader(batches, batch_size=None)`, and each worker takes its own share.
+    IterableDataset: give it to `DataLoader(batches, batch_size=None)`, and the workers take its steps in turn.
     """
 
-    def __init__(
-        self,
-        kind: BatchKind,
-        corpus: Corpus,
-        tokenizers: list[Tokenizer],
-        *,
-        shuffle: int,
-        seed: int,
-        share: RankShare,
-        jobs: int | None,
-        is_share_assumed: bool = False,
-        is_lossy: bool = False,
-    ) -> None:
-        """The share is assumed if it is torch.distributed's, and the caller named none."""
-        self._kind, self._corpus, self._tokenizers = kind, corpus, tokenizers
-        self._shuffle, self._seed, self._share, self._jobs = shuffle, seed, share, jobs
+    def __init__(self, road: Road, rank: RankShare | None, *, is_lossy: bool) -> None:
+        """With no `rank`, it is torch.distributed's when a loop starts."""
+        self._road, self._given_rank, self._is_lossy = road, rank, is_lossy
+        self._seen_rank = WHOLE  # A spawned worker has no process group, so it is told its parent's rank.
         self._start = self._state = State(0)  # where the next loop starts, and where the latest has got to
-        self._changes = 0  # a running loop starts afresh from `_state` when this moves
+        self._changes = self._epochs_set = 0  # A running loop starts afresh from `_state` when the first moves.
         self._is_tracked = self._has_run = self._is_checked = False
-        self._is_lossy = is_lossy
-        self._is_repeatable, self._restorer = corpus.is_repeatable, os.getpid()
-        self._task: tuple[tuple[int, ...], ColumnTask] | None = None
-        task = self._current_task()  # so that a bad option is refused at once
-        if corpus.stored:
-            corpus.stored.require_tokenizers(task)
-        self._order = self._order_under(kind, corpus)
-        self._may_be_divided_again = is_share_assumed and share.of > 1
-        self._refuse_accelerate()
-        register_dataset(Batches)
+        self._notice, self._restorer = Notice(), os.getpid()
+        pytorch.register_dataset(Batches)
 
-    def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
-        self._refuse_accelerate()
+    def __iter__(self) -> Iterator[Arrays]:
         self._check()
-        number, workers = worker() or (0, 1)
-        if not self._is_repeatable and (self._has_run or worker()):
+        number, workers = pytorch.worker() or (0, 1)
+        if not self._road.is_repeatable and (self._has_run or pytorch.worker()):
             raise UsageError("a pipe or an iterator gives one loop, and with no workers; give files or a list")
-        if self._start.positions and worker() and not self._is_tracked and self._restorer != os.getpid():
-            raise UsageError("workers would start every loop from the restored position; loop over track(loader)")
-        self._has_run = True
+        if pytorch.worker() and self._notice[Notice.EPOCHS_SET] > self._epochs_set:  # It has outlived an epoch.
+            self._start, self._epochs_set = State(self._notice[Notice.EPOCH]), self._notice[Notice.EPOCHS_SET]
+        self._has_run, self._notice[Notice.HAS_RUN] = True, bool(pytorch.worker()) and not self._is_tracked
         state, self._start = self._start, State(self._start.epoch)
-        self._state = self._fitted(state, workers)
-        return self._under_policy(self._batches(self._state, (number + state.next_worker) % workers))
+        self._state = self._fitted(state, RankShare(number, workers))
+        return self._under_policy(
+            self._batches(self._state, RankShare((number + state.next_worker) % workers, workers))
+        )
+
+    def __len__(self) -> int:
+        """Return the steps of an epoch of stored data, which are the same on every rank."""
+        with allowing_lossy(self._is_lossy):
+            order, size = self._road.stored_order(self._indexed_epoch), self._step_size
+            last = max(order.size - 1, 0) // size
+            return last + (self._step(last) is not None)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, step: int) -> Arrays:
+        """Return this rank's batch of one step of the epoch, without moving the position."""
+        with allowing_lossy(self._is_lossy):
+            number, found = self._indexed(step)
+            return self._own_arrays(self._rank, number, found)
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        """Return the `source` and the `line` of each document in `batches[step]`, with the `row` that has it."""
+        road, (number, found) = self._road, self._indexed(step)
+        assert road.rows
+        order, rows = road.stored_order(self.epoch), road.rows_of(self._rank, number, found.rows)
+        items = (order.item(number * self._step_size + row) for row in rows)
+        return [{"row": row} | origin for row, item in enumerate(items) for origin in road.rows.origins(*item)]
 
     @property
     def epoch(self) -> int:
@@ -180,55 +98,50 @@ class Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose another shuffle for the loops that follow. A position restored in this epoch still holds."""
+        pytorch.refuse_prepared(self)
         require_range("the epoch", epoch, 0, 1 << 62)
         if epoch < self._start.epoch and self._start.positions:
             problem = f"set_epoch({epoch}) would drop the position restored in epoch {self.epoch}"
             raise UsageError(f"{problem}; count on from batches.epoch")
         if epoch != self._start.epoch:
-            self._start = State(int(epoch))
-            self._state = self._start
+            self._start = self._state = State(int(epoch))
+            self._epochs_set += 1
+            self._notify()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the latest batch. With DataLoader workers, loop over `track(loader)` to have it
-        here.
-        """
-        return self._state.to_dict(self._order)
+        """Return the position after the latest batch. With DataLoader workers, loop over `track(loader)`."""
+        if self._notice[Notice.HAS_RUN] and not pytorch.worker():
+            raise UsageError("only the DataLoader's workers know how far they have got; loop over track(loader)")
+        return self._state.to_dict(self._road.order(self._rank))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop go on from a saved position, under the defaults that it was saved with."""
-        kind, corpus, order = self._kind, self._corpus, self._order
-        if is_before_safe_defaults(state):
-            kind = replace(kind, revision=0)
-            ways = ((one, self._order_under(kind, one)) for one in corpus.as_first_released())
-            first = next(ways)
-            corpus, order = next((way for way in chain([first], ways) if way[1] == state["order"]), first)
-        self._start = self._state = State.from_dict(state, order)
-        if kind is not self._kind:
-            self._kind, self._corpus, self._order, self._task = kind, corpus, order, None
-        self._changes, self._restorer = self._changes + 1, os.getpid()
+        road = released.road_for(state, self._road, self._rank) or self._road
+        self._start = self._state = State.from_dict(state, road.order(self._rank))
+        self._road, self._changes, self._restorer = road, self._changes + 1, os.getpid()
+        self._notify()
 
     def set_tokenizer(self, tokenizer: Tokenizer, target_tokenizer: Tokenizer | None = None) -> None:
         """Go on with an extended tokenizer, from the next document that has not been begun."""
-        if target_tokenizer is not None and self._corpus.documents_each == 1:
+        old = self._road.tokenizers
+        if target_tokenizer is not None and self._road.corpus.documents_each == 1:
             raise UsageError("only pairs have a target tokenizer; leave it out")
-        if self._kind.regroups:
+        if self._road.kind.regroups:
             raise UsageError("with pack or max_tokens, the order depends on the tokenizer; make a new stream for it")
-        old = self._tokenizers
         new = [tokenizer, target_tokenizer] if target_tokenizer else [tokenizer, *old[1:]]
         for before, after in ((old[0], new[0]), (old[-1], new[-1])):
             _require_extension(before, after)
-        self._kind.task(new, self._seed)
-        self._tokenizers, self._task = new, None
-        self._changes += 1
+        (road := replace(self._road, tokenizers=new)).task(0)
+        self._road, self._changes = road, self._changes + 1
+        self._notice[Notice.CHANGES] = self._changes
 
     def track(self, loader: Iterable[Loaded]) -> Iterator[Loaded]:
-        """Return the batches of a DataLoader over this stream, such that the methods above work although
-        workers run.
-        """
-        if getattr(loader, "dataset", self) is not self or getattr(loader, "persistent_workers", False):
-            raise UsageError("track takes a DataLoader over this very stream, without persistent_workers")
+        """Yield the batches of a DataLoader over this stream, such that the methods above work although workers run."""
+        if getattr(loader, "dataset", self) is not self:
+            raise UsageError("track takes a DataLoader over this very stream; give it that one")
         self._check()
         self._is_tracked, self._state, changes = True, self._start, None
+        self._notify()
         try:
             while changes != self._changes:
                 changes, self._start = self._changes, self._state
@@ -236,9 +149,8 @@ class Batches:
                 for batch in loader:
                     if not isinstance(batch, _TrackedBatch):
                         raise UsageError("track needs the batches as they are; use batch_size=None and no collate_fn")
-                    worker, workers, position = batch.origin
-                    state = State(state.epoch, workers, {**state.positions, worker: position}, (worker + 1) % workers)
-                    self._state = state
+                    positions = {**state.positions, **batch.state.positions}
+                    self._state = state = batch.state._replace(positions=positions, wait=None)
                     yield dict(batch)  # type: ignore[misc]
                     if changes != self._changes:
                         break
@@ -246,155 +158,118 @@ class Batches:
             self._is_tracked, self._start = False, State(self._start.epoch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_task": None}
+        return vars(self) | {"_seen_rank": self._rank}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        register_dataset(Batches)  # a spawned worker has a class of its own
+        pytorch.register_dataset(Batches)  # a spawned worker has a class of its own
 
-    def _order_under(self, kind: BatchKind, corpus: Corpus) -> dict[str, Any]:
-        """Return all that the order of the examples depends on."""
-        described = json.dumps([corpus.outline(), corpus.options.described()]).encode()
-        order = {
-            "input": hashlib.sha256(described).hexdigest()[:16],
-            "shuffle": self._shuffle,
-            "seed": self._seed,
-            "rank": self._share.number,
-            "world_size": self._share.of,
-        }
-        occasional = {
-            "revision": kind.revision,
-            "weights": list(corpus.weights),
-            "divide": corpus.divides_files and "files",
-            "length": sum(corpus.part_sizes.values()),
-        }
-        if kind.regroups:
-            grouping = repr([kind.described(), [fingerprint(one._pipeline)["sha256"] for one in self._tokenizers]])
-            order["tokenizer or grouping"] = hashlib.sha256(grouping.encode()).hexdigest()[:16]
-        return order | {name: value for name, value in occasional.items() if value}
+    @property
+    def _rank(self) -> RankShare:
+        return self._given_rank or RankShare(*pytorch.rank() or (self._seen_rank if pytorch.worker() else WHOLE))
+
+    @property
+    def _step_size(self) -> int:
+        return self._rank.of * (self._road.kind.batch_size or 1)
+
+    @property
+    def _indexed_epoch(self) -> int:
+        if not self._road.rows:
+            raise NotIndexedError(
+                "these batches are known only in order; for len, [n] and origins, encode the text first, and leave out "
+                "the options that regroup, drop or split its documents, or change the tokens around them"
+            )
+        return self.epoch
+
+    def _step(self, number: int) -> Step | None:
+        start = Position(FeedPosition(number=number * self._step_size))
+        return next(self._road.steps(self._indexed_epoch, start, self._rank.of, iter(()), Losses()), None)
+
+    def _indexed(self, step: int) -> tuple[int, Step]:
+        number = index(step) + (len(self) if step < 0 else 0)
+        if number < 0 or (found := self._step(number)) is None:
+            raise IndexError(f"there is no step {step}, since an epoch has {len(self):,}")
+        return number, found
+
+    def _notify(self) -> None:
+        numbers = self.epoch, self._epochs_set, self._changes, False
+        for name, value in () if pytorch.worker() else enumerate(numbers):
+            self._notice[name] = value
+
+    def _check_worker(self, state: State) -> None:
+        """This waits for the first batch, since a persistent worker would die of an error in `__iter__`."""
+        if self._notice[Notice.CHANGES] > self._changes:
+            raise UsageError("persistent workers cannot take a position or a tokenizer; make a new DataLoader for it")
+        if state.positions and not self._is_tracked and self._restorer != os.getpid():
+            raise UsageError("workers would start every loop from the restored position; loop over track(loader)")
 
     def _check(self) -> None:
-        """Stop before the first batch where the data would be wrong to train on."""
-        if self._is_checked or not self._kind.revision:
-            return
-        with allowing_lossy(self._is_lossy):
-            corpus, task = self._corpus, self._current_task()
-            self._kind.check(task)
-            if not corpus.stored:
-                sources = replace(corpus, options=replace(corpus.options, for_training=True)).sources()
-                # Of a remote input, each rank but the first fetches only its own share.
-                sampled = [source for source in sources if not (source.is_remote and self._share.number)]
-                check_inputs(sampled, with_marks(corpus.options, task.marked), self._kind.doubtful_tokens(task))
-                if corpus.is_unit_implied and not corpus.part_sizes:
-                    self._check_whole_files(sources)
-        self._is_checked = True
+        if self._road.kind.revision and not self._is_checked:
+            with allowing_lossy(self._is_lossy):
+                self._road.check(self._rank)
+            self._is_checked = True
 
-    def _check_whole_files(self, sources: list[Source]) -> None:
-        corpus, total = self._corpus, sum(source.size or 0 for source in sources)
-        for source in outsized(sources, corpus.options):
-            is_uneven = (source.size or 0) * self._share.of > 1.5 * total or any(
-                weight % 1 for weight in corpus.weights
-            )
-            if is_uneven or (self._shuffle and not self._kind.regroups):
-                problem = f"{source.name} is one document, and too much of the input to be shuffled or shared out"
-                stop(
-                    f"{problem}; say what parts it with {flag('--unit', 'line')}, {flag('--unit', 'paragraph')} or "
-                    f"{flag('--separator')}",
-                    UsageError,
-                )
-                return
-
-    def _under_policy(self, batches: Generator[Loaded, None, None]) -> Generator[Loaded, None, None]:
+    def _under_policy(self, batches: Generator[Arrays, None, None]) -> Generator[Arrays, None, None]:
         """What stops a stream today was a warning where an old position of text was saved."""
         with closing(batches):
             while True:
-                with allowing_lossy(self._is_lossy or not (self._kind.revision or self._corpus.stored)):
+                with allowing_lossy(self._is_lossy or not (self._road.kind.revision or self._road.corpus.stored)):
                     batch = next(batches, None)
                 if batch is None:
                     return
                 yield batch
 
-    def _refuse_accelerate(self) -> None:
-        if self._may_be_divided_again and is_under_accelerate():
-            raise UsageError(
-                f"these batches are one rank's share of {self._share.of}, and accelerator.prepare would divide them "
-                "again and lose the rest. If you prepare their DataLoader, pass rank=0, world_size=1; if not, pass "
-                "rank=accelerator.process_index, world_size=accelerator.num_processes"
-            )
-
-    def _fitted(self, state: State, workers: int) -> State:
-        if state.positions and state.workers != workers:
+    def _fitted(self, state: State, worker: RankShare) -> State:
+        if not self._road.corpus.has_shares:
+            return state._replace(wait=worker.number if state.wait is None or worker.of == 1 else state.wait)
+        if state.positions and state.workers != worker.of:
             raise UsageError(f"this position was saved with {plural(state.workers, 'worker')}; use as many again")
-        return state._replace(workers=workers)
+        return state._replace(workers=worker.of)
 
-    def _batches(self, state: State, worker: int) -> Generator[dict[str, NDArray[np.int64]], None, None]:
-        losses, run, changes = Losses(), None, self._changes
-        live: LiveFeed | None = None
+    def _batches(self, state: State, worker: RankShare) -> Generator[Arrays, None, None]:
+        if pytorch.worker():
+            self._check_worker(state)
+        losses, run, changes, live = Losses(), None, self._changes, None
         while run != (self._changes, os.getpid()):  # a forked child has none of the threads that were at work
             if changes != self._changes and self._state is self._start:
-                state, self._start = self._fitted(self._state, state.workers), State(self._state.epoch)
-            changes, task = self._changes, self._current_task()
-            run, start = (changes, os.getpid()), state.positions.get(worker, Position())
-            if not self._is_repeatable:
-                live = live or LiveFeed(self._groups(task, state, worker, start.place), task.documents_each)
-            groups = live.groups(start.place) if live else self._groups(task, state, worker, start.place)
-            cursor_start = start._replace(rest=NO_IDS) if self._kind.regroups else start
-            with closing(Cursor(self._encoded(task, groups, losses), cursor_start)) as cursor:
-                seed = f"{self._seed} {state.epoch}" if self._shuffle else None
-                for arrays, position in self._kind.batches(cursor, task, start, seed):
-                    self._state = state = State(state.epoch, state.workers, {worker: position}, 0)
+                state, self._start = self._fitted(self._state, worker), State(self._state.epoch)
+            road, changes, run = self._road, self._changes, (self._changes, os.getpid())
+            # With a share of its own, a worker has every step of it.
+            shares, turns = (self._rank, worker), (WHOLE, WHOLE)
+            (rank, own), shares = (turns, shares) if road.corpus.has_shares else (shares, turns)
+            start = state.positions.get(shares[1].number, Position())
+            groups = road.groups(state.epoch, start.feed_start, shares)
+            if not road.is_repeatable:
+                live = live or LiveFeed(groups, road.corpus.documents_each)
+                groups = live.groups(start.feed_start)
+            with closing(road.steps(state.epoch, start, rank.of, groups, losses)) as steps:
+                mine = islice(enumerate(steps, state.step), state.wait or 0, None, own.of)
+                for number, position, arrays in self._made(rank, mine):
+                    state = State(state.epoch, number + 1, shares[1].of, {shares[1].number: position})
+                    self._state = state = state._replace(wait=own.of - 1 if own.of > 1 else None)
                     if self._is_tracked:
                         arrays = _TrackedBatch(arrays)
-                        arrays.origin = worker, state.workers, position
+                        arrays.state = state._replace(next_worker=(shares[1].number + 1) % state.workers)
                     yield arrays
                     if run != (self._changes, os.getpid()):
                         break
-        losses.warn()
-        if TOO_LONG in losses.counts and task.rule.lengths.warns_of_splits:  # Only a job has a summary for them.
-            warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with {flag('--overflow', 'drop')}")
+        if road.rows or not (rank.number or own.number):  # The others have met the same losses.
+            losses.warn()
+            if TOO_LONG in losses.counts and road.task(0).rule.lengths.warns_of_splits:  # A job has a summary for them.
+                warn(f"{losses.message(TOO_LONG)}; raise pack, or accept that with {flag('--overflow', 'drop')}")
 
-    def _current_task(self) -> ColumnTask:
-        epoch = self._state.epoch
-        key = os.getpid(), epoch if self._task and self._task[1].dropout else 0
-        if self._task is None or self._task[0] != key:
-            task = self._kind.task(self._tokenizers, mix(mix(self._seed) + epoch) >> 1)
-            self._task = (os.getpid(), epoch if task.dropout else 0), task
-        return self._task[1]
+    def _made(self, rank: RankShare, steps: Iterator[tuple[int, Step]]) -> Iterator[tuple[int, Position, Arrays]]:
+        def made(step: tuple[int, Step]) -> tuple[int, Position, Arrays]:
+            return step[0], step[1].position, self._own_arrays(rank, *step)
 
-    def _groups(self, task: ColumnTask, state: State, worker: int, start: FeedPosition) -> Iterator[Group]:
-        corpus = replace(self._corpus, options=with_marks(self._corpus.options, task.marked))
-        shares = self._share, RankShare(worker, state.workers)
-        is_own = bool(corpus.weights) or (corpus.divides_files and self._share.of * state.workers > 1)
-        if is_own:
-            seed, salt = f"{self._seed} {state.epoch}" if self._shuffle else None, mix(mix(self._seed) + state.epoch)
-            readers = corpus.own_readers(task.pipeline, *shares, seed, state.epoch, salt)
-            shares = RankShare(0, 1), RankShare(0, 1)
-        else:
-            readers = corpus.readers(task.pipeline)
-        if (corpus.items is not None or not self._is_repeatable) and (tokens := self._kind.doubtful_tokens(task)):
-            readers = [partial(_checked, read, tokens, not self._is_repeatable) for read in readers]
-        feed = Feed(readers, task.documents_each, self._shuffle, self._seed, state.epoch, *shares, keeps_order=is_own)
-        return feed.groups(start, self._kind.boundary_finder(task, corpus.options.errors))
+        is_remote = self._road.rows and any(file.source.is_remote for file in self._road.corpus.stored)
+        return in_advance(made, steps, _FETCHED_AHEAD) if is_remote else map(made, steps)
 
-    def _encoded(
-        self, task: ColumnTask, groups: Iterator[Group], losses: Losses
-    ) -> Generator[EncodedGroup, None, None]:
-        task.located.intersection_update(losses.first)
-        with closing(LocalExecutor(self._workers()).map(GroupTask(task), [Stream(groups)])) as encoded:
-            for group in encoded:
-                losses.update(group.table.totals.losses)
-                task.located.update(losses.first)
-                yield group
-
-    def _workers(self) -> int:
-        """An iterable is drawn on the caller's thread, since a database cursor or the like may belong to it."""
-        if self._corpus.items is not None or not self._is_repeatable or (self._jobs is None and worker()):
-            return 1
-        return self._jobs or min(worker_count(None), _DEFAULT_WORKERS)
-
-
-def _checked(read: ReadFile, tokens: frozenset[str], is_live: bool, find_boundary: FindBoundary) -> Iterator[Block]:
-    return checked_stream(read(find_boundary), tokens, is_live=is_live)
+    def _own_arrays(self, rank: RankShare, number: int, step: Step) -> Arrays:
+        road = self._road
+        if rows := road.rows_of(rank, number, step.rows):
+            return step.arrays(rows)
+        return blank(step.arrays([0]), road.kind.padding_id(road.task(0)))
 
 
 def _require_extension(old: Tokenizer, new: Tokenizer) -> None:

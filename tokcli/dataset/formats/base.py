@@ -178,7 +178,7 @@ class Format:
         """A binary format has this. `width` is what the manifest or the user says."""
         raise NotImplementedError
 
-    def parser(self, pipeline: Pipeline) -> Parse:
+    def parser(self, pipeline: Pipeline | None) -> Parse:
         """A format of lines has this."""
         raise NotImplementedError
 

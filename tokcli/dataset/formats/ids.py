@@ -15,7 +15,7 @@ class Ids(LineFormat):
     content = "lines of ids"
     is_for_training = False
 
-    def parser(self, pipeline: Pipeline) -> Parse:
+    def parser(self, pipeline: Pipeline | None) -> Parse:
         return _parse
 
 

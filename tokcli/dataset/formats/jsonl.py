@@ -41,7 +41,7 @@ class JsonLines(LineFormat):
     ) -> RowWriter:
         return _Writer(out, self.between)
 
-    def parser(self, pipeline: Pipeline) -> Parse:
+    def parser(self, pipeline: Pipeline | None) -> Parse:
         return _parse
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tokcli.core.errors import quote
+from tokcli.core.errors import UsageError, flag, quote
 from tokcli.dataset.formats.base import BadLineError, LineFormat, Parse
 from tokcli.engine.kernels.rows import Rows
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -21,7 +21,9 @@ class Tokens(LineFormat):
     def text_of(self, pipeline: Pipeline, id_: int) -> bytes | None:
         return re.sub(_UNSAFE, _escape, pipeline.tokens[id_]).encode() if id_ in pipeline.tokens else None
 
-    def parser(self, pipeline: Pipeline) -> Parse:
+    def parser(self, pipeline: Pipeline | None) -> Parse:
+        if not pipeline:
+            raise UsageError(f"the format tokens has no ids; name its tokenizer with {flag('-t')}")
         ids = {self.text_of(pipeline, id_): id_ for id_ in sorted(pipeline.tokens)}
 
         def parse(data: bytes) -> Rows:

@@ -177,6 +177,7 @@ def _mixture(settings: EncodeSettings, sources: list[Source], options: ReadOptio
             )
     choices = bool(settings.shuffle), settings.max_tokens and int(settings.max_tokens), int(settings.seed)
     mixture = Mixture(tuple(portions), *choices, float(settings.val_fraction or 0) or None)
+    mixture.check_shares()
     if mixture.is_head and settings.ray is not None:
         raise UsageError(
             f"{flag('--max-tokens')} alone takes the first tokens, which needs no cluster; add "

@@ -74,7 +74,7 @@ def check_portions(sources: Sequence[Source], options: ReadOptions, mixture: Mix
     """Only what is sure from the sizes stops here. The mixture checks again when it has the tokens."""
     for number, run in groupby(sorted(sources, key=attrgetter("input")), attrgetter("input")):
         files, portion = list(run), mixture.portions[number]
-        if any(file.size is None for file in files):
+        if portion.share or any(file.size is None for file in files):
             continue
         stored, wanted = sum(file.size or 0 for file in files), _wanted_bytes(portion, files)
         is_packed = total_size(files) is None or any(file.is_archive for file in files)

@@ -1,11 +1,16 @@
 """What a user asks of a mixture."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.core.errors import UsageError, flag, stop
 from tokcli.core.options import Amount
 
+if TYPE_CHECKING:
+    from fractions import Fraction
+
 MOST_SOURCES = 1 << 13
+SHARE, WHOLE = "millionths", 10**6  # A budget in this unit is a share of the mixture's tokens.
 
 
 class Portion(NamedTuple):
@@ -14,6 +19,10 @@ class Portion(NamedTuple):
     name: str
     weight: float | None = None
     budget: Amount | None = None
+
+    @property
+    def share(self) -> int:
+        return self.budget.size if self.budget and self.budget.unit == SHARE else 0
 
 
 class Mixture(NamedTuple):
@@ -39,6 +48,12 @@ class Mixture(NamedTuple):
         """This says whether the sources have to be measured before any of their documents can be chosen."""
         return self.has_portions or bool(self.max_tokens and self.shuffle)
 
+    def check_shares(self) -> None:
+        shares = [portion.share for portion in self.portions]
+        if sum(shares) > WHOLE or all(shares) != (sum(shares) == WHOLE):
+            remedy = "make them 100%" if all(shares) else "leave some for the sources that have none"
+            raise UsageError(f"the shares in {flag('--budget')} add up to {100 * sum(shares) / WHOLE:g}%; {remedy}")
+
     def described(self) -> dict[str, Any]:
         """Return the choices as a manifest's settings hold them. Each appears only if it is made."""
         portions = [
@@ -47,6 +62,38 @@ class Mixture(NamedTuple):
         ]
         chosen = {"shuffle": self.shuffle, "max_tokens": self.max_tokens, "mixture": self.has_portions and portions}
         return {name: value for name, value in chosen.items() if value}
+
+
+def epochs_of(mixture: Mixture, size_of: Callable[[int, str], int]) -> "list[Fraction]":
+    """Return how often each source is to be taken. `size_of` measures a source in "tokens" or in "bytes".
+
+    Sources with a share get that much of the tokens, and the others divide the rest as their weights and budgets say.
+    """
+    from fractions import Fraction
+
+    def asked(source: int, portion: Portion) -> Fraction:
+        if portion.budget and not portion.share:
+            return Fraction(portion.budget.size, size_of(source, portion.budget.unit) or 1)
+        return Fraction(repr(portion.weight or 1))
+
+    epochs = [asked(*entry) for entry in enumerate(mixture.portions)]
+    shares = [Fraction(portion.share, WHOLE) for portion in mixture.portions]
+    if not (any(shares) or mixture.max_tokens):
+        return epochs
+    tokens, rest = [size_of(source, "tokens") for source in range(len(epochs))], 1 - sum(shares)
+    others = sum(times * size for times, size, share in zip(epochs, tokens, shares, strict=True) if not share)
+    most = [size / share for size, share in zip(tokens, shares, strict=True) if share]
+    total = mixture.max_tokens or min(most + ([others / rest] if rest else []))
+    scale = Fraction(total * rest / (others or 1))
+    if any(shares) and scale > 1:
+        stop(
+            f"the sources with no share have only {int(others):,} tokens for the other {float(rest):.0%}; lower "
+            f"{flag('--max-tokens')}, or repeat them with {flag('--weight')}",
+            UsageError,
+        )
+    scale = scale if any(shares) else min(scale, Fraction(1))
+    sources = zip(epochs, tokens, shares, strict=True)
+    return [Fraction(share * total) / (size or 1) if share else times * scale for times, size, share in sources]
 
 
 def held_out_input(source: int) -> int:

@@ -7,7 +7,6 @@ never be wanted, so the log stays within a small multiple of the budget.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from tokcli.core.errors import UsageError, byte_size, flag, note, plural, stop
 from tokcli.core.limits import LIMITS
 from tokcli.core.options import Amount
-from tokcli.rows.mixing.mixture import Mixture, Portion, stop_repeating
+from tokcli.rows.mixing.mixture import Mixture, Portion, epochs_of, stop_repeating
 from tokcli.rows.mixing.numbering import (
     HELD_OUT,
     KEYED,
@@ -60,7 +59,8 @@ class Bands:
     """Counts, for each source that is sampled, how much of its training documents lies in each band."""
 
     def __init__(self, mixture: Mixture) -> None:
-        self.units = [unit_of(portion, mixture) for portion in mixture.portions]
+        by_tokens = mixture.max_tokens or any(portion.share for portion in mixture.portions)
+        self.units = ["tokens" if by_tokens else unit_of(portion) for portion in mixture.portions]
         self.amounts: dict[int, NDArray[np.int64]] = {}
 
     def add(self, source: int, entries: NDArray[Any]) -> None:
@@ -88,10 +88,8 @@ class Bands:
         self.amounts[source] = self.amounts[source] + amounts if source in self.amounts else amounts
 
 
-def unit_of(portion: Portion, mixture: Mixture) -> str | None:
+def unit_of(portion: Portion) -> str | None:
     """Return what a source is measured in for sampling, or None if it is taken whole."""
-    if mixture.max_tokens:
-        return "tokens"
     return portion.budget.unit if portion.budget else "bytes" if (portion.weight or 0) % 1 else None
 
 
@@ -189,19 +187,10 @@ def entries_in(log: Log, bands: dict[int, int]) -> NDArray[Any]:
 
 
 def _wanted(mixture: Mixture, counts: Sequence[SourceCounts], units: Sequence[str | None]) -> list[int]:
-    """Return how much of each source is wanted, in its unit. Under --max-tokens, all shrink alike."""
-    asked = [
-        _epochs(portion, seen) * getattr(seen, unit or "bytes")
-        for portion, seen, unit in zip(mixture.portions, counts, units, strict=True)
-    ]
-    scale = min(Fraction(mixture.max_tokens) / sum(asked), Fraction(1)) if mixture.max_tokens and any(asked) else 1
-    return [math.ceil(amount * scale) for amount in asked]
-
-
-def _epochs(portion: Portion, seen: SourceCounts) -> Fraction:
-    if portion.budget:
-        return Fraction(portion.budget.size, getattr(seen, portion.budget.unit) or 1)
-    return Fraction(repr(portion.weight or 1))
+    """Return how much of each source is wanted, in its unit."""
+    epochs = epochs_of(mixture, lambda source, unit: getattr(counts[source], unit))
+    sizes = (getattr(seen, unit or "bytes") for seen, unit in zip(counts, units, strict=True))
+    return [math.ceil(times * size) for times, size in zip(epochs, sizes, strict=True)]
 
 
 def _spelled(amount: int, unit: str) -> str:
