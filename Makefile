@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
-BENCHMARKS ?= race warm scaling calls details chat batches reports paths limits mixing vocabularies cluster
+BENCHMARKS ?= race warm scaling calls details chat batches reports paths limits mixing vocabularies weights cluster
 BENCH := build/bench
 LOWEST := build/lowest
 # These run with the lowest versions: the help, the directories that transformers reads, and the use of `regex`.

@@ -11,8 +11,10 @@ import threading
 import time
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 from model_directories import trained_model
+from safetensors.numpy import load_file, save
 from support import id_rows, read_json, refusal, run, write_json
 from transformers_probe import TRANSFORMERS_4
 
@@ -224,3 +226,24 @@ def test_folders_templates_and_bare_files(library, hub, tmp_path):
 def test_a_hub_that_is_down_or_slow_is_called_so(hub):
     assert "down or busy (HTTP 503)" in refusal("encode", "-t", "someone/down", env=hub | {"TOKCLI_RETRIES": "2"})
     assert "did not answer in time" in refusal("encode", "-t", "someone/slow", env=hub | {"HF_HUB_ETAG_TIMEOUT": "1"})
+
+
+@pytest.mark.slow
+def test_weights_are_fetched_only_where_they_are_of_use(hub, no_network, served, tmp_path):
+    (models, requests), weights = served, save({"wte.weight": np.ones((600, 2), np.float32)})
+    rest = models["open"] | {"config.json": b"{}", "pytorch_model.bin": b"old", "onnx/model.onnx": b"old"}
+    models["pickled"], models["adapter"] = rest, {"adapter_config.json": b"{}"}
+    models["whole"] = rest | {"model.safetensors": weights}
+    models["quantized"] = models["whole"] | {"config.json": b'{"quantization_config": {"bits": 4}}'}
+    flags = "--special", "<new>", "--with-weights"
+    for name, remedy in (
+        ("pickled", "save_pretrained"),
+        ("adapter", "merge_and_unload"),
+        ("quantized", "quantize the"),
+    ):
+        assert remedy in refusal("convert", f"someone/{name}", f"{tmp_path}/out/", *flags, env=hub)
+    assert not [path for path in requests if path.endswith(".safetensors")]
+    for name, env in (("online", hub), ("offline", no_network)):
+        run("convert", "someone/whole", f"{tmp_path}/{name}/", *flags, env=env)
+        assert load_file(tmp_path / name / "model.safetensors")["wte.weight"].tolist() == [[1, 1]] * 601
+    assert not [path for path in requests if path.endswith((".bin", ".onnx"))]

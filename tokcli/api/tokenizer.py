@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from tokcli.formats.saving import ModelFiles
     from tokcli.rows.chat.encoder import ChatEncoder, ChatEncoding
     from tokcli.rows.chat.rollout import Rollout
 
@@ -89,6 +90,7 @@ class Tokenizer:
         self._chat: tuple[object, ChatEncoder] | None = None  # for the latest template
         self._id_map: bytes | None = None  # if a Trainer made it by extending or pruning another
         self._training_record: dict[str, Any] | None = None  # if a Trainer made it
+        self._model: ModelFiles | None = None  # if a Trainer made it with weights
 
     def encode(
         self,
@@ -427,19 +429,20 @@ class Tokenizer:
 
         The suffixes .gguf, .model and .tiktoken choose those formats, and any other a tokenizer.json. A format that
         would change ids is refused with a `TokenizerError`. A tokenizer that a Trainer has extended or pruned
-        writes its id map too, and a directory records what a Trainer made it from.
+        writes its id map too, and its model if `with_weights` was set. A directory records what a Trainer made it from.
         """
         from tokcli.formats.companion import id_map_path
         from tokcli.formats.saving import save
 
         name = os.fspath(path)
-        save(self._pipeline, name, {id_map_path(name): self._id_map} if self._id_map else None, self._training_record)
+        maps = {id_map_path(name): self._id_map} if self._id_map else None
+        save(self._pipeline, name, maps, self._training_record, self._model)
 
     def __repr__(self) -> str:
         return f"<tokcli.Tokenizer {type(self._pipeline.model).__name__}, {plural(self.vocab_size, 'token')}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name in ("_id_map", "_training_record") if (value := getattr(self, name))}
+        state = {name: value for name in ("_id_map", "_training_record", "_model") if (value := getattr(self, name))}
         return _unpickle, (self._pipeline.definition,), state or None
 
     @cached_property

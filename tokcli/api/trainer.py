@@ -47,7 +47,7 @@ class Trainer:
     """Add text in any number of calls, then `train`; add more and train again without counting twice.
 
     The options are those of `tokcli train`. `like`, `extend`, `prune` and `dictionary_for` take a Tokenizer or
-    what `load` takes.
+    what `load` takes. With `with_weights`, the result's `save` writes the whole model.
     A `weight` multiplies the counts of what one call adds. For language-parity BPE, each call's `parity` is the path
     of that language's side of a parallel text. One thread at a time may use a Trainer.
 
@@ -124,6 +124,7 @@ class Trainer:
         self.new_to_old, self.old_to_new = result.new_to_old, result.old_to_new
         tokenizer = Tokenizer(result.pipeline)
         tokenizer._training_record, tokenizer._id_map = self._training.record.frozen(size), result.id_map
+        tokenizer._model = result.model
         return tokenizer
 
     def _reading(self, options: ReadingOptions) -> ReadOptions:

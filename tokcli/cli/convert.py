@@ -15,6 +15,7 @@ class Convert(Command[ConvertSettings]):
         "tokcli convert cl100k_base.tiktoken tokenizer.json --verify corpus.txt",
         "tokcli convert my-model/ my-model.gguf",
         "tokcli convert base/ chat/ --special '<|user|>' --pad-to-multiple-of 64",
+        "tokcli convert base/ tools/ --claim '<|tool|>' --with-weights",
         "tokcli convert slices/ train.bin",
     )
 

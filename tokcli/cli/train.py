@@ -17,7 +17,7 @@ class Train(Command[TrainSettings]):
     examples = (
         "tokcli train corpus.txt --vocab-size 32000",
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
-        "tokcli train ru.txt --extend openai-community/gpt2 --add 4000 -o gpt2-ru/",
+        "tokcli train ru.txt --extend openai-community/gpt2 --add 4000 --with-weights -o gpt2-ru/",
         "tokcli train web/ --vocab-size 200k --superwords 20k -o my-model/",
         "tokcli train --parity en/=udhr/en.txt --parity hi/=udhr/hi.txt",
         "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
@@ -49,9 +49,12 @@ class Train(Command[TrainSettings]):
                 f"The new tokens include {summary.new_ascii_tokens:,} in plain ASCII, so the ids of English and code "
                 "change too" + "; --script prevents that" * (not settings.superwords)
             )
-        if summary.moved_roles:
+        if summary.moved_roles and not settings.with_weights:
             moves = ", ".join(f"{role.upper()} from {old} to {new}" for role, (old, new) in summary.moved_roles.items())
-            console.say(f"Ids have moved: {moves}; change them in the model's config.json and generation_config.json")
+            console.say(
+                f"Ids have moved: {moves}; change them in the model's config.json and generation_config.json, or add "
+                "--with-weights"
+            )
         if summary.unknown_share:
             console.say(f"Unknown tokens make up {summary.unknown_share:.3%} of the corpus")
         console.say_all(summary.notes)

@@ -9,6 +9,7 @@ class Limits:
 
     record = 256 << 20  # a document that cannot be cut into parts
     whole_file = 256 << 20  # a file that is read whole, such as a tokenizer
+    weights_block = 4 << 20  # of a model's tensors, in memory at a time
     table_cache = 256 << 20
     search_window = 1 << 14  # It is read at a time in the search for a document's start.
     sampled_block = 1 << 20  # of the text that superwords are learned from

@@ -111,13 +111,13 @@ def read_config(directory: str) -> Config:
     main, roles, added = (os.path.join(directory, name) for name in CONFIG_FILES[:3])
     if files.is_file(main):
         with naming(main):
-            _read_main(_read_object(main), config)
+            _read_main(read_object(main), config)
     if files.is_file(roles) and not config.numbered:
         with naming(roles):
-            _read_roles(_read_object(roles), config)
+            _read_roles(read_object(roles), config)
     if files.is_file(added) and not config.numbered:
         with naming(added):
-            ids = _read_object(added)
+            ids = read_object(added)
             specials = {token.content: token for token in (*config.listed, *config.role_tokens.values()) if token}
             for id_, name in sorted((checked_id(ids.get(name, int), quote(name)), name) for name in ids.value):
                 config.numbered.append((id_, specials.get(name, AddedToken(name, normalized=True, special=False))))
@@ -141,7 +141,7 @@ def _read_model_config(directory: str, config: Config) -> None:
     for name in ("config.json", "generation_config.json"):
         if config.decoder_start_id is None and files.is_file(path := os.path.join(directory, name)):
             with naming(path):
-                spec = _read_object(path)
+                spec = read_object(path)
                 config.model_type = config.model_type or spec.optional("model_type", str)
                 config.class_name = config.class_name or spec.optional("tokenizer_class", str)
             start = spec.value.get("decoder_start_token_id")  # It may also be a list, with an id for each row.
@@ -170,7 +170,7 @@ def read_tools(path: str) -> list[Json]:
         return tools
 
 
-def _read_object(path: str) -> Spec:
+def read_object(path: str) -> Spec:
     """Python's own parser wrote these files, with numbers such as 10**30 and Infinity that orjson would not keep."""
     data = read_utf8(path)
     if ESCAPED_SURROGATE.search(data):
@@ -197,7 +197,7 @@ def _read_templates(directory: str, settings: Json) -> None:
     for path in (os.path.join(directory, name) for name in CONFIG_FILES[4:6]):
         if not settings.get("chat_template") and files.is_file(path):
             with naming(path):
-                if template := _read_object(path).value.get("chat_template"):
+                if template := read_object(path).value.get("chat_template"):
                     settings["chat_template"] = template
     if isinstance(named := settings.get("chat_template"), dict):
         settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]

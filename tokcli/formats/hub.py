@@ -5,15 +5,16 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from tokcli.core.errors import TokenizerError, stop
+from tokcli.core.errors import TokenizerError, byte_size, stop
 from tokcli.core.limits import LIMITS
+from tokcli.core.progress import announce
 from tokcli.formats.hf_config import CONFIG_FILES, TEMPLATE_DIRECTORY
 from tokcli.formats.hub_cache import parts_of, record_download, recorded_directory
 from tokcli.storage import files
@@ -27,6 +28,7 @@ _BARE = (
     *("spm.model", "source.spm", "target.spm", "target_vocab.json", "tiktoken.model", "tekken.json"),
 )
 _BARE_PATTERN = re.compile(r".*\.tiktoken|.*(token|sp|sentencepiece).*\.model(\.v\w+)?")
+_LARGE_FILE = 50_000_000  # bytes, from which a download takes long enough to be mentioned
 
 
 def fetch(name: str) -> str:
@@ -57,6 +59,37 @@ def fetch(name: str) -> str:
             TokenizerError,
         )
     return directory
+
+
+def model_files(name: str, directory: str) -> tuple[list[str], Callable[[str], str]]:
+    """Return the names of all of a model's files, and a function that downloads one and returns its path.
+
+    They come from the commit of the `directory` that `fetch` has given. Without the Hub, what is there has to do.
+    """
+    repository, folder, _ = parts_of(name)
+    commit = os.path.basename(directory.rstrip(os.sep)[: -len(folder) - 1 if folder else None])
+
+    def download(file: str) -> str:
+        if files.is_file(path := os.path.join(directory, file)):
+            return path
+        if sizes[file] >= _LARGE_FILE:
+            announce(f"downloading {file} of {name}, {byte_size(sizes[file])}")
+        try:
+            with _quietly():
+                return hub.hf_hub_download(repository, posixpath.join(folder, file), revision=commit)
+        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+            raise TokenizerError(_explain(error.__cause__ or error, name, file)) from None
+
+    try:
+        with _quietly():
+            _probe(name)
+            entries = hub.HfApi().list_repo_tree(repository, folder or None, recursive=True, revision=commit)
+            sizes = {posixpath.relpath(one.path, folder or "."): one.size for one in entries if hasattr(one, "size")}
+    except Exception as error:
+        sizes = dict.fromkeys(files.names_under(directory), 0)
+        if not any(file.endswith(".safetensors") for file in sizes):
+            raise TokenizerError(_explain(error, name, "model.safetensors")) from None
+    return list(sizes), download
 
 
 def _probe(name: str) -> None:
@@ -101,6 +134,8 @@ def _download(name: str) -> str:
     if not directory:
         ggufs = [file for file in listed or () if file.endswith(".gguf")]
         remedy = f"download {ggufs[0]} and name it" if ggufs else "if a folder has them, name it as owner/name/folder"
+        if "adapter_config.json" in (listed or ()):
+            remedy = "it is an adapter, so name its base model, or merge the two with PEFT's merge_and_unload"
         raise TokenizerError(f"{name} has no tokenizer.json or other tokenizer files on the Hub; {remedy}")
     record_download(name, commit, found)
     return directory
@@ -159,7 +194,7 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _explain(obstacle: BaseException | None, name: str) -> str:
+def _explain(obstacle: BaseException | None, name: str, file: str = "") -> str:
     repository, _, revision = parts_of(name)
     if isinstance(obstacle, errors.GatedRepoError):
         return f"{name} is a gated model; accept its terms at https://huggingface.co/{repository}, then set HF_TOKEN"
@@ -179,7 +214,8 @@ def _explain(obstacle: BaseException | None, name: str) -> str:
         reason = f"the download failed ({obstacle.strerror}); check the cache directory, which HF_HOME sets"
     else:
         reason = "the Hub cannot be reached; check the network, or give a local path"
-    return f"{name} is not a file here and is not cached, and {reason}"
+    what = f"{file} of {name}" if file else f"{name} is not a file here and"
+    return f"{what} is not cached, and {reason}"
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
 
             hints.refuse(name, but=("preset", "pattern"))
             return read_tiktoken(name, ranks_of(encoding), hints.preset, hints.pattern, known=encoding)
-        directory = _fetch(name)
+        directory = fetch_directory(name)
         try:
             return _read(directory, hints, lang)
         except TokenizerError as error:  # the path in the cache stays only where it is part of the remedy
@@ -112,7 +112,7 @@ def _read(name: str, hints: _Hints, lang: str | None) -> Definition:
     return definition
 
 
-def _fetch(name: str) -> str:
+def fetch_directory(name: str) -> str:
     is_beside_local_files = "/" in name and files.is_directory(name.partition("/")[0])
     try:
         # A name with a file's suffix is a mistyped path, which gets its own message and no request.

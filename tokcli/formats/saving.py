@@ -7,10 +7,11 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from tokcli.core.background import Background
 from tokcli.core.errors import (
     OutputError,
     TokcliError,
@@ -21,8 +22,10 @@ from tokcli.core.errors import (
     note,
     quote,
     stop,
+    stop_if_strict,
     warn,
 )
+from tokcli.core.progress import Progress, no_progress
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.definition import LISTED_TOKENS
@@ -39,7 +42,20 @@ from tokcli.formats.registry import Destination, Export, Format, implied_format,
 from tokcli.formats.tokenizer_json import SPLIT_SPECIALS, tokenizer_json
 from tokcli.storage import files
 from tokcli.storage.local import reporting_failure
-from tokcli.storage.output import atomic_output, check_writable, make_directories, names_directory
+from tokcli.storage.output import (
+    FileWriter,
+    atomic_output,
+    check_writable,
+    make_directories,
+    names_directory,
+    pending_file,
+    remove_partial_files,
+)
+
+if TYPE_CHECKING:
+    from tokcli.formats.safetensors import Rewritten
+
+ModelFiles = Mapping[str, "bytes | Rewritten"]  # by their names in the directory
 
 _WHOLE, _CONFIG, _PROCESSOR = "tokenizer.json", "tokenizer_config.json", "processor_config.json"
 _TOKEN_CONFIGS = (_CONFIG, "added_tokens.json", "special_tokens_map.json")
@@ -53,6 +69,7 @@ _WEIGHTS = re.compile(
 )
 
 RECORD_FORMAT, RECORD_VERSION = "tokcli-training", 1
+_MODEL_TAG = "model-"
 _SHOWN_ROLES = ("bos", "eos", "pad")
 
 
@@ -183,11 +200,20 @@ def _as_bare_json(pipeline: Pipeline) -> Pipeline:
     return Pipeline(replace(pipeline.definition, roles={}))
 
 
-def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = None, record: Json | None = None) -> None:
+def save(
+    pipeline: Pipeline,
+    path: str,
+    companions: dict[str, bytes] | None = None,
+    record: Json | None = None,
+    model: ModelFiles | None = None,
+    progress: Progress = no_progress,
+) -> None:
     """A format other than HF's is proved as `convert` proves it, and is refused if it would change any id.
 
-    A directory also gets the `record` of its training.
+    A directory also gets the `record` of its training, and the files of a `model`.
     """
+    if model:
+        check_model_target(path)
     check_target(pipeline, path, [role for role in ROLES if record and f"{role}_token" in record["settings"]])
     if format_ := _other_format(path):
         _save_proved(pipeline, Destination.of(path, format_), companions or {})
@@ -205,7 +231,10 @@ def save(pipeline: Pipeline, path: str, companions: dict[str, bytes] | None = No
             warn(problem)
     contents |= companions or {}
     note_old_records(path, contents)
-    write_files(contents, path if names_directory(path) else "")
+    if model:
+        write_model(contents, model, path, progress)
+    else:
+        write_files(contents, path if names_directory(path) else "")
 
 
 def _record_json(pipeline: Pipeline, record: Json) -> bytes:
@@ -221,6 +250,46 @@ def write_files(contents: dict[str, bytes], new_directory: str) -> None:
     with contextlib.ExitStack() as outputs:
         for name, content in contents.items():
             outputs.enter_context(atomic_output(name))(content)
+
+
+def check_model_target(path: str) -> None:
+    """Old files among the new would make a model that is neither, and the source itself must stay as it is."""
+    if not names_directory(path):
+        raise UsageError(f"{flag('--with-weights', True)} writes a model's directory; end {path} with a /")
+    with reporting_failure(path):
+        names = files.names_under(path) if files.is_directory(path) else []
+    if names:
+        raise OutputError(f"{path} holds {names[0]} already; write the model to a new or an empty directory")
+
+
+def write_model(tokenizer: dict[str, bytes], model: ModelFiles, directory: str, progress: Progress) -> None:
+    """No file takes its name until all are on the disk, and the config, without which nothing loads, comes last."""
+    paths = {os.path.join(directory, name): content for name, content in model.items()} | tokenizer
+    store, config, pending = files.store_of(directory), os.path.join(directory, "config.json"), {}
+    total, done = sum(len(one) if isinstance(one, bytes) else one.size for one in paths.values()), 0
+    with contextlib.ExitStack() as undoing:
+        for folder in sorted({os.path.dirname(path) for path in paths}):
+            if not store.is_directory(folder):
+                store.make_directories(folder)
+                undoing.callback(store.remove_directory, folder, only_if_empty=True)
+            elif not store.is_remote:
+                remove_partial_files(folder, _MODEL_TAG)  # A killed run may have left gigabytes.
+        for path, content in paths.items():
+            pending[path] = file = pending_file(path, _MODEL_TAG + os.urandom(6).hex())
+            undoing.callback(file.discard)
+            with Background(2) as background:
+                writer = FileWriter(file, background)
+                for block in [content] if isinstance(content, bytes) else content:
+                    writer.write(block)
+                    progress("writing", done := min(done + len(block), total), total)
+                writer.wait()
+            file.close()
+        stop_if_strict()
+        for path in sorted(paths, key=config.__eq__):
+            undoing.callback(store.remove, path)
+            store.move(pending[path].destination, path)
+        store.sync_directory(directory)
+        undoing.pop_all()
 
 
 def check_model_type(pipeline: Pipeline, directory: str) -> None:

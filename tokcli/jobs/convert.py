@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokcli.core.errors import TokenizerError, UsageError, flag
 from tokcli.core.options import Roles, declared, number, option, repeated, switch
@@ -17,7 +18,15 @@ from tokcli.engine.kernels.blocks import Documents
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf_config import CONFIG_FILES
 from tokcli.formats.registry import WRITABLE, Destination, tokenizer_format
-from tokcli.formats.saving import check_leftovers, check_model_type, note_old_records, prove, write_files
+from tokcli.formats.saving import (
+    check_leftovers,
+    check_model_target,
+    check_model_type,
+    note_old_records,
+    prove,
+    write_files,
+    write_model,
+)
 from tokcli.jobs.convert_dataset import convert_dataset
 from tokcli.jobs.inputs import open_inputs, refuse_portions
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
@@ -37,6 +46,9 @@ from tokcli.jobs.settings import (
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
 from tokcli.training.edits import Edits
+
+if TYPE_CHECKING:
+    from tokcli.formats.weights import Weights
 
 _EDITS = "Edits, which move no id"
 _FOR_DATASETS = ("source", "dest", "allow_lossy", "jobs", "strict", "summary", "config")
@@ -58,6 +70,7 @@ class ConvertSettings(Roles, CorpusSettings, LoadSettings):
     bos: bool = switch("Have the tokenizer start each text with BOS.", _EDITS)
     eos: bool = switch("Have the tokenizer end each text with EOS.", _EDITS)
     pad_to_multiple_of: int | None = number("Fill the vocabulary with unused tokens.", _EDITS)
+    with_weights: bool = switch("Write the whole model, with rows for the new tokens.", _EDITS)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -90,7 +103,9 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     refuse_portions(settings.verify, "convert")
     sources = open_inputs(settings, settings.verify, ConvertSettings.read_options)
     edits = _edits(settings, destination)
-    source = edits.apply(settings.load(settings.source))
+    weights = _weights(settings, name, dest) if settings.with_weights else None
+    source = edits.apply(weights.base if weights else settings.load(settings.source))
+    model = weights.fitted(source, {}, {}) if weights else {}
     export, read = destination.export(source), Totals()
     contents = {destination.path(name): content for name, content in export.files.items()}
     protect_inputs(contents, sources, [*_source_files(name), settings.vocab, settings.chat_template, settings.config])
@@ -105,14 +120,17 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
         )
     proof.report()
     note_old_records(dest, contents)
-    write_files(contents, destination.directory if destination.makes_directory else "")
+    if model:
+        write_model(contents, model, dest, progress)
+    else:
+        write_files(contents, destination.directory if destination.makes_directory else "")
     return ConvertSummary(
         output_format=destination.format,
         vocab_size=source.vocab_size,
         is_exact=not proof.problems,
         same_texts=proof.texts,
         excused_texts=proof.excused,
-        files=list(contents),
+        files=[*contents, *map(destination.path, model)],
         sources=sources_summary(corpus, read, has_tokens=False),
     )
 
@@ -134,6 +152,15 @@ def _documents(sources: list[Source], options: ReadOptions, read: Totals, progre
         read.add(Totals.of(block))
         meter.advance(block.bytes_read)
     read.losses.warn()
+
+
+def _weights(settings: ConvertSettings, name: str | None, dest: str) -> "Weights":
+    from tokcli.formats.weights import open_weights
+
+    if settings.to not in (None, "dir"):
+        raise UsageError(f"{flag('--with-weights')} writes a model's directory; leave out {flag('--to', settings.to)}")
+    check_model_target(dest)
+    return open_weights(name, settings.load)
 
 
 def _edits(settings: ConvertSettings, destination: Destination) -> Edits:

@@ -96,6 +96,12 @@ def list_directory(path: str) -> list[str]:
     return store_of(path).names_in(path)
 
 
+def names_under(directory: str) -> list[str]:
+    """Return the paths from a directory to the files at any depth in it, with slashes, except for hidden ones."""
+    paths = store_of(directory).folder(directory, (), honours_gitignore=False).files
+    return [path.removeprefix(directory).replace(os.sep, "/").lstrip("/") for path in paths]
+
+
 def open_binary(path: str) -> io.BufferedReader:
     return store_of(path).open_binary(path)
 

@@ -166,6 +166,10 @@ def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
     if not isinstance(model, WordLevel):
         ids += [id_ for token, id_ in model.vocab.items() if len(token.removeprefix(prefix).removesuffix(suffix)) <= 1]
     essential = {id_ for id_ in ids if id_ is not None}
+    needed, parents = goal.kept - essential, _parents(model) if goal.kept and isinstance(model, Bpe) else {}
+    while needed:  # A merged token can be reached only through those that it is made from.
+        essential |= needed
+        needed = frozenset(parent for id_ in needed for parent in parents.get(id_, ())) - essential
     goal.require_room(len(essential), "the special tokens and the alphabet")
     return essential
 
@@ -186,12 +190,18 @@ def prune(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, dict[int, int
     return with_new_ids(base, new_ids), new_ids
 
 
-def _least_used_leaves(model: Bpe, uses: list[int], essential: set[int], count: int) -> set[int]:
-    """A token can go only when none is made from it; its uses then fall to the two that it was made from."""
+def _parents(model: Bpe) -> dict[int, tuple[int, int]]:
+    """Of several merges that give a token, the one counts that its own text takes."""
     ways = Counter(result for _, _, result in model.triples())
     parents = {result: (left, right) for left, right, result in model.triples()}
     for id_ in (id_ for id_, number in ways.items() if number > 1):
         parents[id_] = model.last_merge(model.tokens[id_]) or parents[id_]
+    return parents
+
+
+def _least_used_leaves(model: Bpe, uses: list[int], essential: set[int], count: int) -> set[int]:
+    """A token can go only when none is made from it; its uses then fall to the two that it was made from."""
+    parents = _parents(model)
     children = Counter(parent for id_, pair in parents.items() if id_ not in essential for parent in pair)
     leaves = [(uses[id_], -id_) for id_ in model.tokens if not children[id_] and id_ not in essential]
     heapify(leaves)

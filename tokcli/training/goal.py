@@ -18,6 +18,7 @@ from tokcli.engine.kernels.lowering import lower_model
 from tokcli.engine.models.base import Model, byte_token
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.text.byte_alphabet import ALPHABET, to_text, unspell
+from tokcli.formats.saving import ModelFiles
 
 TokenRule = Callable[[str], bool]
 
@@ -116,6 +117,7 @@ class TrainingGoal:
     allows: TokenRule = any_token
     placeholders: int = 0  # that will follow, and that `vocab_size` does not count
     parity: Parity | None = None
+    kept: frozenset[int] = frozenset()  # The model needs these ids, so pruning leaves them.
     has_chunks: bool = False  # What was counted are the long chunks of superword BPE, and not words.
 
     def require_room(self, least: int, what: str, remedy: str = "") -> None:
@@ -143,6 +145,7 @@ class Result(NamedTuple):
     old_to_new: dict[int, int]  # after pruning
     id_map: bytes | None = None  # the file that holds either of those
     superwords: int | None = None  # that were learned. `tokens` are then those of the sample.
+    model: ModelFiles | None = None  # with weights that fit
 
 
 class CharacterCount(NamedTuple):

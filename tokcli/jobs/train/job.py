@@ -15,7 +15,7 @@ from tokcli.corpus.slices import Division, Slice, documents_of
 from tokcli.corpus.sources import Source
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.formats.companion import id_map_path
-from tokcli.formats.saving import check_target, save
+from tokcli.formats.saving import check_model_target, check_target, save
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.jobs.inputs import by_path, holders, open_inputs, portions_of, tables_in
 from tokcli.jobs.running import protect_inputs, run_job, sources_summary
@@ -170,7 +170,7 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
     maps = {id_map_path(target): result.id_map} if result.id_map else {}
     old = _old_file(result.pipeline, target) if settings.output is None else {}
     record = training.record.frozen(size, settings.slice) if names_directory(target) else None
-    save(result.pipeline, target, maps | old, record)
+    save(result.pipeline, target, maps | old, record, result.model, progress)
     summary.files += maps
     return summary
 
@@ -196,6 +196,10 @@ def _target(settings: TrainSettings, sources: list[Source]) -> str:
         require_file_name(counts)
         protect_inputs([counts], sources, [*tokenizer_files(*bases), settings.config])
         return counts
+    if settings.with_weights:
+        if settings.output in (None, "-"):
+            raise UsageError(f"{flag('--with-weights')} writes a model's directory; name it, with {flag('-o')} DIR/")
+        check_model_target(path_of(settings.output))
     if settings.output is None and files.exists(DEFAULT_TOKENIZER) and any(map(files.exists, _MODEL_FILES)):
         raise OutputError(f"./tokenizer.json belongs to the model in this directory; name the output with {flag('-o')}")
     if settings.output == "-" and (settings.extend or settings.prune):

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 
 from tokcli.core.errors import UsageError, flag, note, stop
-from tokcli.core.options import INPUT, MACHINES, SEEDS, SPECIAL, number, option, repeated
+from tokcli.core.options import INPUT, MACHINES, SEEDS, SPECIAL, number, option, repeated, switch
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.spec import MAX_ID
 from tokcli.engine.text.byte_alphabet import ALPHABET
@@ -40,6 +40,7 @@ class LearningSettings(TrainingOptions, WorkSettings):
     extend: "TokenizerName | None" = option("Add tokens to this tokenizer.", ADAPTING, "NAME", names="tokenizer")
     add: int | None = number("How many tokens to add.", ADAPTING, within=(1, MAX_ID))
     prune: "TokenizerName | None" = option("Shrink this one to --vocab-size.", ADAPTING, "NAME", names="tokenizer")
+    with_weights: bool = switch("Write the whole model, with embeddings that fit.", ADAPTING, needs=("extend", "prune"))
     dictionary_for: "TokenizerName | None" = option(
         "Number this one's tokens by their counts.", ADAPTING, "NAME", names="tokenizer"
     )
@@ -72,7 +73,11 @@ class TrainSettings(LearningSettings, DividedSettings):
         "Favour the language whose parallel text DEV takes the most tokens.", METHODS, "PATH=DEV", names="path=path"
     )
     save_counts: StrPath | None = option(
-        "Stop after counting; train takes FILE as its input.", MACHINES, "FILE", names="path"
+        "Stop after counting; train takes FILE as its input.",
+        MACHINES,
+        "FILE",
+        names="path",
+        excludes=("with_weights",),
     )
 
     def require_valid(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokcli.core.errors import InputError, UsageError, flag
 from tokcli.core.progress import Progress
@@ -29,7 +29,7 @@ from tokcli.execution.task import LocalExecutor
 from tokcli.execution.threads import map_on_threads
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.running import Summary
-from tokcli.jobs.settings import chat_template_in, load_tokenizer
+from tokcli.jobs.settings import chat_template_in, load_tokenizer, tokenizer_name
 from tokcli.jobs.train.counts import Counts, TokenCounts
 from tokcli.jobs.train.settings import LearningSettings
 from tokcli.rows.mixing.intake import Intake
@@ -42,6 +42,10 @@ from tokcli.storage.scratch import Scratch
 from tokcli.storage.urls import is_url
 from tokcli.training.goal import Result
 
+if TYPE_CHECKING:
+    from tokcli.formats.weights import Weights
+
+_BASES = ("like", "extend", "prune", "dictionary_for")
 _SCHEMAS = [{"text": Kind.BYTES}]
 _PASSAGES_IN_BUDGET, _LEAST_PASSAGE, _MOST_PASSAGE = 1024, 1 << 8, 1 << 12
 # The best places to cut, in order: before a line that has text, before a word, and before any character.
@@ -239,11 +243,19 @@ class Training:
 
     def __init__(self, settings: LearningSettings, progress: Progress, *, hashes_files: bool) -> None:
         self.settings, self.progress = settings, progress
-        self._bases = {
-            key: load_tokenizer(name, settings.lang if key == "dictionary_for" else None)
-            for key in ("like", "extend", "prune", "dictionary_for")
-            if (name := getattr(settings, key)) is not None
-        }
+        names = {key: name for key in _BASES if (name := getattr(settings, key)) is not None}
+        self.weights: Weights | None = None
+        if settings.with_weights and len(names) == 1:  # A subclass refuses several.
+            from tokcli.formats.weights import open_weights
+
+            ((key, name),) = names.items()
+            self.weights = open_weights(tokenizer_name(name), load_tokenizer)
+            self._bases = {key: self.weights.base}
+        else:
+            self._bases = {
+                key: load_tokenizer(name, settings.lang if key == "dictionary_for" else None)
+                for key, name in names.items()
+            }
         self.chat_template = None if settings.chat_template is None else chat_template_in(settings.chat_template)
         self.record = TrainingRecord(settings, self._bases, hashes_files=hashes_files)
 
@@ -307,7 +319,10 @@ class Training:
         self.require_whole()
         if self.counts.is_empty:
             raise InputError("there is no text to train on; give a corpus that is not empty")
-        return self._learn(size)
+        result = self._learn(size)
+        if not self.weights:
+            return result
+        return result._replace(model=self.weights.fitted(result.pipeline, result.new_to_old, result.old_to_new))
 
     def _learn(self, size: int) -> Result:
         raise NotImplementedError

@@ -281,8 +281,9 @@ class _Vocabulary(Training):
             min_frequency = 0 if self._recipe and self._recipe.algorithm == "char" else DEFAULT_MIN_FREQUENCY
         coverage = options.character_coverage or (_COVERAGE_WITH_FALLBACK if self.pipeline.model.byte_fallback else 1.0)
         min_count = min_frequency * self.counts.scale
+        kept = self.weights.needed_ids if self.weights else frozenset()
         limits = min_count, options.max_token_length, coverage
-        return TrainingGoal(self.counts.counter, size, *limits, self.progress, self._allows)
+        return TrainingGoal(self.counts.counter, size, *limits, self.progress, self._allows, kept=kept)
 
     def _train(self, size: int) -> Result:
         options, learned = self.settings, size - (self.settings.reserve or 0)
