@@ -133,7 +133,10 @@ def vllm(texts: list[str], is_on: bool) -> Programs:
 
     yield "vLLM: loading, and the first chats", load
     require_engine(renderers[0].tokenizer, is_on)
-    yield "vLLM: chats of three messages", lambda: render([chat_of(texts[at : at + 3]) for at in range(len(texts) // 8)])
+    yield (
+        "vLLM: chats of three messages",
+        lambda: render([chat_of(texts[at : at + 3]) for at in range(len(texts) // 8)]),
+    )
     long_chat = chat_of(texts[: len(texts) // 10 | 1])
     yield f"vLLM: ten turns of a chat of {len(render([long_chat])[0]):,} tokens", lambda: render([long_chat] * 10)
     outputs = render([chat_of([text, "Naïve 猫 👍"]) for text in texts[: len(texts) // 4]])
@@ -185,7 +188,9 @@ def main() -> None:
         for title, (seconds, digest) in theirs.items():
             if title not in ours or ours[title][1] != digest:
                 sys.exit(f"{title}: the results differ")
-            print(f"| {title} | {seconds:.2f} s | {ours[title][0]:.2f} s | {seconds / ours[title][0]:.1f} |", flush=True)
+            print(
+                f"| {title} | {seconds:.2f} s | {ours[title][0]:.2f} s | {seconds / ours[title][0]:.1f} |", flush=True
+            )
     return print("Each result is the same with the switch and without.")
 
 

@@ -81,6 +81,10 @@ def results_of(tokenizer, texts, options):
     copied = pickle.loads(pickle.dumps(batch)).encodings[0]
     decoded = [tokenizer.decode(ids, skip_special_tokens=skips) for ids in columns["ids"] for skips in (True, False)]
     settings = tokenizer.backend_tokenizer.truncation, tokenizer.backend_tokenizer.padding
+    if isinstance(text := texts[0], str):
+        ids = tokenizer.encode(text, add_special_tokens=len(text) % 2 == 0)
+        by_method += ids, tokenizer.backend_tokenizer.padding, tokenizer.convert_ids_to_tokens(ids)
+        by_method += tokenizer.tokenize(text)
     others = {
         "methods": by_method,
         "first": described(batch.encodings[0]),

@@ -47,7 +47,7 @@ class _Methods:
     @property
     def _core_bpe(self) -> Any:
         """A core that the program has put in the place of the first may have other tables, and so is left alone."""
-        source, core = _source_of(self), vars(self)["_core_bpe"]
+        source, core = self.__dict__.get("_tokcli") or _source_of(self), self.__dict__["_core_bpe"]
         return source.core if source.original is core else core
 
     @_core_bpe.setter
@@ -145,9 +145,7 @@ class _Core:
         self._encoder = TextEncoder(self._pipeline)
         if not self._encoder.plan.is_compiled:
             raise TokenizerError("tokcli would run it in Python, which is slower")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        vars(self).update({name: getattr(original, name) for name in dir(original) if not hasattr(_Core, name)})
 
     def encode_ordinary(self, text: str) -> Any:
         try:
@@ -160,10 +158,12 @@ class _Core:
         return [row for rows in blocks for row in rows.lists()]
 
     def encode(self, text: str, allowed_special: Collection[str]) -> Any:
-        if not isinstance(allowed_special, set | frozenset) or not isinstance(text, str):
+        if not isinstance(allowed_special, (set, frozenset)) or not isinstance(text, str):
             return self._original.encode(text, allowed_special)
-        parts = _any_of(frozenset(self._specials.keys() & allowed_special)).split(text) if allowed_special else [text]
         try:
+            if not allowed_special:
+                return self._encoder.encode_text(text)
+            parts = _any_of(frozenset(self._specials.keys() & allowed_special)).split(text)
             ids = self._encoder.encode_text(parts[0])
             for special, following in zip(parts[1::2], parts[2::2], strict=True):
                 ids += (self._specials[special], *self._encoder.encode_text(following))

@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from functools import cache, wraps
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,7 +19,7 @@ import transformers
 
 from tokcli.api.integrations import switch
 from tokcli.api.integrations.transformers_batch import Batch, RowEncodings
-from tokcli.api.integrations.transformers_engine import CallPlan, Link, link_of, plan_call, with_model_of
+from tokcli.api.integrations.transformers_engine import CallPlan, CallSettings, Link, link_of, plan_call, with_model_of
 from tokcli.api.tokenizer import Tokenizer
 from tokcli.core.errors import TokcliError, UsageError, quote, warn
 from tokcli.engine.encoder import warn_of_dropped
@@ -32,8 +33,14 @@ _ENCODE = inspect.signature(_Fast._batch_encode_plus if _IS_VERSION_4 else _Fast
 _DEFAULTS = {name: one.default for name, one in _ENCODE.parameters.items() if one.default is not one.empty}
 _PLAIN_OPTIONS = {*_DEFAULTS, "padding", "truncation"} - {"text_pair", "is_split_into_words"}
 # These lie between a call and the engine. A model's class may have its own.
-_ON_THE_WAY = {"_call_one", "encode_plus", "batch_encode_plus", "_encode_plus", "_batch_encode_plus"}
-_ON_THE_WAY |= {"_switch_to_input_mode", "_get_padding_truncation_strategies"}
+_ON_THE_WAY = (
+    "_call_one encode_plus batch_encode_plus _encode_plus _batch_encode_plus _get_padding_truncation_strategies "
+    "_convert_encoding set_truncation_and_padding"
+)
+_way_of = attrgetter(*(name for name in _ON_THE_WAY.split() if hasattr(_Fast, name)))
+_SWITCH_MODE = getattr(_Fast, "_switch_to_input_mode", None)
+# The engine does the work of these two, so a class that has its own cannot use it.
+_work_of = attrgetter("_convert_encoding", "set_truncation_and_padding")
 # These methods of the library neither change what the engine is built from, nor hand it out.
 _READER_NAMES = (
     "__len__ vocab_size added_tokens_decoder num_special_tokens_to_add _convert_token_to_id_with_added_voc "
@@ -129,22 +136,44 @@ class _Methods:
     def __call__(self: Any, text: Any = None, *arguments: Any, **options: Any) -> Any:
         # transformers takes as long to read a call's options as the engine takes to encode a small batch. So a call
         # whose options are those of the call before goes straight to that call's plan.
-        link = _running_link(self) if type(text) in (list, str) and not arguments else None
+        is_plain = type(text) in (list, str) and not arguments and options.keys() <= _PLAIN_OPTIONS
+        link = _running_link(self) if is_plain and _has_plain_way(self) else None
         if not link:
             return _library("__call__")(self, text, *arguments, **options)
         state: tuple[Any, ...] = type(self), link.current, options, self.padding_side, self.truncation_side
         state += self.model_max_length, self._special_tokens_map.get("pad_token"), self._pad_token_type_id
         state += self.split_special_tokens, tuple(self.model_input_names)
         latest, is_single = link.latest_call, type(text) is str
-        is_repeated = latest and options.keys() <= _PLAIN_OPTIONS and latest[0] == state
-        if latest and is_repeated and (encoded := _run(self, latest[1], [text] if is_single else text, is_single)):
+        if (
+            latest
+            and latest[0] == state
+            and (encoded := _run(self, latest[1], [text] if is_single else text, is_single))
+        ):
             return encoded
         encoded = _library("__call__")(self, text, **options)
-        if isinstance(getattr(encoded, "encodings", None), RowEncodings) and options.keys() <= _PLAIN_OPTIONS:
-            own = self, *(base for base in type(self).__mro__ if base not in StandIn.__mro__)
-            if all(_ON_THE_WAY.isdisjoint(vars(one)) for one in own):
-                link.latest_call = state, encoded.encodings.batch.plan
+        switches_mode = getattr(type(self), "_switch_to_input_mode", None) is not _SWITCH_MODE
+        if isinstance(getattr(encoded, "encodings", None), RowEncodings) and not switches_mode:
+            link.latest_call = state, encoded.encodings.batch.plan
         return encoded
+
+    @wraps(_Fast.encode)
+    def encode(self, text: Any, *arguments: Any, **options: Any) -> Any:
+        is_plain = not arguments and options.keys() <= {"add_special_tokens"}
+        ids = _ids_alone(self, text, options.get("add_special_tokens", True)) if is_plain else None
+        return _library("encode")(self, text, *arguments, **options) if ids is None else ids
+
+    @wraps(_Fast.tokenize)
+    def tokenize(self, text: Any, *arguments: Any, **options: Any) -> Any:
+        ids = None if arguments or options else _ids_alone(self, text, False)
+        tokens = None if ids is None else vars(self)["_tokenizer"]._tokcli.current.engine.plain_tokens(ids)
+        return _library("tokenize")(self, text, *arguments, **options) if tokens is None else tokens
+
+    @wraps(_Fast.convert_ids_to_tokens)
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        """The library's method would ask for the backend once for each id."""
+        if type(ids) is list and not skip_special_tokens and _is_watched(self):
+            return list(map(vars(self)["_tokenizer"].id_to_token, map(int, ids)))
+        return _library("convert_ids_to_tokens")(self, ids, skip_special_tokens)
 
     if _IS_VERSION_4:
 
@@ -224,14 +253,25 @@ def _running_link(tokenizer: Any) -> Link | None:
     return link if link and link.current else None
 
 
+def _has_plain_way(tokenizer: Any) -> bool:
+    return bool(_way_of(type(tokenizer)) == _way_of(StandIn if isinstance(tokenizer, StandIn) else _Fast))
+
+
+def _ids_alone(tokenizer: Any, text: Any, adds_special: Any) -> list[int] | None:
+    """Encode one text with no batch around it, which would cost ten times as much as a few words do."""
+    splits = tokenizer.split_special_tokens
+    is_plain = type(text) is str and type(adds_special) is type(splits) is bool and _has_plain_way(tokenizer)
+    link = _running_link(tokenizer) if is_plain else None
+    ids = link.current.ids(text, adds_special, splits) if link and link.current else None
+    if ids is not None:
+        CallSettings(None, None, splits, adds_special, False).apply_to(vars(tokenizer)["_tokenizer"])
+        tokenizer._eventual_warn_about_too_long_sequence(ids, None, True)
+    return ids
+
+
 def _encode(tokenizer: Any, inputs: Any, options: dict[str, Any], *, is_single: bool) -> Any:
     """Return the `BatchEncoding`, or None if the call is left to transformers."""
-    kind, link = type(tokenizer), _running_link(tokenizer)
-    # The engine does the work of these two methods, so a class with its own cannot use it.
-    if kind._convert_encoding is not _Fast._convert_encoding:
-        return None
-    if kind.set_truncation_and_padding is not _Fast.set_truncation_and_padding:
-        return None
+    link = _running_link(tokenizer) if _work_of(type(tokenizer)) == _work_of(_Fast) else None
     plan = link and link.current and plan_call(tokenizer, _DEFAULTS | options, link.current)
     return _run(tokenizer, plan, inputs, is_single) if plan else None
 

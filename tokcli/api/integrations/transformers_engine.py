@@ -12,7 +12,7 @@ import tokenizers
 
 from tokcli.api.arranged import Layouts, Padding
 from tokcli.api.decoding import TextDecoder
-from tokcli.core.errors import TokenizerError, logging_warnings
+from tokcli.core.errors import TokcliError, TokenizerError, logging_warnings
 from tokcli.engine.kernels.rows import MAX_LENGTH
 from tokcli.engine.kernels.windows import SIDES, Truncation
 from tokcli.engine.models.bpe import Bpe
@@ -55,6 +55,8 @@ class Engine:
         if not self._encoder.plan.is_compiled:
             raise TokenizerError("tokcli would run it in Python, which is slower")
         self.is_bpe = isinstance(pipeline.model, Bpe)
+        # The tokens of these ids are spelled as the text that they stand for.
+        self._respelled = {*added, pipeline.model.unk_id}
         self._lock = threading.Lock()
 
     @classmethod
@@ -69,6 +71,9 @@ class Engine:
 
     def encoder(self, splits_special: bool) -> TextEncoder:
         return self._splitting_encoder if splits_special else self._encoder
+
+    def plain_tokens(self, ids: list[int]) -> list[str] | None:
+        return list(map(self.pipeline.model.tokens.__getitem__, ids)) if self._respelled.isdisjoint(ids) else None
 
     @cached_property
     def decoder(self) -> TextDecoder | None:
@@ -181,6 +186,18 @@ class Current(NamedTuple):
     engine: Engine
     layouts: Layouts
     post_processor: bytes | None
+    around: list[tuple[list[int], list[int]]]  # These ids surround one text, without special tokens and with them.
+
+    def ids(self, text: str, adds_special: bool, splits_special: bool) -> list[int] | None:
+        """Return None where there is an error to word, or a loss to tell of."""
+        pool = self.engine.encoder(splits_special).encoders
+        try:
+            ids, dropped = (encoder := pool.take()).encode_text(text.encode())
+        except (UnicodeEncodeError, TokcliError):
+            return None
+        pool.give_back(encoder)
+        before, after = self.around[adds_special]
+        return None if dropped else before + ids + after
 
 
 class Link:
@@ -227,7 +244,8 @@ class Link:
             except TokenizerError as error:
                 engine, self.refusal = None, str(error)
             self._built = state, engine
-        return Current(engine, layouts, post_processor) if engine else None
+        around = [layouts.template.around(adds_special) for adds_special in (False, True)]
+        return Current(engine, layouts, post_processor, around) if engine else None
 
 
 def link_of(backend: Any) -> Link | None:
