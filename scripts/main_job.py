@@ -27,7 +27,7 @@ def main(backend: str, *command: str) -> None:
         checks = {
             "the backend": f"({backend})".encode() in tokcli("--version"),
             "the round trip through a pipe": tokcli("decode", stdin=tokcli("encode", stdin=TEXT)) == TEXT,
-            "the round trip through a file": tokcli("decode", "ids.npy", "-q") == CORPUS.read_bytes(),
+            "the round trip through a file": tokcli("decode", "ids.npy", "--skip-special", "-q") == CORPUS.read_bytes(),
         }
         for name in (name for name, holds in checks.items() if not holds):
             sys.exit(f"{name} is wrong")
