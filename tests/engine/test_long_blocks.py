@@ -53,9 +53,9 @@ def test_a_long_text_has_the_ids_of_sentencepiece():
 _KEPT_MEMORY = """
 import mmap, sys
 from tokcli.formats.loading import load_pipeline
-from tokcli.kernels.blocks import Documents
-from tokcli.runtime.counter import CounterPlan, WordCounter
-from tokcli.runtime.encoder import EncoderPlan
+from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.counter import CounterPlan, WordCounter
+from tokcli.engine.encoder import EncoderPlan
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE

@@ -124,7 +124,7 @@ def test_a_dictionary_remembers_its_language(tmp_path):
     english = load_pipeline(xlm, lang="en")
     assert Tokenizer(target_side(english, None)).with_dictionary(dictionary).encode("l'été") == expected
     assert Tokenizer(target_side(english, "fr")).encode("l'été") == tokcli.load(xlm, lang="fr").encode("l'été")
-    with pytest.raises(tokcli.TokenizerError, match="was made with lang fr"):
+    with pytest.raises(tokcli.TokenizerError, match='was made with lang="fr"'):
         Tokenizer(english).with_dictionary(dictionary)
     assert hf(dictionary).encode("<s>").ids == [2]
 

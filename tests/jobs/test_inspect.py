@@ -279,7 +279,7 @@ def test_replacing_one_tokenizer_with_another(trained, gpt2, tmp_path):
         trained, *(tmp_path / name for name in ("same.gguf", "more.json", "lower.json")), gpt2
     )["comparisons"]
     flags = [[one[key] for key in ("keeps_ids", "can_replace", "splits_alike")] for one in (same, more, lower, other)]
-    assert flags == [[True, True, True], [True, False, False], [True, True, False], [False, False, False]]
+    assert flags == [[True, True, True], [True, False, False], [True, False, False], [False, False, False]]
     assert "needs 1 more row" in more["verdict"]
     old, new = hf(trained).get_vocab(), hf(gpt2).get_vocab()
     both = old.keys() & new.keys()
@@ -351,9 +351,9 @@ def test_what_is_found_passes_strict(trained, tmp_path):
     assert "the other sizes are left out" in notes
     (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    chats = write_jsonl(tmp_path / "c.jsonl", [{"messages": turns}])
+    chats = write_jsonl(tmp_path / "c.jsonl", [{"messages": turns, "documents": [{"text": "a"}]}])
     notes = tokcli.inspect(trained, corpus=chats, chat_template=template, strict=True)["notes"]
-    assert any("leaves out a stop token" in note for note in notes)
+    assert any("leaves out the documents" in note for note in notes)
 
 
 def test_a_far_id_costs_no_more_than_a_near_one(trained, tmp_path, monkeypatch, backend):

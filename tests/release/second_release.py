@@ -65,12 +65,12 @@ def digest_of_batches(batches):
     return digest(b"".join(array.tobytes() for batch in batches for array in batch.values()))
 
 
-def results():
+def results(**upgrade):
     """The other things that a user may have pickled: what the Tokenizer's methods return, and a word model."""
     tokenizer, trainer = tokcli.load("bpe.json"), tokcli.Trainer(model="word", vocab_size=50)
     trainer.add_texts([SAMPLE])
     messages = [{"role": "user", "content": "Where to?"}, {"role": "assistant", "content": "The ferry."}]
-    chat = tokenizer.encode_chat(messages, chat_template=TEMPLATE, eos=True)
+    chat = tokenizer.encode_chat(messages, chat_template=TEMPLATE, eos=True, **upgrade)
     return tokenizer.encode_detailed(SAMPLE), tokenizer.chunks(SAMPLE, 8), chat, trainer.train()
 
 

@@ -21,6 +21,7 @@ UPGRADES = {
     "train code.txt --extend": "--unit line",
     "train large.txt --slice": "--unit line",
     "encode large.txt -t bpe.json --eos --format megatron": "--unit line",
+    "encode chats.jsonl": "--turns all",
     "encode prose.txt --target": "--config no-eos.toml",
 }
 
@@ -45,6 +46,10 @@ def test_exported_names_keep_their_arguments():
     api["padded_batches"] = [
         one.replace("eos KEYWORD_ONLY None", "eos KEYWORD_ONLY False") for one in api["padded_batches"]
     ]
+    # An answer now gets its stop token by default.
+    api["Tokenizer.encode_chat"] = [
+        one.replace("eos KEYWORD_ONLY True", "eos KEYWORD_ONLY False") for one in api["Tokenizer.encode_chat"]
+    ]
     for name, old in PINNED["api"].items():
         positional = [parameter for parameter in old if "POSITIONAL" in parameter]
         assert api[name][: len(positional)] == positional, name
@@ -67,11 +72,14 @@ def test_commands_write_the_same_bytes(command, directory):
     stdout = call(*shlex.split(f"{command} {upgrade}")).stdout
     for path in directory.glob("out/*manifest.json"):  # They have gained a key, and one has another default.
         manifest = re.sub(rb'    "revision": [0-9]+,\n', b"", path.read_bytes())
+        manifest = re.sub(rb',\s*"turns": "all"', b"", manifest)
         path.write_bytes(manifest.replace(b'"literal_special": true', b'"literal_special": false'))
     if "--offsets" in command:  # Its rows have gained a key.
         stdout, count = re.subn(rb',"word_ids":\[[^]]*]', b"", stdout)
         assert count == stdout.count(b"\n")
-    if command.startswith("inspect"):  # Its report has gained a key.
+    if command.startswith("inspect"):  # Its report has gained keys.
+        stdout = re.sub(rb',\s*"chat": ?\{[^{}]*\{[^{}]*\}\s*\}', b"", stdout)
+        stdout = re.sub(rb'\s*"same_behaviour": ?\w+,\s*"difference": ?(?:null|"[^"]*"),', b"", stdout)
         stdout, count = re.subn(rb',\s*"notes": ?\[\s*(?:"(?:[^"\\]|\\.)*",?\s*)*]', b"", stdout)
         assert count == 1
     assert released.digests(stdout, directory) == PINNED["commands"][command]

@@ -56,7 +56,7 @@ def test_pickles():
 @pytest.mark.filterwarnings("ignore::tokcli.TokcliWarning")
 def test_pickled_results():
     encoding, chunks, chat, words = pickle.loads(gzip.decompress((STORED / "results.pickle.gz").read_bytes()))
-    now = second_release.results()
+    now = second_release.results(turns="all")
     assert (encoding.ids, encoding.offsets, chunks) == (now[0].ids, now[0].offsets, now[1])
     assert (chat.text, chat.ids, chat.labels) == (now[2].text, now[2].ids, now[2].labels)
     assert words.encode(SAMPLE) == now[3].encode(SAMPLE)

@@ -182,7 +182,7 @@ def test_pairs_keep_their_fields_when_some_are_left_out(trained, records, corpus
 def test_chunks_are_those_of_the_tokenizer(records, corpus, tmp_path):
     ours = tokcli.load(hub_file(BERT))
     expected = [
-        {"input_ids": ours.encode(chunk.text), **chunk._asdict(), "id": one["id"]}
+        {"input_ids": ours.encode(chunk.text), **chunk._asdict(), "source": corpus.name, "id": one["id"]}
         for one in records
         for chunk in ours.chunks(one["text"], 32, overlap=4)
     ]

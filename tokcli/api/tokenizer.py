@@ -2,10 +2,10 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial, wraps
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
 from tokcli.api.arranged import Arranged, Layouts, Padding
 from tokcli.api.decoding import TextDecoder, as_list
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from tokcli.rows.chat.encoder import ChatEncoder, ChatEncoding
     from tokcli.rows.chat.rollout import Rollout
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Side = Literal["right", "left"]
 Strategy = Literal["longest_first", "only_first", "only_second"]
 Text = str | Sequence[str]  # It is a list of words with `is_split_into_words`.
@@ -67,6 +69,15 @@ def load(
     """
     vocab_path = None if vocab is None else os.fspath(vocab)
     return Tokenizer(load_pipeline(os.fspath(name), preset=preset, pattern=pattern, vocab=vocab_path, lang=lang))
+
+
+def _last_of(method: Callable[Arguments, list[Result]], doc: str) -> Callable[Arguments, Result]:
+    @wraps(method, assigned=("__module__", "__annotations__"))
+    def encode_chat(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        return method(*arguments, **keywords)[-1]
+
+    encode_chat.__doc__ = doc
+    return encode_chat
 
 
 class Tokenizer:
@@ -246,10 +257,6 @@ class Tokenizer:
         """
         return list(self._chunker(text, max_tokens, overlap, add_special_tokens, literal_special).chunks(text))
 
-    def encode_chat(self, messages: Messages, **options: Any) -> "ChatEncoding":
-        """Return the last of `encode_chat_rows`, whose options it takes. Most conversations have only one."""
-        return self.encode_chat_rows(messages, **options)[-1]
-
     def encode_chat_rows(
         self,
         messages: Messages,
@@ -288,6 +295,8 @@ class Tokenizer:
         with allowing_lossy(bool(allow_lossy)):
             example = chat.read(messages, {"tools": tools, **variables})
             return chat.encodings(example, options._replace(turns=turns), max_length)
+
+    encode_chat = _last_of(encode_chat_rows, "Return the last of `encode_chat_rows`. Most conversations have only one.")
 
     def count_chat(self, messages: Messages, *, add_generation_prompt: bool = True, **options: Any) -> int:
         """Return the number of tokens in a request. It takes `tools`, `chat_template` and the template's variables."""

@@ -44,10 +44,7 @@ if TYPE_CHECKING:
 
 Corpora = list[tuple[str, list[Source]]]
 
-_BY_LINES = (
-    f"Line ends, BOS and EOS are not counted; {flag('--unit', 'file')} counts the line ends, as encode "
-    f"{flag('--count', True)} does"
-)
+_BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
 _VOCABULARY, _TEXT, _CORPUS = "Vocabulary", "Text", "Corpus"
 _SIZES = (int, list)  # In the settings, `list` is a field.
 _EXTRAS = ("waste", "formats", "parallel", "bigram")

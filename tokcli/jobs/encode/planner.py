@@ -184,7 +184,7 @@ class Planner:
             pipeline,
             add_special=not (settings.no_add_special or settings.is_chat),
             bos=bool(settings.bos),
-            eos=bool(settings.eos) and not (settings.is_chat and self.format.holds_columns),
+            eos=bool(settings.eos) and not (settings.is_chat and self.format.holds_columns and settings.turns != "all"),
             max_length=settings.row_limit,
             pad_id=pipeline.required_role("pad", flag("--pad", True))
             if pads and settings.pad and not settings.pack
