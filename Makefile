@@ -13,7 +13,9 @@ LOWEST_TESTS := \
 	tests/engine/test_patterns.py \
 	tests/training/test_train_recipes.py
 # transformers 4.57 lower-cases XLM's text a character at a time, and so differs from version 5, which tokcli follows.
-LOWEST_LEFT_OUT := tests/training/test_train_recipes.py::test_exact_size_same_bytes_and_the_same_ids_everywhere[{'preset': 'xlm'}]
+LOWEST_LEFT_OUT := --deselect "tests/training/test_train_recipes.py::test_exact_size_same_bytes_and_the_same_ids_everywhere[{'preset': 'xlm'}]"
+# That environment has no PyTorch. `make test-slow` runs this case.
+LOWEST_LEFT_OUT += --deselect "tests/execution/test_processes.py::test_a_script_may_end_while_its_workers_run[import torch]"
 BIN := $(abspath $(VENV))/bin
 # The tests start tokcli a thousand times, so its bytecode is compiled first, even where Python is told not to write any.
 PYTEST := $(BIN)/python -m compileall -q tokcli && $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -74,7 +76,7 @@ test-lowest: $(VENV)/package.stamp
 		"-Ccmake.define.BUILT_KERNELS=$$(echo $(abspath $(VENV))/lib/python*/site-packages/tokcli/engine/kernels/_native*.so)"
 	$(LOWEST)/bin/python -m pip install --quiet --no-deps --target $(LOWEST)/tokenizers-1 "tokenizers>=1,<2"
 	$(LOWEST)/bin/python scripts/main_job.py native
-	$(LOWEST)/bin/python -m pytest --quiet -m "not slow or quick_cases" --deselect "$(LOWEST_LEFT_OUT)" $(LOWEST_TESTS)
+	$(LOWEST)/bin/python -m pytest --quiet -m "not slow or quick_cases" $(LOWEST_LEFT_OUT) $(LOWEST_TESTS)
 
 fuzz: setup
 	PATH="$(BIN):$$PATH" sh scripts/sanitized.sh fuzz $(FUZZ_SECONDS)
