@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +101,20 @@ def test_the_stream_adds_up_to_the_text(name):
         for skip in (False, True):
             stream = tokenizer.decode_stream(skip_special_tokens=skip)
             assert "".join(map(stream.step, ids)) + stream.finish() == tokenizer.decode(ids, skip_special_tokens=skip)
+
+
+@pytest.mark.parametrize("name", [ROBERTA, T5, "mistral"])
+def test_a_stream_goes_on_from_its_prompt_and_ends_before_a_stop(name):
+    tokenizer, rng = tokcli.load(hub_file(name) if "/" in name else shared(name)), random.Random(0)
+    for text in [*filter(None, lines_of(PROSE)), "猫 🥰🥰 and 猫 again, " * 9]:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        cut, whole = rng.randrange(len(ids)), tokenizer.decode(ids)
+        rest = whole[len(tokenizer.decode(ids[:cut]).rstrip("\ufffd")) :]
+        stop = rest[(at := rng.randrange(len(rest))) : at + rng.randint(1, 7)]
+        for stops, expected in (([stop], rest[: rest.index(stop)]), ([rest[-2:] + "\0"], rest), ((), rest)):
+            stream = tokenizer.decode_stream(stop=stops, prompt_ids=ids[:cut])
+            assert "".join(map(stream.step, ids[cut:])) + stream.finish() == expected
+            assert stream.stopped == (stops == [stop])
 
 
 def test_added_tokens_decode_to_their_own_text(gpt2, tmp_path):

@@ -33,7 +33,14 @@ def changes(before, after):
 
 def copy_of(repository, directory):
     """The model's files, with a chat template and a key that nothing knows."""
-    directory = lay_out(directory, {path.name: path for path in type(directory)(fetch(repository)).iterdir() if path.is_file() and path.suffix != ".safetensors"})
+    directory = lay_out(
+        directory,
+        {
+            path.name: path
+            for path in type(directory)(fetch(repository)).iterdir()
+            if path.is_file() and path.suffix != ".safetensors"
+        },
+    )
     path = directory / "tokenizer_config.json"
     write_json(path, {"chat_template": TEMPLATE, "own_key": [1]} | (read_json(path) if path.exists() else {}))
     return directory

@@ -293,3 +293,68 @@ def test_a_source_tree_is_counted_like_wc(trained, tmp_path, monkeypatch):
 )
 def test_flags_that_do_not_go_together(trained, corpus, flags):
     assert call("encode", corpus, "-t", trained, *flags.split(), status=2).err.count("\n") == 1
+
+
+def test_packing_goes_with_padding_counting_and_binary_formats(corpus, trained, tmp_path):
+    packed, flags, pad = (
+        rows(corpus, "-t", trained, "--pack", 64),
+        (corpus, "-t", trained, "--pack", 64),
+        tokcli.load(trained).pad_id,
+    )
+    for row, padded in zip(packed, rows(*flags, "--pad"), strict=True):
+        ids, gap = row["input_ids"], 64 - len(row["input_ids"])
+        assert (padded["input_ids"], padded["seq_lengths"]) == (ids + [pad] * gap, row["seq_lengths"])
+        assert (padded["attention_mask"], padded["labels"][64 - gap :]) == ([1] * len(ids) + [0] * gap, [-100] * gap)
+    ids = [id_ for row in packed for id_ in row["input_ids"]]
+    assert call("encode", *flags, "--count", "--seed", 1).out == f"{len(ids)}\n"
+    call("encode", *flags, "-o", tmp_path / "a.bin")
+    assert memoryview((tmp_path / "a.bin").read_bytes()).cast("H").tolist() == ids
+
+
+def test_pairs_can_be_padded(corpus, trained):
+    flags, pad = (corpus, "-t", trained, "--target-field", "text", "--max-length", 40), tokcli.load(trained).pad_id
+    plain = rows(*flags)
+    for row, padded in zip(plain, rows(*flags, "--pad"), strict=True):
+        for column, filler in (("input_ids", pad), ("labels", -100)):
+            assert padded[column] == row[column] + [filler] * (40 - len(row[column]))
+    assert 0 < len(plain) < 300
+
+
+def test_a_count_can_be_split(corpus, trained, tmp_path):
+    counted = tokcli.encode_files(corpus, trained, count=True, val_fraction=0.1)
+    written = tokcli.encode_files(corpus, trained, val_fraction=0.1, format="jsonl", output=f"{tmp_path}/split/")
+    assert counted.splits == written.splits and counted.splits["val"]["documents"] == 30
+
+
+def test_a_text_that_ends_in_eos_gets_no_second_one(trained):
+    tokenizer = tokcli.load(trained)
+    once = tokenizer.encode("hi</s>")
+    assert tokenizer.encode("hi</s>", eos=True) == tokenizer.encode_detailed("hi</s>", eos=True).ids == once
+    assert tokenizer.encode_batch(["hi</s>", ("a", "b</s>")], eos=True) == [once, tokenizer.encode("a", "b</s>")]
+
+
+@pytest.mark.parametrize(("size", "flags"), [(5_000_000, ()), (200_000, ("--offsets",))])
+def test_a_long_document_goes_to_parquet(size, flags, trained, tmp_path):
+    (path := tmp_path / "a.txt").write_text(text := PROSE.read_text() * (size // PROSE.stat().st_size))
+    call("encode", path, "-t", trained, "--unit", "file", *flags, "-o", tmp_path / "a.parquet", "--strict")
+    [ids] = pyarrow.parquet.read_table(tmp_path / "a.parquet")["input_ids"]
+    assert ids.values.to_numpy().tolist() == tokcli.load(trained).encode(text)
+
+
+def test_very_long_packed_conversations_go_to_parquet(model, chats, tmp_path):
+    chats.write_text(chats.read_text() * 8)
+    flags = chats, "--chat", "-t", model("smollm2")[2], "--pack", 131072
+    call("encode", *flags, "-o", tmp_path / "a.parquet")
+    found = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
+    assert found == rows(*flags) and len(found[0]["input_ids"]) > 130_000
+
+
+def test_chunks_name_their_file(trained, tmp_path, monkeypatch):
+    (tmp_path / "docs/more").mkdir(parents=True)
+    for name in ("docs/a.md", "docs/more/b.md"):
+        (tmp_path / name).write_text(f"The file {name}.")
+    monkeypatch.chdir(tmp_path)
+    for path in ("docs", tmp_path / "docs"):
+        assert [row["source"] for row in rows(path, "-t", trained, "--chunk", 99)] == ["docs/a.md", "docs/more/b.md"]
+    kept = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "source": "web"}])
+    assert rows(kept, "-t", trained, "--chunk", 99, "--keep", "source")[0]["source"] == "web"

@@ -39,10 +39,6 @@ class LengthRule(NamedTuple):
         is_split_by_default = is_packed and not overflow
         return cls(overflow or ("split" if is_split_by_default else "cut"), int(min_length or 0), is_split_by_default)
 
-    def for_conversations(self) -> "LengthRule":
-        """The later pieces of a conversation would be answers with no question, so none is split unasked."""
-        return self._replace(overflow="drop") if self.warns_of_splits else self
-
 
 class Rule(NamedTuple):
     """All that `fit` is asked to do."""

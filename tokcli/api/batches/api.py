@@ -22,7 +22,8 @@ from tokcli.engine.pipeline.spec import MAX_ID
 from tokcli.jobs.config import read_config
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
-from tokcli.jobs.settings import Inputs, listed, paths_in
+from tokcli.jobs.settings import TURNS, Inputs, listed, paths_in
+from tokcli.rows.chat.layouts import template_variables
 from tokcli.rows.fit import OVERFLOWS, LengthRule
 from tokcli.rows.pairs import PairTask
 from tokcli.storage.files import StrPath
@@ -76,11 +77,14 @@ def padded_batches(
     chat: bool = False,
     chat_template: str | None = None,
     tools: Sequence[dict[str, Any]] | None = None,
+    turns: Literal["auto", "each", "last", "all"] | None = None,
+    chat_var: Mapping[str, Any] | None = None,
     **options: Unpack[BatchOptions],
 ) -> Batches:
     """Return a row for each document, padded to the longest of its batch: `input_ids` and `attention_mask`.
 
-    With `chat`, the documents are conversations, and there are `labels` too. With `max_tokens`, documents of like
+    With `chat`, the documents are conversations, there are `labels` too, and `turns` and `chat_var` are as in
+    `encode`. With `max_tokens`, documents of like
     length are grouped, as many as fit in so many tokens with their padding. With `pack`, each row has whole documents
     up to that length, each with an EOS, in the arrays of `causal_batches`.
     `overflow` says what becomes of a longer document.
@@ -95,13 +99,17 @@ def padded_batches(
         raise UsageError("packed rows all have one length; leave out max_tokens, pad_to_multiple_of and padding_side")
     require_range("pad_to_multiple_of", pad_to_multiple_of, 1, MAX_LENGTH)
     require_choice("padding side", padding_side, SIDES)
-    if not chat and (chat_template is not None or tools is not None):
-        raise UsageError("chat_template and tools are for conversations; add chat=True")
+    require_choice("turns", turns or "auto", TURNS)
+    renders = any(one is not None for one in (chat_template, tools, turns, chat_var))
+    if renders and not chat:
+        raise UsageError("chat_template, tools, turns and chat_var are for conversations; add chat=True")
     if chat and (options.get("dropout") or options.get("errors") == "bytes"):
         raise UsageError('conversations take neither dropout nor errors="bytes"; leave it out')
     corpus = _corpus(source, 1, options, is_joined=bool(pack) and not chat, chat=chat)
-    if corpus.stored and (chat_template is not None or tools is not None):
-        raise UsageError(f"{corpus.stored[0].source.name} is encoded already; leave out chat_template and tools")
+    if corpus.stored and renders:
+        raise UsageError(
+            f"{corpus.stored[0].source.name} is encoded already; leave out chat_template, tools, turns and chat_var"
+        )
     kind = PaddedKind(
         **_shared(corpus, batch_size, bos, eos, options, max_tokens),
         max_length=max_length,
@@ -113,6 +121,9 @@ def padded_batches(
         chat=chat,
         chat_template=chat_template,
         tools=tools,
+        turns=turns,
+        chat_var=template_variables(chat_var),
+        drops_long_chats=bool(chat and (max_length or pack) and not overflow),
         skips=options.get("errors") == "skip",
     )
     return _batches(kind, [tokenizer], corpus, options)

@@ -221,7 +221,15 @@ class PaddedKind(RowKind):
     chat: bool = False
     chat_template: str | None = None
     tools: Sequence[dict[str, Any]] | None = None
+    turns: str | None = None
+    chat_var: dict[str, Any] | None = None
     skips: bool = False
+    drops_long_chats: bool = False  # No `overflow` was given, and a part of a conversation would teach the wrong thing.
+
+    def described(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().described().items() if self.revision or name != "drops_long_chats"
+        }
 
     def task(self, tokenizers: list[Tokenizer], seed: int) -> ColumnTask:
         limit, pipeline, lengths = self.max_length or self.pack, tokenizers[0]._pipeline, self.lengths
@@ -229,15 +237,19 @@ class PaddedKind(RowKind):
             fitting = {"overflow": lengths.overflow, "min_length": lengths.min_length, "max_length": limit}
             packing = {"pack": self.pack} if self.revision else {}
             return self._texts(tokenizers, 0, seed, bos=self.bos, eos=self.eos, **fitting, **packing)
-        template = row_template(pipeline, add_special=False, bos=self.bos, eos=bool(self.eos), max_length=limit)
-        rule = Rule(template, lengths.for_conversations() if self.revision else lengths)
+        turns = self.turns if self.revision else "all"
+        ends_rows = bool(self.eos) and (self.is_stored or turns == "all")
+        template = row_template(pipeline, add_special=False, bos=self.bos, eos=ends_rows, max_length=limit)
+        rule = Rule(template, lengths._replace(overflow="drop") if self.revision and self.drops_long_chats else lengths)
         if self.is_stored:
             return StoredChatTask(pipeline, rule, skips=self.skips)
         ends_answers = bool(self.revision) and self.add_special_tokens if self.eos is None else self.eos
         return ChatTask(
             pipeline,
             rule,
-            ChatOptions(eos=ends_answers, add_special=self.add_special_tokens, turns=None if self.revision else "all"),
+            ChatOptions(
+                eos=ends_answers, add_special=self.add_special_tokens, turns=turns, variables=self.chat_var or {}
+            ),
             chat_template=self.chat_template,
             tools=self.tools,
             skips=self.skips,
@@ -246,7 +258,7 @@ class PaddedKind(RowKind):
         )
 
     def keeps_documents(self, task: ColumnTask) -> bool:
-        return task.rule.keeps_documents and not (self.regroups or (self.chat and self.skips))
+        return task.rule.keeps_documents and not (self.regroups or (self.chat and (self.skips or not self.is_stored)))
 
     @property
     def regroups(self) -> bool:
