@@ -108,7 +108,15 @@ class _Writer(RowWriter):
         import pyarrow.parquet
 
         self._types = {name: _storable(_array(name, column).type) for name, column in first.columns.items()}
-        self._file = pyarrow.parquet.ParquetWriter(self._sink, pyarrow.schema(self._types), write_page_checksum=True)
+        # For ids, a dictionary and statistics nearly triple the time of writing, and save 8% of the size.
+        fields = [name for name, column in first.columns.items() if column.kind is Kind.JSON]
+        self._file = pyarrow.parquet.ParquetWriter(
+            self._sink,
+            pyarrow.schema(self._types),
+            use_dictionary=fields,
+            write_statistics=fields,
+            write_page_checksum=True,
+        )
 
     def _row_group(self, tables: Sequence[Table], previous: Pending[bytes] | None) -> bytes:
         """Groups are made side by side, and then take turns at the file."""
@@ -120,7 +128,7 @@ class _Writer(RowWriter):
             previous.result()
         assert self._file
         if table.size:
-            self._file.write_table(pyarrow.table(arrays), table.size)
+            self._file.write_table(pyarrow.Table.from_arrays([*arrays.values()], [*arrays]), table.size)
         data = self._sink.getvalue()
         self._sink.seek(0)
         self._sink.truncate()
@@ -131,8 +139,13 @@ def _array(name: str, column: Column, type_: Any = None) -> Any:
     import numpy as np
     import pyarrow
 
+    def integers(numbers: Any, is_valid: Any = None) -> Any:
+        """`pyarrow.array` would import pandas where that is installed, which takes 0.3 s."""
+        bits = None if is_valid is None else pyarrow.py_buffer(np.packbits(is_valid, bitorder="little"))
+        return pyarrow.Array.from_buffers(pyarrow.int32(), len(numbers), [bits, pyarrow.py_buffer(numbers)])
+
     def lists(offsets: Any, values: Any) -> Any:
-        return pyarrow.ListArray.from_arrays(offsets.astype(np.int32), values)
+        return pyarrow.ListArray.from_arrays(integers(offsets.astype(np.int32)), values)
 
     if column.kind is Kind.JSON:
         return _typed(name, orjson.loads(b"[%b]" % json_rows([(b"", column)], b",")[:-1]), type_)
@@ -143,7 +156,7 @@ def _array(name: str, column: Column, type_: Any = None) -> Any:
         buffers = map(pyarrow.py_buffer, (ends, column.data.replace(STRING_END, b"")))
         return lists(marks.searchsorted(offsets), pyarrow.StringArray.from_buffers(len(marks), *buffers))
     numbers = np.frombuffer(column.data, np.int32)
-    values = pyarrow.array(numbers, mask=numbers < 0 if column.kind is Kind.OPTIONAL else None)
+    values = integers(numbers, numbers >= 0 if column.kind is Kind.OPTIONAL else None)
     return lists(offsets, lists(np.arange(0, len(numbers) + 1, 2), values) if column.kind is Kind.SPANS else values)
 
 
