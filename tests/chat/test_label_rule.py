@@ -230,6 +230,19 @@ def test_the_flags_and_the_summary(model, encode, tmp_path):
     assert "is not NAME=VALUE" in encode(records, directory, "--chat-var", "thinking", status=2).err
 
 
+@pytest.mark.parametrize("flags", [("--format", "ids"), ("--format", "bin"), ("--format", "jsonl", "--turns", "all")])
+def test_eos_never_doubles_the_stop_token(flags, model):
+    command = "encode", "--chat", "-t", model("smollm2")[2], "--text", json.dumps(chat("a", "b")), *flags
+    assert call(*command, "--eos").stdout == call(*command).stdout
+
+
+def test_a_plain_completion_stops_in_a_format_without_labels(gpt2):
+    ids = call(
+        "encode", "--chat", "-t", gpt2, "--text", '{"prompt": "a", "completion": " b"}', "--format", "bin"
+    ).stdout
+    assert memoryview(ids).cast("H").tolist() == tokcli.load(gpt2).encode("a b<|endoftext|>")
+
+
 @pytest.mark.parametrize("flags", [("--max-length", 64), ("--pack", 64), ("--max-tokens", 120)])
 def test_no_row_is_cut_unasked(flags, model, encode):
     ours, _, directory = model("smollm2")

@@ -238,8 +238,7 @@ class PaddedKind(RowKind):
             packing = {"pack": self.pack} if self.revision else {}
             return self._texts(tokenizers, 0, seed, bos=self.bos, eos=self.eos, **fitting, **packing)
         turns = self.turns if self.revision else "all"
-        ends_rows = bool(self.eos) and (self.is_stored or turns == "all")
-        template = row_template(pipeline, add_special=False, bos=self.bos, eos=ends_rows, max_length=limit)
+        template = row_template(pipeline, add_special=False, bos=self.bos, eos=bool(self.eos), max_length=limit)
         rule = Rule(template, lengths._replace(overflow="drop") if self.revision and self.drops_long_chats else lengths)
         if self.is_stored:
             return StoredChatTask(pipeline, rule, skips=self.skips)

@@ -184,7 +184,7 @@ class Planner:
             pipeline,
             add_special=not (settings.no_add_special or settings.is_chat),
             bos=bool(settings.bos),
-            eos=bool(settings.eos) and not (settings.is_chat and self.format.holds_columns and settings.turns != "all"),
+            eos=bool(settings.eos),
             max_length=settings.row_limit,
             pad_id=pipeline.required_role("pad", flag("--pad", True))
             if pads and settings.pad and not settings.pack
@@ -248,7 +248,7 @@ class Planner:
             with_labels=self.format.holds_columns,
             eos=not settings.no_add_special if settings.eos is None else bool(settings.eos),
             add_special=not settings.no_add_special,
-            turns=settings.turns,
+            turns=settings.turns or ("all" if self.format.is_binary else None),
             variables=template_variables(settings.chat_var),
         )
         if settings.pack or settings.pad or settings.overflow in ("cut", "split"):
@@ -263,6 +263,5 @@ class Planner:
             tools=tools_path and read_tools(tools_path),
             skips=settings.errors == "skip",
             allow_special=listed(settings.allow_special),
-            needs_answer=self.format.is_binary,
             no_pairs=no_pairs,
         )

@@ -109,6 +109,19 @@ class ChatEncoder:
         """Return what the output depends on, if a template asks for the time."""
         return f"{current_time():%F}" if any("strftime_now" in text for text in self.sources.values()) else None
 
+    def writes_eos(self) -> bool:
+        """Tell whether the template ends an answer in the EOS, and goes on after that."""
+        variables = {"tools": None, "documents": None}
+        try:
+            habits = self.renderer_for(variables).habits(variables)
+            return (
+                not habits.ending.is_supplied
+                and habits.ending.stop == habits.vocabulary.eos
+                and bool(habits.ending.trailer)
+            )
+        except (BadConversationError, TokenizerError):
+            return False
+
     def read(self, record: Any, variables: Mapping[str, Any]) -> Example:
         return read_example(record, variables, self.templated)
 
@@ -139,7 +152,7 @@ class ChatEncoder:
         teaches = options.request.turns is not None and not options.is_open
         if isinstance(content, Completion):
             text, says_anything = content.prompt + content.completion, bool(content.completion.strip())
-            spans = [(len(content.prompt), len(text))] * options.with_labels
+            spans = [(len(content.prompt), len(text))] * (options.request.turns is not None)
             rows = [Rendered(text, spans, self.spelled.all_places(text), bool(spans) and not options.is_open)]
         else:
             renderer, says_anything = self.renderer_for(content.variables), _says_anything(content)
@@ -150,7 +163,7 @@ class ChatEncoder:
                     stop(problem, TokenizerError)
                 else:
                     self._checked.add(renderer)
-        if teaches and options.with_labels and not (rows[-1].spans and (says_anything or may_be_blank)):
+        if teaches and not (rows[-1].spans and (says_anything or may_be_blank)):
             raise BadConversationError(SAYS_NOTHING)
         if teaches and not allows_lossy():
             _refuse_omissions(rows[-1].losses)
@@ -213,7 +226,7 @@ class ChatEncoder:
             before, after = self.pipeline.template.around(options.add_special)
             tokens = tokens if tokens.ids.startswith(pack(before)) else tokens.with_start(before)
             tokens = tokens if tokens.ids.endswith(pack(after)) else tokens.with_ending(after)
-        if not (prepared.rows[-1].lacks_stop and (tokens.learned or prepared.is_plain)):
+        if not prepared.rows[-1].lacks_stop:
             return tokens
         last = unpack(tokens.ids)[-1] if tokens.learned else None
         if last in self.pipeline.special_ids and last != self.pipeline.model.unk_id:

@@ -18,8 +18,8 @@ from tokcli.corpus.options import BOTH_SIDES
 from tokcli.engine.kernels.blocks import pack
 from tokcli.engine.kernels.rows import Column, Kind, Rows
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.rows.chat.conversation import BadConversationError, Conversation, Preference
-from tokcli.rows.chat.encoder import SAYS_NOTHING, ChatEncoder, ChatOptions, Prepared
+from tokcli.rows.chat.conversation import BadConversationError, Preference
+from tokcli.rows.chat.encoder import ChatEncoder, ChatOptions, Prepared
 from tokcli.rows.chat.layouts import Example, parse_example, plain
 from tokcli.rows.chat.tokens import Tokens
 from tokcli.rows.fit import NO_LABEL, UNFIT_PAIRS, Rule, fit
@@ -164,17 +164,16 @@ class ChatTask(ConversationTask):
         tools: Any,
         skips: bool,
         allow_special: Sequence[str] = (),
-        needs_answer: bool = True,
         no_pairs: str | None = None,
     ) -> None:
-        """Without labels, a conversation may be one to look at; `needs_answer` says that it is to train on.
-
-        `no_pairs` is the reason why a preference pair cannot be taken, if there is one.
-        """
-        super().__init__(pipeline, rule, skips=skips, with_labels=options.with_labels)
+        """`no_pairs` is the reason why a preference pair cannot be taken, if there is one."""
         self._chat = ChatEncoder(TextEncoder(pipeline), chat_template, allow_special)
+        # A rule's EOS would follow the stop token that the answer has already.
+        if rule.template.eos is not None and (options.request.turns not in (None, "all") or self._chat.writes_eos()):
+            rule = rule._replace(template=rule.template._replace(eos=None))
+        super().__init__(pipeline, rule, skips=skips, with_labels=options.with_labels)
         self._allowed, self._variables = sorted(set(allow_special)), plain(options.variables)
-        self._options, self._tools, self._needs_answer, self._no_pairs = options, plain(tools), needs_answer, no_pairs
+        self._options, self._tools, self._no_pairs = options, plain(tools), no_pairs
 
     def described_kind(self) -> dict[str, Any]:
         def checksum(value: Any) -> str:
@@ -216,12 +215,7 @@ class ChatTask(ConversationTask):
                 f"this record has messages and a preference pair; choose with {flag('--field')} messages or "
                 f"{flag('--field', BOTH_SIDES)}"
             )
-        prepared = self._chat.prepare(content, options)
-        if self._needs_answer and not (options.with_labels or options.add_generation_prompt):
-            has_answer = content.has_answer if isinstance(content, Conversation) else content.completion.strip()
-            if not has_answer:
-                raise BadConversationError(SAYS_NOTHING)
-        return prepared
+        return self._chat.prepare(content, options)
 
     def _labelled(self, prepared: Prepared, rows: list[Tokens] | None) -> list[Labelled]:
         rows = rows or self._chat.encode_with_offsets(prepared, self._options)
