@@ -98,7 +98,6 @@ class Trainer:
         with allowing_lossy(self._allow_lossy):
             sources = open_sources([name], [glob] if glob else [], reading, takes_counts=True)
         with self._counting(parity):
-            self._training.admit(sources)
             self._add(sources, reading, weight, portion)
 
     def add_stream(
@@ -139,6 +138,7 @@ class Trainer:
             yield
 
     def _add(self, sources: list[Source], options: ReadOptions, weight: float, portion: Portion | None = None) -> None:
+        self._training.saved.admit(sources)
         self._training.check_errors_policy(options.errors)
         weighted = [WeightedSource(source, weight_of(weight), portion and (0, portion)) for source in sources]
         self._training.counts.warn_of_losses(self._training.add(weighted, options))

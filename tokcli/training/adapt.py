@@ -8,7 +8,7 @@ from dataclasses import replace
 from heapq import heapify, heappop, heappush
 
 from tokcli.core.errors import TokenizerError, UsageError, flag, quote
-from tokcli.engine.models.base import WordLevel, byte_token
+from tokcli.engine.models.base import Model, WordLevel, byte_token
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.models.wordpiece import WordPiece
@@ -17,7 +17,16 @@ from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
 from tokcli.training.bpe import grow_bpe
 from tokcli.training.edits import template_ids, with_new_ids
-from tokcli.training.goal import CharacterCount, Trained, TrainingGoal, count_tokens, covered_characters, symbols
+from tokcli.training.goal import (
+    CharacterCount,
+    Trained,
+    TrainingGoal,
+    affixes,
+    bare,
+    count_tokens,
+    covered_characters,
+    symbols,
+)
 from tokcli.training.options import TrainingOptions
 from tokcli.training.unigram import learn_pieces
 from tokcli.training.wordpiece import grow_wordpiece, least_useful
@@ -58,14 +67,7 @@ def with_specials(base: Pipeline, options: TrainingOptions, *, may_add: bool) ->
     return Pipeline(replace(base.definition, added_tokens=added_tokens, roles=roles, settings=settings))
 
 
-def check_extensible(base: Pipeline) -> None:
-    if not isinstance(base.model, Bpe | WordPiece | Unigram):
-        raise UsageError(
-            f"only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use {flag('--like')}"
-        )
-
-
-def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
+def extend(base: Pipeline, goal: TrainingGoal) -> Trained:
     """Add tokens up to `goal.vocab_size`, counting from the base's largest id."""
     count = goal.vocab_size - base.vocab_size
     model = base.model
@@ -75,30 +77,25 @@ def extend(base: Pipeline, goal: TrainingGoal) -> tuple[Definition, Trained]:
     reserved |= {model.unk_token or "", *map(byte_token, range(256))}
     alphabet = covered_characters(goal)
     if isinstance(model, Unigram):
-        trained = _extend_unigram(goal, model, added, reserved, alphabet, count)
-    else:
-        assert isinstance(model, Bpe | WordPiece)
-        vocab = model.vocab | added
-        new = _missing_symbols(goal, model, alphabet, vocab, count)
-        start = model.with_vocab(vocab | {token: id_ for id_, token in enumerate(new, base.vocab_size)})
-        if isinstance(start, Bpe):
-            trained = grow_bpe(goal, start, reserved, count - len(new))
-        else:
-            trained = grow_wordpiece(goal, start, start, reserved, count - len(new))
-    return replace(base.definition, model=trained.model), trained
+        return _extend_unigram(goal, model, added, reserved, alphabet, count)
+    assert isinstance(model, Bpe | WordPiece)
+    model = model.with_tokens(added)
+    new = _missing_symbols(goal, model, alphabet, count)
+    start = model.with_tokens({token: id_ for id_, token in enumerate(new, base.vocab_size)})
+    if isinstance(start, Bpe):
+        return grow_bpe(goal, start, reserved, count - len(new))
+    return grow_wordpiece(goal, start, start, reserved, count - len(new))
 
 
-def _missing_symbols(
-    goal: TrainingGoal, model: Bpe | WordPiece, alphabet: dict[str, CharacterCount], vocab: dict[str, int], count: int
-) -> list[str]:
+def _missing_symbols(goal: TrainingGoal, model: Model, alphabet: dict[str, CharacterCount], count: int) -> list[str]:
     """Return the forms of characters that the corpus uses and the vocabulary lacks; at most half of the new ids."""
-    suffix = model.suffix if isinstance(model, Bpe) else ""
-    missing = [form for form in symbols(alphabet, model.prefix, suffix) if form not in vocab]
-    missing = [form for form in missing if goal.allows(form.removeprefix(model.prefix).removesuffix(suffix))]
+    marks, first_id = affixes(model), max(model.vocab.values()) + 1
+    missing = [
+        form for form in symbols(alphabet, *marks) if form not in model.vocab and goal.allows(bare(form, *marks))
+    ]
     if not missing:
         return []
-    first_id = max(vocab.values()) + 1
-    trial = model.with_vocab(vocab | {form: id_ for id_, form in enumerate(missing, first_id)})
+    trial = model.with_tokens({form: id_ for id_, form in enumerate(missing, first_id)})
     uses = dict(zip(missing, count_tokens(goal.counter, trial)[first_id:], strict=True))
     used = [form for form in missing if uses[form] >= max(goal.min_count, 1)]
     return sorted(used, key=lambda form: -uses[form])[: (count + 1) // 2]
@@ -112,10 +109,8 @@ def _extend_unigram(
     alphabet: dict[str, CharacterCount],
     count: int,
 ) -> Trained:
-    missing = [
-        c for c, seen in alphabet.items() if c not in model.vocab and c not in reserved and seen.total >= goal.min_count
-    ]
-    missing = list(filter(goal.allows, missing))
+    missing = [char for char, seen in alphabet.items() if seen.total >= goal.min_count and goal.allows(char)]
+    missing = [char for char in missing if char not in model.vocab and char not in reserved]
     chosen = set(missing[: (count + 1) // 2])
     alphabet = {char: seen for char, seen in alphabet.items() if char in model.vocab or char in chosen}
     fixed = {piece: model.scores[id_] for piece, id_ in model.vocab.items() if piece not in reserved or len(piece) == 1}
@@ -123,10 +118,9 @@ def _extend_unigram(
     # The lowest score sets that of unknown characters, so none goes below it.
     lowest = min(model.scores)
     lowest_decimal = model.decimals[model.scores.index(lowest)]
-    pieces = sorted(scores, key=lambda piece: (-scores[piece], piece))
-    entries = [*model.entries, *sorted(added, key=added.__getitem__), *pieces]
+    entries = [*model.entries, *sorted(added, key=added.__getitem__), *scores]
     decimals = model.decimals + [lowest_decimal] * len(added)
-    decimals += [f"{scores[piece]:.6f}" if scores[piece] > lowest + 1e-6 else lowest_decimal for piece in pieces]
+    decimals += [f"{score:.6f}" if score > lowest + 1e-6 else lowest_decimal for score in scores.values()]
     return Trained(Unigram(entries, decimals, unk_id=model.unk_id, byte_fallback=model.byte_fallback))
 
 
@@ -154,17 +148,10 @@ def essential_ids(base: Pipeline, goal: TrainingGoal) -> set[int]:
             f"the tokenizer has only {len(base.tokens)} tokens; give a smaller {flag('--vocab-size')}, or use "
             f"{flag('--extend')}"
         )
-    prefix = model.prefix if isinstance(model, Bpe | WordPiece) else ""
-    suffix = model.suffix if isinstance(model, Bpe) else ""
-    ids = [
-        *base.added,
-        *template_ids(base.components),
-        model.unk_id,
-        *map(base.role_id, ROLES),
-        *model.byte_ids(),
-    ]
+    ids = [*base.added, *template_ids(base.components), model.unk_id, *map(base.role_id, ROLES), *model.byte_ids()]
+    marks = affixes(model)
     if not isinstance(model, WordLevel):
-        ids += [id_ for token, id_ in model.vocab.items() if len(token.removeprefix(prefix).removesuffix(suffix)) <= 1]
+        ids += [id_ for token, id_ in model.vocab.items() if len(bare(token, *marks)) <= 1]
     essential = {id_ for id_ in ids if id_ is not None}
     needed, parents = goal.kept - essential, _parents(model) if goal.kept and isinstance(model, Bpe) else {}
     while needed:  # A merged token can be reached only through those that it is made from.

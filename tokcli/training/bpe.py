@@ -13,7 +13,7 @@ from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokcli.core.background import Background
 from tokcli.engine.counter import WordCounter
@@ -22,7 +22,7 @@ from tokcli.engine.kernels.lowering import lower_model, lower_steps
 from tokcli.engine.models.base import Model
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.stages import split_for
-from tokcli.training.goal import NEVER, NO_LIMIT, Parity, Trained, TrainingGoal
+from tokcli.training.goal import NEVER, NO_LIMIT, Parity, Trained, TrainingGoal, affixes, bare
 
 _NONE = -1
 _Pair = tuple[int, int]
@@ -120,39 +120,26 @@ class Learners:
         self, start: Model, lengths: list[int], max_length: int, expected_merges: int, *, has_chunks: bool = False
     ) -> None:
         """`start` turns each word into the tokens that learning starts from. `lengths` has one entry for each id."""
-        self._start, self._lengths, self._max_length, self._expected_merges = (
-            start,
-            lengths,
-            max_length,
-            expected_merges,
-        )
+        self._start, self._merges = start, expected_merges
+        self._lengths, self._max_length = lengths, max_length
         self._compiled = lower_model(start)
         self._finer = (has_chunks and isinstance(start, Bpe) and lower_steps([split_for(start)])) or []
-        self._spellings: list[str] | None = None
-        self._compiled_spellings: native.Spellings | None = None
+        self.spellings: Any = None
 
     def share_merges(self, tokens: list[str]) -> None:
-        """Let each learner apply merges that another chose, and break ties by text. Call `add_token` for each merge."""
-        self._spellings, self._compiled_spellings = [], native.Spellings() if self._compiled else None
+        """Let each learner apply merges that another chose, and break ties by text. Each merge adds to `spellings`."""
+        self.spellings = native.Spellings() if self._compiled else []
         for token in tokens:
-            self.add_token(token)
-
-    def add_token(self, token: str) -> None:
-        if self._compiled_spellings is not None:
-            self._compiled_spellings.append(token)
-        elif self._spellings is not None:
-            self._spellings.append(token)
+            self.spellings.append(token)
 
     def of(self, counter: WordCounter, min_count: int) -> "MergeLearner | native.MergeLearner":
         limits = self._lengths, self._max_length, min_count
         if self._compiled and (counts := counter.compiled()):
             table, after_cache = counts
             finer = self._finer if after_cache else []  # Without a later step, the counted words are spelled already.
-            return native.MergeLearner(
-                table, after_cache, finer, self._compiled, *limits, self._expected_merges, self._compiled_spellings
-            )
+            return native.MergeLearner(table, after_cache, finer, self._compiled, *limits, self._merges, self.spellings)
         words = (([token[0] for token in self._start.tokenize(word)], count) for word, count in counter.words())
-        return MergeLearner(words, *limits, self._spellings)
+        return MergeLearner(words, *limits, self.spellings)
 
     def merge_in_all(self, learners: list[Any], left: int, right: int) -> list[int]:
         """Apply one merge in each of these learners, and return how many tokens each one's text then takes."""
@@ -220,22 +207,14 @@ class ParityLearner:
         return chosen
 
 
-class Growth(NamedTuple):
-    """A vocabulary and its merges, after merges have been learned."""
+def grow(goal: TrainingGoal, start: Model, frozen: set[str], count: int) -> "tuple[dict[str, int], array[int], int]":
+    """Add up to `count` tokens. Return the vocabulary, the new merges, and the tokens that the text then takes.
 
-    vocab: dict[str, int]
-    merge_ids: "array[int]"
-    tokens: int
-
-
-def grow(goal: TrainingGoal, start: Model, frozen: set[str], count: int, *, prefix: str, suffix: str) -> Growth:
-    """Return the vocabulary of `start` and up to `count` more tokens. Those in `frozen` take part in no merge."""
-    vocab = dict(start.vocab)
+    Those in `frozen` take part in no merge.
+    """
+    vocab, (prefix, suffix) = dict(start.vocab), affixes(start)
     tokens = [start.tokens.get(id_, "") for id_ in range(max(vocab.values()) + 1)]
-    lengths = [
-        2 * NO_LIMIT if token in frozen else max(len(token.removeprefix(prefix).removesuffix(suffix)), 1)
-        for token in tokens
-    ]
+    lengths = [2 * NO_LIMIT if token in frozen else max(len(bare(token, prefix, suffix)), 1) for token in tokens]
     expected = count // 4 if goal.has_chunks else count  # The counts of superwords fall off more slowly.
     learners = Learners(start, lengths, goal.max_token_length or NO_LIMIT, expected, has_chunks=goal.has_chunks)
     if goal.parity:
@@ -251,15 +230,16 @@ def grow(goal: TrainingGoal, start: Model, frozen: set[str], count: int, *, pref
         token = tokens[left] + tokens[right][len(prefix) :]
         # Text may spell a reserved token or an affix, and one id must not have two meanings.
         is_new = token not in vocab and token.endswith(suffix) == tokens[right].endswith(suffix)
-        if is_new and goal.allows(token.removeprefix(prefix).removesuffix(suffix)):
-            learners.add_token(token)
+        if is_new and goal.allows(bare(token, prefix, suffix)):
+            if goal.parity:
+                learners.spellings.append(token)
             learner.merge(left, right)
             merge_ids.extend((left, right, len(tokens)))
             vocab[token] = len(tokens)
             tokens.append(token)
-    return Growth(vocab, merge_ids, learner.tokens)
+    return vocab, merge_ids, learner.tokens
 
 
 def grow_bpe(goal: TrainingGoal, start: Bpe, frozen: set[str], count: int) -> Trained:
-    growth = grow(goal, start, frozen, count, prefix=start.prefix, suffix=start.suffix)
-    return Trained(start.with_merges(growth.vocab, start.merge_ids + growth.merge_ids), growth.tokens)
+    vocab, merge_ids, tokens = grow(goal, start, frozen, count)
+    return Trained(start.with_merges(vocab, start.merge_ids + merge_ids), tokens)

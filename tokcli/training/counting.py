@@ -10,13 +10,15 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from tokcli.core.errors import flag
 from tokcli.corpus.blocks import Block, ParsedBlock, Totals
 from tokcli.corpus.losses import Loss
 from tokcli.engine.counter import CounterPlan, WordCounter
 from tokcli.engine.kernels.blocks import Documents, unpack
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.engine.pipeline.stages import Stages, divide, unsplit_marker
+from tokcli.engine.pipeline.stages import divide, unsplit_marker
 from tokcli.engine.pipeline.steps import Split
 from tokcli.engine.text.pattern import Pattern
 from tokcli.execution.task import Task
@@ -37,20 +39,6 @@ MARKER = re.compile(rb"<\|[A-Za-z_][\w-]{1,40}\|>")
 _MARKER_SAMPLE = 1 << 14
 
 
-def training_stages(pipeline: Pipeline, *, has_own_pattern: bool, is_extending: bool, groups_digits: bool) -> Stages:
-    """Where the pipeline leaves whole lines to the model, tokens are still learned within words."""
-    marker = "" if has_own_pattern else unsplit_marker(pipeline.steps)
-    if not marker:
-        return divide(pipeline.steps, None)
-    source = _SPELLED_WORDS if pipeline.is_byte_level else _WORDS
-    if groups_digits:  # The pipeline has cut them into their groups already.
-        source = source.replace(r"|\p{N}|", r"|\p{N}+|")
-    if is_extending:  # the old merges may take a run's last space, and then a new token cannot have it
-        source = source.replace("_?", "_*+")
-    source = source.replace("_", rf"\x{{{ord(marker):x}}}")
-    return divide([*pipeline.steps, Split(Pattern.parse(source))], None)
-
-
 @dataclass(eq=False, repr=False)
 class WordRules:
     """How a corpus is cut into words. Its tables are made again in each process that it is sent to."""
@@ -66,16 +54,18 @@ class WordRules:
 
     @cached_property
     def plan(self) -> CounterPlan:
+        """Where the pipeline leaves whole lines to the model, tokens are still learned within words."""
+        steps = self.pipeline.steps
         if self.is_pruning:
-            return CounterPlan(divide(self.pipeline.steps, self.pipeline.model))
-        return CounterPlan(
-            training_stages(
-                self.pipeline,
-                has_own_pattern=self.has_own_pattern,
-                is_extending=self.is_extending,
-                groups_digits=self.groups_digits,
-            )
-        )
+            return CounterPlan(divide(steps, self.pipeline.model))
+        if not self.has_own_pattern and (marker := unsplit_marker(steps)):
+            source = _SPELLED_WORDS if self.pipeline.is_byte_level else _WORDS
+            if self.groups_digits:  # The pipeline has cut them into their groups already.
+                source = source.replace(r"|\p{N}|", r"|\p{N}+|")
+            if self.is_extending:  # The old merges may take a run's last space, and then a new token cannot have it.
+                source = source.replace("_?", "_*+")
+            steps = [*steps, Split(Pattern.parse(source.replace("_", rf"\x{{{ord(marker):x}}}")))]
+        return CounterPlan(divide(steps, None))
 
 
 class CountedWords(NamedTuple):
@@ -120,11 +110,7 @@ class WordCountTask(Task[CountedWords]):
             totals.losses.add(MARKERS, len(found), f"{found[0][0].decode()} in {place.name}")
 
 
-class CountedTokens(NamedTuple):
-    """How often each token occurs in one block."""
-
-    totals: Totals
-    counts: dict[int, int]  # by id, in order of first appearance
+CountedTokens = tuple[Totals, dict[int, int]]  # The counts are by id, in order of first appearance.
 
 
 class TokenCountTask(Task[CountedTokens]):
@@ -134,8 +120,6 @@ class TokenCountTask(Task[CountedTokens]):
         self.columns, self.holds_gil = columns, columns.holds_gil
 
     def new_worker(self) -> Callable[[Block], CountedTokens]:
-        import numpy as np
-
         encode = self.columns.new_worker()
 
         def work(block: Block) -> CountedTokens:
@@ -145,6 +129,6 @@ class TokenCountTask(Task[CountedTokens]):
             first = np.full(len(counts), len(ids))
             np.minimum.at(first, ids, np.arange(len(ids)))
             order = ids[np.sort(first[counts > 0])]
-            return CountedTokens(table.totals, dict(zip(order.tolist(), counts[order].tolist(), strict=True)))
+            return table.totals, dict(zip(order.tolist(), counts[order].tolist(), strict=True))
 
         return work

@@ -29,108 +29,6 @@ _PLACEHOLDER = re.compile(
 _MAX_MULTIPLE = 1 << 16
 
 
-def with_new_ids(base: Pipeline, new_ids: dict[int, int]) -> Definition:
-    """`new_ids` lists the tokens that stay, in their new order."""
-    components = renumbered(base.components, new_ids.__getitem__)
-    start = base.definition.decoder_start_id
-    return replace(
-        base.definition,
-        model=_renumbered_model(base, new_ids),
-        components=components,
-        stop_ids=tuple(new_ids[id_] for id_ in base.definition.stop_ids if id_ in new_ids),
-        decoder_start_id=None if start is None else new_ids.get(start),
-    )
-
-
-def with_specials_last(base: Pipeline) -> Definition:
-    order = sorted(base.tokens, key=lambda id_: (id_ in base.added, id_))
-    return with_new_ids(base, {old: new for new, old in enumerate(order)})
-
-
-def renumbered(components: Json, new_id: Callable[[int], int]) -> Json:
-    """Saved truncation and padding belong to the old model's use, and are left behind."""
-
-    def walk(value: Any, key: str) -> Any:
-        if key in ("sep", "cls") and isinstance(value, list):
-            return [value[0], new_id(value[1])]
-        if key == "ids" and isinstance(value, list):
-            return list(map(new_id, value))
-        if isinstance(value, dict):
-            return {name: walk(item, name) for name, item in value.items()}
-        return [walk(item, "") for item in value] if isinstance(value, list) else value
-
-    return components | {
-        "post_processor": walk(components.get("post_processor"), ""),
-        "truncation": None,
-        "padding": None,
-    }
-
-
-def template_ids(components: Json) -> list[int]:
-    ids: list[int] = []
-
-    def note(id_: int) -> int:
-        ids.append(id_)
-        return id_
-
-    renumbered(components, note)
-    return ids
-
-
-def _renumbered_model(base: Pipeline, new_ids: dict[int, int]) -> Model:
-    """Added tokens that came after the model's own still do, so HF numbers them as we do."""
-    model = base.model
-    own = [id_ for id_ in new_ids if id_ in model.tokens]
-    if isinstance(model, Unigram):
-        entries, decimals = [model.entries[id_] for id_ in own], [model.decimals[id_] for id_ in own]
-        unk_id = None if model.unk_id is None else new_ids[model.unk_id]
-        return Unigram(entries, decimals, unk_id=unk_id, byte_fallback=model.byte_fallback)
-    vocab = {base.tokens[old]: new for old, new in new_ids.items() if new <= new_ids[own[-1]]}
-    if not isinstance(model, Bpe):
-        return model.with_vocab(vocab)
-    merges = (triple for triple in model.triples() if all(id_ in new_ids for id_ in triple))
-    return model.with_merges(vocab, array("I", (new_ids[id_] for triple in merges for id_ in triple)))
-
-
-def is_placeholder(token: str) -> bool:
-    return bool(_PLACEHOLDER.fullmatch(token))
-
-
-def new_placeholders(pipeline: Pipeline, wanted: int) -> list[str]:
-    names = (f"<|reserved_{number}|>" for number in count())
-    return list(islice((name for name in names if pipeline.token_to_id(name) is None), wanted))
-
-
-def claimed(pipeline: Pipeline, name: str) -> Pipeline:
-    """Return the tokenizer with its first free placeholder renamed, and made a special token."""
-    if (taken := pipeline.token_to_id(name)) is not None:
-        raise UsageError(
-            f"{quote(name)} has the id {taken} already; claim another name, or leave out {flag('--claim')}"
-        )
-    definition, model = pipeline.definition, pipeline.definition.model
-    in_use = {*map(pipeline.role_id, ROLES), *template_ids(pipeline.components)}
-    in_use |= set(model.merge_ids) if isinstance(model, Bpe) else set()
-    template = str(definition.settings.get("chat_template", ""))
-    placeholders = (id_ for id_, token in pipeline.tokens.items() if is_placeholder(token) and token not in template)
-    if (id_ := min(set(placeholders) - in_use, default=None)) is None:
-        raise UsageError(
-            f"there is no free placeholder for {quote(name)}; {flag('--special')} adds a token, and train "
-            f"{flag('--reserve')} makes some"
-        )
-    old = pipeline.tokens[id_]
-    if isinstance(model, Unigram):
-        entries = [name if entry == old else entry for entry in model.entries]
-        model = Unigram(entries, model.decimals, unk_id=model.unk_id, byte_fallback=model.byte_fallback)
-    else:
-        model = model.with_vocab({name if token == old else token: number for token, number in model.vocab.items()})
-    added = pipeline.added | {id_: AddedToken(name)}
-    settings = definition.with_listed([name])
-    if LISTED_TOKENS in settings:
-        settings = settings | {LISTED_TOKENS: [token for token in settings[LISTED_TOKENS] if token != old]}
-    added_tokens = tuple(token for _, token in sorted(added.items()))
-    return Pipeline(replace(definition, model=with_ids(model, added), added_tokens=added_tokens, settings=settings))
-
-
 @dataclass(frozen=True)
 class Edits:
     """The tokens, roles and template that are to be added to a tokenizer or changed in it."""
@@ -155,7 +53,7 @@ class Edits:
             base = base.as_in_hf  # SentencePiece would not find them.
         for name in self.claims:
             self._check_text(base, name)
-            base = claimed(base, name)
+            base = _claimed(base, name)
         added, size = dict(base.added), base.vocab_size
         new_roles = [token for token in self.roles.values() if base.token_to_id(token) not in added]
         wanted = dict.fromkeys(self.tokens, False) | dict.fromkeys((*self.special_tokens, *new_roles), True)
@@ -234,3 +132,103 @@ def _with_token(items: list[Item], token: Inserted, old_id: int | None, is_befor
         return [token, *items] if is_before else [*items, token._replace(type_id=items[-1].type_id)]
     pairs = ((token._replace(type_id=slot.type_id), slot) for slot in items)
     return [item for pair in pairs for item in (pair if is_before else pair[::-1])]
+
+
+def new_placeholders(pipeline: Pipeline, wanted: int) -> list[str]:
+    names = (f"<|reserved_{number}|>" for number in count())
+    return list(islice((name for name in names if pipeline.token_to_id(name) is None), wanted))
+
+
+def _claimed(pipeline: Pipeline, name: str) -> Pipeline:
+    """Return the tokenizer with its first free placeholder renamed, and made a special token."""
+    if (taken := pipeline.token_to_id(name)) is not None:
+        raise UsageError(
+            f"{quote(name)} has the id {taken} already; claim another name, or leave out {flag('--claim')}"
+        )
+    definition, model = pipeline.definition, pipeline.definition.model
+    in_use = {*map(pipeline.role_id, ROLES), *template_ids(pipeline.components)}
+    in_use |= set(model.merge_ids) if isinstance(model, Bpe) else set()
+    template = str(definition.settings.get("chat_template", ""))
+    placeholders = (
+        id_ for id_, token in pipeline.tokens.items() if _PLACEHOLDER.fullmatch(token) and token not in template
+    )
+    if (id_ := min(set(placeholders) - in_use, default=None)) is None:
+        raise UsageError(
+            f"there is no free placeholder for {quote(name)}; {flag('--special')} adds a token, and train "
+            f"{flag('--reserve')} makes some"
+        )
+    old = pipeline.tokens[id_]
+    if isinstance(model, Unigram):
+        entries = [name if entry == old else entry for entry in model.entries]
+        model = Unigram(entries, model.decimals, unk_id=model.unk_id, byte_fallback=model.byte_fallback)
+    else:
+        model = model.with_vocab({name if token == old else token: number for token, number in model.vocab.items()})
+    added = pipeline.added | {id_: AddedToken(name)}
+    settings = definition.with_listed([name])
+    if LISTED_TOKENS in settings:
+        settings = settings | {LISTED_TOKENS: [token for token in settings[LISTED_TOKENS] if token != old]}
+    added_tokens = tuple(token for _, token in sorted(added.items()))
+    return Pipeline(replace(definition, model=with_ids(model, added), added_tokens=added_tokens, settings=settings))
+
+
+def with_new_ids(base: Pipeline, new_ids: dict[int, int]) -> Definition:
+    """`new_ids` lists the tokens that stay, in their new order."""
+    components = renumbered(base.components, new_ids.__getitem__)
+    start = base.definition.decoder_start_id
+    return replace(
+        base.definition,
+        model=_renumbered_model(base, new_ids),
+        components=components,
+        stop_ids=tuple(new_ids[id_] for id_ in base.definition.stop_ids if id_ in new_ids),
+        decoder_start_id=None if start is None else new_ids.get(start),
+    )
+
+
+def with_specials_last(base: Pipeline) -> Definition:
+    order = sorted(base.tokens, key=lambda id_: (id_ in base.added, id_))
+    return with_new_ids(base, {old: new for new, old in enumerate(order)})
+
+
+def renumbered(components: Json, new_id: Callable[[int], int]) -> Json:
+    """Saved truncation and padding belong to the old model's use, and are left behind."""
+
+    def walk(value: Any, key: str) -> Any:
+        if key in ("sep", "cls") and isinstance(value, list):
+            return [value[0], new_id(value[1])]
+        if key == "ids" and isinstance(value, list):
+            return list(map(new_id, value))
+        if isinstance(value, dict):
+            return {name: walk(item, name) for name, item in value.items()}
+        return [walk(item, "") for item in value] if isinstance(value, list) else value
+
+    return components | {
+        "post_processor": walk(components.get("post_processor"), ""),
+        "truncation": None,
+        "padding": None,
+    }
+
+
+def template_ids(components: Json) -> list[int]:
+    ids: list[int] = []
+
+    def note(id_: int) -> int:
+        ids.append(id_)
+        return id_
+
+    renumbered(components, note)
+    return ids
+
+
+def _renumbered_model(base: Pipeline, new_ids: dict[int, int]) -> Model:
+    """Added tokens that came after the model's own still do, so HF numbers them as we do."""
+    model = base.model
+    own = [id_ for id_ in new_ids if id_ in model.tokens]
+    if isinstance(model, Unigram):
+        entries, decimals = [model.entries[id_] for id_ in own], [model.decimals[id_] for id_ in own]
+        unk_id = None if model.unk_id is None else new_ids[model.unk_id]
+        return Unigram(entries, decimals, unk_id=unk_id, byte_fallback=model.byte_fallback)
+    vocab = {base.tokens[old]: new for old, new in new_ids.items() if new <= new_ids[own[-1]]}
+    if not isinstance(model, Bpe):
+        return model.with_vocab(vocab)
+    merges = (triple for triple in model.triples() if all(id_ in new_ids for id_ in triple))
+    return model.with_merges(vocab, array("I", (new_ids[id_] for triple in merges for id_ in triple)))

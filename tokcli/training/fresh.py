@@ -3,10 +3,9 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 
 from tokcli.core.errors import UsageError, flag, plural, warn
-from tokcli.engine.models.base import Model, WordLevel
+from tokcli.engine.models.base import Model, WordLevel, byte_token
 from tokcli.engine.models.bpe import Bpe, FastBpe
 from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.models.wordpiece import WordPiece
@@ -14,55 +13,27 @@ from tokcli.engine.pipeline.added_tokens import AddedToken
 from tokcli.engine.pipeline.definition import DICTIONARY_LANGUAGE, Definition
 from tokcli.engine.pipeline.moses import Moses
 from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.text.byte_alphabet import ALPHABET
 from tokcli.training.bpe import grow_bpe
-from tokcli.training.goal import (
-    NO_LIMIT,
-    Trained,
-    TrainingGoal,
-    alphabet_of,
-    covered_characters,
-    require_room,
-    reserved_tokens,
-    symbols,
-)
-from tokcli.training.recipe import Recipe
+from tokcli.training.goal import NO_LIMIT, CharacterCount, Trained, TrainingGoal, affixes, covered_characters, symbols
+from tokcli.training.recipe import Recipe, numbered
 from tokcli.training.unigram import learn_pieces
 from tokcli.training.wordpiece import grow_wordpiece
 
 ROLES = {"pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"}
+_BYTES = dict.fromkeys(ALPHABET, CharacterCount(0, True))
 
 
-def train_fresh(recipe: Recipe, goal: TrainingGoal) -> tuple[Definition, Trained]:
+def train_fresh(recipe: Recipe, goal: TrainingGoal) -> Trained:
     empty = recipe.skeleton.definition.model
-    reserved = reserved_tokens(empty.vocab, byte_fallback=empty.byte_fallback)
     if recipe.algorithm in ("char", "word"):
-        trained = _most_frequent(recipe, goal, reserved)
-    elif isinstance(empty, Unigram):
-        trained = _unigram(recipe, goal, empty, reserved)
-    else:
-        assert isinstance(empty, Bpe | WordPiece)
-        trained = _by_merging(recipe, goal, empty, reserved)
-    return replace(recipe.skeleton.definition, model=trained.model), trained
-
-
-def check_size(recipe: Recipe, goal: TrainingGoal) -> None:
-    """Check the size as far as that can be done before any text is read."""
-    empty = recipe.skeleton.model
-    reserved = reserved_tokens(empty.vocab, byte_fallback=empty.byte_fallback)
-    if recipe.is_byte_level and isinstance(empty, Bpe):
-        forms = symbols(alphabet_of(goal, is_byte_level=True), empty.prefix, empty.suffix)
-        require_room(goal, reserved, forms, is_byte_level=True)
-
-
-def _numbered(tokens: list[str]) -> dict[str, int]:
-    return {token: id_ for id_, token in enumerate(tokens)}
-
-
-def _by_merging(recipe: Recipe, goal: TrainingGoal, empty: Bpe | WordPiece, reserved: list[str]) -> Trained:
-    alphabet = alphabet_of(goal, is_byte_level=recipe.is_byte_level)
-    forms = symbols(alphabet, empty.prefix, empty.suffix if isinstance(empty, Bpe) else "")
-    vocab = _numbered(require_room(goal, reserved, forms, is_byte_level=recipe.is_byte_level))
-    count, frozen = goal.vocab_size - len(vocab), set(reserved)
+        return _most_frequent(recipe, goal, _reserved(empty))
+    if isinstance(empty, Unigram):
+        return _unigram(recipe, goal, empty, _reserved(empty))
+    assert isinstance(empty, Bpe | WordPiece)
+    alphabet = _BYTES if recipe.skeleton.is_byte_level else covered_characters(goal)
+    vocab = numbered(_first_tokens(recipe, goal, symbols(alphabet, *affixes(empty))))
+    count, frozen = goal.vocab_size - len(vocab), set(_reserved(empty))
     if isinstance(empty, WordPiece):
         splitter = Bpe(vocab, array("I"), unk_token=empty.unk_token, prefix=empty.prefix)
         return grow_wordpiece(goal, empty.with_vocab(vocab), splitter, frozen, count)
@@ -72,19 +43,35 @@ def _by_merging(recipe: Recipe, goal: TrainingGoal, empty: Bpe | WordPiece, rese
     return trained
 
 
+def check_size(recipe: Recipe, goal: TrainingGoal) -> None:
+    """Check the size as far as that can be done before any text is read."""
+    if recipe.skeleton.is_byte_level and isinstance(recipe.skeleton.model, Bpe):
+        _first_tokens(recipe, goal, symbols(_BYTES, *affixes(recipe.skeleton.model)))
+
+
+def _reserved(empty: Model) -> list[str]:
+    return list(dict.fromkeys((*empty.vocab, *map(byte_token, range(256 if empty.byte_fallback else 0)))))
+
+
+def _first_tokens(recipe: Recipe, goal: TrainingGoal, alphabet: Iterable[str]) -> list[str]:
+    reserved = _reserved(recipe.skeleton.model)
+    tokens = list(dict.fromkeys((*reserved, *alphabet)))
+    what = f"the {len(reserved)} reserved tokens and the alphabet of {len(tokens) - len(reserved)}"
+    remedy = "" if recipe.skeleton.is_byte_level else f", or lower {flag('--character-coverage')}"
+    goal.require_room(len(tokens), what, remedy)
+    return tokens
+
+
 def _unigram(recipe: Recipe, goal: TrainingGoal, empty: Unigram, reserved: list[str]) -> Trained:
-    alphabet = alphabet_of(goal, is_byte_level=False)
-    if recipe.is_byte_level:
-        alphabet = alphabet_of(goal, is_byte_level=True) | alphabet
+    alphabet = (_BYTES if recipe.skeleton.is_byte_level else {}) | covered_characters(goal)
     alphabet = {char: count for char, count in alphabet.items() if char not in reserved}
-    least = len(require_room(goal, reserved, list(alphabet), is_byte_level=recipe.is_byte_level))
-    scores = learn_pieces(goal, alphabet, {}, set(reserved), goal.vocab_size - least)
-    pieces = sorted(scores, key=lambda piece: (-scores[piece], piece))
+    count = goal.vocab_size - len(_first_tokens(recipe, goal, alphabet))
+    scores = learn_pieces(goal, alphabet, {}, set(reserved), count)
     # Text that happens to spell "<0x41>" must come out as its six characters, not as that byte.
     byte_score = 6 * min(scores.values(), default=0.0) - 1
-    reserved_scores = [0.0 if token in empty.vocab else byte_score for token in reserved]
-    decimals = [f"{score:.6f}" for score in (*reserved_scores, *map(scores.__getitem__, pieces))]
-    return Trained(Unigram(reserved + pieces, decimals, unk_id=empty.unk_id, byte_fallback=empty.byte_fallback))
+    scores = {token: 0.0 if token in empty.vocab else byte_score for token in reserved} | scores
+    decimals = [f"{score:.6f}" for score in scores.values()]
+    return Trained(Unigram(list(scores), decimals, unk_id=empty.unk_id, byte_fallback=empty.byte_fallback))
 
 
 def _most_frequent(recipe: Recipe, goal: TrainingGoal, reserved: list[str]) -> Trained:
@@ -99,7 +86,7 @@ def _most_frequent(recipe: Recipe, goal: TrainingGoal, reserved: list[str]) -> T
     eligible = (token for token, count in counts.items() if count >= goal.min_count and len(token) <= longest)
     ranked = sorted(set(eligible) - set(reserved), key=lambda token: (-counts[token], token))
     room = goal.vocab_size - len(reserved)
-    model: Model = recipe.skeleton.definition.model.with_vocab(_numbered(reserved + ranked[:room]))
+    model: Model = recipe.skeleton.definition.model.with_vocab(numbered(reserved + ranked[:room]))
     if isinstance(model, Bpe) and not model.byte_fallback and len(ranked) > room:
         warn(
             f"the {plural(len(ranked) - room, 'rarest character')} will be unknown; {flag('--vocab-size')} "
@@ -124,7 +111,7 @@ def make_dictionary(
     ranked = sorted((id_ for id_ in counts if counts[id_] >= min_count), key=lambda id_: -counts[id_])
     common = (base.tokens[id_] for id_ in ranked if id_ != base.model.unk_id)
     tokens = list(dict.fromkeys((*specials, *common)))[:size]
-    model = WordLevel({token: id_ for id_, token in enumerate(tokens)}, ROLES["unk"])
+    model = WordLevel(numbered(tokens), ROLES["unk"])
     # By itself, the file reads the base's tokens with spaces between them.
     components = {"pre_tokenizer": {"type": "WhitespaceSplit"}, "decoder": base.components["decoder"]}
     moses = base.definition.segmenter

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from tokcli.core.errors import UsageError, flag
 from tokcli.engine.models.bpe import Bpe
-from tokcli.engine.pipeline.definition import Definition
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.presets import byte_level, sequence, split, stages
-from tokcli.engine.pipeline.stages import Stages, spells_every_byte, unsplit_marker
+from tokcli.engine.pipeline.stages import spells_every_byte, unsplit_marker
 from tokcli.engine.pipeline.steps import ByteLevel
 from tokcli.engine.text.byte_alphabet import ALPHABET
-from tokcli.training.bpe import grow_bpe
-from tokcli.training.goal import Trained, TrainingGoal, all_of
+from tokcli.training.bpe import grow
+from tokcli.training.goal import Trained, TrainingGoal
 from tokcli.training.recipe import DIGIT_PATTERNS, digit_groups
 
 _AFTER_DIGITS = r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
@@ -42,10 +41,6 @@ def spans_words(pipeline: Pipeline) -> bool:
     return bool(pipeline.steps and isinstance(pipeline.steps[-1], ByteLevel) and unsplit_marker(pipeline.steps))
 
 
-def has_superwords(pipeline: Pipeline) -> bool:
-    return count_superwords(pipeline) > 0
-
-
 def count_superwords(pipeline: Pipeline) -> int:
     return sum(_SPACE in token.strip(_SPACE) for token in pipeline.model.vocab) if spans_words(pipeline) else 0
 
@@ -60,22 +55,16 @@ def superword_share(pipeline: Pipeline) -> float:
     return (len(merged) - first) / max(len(merged), 1)
 
 
-def with_superword_split(pipeline: Pipeline, digits: str | int | None) -> Definition:
+def with_superword_split(pipeline: Pipeline, digits: str | int | None) -> Pipeline:
     """Replace the word split. Digits that were single stay so, and a split that is for superwords stays as it is."""
-    definition = pipeline.definition
     if spans_words(pipeline):
-        return definition
+        return pipeline
     digits = digits or ("1" if digit_groups(pipeline) == list("1234567") else "3")
     splitters = stages(pipeline.components["pre_tokenizer"], "pretokenizers")
     spelling = next((stage for stage in splitters if stage["type"] == "ByteLevel"), byte_level())
     splitters = [split(DIGIT_PATTERNS[str(digits)] + _AFTER_DIGITS), spelling | {"use_regex": False}]
-    components = definition.components | {"pre_tokenizer": sequence("pretokenizers", splitters)}
-    return replace(definition, components=components, departs_from_class=True)
-
-
-def chunk_stages(pipeline: Pipeline) -> Stages:
-    """Chunks are counted as bytes, before ByteLevel spells them."""
-    return Stages(pipeline.steps[:-1], pipeline.steps[-1:])
+    components = pipeline.definition.components | {"pre_tokenizer": sequence("pretokenizers", splitters)}
+    return Pipeline(replace(pipeline.definition, components=components, departs_from_class=True))
 
 
 def learn_superwords(pipeline: Pipeline, goal: TrainingGoal) -> Trained:
@@ -84,11 +73,10 @@ def learn_superwords(pipeline: Pipeline, goal: TrainingGoal) -> Trained:
     assert isinstance(model, Bpe)
     start = model.with_vocab(model.vocab)
     start.ignore_merges = False  # That rule is for a whole chunk, and the chunks are encoded in parts.
-    goal = replace(goal, allows=all_of(_is_superword, goal.allows), has_chunks=True)
+    goal = replace(goal, rules=(_is_superword, *goal.rules), has_chunks=True)
     frozen = {token.content for token in pipeline.added.values()} - set(ALPHABET)
-    trained = grow_bpe(goal, start, frozen, goal.vocab_size - pipeline.vocab_size)
-    assert isinstance(trained.model, Bpe)
-    return trained._replace(model=model.with_merges(trained.model.vocab, trained.model.merge_ids))
+    vocab, merge_ids, tokens = grow(goal, start, frozen, goal.vocab_size - pipeline.vocab_size)
+    return Trained(model.with_merges(vocab, model.merge_ids + merge_ids), tokens)
 
 
 def _is_superword(token: str) -> bool:

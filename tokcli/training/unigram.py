@@ -25,11 +25,8 @@ _EM_STEPS = 2
 _RAREST_SHARE = 1 / 256
 
 
-class Words:
+class Words(list[tuple[str, int]]):
     """The counted words that Unigram is trained on."""
-
-    def __init__(self, words: list[tuple[str, int]]) -> None:
-        self.words = words
 
     def frequent_substrings(self, max_length: int, min_count: int, limit: int) -> list[tuple[str, int]]:
         """Return the substrings that cover the most text, with their counts. Any that only occur inside a longer one
@@ -39,7 +36,7 @@ class Words:
         enclosed = set()
         for length in range(2, max_length + 1):
             counts: Counter[str] = Counter()
-            for word, count in self.words:
+            for word, count in self:
                 for start in range(len(word) - length + 1):
                     text = word[start : start + length]
                     if length == 2 or (text[:-1] in found and text[1:] in found):
@@ -62,7 +59,7 @@ class Lattice:
             return [numbers[text] for text in texts if text in numbers]
 
         self._lengths = list(map(len, pieces))
-        self._words = [([ending_at(word, end + 1) for end in range(len(word))], count) for word, count in words.words]
+        self._words = [([ending_at(word, end + 1) for end in range(len(word))], count) for word, count in words]
 
     def keep(self, kept: Sequence[int]) -> None:
         numbers = {old: new for new, old in enumerate(kept)}
@@ -117,10 +114,6 @@ def corpus_words(counter: WordCounter, alphabet: CharSet) -> "Words | native.Wor
     return Words([("".join(run), count) for parts, count in runs for is_known, run in parts if is_known])
 
 
-def piece_words(pieces: list[str]) -> "Words | native.Words":
-    return native.Words(pieces) if is_native() else Words([(piece, 1) for piece in pieces])
-
-
 def new_lattice(words: "Words | native.Words", pieces: list[str]) -> "Lattice | native.Lattice":
     return Lattice(words, pieces) if isinstance(words, Words) else native.Lattice(words, native.Words(pieces))
 
@@ -132,7 +125,7 @@ def learn_pieces(
     barred: Collection[str],
     count: int,
 ) -> dict[str, float]:
-    """Scores for the alphabet and for up to `count` longer pieces. `fixed` pieces keep theirs and are left out."""
+    """Score the alphabet and up to `count` longer pieces, best first. `fixed` pieces keep theirs and are left out."""
     characters = {char: float(seen.total) for char, seen in alphabet.items() if char not in fixed}
     known = CharSet.of([*characters, *(piece for piece in fixed if len(piece) == 1)])
     fixed = {piece: score for piece, score in fixed.items() if 0 < len(piece) <= MAX_PIECE_LENGTH}
@@ -153,7 +146,7 @@ def learn_pieces(
     expected = [0.0] * len(fixed) + [*characters.values(), *seeds.values()]
     fixed_probabilities = [max(math.exp(min(score, 0)), MIN_PROBABILITY) for score in fixed.values()]
     lattice = new_lattice(words, pieces)
-    splitter = new_lattice(piece_words(list(seeds)), pieces)
+    splitter = new_lattice(native.Words(list(seeds)) if is_native() else Words([(seed, 1) for seed in seeds]), pieces)
     seed_numbers = list(range(len(seeds)))  # the place among the splitter's words of each seed that is left
     while True:
         goal.progress("pruning", seed_count - len(seed_numbers), seed_count - min(count, seed_count))
@@ -164,10 +157,9 @@ def learn_pieces(
         splits = [splits[number] for number in seed_numbers]
         if len(seed_numbers) <= count:
             break
-        losses = [
-            _loss(uses, score, split)
-            for uses, score, split in zip(expected[first_seed:], scores[first_seed:], splits, strict=True)
-        ]
+        # Without a piece, each of its uses would be its best split, and the corpus so much less likely.
+        figures = zip(expected[first_seed:], scores[first_seed:], splits, strict=True)
+        losses = [uses * (score - split) for uses, score, split in figures]
         ranked = sorted(range(len(losses)), key=losses.__getitem__, reverse=True)
         survivors = sorted(ranked[: max(count, int(len(ranked) * _SHRINKING))])
         kept = [*range(first_seed), *(first_seed + index for index in survivors)]
@@ -184,15 +176,11 @@ def learn_pieces(
         scores[first_seed:] = raised
         every_split = splitter.best_splits(scores)
         splits = [every_split[number] for number in seed_numbers]
-    return dict(zip(pieces[len(fixed) :], scores[len(fixed) :], strict=True))
+    learned = zip(pieces[len(fixed) :], scores[len(fixed) :], strict=True)
+    return dict(sorted(learned, key=lambda entry: (-entry[1], entry[0])))
 
 
 def _probabilities(expected: list[float], fixed: list[float]) -> list[float]:
     """This is the M-step."""
     total = math.fsum(expected) or 1.0  # `sum` rounds differently from Python 3.12 on
     return fixed + [max(count / total, MIN_PROBABILITY) for count in expected[len(fixed) :]]
-
-
-def _loss(uses: float, score: float, split: float) -> float:
-    """Return how much less likely the corpus would be if each use of a piece were its best split instead."""
-    return uses * (score - split)

@@ -15,9 +15,18 @@ from tokcli.engine.models.wordpiece import WordPiece
 from tokcli.training.bpe import grow
 from tokcli.training.goal import Trained, TrainingGoal, count_tokens
 
+_SURPLUS = 1.3
 _LEAST_STEP = 0.03
 
-_SURPLUS = 1.3
+
+def grow_wordpiece(goal: TrainingGoal, start: WordPiece, splitter: Model, frozen: set[str], count: int) -> Trained:
+    """`splitter` has the vocabulary of `start`, and gives the tokens that merging begins from."""
+    grown = grow(goal, splitter, frozen, int(count * _SURPLUS))[0]
+    new = [token for token in grown if token not in start.vocab]
+    removed = least_useful(goal, start.with_vocab(grown), set(new), len(new) - count)
+    kept = (token for token in new if token not in removed)
+    first_id = max(start.vocab.values()) + 1
+    return Trained(start.with_vocab(start.vocab | {token: id_ for id_, token in enumerate(kept, first_id)}))
 
 
 def least_useful(goal: TrainingGoal, model: Model, removable: set[str], count: int) -> set[str]:
@@ -43,13 +52,3 @@ def _by_saving(ranked: list[tuple[int, int, str]], model: Model) -> Iterator[str
             yield heappop(known)[2]
         heappush(known, (uses and uses * max(model.saving(token), 1), order, token))
     yield from (token for _, _, token in sorted(known))
-
-
-def grow_wordpiece(goal: TrainingGoal, start: WordPiece, splitter: Model, frozen: set[str], count: int) -> Trained:
-    """`splitter` has the vocabulary of `start`, and gives the tokens that merging begins from."""
-    grown = grow(goal, splitter, frozen, int(count * _SURPLUS), prefix=start.prefix, suffix="").vocab
-    new = [token for token in grown if token not in start.vocab]
-    removed = least_useful(goal, start.with_vocab(grown), set(new), len(new) - count)
-    kept = (token for token in new if token not in removed)
-    first_id = max(start.vocab.values()) + 1
-    return Trained(start.with_vocab(start.vocab | {token: id_ for id_, token in enumerate(kept, first_id)}))

@@ -32,14 +32,14 @@ _Counted = tuple[tuple[Totals, Entries], bytes]
 class _SliceTask(Task[_Counted]):
     """Counts a slice, or combines the tables of several."""
 
-    def __init__(self, rules: WordRules, pipeline: dict[str, Any], options: ReadOptions, threads: int) -> None:
-        self._rules, self._pipeline, self._options, self._threads = rules, pipeline, options, threads
+    def __init__(self, rules: WordRules, options: ReadOptions, threads: int) -> None:
+        self._rules, self._options, self._threads = rules, options, threads
 
     def new_worker(self) -> Callable[[CountedSlice | tuple[bytes, ...]], _Counted]:
         return self._count
 
     def _count(self, block: CountedSlice | tuple[bytes, ...]) -> _Counted:
-        counts, totals = Counts(self._rules, self._pipeline, None, self._threads, no_progress), Totals()
+        counts, totals = Counts(self._rules, None, self._threads, no_progress), Totals()
         entries: Entries = []
         if isinstance(block, CountedSlice):
             require_visible(block.shares)
@@ -78,7 +78,7 @@ def count_on_cluster(
     ]
     with connected(address, threads) as executor:
         executor.check_nodes(NodeCheck(None), sample_of(slices))
-        table = executor.reduce(_SliceTask(counts.rules, counts.pipeline, options, threads), blocks, on_done)
+        table = executor.reduce(_SliceTask(counts.rules, options, threads), blocks, on_done)
     counts.add_packed(*pickle.loads(table))
     totals = Totals()
     for _, (found, entries) in sorted(results.items()):

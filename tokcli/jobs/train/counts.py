@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import TYPE_CHECKING, Any
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, UsageError, flag
+from tokcli.core.errors import UsageError, flag
 from tokcli.core.limits import LIMITS
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream, Totals
@@ -33,10 +32,8 @@ from tokcli.jobs.inputs import MAX_WEIGHT, weight_of
 from tokcli.rows.fit import Rule
 from tokcli.rows.tasks import SPELLED, TextTask
 from tokcli.training.counting import MARKERS, TokenCountTask, WordCountTask, WordRules
-from tokcli.training.counts_file import Amounts, CountsHeader, damaged, read_header, read_words
-
-if TYPE_CHECKING:
-    from tokcli.training.text_sample import TextSample
+from tokcli.training.counts_file import Amounts, damaged, read_header, read_words
+from tokcli.training.text_sample import TextSample
 
 _FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a note only if it occurs so often.
 
@@ -46,7 +43,7 @@ class CountedText:
     """The words of a corpus, or of one language's part of it. Superwords also need a sample of the text itself."""
 
     counter: WordCounter
-    sample: "TextSample | None"
+    sample: TextSample | None
 
 
 class Counts:
@@ -55,7 +52,6 @@ class Counts:
     def __init__(
         self,
         rules: WordRules,
-        pipeline: dict[str, Any],
         max_words: int | None,
         jobs: int | None,
         progress: Progress,
@@ -63,8 +59,8 @@ class Counts:
         sample_size: int = 0,
         seed: int = 0,
     ) -> None:
-        """`pipeline` describes the rules, as saved counts do. The languages share the `sample_size` equally."""
-        self.rules, self.pipeline, self._max_words = rules, pipeline, max_words
+        """The languages share the `sample_size` equally."""
+        self.rules, self._max_words = rules, max_words
         self._workers, self.meter = worker_count(jobs), Meter(progress, "counting")
         self._sample_size, self._seed = sample_size, seed
         self.unassigned = self._current = self._new_text()  # It holds whatever belongs to no language.
@@ -77,9 +73,8 @@ class Counts:
     def amounts(self) -> Amounts:
         return Amounts(*(getattr(self, name) for name in Amounts._fields))
 
-    @property
-    def is_empty(self) -> bool:
-        return not self.distinct_words
+    def __bool__(self) -> bool:
+        return self.distinct_words > 0
 
     @property
     def distinct_words(self) -> int:
@@ -125,9 +120,9 @@ class Counts:
 
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
         """The texts are drawn on this thread, since a database cursor or the like may belong to it."""
-        blocks, totals = text_blocks(texts), Totals()
+        blocks, totals = _text_blocks(texts), Totals()
         while group := list(islice(blocks, LIMITS.blocks_between_drops)):
-            totals.add(self._count([[block] for block in group], weight, sum(block.bytes_read for block in group)))
+            totals.add(self.add_places([[block] for block in group], weight, sum(block.bytes_read for block in group)))
         self.warn_of_losses(totals)
 
     def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
@@ -138,11 +133,8 @@ class Counts:
             for source in run if are_counts else ():
                 totals.count(source.input, 0, self._add_saved(source, weight), 0)
             for places in () if are_counts else self._between_drops(run, options):
-                totals.add(self._count(places, weight, None if self._max_words else total_size(run)))
+                totals.add(self.add_places(places, weight, None if self._max_words else total_size(run)))
         return totals
-
-    def add_places(self, places: Iterable[Place], weight: float) -> Totals:
-        return self._count(places, weight, None)
 
     def reader(self, options: ReadOptions) -> Reader:
         size = WordCountTask(self.rules, 1).block_size
@@ -152,6 +144,28 @@ class Counts:
         is_rare = totals.losses.counts.get(MARKERS, 0) < _FREQUENT_MARKERS
         totals.losses.warn(but=(MARKERS,) * is_rare)
 
+    def add_places(self, places: Iterable[Place], weight: float, expected_bytes: int | None = None) -> Totals:
+        """The counts are kept only if all of the blocks succeed."""
+        whole_weight = self._whole_weight(weight)
+        sample = self._current.sample and self._current.sample.copy()
+        task, totals = WordCountTask(self.rules, whole_weight, keeps_text=bool(sample)), Totals()
+        with closing(LocalExecutor(self._workers, expected_bytes).map(task, places)) as results:
+            for counted in results:
+                if counted.words:
+                    task.counter.table.add_packed(counted.words, 1)
+                if counted.documents and sample:
+                    sample.add(counted.documents, Fraction(whole_weight, self.scale))
+                totals.add(counted.totals)
+                self.meter.advance(counted.totals.bytes_read)
+        with Background(len(task.flushes)) as background:
+            for pending in [background.submit(flush) for flush in task.flushes]:
+                pending.result()
+        self.counter.absorb(task.counter)
+        self._current.sample = sample
+        self._note(totals.text_bytes, whole_weight)
+        self.drop_rarest()
+        return totals
+
     def add_packed(self, words: bytes, amounts: Amounts, weight: float = 1) -> None:
         factor = self._whole_weight(weight, amounts.scale)
         self.counter.table.add_packed(words, factor)
@@ -160,14 +174,6 @@ class Counts:
         self.bytes_read += amounts.bytes_read
         self.weighted_bytes += amounts.weighted_bytes * factor
         self.drop_rarest()
-
-    def check_pipeline(self, source: Source, header: CountsHeader) -> None:
-        if differing := [name for name in self.pipeline if header.pipeline.get(name) != self.pipeline[name]]:
-            part = differing[0].replace("_", " ")
-            raise InputError(
-                f"{source.name} was counted with another pipeline, which differs in its {part}; "
-                "give the flags that it was counted with, or count again"
-            )
 
     def boundary_finder(self, options: ReadOptions) -> FindBoundary:
         return partial(find_boundary, self.rules.plan.stages.before_cache, errors=options.errors)
@@ -189,9 +195,7 @@ class Counts:
                 f"{source.name} holds word counts, and superwords need the text; give the corpus, or "
                 f"{flag('--superwords', '0')}"
             )
-        header = read_header(source)
-        self.check_pipeline(source, header)
-        words = read_words(source)
+        header, words = read_header(source), read_words(source)
         try:
             self.add_packed(words, header.amounts, weight)
         except (ValueError, TypeError):
@@ -211,33 +215,8 @@ class Counts:
         return [self.unassigned, *self.languages.values()]
 
     def _new_text(self) -> CountedText:
-        if not self._sample_size:
-            return CountedText(WordCounter(self.rules.plan), None)
-        from tokcli.training.text_sample import TextSample
-
-        return CountedText(WordCounter(self.rules.plan), TextSample(self._sample_size, self._seed))
-
-    def _count(self, places: Iterable[Place], weight: float, expected_bytes: int | None) -> Totals:
-        """The counts are kept only if all of the blocks succeed."""
-        whole_weight = self._whole_weight(weight)
-        sample = self._current.sample and self._current.sample.copy()
-        task, totals = WordCountTask(self.rules, whole_weight, keeps_text=bool(sample)), Totals()
-        with closing(LocalExecutor(self._workers, expected_bytes).map(task, places)) as results:
-            for counted in results:
-                if counted.words:
-                    task.counter.table.add_packed(counted.words, 1)
-                if counted.documents and sample:
-                    sample.add(counted.documents, Fraction(whole_weight, self.scale))
-                totals.add(counted.totals)
-                self.meter.advance(counted.totals.bytes_read)
-        with Background(len(task.flushes)) as background:
-            for pending in [background.submit(flush) for flush in task.flushes]:
-                pending.result()
-        self.counter.absorb(task.counter)
-        self._current.sample = sample
-        self._note(totals.text_bytes, whole_weight)
-        self.drop_rarest()
-        return totals
+        sample = TextSample(self._sample_size, self._seed) if self._sample_size else None
+        return CountedText(WordCounter(self.rules.plan), sample)
 
     def _note(self, text_bytes: int, whole_weight: int) -> None:
         self.bytes_read += text_bytes
@@ -268,9 +247,8 @@ class TokenCounts:
         self.by_id: dict[int, float] = {}  # in order of first appearance
         self.bytes_read = 0
 
-    @property
-    def is_empty(self) -> bool:
-        return not self.by_id
+    def __bool__(self) -> bool:
+        return bool(self.by_id)
 
     def add_text(self, text: bytes, weight: float) -> None:
         weight = weight_of(weight)
@@ -280,17 +258,14 @@ class TokenCounts:
             warn_of_dropped(dropped)
 
     def add_texts(self, texts: Iterable[bytes], weight: float) -> None:
-        self.warn_of_losses(self._count([Stream(text_blocks(texts))], weight, LocalExecutor(1)))
+        self.warn_of_losses(self.add_places([Stream(_text_blocks(texts))], weight, LocalExecutor(1)))
 
     def add_weighted(self, sources: Sequence[tuple[Source, float]], options: ReadOptions) -> Totals:
         reader, totals = self.reader(options), Totals()
         for weight, group in groupby(sources, key=lambda pair: pair[1]):
             run = [source for source, _ in group]
-            totals.add(self._count(reader.places(run), weight, LocalExecutor(self._jobs, total_size(run))))
+            totals.add(self.add_places(reader.places(run), weight, LocalExecutor(self._jobs, total_size(run))))
         return totals
-
-    def add_places(self, places: Iterable[Place], weight: float) -> Totals:
-        return self._count(places, weight, LocalExecutor(self._jobs))
 
     def reader(self, options: ReadOptions) -> Reader:
         return Reader(options.in_blocks_of(self._task.block_size), self.boundary_finder(options))
@@ -301,14 +276,14 @@ class TokenCounts:
     def warn_of_losses(self, totals: Totals) -> None:
         totals.losses.warn(but=(SPELLED,))
 
-    def _count(self, places: Iterable[Place], weight: float, executor: LocalExecutor) -> Totals:
+    def add_places(self, places: Iterable[Place], weight: float, executor: LocalExecutor | None = None) -> Totals:
         weight = weight_of(weight)
         counts, totals = Counter[int](), Totals()
-        with closing(executor.map(self._task, places)) as results:
-            for counted in results:
-                counts.update(counted.counts)
-                totals.add(counted.totals)
-                self.meter.advance(counted.totals.bytes_read)
+        with closing((executor or LocalExecutor(self._jobs)).map(self._task, places)) as results:
+            for read, counted in results:
+                counts.update(counted)
+                totals.add(read)
+                self.meter.advance(read.bytes_read)
         self.bytes_read += totals.text_bytes
         self._absorb(counts, weight)
         return totals
@@ -318,7 +293,7 @@ class TokenCounts:
             self.by_id[id_] = self.by_id.get(id_, 0) + count * weight
 
 
-def text_blocks(texts: Iterable[bytes]) -> Iterator[ParsedBlock]:
+def _text_blocks(texts: Iterable[bytes]) -> Iterator[ParsedBlock]:
     first = 0
     for documents in Documents.batches(texts, LIMITS.counted_block):
         origin = Origin("texts", range(first, first := first + documents.size), noun="item")

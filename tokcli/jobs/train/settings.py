@@ -21,10 +21,10 @@ from tokcli.training import superwords
 from tokcli.training.counting import MARKER
 from tokcli.training.options import ADAPTING, METHODS, RECIPE, VOCABULARY, TrainingOptions
 
-_FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
+FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
 _FOR_BPE = ("superwords", "superword_sample", "global_merges", "parity_window", "whole_characters")
-_FOR_EXTENDING = (
-    *_FOR_PRUNING,
+FOR_EXTENDING = (
+    *FOR_PRUNING,
     *_FOR_BPE,
     *("special_tokens", "min_frequency", "max_token_length", "character_coverage", "reserve", "script"),
 )
@@ -105,11 +105,6 @@ class TrainSettings(LearningSettings, DividedSettings):
             raise UsageError(f"{flag('--save-counts')} writes no tokenizer; leave out {flag('-o')}")
 
 
-def check_adapting(options: TrainingOptions, *, prunes: bool) -> None:
-    allowed = _FOR_PRUNING if prunes else _FOR_EXTENDING
-    options.allow_only(allowed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
-
-
 def check_method(
     options: TrainingOptions, pipeline: Pipeline, *, is_bpe: bool, extends: bool, learns_superwords: bool
 ) -> None:
@@ -129,7 +124,7 @@ def check_method(
             )
     elif options.superwords is None:
         options.refuse(["superword_sample"], f"without {flag('--superwords')}; add that, or leave it out")
-        if extends and superwords.has_superwords(pipeline):
+        if extends and superwords.count_superwords(pipeline):
             note(
                 f"The new tokens stay within words; {flag('--superwords')} N lets the last N span spaces, as old ones "
                 "do"

@@ -1,6 +1,6 @@
 """Training a tokenizer: a new one, a larger one, a smaller one, or a dictionary over one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,38 +11,33 @@ from tokcli.core.errors import InputError, UsageError, flag, note, plural, requi
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import open_sources
 from tokcli.corpus.options import ReadOptions
-from tokcli.corpus.sources import Source
 from tokcli.engine.counter import CounterPlan, WordCounter
 from tokcli.engine.models.bpe import Bpe
+from tokcli.engine.models.unigram import Unigram
+from tokcli.engine.models.wordpiece import WordPiece
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
 from tokcli.engine.pipeline.safe_boundaries import find_boundary
 from tokcli.engine.pipeline.spec import MAX_ID
+from tokcli.engine.pipeline.stages import Stages
 from tokcli.engine.text.byte_alphabet import ALPHABET
 from tokcli.execution.threads import worker_count
 from tokcli.formats.companion import id_map_json
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.train import settings as checks
 from tokcli.jobs.train.counts import CountedText, Counts, TokenCounts
-from tokcli.jobs.train.saved_counts import SavedCounts
 from tokcli.jobs.train.settings import LearningSettings
-from tokcli.jobs.train.training import Training, TrainSummary
+from tokcli.jobs.train.training import Result, Training, TrainSummary
 from tokcli.storage.urls import shown
-from tokcli.training import adapt as extend
-from tokcli.training import adapt as prune
-from tokcli.training import fresh, superwords
-from tokcli.training.adapt import check_ids, with_specials
+from tokcli.training import adapt, fresh, superwords
 from tokcli.training.counting import WordRules
+from tokcli.training.counts_file import SavedCounts
 from tokcli.training.edits import Edits, new_placeholders, with_specials_last
-from tokcli.training.fresh import make_dictionary, special_tokens
 from tokcli.training.goal import (
     NO_LIMIT,
     Language,
     Parity,
-    Result,
     TokenRule,
     TrainingGoal,
-    all_of,
-    any_token,
     count_tokens,
     keeps_characters_whole,
     script_rule,
@@ -77,18 +72,21 @@ class _Vocabulary(Training):
             base and base.as_in_hf for base in map(self._bases.get, ("like", "extend", "prune"))
         )
         for pipeline in filter(None, (like, extending, pruning)):
-            check_ids(pipeline)
+            adapt.check_ids(pipeline)
         self._base = extending or pruning
-        self._extending = extending and with_specials(extending, options, may_add=True)
-        self._pruning = pruning and with_specials(pruning, options, may_add=False)
+        self._extending, self._pruning, self._recipe = bool(extending), bool(pruning), None
         if self._base:
-            checks.check_adapting(options, prunes=bool(pruning))
-            self._recipe, self.pipeline = None, self._extending or self._pruning or self._base
+            self.pipeline = adapt.with_specials(self._base, options, may_add=self._extending)
+            allowed = checks.FOR_PRUNING if pruning else checks.FOR_EXTENDING
+            options.allow_only(allowed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
         else:
             self._recipe = make_recipe(options, like)
             self.pipeline = self._recipe.skeleton
-        if extending:
-            extend.check_extensible(extending)
+        if extending and not isinstance(extending.model, Bpe | WordPiece | Unigram):
+            raise UsageError(
+                f"only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use {flag('--like')}"
+            )
+        self._is_bpe = self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
         if extending and extending.is_byte_level:
             options.refuse(["character_coverage"], "to a byte-level model, which has a token for every byte")
         is_open = options.superwords is None and options.pattern is None
@@ -99,40 +97,22 @@ class _Vocabulary(Training):
         )
         if self.chat_template:
             checks.check_template(self.pipeline, self.chat_template)
-        self._allows = self._token_rule()
+        is_byte_level = self.pipeline.is_byte_level
+        self._rules: list[TokenRule] = [keeps_characters_whole] if options.whole_characters else []
+        self._rules += [script_rule(options.script, is_byte_level=is_byte_level)] if options.script else []
         rules = WordRules(
-            self.pipeline, options.pattern is not None, bool(extending), bool(pruning), bool(options.digits)
+            self.pipeline, options.pattern is not None, self._extending, self._pruning, bool(options.digits)
         )
         size = options.sample_size if learns else 0
-        self.counts = Counts(
-            rules, self._described(), options.max_words, options.jobs, progress, sample_size=size, seed=options.seed
-        )
-        self._saved = SavedCounts(self.counts)
+        self.counts = Counts(rules, options.max_words, options.jobs, progress, sample_size=size, seed=options.seed)
+        self.saved = SavedCounts(self._described())
         self._parallel_sizes: dict[str, int] = {}
-        self._parallel = Counts(rules, self._described(), None, 1, no_progress, sample_size=size and NO_LIMIT)
-
-    @property
-    def default_unit(self) -> str:
-        """Byte-level tokens can hold line ends. A split with no safe boundary would need all of a file in memory."""
-        steps = self.counts.rules.plan.stages.before_cache
-        return "file" if self.pipeline.is_byte_level and find_boundary(steps, _SOME_LINES, errors="strict") else "line"
-
-    @property
-    def _is_bpe(self) -> bool:
-        return self._recipe.algorithm == "bpe" if self._recipe else isinstance(self.pipeline.model, Bpe)
-
-    def _token_rule(self) -> TokenRule:
-        rule = keeps_characters_whole if self.settings.whole_characters else any_token
-        if not self.settings.script:
-            return rule
-        return all_of(rule, script_rule(self.settings.script, is_byte_level=self.pipeline.is_byte_level))
-
-    def admit(self, sources: Sequence[Source]) -> None:
-        if saved := [source for source in sources if source.holds_counts()]:
-            self._saved.admit(saved)
-
-    def require_whole(self) -> None:
-        self._saved.require_whole()
+        self._parallel = Counts(rules, None, 1, no_progress, sample_size=size and NO_LIMIT)
+        # Byte-level tokens can hold line ends. A split with no safe boundary would need all of a file in memory.
+        if is_byte_level and find_boundary(rules.plan.stages.before_cache, _SOME_LINES, errors="strict"):
+            self.default_unit = "file"
+        takes_bytes = is_byte_level or self.pipeline.model.byte_fallback
+        self._lacking_for_bytes = None if takes_bytes else "a byte-level or byte-fallback model"
 
     def portable_counts(self) -> Counts:
         if self._learns_superwords:
@@ -196,12 +176,6 @@ class _Vocabulary(Training):
             "purpose": rule,
         }
 
-    def check_errors_policy(self, errors: str) -> None:
-        if errors == "bytes" and not (self.pipeline.is_byte_level or self.pipeline.model.byte_fallback):
-            raise UsageError(
-                f"{flag('--errors', 'bytes')} needs a byte-level or byte-fallback model; use replace or skip"
-            )
-
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
         if self._extending and (add is None) == (vocab_size is None):
             raise UsageError(
@@ -217,9 +191,9 @@ class _Vocabulary(Training):
         require_range("the new size" if add else flag("--vocab-size"), size, least, MAX_ID)
         if self._recipe:
             fresh.check_size(self._recipe, self._goal(size))
-        checks.check_room(self.settings, self.pipeline, size, extends=bool(self._extending))
+        checks.check_room(self.settings, self.pipeline, size, extends=self._extending)
         if self._pruning:
-            prune.essential_ids(self._pruning, self._goal(size))
+            adapt.essential_ids(self.pipeline, self._goal(size))
         return size
 
     def _learn(self, size: int) -> Result:
@@ -242,37 +216,29 @@ class _Vocabulary(Training):
             note(f"The corpus is too small for {size:,} tokens, so the vocabulary has {reached:,}; {remedy}")
         return result
 
-    def describe(self, summary: TrainSummary, result: Result) -> None:
-        summary.distinct_words = self.counts.distinct_words
-        summary.superwords, summary.sampled_bytes = result.superwords, self.counts.sampled_bytes
-        if result.new_to_old:
-            learned = [id_ for id_ in result.new_to_old if id_ not in result.pipeline.added]
-            summary.new_ascii_tokens = sum(text.isascii() for text in result.pipeline.token_bytes(learned).values())
-        if self._base and result.old_to_new:
-            ids = {role: id_ for role in ROLES if (id_ := self._base.role_id(role)) is not None}
-            summary.moved_roles = {
-                role: (id_, new) for role, id_ in ids.items() if (new := result.old_to_new[id_]) != id_
-            }
-
-    def measure(self, summary: TrainSummary, result: Result) -> None:
-        counts = self.counts
-        if summary.sampled_bytes:
-            summary.bytes_per_token = counts.weighted_sample_bytes / result.tokens if result.tokens else None
-            return
-        is_known = result.tokens and (result.pipeline.model.unk_id is None or result.superwords is not None)
-        tokens, unknown = (result.tokens or 0, 0) if is_known else self._tokens_with(result.pipeline)
-        summary.tokens, summary.unknown_share = tokens // counts.scale, unknown / max(tokens, 1)
-        if tokens and not counts.dropped_words:
-            summary.bytes_per_token = counts.weighted_bytes / tokens
-        if self._base and not superwords.has_superwords(
-            self._base
-        ):  # The counted words do not show what superwords save.
-            summary.tokens_before = self._tokens_with(self._base)[0] // counts.scale
-
-    def _tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
-        """Return how many tokens the counted text takes, and how many are unknown, at the scale of the counts."""
-        uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
-        return sum(uses), 0 if unk_id is None else uses[unk_id]
+    def _train(self, size: int) -> Result:
+        options, learned = self.settings, size - (self.settings.reserve or 0)
+        if self._pruning:
+            definition, new_ids = adapt.prune(self.pipeline, self._goal(size))
+            pipeline = Edits(chat_template=self.chat_template).apply(Pipeline(definition))
+            return Result(pipeline, None, {}, new_ids, id_map_json("old_to_new", new_ids))
+        merges = max(learned - self.pipeline.vocab_size - len(ALPHABET), 0)
+        later = options.superwords or round(self._superword_share * merges)
+        goal = self._on_words(replace(self._goal(learned - later), placeholders=size - learned))
+        trained = fresh.train_fresh(self._recipe, goal) if self._recipe else adapt.extend(self.pipeline, goal)
+        pipeline, added = Pipeline(replace(self.pipeline.definition, model=trained.model)), None
+        if self._learns_superwords:
+            first = superwords.with_superword_split(pipeline, options.digits)
+            trained = superwords.learn_superwords(first, self._on_chunks(self._goal(learned), first))
+            pipeline = Pipeline(replace(first.definition, model=trained.model))
+            added = pipeline.vocab_size - first.vocab_size
+        if options.specials_last:
+            pipeline = Pipeline(with_specials_last(pipeline))
+        placeholders = new_placeholders(pipeline, options.reserve or 0)
+        pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self.chat_template).apply(pipeline)
+        old_ids = adapt.replaced_ids(self._base, pipeline) if self._base else {}
+        id_map = id_map_json("new_to_old", old_ids) if self._base else None
+        return Result(pipeline, trained.tokens, old_ids, {}, id_map, added)
 
     def _goal(self, size: int) -> TrainingGoal:
         options = self.settings
@@ -283,34 +249,7 @@ class _Vocabulary(Training):
         min_count = min_frequency * self.counts.scale
         kept = self.weights.needed_ids if self.weights else frozenset()
         limits = min_count, options.max_token_length, coverage
-        return TrainingGoal(self.counts.counter, size, *limits, self.progress, self._allows, kept=kept)
-
-    def _train(self, size: int) -> Result:
-        options, learned = self.settings, size - (self.settings.reserve or 0)
-        if self._pruning:
-            definition, new_ids = prune.prune(self.pipeline, self._goal(size))
-            pipeline = Edits(chat_template=self.chat_template).apply(Pipeline(definition))
-            return Result(pipeline, None, {}, new_ids, id_map_json("old_to_new", new_ids))
-        merges = max(learned - self.pipeline.vocab_size - len(ALPHABET), 0)
-        later = options.superwords or round(self._superword_share * merges)
-        goal = replace(self._goal(learned - later), placeholders=size - learned)
-        goal = self._on_words(goal)
-        definition, trained = (
-            fresh.train_fresh(self._recipe, goal) if self._recipe else extend.extend(self.pipeline, goal)
-        )
-        pipeline, added = Pipeline(definition), None
-        if self._learns_superwords:
-            first = Pipeline(superwords.with_superword_split(pipeline, options.digits))
-            trained = superwords.learn_superwords(first, self._on_chunks(self._goal(learned), first))
-            pipeline = Pipeline(replace(first.definition, model=trained.model))
-            added = pipeline.vocab_size - first.vocab_size
-        if options.specials_last:
-            pipeline = Pipeline(with_specials_last(pipeline))
-        placeholders = new_placeholders(pipeline, options.reserve or 0)
-        pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self.chat_template).apply(pipeline)
-        old_ids = extend.replaced_ids(self._base, pipeline) if self._base else {}
-        id_map = id_map_json("new_to_old", old_ids) if self._base else None
-        return Result(pipeline, trained.tokens, old_ids, {}, id_map, added)
+        return TrainingGoal(self.counts.counter, size, *limits, self.progress, self._rules, kept=kept)
 
     def _on_words(self, goal: TrainingGoal) -> TrainingGoal:
         if not self.counts.languages:
@@ -322,7 +261,7 @@ class _Vocabulary(Training):
 
     def _on_chunks(self, goal: TrainingGoal, first: Pipeline) -> TrainingGoal:
         """`first` has the merges of the first stage, and the split of the second."""
-        plan = CounterPlan(superwords.chunk_stages(first))
+        plan = CounterPlan(Stages(first.steps[:-1], first.steps[-1:]))  # Chunks are counted before they are spelled.
         finder = partial(find_boundary, plan.stages.before_cache, errors="bytes")
 
         def chunks_of(text: CountedText, scale: int) -> WordCounter:
@@ -344,6 +283,39 @@ class _Vocabulary(Training):
             for name, text in self.counts.languages.items()
         ]
         return Parity(languages, global_merges, self.settings.parity_window, worker_count(self.settings.jobs))
+
+    def summarize(self, summary: TrainSummary, result: Result, *, measures: bool) -> None:
+        summary.distinct_words = self.counts.distinct_words
+        summary.superwords, summary.sampled_bytes = result.superwords, self.counts.sampled_bytes
+        if result.new_to_old:
+            learned = [id_ for id_ in result.new_to_old if id_ not in result.pipeline.added]
+            summary.new_ascii_tokens = sum(text.isascii() for text in result.pipeline.token_bytes(learned).values())
+        if self._base and result.old_to_new:
+            ids = {role: id_ for role in ROLES if (id_ := self._base.role_id(role)) is not None}
+            summary.moved_roles = {
+                role: (id_, new) for role, id_ in ids.items() if (new := result.old_to_new[id_]) != id_
+            }
+        if measures:
+            self._measure(summary, result)
+
+    def _measure(self, summary: TrainSummary, result: Result) -> None:
+        counts = self.counts
+        if summary.sampled_bytes:
+            summary.bytes_per_token = counts.weighted_sample_bytes / result.tokens if result.tokens else None
+            return
+        is_known = result.tokens and (result.pipeline.model.unk_id is None or result.superwords is not None)
+        tokens, unknown = (result.tokens or 0, 0) if is_known else self._tokens_with(result.pipeline)
+        summary.tokens, summary.unknown_share = tokens // counts.scale, unknown / max(tokens, 1)
+        if tokens and not counts.dropped_words:
+            summary.bytes_per_token = counts.weighted_bytes / tokens
+        # The counted words do not show what superwords save.
+        if self._base and not superwords.count_superwords(self._base):
+            summary.tokens_before = self._tokens_with(self._base)[0] // counts.scale
+
+    def _tokens_with(self, pipeline: Pipeline) -> tuple[int, int]:
+        """Return how many tokens the counted text takes, and how many are unknown, at the scale of the counts."""
+        uses, unk_id = count_tokens(self._all_words(), pipeline.model), pipeline.model.unk_id
+        return sum(uses), 0 if unk_id is None else uses[unk_id]
 
     def _all_words(self) -> WordCounter:
         counters = [text.counter for text in self.counts.languages.values()]
@@ -373,23 +345,18 @@ class _Dictionary(Training):
             "to a dictionary, whose tokens are the tokenizer's; leave it out",
         )
         self._base = self._bases["dictionary_for"]
-        check_ids(self._base)
-        specials = special_tokens(options.special_tokens, MAX_ID)
-        self.pipeline = Pipeline(make_dictionary(self._base, {}, specials, MAX_ID, 1))
+        adapt.check_ids(self._base)
+        specials = fresh.special_tokens(options.special_tokens, MAX_ID)
+        self.pipeline = Pipeline(fresh.make_dictionary(self._base, {}, specials, MAX_ID, 1))
         self.counts = TokenCounts(self._base, options.jobs, progress)
-
-    def check_errors_policy(self, errors: str) -> None:
-        if errors == "bytes" and not self._base.carries_bytes:
-            raise UsageError(
-                f"{flag('--errors', 'bytes')} needs a tokenizer with a token for every byte; use replace or skip"
-            )
+        self._lacking_for_bytes = None if self._base.carries_bytes else "a tokenizer with a token for every byte"
 
     def target_size(self, vocab_size: int | None, add: int | None) -> int:
         if add is not None:
             raise UsageError(
                 f"{flag('--add')} goes with {flag('--extend')}; for a dictionary, give {flag('--vocab-size')}"
             )
-        special_tokens(self.settings.special_tokens, vocab_size or DEFAULT_VOCAB_SIZE)
+        fresh.special_tokens(self.settings.special_tokens, vocab_size or DEFAULT_VOCAB_SIZE)
         return vocab_size or DEFAULT_VOCAB_SIZE
 
     def portable_counts(self) -> Counts:
@@ -404,11 +371,11 @@ class _Dictionary(Training):
         return nullcontext()
 
     def _learn(self, size: int) -> Result:
-        specials, least = special_tokens(self.settings.special_tokens, size), self.settings.min_frequency
-        definition = make_dictionary(self._base, self.counts.by_id, specials, size, 1 if least is None else least)
+        specials, least = fresh.special_tokens(self.settings.special_tokens, size), self.settings.min_frequency
+        definition = fresh.make_dictionary(self._base, self.counts.by_id, specials, size, 1 if least is None else least)
         return Result(Pipeline(definition), None, {}, {})
 
-    def measure(self, summary: TrainSummary, result: Result) -> None:
+    def summarize(self, summary: TrainSummary, result: Result, *, measures: bool) -> None:
         counts, base, known = self.counts.by_id, self._base, result.pipeline.model.vocab
         unknown = (id_ for id_ in counts if id_ == base.model.unk_id or base.tokens[id_] not in known)
         summary.unknown_share = sum(counts[id_] for id_ in unknown) / sum(counts.values())
