@@ -6,7 +6,7 @@ import random
 import pytest
 import transformers
 from hard_text import hard_strings
-from support import CODE, GPT2, PROSE, call, hf, hub_file, lines_of, read_json, refusal, using_backend
+from support import CODE, GPT2, PROSE, call, hf, hub_file, lines_of, read_json, refusal, shared, using_backend
 
 import tokcli
 
@@ -104,15 +104,48 @@ def test_claiming_a_published_placeholder(tmp_path):
     assert len(auto) == 30522
 
 
+def test_a_preset_with_chatmls_markers_saves_that_template_and_its_stops(tmp_path):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    for _ in range(2):  # The second run finds the files of the first.
+        call("train", PROSE, "--preset", "qwen2", "--vocab-size", 300, "-o", f"{tmp_path}/model/", "--strict")
+    call("convert", tmp_path / "model", f"{tmp_path}/copy/", "--strict")
+    for directory in (tmp_path / "model", tmp_path / "copy"):
+        auto, ours = transformers.AutoTokenizer.from_pretrained(directory), tokcli.load(directory)
+        assert ours.encode_chat(messages).ids == auto.apply_chat_template(messages, return_dict=False)
+        stops = transformers.GenerationConfig.from_pretrained(directory).eos_token_id
+        assert auto.convert_ids_to_tokens(stops) == ["<|im_end|>", "<|endoftext|>"]
+    (own := tmp_path / "copy/generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0.5}')
+    call("convert", tmp_path / "model", f"{tmp_path}/copy/")
+    assert "temperature" in own.read_text()
+
+
+def test_a_templates_markers_become_tokens(tmp_path):
+    template = shared("chat-templates/Qwen-Qwen3-0.6B.jinja")
+    call("train", PROSE, "--preset", "qwen2", "--vocab-size", 300, "--chat-template", template, "-o", f"{tmp_path}/a/")
+    auto, tags = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "a"),
+        "<think></think><tool_call></tool_response>",
+    )
+    assert (len(auto), len(auto.encode(tags)), auto.decode(auto.encode(tags), skip_special_tokens=True)) == (
+        300,
+        4,
+        tags,
+    )
+    call("inspect", tmp_path / "a", "--check", "chat.markers_are_tokens", "--check", "chat.writes_eos")
+    command = "convert", shared("mistral"), f"{tmp_path}/b/", "--chat-template", template
+    remedy = call(*command, status=2).err.partition("add its markers with ")[2].partition(". --allow-lossy")[0]
+    call(*command, *remedy.split())
+    assert len(tokcli.load(tmp_path / "b").encode("<|im_end|>", add_special_tokens=False)) == 1
+
+
 def test_chat_template(tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}")
     command = ("train", PROSE, "--vocab-size", 300, "--chat-template", template, "-o")
     assert "warning" not in call(*command, f"{tmp_path}/model/", "--special", "<|turn|>").err
     auto = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     assert auto.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "<|turn|>hi"
-    assert "spells <|turn|>" in call(*command, f"{tmp_path}/plain/", status=2).err
-    assert not (tmp_path / "plain").exists()
-    assert "warning: the chat template spells" in call(*command, f"{tmp_path}/plain/", "--allow-lossy").err
+    call(*command, f"{tmp_path}/plain/", "--strict")
+    assert (tmp_path / "plain/tokenizer.json").read_bytes() == (tmp_path / "model/tokenizer.json").read_bytes()
     assert "no place for a chat template" in refusal(*command, tmp_path / "bare.json", status=2)
 
 

@@ -30,6 +30,15 @@ _SWITCHES = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "keep_accents", "legacy"),
     *("legacy_behaviour", "split_by_punct", "split_special_tokens", "strip_accents", "tokenize_chinese_chars"),
 )
+CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
+CHATML = (
+    "{% if tools or messages | selectattr('tool_calls') | list %}"
+    "{{ raise_exception('plain ChatML has no place for tools, which need a --chat-template') }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 
 
 @dataclass(eq=False, repr=False)

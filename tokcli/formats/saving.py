@@ -35,7 +35,7 @@ from tokcli.formats.class_pipelines import forced_class_problem
 from tokcli.formats.companion import SUFFIX, id_map_path
 from tokcli.formats.fingerprint import fingerprint
 from tokcli.formats.gguf import read_metadata
-from tokcli.formats.hf_config import TEMPLATE_DIRECTORY, read_config, read_model_type
+from tokcli.formats.hf_config import CHATML, CHATML_MARKERS, TEMPLATE_DIRECTORY, read_config, read_model_type
 from tokcli.formats.loading import load_pipeline
 from tokcli.formats.model_directory import directory_files
 from tokcli.formats.registry import Destination, Export, Format, implied_format, is_gguf, kind_of, tokenizer_format
@@ -67,6 +67,8 @@ _VOCABULARY = re.compile(
 _WEIGHTS = re.compile(
     r".*\.(safetensors|ckpt)|.*(model|consolidated|ckpt|checkpoint|weights).*\.(bin|pth?|h5|msgpack|onnx)"
 )
+
+_STOP_CONFIG = re.compile(rb'\{"eos_token_id": [^:]*\}\n')  # as it is written here
 
 RECORD_FORMAT, RECORD_VERSION = "tokcli-training", 1
 _MODEL_TAG = "model-"
@@ -214,6 +216,8 @@ def save(
     """
     if model:
         check_model_target(path)
+    elif record and names_directory(path):
+        pipeline = with_chatml(pipeline)
     check_target(pipeline, path, [role for role in ROLES if record and f"{role}_token" in record["settings"]])
     if format_ := _other_format(path):
         _save_proved(pipeline, Destination.of(path, format_), companions or {})
@@ -222,6 +226,7 @@ def save(
         warn("HF runs this vocabulary a little differently from its own library; tokcli convert shows where")
     if names_directory(path):
         contents = {os.path.join(path, name): content for name, content in directory_files(pipeline).items()}
+        contents |= {} if model else stop_config(pipeline, path)
         if record:
             contents[os.path.join(path, "training.json")] = _record_json(pipeline, record)
     else:
@@ -235,6 +240,25 @@ def save(
         write_model(contents, model, path, progress)
     else:
         write_files(contents, path if names_directory(path) else "")
+
+
+def with_chatml(pipeline: Pipeline) -> Pipeline:
+    """A vocabulary that is trained with ChatML's markers and no template is meant for ChatML."""
+    definition, ids = pipeline.definition, [pipeline.token_to_id(marker) for marker in CHATML_MARKERS]
+    if definition.settings.get("chat_template") or not all(id_ in pipeline.added for id_ in ids):
+        return pipeline
+    stops = tuple(dict.fromkeys(id_ for id_ in (ids[1], pipeline.role_id("eos")) if id_ is not None))
+    return Pipeline(replace(definition, settings=definition.settings | {"chat_template": CHATML}, stop_ids=stops))
+
+
+def stop_config(pipeline: Pipeline, directory: str) -> dict[str, bytes]:
+    """Return a generation config, where a model has to stop at more than its EOS. A model's own is never replaced."""
+    path, eos = os.path.join(directory, "generation_config.json"), pipeline.role_id("eos")
+    stops = list(pipeline.definition.stop_ids or [eos])
+    is_wanted = _STOP_CONFIG.fullmatch(files.read_start(path, 1 << 12)) if files.is_file(path) else stops != [eos]
+    return (
+        {path: json.dumps({"eos_token_id": None if stops == [None] else stops}).encode() + b"\n"} if is_wanted else {}
+    )
 
 
 def _record_json(pipeline: Pipeline, record: Json) -> bytes:

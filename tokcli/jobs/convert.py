@@ -24,6 +24,7 @@ from tokcli.formats.saving import (
     check_model_type,
     note_old_records,
     prove,
+    stop_config,
     write_files,
     write_model,
 )
@@ -105,6 +106,10 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     edits = _edits(settings, destination)
     weights = _weights(settings, name, dest) if settings.with_weights else None
     source = edits.apply(weights.base if weights else settings.load(settings.source))
+    if edits.chat_template and not source.base:
+        from tokcli.training.chat_markers import require_stop_token
+
+        require_stop_token(source, edits.chat_template)
     model = weights.fitted(source, {}, {}) if weights else {}
     export, read = destination.export(source), Totals()
     contents = {destination.path(name): content for name, content in export.files.items()}
@@ -119,6 +124,7 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
             f"nothing written, since {problems}. Choose another format, or add {flag('--allow-lossy', True)}"
         )
     proof.report()
+    contents |= stop_config(source, destination.directory) if destination.format == "dir" and not model else {}
     note_old_records(dest, contents)
     if model:
         write_model(contents, model, dest, progress)

@@ -16,7 +16,7 @@ from tokcli.corpus.slices import Division, Slice, documents_of
 from tokcli.corpus.sources import Source, relative_names
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.formats.companion import id_map_path
-from tokcli.formats.saving import check_model_target, check_target, save
+from tokcli.formats.saving import check_model_target, check_target, save, with_chatml
 from tokcli.formats.tokenizer_json import tokenizer_json
 from tokcli.jobs.inputs import by_path, holders, open_inputs, portions_of, tables_in
 from tokcli.jobs.running import protect_inputs, run_job, sources_summary
@@ -69,7 +69,9 @@ def _train(settings: TrainSettings, progress: Progress, measures: bool) -> Train
         training.check_languages(bool(settings.parity))
         size = training.target_size(settings.vocab_size, settings.add)
         skeleton = Edits(chat_template=training.chat_template).apply(training.pipeline)
-        check_target(skeleton, target, settings.roles, is_new=True)
+        check_target(
+            with_chatml(skeleton) if names_directory(target) else skeleton, target, settings.roles, is_new=True
+        )
     training.saved.admit(sources)
     training.saved.require_whole()
     totals = _count_corpus(settings, training, weighted, options)

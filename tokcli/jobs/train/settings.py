@@ -18,7 +18,6 @@ from tokcli.jobs.settings import (
 )
 from tokcli.storage.files import StrPath
 from tokcli.training import superwords
-from tokcli.training.counting import MARKER
 from tokcli.training.options import ADAPTING, METHODS, RECIPE, VOCABULARY, TrainingOptions
 
 FOR_PRUNING = ("bos_token", "eos_token", "pad_token")
@@ -129,16 +128,6 @@ def check_method(
                 f"The new tokens stay within words; {flag('--superwords')} N lets the last N span spaces, as old ones "
                 "do"
             )
-
-
-def check_template(pipeline: Pipeline, template: str) -> None:
-    markers = dict.fromkeys(marker.decode() for marker in MARKER.findall(template.encode()))
-    if missing := [marker for marker in markers if pipeline.token_to_id(marker) is None]:
-        stop(
-            f"the chat template spells {', '.join(missing)}, which would be encoded as ordinary text; name each with "
-            f"{flag('--special')}",
-            UsageError,
-        )
 
 
 def check_room(options: TrainingOptions, pipeline: Pipeline, size: int, *, extends: bool) -> None:

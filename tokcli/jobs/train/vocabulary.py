@@ -43,7 +43,7 @@ from tokcli.training.goal import (
     script_rule,
 )
 from tokcli.training.options import DEFAULT_MIN_FREQUENCY, DEFAULT_VOCAB_SIZE
-from tokcli.training.recipe import make_recipe
+from tokcli.training.recipe import Recipe, make_recipe
 
 # With byte fallback nothing is lost by leaving out the very rarest characters.
 _COVERAGE_WITH_FALLBACK = 0.99995
@@ -74,14 +74,19 @@ class _Vocabulary(Training):
         for pipeline in filter(None, (like, extending, pruning)):
             adapt.check_ids(pipeline)
         self._base = extending or pruning
-        self._extending, self._pruning, self._recipe = bool(extending), bool(pruning), None
+        self._extending, self._pruning = bool(extending), bool(pruning)
+        self._recipe: Recipe | None = None
+        self._start(options, like)
         if self._base:
-            self.pipeline = adapt.with_specials(self._base, options, may_add=self._extending)
             allowed = checks.FOR_PRUNING if pruning else checks.FOR_EXTENDING
             options.allow_only(allowed, "to an existing tokenizer, whose pipeline stays as it is; leave it out")
-        else:
-            self._recipe = make_recipe(options, like)
-            self.pipeline = self._recipe.skeleton
+        self._markers: list[str] = []
+        if self.chat_template:
+            from tokcli.training.chat_markers import missing_markers, require_stop_token
+
+            self._markers = [] if pruning else missing_markers(self.pipeline, self.chat_template)
+            self._start(replace(options, special_tokens=(*options.special_tokens, *self._markers)), like)
+            require_stop_token(self.pipeline, self.chat_template)
         if extending and not isinstance(extending.model, Bpe | WordPiece | Unigram):
             raise UsageError(
                 f"only BPE, WordPiece and Unigram models from tokenizer.json can be extended; use {flag('--like')}"
@@ -95,8 +100,6 @@ class _Vocabulary(Training):
         checks.check_method(
             options, self.pipeline, is_bpe=self._is_bpe, extends=bool(extending), learns_superwords=learns
         )
-        if self.chat_template:
-            checks.check_template(self.pipeline, self.chat_template)
         is_byte_level = self.pipeline.is_byte_level
         self._rules: list[TokenRule] = [keeps_characters_whole] if options.whole_characters else []
         self._rules += [script_rule(options.script, is_byte_level=is_byte_level)] if options.script else []
@@ -113,6 +116,13 @@ class _Vocabulary(Training):
             self.default_unit = "file"
         takes_bytes = is_byte_level or self.pipeline.model.byte_fallback
         self._lacking_for_bytes = None if takes_bytes else "a byte-level or byte-fallback model"
+
+    def _start(self, options: LearningSettings, like: Pipeline | None) -> None:
+        if self._base:
+            self.pipeline = adapt.with_specials(self._base, options, may_add=self._extending)
+        else:
+            self._recipe = make_recipe(options, like)
+            self.pipeline = self._recipe.skeleton
 
     def portable_counts(self) -> Counts:
         if self._learns_superwords:
@@ -236,6 +246,11 @@ class _Vocabulary(Training):
             pipeline = Pipeline(with_specials_last(pipeline))
         placeholders = new_placeholders(pipeline, options.reserve or 0)
         pipeline = Edits(special_tokens=tuple(placeholders), chat_template=self.chat_template).apply(pipeline)
+        template = self.chat_template or (self._recipe and pipeline.definition.settings.get("chat_template"))
+        if isinstance(template, str):
+            from tokcli.training.chat_markers import with_stops
+
+            pipeline = with_stops(pipeline, template, self._markers)
         old_ids = adapt.replaced_ids(self._base, pipeline) if self._base else {}
         id_map = id_map_json("new_to_old", old_ids) if self._base else None
         return Result(pipeline, trained.tokens, old_ids, {}, id_map, added)

@@ -24,21 +24,13 @@ from jinja2.utils import Namespace
 from tokcli.core.errors import TokenizerError, UsageError, flag, quote
 from tokcli.core.limits import LIMITS
 from tokcli.engine.pipeline.pipeline import ROLES, Pipeline
+from tokcli.formats.hf_config import CHATML, CHATML_MARKERS
 from tokcli.rows.chat.conversation import BadConversationError, Conversation
 
 _DEADLINE = "tokcli_deadline"
 _PIECES_AT_A_TIME = 4096
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
-
-CHATML = (
-    "{% if tools or messages | selectattr('tool_calls') | list %}"
-    "{{ raise_exception('plain ChatML has no place for tools, which need a --chat-template') }}{% endif %}"
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
 
 
 class LimitError(Exception):
@@ -238,7 +230,7 @@ def template_sources(pipeline: Pipeline, chosen: str | None = None) -> dict[str,
     saved = chosen or pipeline.definition.settings.get("chat_template")
     if isinstance(saved, list):
         saved = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
-    if not saved and {"<|im_start|>", "<|im_end|>"} <= {token.content for token in pipeline.added.values()}:
+    if not saved and set(CHATML_MARKERS) <= {token.content for token in pipeline.added.values()}:
         saved = CHATML
     named = saved if isinstance(saved, dict) else {"default": saved}
     return {name: source for name, source in named.items() if isinstance(source, str) and source}
