@@ -1,1 +1,1 @@
-"""Stand-ins for other libraries' tokenizers. Only these modules import those libraries, and only when they are used."""
+"""Our engine inside other libraries. Only these modules import those libraries, and only when they are used."""

@@ -106,7 +106,7 @@ class _Finder:
     def find_spec(name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _ADAPTERS:
             return None
-        others = sys.meta_path[sys.meta_path.index(_Finder) + 1 :]
+        others = [one for one in sys.meta_path[sys.meta_path.index(_Finder) + 1 :] if hasattr(one, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module

@@ -143,12 +143,8 @@ class _Methods:
         state: tuple[Any, ...] = type(self), link.current, options, self.padding_side, self.truncation_side
         state += self.model_max_length, self._special_tokens_map.get("pad_token"), self._pad_token_type_id
         state += self.split_special_tokens, tuple(self.model_input_names)
-        latest, is_single = link.latest_call, type(text) is str
-        if (
-            latest
-            and latest[0] == state
-            and (encoded := _run(self, latest[1], [text] if is_single else text, is_single))
-        ):
+        (known, plan), is_single = link.latest_call, type(text) is str
+        if known == state and (encoded := _run(self, plan, [text] if is_single else text, is_single)):
             return encoded
         encoded = _library("__call__")(self, text, **options)
         switches_mode = getattr(type(self), "_switch_to_input_mode", None) is not _SWITCH_MODE

@@ -208,7 +208,7 @@ class Link:
         self.refusal: str | None = None  # This says why there is no engine.
         self.touches = 0  # This counts the times that the backend has been handed out.
         self.checked: object = None  # The backend has not changed while this still holds.
-        self.latest_call: tuple[object, CallPlan] | None = None  # This is what a plan depended on, and that plan.
+        self.latest_call: tuple[object, Any] = None, None  # This is what a plan depended on, and that plan.
         self._built: tuple[object, Engine | None] = None, None
         self._layouts: dict[bytes | None, Layouts] = {}
 
