@@ -17,11 +17,13 @@ env/bin/python -m build --outdir dist "$root" > build.log 2>&1 || { cat build.lo
 
 env/bin/python -m pip install --quiet dist/*.whl
 env/bin/python "$root/scripts/main_job.py" native "$work/env/bin/tokcli" > native.hash
+TOKCLI_PATCH=1 env/bin/python -c 'import sys; assert "tokcli" in sys.modules, "the start-up hook is missing"'
 env/bin/mypy --strict -c 'import tokcli, typing; typing.assert_type(tokcli.load("a").encode("b"), list[int])'
 
 env/bin/python -m pip uninstall --quiet --yes tokcli
 CC=/bin/false CXX=/bin/false env/bin/python -m pip install --quiet --no-cache-dir dist/*.tar.gz
 env/bin/python "$root/scripts/main_job.py" python > python.hash
+TOKCLI_PATCH=1 env/bin/python -c 'import sys; assert "tokcli" in sys.modules, "the start-up hook is missing"'
 cmp native.hash python.hash
 
 tar -xzf dist/*.tar.gz

@@ -15,6 +15,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 os.environ["TOKCLI_CACHE_DIR"] = str(ROOT / "build" / "test-cache")
 os.environ.pop("TOKCLI_TOKENIZER", None)
+tokcli.unpatch()  # Under TOKCLI_PATCH, the oracles would run on our engine.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
