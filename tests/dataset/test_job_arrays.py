@@ -46,9 +46,12 @@ def test_slices_decode_and_join_as_the_whole(format_, trained, tmp_path):
     text = call("decode", whole / name, "-t", trained).stdout
     assert call("decode", folder, "-t", trained, "--strict").stdout == text
     call("convert", folder, joined / name, "--strict")
-    for path in whole.iterdir():
+    # The origins are the same, though each slice is an input of its own.
+    assert len({call("decode", place / name, "-t", trained, "--origin").stdout for place in (whole, joined)}) == 1
+    for path in whole.glob("all*"):
         if path.name.endswith("manifest.json"):
             ours, theirs = read_json(joined / path.name), read_json(path)
+            del ours["shards"][0]["sidecar"], theirs["shards"][0]["sidecar"]
             assert [ours[key] for key in ("tokens", "documents", "shards")] == [
                 theirs[key] for key in ("tokens", "documents", "shards")
             ]

@@ -94,7 +94,7 @@ def test_finished_text_is_not_encoded_again(trained, inputs, tmp_path, small_blo
     output = f"{tmp_path}/o/"
     command = ["encode", inputs / "a.txt", "-t", trained, "--shard-tokens", 300, "--format", "bin", "-o", output]
     size, sizes, encode = (inputs / "a.txt").stat().st_size, [], NativeEncoder.encode
-    stopped(size // 400, *command)
+    stopped(size // 200, *command)
     # No output shows how much work was done, so this test has to look inside.
     monkeypatch.setattr(NativeEncoder, "encode", lambda *a: sizes.append(len(a[1].data)) or encode(*a))
     assert "did not finish" in call("decode", output, "-t", trained, status=1).err

@@ -192,7 +192,9 @@ def test_shards_and_the_held_out_split(trained, corpus, tmp_path, format_):
             assert all(size + len(following[0]) > 500 for size, following in zip(sizes, shards[1:], strict=False))
         assert manifest["splits"][split] == {"documents": len(numbers), "tokens": sum(sizes)}
         assert [shard["tokens"] for shard in manifest["shards"] if shard["split"] == split] == sizes
-    listed = {file["name"]: file["sha256"] for shard in manifest["shards"] for file in shard["files"]}
+    listed = {
+        file["name"]: file["sha256"] for shard in manifest["shards"] for file in (*shard["files"], shard["sidecar"])
+    }
     files = [file for file in (tmp_path / "out").iterdir() if file.name != "manifest.json"]
     assert listed == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
     ending = "</s>" if format_ in ("bin", "npy", "llmc") else "</s>\n"
@@ -230,7 +232,7 @@ def test_a_document_runs_on_across_flat_shards(tmp_path):
 )
 def test_names(trained, corpus, tmp_path, output, flags, names):
     call("encode", corpus[0], "-t", trained, "--eos", *flags, "-o", tmp_path / output)
-    assert sorted(path.name for path in tmp_path.iterdir()) == names
+    assert sorted(path.name for path in tmp_path.iterdir() if not path.name.startswith(".origins-")) == names
 
 
 @pytest.mark.parametrize("fraction", [0.0005, 0.1, 1 / 3, 0.9])
@@ -288,7 +290,7 @@ def test_the_manifest_does_not_depend_on_the_place(trained, corpus, tmp_path):
         )
     text = (tmp_path / "a/manifest.json").read_text()
     assert text == (tmp_path / "b/c/manifest.json").read_text()
-    assert "/" not in text
+    assert "/" not in text.replace("</s>", "")
     assert read_json(tmp_path / "a/manifest.json")["inputs"][0]["bytes"] == corpus[0].stat().st_size
 
 

@@ -13,6 +13,7 @@ import pytest
 from support import CODE, PROSE, TOKCLI, call, read_json, run
 
 import tokcli
+from tokcli.dataset.sidecar import sidecar_name
 
 CHANGES = ("pwrite", "fsync", "replace", "unlink")
 
@@ -149,7 +150,7 @@ def start_writing(command, directory):
 def test_a_private_file_stays_private_while_it_is_replaced(name, trained, tmp_path):
     (tmp_path / name).touch(0o600)
     with start_writing(["encode", "-t", trained, "-o", tmp_path / name], tmp_path):
-        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(".*.partial")} == {0o600}
+        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(f".*-{name}.partial")} == {0o600}
     assert stat.S_IMODE((tmp_path / name).stat().st_mode) == 0o600
 
 
@@ -162,7 +163,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(trained, tmp_path):
         )
         first.kill()
     call("encode", PROSE, *output)
-    assert set(everything(tmp_path)) == {"a.bin", "a.bin.manifest.json"}
+    assert set(everything(tmp_path)) == {"a.bin", "a.bin.manifest.json", sidecar_name("a.bin")}
 
 
 _RACER = """
@@ -255,7 +256,7 @@ def test_a_manifest_goes_with_its_file(trained, tmp_path):
 def test_nothing_of_an_earlier_run_stays_to_be_read_with_the_new(trained, tmp_path):
     call(*shards(PROSE, trained, tmp_path, "--format", "bin", "--shard-tokens", 500, "--val-fraction", 0.3))
     call(*shards(PROSE, trained, tmp_path, "--format", "bin", "--strict"))
-    assert set(before := everything(tmp_path)) == {"train.bin", "manifest.json"}
+    assert set(before := everything(tmp_path)) == {"train.bin", "manifest.json", sidecar_name("train.bin")}
     assert "train.bin is of an earlier run" in call(*shards(PROSE, trained, tmp_path, "--format", "npy"), status=1).err
     (tmp_path / "train_000099.bin").write_text("mine")
     sharded = shards(PROSE, trained, tmp_path, "--format", "bin", "--shard-tokens", 500)

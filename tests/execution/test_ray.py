@@ -14,6 +14,8 @@ from servers import s3_server
 from support import CORPORA, PROSE, TOKCLI, call, optional_module, read_json, refusal, run, unavailable, write_jsonl
 
 import tokcli
+from tokcli.dataset.files import open_id_files
+from tokcli.dataset.reader import Dataset
 
 pytestmark = pytest.mark.slow
 
@@ -63,18 +65,20 @@ def finished_slices(output):
 
 
 def ids_by_split(output):
-    """What `decode` would be given, with the headers left out, and the counts."""
+    """What `decode` would be given, with the headers left out; the counts; and the documents' origins."""
     manifest = read_json(output / "manifest.json")
     skip = 1024 * (manifest["settings"]["format"] == "llmc")
     files = {
         split: [s["files"][0]["name"] for s in manifest["shards"] if s["split"] == split]
         for split in manifest["splits"]
     }
-    listed = [file["name"] for shard in manifest["shards"] for file in shard["files"]]
+    listed = [file["name"] for shard in manifest["shards"] for file in (*shard["files"], shard["sidecar"])]
     assert sorted(os.listdir(output)) == sorted([*listed, "manifest.json"])
     assert all(names == sorted(names) for names in files.values())
     data = {split: b"".join((output / name).read_bytes()[skip:] for name in names) for split, names in files.items()}
-    return data, manifest["splits"]
+    dataset = Dataset(open_id_files([str(output)], None), None)
+    origins = [dataset.origin(document) for document in range(0, dataset.documents, dataset.documents // 200 + 1)]
+    return data, manifest["splits"], origins
 
 
 def locally(output, *arguments):

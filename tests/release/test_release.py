@@ -70,8 +70,11 @@ def test_commands_write_the_same_bytes(command, directory):
     upgrade = next((flags for start, flags in UPGRADES.items() if command.startswith(start)), "")
     (directory / "no-eos.toml").write_text("eos = false")
     stdout = call(*shlex.split(f"{command} {upgrade}")).stdout
-    for path in directory.glob("out/*manifest.json"):  # They have gained a key, and one has another default.
+    for path in directory.glob("out/.origins-*"):  # Each shard has gained this file.
+        path.unlink()
+    for path in directory.glob("out/*manifest.json"):  # They have gained keys, and one has another default.
         manifest = re.sub(rb'    "revision": [0-9]+,\n', b"", path.read_bytes())
+        manifest = re.sub(rb',\s*"(?:sidecar|marks)": {[^}]*}|,\s*"(?:lines|tokens_xxh3)": [^,]+', b"", manifest)
         manifest = re.sub(rb',\s*"turns": "all"', b"", manifest)
         path.write_bytes(manifest.replace(b'"literal_special": true', b'"literal_special": false'))
     if "--offsets" in command:  # Its rows have gained a key.

@@ -98,7 +98,7 @@ def test_a_failed_run_leaves_the_old_dataset(s3, bucket, corpus, trained, tmp_pa
     old = objects_in(s3, bucket)
     (tmp_path / "bad.jsonl").write_text("{broken\n")
     call("encode", corpus / "b", corpus / "a.jsonl", tmp_path / "bad.jsonl", *flags, status=1)
-    assert {name: data for name, data in objects_in(s3, bucket).items() if not name.startswith(".")} == old
+    assert {name: data for name, data in objects_in(s3, bucket).items() if name in old or name[0] != "."} == old
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from tokcli.jobs.convert import ConvertSettings, convert
 
 
 class Convert(Command[ConvertSettings]):
-    """Write a tokenizer in another format, if the result proves to give the same ids; or join a dataset."""
+    """Write a tokenizer in another format, if the result proves to give the same ids; or a dataset."""
 
     examples = (
         "tokcli convert tokenizer.model mistral/ --bos",
@@ -17,13 +17,12 @@ class Convert(Command[ConvertSettings]):
         "tokcli convert base/ chat/ --special '<|user|>' --pad-to-multiple-of 64",
         "tokcli convert base/ tools/ --claim '<|tool|>' --with-weights",
         "tokcli convert slices/ train.bin",
+        "tokcli convert web.idx shards/ --to llmc",
     )
 
     common = ("--to", "--verify", "--allow-lossy")
     kind = ConvertSettings
-    arguments = Option(
-        "Anything that -t takes, or a folder of slices; and a path.", metavar="SOURCE DEST", is_repeatable=True
-    )
+    arguments = Option("Anything that -t takes, or a dataset; and a path.", metavar="SOURCE DEST", is_repeatable=True)
 
     def run(self) -> None:
         paths = self.values.get("arguments", ())

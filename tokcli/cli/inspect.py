@@ -16,7 +16,7 @@ _FAILURES_SHOWN = 40
 
 
 class Inspect(Command[InspectSettings]):
-    """Show a tokenizer, compare several, measure them on text, and check the figures."""
+    """Show a tokenizer or a dataset, compare several, measure them on text, and check the figures."""
 
     examples = (
         "tokcli inspect openai-community/gpt2",
@@ -24,11 +24,14 @@ class Inspect(Command[InspectSettings]):
         "tokcli inspect --corpus en.txt --corpus fr.txt --sweep --html report.html",
         "tokcli inspect Qwen/Qwen2.5-7B-Instruct --corpus chats.jsonl --chat",
         "tokcli inspect --corpus held-out.txt --check 'bytes_per_token>=3.5'",
+        "tokcli inspect shards/ -t my-model/ --contamination test.jsonl",
     )
 
     common = ("--text", "--corpus", "--check", "--json", "--html")
     kind = InspectSettings
-    arguments = Option("Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.", metavar="TOKENIZER", is_repeatable=True)
+    arguments = Option(
+        "Or a dataset. Default: $TOKCLI_TOKENIZER, else ./tokenizer.json.", metavar="TOKENIZER", is_repeatable=True
+    )
 
     def __init__(self, values: dict[str, Any]) -> None:
         if "arguments" in values:
@@ -59,6 +62,12 @@ def _print(report: Json, *, with_profiles: bool) -> None:
     from tokcli.analysis import sections as layout
     from tokcli.cli import terminal
 
+    if "datasets" in report:
+        from tokcli.analysis.datasets import sections
+
+        with stream_output(STDOUT, escapes=False) as write:
+            write(terminal.render(sections(report)))
+        return
     with stream_output(STDOUT, escapes=False) as write:  # it has colours
         for table in filter(None, map(layout.listing, report["tokenizers"])):
             write("".join("\t".join(map(str, row)) + "\n" for row in table.rows).encode())

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 Spelling = Literal["flags", "keywords", "library", "later"]
 
 _NAMED = re.compile("\0(--?[a-z-]+) ([^\0]*)\0")
-_SHORT = {"-o": "output", "-t": "tokenizer", "-j": "jobs"}
+_SHORT = {"-o": "output", "-t": "tokenizer", "-j": "jobs", "--from": "from_tokenizer"}
 _IN_LIBRARY = {
     "special": "special_tokens",
     "no_add_special": "add_special_tokens=False",

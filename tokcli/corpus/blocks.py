@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from tokcli.corpus.losses import Location, Loss, Losses
-from tokcli.engine.kernels.blocks import Documents, unpack
+from tokcli.engine.kernels.blocks import Documents, count_lines, unpack
 
 
 class Origin(NamedTuple):
@@ -21,6 +21,15 @@ class Origin(NamedTuple):
     kept: Sequence[tuple[bytes, ...]] = ()  # for each document, the JSON of the fields that go with it
 
 
+class Extent(NamedTuple):
+    """The bytes of a block that counts its lines from its own start, and the line ends among them."""
+
+    name: str
+    start: int
+    end: int
+    line_ends: int
+
+
 class ParsedBlock(NamedTuple):
     """Whole documents; or, alone in its block, one part of a long one."""
 
@@ -29,6 +38,8 @@ class ParsedBlock(NamedTuple):
     bytes_read: int
     losses: Losses
     first_number: int = 0  # how many documents come before these, in a job that counts them
+    extent: Extent | None = None
+    stored: Any = None  # For documents that were decoded from a dataset, this is their table.
 
     def parse(self) -> "ParsedBlock":
         return self
@@ -71,9 +82,15 @@ class RawBlock(NamedTuple):
     lines_before: Callable[[], int] = int  # to be added to `line`, where the file was not read from its start
     resumes: bool = False  # it goes on with a document that the block before began
     continues: bool = False  # its document goes on in the next block
+    is_range: bool = False  # of a plain file
 
     def parse(self) -> Any:
-        return self.parser(self)
+        parsed = self.parser(self)
+        if not (self.is_range and isinstance(parsed, ParsedBlock)):
+            return parsed
+        return parsed._replace(
+            extent=Extent(self.name, self.offset, self.offset + len(self.data), count_lines(self.data))
+        )
 
     def locate(self, line: int) -> Location:
         return Location(self.name, line, "line", self.lines_before)

@@ -30,6 +30,9 @@ class InputChecksums:
         self.is_partial = is_partial
         self.originals, self._names, self._are_pairs = sources, names or relative_names(sources), are_pairs
         self._checksums = [InputChecksum() for _ in sources]
+        for source, checksum in zip(sources, self._checksums, strict=True):
+            if source.span:  # The origins of the next slice count on from these.
+                checksum.count_lines()
         self._versions = [_version(source) if source.suffix in COLUMNAR_SUFFIXES else "" for source in sources]
         self.sources = [
             source if version else source.with_checksum(checksum)
@@ -81,7 +84,8 @@ class InputChecksums:
                 deque(source.chunks(BLOCK_SIZE), maxlen=0)
                 size, digest = checksum.so_far()
             if source.span:
-                entries.append({"name": name, "start": source.span.start, "bytes": size, "xxh3_128": digest})
+                part = {"start": source.span.start, "bytes": size, "lines": checksum.lines}
+                entries.append({"name": name, **part, "xxh3_128": digest})
             else:
                 entries.append({"name": name, "bytes": size, "xxh3_128": digest})
         return entries

@@ -120,7 +120,7 @@ class PlainFile:
         data = self._read(first.offset, max(last.offset, first.offset))[start - first.offset :]
         for begin, end, resumes, continues in self._parts(data, first.is_inside, last.is_inside):
             before = self._source.lines_before(start + begin)
-            yield RawBlock(*self._blank[:3], data[begin:end], start + begin, 1, before, resumes, continues)
+            yield RawBlock(*self._blank[:3], data[begin:end], start + begin, 1, before, resumes, continues, True)
 
     def _read(self, start: int, end: int) -> bytes:
         data = self._file.read(start, end)

@@ -153,6 +153,7 @@ def listed_names(path: str) -> set[str]:
                 entry = json.loads(line)
                 shards = entry.get("shards", [entry])
                 names.update(entry.get("earlier_files", ()), (f["name"] for s in shards for f in s.get("files", ())))
+                names.update(shard["sidecar"]["name"] for shard in shards if "sidecar" in shard)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
     return {name for name in names if isinstance(name, str) and is_shard_name(name)}

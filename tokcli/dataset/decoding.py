@@ -54,7 +54,9 @@ class IdParser:
         values = np.frombuffer(block.data, block.dtype)
         ids = values.astype(np.uint32)
         for index in np.flatnonzero(ids != values)[:1].tolist():
-            raise InputError(f"{_place(block, 0, index)}: {values[index]} is not an id; check the file")
+            raise InputError(
+                f"{_place(block, 0, index)}: the id {values[index]} is no token; remove labels and padding"
+            )
         return ids.tobytes()
 
 

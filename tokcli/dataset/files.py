@@ -102,6 +102,8 @@ def _weigh_less(paths: Sequence[str], size: int, inputs: Collection[str] = ()) -
 
 def _foreign_shards(paths: Sequence[str]) -> list[str]:
     """Choose the shards among the files of a folder that has no manifest."""
+    held_out = [path for path in paths if os.path.basename(path) == VAL and files.is_directory(path)]
+    paths = [path for path in paths if path not in held_out] + [one for path in held_out for one in _listed(path)[1]]
     shards = [path for path in paths if path.endswith(_BINARY)]
     if not (shards and _is_of_ids(shards[0])):
         return []
@@ -224,11 +226,16 @@ class IdFile(NamedTuple):
         """With no manifest, the name tells, as with nanoGPT's val.bin."""
         if self.listing:
             return self.listing.shard.split
-        return VAL if re.search(_HELD_OUT_NAME, os.path.basename(self.source.name)) else TRAIN
+        folder, name = os.path.split(self.source.name)
+        return VAL if os.path.basename(folder) == VAL or re.search(_HELD_OUT_NAME, name) else TRAIN
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.listing.manifest.settings if self.listing else {}
+
+    @property
+    def names_tokenizer(self) -> bool:
+        return bool(self.listing and self.listing.manifest.tokenizer["sha256"])
 
     @property
     def sidecar_path(self) -> str:

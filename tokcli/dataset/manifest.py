@@ -96,7 +96,7 @@ class Manifest(NamedTuple):
 
     @property
     def files(self) -> list[StoredFile]:
-        return [file for shard in self.shards for file in shard.files]
+        return [file for shard in self.shards for file in shard.all_files]
 
     @property
     def splits(self) -> dict[str, dict[str, int]]:
@@ -138,17 +138,18 @@ def _listed(inputs: list[dict[str, Any]]) -> bytes:
     return text.replace(b"\n", b"\n  ")
 
 
-def maker(pipeline: Pipeline, is_free: Callable[[str], bool]) -> dict[str, Any]:
+def maker(pipeline: Pipeline, marks: Sequence[int], is_free: Callable[[str], bool]) -> dict[str, Any]:
     """Describe a dataset's tokenizer. The hash of its tokens leaves out those that are free to be given other names."""
     free = [id_ for id_, token in pipeline.tokens.items() if token[-1:] in ">]" and is_free(token)]
     runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(sorted(free)), lambda pair: pair[1] - pair[0])]
     described = fingerprint(pipeline) | ({"free": [[run[0], run[-1] + 1] for run in runs]} if runs else {})
-    return described | {"tokens_xxh3": _tokens_hash(pipeline, described)}
+    spelled = {str(id_): pipeline.tokens.get(id_) for id_ in marks}
+    return described | {"tokens_xxh3": _tokens_hash(pipeline, described), "marks": spelled}
 
 
 def keeps_ids(pipeline: Pipeline, made_by: dict[str, Any]) -> bool:
-    """Tell whether a tokenizer is the one described, or one that has grown from it."""
-    is_same = fingerprint(pipeline)["sha256"] == made_by["sha256"]
+    """Tell whether a tokenizer is the one described, or one that has grown from it. Another tool's ids have no hash."""
+    is_same = made_by["sha256"] in ("", fingerprint(pipeline)["sha256"])
     return bool(is_same or _tokens_hash(pipeline, made_by) == made_by.get("tokens_xxh3"))
 
 

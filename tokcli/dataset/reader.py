@@ -3,15 +3,15 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from tokcli.core.errors import InputError
-from tokcli.corpus.ranges import overlaps
+from tokcli.core.errors import InputError, quote
 from tokcli.dataset.files import IdFile
 from tokcli.dataset.shards import Array, BinaryShard, ParsedShard, ShardReader
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -67,33 +67,45 @@ class Dataset:
         shard = self.shards[at]
         return self.document_starts[at] + shard.document_at(token - self.token_starts[at]) - shard.resumes
 
-    def pieces(self, document: int) -> Iterator[tuple[int, int, int]]:
-        """Yield each shard that has some of a document, with the tokens of it that do."""
-        at, number = self.shard_of(document)
-        yield at, *self.shards[at].span(number)
-        while number + 1 == self.shards[at].documents and (at := at + 1) < len(self.shards) and self.shards[at].resumes:
-            yield at, *self.shards[at].span(number := 0)
+    def ids_of(self, document: int, within: range | None = None) -> bytes:
+        """Return a document's ids, or those of them that are `within` some tokens of the dataset."""
+        (at, number), pieces = self.shard_of(document), []
+        while True:
+            start, stop = (shard := self.shards[at]).span(number)
+            if within:
+                first = self.token_starts[at]
+                start, stop = max(start, within.start - first), min(stop, within.stop - first)
+            pieces += [shard.ids(start, stop).astype(np.uint32).tobytes()] if start < stop else []
+            if number + 1 < shard.documents or at + 1 == len(self.shards) or not self.shards[at + 1].resumes:
+                return b"".join(pieces)
+            at, number = at + 1, 0
 
-    def ids_of(self, document: int) -> bytes:
-        return b"".join(self.shards[at].ids(*span).astype(np.uint32).tobytes() for at, *span in self.pieces(document))
-
-    def ids(self, start: int, stop: int) -> bytes:
-        found = (self.shards[at].ids(*span) for at, *span in overlaps(self.token_starts, start, stop))
-        return b"".join(ids.astype(np.uint32).tobytes() for ids in found)
-
-    def tables(self) -> Iterator[tuple[int, Table]]:
-        """Yield all documents in order with their origins, and with each table the number of its shard."""
-        for at, (shard, following) in enumerate(pairwise([*self.shards, None])):
-            assert shard
-            number, tables = 0, _with_ends_alone(shard.tables(), shard.resumes, bool(following and following.resumes))
-            for table in tables:
-                origins = self._origins(at, number, number + table.size)
+    def tables(self, shards: Iterable[int] | None = None) -> Iterator[tuple[int, Table]]:
+        """Yield the documents of all shards or some, with their origins, and with each table its shard's number."""
+        for at in range(len(self.shards)) if shards is None else shards:
+            shard, number = self.shards[at], 0
+            continues = at + 1 < len(self.shards) and self.shards[at + 1].resumes
+            for table in _with_ends_alone(shard.tables(), shard.resumes, continues):
+                origins = self.origins(at, number, number + table.size)
                 yield at, table.with_origins(origins)._replace(split=shard.file.split)
                 number += table.size - table.continues
 
     def origin(self, document: int) -> dict[str, Any]:
         at, number = self.shard_of(document)
-        return self.place(int(self._origins(at, number, number + 1)[0]))
+        return self.place(int(self.origins(at, number, number + 1)[0]))
+
+    def documents_from(self, pattern: str) -> Array:
+        """Return the numbers of the documents whose source matches a pattern, or lies in a folder that does."""
+        names = [str(entry["name"]) for entry in self.inputs]
+        is_wanted = np.array(
+            [fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('/')}/*") for name in names]
+        )
+        origins = (self.origins(at, shard.resumes, shard.documents) for at, shard in enumerate(self.shards))
+        if not len(numbers := np.flatnonzero(np.concatenate([is_wanted[some >> LINE_BITS] for some in origins]))):
+            raise InputError(
+                f"{self.shards[0].name} has no document from {quote(pattern)}; name a source such as {names[0]}"
+            )
+        return numbers
 
     def place(self, origin: int) -> dict[str, Any]:
         """Return the source and the line of an origin. A slice has counted its lines from its own start."""
@@ -131,7 +143,7 @@ class Dataset:
                 known[entry["name"], entry["start"] + entry["bytes"]] = before + entry["lines"]
         return known
 
-    def _origins(self, shard: int, first: int, stop: int) -> Array:
+    def origins(self, shard: int, first: int, stop: int) -> Array:
         origins = self.shards[shard].origins(first, stop)
         return (np.arange(first, stop) + 1 if origins is None else origins) + (
             self._numbered_inputs[1][shard] << LINE_BITS

@@ -213,9 +213,13 @@ class BinaryShard(ShardReader):
         self.is_flat, self._dtype = file.format.is_flat and not self.header.row_ends, np.dtype(self.header.dtype)
 
     @property
+    def width(self) -> int:
+        return self._dtype.itemsize
+
+    @property
     def tokens(self) -> int:
         size = (self.file.source.size or 0) - self.header.size
-        return size // self._dtype.itemsize
+        return size // self.width
 
     @property
     def documents(self) -> int:
@@ -235,7 +239,7 @@ class BinaryShard(ShardReader):
         return bool(self.file.listing or self.marks.head or self.marks.tail) and not self.marks.opening(joint)[0]
 
     def ids(self, start: int, stop: int) -> Array:
-        width = self._dtype.itemsize
+        width = self.width
         (shard, offset, data), first, last = BinaryShard._latest, start * width, stop * width
         if shard is not self or first < offset or last > offset + len(data):
             is_in_order = shard is self and offset <= first <= offset + len(data) and not self._input.is_remote
@@ -244,15 +248,25 @@ class BinaryShard(ShardReader):
         return np.frombuffer(data, self._dtype, stop - start, first - offset)
 
     def _read(self, first: int, last: int) -> tuple[int, bytes]:
-        sidecar, width = self._checked_by, self._dtype.itemsize
+        sidecar, width = self._checked_by, self.width
         step = sidecar.chunk_size if sidecar else width
         first, last = first - first % step, min(last + -last % step, self.tokens * width)
         data = self._input.fetch(self.header.size + first, self.header.size + last)
         for at in sidecar.damaged_at(first, data) if sidecar else ():
-            stop(f"{self.name} fails its checksum at byte {self.header.size + at:,}; copy it again, or encode it again")
-        if not self.file.listing:
+            stop(
+                f"{self.name} does not have the checksum of its bytes from {self.header.size + at:,} on; copy it "
+                "again, or encode it again"
+            )
+        if not self.file.names_tokenizer:
             self._require_known(np.frombuffer(data, self._dtype), first // width)
         return first, data
+
+    def check_header(self) -> None:
+        """Reading goes by the manifest, so it would not notice a damaged header, on which other programs rely."""
+        if self.file.listing and self._input.read(0, self.header.size) != self.file.format.header(
+            self.tokens, self.width
+        ):
+            stop(f"{self.name}: its header is damaged; copy the file again")
 
     @cached_property
     def _checked_by(self) -> Sidecar | None:
@@ -410,7 +424,7 @@ class ParsedShard(ShardReader):
             tables = (Table.of(parse(one))._replace(resumes=one.resumes, continues=one.continues) for one in blocks)
         tokens = 0
         for table in (table for table in tables if table.size):
-            if not self.file.listing:
+            if not self.file.names_tokenizer:
                 self._require_known(np.frombuffer(table.rows().ids, np.uint32), tokens)
             tokens += table.tokens
             yield table

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tokcli.corpus.skipped import HELD_OUT_FOLDER, MANIFEST, lock_path
+from tokcli.corpus.skipped import HELD_OUT_FOLDER, MANIFEST, SIDECAR, lock_path
 from tokcli.dataset.formats import FORMATS, format_named
 from tokcli.dataset.formats.base import Contents, Format
 from tokcli.rows.table import TRAIN, VAL
@@ -101,7 +101,7 @@ class Target:
     def supersedes(self, name: str) -> bool:
         """Tell whether an earlier run's file of this name is in this run's format, so that a loader would take both."""
         own = self.format.file_names(self._stem_and_suffix[1])
-        return self.may_name(name) and name.endswith(own)
+        return name.startswith(SIDECAR) or (self.may_name(name) and name.endswith(own))
 
     def may_name(self, name: str) -> bool:
         """Tell whether a run with this -o could write such a file, in any format and however it is divided."""

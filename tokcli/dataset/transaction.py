@@ -16,10 +16,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tokcli.core.errors import InputError, OutputError, UsageError, flag, stop, stop_if_strict
-from tokcli.corpus.skipped import MANIFEST, is_manifest, journal_path, listed_names
+from tokcli.corpus.skipped import MANIFEST, SIDECAR, is_manifest, journal_path, listed_names
 from tokcli.corpus.sources import Source
 from tokcli.dataset.journal import Journal, JournalEntry
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile, read_manifest
+from tokcli.dataset.sidecar import sidecar_name
 from tokcli.dataset.target import Target, manifest_paths, name_in
 from tokcli.storage import files, output
 from tokcli.storage.local import PendingFile, partial_path, require_replaceable
@@ -75,7 +76,7 @@ class Ownership:
 
     def require_free(self, name: str) -> None:
         path = self._target.beside(name)
-        if name in self.names or not files.exists(path):
+        if name in self.names or name.startswith(SIDECAR) or not files.exists(path):
             return
         if owner := owner_of(path, but=self._target.manifest_path):
             raise OutputError(f"{path} belongs to {owner}, and would be lost; remove both, or choose another place")
@@ -108,10 +109,11 @@ def outdated_by(path: str) -> list[str]:
     """
     owner, own = owner_of(path), f"{path}.{MANIFEST}"
     with contextlib.suppress(InputError):
-        if owner and owner != own and len(read_manifest(owner).files) > 1:
+        if owner and owner != own and sum(len(one.files) for one in read_manifest(owner).shards) > 1:
             raise OutputError(f"{path} belongs to {owner}, and would be lost; remove both, or choose another place")
     is_noted = os.path.basename(path) in listed_names(journal_path(own))
-    return ([owner] if owner else []) + [journal_path(own)] * is_noted
+    sidecar = os.path.join(os.path.dirname(path), sidecar_name(os.path.basename(path)))
+    return ([owner] if owner else []) + [journal_path(own)] * is_noted + [sidecar] * files.exists(sidecar)
 
 
 @contextlib.contextmanager
@@ -149,7 +151,7 @@ class Transaction:
     def begin(self, job: Any, kept: Sequence[JournalEntry] = ()) -> None:
         """Start on a job. Of the hidden files that earlier runs left, only the `kept` shards stay."""
         self._job, self._kept = job, kept
-        names = (os.path.basename(self._hidden(file.name)) for entry in kept for file in entry.shard.files)
+        names = (os.path.basename(self._hidden(file.name)) for entry in kept for file in entry.shard.all_files)
         output.remove_partial_files(self._target.directory, self._tag, but=frozenset(names))
 
     def has(self, file: StoredFile) -> bool:
@@ -175,7 +177,7 @@ class Transaction:
 
     def keep_if_same(self, shard: Shard) -> None:
         """Leave untouched the files that have come out as they were."""
-        for file in shard.files:
+        for file in shard.all_files:
             path = self._target.beside(file.name)
             if self._unnoted[file.name].destination != path and file.is_at(path):
                 self._unnoted.pop(file.name).discard()
@@ -186,7 +188,7 @@ class Transaction:
         self._require_lock()
         self._start_journal()
         self._journal.add(entry)
-        for file in entry.shard.files:
+        for file in entry.shard.all_files:
             self._unnoted.pop(file.name, None)
             if not self._has_manifest:
                 self._publish(file.name)

@@ -3,7 +3,7 @@
 import json
 import pickle
 import sys
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,6 +18,7 @@ from tokcli.corpus.checksums import InputChecksums, InputsRead
 from tokcli.dataset.formats.base import in_order
 from tokcli.dataset.journal import JournalEntry, Mark
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile
+from tokcli.dataset.sidecar import SidecarWriter, sidecar_name
 from tokcli.dataset.target import Target
 from tokcli.dataset.transaction import Transaction
 from tokcli.engine.kernels.blocks import pack, unpack
@@ -47,6 +48,14 @@ class ShardFile:
         # A header is filled in at the end, so such a file can be hashed only then.
         self._header = b"" if compression_of(self._names[0]) else format_.header(0, target.contents.width)
         self._checksum = None if self._header else Checksum(target.checksum, self._file.read)
+        self._sidecar_name = sidecar_name(self._names[0])
+        self._sidecar_file, is_plain = new_file(self._sidecar_name), not compression_of(self._names[0])
+        self._sidecar = SidecarWriter(
+            self._sidecar_file,
+            checks_chunks=format_.is_binary and is_plain,
+            is_flat=format_.is_flat,
+            is_told=target.contents.is_told,
+        )
         self._bytes = FileWriter(self._file, background, self._checksum)
         self._bytes.write(self._header)
         out = compressed_by_suffix(self._names[0], self._bytes, background)
@@ -57,6 +66,7 @@ class ShardFile:
     def write(self, table: Table) -> None:
         self.tokens += table.tokens
         self._documents += table.size - table.continues
+        self._sidecar.write(table)
         self._rows.write(table)
 
     def finish(self) -> Pending[Shard]:
@@ -70,7 +80,9 @@ class ShardFile:
             self._file.write_at(0, self._target.format.header(self.tokens, self._target.contents.width))
         self._rows.complete(self.tokens)
         documents = None if self._target.format.is_flat else self._documents
-        return Shard(self._split, self.tokens, documents, tuple(map(self._stored, self._names, self._files)))
+        stored = tuple(map(self._stored, self._names, self._files))
+        self._sidecar.complete(stored[0].checksum)
+        return Shard(self._split, self.tokens, documents, stored, self._stored(self._sidecar_name, self._sidecar_file))
 
     def _stored(self, name: str, file: PendingFile) -> StoredFile:
         algorithm, checksum = self._target.checksum, self._checksum if file is self._file else None
@@ -137,13 +149,10 @@ class SplitWriter:
         self._file = None
 
     def _put_tokens(self, number: int, table: Table, at: int) -> None:
-        kind, data, _ = table.columns[SPELLED_ROWS]
         while at < table.tokens:
             file = self._open()
             count = min(table.tokens - at, self._limit - file.tokens)
-            file.write(
-                table._replace(ends=pack([count])).spelled_as(kind, data[at * kind.size : (at + count) * kind.size])
-            )
+            file.write(table if count == table.tokens else _tokens_between(table, at, at + count))
             at += count
             if file.tokens == self._limit and self._target.shard_tokens:
                 self._close(Mark(number, at))
@@ -180,6 +189,21 @@ class SplitWriter:
             self._held = None
 
 
+def _tokens_between(table: Table, start: int, stop: int) -> Table:
+    (kind, data, _), ends = table.columns[SPELLED_ROWS], unpack(table.ends)
+    first, last = bisect_right(ends, start), bisect_left(ends, stop)
+    piece = (
+        table._replace(columns={})
+        .between(first, last + 1)
+        ._replace(
+            ends=pack(min(end, stop) - start for end in ends[first : last + 1]),
+            resumes=table.resumes or start > (ends[first - 1] if first else 0),
+            continues=table.continues or stop < ends[last],
+        )
+    )
+    return piece.spelled_as(kind, data[start * kind.size : stop * kind.size])
+
+
 def as_json(value: Any) -> Any:
     """Return a value as it will be when it is read back."""
     return json.loads(json.dumps(value))
@@ -208,7 +232,7 @@ class DatasetWriter:
     ) -> None:
         """`settings` are all that the bytes depend on, besides the tokenizer, the inputs and the target."""
         self._transaction, self.target, self.inputs, self._tokenizer = opened, target, inputs, tokenizer
-        self._settings = as_json(target.described() | settings)
+        self.settings = as_json(target.described() | settings)
         self._full: deque[_FullShard] = deque()
         self._shards: list[Shard] = []
         self.totals, self._uncounted = Totals(), Totals()  # those in the journal, and those since
@@ -224,7 +248,7 @@ class DatasetWriter:
         if (
             earlier
             and not self.inputs.is_partial
-            and (earlier.tokenizer, earlier.settings) == (self._tokenizer, self._settings)
+            and (earlier.tokenizer, earlier.settings) == (self._tokenizer, self.settings)
             and earlier.inputs == self.inputs.afresh().entries()
             and all(file.is_at(self.target.beside(file.name)) for file in earlier.files)
         ):
@@ -235,7 +259,7 @@ class DatasetWriter:
     def job(self, block_size: int) -> Any:
         """Return what notes are good for. They know blocks by their numbers, which only one build is sure to repeat."""
         build = [tokcli.__version__, sys.version, block_size]
-        return as_json([build, self._tokenizer, self._settings, self.inputs.outline()])
+        return as_json([build, self._tokenizer, self.settings, self.inputs.outline()])
 
     def noted_block_size(self, sizes: Iterable[int]) -> int | None:
         """Return the size with which an unfinished run of this job read. That run may have had other workers."""
@@ -251,8 +275,18 @@ class DatasetWriter:
             self._shards.append(entry.shard)
             self.totals.add(entry.totals)
             self.kept_shards, self._blocks_counted = self.kept_shards + 1, entry.blocks_counted
-        self._splits = {name: self._split(name, kept, background) for name in self.target.splits}
+        ends = {entry.shard.split: entry.end for entry in kept}
+        self._splits = {name: self._split(name, ends.get(name, Mark()), background) for name in self.target.splits}
         return {name: split.start.block for name, split in self._splits.items()}
+
+    def begin_after(self, shards: Iterable[Shard], background: Background) -> None:
+        """Start writing after these shards of the finished dataset, which stay where they are."""
+        self._shards += shards
+        self.begin(background, 0, resumes=False)
+
+    @property
+    def documents(self) -> dict[str, int]:
+        return {name: split.documents for name, split in self._splits.items()}
 
     def put(self, table: Table) -> None:
         if self._tables >= self._blocks_counted:
@@ -271,19 +305,17 @@ class DatasetWriter:
         self.totals.add(self._uncounted)
         shards = [*self._shards, *map(self._completed, last)]
         shards.sort(key=lambda shard: self.target.splits.index(shard.split))
-        documents = {name: split.documents for name, split in self._splits.items()}
-        return Manifest(self._tokenizer, self._settings, inputs, documents, shards)
+        return Manifest(self._tokenizer, self.settings, inputs, self.documents, shards)
 
     def _finished(self, entries: Iterable[JournalEntry]) -> list[JournalEntry]:
         """Find the shards that can stay: those up to the first that is missing or changed, if the input is the same."""
-        kept = list(takewhile(lambda entry: all(map(self._transaction.has, entry.shard.files)), entries))
+        kept = list(takewhile(lambda entry: all(map(self._transaction.has, entry.shard.all_files)), entries))
         return kept if kept and self.inputs.start_with(kept[-1].read) else []
 
-    def _split(self, name: str, kept: list[JournalEntry], background: Background) -> SplitWriter:
+    def _split(self, name: str, start: Mark, background: Background) -> SplitWriter:
         new_shard: Callable[[int], ShardFile]
         new_shard = partial(ShardFile, self.target, name, new_file=self._transaction.new_file, background=background)
-        ends = [entry.end for entry in kept if entry.shard.split == name]
-        return SplitWriter(self.target, new_shard, self._on_full, len(ends), ends[-1] if ends else Mark())
+        return SplitWriter(self.target, new_shard, self._on_full, sum(one.split == name for one in self._shards), start)
 
     def _on_full(self, file: ShardFile, end: Mark) -> None:
         totals, self._uncounted = self._uncounted, Totals()

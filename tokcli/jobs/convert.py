@@ -14,6 +14,7 @@ from tokcli.corpus.options import ReadOptions
 from tokcli.corpus.reader import Reader
 from tokcli.corpus.sources import Source, total_size
 from tokcli.dataset.files import holds_dataset
+from tokcli.dataset.formats import FORMATS
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.execution.meter import Meter
 from tokcli.formats.hf_config import CONFIG_FILES
@@ -28,7 +29,6 @@ from tokcli.formats.saving import (
     write_files,
     write_model,
 )
-from tokcli.jobs.convert_dataset import convert_dataset
 from tokcli.jobs.inputs import open_inputs, refuse_portions
 from tokcli.jobs.running import Summary, protect_inputs, run_job, sources_summary
 from tokcli.jobs.settings import (
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from tokcli.formats.weights import Weights
 
 _EDITS = "Edits, which move no id"
-_FOR_DATASETS = ("source", "dest", "allow_lossy", "jobs", "strict", "summary", "config")
+_FOR_DATASETS = ("source", "dest", "to", "allow_lossy", "jobs", "strict", "summary", "config")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +62,9 @@ class ConvertSettings(Roles, CorpusSettings, LoadSettings):
     source: "TokenizerName" = option(default=MISSING, is_positional=True, names="tokenizer")
     dest: StrPath = option(default=MISSING, is_positional=True, names="path")
     _: KW_ONLY
-    to: str | None = option("Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=WRITABLE)
+    to: str | None = option(
+        "Default: by DEST's name, suffix or final /.", None, "FORMAT", choices=(*WRITABLE, *FORMATS)
+    )
     verify: Inputs = repeated("Compare on this text too.", None, "CORPUS", names="path")
     add_token: Texts = repeated("One more ordinary token.", _EDITS, "TOKEN")
     special: Texts = repeated("One more special token.", _EDITS, "TOKEN")
@@ -148,6 +150,8 @@ def _convert_dataset(settings: ConvertSettings, source: str, dest: str, progress
                 f"{declared(ConvertSettings)[entry.name].named} is for tokenizers, and {source} is a dataset; leave "
                 "it out"
             )
+    from tokcli.jobs.convert_dataset import convert_dataset  # It brings NumPy.
+
     return ConvertSummary(**convert_dataset(source, dest, settings.to, settings.jobs, progress))
 
 

@@ -1,5 +1,6 @@
 """The decode job: files of ids back to text."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
@@ -7,8 +8,8 @@ from functools import partial
 from itertools import accumulate
 
 from tokcli.core.background import Background
-from tokcli.core.errors import UsageError, flag, stop
-from tokcli.core.options import INPUT, option, repeated, switch
+from tokcli.core.errors import UsageError, flag, quote, stop
+from tokcli.core.options import INPUT, option, repeated, switch, whole_number
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import Source, total_size
@@ -17,7 +18,9 @@ from tokcli.dataset.decoding import DecodedBlock, DecodeTask
 from tokcli.dataset.files import IdFile, apparent_width, for_training, open_id_files, other_tokenizers
 from tokcli.dataset.formats import FORMATS, check_suffix, format_by_header, format_named
 from tokcli.dataset.formats.base import WIDTHS
-from tokcli.engine.decoder import Cleaner
+from tokcli.engine.decoder import Cleaner, RowDecoder
+from tokcli.engine.kernels.rows import Rows, drop_ids
+from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.execution.meter import Meter
 from tokcli.execution.task import LocalExecutor
 from tokcli.jobs.running import Summary, plain_output, protect_inputs, run_job, sources_summary
@@ -57,6 +60,11 @@ class DecodeSettings(CodingSettings):
         choices=FORMATS,
     )
     dtype: str | None = option("For bin. Default: the manifest's, else uint16 if it fits.", INPUT, choices=WIDTHS)
+    tokens: str | None = option(
+        "Only these tokens of a dataset, from 0 and without B.", INPUT, "A:B", excludes=("text",)
+    )
+    documents: str | None = option("Only these documents.", INPUT, "A:B", excludes=("text", "tokens"))
+    origin: bool = switch("Write JSON lines with each document's text, source and line.", OUTPUT, excludes=("text",))
     output: StrPath | None = output_option("Default: stdout.")
     unit: str = option(
         "line ends each document with LF; file does not.", OUTPUT, choices=("line", "file"), default="line"
@@ -81,10 +89,12 @@ def decode(settings: DecodeSettings, progress: Progress = no_progress) -> Decode
 def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     output, files = _checked_output(settings), _files(settings)
     if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
-        check_suffix(output, None)
+        check_suffix(output, format_named("jsonl") if settings.origin else None)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
     for problem in other_tokenizers(files, pipeline):
         stop(f"{problem}; name that one with {flag('-t')}")
+    if settings.tokens or settings.documents or settings.origin:
+        return _decode_stretch(settings, files, pipeline, output)
     formats = frozenset(file.format for file in files)
     task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
     total, totals = total_size([file.source for file in files]), Totals()
@@ -115,6 +125,10 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
         writer.flush()
         for file in files[checked:]:
             file.check_checksums()
+    return _summary(settings, output, totals)
+
+
+def _summary(settings: DecodeSettings, output: str, totals: Totals) -> DecodeSummary:
     return DecodeSummary(
         documents=totals.documents,
         bytes=totals.text_bytes,
@@ -122,6 +136,49 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
         files=[output] * (output != STDOUT),
         sources=sources_summary(paths_in(settings.inputs) or ["<text>"], totals),
     )
+
+
+def _decode_stretch(settings: DecodeSettings, files: list[IdFile], pipeline: Pipeline, output: str) -> DecodeSummary:
+    from tokcli.dataset.reader import Dataset  # It brings NumPy.
+
+    dataset = Dataset([file._replace(width=WIDTHS.get(settings.dtype or "", file.width)) for file in files], pipeline)
+    if settings.tokens:
+        tokens = _range(flag("--tokens"), settings.tokens, dataset.tokens)
+        documents = range(dataset.document_at(tokens[0]), dataset.document_at(tokens[-1]) + 1)
+    else:
+        tokens = None
+        documents = (
+            _range(flag("--documents"), settings.documents, dataset.documents)
+            if settings.documents
+            else range(dataset.documents)
+        )
+    decoder, totals = RowDecoder(pipeline), Totals()
+    closing = b"\n" * (settings.unit == "line" and not files[0].format.is_flat)
+    with Background() as background, plain_output(output, background, syncs=not settings.no_sync) as writer:
+        for document in documents:
+            rows = Rows.single(dataset.ids_of(document, tokens))
+            text = decoder.decode(drop_ids(rows, pipeline.special_ids) if settings.skip_special else rows, b"")
+            text = Cleaner().feed(text, is_last=True) if settings.cleanup else text
+            totals.count(0, 1, len(text), rows.total)
+            if settings.origin:
+                record = {"text": text.decode(errors="replace"), **dataset.origin(document), "document": document}
+                writer.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            else:
+                writer.write(text + closing)
+        writer.flush()
+    return _summary(settings, output, totals)
+
+
+def _range(named: str, text: str, size: int) -> range:
+    first, colon, last = str(text).partition(":")
+    try:
+        start = whole_number(first or 0)
+        stop = whole_number(last or size) if colon else start + 1
+    except ValueError:
+        start = stop = 0
+    if not 0 <= start < min(stop, size):
+        raise UsageError(f"{named} cannot be {quote(text)}; give A:B with A below B, and below the dataset's {size:,}")
+    return range(start, min(stop, size))
 
 
 def _require_width(file: IdFile, width: int) -> None:

@@ -10,7 +10,7 @@ import orjson
 
 from tokcli.analysis.layout import short_names
 from tokcli.core.errors import InputError, UsageError, flag, note, quote
-from tokcli.core.options import TOKENIZER, option, repeated, switch
+from tokcli.core.options import TOKENIZER, declared, number, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.listing import has_members
 from tokcli.corpus.options import ReadOptions
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 Corpora = list[tuple[str, list[Source]]]
 
 _BY_LINES = "Line ends, BOS and EOS are not counted; --unit file counts the line ends, as encode --count does"
-_VOCABULARY, _TEXT, _CORPUS = "Vocabulary", "Text", "Corpus"
+_VOCABULARY, _TEXT, _CORPUS, _DATASET = "Vocabulary", "Text", "Corpus", "Dataset"
 _SIZES = (int, list)  # In the settings, `list` is a field.
 _EXTRAS = ("waste", "formats", "parallel", "bigram")
 
@@ -80,6 +80,17 @@ class InspectSettings(CorpusSettings, LoadSettings):
     bigram: bool = switch("Bits per byte of a bigram model.", _CORPUS)
     sweep: bool = switch("Compression if BPE had stopped sooner.", _CORPUS)
     sizes: str | Sequence[int] | None = option("The vocabulary sizes to sweep.", _CORPUS, "N,N", also=_SIZES)
+
+    contamination: StrPath | None = option(
+        "Find this benchmark's records in the dataset.", _DATASET, "FILE", names="path"
+    )
+    ngram: int = number(
+        "The words that they have to share. Default: 13.",
+        _DATASET,
+        default=13,
+        within=(1, 1000),
+        needs=("contamination",),
+    )
 
     json: ClassVar[bool] = switch("Print every figure as JSON.", OUTPUT)
     html: StrPath | None = option("Also write a page with charts.", OUTPUT, "FILE", names="path")
@@ -129,6 +140,12 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     from tokcli.rows.chat.encoder import ChatOptions
     from tokcli.rows.chat.layouts import template_variables
 
+    if paths := _datasets_among(listed(settings.tokenizer)):
+        return _inspect_datasets(settings, paths, progress)
+    if settings.contamination:
+        raise UsageError(
+            f"{flag('--contamination')} searches a dataset; name one that tokcli encode or another tool wrote"
+        )
     _refuse_conflicts(settings)
     checks, options = list(map(Check.parse, listed(settings.check))), _read_options(settings)
     corpora, tokenizers = _corpora(settings), listed(settings.tokenizer) or (tokenizer_name(None),)
@@ -187,6 +204,43 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
         report=report,
         sources=read,
         files=[page] if page and page != STDOUT else [],
+    )
+
+
+def _datasets_among(names: Sequence[Any]) -> list[Any]:
+    from tokcli.dataset.files import holds_dataset
+
+    return [name for name in names if isinstance(name, str | os.PathLike) and holds_dataset(os.fspath(name))]
+
+
+def _inspect_datasets(settings: InspectSettings, paths: list[Any], progress: Progress) -> InspectSummary:
+    from tokcli.analysis import datasets, page
+    from tokcli.analysis.checks import Check
+    from tokcli.jobs import inspect_dataset as job
+
+    for name, spec in declared(InspectSettings).items():
+        if spec.group in (_VOCABULARY, _TEXT, _CORPUS) and getattr(settings, name) != spec.default:
+            raise UsageError(f"{spec.named} is for tokenizers, and {paths[0]} is a dataset; leave it out")
+    if not (benchmark := optional_path(settings.contamination)):
+        settings.refuse_input_options(flag("--contamination"))
+    given = [one for one in listed(settings.tokenizer) if one not in paths] or [tokenizer_name(None)] * bool(benchmark)
+    checks, html = list(map(Check.parse, listed(settings.check))), optional_path(settings.html)
+    job.require_figures(checks, has_tokenizers=bool(given), has_benchmark=bool(benchmark))
+    sources = open_inputs(settings, benchmark, _read_options)
+    protect_inputs([html], sources, [*tokenizer_files(*given), *paths])
+    names = (shown(tokenizer_name(one) or "") or f"tokenizer {at}" for at, one in enumerate(given, 1))
+    tokenizers = dict(zip(names, map(settings.load, given), strict=True))
+    scan = job.Scan(shown(benchmark), sources, _read_options(settings), settings.ngram) if benchmark else None
+    found = [job.inspect_dataset(os.fspath(path), tokenizers, scan, settings.jobs, progress) for path in paths]
+    report = {"datasets": found, "checks": [result for data in found for result in job.run_checks(checks, data)]}
+    if html:
+        with atomic_output(html) as write:
+            write(page.render(found[0]["name"], datasets.sections(report)))
+    read = [
+        {"name": one["name"], "documents": one["documents"], "bytes": None, "tokens": one["tokens"]} for one in found
+    ]
+    return InspectSummary(
+        checks=report["checks"], report=report, sources=read, files=[html] if html and html != STDOUT else []
     )
 
 

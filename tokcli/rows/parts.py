@@ -31,7 +31,7 @@ class _EncodedRow:
     """The row of a long document, while its encoded parts are coming in."""
 
     def __init__(self, rule: Rule, finish: Callable[[Table], Table], first: Table) -> None:
-        self._rule, self._finish, self._start = rule, finish, first.start
+        self._rule, self._finish, self._start, self._origins = rule, finish, first.start, first.origins
         self._is_blank = rule.keeps_empty
         self._uncut, self._cut_off, self._text_size = b"", 0, 0
 
@@ -56,6 +56,7 @@ class _EncodedRow:
         start = self._start
         assert start
         table = fit(Table.of(Rows.single(self._uncut), part.totals), self._rule, lambda row: start)
+        table = table._replace(origins=self._origins)
         part.totals.set_tokens(table.tokens)
         part.totals.losses.add(CUT_OFF, self._cut_off, start)
         return self._finish(table._replace(text_sizes=part.text_sizes and pack([min(self._text_size, (1 << 32) - 1)])))

@@ -46,6 +46,7 @@ class Table(NamedTuple):
     text_sizes: bytes | None = None  # of each example, where a mixture is measured by them
     # Runs of origins, with one for each row; or a column, in which a packed row has one for each of its documents.
     origins: list[range] | Column | None = None
+    trace: Any = None  # From a worker, this is what the origins are worked out from.
 
     @classmethod
     def of(cls, rows: Rows, totals: Totals | None = None, **others: Column) -> "Table":
@@ -161,34 +162,36 @@ class Table(NamedTuple):
     def to_records(self, schemas: Sequence[Schema]) -> "tuple[bytes, NDArray[Any]]":
         """Return the rows as bytes that can be moved one by one, and the size of each.
 
-        A row of several columns starts with the place of its schema among the `schemas`, and each cell's size.
+        A row starts with its origin. If it has several columns, the place of its schema among the `schemas` follows,
+        and each cell's size.
         """
         import numpy as np
 
         sizes = [lengths_of(ends) * np.uint32(kind.size) for kind, _, ends in self.columns.values()]
-        datas = [column.data for column in self.columns.values()]
-        if len(sizes) < 2:
-            return b"".join(datas), sizes[0] if sizes else np.zeros(self.size, np.uint32)
-        heads = np.stack([np.full(self.size, schemas.index(self.schema), np.uint32), *sizes], axis=1)
+        heads = np.frombuffer(self.origin_column().data, np.uint32).reshape(-1, 2)
+        if len(sizes) > 1:
+            heads = np.column_stack([heads, np.full(self.size, schemas.index(self.schema), np.uint32), *sizes])
         pieces = np.stack([np.full(self.size, 4 * heads.shape[1], np.uint32), *sizes])
         starts = pieces.cumsum(dtype=np.uint32).reshape(pieces.shape) - pieces
-        data = take_ranges(b"".join((heads.tobytes(), *datas)), starts.T.tobytes(), pieces.T.tobytes())
-        return data, pieces.sum(axis=0, dtype=np.uint32)
+        data = b"".join((heads.tobytes(), *(column.data for column in self.columns.values())))
+        return take_ranges(data, starts.T.tobytes(), pieces.T.tobytes()), pieces.sum(axis=0, dtype=np.uint32)
 
     @classmethod
     def of_records(cls, data: bytes, sizes: "NDArray[Any]", ends: bytes, schemas: Sequence[Schema]) -> "Table":
         """This undoes `to_records`, for at least one row."""
         import numpy as np
 
-        if len(schemas[0]) < 2:
-            return cls({name: Column(kind, data, ends) for name, kind in schemas[0].items()}, ends, Totals())
-        starts, columns = sizes.cumsum(dtype=np.uint32) - sizes, {}
-        schema = schemas[unpack(data[:4])[0]]
-        head_sizes = np.full_like(starts, 4 * (len(schema) + 1))
-        heads = np.frombuffer(take_ranges(data, starts.tobytes(), head_sizes.tobytes()), np.uint32)
+        starts, columns, has_several = sizes.cumsum(dtype=np.uint32) - sizes, {}, len(schemas[0]) > 1
+        schema = schemas[unpack(data[8:12])[0] if has_several else 0]
+        head_sizes = np.full_like(starts, 8 + 4 * (len(schema) + 1) * has_several)
+        heads = np.frombuffer(take_ranges(data, starts.tobytes(), head_sizes.tobytes()), np.uint32).reshape(
+            len(sizes), -1
+        )
         starts += head_sizes
-        for (name, kind), cell_sizes in zip(schema.items(), heads.reshape(len(starts), -1).T[1:], strict=True):
+        for (name, kind), cell_sizes in zip(
+            schema.items(), heads.T[3:] if has_several else [sizes - head_sizes], strict=False
+        ):
             cells = take_ranges(data, starts.tobytes(), cell_sizes.tobytes())
             columns[name] = Column(kind, cells, ends_of(cell_sizes // kind.size))
             starts += cell_sizes
-        return cls(columns, ends, Totals())
+        return cls(columns, ends, Totals()).with_origins(np.frombuffer(heads[:, :2].tobytes(), np.int64))

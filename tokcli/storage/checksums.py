@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from tokcli.core.background import Background
+from tokcli.engine.kernels.blocks import count_lines
 from tokcli.storage.files import open_binary
 
 # The algorithms by the name that a user gives, with the key that a manifest stores each under.
@@ -41,7 +42,18 @@ class Checksum:
     without holding memory, so that the hashes of several files run at once.
     """
 
-    __slots__ = ("_adding", "_background", "_hash", "_hashing", "_held", "_numbers", "_read", "_waiting", "size")
+    __slots__ = (
+        "_adding",
+        "_background",
+        "_hash",
+        "_hashing",
+        "_held",
+        "_numbers",
+        "_read",
+        "_waiting",
+        "lines",
+        "size",
+    )
 
     def __init__(
         self, algorithm: str, read: Callable[[int, int], bytes] | None = None, background: Background | None = None
@@ -52,6 +64,7 @@ class Checksum:
         self._numbers = count()
         self._adding, self._hashing = threading.Lock(), threading.Lock()
         self._held = 0
+        self.lines: int | None = None  # Set to 0, it counts the line ends in what has been hashed.
         self.size = 0  # how much has been hashed
 
     def add(self, offset: int, data: Bytes) -> None:
@@ -90,6 +103,8 @@ class Checksum:
                     assert self._read
                     data = self._read(start, end)
                 self._hash.update(memoryview(data)[self.size - start :])
+                if self.lines is not None:
+                    self.lines += count_lines(bytes(data[self.size - start :]))
                 self.size = end
 
 
@@ -112,6 +127,13 @@ class InputChecksum:
 
     def so_far(self) -> tuple[int, str]:
         return self._whole or self._started().so_far()
+
+    def count_lines(self) -> None:
+        self._started().lines = 0
+
+    @property
+    def lines(self) -> int | None:
+        return self._started().lines
 
     def _started(self) -> Checksum:
         if not self._pieces:

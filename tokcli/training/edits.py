@@ -134,6 +134,10 @@ def _with_token(items: list[Item], token: Inserted, old_id: int | None, is_befor
     return [item for pair in pairs for item in (pair if is_before else pair[::-1])]
 
 
+def is_placeholder(token: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(token))
+
+
 def new_placeholders(pipeline: Pipeline, wanted: int) -> list[str]:
     names = (f"<|reserved_{number}|>" for number in count())
     return list(islice((name for name in names if pipeline.token_to_id(name) is None), wanted))
@@ -149,9 +153,7 @@ def _claimed(pipeline: Pipeline, name: str) -> Pipeline:
     in_use = {*map(pipeline.role_id, ROLES), *template_ids(pipeline.components)}
     in_use |= set(model.merge_ids) if isinstance(model, Bpe) else set()
     template = str(definition.settings.get("chat_template", ""))
-    placeholders = (
-        id_ for id_, token in pipeline.tokens.items() if _PLACEHOLDER.fullmatch(token) and token not in template
-    )
+    placeholders = (id_ for id_, token in pipeline.tokens.items() if is_placeholder(token) and token not in template)
     if (id_ := min(set(placeholders) - in_use, default=None)) is None:
         raise UsageError(
             f"there is no free placeholder for {quote(name)}; {flag('--special')} adds a token, and train "

@@ -44,6 +44,7 @@ class BatchOptions(ReadingOptions, total=False):
 
     texts: Iterable[Any]  # in place of files: strings, pairs of strings, or conversations
     glob: str
+    origin: str  # Of stored data, only the documents whose source matches this pattern are taken.
     weights: Sequence[float] | Mapping[Any, float]  # for each path, how often its documents come on average
     divide: Literal["files", "documents"]  # "files" has each rank and worker read only its own stretch of a text
     shuffle: int  # True shuffles all; for text, a number shuffles the files and then so many documents at a time
@@ -244,7 +245,9 @@ def _corpus(source: Inputs | None, each: int, options: Any, *, is_joined: bool =
         if stored := _stored(corpus):
             for name in sorted(given & {"dropout", "literal_special", *INPUT_FLAGS}):
                 raise UsageError(f"{stored[0].source.name} is encoded already; leave out {name}")
-            return replace(corpus, stored=stored)
+            return replace(corpus, stored=stored, origin=options.get("origin"))
+    if "origin" in given:
+        raise UsageError("origin chooses among the documents of a stored dataset; for text, name its files")
     if each == 2 and items is None and not settings.has_pairs:
         if settings.field is not None:
             raise UsageError("a pair has two sides; give target_field too, or a target file")

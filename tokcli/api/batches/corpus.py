@@ -53,6 +53,7 @@ class Corpus:
     items: Iterable[Any] | None  # texts, pairs or conversations, in place of files
     documents_each: int
     stored: Sequence[IdFile] = ()
+    origin: str | None = None
     is_unit_implied: bool = False  # Text files are whole because the documents are joined, and nobody asked for that.
     divide: str | None = None
     weights: tuple[float, ...] = ()  # of each source

@@ -72,14 +72,14 @@ class Road:
     def _documents(self) -> StoredDocuments | None:
         corpus = self.corpus
         is_stored = corpus.stored and not corpus.has_shares
-        return StoredDocuments(corpus.datasets(self._task.pipeline), corpus.holds) if is_stored else None
+        return StoredDocuments(corpus.datasets(self._task.pipeline), corpus.holds, corpus.origin) if is_stored else None
 
     @cached_property
     def rows(self) -> StoredRows | StoredDocuments | None:
         """These are the rows of stored data, if each can be found without making those before it."""
         kind, documents = self.kind, self._documents
         if documents and isinstance(kind, CausalKind):
-            return StoredRows.of(documents.datasets, kind, self._task)
+            return None if self.corpus.origin else StoredRows.of(documents.datasets, kind, self._task)
         return documents if isinstance(kind, RowKind) and kind.keeps_documents(self._task) else None
 
     def stored_order(self, epoch: int) -> Order:
@@ -95,6 +95,7 @@ class Road:
         occasional = {
             "revision": kind.revision,
             "shuffle": self._is_in_fine_pieces or bool(self._documents and self.shuffle),
+            "origin": corpus.origin,
             "weights": list(corpus.weights),
             "divide": corpus.divides_files and "files",
             "length": self.rows.length if isinstance(self.rows, StoredRows) else sum(corpus.part_sizes.values()),

@@ -74,11 +74,12 @@ class Order:
 class StoredDocuments:
     """The documents of some datasets, with what was put around each taken off again."""
 
-    def __init__(self, datasets: Sequence[Dataset], holds: str) -> None:
+    def __init__(self, datasets: Sequence[Dataset], holds: str, origin: str | None) -> None:
         self.datasets, self._holds = datasets, holds
+        self._chosen = [one.documents_from(origin) for one in datasets] if origin else []
 
     def sizes(self) -> list[int]:
-        return [dataset.documents for dataset in self.datasets]
+        return list(map(len, self._chosen)) or [dataset.documents for dataset in self.datasets]
 
     def ends_short(self, order: Order) -> bool:
         return False
@@ -96,11 +97,15 @@ class StoredDocuments:
         return kind.arrays(table, task)
 
     def origins(self, source: int, item: int) -> list[dict[str, Any]]:
-        return [self.datasets[source].origin(item)]
+        return [self.datasets[source].origin(self._document(source, item))]
+
+    def _document(self, source: int, item: int) -> int:
+        return int(self._chosen[source][item]) if self._chosen else item
 
     def _group(self, order: Order, rows: range, most_bytes: int) -> Group:
         texts, lines, size = list[bytes](), [], 0
-        for source, document in map(order.item, rows):
+        for source, item in map(order.item, rows):
+            document = self._document(source, item)
             at, number = (dataset := self.datasets[source]).shard_of(document)
             shard, ids = dataset.shards[at], dataset.ids_of(document)
             if self._holds == "chat":

@@ -9,7 +9,7 @@ from tokcli.core.background import Background
 from tokcli.core.errors import InputError, TokenizerError, UsageError, flag, require_choice
 from tokcli.corpus.sources import Source
 from tokcli.engine.kernels.id_formatter import IdFormatter, UnknownIdError
-from tokcli.engine.kernels.rows import Kind, Rows, to_binary
+from tokcli.engine.kernels.rows import Column, Kind, Rows, json_rows, to_binary
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.rows.table import SPELLED_ROWS, Schema, Table
 from tokcli.storage import files
@@ -31,6 +31,7 @@ class Contents(NamedTuple):
     width: int  # of a binary id
     columns: Schema
     tokenizer_name: str | None = None
+    is_told: bool = False  # A separator stands at each document's start or end, and nowhere else.
 
 
 class Header(NamedTuple):
@@ -153,7 +154,7 @@ class Format:
     def dtype(self, width: int) -> str | None:
         return f"uint{8 * width}" if width else None
 
-    def speller(self, pipeline: Pipeline, width: int) -> Speller:
+    def speller(self, pipeline: Pipeline | None, width: int) -> Speller:
         """Return the function with which workers turn a table into the file's bytes, as far as they can."""
         return lambda table: table
 
@@ -203,7 +204,7 @@ class BinaryFormat(Format):
             )
         return WIDTHS[dtype]
 
-    def speller(self, pipeline: Pipeline, width: int) -> Speller:
+    def speller(self, pipeline: Pipeline | None, width: int) -> Speller:
         kind = Kind.UINT16 if width == 2 else Kind.UINT32
         return lambda table: table.spelled_as(kind, to_binary(table.rows().ids, width))
 
@@ -229,13 +230,21 @@ class LineFormat(Format):
     def text_of(self, pipeline: Pipeline, id_: int) -> bytes | None:
         return b"%d" % id_
 
-    def speller(self, pipeline: Pipeline, width: int) -> Speller:
-        ids = IdFormatter(lambda id_, *_: self.text_of(pipeline, id_), pipeline.vocab_size, self.between.decode())
+    def speller(self, pipeline: Pipeline | None, width: int) -> Speller:
+        """Numbers can be spelled without a tokenizer, though not as quickly."""
+
+        def numbers(rows: Rows, opening: bytes, closing: bytes) -> bytes:
+            return json_rows([(opening, Column(Kind.INTEGERS, *rows))], closing).replace(b",", self.between)
+
+        spelled: Callable[[Rows, bytes, bytes], bytes] = numbers
+        if pipeline:
+            text_of = partial(self.text_of, pipeline)
+            spelled = IdFormatter(lambda id_, *_: text_of(id_), pipeline.vocab_size, self.between.decode()).spell
 
         def spell(table: Table) -> Table:
             opening = self.between * bool(table.tokens) if table.resumes else self.opening
             try:
-                data = ids.spell(table.rows(), opening, b"" if table.continues else self.closing)
+                data = spelled(table.rows(), opening, b"" if table.continues else self.closing)
             except UnknownIdError:
                 raise TokenizerError(
                     f"this tokenizer gives an id that has no token; use {flag('--format', 'ids')}"

@@ -26,7 +26,7 @@ class JsonLines(LineFormat):
     holds_columns = is_read_in_python = True
     opening, between, closing = b'{"input_ids":[', b",", b"]}\n"
 
-    def speller(self, pipeline: Pipeline, width: int) -> Speller:
+    def speller(self, pipeline: Pipeline | None, width: int) -> Speller:
         spell_ids = super().speller(pipeline, width)
 
         def spell(table: Table) -> Table:

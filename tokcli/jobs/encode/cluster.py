@@ -28,13 +28,13 @@ from tokcli.corpus.framing import no_boundary
 from tokcli.corpus.slices import Share, documents_of, reopened, whole_files
 from tokcli.corpus.sources import Source, relative_names
 from tokcli.dataset.manifest import Manifest, Shard, StoredFile
+from tokcli.dataset.sidecar import sidecar_name
 from tokcli.dataset.target import Target
 from tokcli.dataset.transaction import Transaction, transaction
 from tokcli.dataset.writer import DatasetWriter, as_json
 from tokcli.execution.processes import build
 from tokcli.execution.ray_cluster import RayExecutor, connected
 from tokcli.execution.task import Task
-from tokcli.formats.fingerprint import fingerprint
 from tokcli.jobs.cluster import NodeCheck, bytes_of, plan_slices, require_visible, sample_of
 from tokcli.jobs.encode.mixing import Mixer, totals_of_reading
 from tokcli.jobs.encode.plan import Plan
@@ -60,6 +60,7 @@ class EncodedSlice(NamedTuple):
     partners: list[Share]  # for pairs in two files, each share's other side
     names: list[str]  # of each share's file in the manifest, then of the partners
     first: tuple[int, int] = (0, 0)  # the numbers of its first document and its first row
+    first_input: int = 0  # A mixture's shards have rows of all slices, so there the inputs are numbered in advance.
 
 
 class Written(NamedTuple):
@@ -100,13 +101,13 @@ class SliceTask(Task[Any]):
         assert self._target
         require_visible([], self._target.slices_directory)
         target, inputs = slice_target(self._target, slice_.number), self._inputs(slice_)
-        tokenizer = fingerprint(self._plan.encoder.pipeline)
+        tokenizer = self._plan.tokenizer
         # A task of a run that was killed may still be at work here for a moment.
         with transaction(target, inputs.originals, waits=True) as opened:
             writer = DatasetWriter(opened, target, inputs, tokenizer, self._settings | {"first": slice_.first})
             if (current := writer.find_current()) and current.slice_totals:
                 return Written(Totals.from_json(current.slice_totals), current, len(current.shards))
-            manifest = self._plan.from_row(slice_.first[1]).write_shards(
+            manifest = replace(self._plan.from_row(slice_.first[1]), first_input=0).write_shards(
                 writer, resumes=True, first_number=slice_.first[0]
             )
             writer.totals.losses.fix_places()
@@ -198,7 +199,7 @@ def write_on_cluster(
     driver_kind = Driver
     if plan.mixture:
         driver_kind = MixingDriver
-    final, tokenizer = replace(target, is_numbered=True), fingerprint(plan.encoder.pipeline)
+    final, tokenizer = replace(target, is_numbered=True), plan.tokenizer
     with transaction(final, sources) as opened:
         if not resumes:
             remove_directory(final.slices_directory)
@@ -217,7 +218,8 @@ def write_on_cluster(
         parts = [written.manifest for written in results]
         documents = {split: sum(part.documents[split] for part in parts) for split in final.splits}
         inputs = [entry for part in parts for entry in part.inputs]
-        manifest = Manifest(tokenizer, settings, inputs, documents, _take_shards(opened, final, parts))
+        firsts = list(accumulate((0 if plan.mixture else len(part.inputs) for part in parts), initial=0))
+        manifest = Manifest(tokenizer, settings, inputs, documents, _take_shards(opened, final, parts, firsts))
         totals = summed([written.totals for written in results])
         return reporter.commit(opened, final, manifest, totals, sum(written.kept_shards for written in results))
 
@@ -242,7 +244,7 @@ def summed(results: Iterable[Totals]) -> Totals:
     return totals
 
 
-def _take_shards(opened: Transaction, target: Target, parts: list[Manifest]) -> list[Shard]:
+def _take_shards(opened: Transaction, target: Target, parts: list[Manifest], first_inputs: list[int]) -> list[Shard]:
     """Number the slices' shards in one sequence, and hand their files to the transaction."""
     opened.begin(None)
     shards, paths = [], dict[str, str]()
@@ -251,9 +253,10 @@ def _take_shards(opened: Transaction, target: Target, parts: list[Manifest]) -> 
         kept = [(at, shard) for at, shard in found if shard.tokens or shard.documents] or found[:1]
         for number, (at, shard) in enumerate(kept):
             name = target.shard_name(split, number)
-            renamed = list(zip(shard.files, target.format.file_names(name), strict=True))
+            renamed = list(zip(shard.all_files, (*target.format.file_names(name), sidecar_name(name)), strict=True))
             paths |= {new: slice_target(target, at).beside(file.name) for file, new in renamed}
-            shards.append(shard._replace(files=tuple(file._replace(name=new) for file, new in renamed)))
+            *stored, sidecar = (file._replace(name=new) for file, new in renamed)
+            shards.append(shard._replace(files=tuple(stored), sidecar=sidecar, first_input=first_inputs[at]))
     opened.take_in(paths)
     return shards
 
@@ -294,20 +297,20 @@ class _Range(NamedTuple):
 class _MixingTask(SliceTask):
     """The steps of a mixture that run on the nodes. The driver calls each by its name."""
 
-    def count_sources(self, slice_: EncodedSlice) -> tuple[int, dict[int, int]]:
-        """Count the documents that are read, and for each source those that give rows."""
+    def count_sources(self, slice_: EncodedSlice) -> tuple[int, dict[int, int], int]:
+        """Count the documents that are read, for each source those that give rows, and the files."""
         plan, sources = self._plan, self._inputs(slice_).originals
         read = summed(Totals.of(block.parse()) for place in plan.places(sources) for block in place)
         kept = read if plan.encoder.shape.keeps_documents else summed(one.totals for one in plan.encoded(sources))
-        return read.documents, {source: figures[0] for source, figures in kept.by_input.items()}
+        return read.documents, {source: figures[0] for source, figures in kept.by_input.items()}, len(sources)
 
     def encode_rows(self, block: tuple[EncodedSlice, list[int]]) -> _Encoded:
-        (slice_, firsts), plan = block, self._plan
+        (slice_, firsts), plan = block, replace(self._plan, first_input=block[0].first_input)
         assert self._target and plan.mixture
         require_visible([], self._target.slices_directory)
         name, inputs = f"{slice_.number:06}.rows", self._inputs(slice_)
-        made_with = [self._settings, self._target.described(), fingerprint(plan.encoder.pipeline)]
-        job = as_json([build(), *made_with, slice_.first, firsts])
+        made_with = [self._settings, self._target.described(), plan.tokenizer]
+        job = as_json([build(), *made_with, slice_.first, slice_.first_input, firsts])
         if earlier := self._earlier(name, job, inputs):
             return earlier
         with Scratch() as file, closing(plan.encoded(inputs.sources, first_number=slice_.first[0])) as blocks:
@@ -343,7 +346,7 @@ class _MixingTask(SliceTask):
         plan, target = self._plan, slice_target(self._target, range_.number)
         made_of = {"range": [range_.bins.start, range_.bins.stop], "rows": [rows.file for rows in range_.all_rows]}
         with transaction(target, [], waits=True) as opened, Background(plan.workers) as background:
-            tokenizer = fingerprint(plan.encoder.pipeline)
+            tokenizer = plan.tokenizer
             writer = DatasetWriter(opened, target, InputChecksums([]), tokenizer, self._settings | made_of)
             if (current := writer.find_current()) and current.slice_totals:
                 return Written(Totals.from_json(current.slice_totals), current, len(current.shards))
@@ -403,11 +406,10 @@ class MixingDriver(Driver):
         mixture = self._plan.mixture
         assert mixture
         sizes, sources = [bytes_of(slice_.shares) + 1 for slice_ in self.slices], range(len(mixture.portions))
-        read, kept = zip(*self.map("numbering", "count_sources", self.slices), strict=True)
+        read, kept, counts_of_files = zip(*self.map("numbering", "count_sources", self.slices), strict=True)
         firsts = _running_sums([[counts.get(source, 0) for source in sources] for counts in kept])
-        slices = [
-            one._replace(first=(first, 0)) for one, first in zip(self.slices, accumulate(read, initial=0), strict=False)
-        ]
+        starts = zip(self.slices, accumulate(read, initial=0), accumulate(counts_of_files, initial=0), strict=False)
+        slices = [one._replace(first=(first, 0), first_input=file) for one, first, file in starts]
         encoded: list[_Encoded] = self.map("encoding", "encode_rows", list(zip(slices, firsts, strict=False)), sizes)
         counts = [SourceCounts(*np.sum([one.counts[source] for one in encoded], axis=0).tolist()) for source in sources]
         all_rows = [one.rows for one in encoded]

@@ -8,6 +8,7 @@ config would name it.
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -58,6 +59,7 @@ from tokcli.storage.urls import is_url
 if TYPE_CHECKING:
     from tokcli.corpus.slices import Slice
     from tokcli.dataset.target import Target
+    from tokcli.jobs.encode.stored import From
 
 _COPY = ".tokenizer-"
 
@@ -91,9 +93,10 @@ def encode(settings: EncodeSettings, progress: Progress = no_progress) -> Encode
 
 
 def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
+    settings, stored = _with_stored(settings)
     planner = Planner(settings)
     options = planner.read_options(settings)
-    sources, slice_, mixture = _sources(planner, options), None, None
+    sources, slice_, mixture = _sources(planner, options, stored), None, None
     names = [source.name for source in sources] if settings.per_file else paths_in(settings.inputs) or ["<text>"]
     if settings.is_mixed:
         sources, mixture = _mixture(settings, sources, options)
@@ -107,7 +110,8 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     is_live, doubtful = planner.format.is_text and settings.writes_to_stream, planner.doubtful_tokens(encoder)
     reading = Reading(options, _texts(settings), bool(settings.target), own_options, doubtful, is_live)
     workers = worker_count(settings.jobs) if settings.ray is None else settings.jobs or 1
-    plan = Plan(reading, encoder, list(planner.stages(encoder, options, mixture)), workers)
+    stages = [*filter(None, [stored]), *planner.stages(encoder, options, mixture)]
+    plan = Plan(reading._replace(stored=stored.places) if stored else reading, encoder, stages, workers)
     if settings.count and settings.ray is not None and (mixture or plan.hold_out):
         raise UsageError(f"a mixture or a split is counted on one machine; leave out {flag('--ray')}")
     check_inputs(all_sources := sources, options, doubtful)
@@ -124,11 +128,11 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
         return _write_stream(settings, plan, sources, reporter, progress)
     from tokcli.dataset.journal import check_resumed
 
-    target = _target(settings, plan)
+    target, plan = _target(settings, plan), replace(plan, first_input=0)
     if settings.resume:
         check_resumed(target.manifest_path, all_sources)
     if settings.ray is None:
-        summary = _write_dataset(settings, plan, sources, slice_, target, reporter, progress)
+        summary = _write_dataset(settings, plan, sources, slice_, stored, target, reporter, progress)
     else:
         from tokcli.jobs.encode.cluster import write_on_cluster
 
@@ -137,8 +141,23 @@ def _encode(settings: EncodeSettings, progress: Progress) -> EncodeSummary:
     return summary
 
 
-def _sources(planner: Planner, options: ReadOptions) -> list[Source]:
+def _with_stored(settings: EncodeSettings) -> "tuple[EncodeSettings, From | None]":
+    """Let the dataset that is added to, or encoded again, say what the command leaves open."""
+    if not (settings.append or settings.from_tokenizer):
+        return settings, None
+    from tokcli.jobs.encode.stored import From, as_appended
+
+    if settings.append:
+        return as_appended(settings), None
+    stored = From.opened(settings)
+    return replace(settings, val_fraction=stored.val_fraction), stored
+
+
+def _sources(planner: Planner, options: ReadOptions, stored: "From | None") -> list[Source]:
     settings = planner.settings
+    if stored:
+        protect_inputs([settings.output_path], [file.source for file in stored.dataset.files])
+        return []
     if settings.target:
         from tokcli.corpus.pairs import open_pairs
 
@@ -152,6 +171,7 @@ def _sources(planner: Planner, options: ReadOptions) -> list[Source]:
     check_division(settings.slice, settings.ray, sources)
     if settings.val_fraction and not settings.target:
         refuse_repeats(sources)
+    if settings.val_fraction and not (settings.target or settings.append):
         check_split(sources, options, float(settings.val_fraction), int(settings.seed))
     if settings.per_file:  # The totals are kept for each input, so each file becomes one.
         return [source._replace(input=number) for number, source in enumerate(sources)]
@@ -278,6 +298,7 @@ def _write_dataset(
     plan: Plan,
     sources: list[Source],
     slice_: "Slice | None",
+    stored: "From | None",
     target: "Target",
     reporter: Reporter,
     progress: Progress,
@@ -289,9 +310,12 @@ def _write_dataset(
     described = plan.described() | ({} if slice_ is None else {"slice": settings.slice})
     is_partial = bool(plan.mixture and plan.mixture.is_head)
     inputs = InputChecksums(sources, are_pairs=plan.reading.has_two_files, is_partial=is_partial)
-    tokenizer = fingerprint(plan.encoder.pipeline)
-    with transaction(target, sources, slice_) as opened:
-        writer = DatasetWriter(opened, target, inputs, tokenizer, described)
+    with transaction(target, [file.source for file in stored.dataset.files] if stored else sources, slice_) as opened:
+        writer = DatasetWriter(opened, target, inputs, plan.tokenizer, described)
+        if settings.append:
+            from tokcli.jobs.encode.stored import Addition
+
+            return reporter.commit(opened, target, Addition(writer, plan, sources).write(progress), writer.totals, 0)
         if settings.resume and (current := writer.find_current()):
             return reporter.up_to_date(target, current)
         if settings.resume and opened.earlier and opened.earlier.settings.get("revision", 0) < REVISION:
@@ -299,4 +323,5 @@ def _write_dataset(
         if settings.resume and (size := writer.noted_block_size(plan.block_sizes(may_grow=True))):
             plan = plan.in_blocks_of(size)
         manifest = plan.write_shards(writer, resumes=settings.resume, progress=progress)
+        manifest = manifest._replace(inputs=stored.dataset.inputs) if stored else manifest
         return reporter.commit(opened, target, manifest, writer.totals, writer.kept_shards)

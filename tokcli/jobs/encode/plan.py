@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -53,6 +53,7 @@ class Reading(NamedTuple):
     own_options: Sequence[dict[str, Any]] = ()  # of the sources that have any, as the manifest describes them
     doubtful: frozenset[str] = frozenset()  # These special tokens stay text, though the user has not said so.
     is_live: bool = False  # Each line of a pipe is answered at once.
+    stored: Callable[[], Iterable[Place]] | None = None  # It gives a dataset's documents, in place of the files'.
 
     def described(self) -> dict[str, Any]:
         reading = {name: value for name, value in self.options.described().items() if name != "block_size"}
@@ -110,8 +111,8 @@ class Mix(Stage):
 class _EncodeTask(Task[Table]):
     """Encodes a block, and takes its table through the stages up to the first that works in order."""
 
-    def __init__(self, encoder: ColumnTask, stages: Sequence[Stage]) -> None:
-        self._encoder, self._stages, self._early = encoder, stages, _unordered(stages)
+    def __init__(self, encoder: ColumnTask, stages: Sequence[Stage], trace: Callable[..., Any] | None) -> None:
+        self._encoder, self._stages, self._early, self._trace = encoder, stages, _unordered(stages), trace
         self.holds_gil, self.threads_that_gain = encoder.holds_gil, encoder.threads_that_gain
 
     def new_worker(self) -> Callable[[Block], Table]:
@@ -119,6 +120,8 @@ class _EncodeTask(Task[Table]):
 
         def work(block: Block) -> Table:
             table = encode(parsed := block.parse())
+            if self._trace:
+                table = table._replace(trace=self._trace(parsed, self._encoder.documents_each))
             for stage in self._stages:
                 table = stage.with_block(table, parsed)
             return table if table.is_uncut else _through(self._early, table)
@@ -134,6 +137,7 @@ class Plan:
     encoder: ColumnTask
     stages: Sequence[Stage]
     workers: int
+    first_input: int | None = None  # Rows get origins only for a dataset, whose inputs are numbered from here.
 
     def __post_init__(self) -> None:
         if self.shape.has_text and self.reading.options.errors == "bytes":
@@ -157,7 +161,21 @@ class Plan:
 
     @property
     def contents(self) -> Contents:
-        return Contents(self.sink.width, self.shape.columns)
+        encoder, template = self.encoder, self.encoder.template
+        mark = (template.tail[-1:] or template.head[:1] or [-1])[0]
+        token = encoder.pipeline.added.get(mark)
+        is_told = token and token.content in encoder.text_only_tokens - encoder.marked and template.pad is None
+        is_once = [*template.head, *template.tail, encoder.pipeline.model.unk_id].count(mark) == 1
+        is_text = "chat" not in encoder.described_kind()
+        return Contents(self.sink.width, self.shape.columns, is_told=bool(is_told and is_once and is_text))
+
+    @cached_property
+    def tokenizer(self) -> dict[str, Any]:
+        """This is the tokenizer as a manifest describes it."""
+        from tokcli.dataset.manifest import maker
+        from tokcli.training.edits import is_placeholder
+
+        return maker(self.encoder.pipeline, self.encoder.template.head + self.encoder.template.tail, is_placeholder)
 
     @property
     def mixed_schemas(self) -> list[Schema]:
@@ -220,6 +238,8 @@ class Plan:
 
     def places(self, sources: Sequence[Source]) -> Iterable[Place]:
         options = self.reading.options
+        if self.reading.stored:
+            return self.reading.stored()
         if self.reading.has_two_files:
             from tokcli.corpus.pairs import pair_places
 
@@ -245,22 +265,30 @@ class Plan:
         split as `written` says.
         """
         encoder, places, total = self.encoder, self.places(sources), total_size(sources)
-        is_pipe = not all(source.is_repeatable for source in sources)
-        if self.reading.doubtful and is_pipe:
+        is_pipe, trace, tracer = not all(source.is_repeatable for source in sources), None, None
+        if self.first_input is not None and not self.reading.stored:
+            from tokcli.rows.origins import Trace, Tracer
+
+            trace, tracer = Trace.of, Tracer(sources, self.first_input)
+
+        def skip(number: int, block: Block) -> None:
+            if tracer and trace:
+                tracer.origins(trace(block.parse(), encoder.documents_each))
+
+        if self.reading.doubtful and (is_pipe or self.reading.stored):
             checked = checked_stream(blocks_in(places), self.reading.doubtful, is_live=self.reading.is_live)
             places = [Stream(checked, is_live=True)]
         if written and any(written.values()) and self.shape.keeps_documents and not self.has_linked_parts:
             places = _skimmed(iter(places), written, self.hold_out)
         if encoder.dropout:
-            places = [Stream(islice(numbered(blocks_in(places), first_number), skipped, None), is_live=is_pipe)]
-        elif skipped:
-            places = _after(iter(places), skipped)
+            places = [Stream(numbered(blocks_in(places), first_number), is_live=is_pipe)]
+        if skipped:
+            places = _changed_start(iter(places), skipped, skip)
         is_serial = encoder.dropout and self.boundary_finder() is not no_boundary
         executor, meter = LocalExecutor(1 if is_serial else self.workers, total), Meter(progress, "encoding", total)
-        with closing(executor.map(_EncodeTask(encoder, self.stages), places)) as results:
-            for table in _of_one_layout(
-                join_encoded(results, encoder.rule, partial(_through, _unordered(self.stages)))
-            ):
+        with closing(executor.map(_EncodeTask(encoder, self.stages, trace), places)) as results:
+            traced = map(tracer.traced, results) if tracer else results
+            for table in _of_one_layout(join_encoded(traced, encoder.rule, partial(_through, _unordered(self.stages)))):
                 yield table
                 encoder.located.update(table.totals.losses.first)
                 meter.advance(table.totals.bytes_read)
@@ -305,14 +333,16 @@ class Plan:
     ) -> "Manifest":
         with Background(self.workers) as background:
             written = writer.begin(background, self.reading.options.block_size, resumes=resumes)
-            if self.mixture:
-                tables = self._mixed(
-                    writer.inputs.sources, progress, writer.target.directory, writer if resumes else None
-                )
-            else:
-                tables = self.encoded(writer.inputs.sources, progress, first_number, written)
-            self.deliver(tables, writer.put)
+            self.deliver(self.tables(writer, progress, first_number, written if resumes else None), writer.put)
             return writer.finish()
+
+    def tables(
+        self, writer: "DatasetWriter", progress: Progress, first_number: int, written: dict[str, int] | None = None
+    ) -> Tables:
+        """Yield the tables of a dataset. Only a run that resumes has any `written`."""
+        if self.mixture:
+            return self._mixed(writer.inputs.sources, progress, writer.target.directory, writer if written else None)
+        return self.encoded(writer.inputs.sources, progress, first_number, written)
 
     def _mixed(
         self,
@@ -375,10 +405,6 @@ def _changed_start(
 
     yield Stream(blocks(), is_live=True)  # The places after it are not opened until it has ended.
     yield from places
-
-
-def _after(places: Iterator[Place], count: int) -> Iterator[Place]:
-    return _changed_start(places, count, lambda number, block: None)
 
 
 def _skimmed(places: Iterator[Place], written: dict[str, int], hold_out: HoldOut | None) -> Iterator[Place]:

@@ -88,7 +88,7 @@ class Planner:
             yield sink
         if mixture:
             yield Mix(mixture, encoder.documents_each)
-        elif settings.val_fraction:
+        elif settings.val_fraction and not settings.from_tokenizer:
             yield HoldOut(Holdout(float(settings.val_fraction), int(settings.seed)))
         if settings.pack:
             from tokcli.rows.packing import Pack, Pad

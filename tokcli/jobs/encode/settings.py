@@ -53,11 +53,36 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     shard_tokens: int | None = number("Start a new file every N tokens.", _SHARDS, within=(1, 1 << 60))
     val_fraction: float | None = option("Hold out this share of the documents.", _SHARDS, "F", kind=float)
     resume: bool = switch("Keep what is finished and up to date.", _SHARDS)
+    append: bool = switch(
+        "Add the inputs to the dataset at -o.", _SHARDS, excludes=("resume", "slice", "ray", "count", "max_tokens")
+    )
+    from_tokenizer: "TokenizerName | None" = option(
+        "The input is a dataset of this tokenizer. Its documents and splits stay.",
+        _SHARDS,
+        "OLD",
+        flags=("--from", "--from-tokenizer"),
+        names="tokenizer",
+        excludes=(
+            "text",
+            "unit",
+            "val_fraction",
+            "resume",
+            "append",
+            "slice",
+            "ray",
+            *_FOR_CHAT,
+            *_FOR_PAIRS,
+            *_MIXES,
+            *_READS_FILES,
+        ),
+    )
     checksum: str | None = option("Of shards, in the manifest. Default: sha256.", _SHARDS, choices=CHECKSUM_KEYS)
 
     shuffle: bool = switch("Shuffle all documents.", _MIXING)
     weight: ByPath = repeated("Take each of its documents W times on average.", _MIXING, "PATH=W", names="path=value")
-    budget: ByPath = repeated("Sample 60M tokens of it, or 2GB of text.", _MIXING, "PATH=AMOUNT", names="path=value")
+    budget: ByPath = repeated(
+        "Sample 60M tokens of it, 2GB of text, or 70% of the mixture.", _MIXING, "PATH=AMOUNT", names="path=value"
+    )
     max_tokens: int | None = number("Write exactly N tokens for training.", _MIXING, within=(1, 1 << 46))
     seed: int = number("For every random choice. Default: 0.", _MIXING, default=0, within=SEEDS)
 

@@ -146,7 +146,9 @@ class Reporter(NamedTuple):
     def commit(
         self, opened: "Transaction", target: "Target", manifest: "Manifest", totals: Totals, kept_shards: int
     ) -> EncodeSummary:
-        manifest = manifest._replace(source_documents=totals.documents * (totals.documents != manifest.rows))
+        earlier = opened.earlier if self.settings.append else None
+        documents = totals.documents + ((earlier.source_documents or earlier.rows) if earlier else 0)
+        manifest = manifest._replace(source_documents=documents * (documents != manifest.rows))
         summary = self._with_dataset(self.report(totals), target, manifest, kept_shards)
         self._note_dataset(target, manifest, kept_shards)
         if self.settings.val_fraction and self.settings.slice is None:  # One slice may well have little or nothing.
@@ -156,7 +158,10 @@ class Reporter(NamedTuple):
         sources = [source | {"name": name} for source, name in zip(mixed, names, strict=True)]
         for source in sources:
             del source["bytes"]  # Where reading stops early, this depends on the size of a block.
-        opened.commit(manifest._replace(sources=sources))
+        opened.commit(manifest._replace(sources=() if earlier else sources))  # Shares would be of the addition alone.
+        if earlier:
+            note(f"The dataset now has {plural(documents, 'document')} with {plural(summary.tokens, 'token')}")
+            summary.documents, summary.rows, summary.tokens = totals.documents, totals.rows, totals.tokens
         return summary
 
     def up_to_date(self, target: "Target", manifest: "Manifest") -> EncodeSummary:
@@ -213,6 +218,11 @@ class Reporter(NamedTuple):
         tokens = sum(source["tokens"] for source in summary.sources)
         if mixture.max_tokens and tokens < mixture.max_tokens:
             note(f"There are {tokens:,} of the {mixture.max_tokens:,} tokens that {flag('--max-tokens')} allows")
+        if bare := [one["name"] for one in summary.sources if one["tokens"] and one.get("held_out_documents") == 0]:
+            note(
+                f"Nothing of {plural(len(bare), 'source')} is held out, such as {bare[0]}; raise "
+                f"{flag('--val-fraction')}"
+            )
         if mixture.is_head and not totals.whole_inputs:
             unread = [source["name"] for source in summary.sources if not source["bytes"]]
             remedy = f"add {flag('--shuffle', True)} to take a sample of all the input"
@@ -242,7 +252,8 @@ class Reporter(NamedTuple):
     def _with_dataset(self, summary: EncodeSummary, target: "Target", manifest: "Manifest", kept: int) -> EncodeSummary:
         summary.documents, summary.rows = manifest.source_documents or manifest.rows, manifest.rows
         summary.tokens = manifest.tokens()
-        summary.files, summary.manifest = [target.beside(file.name) for file in manifest.files], target.manifest_path
+        summary.files = [target.beside(file.name) for shard in manifest.shards for file in shard.files]
+        summary.manifest = target.manifest_path
         summary.splits, summary.shards, summary.kept_shards = manifest.splits, len(manifest.shards), kept
         return summary
 
