@@ -14,7 +14,7 @@ from support import CORPORA, call, id_rows, jsonl_records, read_json, run, share
 
 import tokcli
 
-pytestmark = pytest.mark.filterwarnings("ignore:the chat template leaves out")
+pytestmark = pytest.mark.filterwarnings("ignore:the chat template (leaves out|ends answers with)")
 ONCE = {"turns": "all", "allow_lossy": True, "eos": False}
 MODELS = ("qwen2", "qwen2.5", "qwen3", "mistral", "smollm2")
 CONVERSATIONS = [

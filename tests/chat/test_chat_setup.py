@@ -73,6 +73,7 @@ def test_each_fault_fails_its_own_check(figure, change, revision):
         ({"pad_token": "<|im_end|>"}, False, "PAD is EOS"),
         ({"normalizer": {"type": "Lowercase"}}, False, "it reads 'Hello,' as 'hello,'"),
         ({"chat_template": "Be kind.\n" + CHATML}, True, "Be kind."),
+        ({"chat_template": CHATML.partition("{{ '<|im_start|>")[0]}, False, "its generation prompt is"),
         ({"pad_token": "</s>"}, True, "its PAD is </s>"),
     ],
 )

@@ -136,6 +136,23 @@ def test_reasoning_that_the_template_drops_follows_the_prompts_tag(name, trained
         assert answers(one.ours, row)[0].startswith("Hm.")
 
 
+def test_reasoning_in_tags_goes_where_the_template_has_its_place(trained):
+    one = named("gpt-oss", trained)
+    assert one.ours.encode_chat_rows(chat("a", "<think>Hm.</think>\nb")) == one.ours.encode_chat_rows(
+        thinking("a", "b")
+    )
+
+
+@pytest.mark.parametrize("name", ["R1-Distill-Qwen", "V3.1", "Qwen3-0.6B", "SmolLM3"])
+def test_no_words_are_lost_to_a_tag_or_to_the_same_words(name, trained):
+    for reasoning, content in (("Yes", "Yes."), ("Hm.", "Close it with </think> then answer.")):
+        [[text]] = learned(
+            named(name, trained), [*chat("a"), {"role": "assistant", "content": content, "thinking": reasoning}]
+        )
+        thought, _, rest = text.partition("</think>")
+        assert reasoning in thought and rest.lstrip().startswith(content)
+
+
 def test_calls_end_in_the_token_that_stops_there(trained):
     glm, calling = named("GLM", trained), WITH_CALL[:2]
     assert learned(glm, calling)[0][0].endswith("</tool_call><|observation|>")
@@ -260,6 +277,8 @@ def test_no_row_is_cut_unasked(flags, model, encode):
         ({"label": 0}, '"label" is false'),
         ({"kto_tag": False}, '"kto_tag" is false'),
         ({"response": "another"}, '"response" is another answer'),
+        ({"response": "a"}, '"response" is another answer'),
+        ({"context": "more"}, '"context" is in none'),
         ({"system_prompt": "another"}, '"system_prompt" is not the first'),
     ],
 )

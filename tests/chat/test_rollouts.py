@@ -206,12 +206,100 @@ def test_types_come_from_the_schema_where_values_stand_alike(trained):
         coder.parse_response(coder.encode(text("string_1")))
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/Code"}, "7"),
+        ({"allOf": [{"type": "STRING"}]}, "7"),
+        ({"const": 7}, 7),
+        ({"type": None}, None),
+    ],
+)
+def test_a_schema_is_followed_to_its_type(schema, value, trained):
+    coder, parameters = (
+        named("Qwen3-Coder", trained).ours,
+        {"properties": {"a": schema}, "$defs": {"Code": {"enum": ["7"]}}},
+    )
+    ids = coder.encode("<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n</function>\n</tool_call>")
+    parsed = coder.parse_response(ids, tools=[{"name": "f", "description": "", "parameters": parameters}])
+    assert essentials(parsed)[2] == [{"name": "f", "arguments": {"a": value}}] * (value is not None)
+
+
+_ARGUMENTS = '{"city": "Bern"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_call"),
+    [
+        (
+            "Llama-3.1-8B-Instruct",
+            f'<|python_tag|>{{"name": "weather", "parameters": {_ARGUMENTS}}}<|eot_id|><|eos|>',
+            True,
+        ),
+        (
+            "gpt-oss",
+            f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_ARGUMENTS}<|call|>",
+            True,
+        ),
+        ("Qwen2.5", '<tool_call>{\n "name":"weather","arguments":{"city":"Bern"}\n}</tool_call>', True),
+        ("Llama-3.1-8B-Instruct", '<|python_tag|>search.call(query="Bern")', False),
+        ("Qwen2.5", '<tool_call>\n{"name": "weather", "arguments": {"city": "C:\\new\\dir"}}\n</tool_call>', False),
+        (
+            "Coder",
+            "<tool_call>\n<function=weather>\n<parameter=city>\nX\n<parameter=a>\n3\n</parameter>\n</function>\n</tool_call>",
+            False,
+        ),
+    ],
+)
+def test_what_models_write_beside_the_templates_form_is_a_call_or_is_marked(name, text, is_call, trained):
+    ours = named(name, trained).ours
+    parsed = ours.parse_response(ours.encode(text), tools=TOOLS)
+    assert (essentials(parsed)[2], "malformed" in parsed) == (
+        [{"name": "weather", "arguments": {"city": "Bern"}}] * is_call,
+        not is_call,
+    )
+
+
+def test_json_is_only_words_for_a_model_with_no_tools(trained):
+    ours, text = named("Llama-3.1-8B-Instruct", trained).ours, '{"name": "resnet", "parameters": {"layers": 50}}'
+    assert ours.parse_response(ours.encode(text)) == {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "expected"),
+    [
+        ("Kimi", "", "", "Return of functions.weather:0"),
+        ("Small-3.2", "call12345", "abc", "[TOOL_RESULTS]abc["),
+        ("r7b", "", "", '"tool_call_id": "0"'),
+    ],
+)
+def test_a_result_is_tied_to_the_call_that_the_model_wrote(name, old, new, expected, trained):
+    one = named(name, trained)
+    rollout = one.ours.rollout(WITH_CALL[:1], tools=TOOLS)
+    rollout.add_sampled(one.ids(one.ours.decode(written(one, WITH_CALL[:2], TOOLS)).replace(old, new)))
+    assert expected in one.ours.decode(rollout.add_messages([{"role": "tool", "content": "Dry"}]))
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"), [("Phi-3.5", "leaves out a message with the role 'tool'"), ("gpt-oss", '"name"')]
+)
+def test_a_result_that_cannot_be_printed_is_an_error(name, problem, trained):
+    rollout = named(name, trained).ours.rollout(WITH_CALL[:1])
+    rollout.add_sampled([100, rollout.stop_ids[0]])
+    before = list(rollout.ids)
+    with pytest.raises(tokcli.TokcliError, match=problem):
+        rollout.add_messages([{"role": "tool", "content": "Dry"}])
+    assert rollout.ids == before
+
+
 def test_a_format_beyond_the_parser_is_named(trained, tmp_path):
     source = (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls or [] %}"
         "{{ c.function.name }} {{ c.function.arguments.values() | join(' ') }}{% endfor %}<|eos|>{% endfor %}"
         "{{ 'assistant:' if add_generation_prompt }}"
     )
+    with pytest.raises(tokcli.TokenizerError, match="it prints none"):
+        named("SmolLM3", trained).ours.parse_response([100], tools=TOOLS)
     ours = with_markers(trained, tmp_path, source).ours
     with pytest.raises(tokcli.TokenizerError, match="calls cannot be parsed"):
         ours.parse_response(ours.encode("weather Bern"), tools=TOOLS)

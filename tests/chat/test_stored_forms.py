@@ -162,6 +162,7 @@ def outcome(tokenizer, record, source, turns="all"):
     """The encoding or the refusal, and the warnings."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "the chat template ends answers")  # This vocabulary has no markers.
         try:
             result = tokenizer.encode_chat(
                 record, chat_template=source, turns=turns, allow_lossy=True, **needed_variables(source)

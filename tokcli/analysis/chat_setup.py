@@ -74,6 +74,19 @@ class ChatSetup:
                 return new.report["findings"].get(name, "it has no chat template"), None
         if lost := sorted(self._markers("a plain exchange") - new._markers("a plain exchange")):
             return f"its template no longer writes {readable(lost[0])}", None
+        listed, new_listed = (one._pipeline.definition.stop_ids for one in (self, new))
+        if (
+            old_stop
+            and new_listed
+            and (id_ := self._pipeline.token_to_id(old_stop[0])) in listed
+            and id_ not in new_listed
+        ):
+            return f"its generation config no longer stops at {readable(old_stop[0])}", None
+        prompts = [
+            one.samples.get("a plain exchange", ("", []))[0].rpartition(_QUESTION["content"])[2] for one in (self, new)
+        ]
+        if prompts[0] and not prompts[1].startswith(prompts[0].partition("<think>")[0].rstrip()):
+            return "its generation prompt is '{1}', not '{0}'".format(*map(readable, prompts)), None
         changed = [name for name in _SAMPLES if self.samples.get(name) != new.samples.get(name)]
         if changed:
             texts = contrasted(*(_ending(self, new, changed[0], one) for one in (self, new)))

@@ -13,7 +13,7 @@ from tokcli.engine.pipeline.pipeline import DOCUMENT_ENDS, Pipeline
 from tokcli.rows.chat.conversation import BadConversationError, Completion, Conversation, Preference, is_learned, said
 from tokcli.rows.chat.habits import ANSWER, NEXT_QUESTION, QUESTION, Habits, Vocabulary
 from tokcli.rows.chat.layouts import Example, Templated, read_example
-from tokcli.rows.chat.literal import SpelledTokens
+from tokcli.rows.chat.literal import THINK_TAGS, SpelledTokens
 from tokcli.rows.chat.omissions import is_grave
 from tokcli.rows.chat.outline import Rendered
 from tokcli.rows.chat.renderer import NO_STOP, Renderer, Request
@@ -94,7 +94,9 @@ class ChatEncoder:
             raise UsageError(
                 f"{quote(token)} is not a special token of this tokenizer; check {flag('--allow-special')}"
             )
-        self.spelled = SpelledTokens(specials, markers, specials | markers if "all" in allow_special else allow_special)
+        allowed = specials | markers if "all" in allow_special else allow_special
+        has_tags = any(THINK_TAGS[1] in source for source in self.sources.values())
+        self.spelled = SpelledTokens(specials, markers, allowed, has_think_tags=has_tags)
         added = {id_: token.content for id_, token in pipeline.added.items()}
         listed = tuple(added[id_] for id_ in pipeline.definition.stop_ids if id_ in added)
         eos = added.get(-1 if (eos_id := pipeline.role_id("eos")) is None else eos_id)
@@ -158,7 +160,7 @@ class ChatEncoder:
             renderer, says_anything = self.renderer_for(content.variables), _says_anything(content)
             rows = renderer.rows(content, options.request)
             rows = [renderer.continued(content, rows[0])] if options.continue_final_message else rows
-            if teaches and says_anything and options.turns != "all" and renderer not in self._checked:
+            if teaches and says_anything and renderer not in self._checked:
                 if options.eos and (problem := stop_problem(renderer.habits(content.variables), self.pipeline)):
                     stop(problem, TokenizerError)
                 else:

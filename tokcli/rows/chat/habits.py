@@ -11,9 +11,17 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tokcli.rows.chat.conversation import REASONING_KEYS, BadConversationError, Conversation, Message, said, text_in
+from tokcli.rows.chat.conversation import (
+    REASONING_KEYS,
+    BadConversationError,
+    Conversation,
+    Message,
+    as_json,
+    said,
+    text_in,
+)
 from tokcli.rows.chat.forms import TOOL, Forms, made_up_call, made_up_result
-from tokcli.rows.chat.literal import THINK_TAGS
+from tokcli.rows.chat.literal import THINK_TAGS, inline_thought
 from tokcli.rows.chat.template import ChatTemplate, variables_in
 
 # What looks like a template's marker, whether or not the tokenizer has a token for it.
@@ -118,8 +126,21 @@ class Habits:
         """It may have a field of its own, or stand in tags at the start of the content."""
         if reasoning := message.get("reasoning_content"):
             return str(reasoning)
-        before, found, _ = text_in(message).partition(THINK_TAGS[1])
-        return before.rpartition(THINK_TAGS[0])[2].strip() if found and found in self.template.source else ""
+        found = inline_thought(text_in(message))
+        return found[1].strip() if found and THINK_TAGS[1] in self.template.source else ""
+
+    def with_reasoning_apart(self, conversation: Conversation) -> Conversation:
+        """Move reasoning that stands in tags to its own field, where the template has a place for that alone."""
+
+        def parted(message: Message) -> Message:
+            content = message["content"]
+            is_open = message["role"] == "assistant" and "reasoning_content" not in message and isinstance(content, str)
+            if not (is_open and content.lstrip().startswith(THINK_TAGS[0]) and (found := inline_thought(content))):
+                return message
+            reasoning = dict.fromkeys(REASONING_KEYS[:2] if found[1].strip() else (), found[1].strip())
+            return message if self._reads_tags else message | reasoning | {"content": content[found.end() :].lstrip()}
+
+        return conversation.with_messages(list(map(parted, conversation.messages)))
 
     def turn(self, conversation: Conversation, before: list[Message] | None = None, *, ends: bool = True) -> Turn:
         """Return the last message as a model writes it, after the messages `before`: by default, all the others.
@@ -132,14 +153,14 @@ class Habits:
         prompt, whole = self.render(asked, True), self.render(conversation)
         follows_prompt = whole.startswith(prompt)
         answer = whole[len(prompt) :] if follows_prompt else self._printed(conversation, whole, bool(reasoning))
-        if (thought := self.thought) and not (follows_prompt and reasoning.strip() in answer):
-            answer = _joined(thought, prompt, answer, reasoning)
+        if (thought := self.thought) and not (follows_prompt and _holds(answer, reasoning, message)):
+            answer = _joined(thought, prompt, answer, reasoning, not _holds(answer, reasoning, message))
         answer, has_calls = self._without_trailer(answer), "tool_calls" in message and before is None
         if (stripped := answer.rstrip()).endswith(self.stops(has_calls)):
             answer = stripped
         elif ends:
             answer += self._call_ending[0] if has_calls else self.ending.stop
-        return Turn(prompt, answer, reasoning.strip() not in answer)
+        return Turn(prompt, answer, not _holds(answer, reasoning, message))
 
     def stops(self, with_calls: bool = True) -> tuple[str, ...]:
         """Return the tokens at which generation stops."""
@@ -249,6 +270,14 @@ class Habits:
         is_stop = two.count(last) == one.count(last) and last in (self.vocabulary.listed_stops or [last])
         return (last, last) if is_stop else (stop, stop)
 
+    @cached_property
+    def _reads_tags(self) -> bool:
+        """This says whether reasoning in tags can stay in the content."""
+        text = self._attempt(self.made_up(said("assistant", f"<think>{REASONING}</think>{ANSWER}"), thinks=True))
+        return not self.thought or (
+            THINK_TAGS[1] in self.thought.closing and text.rpartition(QUESTION)[2].count(THINK_TAGS[1]) < 2
+        )
+
     def _attempt(self, conversation: Conversation) -> str:
         try:
             return self.render(conversation)
@@ -282,14 +311,23 @@ class Habits:
         return whole[start:]
 
 
-def _joined(thought: Thought, prompt: str, printed: str, reasoning: str) -> str:
+def _holds(answer: str, reasoning: str, message: Message) -> bool:
+    """Tell whether an answer has the reasoning, and not only the same words in what follows that."""
+    if not (reasoning := reasoning.strip()):
+        return True
+    words = text_in(message).rpartition(THINK_TAGS[1])[2] + as_json(
+        [call["function"] for call in message.get("tool_calls", ())]
+    )
+    return answer.count(reasoning) > words.count(reasoning)
+
+
+def _joined(thought: Thought, prompt: str, printed: str, reasoning: str, is_dropped: bool) -> str:
     """Have an answer go on from its prompt, which may have opened or closed the reasoning, and keep its reasoning."""
     own, rest = thought.split(printed)
     if own is not None and own.strip() != reasoning.strip() and own.strip():
         rest = printed  # The tag is a part of what the answer says.
     if thought.is_closed_by(prompt):
         return rest
-    is_dropped = reasoning.strip() not in printed
     rest = rest.lstrip("\n") if is_dropped and thought.closing.endswith("\n") else rest
     if thought.is_opened_by(prompt):
         return reasoning + thought.closing + rest

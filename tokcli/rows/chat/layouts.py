@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple, TypeGuard
 
@@ -69,8 +69,10 @@ def variables_of(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def turn_starts(messages: Sequence[Any]) -> list[int]:
-    """Return the places of the user's messages, but for those that hold a tool's result, as Anthropic's do."""
-    return [at for at, one in enumerate(plain(messages)) if read_messages([one])[0]["role"] == "user"] or [0]
+    """Return where each turn starts: at a user's message that is no tool's result, or after the system's."""
+    roles = [read_messages([one])[0]["role"] for one in plain(messages)]
+    first = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), 0)
+    return sorted({first, *(at for at, role in enumerate(roles) if role == "user")})
 
 
 def template_variables(given: Any) -> dict[str, Any]:
@@ -137,11 +139,18 @@ def _example(record: Any, defaults: Mapping[str, Any], templated: Templated) -> 
     messages = _turn(messages, "user", "prompt") if isinstance(messages, str) else messages
     if answer and not is_whole:
         messages += _turn(_unwrapped(record[answer]) if key else record[answer], "assistant", answer)
-    elif (
-        answer and isinstance(text := record[answer], str) and not any(text.strip() in text_in(one) for one in messages)
-    ):
+    elif answer and isinstance(text := record[answer], str) and not _is_said(text, messages, ("assistant",)):
         raise _unread(answer, "is another answer than the last message")
+    for column in filter(record.get, ("context", "history") if key else ()):
+        if isinstance(text := record[column], str | list) and text != "[]" and not _is_said(str(text), messages):
+            raise _unread(column, "is in none of the messages")
     return Example(_conversation(record, messages, defaults), has_pair)
+
+
+def _is_said(
+    text: str, messages: list[Message], roles: Collection[str] = ("system", "user", "assistant", "tool")
+) -> bool:
+    return any(text.strip() in text_in(message) for message in messages if message["role"] in roles)
 
 
 def _unread(column: str, reason: str) -> BadConversationError:
@@ -249,7 +258,7 @@ def _conversation(record: Record, messages: list[Message], defaults: Mapping[str
     elif isinstance(system, str) and system.strip() not in text_in(messages[0]):
         raise _unread("system" if record.get("system") else "system_prompt", "is not the first message's text")
     reasoning, last = next(filter(None, map(record.get, REASONING_KEYS)), None), messages[-1]
-    is_new = isinstance(reasoning, str) and not (last.get("reasoning_content") or reasoning.strip() in text_in(last))
+    is_new = isinstance(reasoning, str) and not (last.get("reasoning_content") or "</think>" in text_in(last))
     # Beside a pair, such a column is the judge's reason for the choice.
     if is_new and last["role"] == "assistant" and "chosen" not in record:
         messages = [*messages[:-1], last | dict.fromkeys(REASONING_KEYS[:2], reasoning)]

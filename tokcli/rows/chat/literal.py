@@ -16,9 +16,15 @@ from tokcli.rows.chat.conversation import Conversation, as_json
 Span = tuple[int, int]
 
 THINK_TAGS = ("<think>", "</think>")
+# Reasoning at the start of a message's content. The prompt may have had its opening tag.
+_INLINE_THOUGHT = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>", re.DOTALL)
 _PRIVATE = range(0x10FFFD, 0xFFFFF, -1)
 # A template looks these up, and never prints them. A special token such as mBART's tr_TR may begin with their ends.
 _STRUCTURE = ("role", "type", "id", "tool_call_id")
+
+
+def inline_thought(content: str) -> re.Match[str] | None:
+    return _INLINE_THOUGHT.match(content) if THINK_TAGS[1] in content else None
 
 
 def private_character(text: str) -> str:
@@ -61,14 +67,16 @@ class _Spellings:
 class SpelledTokens:
     """Tells the tokens that messages spell out from the template's own."""
 
-    def __init__(self, special: set[str], markers: set[str], allowed: Collection[str] = ()) -> None:
+    def __init__(self, special: set[str], markers: set[str], allowed: Collection[str], *, has_think_tags: bool) -> None:
         """`markers` are the added tokens that a template writes. A message may spell the `allowed` tokens.
 
-        A model does write markers that are not special, and the tags around its reasoning.
+        A model does write markers that are not special, and the tags around its reasoning. A template that
+        `has_think_tags` would cut an answer at any later one.
         """
         self.tokens, self._allowed = special | markers, any_of(allowed)
         self._any, self._by_others = any_of(self.tokens), _Spellings(self.tokens - set(allowed))
-        self._by_model = _Spellings(special - set(allowed) - (markers & set(THINK_TAGS)))
+        tags = set(THINK_TAGS if has_think_tags else ())
+        self._in_thought, self._by_model = (_Spellings(one - set(allowed)) for one in (special - tags, special | tags))
         self.allows_any = bool(allowed)
 
     def all_places(self, text: str) -> list[int]:
@@ -103,13 +111,19 @@ class SpelledTokens:
             return _with_sign(value, places, sign)
 
         def message(one: dict[str, Any]) -> dict[str, Any]:
-            own: dict[str, Any] = walk(
-                {key: item for key, item in one.items() if key != "tool_responses"}, spellings_of(one)
-            )
-            return own | {key: walk(one[key], self._by_others) for key in one.keys() & {"tool_responses"}}
-
-        def spellings_of(one: dict[str, Any]) -> _Spellings:
-            return self._by_model if one["role"] == "assistant" else self._by_others
+            if one["role"] != "assistant":
+                return dict(walk(one, self._by_others))
+            own = {
+                k: walk(v, self._by_others if k == "tool_responses" else self._by_model, k not in _STRUCTURE)
+                for k, v in one.items()
+                if k != "content"
+            }
+            content = one["content"]
+            if "reasoning_content" in one or not (isinstance(content, str) and (thought := inline_thought(content))):
+                return own | {"content": walk(content, self._by_model)}
+            return own | {
+                "content": walk(thought[0], self._in_thought) + walk(content[thought.end() :], self._by_model)
+            }
 
         lists = {k: walk(v, self._by_others) for k, v in conversation.variables.items() if isinstance(v, list)}
         changed = conversation._replace(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tokcli.corpus.losses import Loss
 from tokcli.rows.chat.conversation import Conversation
 from tokcli.rows.chat.habits import TAG
-from tokcli.rows.chat.literal import Span
+from tokcli.rows.chat.literal import THINK_TAGS, Span
 
 _PLACEHOLDER = re.compile("(Qzx[0-9]+msg)")
 _PLAIN_KEYS = frozenset(("role", "content", "weight"))
@@ -48,7 +48,7 @@ class Shape(NamedTuple):
             if (
                 role == "assistant"
                 and ("<" in core or "[" in core)
-                and any(tag in source for tag in re.findall(TAG, core))
+                and any(tag in source or tag in THINK_TAGS for tag in re.findall(TAG, core))
             ):
                 return None
             key += role, message.get("weight"), () if core is content else content.partition(core)[::2]

@@ -13,7 +13,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from itertools import pairwise
+from functools import reduce
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from tokcli.core.errors import TokenizerError, UsageError, quote
@@ -47,12 +48,14 @@ _PLACEHOLDERS = {
     Part.LITERAL: "730001",
 }
 _WORDS = said("assistant", ANSWER)
+_HEADER_STEPS = ((Part.START, Part.WORDS), (Part.START, Part.NAME), (Part.NAME, Part.ARGUMENTS))
+_OPEN_TAG = re.compile(r"<[^<>]+$")  # It has a name or a key in it, as `<parameter=` does.
 _SHAPES = ("", "t", "n", "ttnnt")  # of the arguments: each is text or a number
 _HARD_TEXTS = ("Zürich 猫", 'say "hi"', "it's", "two\nlines\\n", " padded ", "7", "true", "", "a, b) <i>", '{"a": 1}')
 _HARD_VALUES = (-1.5, True, [1, "a"], {"k": [False, {"j": "it's"}]})
-_WORD = re.compile(r"[^\s<>\"'(){}\[\],=]+")
+_WORD = re.compile(r"[^\\\s<>\"'(){}\[\],=]+")
 _KEY = re.compile(r"[^\n<>\"'(){}\[\],=]+")
-_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
+_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'", re.DOTALL)
 _PYTHON = {"True": True, "False": False, "None": None}
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _SPACES = re.compile(r"\s*")
@@ -78,7 +81,7 @@ class Parser:
         self._header = habits.render(habits.made_up(), True).rpartition(QUESTION)[2]
         self.problem: str | None = None  # why its calls cannot be read
         self._learn([[_WORDS]])
-        self.problem = self._learn_calls() if habits.forms.prints_calls else None
+        self.problem = self._learn_calls() if habits.forms.prints_calls else "it prints none"
 
     def parse(self, text: str, tools: Sequence[Any] | None, is_thinking: bool | None) -> Message:
         """`text` has no stop token. `is_thinking` says whether the prompt has opened the reasoning, if known."""
@@ -88,7 +91,11 @@ class Parser:
             )
         reasoning, text = self._reasoning(text, is_thinking)
         message, calls, key = said("assistant", ""), list[dict[str, Any]](), ""
-        for part, value in self._parts(text):
+        # Where no marker sets a call apart, a model that has no tools is only writing JSON.
+        is_words = not (tools or self._marks_calls or self._markers.search(text))
+        for part, value in (
+            [(Part.WORDS, text)] if is_words and text.lstrip().startswith(self._call_starts) else self._parts(text)
+        ):
             if part is Part.WORDS:
                 message["content"] += value
             elif part in (Part.NAME, Part.ID):
@@ -119,11 +126,17 @@ class Parser:
         return (reasoning or "", rest) if is_reasoning else ("", text)
 
     def _parts(self, text: str) -> Iterator[tuple[Part, Any]]:
-        part, at = Part.START, 0
+        lead = self._markers.match(text)  # A model may flag its call, as with Llama's <|python_tag|>.
+        is_flagged = lead and not self._marks_calls and text.startswith(self._call_starts, lead.end())
+        part, at = Part.START, lead.end() if lead and is_flagged else 0
         while part is not Part.END:
             value: Any = None
             if is_read := part in (Part.START, Part.ARGUMENTS, Part.LITERAL):
-                value, at = (None, at) if part is Part.START else _literal(text, at, self._quote)
+                value, at = (
+                    (None, at)
+                    if part is Part.START
+                    else _literal(text, at, self._quote, is_json=part is Part.ARGUMENTS)
+                )
             tried = (
                 ((step.pattern.match if is_read else step.pattern.search)(text, at), step.to)
                 for step in self._steps[part]
@@ -138,6 +151,8 @@ class Parser:
                 value = self._checked(part, text[at : match.start()])
             if part is not Part.START:
                 yield part, value
+            if part is Part.NAME and self._numbers_names:  # The name with its number is then the call's id.
+                yield Part.ID, next(one[0] for one in re.finditer(r"[^\s<>]+", text) if one.end() > at)
             part, at = following, match.end()
 
     def _checked(self, part: Part, value: str) -> str:
@@ -201,13 +216,27 @@ class Parser:
             (found for text in literals[Part.KEY, Part.TEXT] for found in markers.findall(text[-8:])), ""
         )
         self._call_starts = tuple(filter(None, map(str.strip, starts)))
+        self._marks_calls = all(map(markers.search, self._call_starts))
+        after_name = (text for (part, _), texts in literals.items() if part is Part.NAME for text in texts)
+        self._numbers_names = any(re.match(r":[0-9]", text) for text in after_name)
         every = [text for texts in literals.values() for text in texts] + [*(self._thought or ())[:2], self._header]
-        self._markers, self._steps = (
-            any_of({found for text in every for found in markers.findall(text)}),
-            defaultdict(list),
-        )
+        own = {found for text in every for found in (*markers.findall(text), *_OPEN_TAG.findall(text))}
+        own |= set(markers.findall(self._habits.template.source)).intersection(self._habits.vocabulary.added)
+        self._markers, self._steps = any_of(own), defaultdict(list)
         for (part, following), texts in literals.items():
             self._steps[part] += [_Step(_pattern(text, part, following, markers), following) for text in sorted(texts)]
+        self._free_header(literals)
+
+    def _free_header(self, literals: dict[tuple[Part, Part], set[str]]) -> None:
+        """Where a call's name stands in a message's header, the header's fields may come in any order."""
+        for words, before, after in product(*(literals[step] for step in _HEADER_STEPS)):
+            opener = next(reversed(self._habits.vocabulary.markers.findall(words)), "")
+            if opener and words.endswith(opener) and after.endswith(opener) and before.strip():
+                fields = f"(?:(?!{re.escape(opener)}).)*?"
+                self._steps[Part.START].append(_Step(re.compile(fields + re.escape(before.strip())), Part.NAME))
+                self._steps[Part.NAME].append(
+                    _Step(re.compile(rf"(?=[\s<]){fields}{re.escape(opener)}"), Part.ARGUMENTS)
+                )
 
     def _first_failure(self) -> str | None:
         """A value that cannot be read is safe, since the answer is then marked as malformed. A changed one is not."""
@@ -278,11 +307,13 @@ def _pattern(text: str, before: Part, after: Part, markers: re.Pattern[str]) -> 
     return re.compile(source + r"\s*+" + r"\Z" * (after is Part.END))
 
 
-def _literal(text: str, at: int, quote_: str = "") -> tuple[Any, int]:
+def _literal(text: str, at: int, quote_: str = "", *, is_json: bool = False) -> tuple[Any, int]:
     """Read a value in JSON's spelling or in Python's, or with bare keys and the format's own quotation mark."""
     at = _skip(text, at)
     with contextlib.suppress(ValueError, RecursionError):
         return _JSON.raw_decode(text, at)
+    if is_json:
+        raise MalformedError(f"{quote(text[at:], 40)} is not JSON")
     if quote_ and text.startswith(quote_, at) and (end := text.find(quote_, at + len(quote_))) >= 0:
         return text[at + len(quote_) : end], end + len(quote_)
     if quoted := _QUOTED.match(text, at):
@@ -324,18 +355,29 @@ def _typed(text: str, tools: Sequence[Any] | None, name: str | None, key: str) -
         return text
     if tools is None:
         raise UsageError(f"{quote(text)} may be text or another value, which only the tool's schema says; give tools")
-    function: dict[str, Any] = next(
-        (tool["function"] for tool in tools if tool.get("function", {}).get("name") == name), {}
-    )
-    schema = ((function.get("parameters") or {}).get("properties") or {}).get(key)
-    if not isinstance(schema, dict):
-        raise MalformedError(f"no tool {quote(name)} has an argument {quote(key)}, so its type is not known")
-    kinds = set[str]()
-    for one in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        kinds.update([kind] if isinstance(kind := one.get("type", []), str) else kind)
-        kinds.update("string" for choice in one.get("enum", ()) if choice == text)
+    functions = (_member_of(tool, "function") for tool in tools)
+    parameters = _member_of(next((one for one in functions if _member_of(one, "name") == name), None), "parameters")
+    kinds = _kinds(_member_of(parameters, "properties", key), parameters, text)
+    if not kinds:
+        raise MalformedError(f"the tools give {quote(name)} no type for {quote(key)}, so its type is not known")
     is_allowed = _TYPES[type(value)] in kinds or (type(value) is int and "number" in kinds)
     return text if kinds & {"string", "str"} and not is_allowed else value
+
+
+def _kinds(schema: Any, root: Any, text: str, depth: int = 0) -> set[str]:
+    """Return the types that a JSON schema allows for a value with this text."""
+    if not isinstance(schema, dict) or depth > 8:
+        return set()
+    named, choices = schema.get("type"), [*(schema.get("enum") or ()), *[schema.get("const")] * ("const" in schema)]
+    kinds = {kind.lower() for kind in (named if isinstance(named, list) else [named]) if isinstance(kind, str)}
+    kinds |= {_TYPES.get(type(one), "string") for one in choices if one == text or not isinstance(one, str)}
+    inner = [one for key in ("anyOf", "oneOf", "allOf") for one in schema.get(key) or ()]
+    inner += [_member_of(root, *str(schema["$ref"]).split("/")[1:])] if "$ref" in schema else []
+    return kinds.union(*(_kinds(one, root, text, depth + 1) for one in inner))
+
+
+def _member_of(value: Any, *keys: str) -> Any:
+    return reduce(lambda outer, key: outer.get(key) if isinstance(outer, dict) else None, keys, value)
 
 
 def _wrapped(call: dict[str, Any]) -> dict[str, Any]:

@@ -134,6 +134,8 @@ class Renderer:
         return known if isinstance(known, list) else []
 
     def _studied(self, conversation: Conversation, habits: Habits, request: Request) -> list[Rendered]:
+        if request.turns not in (None, "all"):
+            conversation = habits.with_reasoning_apart(conversation)
         conversation, sign, spelled = self._spelled.shielded(habits.forms.arranged(conversation))
         text, losses = habits.render(conversation, request.has_prompt), Counter({_SPELLED: spelled})
         by_rule, lacks_stop = request.turns not in (None, "all") and conversation.has_answer, False

@@ -25,9 +25,11 @@ from tokcli.rows.chat.forms import made_up_call, made_up_result
 from tokcli.rows.chat.habits import ANSWER, QUESTION, Habits, no_mask
 from tokcli.rows.chat.layouts import Example, plain
 from tokcli.rows.chat.literal import any_of, private_character
+from tokcli.rows.chat.omissions import is_grave, omissions
 from tokcli.rows.chat.outline import Rendered
 from tokcli.rows.chat.parser import MalformedError, Parser
 
+_NO_NAME = "qzx_unnamed"
 _parser_for = lru_cache(32)(Parser)
 
 
@@ -42,6 +44,9 @@ class Responses:
 
     def parse(self, ids: list[int], prompt: str | None, *seed: int) -> Message:
         """`prompt` is the text that the ids follow, or its end, if that is known."""
+        padding = {*self.stop_ids, self._chat.pipeline.role_id("pad")}  # `generate` pads the shorter rows of a batch.
+        end = next((at + 1 for at, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
+        ids = ids[:end] if padding.issuperset(ids[end:]) else ids
         has_stop = bool(ids) and ids[-1] in self.stop_ids
         text, sign = self._text(ids := ids[: len(ids) - has_stop])
         try:
@@ -115,6 +120,7 @@ class Rollout:
         first = self.messages[:1] if self.messages[0]["role"] in ("system", "developer") else []
         self._start = chat.renderer_for(conversation.variables).dated(conversation.with_messages(first))
         self._prompt, self._sampled = prompt.text, list[int]()
+        self._printed_kinds: set[tuple[str, type]] = {("user", str)}
         self._calls = sum(len(message.get("tool_calls", ())) for message in self.messages)  # before the latest answer
 
     def add_sampled(self, ids: Iterable[int]) -> Message:
@@ -142,7 +148,7 @@ class Rollout:
         if not added or any(message["role"] == "assistant" for message in added):
             raise UsageError("give one or more messages that are not the assistant's; its own come by add_sampled")
         stop = self._chat.pipeline.tokens[self._sampled[-1]] if self._has_stopped else ""
-        rendered = self._bridge(added, stop)
+        rendered = self._bridge(added := self._tied_to_calls(added), stop)
         ids = unpack(self._chat.finder.following(rendered, stop).ids).tolist()
         self.ids += ids
         self.mask += [0] * len(ids)
@@ -155,6 +161,26 @@ class Rollout:
     def _has_stopped(self) -> bool:
         return bool(self._sampled) and self._sampled[-1] in self.stop_ids
 
+    def _tied_to_calls(self, added: list[Message]) -> list[Message]:
+        """A result that names no call answers the next one."""
+        waiting = {call["id"]: call["function"]["name"] for call in self.messages[-1].get("tool_calls", ())}
+        names, tied = dict(waiting), []
+        for message in added:
+            if message["role"] == "tool" and (id_ := message.get("tool_call_id", next(iter(waiting), None))) in names:
+                waiting.pop(id_, None)
+                message = {"name": names[id_], "tool_call_id": id_} | message
+            tied.append(message)
+        return tied
+
+    def _require_printed(self, conversation: Conversation, added: list[Message]) -> None:
+        habits, kinds = self._responses.habits, {(one["role"], type(one["content"])) for one in added}
+        if not kinds <= self._printed_kinds:
+            before = conversation.with_messages(conversation.messages[: -len(added)])
+            lost = omissions(conversation, lambda one: habits.render(one, True)) - omissions(before, habits.render)
+            for loss in filter(is_grave, lost):
+                raise InputError(f"{loss.message.format(f'a {loss.noun}')}; {loss.remedy}")
+            self._printed_kinds |= {kind for kind in kinds if kind[1] is str}
+
     def _bridge(self, added: list[Message], stop: str) -> Rendered:
         """Return the text from the end of the latest answer on. An answer with no `stop` is closed first."""
         habits, answer = self._responses.habits, self._stand_in(added)
@@ -162,6 +188,8 @@ class Rollout:
         conversation = habits.forms.arranged(
             self._start.with_messages([*self._start.messages, *earlier, answer, *added])
         )
+        self._require_printed(conversation, added)
+        arranged = next(one for one in reversed(conversation.messages) if one["role"] == "assistant")
         conversation, sign, _ = self._chat.spelled.shielded(conversation)
         _, found, rest = habits.render(conversation, True).partition(ANSWER)
         if not found:
@@ -173,6 +201,12 @@ class Rollout:
         ending = any_of(filter(None, (*habits.stops(), habits.ending.in_history))).match(rest.lstrip())
         opens_turn = ending and habits.ending.is_supplied and ending[0] != stop
         rest = rest.lstrip()[ending.end() :] if stop and ending and not opens_turn else rest
+        for own_call, call in zip(answer.get("tool_calls", ()), arranged.get("tool_calls", ()), strict=True):
+            rest = rest.replace(
+                call["id"], own_call["id"]
+            )  # The template may have refused the id that the model wrote.
+        if _NO_NAME in rest:
+            raise UsageError('the answer has no call that could be read, so give each result its tool\'s "name"')
         return Rendered(*self._chat.spelled.lifted(rest, [], sign))
 
     def _stand_in(self, added: list[Message]) -> Message:
@@ -184,7 +218,7 @@ class Rollout:
             {
                 "id": one.get("tool_call_id", call_id("result", at)),
                 "type": "function",
-                "function": {"name": one.get("name", "tool")},
+                "function": {"name": one.get("name", _NO_NAME)},
             }
             for at, one in enumerate(results)
         ]

@@ -215,9 +215,9 @@ class ChatTemplate:
             raise TokenizerError(f"the chat template tries to leave its sandbox ({error}); use another") from None
         except Exception as error:  # a template is a program, and can fail in any way
             problem = " ".join(str(error).split())[:300].rstrip(".")
+            cause = "the chat template cannot render them (" + re.sub(r"[0-9]+", "N", problem[:80]) + ")"
             if "NoneType" in problem and variables["tools"] is None and "tools" in variables_in(self.source):
                 problem += f"; the template may need tools, which {flag('--tools')} gives"
-            cause = "the chat template cannot render them (" + re.sub(r"[0-9]+", "N", problem[:80]) + ")"
             raise BadConversationError(
                 f"the chat template cannot render this conversation ({problem})", cause
             ) from None
