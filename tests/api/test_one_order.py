@@ -220,6 +220,7 @@ def test_a_dataset_at_a_url(tokenizer, data, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_persistent_workers_follow_the_epoch_and_an_untracked_position_is_an_error(tokenizer):
     data = optional_module("torch.utils.data")
     batches, alone = make(tokenizer, "stored"), make(tokenizer, "stored")

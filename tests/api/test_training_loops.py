@@ -64,6 +64,14 @@ def test_a_loader_that_accelerate_has_prepared_is_refused(trained):
     assert len(list(batches.track(loader))) == 16
 
 
+def test_the_row_of_a_rank_that_has_none_left_changes_no_weight(trained, tmp_path):
+    torch, run = optional_module("torch"), optional_module("training_run")
+    (batch,) = tokcli.causal_batches(trained, texts=["a"], batch_size=1, length=8, rank=1, world_size=2)
+    model = run.new_model(tmp_path / "log", -1)
+    model(**{name: torch.from_numpy(array) for name, array in batch.items()}).loss.backward()
+    assert {float(weights.grad.abs().max()) for weights in model.parameters()} == {0}
+
+
 def test_a_model_keeps_packed_documents_apart():
     torch, name = optional_module("torch"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = optional_module("transformers").AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

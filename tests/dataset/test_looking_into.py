@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mixtures import documents, write_source
-from support import PROSE, call, jsonl_records, read_json, write_jsonl
+from support import PROSE, call, hub_file, jsonl_records, read_json, write_jsonl
 
 import tokcli
 from tokcli.analysis.contamination import Benchmark
@@ -62,6 +62,7 @@ def contents(directory):
         "--format jsonl --pack 1500 --pad --shard-tokens 4000",
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_each_document_leads_to_its_line(flags, monkeypatch):
     encode(flags)
     found = traced("out")
@@ -70,6 +71,17 @@ def test_each_document_leads_to_its_line(flags, monkeypatch):
     monkeypatch.delenv("TOKCLI_BLOCK_SIZE")
     encode(flags, "again/")
     assert contents("again") == contents("out")
+
+
+@pytest.mark.parametrize("flags", ["--literal-special", "--allow-special all"])
+@pytest.mark.parametrize("name", [None, "google-t5/t5-small"])
+@pytest.mark.quick_cases(2)
+def test_a_document_that_spells_the_separator_stays_one(name, flags, trained):
+    write_source(Path("c.jsonl"), ["one </s> two", "three"] * 20)
+    encode(f"-t {(tokenizer := hub_file(name) if name else trained)} --format bin {flags}", inputs="c.jsonl")
+    assert [(one["line"], one["text"][-3:]) for one in traced("out", "-t", tokenizer)] == list(
+        enumerate(["two", "ree"] * 20, 1)
+    )
 
 
 def test_origins_of_slices_compressed_files_tables_and_archives(tmp_path):
@@ -164,6 +176,7 @@ def test_wider_ids_are_not_decoded_as_narrow_ones(trained):
 
 
 @pytest.mark.parametrize("format_", ["bin", "llmc", "megatron", "ds", "npy"])
+@pytest.mark.quick_cases(2)
 def test_inspect_tells_the_same_with_and_without_a_manifest(format_, trained):
     tokcli.encode_files(["a.jsonl"], trained, format=format_, val_fraction=0.1, shard_tokens=2000, output="out/")
     (trainer := tokcli.Trainer(vocab_size=700, min_frequency=1)).add_texts(A)
@@ -184,7 +197,7 @@ def test_inspect_tells_the_same_with_and_without_a_manifest(format_, trained):
         assert foreign[name] == ours[name], name
 
 
-def test_convert_goes_round_all_formats():
+def test_convert_goes_round_all_formats(trained):
     encode("--format bin --val-fraction 0.1 --shard-tokens 5000", "0/")
     formats = ["megatron", "jsonl", "npy", "parquet", "ds", "ids", "llmc", "bin"]
     for number, format_ in enumerate(formats):
@@ -196,6 +209,7 @@ def test_convert_goes_round_all_formats():
     Path("1/manifest.json").unlink()
     call("convert", "1", "foreign/", "--to", "npy")
     assert [one["text"] for one in traced("foreign")] == [one["text"] for one in traced(0)]
+    assert "format of a tokenizer" in call("convert", trained, "a.bin", "--to", "llmc", status=2).err
     encode("--format jsonl", "bare/")
     assert "no separator" in call("convert", "bare", "bare.bin", status=1).err
 

@@ -122,7 +122,8 @@ class _Windows(NamedTuple):
         for start, stop in pairwise([0, *cuts.tolist(), len(hits)] if len(hits) else ()):
             owners, entries = _expanded(firsts[start:stop], stops[start:stop])
             is_same = self.hashes[entries] == hashes[own := hits[start:stop][owners]]
-            yield own[is_same] * self.step, self.places[entries[is_same]]
+            if is_same.any():
+                yield own[is_same] * self.step, self.places[entries[is_same]]
 
 
 def _tops(hashes: Array, count: int) -> Array:
@@ -158,7 +159,7 @@ class Benchmark:
         # The place goes along in the lower bits, since sorting is several times quicker than finding an order.
         keys = np.sort(_tops(hashes, count) << 32 | np.arange(len(places)))
         buckets = np.append(0, np.bincount(keys >> 32, minlength=count).cumsum()).astype(np.int32)
-        sieve, order = np.zeros(max(4 * count, 1 << 17), np.bool_), keys & 0xFFFFFFFF
+        sieve, order = np.zeros(max(8 * count, 1 << 18), np.bool_), keys & 0xFFFFFFFF
         sieve[_tops(hashes, len(sieve))] = True
         return _Windows(size, step, runs, hashes[order], places[order], buckets, runs_before, sieve)
 
@@ -170,7 +171,8 @@ class Benchmark:
                 owners, at = _expanded(*(windows.runs_before[(there + 1 - back).clip(0)] for back in (windows.step, 0)))
                 places = (here - there)[owners] + self._starts[runs := windows.runs[at]]
                 fits = is_wanted[self.records[runs]] & (places >= 0) & (places + self._sizes[runs] <= len(letters))
-                found.append(self._firsts(*self._equal(eights, places[fits], runs[fits])))
+                if len((equal := self._equal(eights, places[fits], runs[fits]))[0]):
+                    found.append(self._firsts(*equal))
         places, runs = self._firsts(*np.concatenate(found, axis=1))
         return places, runs
 

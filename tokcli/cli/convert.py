@@ -33,7 +33,8 @@ class Convert(Command[ConvertSettings]):
         with console.progress_bars(wanted=not self.quiet) as progress:
             summary = convert(self.settings(source=paths[0], dest=paths[1]), progress)
         if summary.documents is not None and summary.tokens is not None:
-            done = f"Joined {plural(summary.documents, 'document')} with {plural(summary.tokens, 'token')}"
+            verb = "Converted" if self.values.get("to") else "Joined"
+            done = f"{verb} {plural(summary.documents, 'document')} with {plural(summary.tokens, 'token')}"
         else:
             proof = f"with the same ids on {plural(summary.same_texts, 'text')}" if summary.is_exact else "with losses"
             proof += f" and others on {summary.excused_texts:,}, as noted below" * bool(summary.excused_texts)

@@ -31,7 +31,7 @@ class Limits:
     first_wait, longest_wait = 0.25, 60.0  # before a request is tried again
     lock_beat = 1.5  # Google Cloud Storage allows one write a second to an object.
 
-    checked_chunk, sidecar_page = 1 << 15, 1024  # bytes of ids with one checksum, and documents
+    checked_chunk, sidecar_page = 1 << 15, 4096  # bytes of ids with one checksum, and documents
 
     # Saved batch positions and the result of --max-words depend on these, so they can never change.
     counted_block, blocks_between_drops = 1 << 20, 32

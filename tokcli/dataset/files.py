@@ -14,7 +14,7 @@ from tokcli.core.background import Background
 from tokcli.core.errors import InputError, flag, note, plural, stop
 from tokcli.corpus.listing import open_paths
 from tokcli.corpus.skipped import JOURNAL, MANIFEST, is_manifest, journal_path, journals_in, listed_names
-from tokcli.corpus.sources import Source
+from tokcli.corpus.sources import DATA_SUFFIXES, Source, suffix_of
 from tokcli.dataset.formats import format_for, format_named
 from tokcli.dataset.formats.base import Format
 from tokcli.dataset.manifest import Manifest, Shard, keeps_ids, read_manifest
@@ -27,7 +27,7 @@ from tokcli.storage import files as storage
 from tokcli.storage.checksums import Checksum
 from tokcli.storage.input import reporting
 
-_SLICES_SHOWN = 20
+_SLICES_SHOWN, _FOLDERS_TRIED = 20, 4
 
 _HELD_OUT_NAME = r"(?<![a-z])(?:val|valid|validation|test)(?![a-z])"
 _INDEX_MAGIC = b"MMIDIDX"
@@ -77,9 +77,8 @@ def holds_dataset(path: str) -> bool:
 def _is_encoded(directory: str) -> bool:
     manifests, others = _listed(directory)
     if not manifests:
-        return bool(_foreign_shards(others)) or any(
-            is_manifest(place := os.path.join(path, MANIFEST)) and read_manifest(place).slice for path in others
-        )
+        below = [os.path.join(path, MANIFEST) for path in others if not suffix_of(path)][:_FOLDERS_TRIED]
+        return bool(_foreign_shards(others)) or any(is_manifest(path) and read_manifest(path).slice for path in below)
     return any(manifest.slice for manifest in manifests.values()) or _are_beside(others, manifests)
 
 
@@ -113,6 +112,8 @@ def _foreign_shards(paths: Sequence[str]) -> list[str]:
 
 def _is_of_ids(path: str) -> bool:
     """Tell another tool's binary ids from weights, or from text with an odd name."""
+    if suffix_of(path) in DATA_SUFFIXES:  # This saves a request for each file of a corpus.
+        return False
     if path.endswith(_BESIDE_DS) or _is_index(path) or (not files.exists(path) and _is_index(path + ".idx")):
         return True
     head = files.read_start(path, 1 << 12) if path.endswith(_BINARY) else b""

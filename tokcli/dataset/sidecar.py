@@ -2,7 +2,7 @@
 
     pages | each page's offset and first token | checksums | footer
 
-A page has the origins of 1,024 documents as runs of consecutive lines, and their starts if nothing else tells those.
+A page has the origins of 4,096 documents as runs of consecutive lines, and their starts if nothing else tells those.
 In a flat shard, the rest of a document that the shard before began counts as a document.
 """
 
@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tokcli.core.background import Background
 from tokcli.core.errors import InputError
 from tokcli.core.limits import LIMITS
 from tokcli.corpus.skipped import SIDECAR
@@ -25,7 +24,6 @@ from tokcli.rows.table import SPELLED_ROWS, Table
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.input import InputFile
 from tokcli.storage.local import PendingFile
-from tokcli.storage.output import FileWriter
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -56,7 +54,7 @@ class SidecarWriter:
     """Takes the tables of one shard. Its bytes do not depend on how the rows were divided among them."""
 
     def __init__(self, file: PendingFile, *, checks_chunks: bool, is_flat: bool, is_told: bool) -> None:
-        self._out, self._size = FileWriter(file, Background()), 0
+        self._file, self._size = file, 0
         self._checks_chunks, self._is_flat, self._is_told = checks_chunks, is_flat, is_told
         self._keeps_starts = is_flat and not is_told
         self._directory, self._checksums, self._rest = array("Q"), array("I"), b""
@@ -80,7 +78,9 @@ class SidecarWriter:
         sizes = self._documents, LIMITS.sidecar_page, len(self._checksums), LIMITS.checked_chunk
         tables = _stored(self._directory) + _stored(self._checksums)
         tables += _FIGURES.pack(*sizes, self._resumes, self._is_told)
-        self._out.write(tables + _END.pack(zlib.crc32(tables + shard_checksum.encode()), _VERSION, _MAGIC))
+        self._file.write_at(
+            self._size, tables + _END.pack(zlib.crc32(tables + shard_checksum.encode()), _VERSION, _MAGIC)
+        )
 
     def _check(self, data: bytes) -> None:
         size, view = LIMITS.checked_chunk, memoryview(data)
@@ -121,7 +121,7 @@ class SidecarWriter:
         numbers = _stored(array("Q", [len(firsts)]) + firsts + counts + steps)
         # Each byte of the numbers is put with its like, since most of the upper ones are the same.
         data = zlib.compress(b"".join(numbers[byte::8] for byte in range(8)), 1)
-        self._out.write(data)
+        self._file.write_at(self._size, data)
         self._size, self._page, self._starts = self._size + len(data), [], array("Q")
 
 
@@ -139,8 +139,8 @@ def _as_runs(pieces: Sequence[Any]) -> "tuple[array[int], array[int]]":
     import numpy as np
 
     origins = np.concatenate([np.asarray(piece, np.int64) for piece in pieces])
-    opening = np.flatnonzero(np.diff(origins, prepend=origins[0]) != 1)
-    return array("Q", origins[opening].tobytes()), array("Q", np.diff(opening, append=len(origins)).tobytes())
+    edges = np.flatnonzero(np.concatenate(([True], origins[1:] != origins[:-1] + 1, [True])))
+    return array("Q", origins[edges[:-1]].tobytes()), array("Q", (edges[1:] - edges[:-1]).tobytes())
 
 
 class Sidecar:

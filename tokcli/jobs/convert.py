@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tokcli.core.errors import TokenizerError, UsageError, flag
+from tokcli.core.errors import TokenizerError, UsageError, flag, require_choice
 from tokcli.core.options import Roles, declared, number, option, repeated, switch
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals, blocks_in
@@ -99,6 +99,7 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
         raise UsageError("convert needs a DEST to write to; name a file or a directory")
     if name and holds_dataset(name):
         return _convert_dataset(settings, name, dest, progress)
+    require_choice("format of a tokenizer", settings.to or next(iter(WRITABLE)), WRITABLE)
     destination = Destination.of(dest, settings.to)
     if not corpus:
         settings.refuse_input_options(flag("--verify"))

@@ -113,6 +113,8 @@ def _settings(dataset: Dataset, old: Format, new: Format, source: str) -> dict[s
     """Return the settings that still hold in the new format, and stop if it would lose more than the layout."""
     first = dataset.shards[0]
     settings, (head, tail, *_) = dict(first.file.settings), first.marks
+    if "target" in settings and not new.holds_columns:
+        raise UsageError(f"{new.name} has no place for a pair's target; choose jsonl or parquet")
     if not settings:
         settings["around"] = RowTemplate(head, tail)._asdict()
         if first.is_flat and (head or tail):
@@ -124,9 +126,7 @@ def _settings(dataset: Dataset, old: Format, new: Format, source: str) -> dict[s
         stop(f"the documents of {source} have no separator, and would run together in {new.name}; {remedy}")
     if keeps_rows(old, new) or not old.holds_columns:
         return settings
-    if "target" in settings:
-        raise UsageError(f"{new.name} has no place for a pair's target; choose jsonl or parquet")
-    if settings["reading"].get("keep") or any(map(settings.get, ("chat", "offsets", "chunk"))):
+    if settings.get("reading", {}).get("keep") or any(map(settings.get, ("chat", "offsets", "chunk"))):
         stop(f"{new.name} holds only ids, so the other columns of {source} would be lost; choose jsonl or parquet")
     settings["around"] = settings["around"] | {"pad": None}
     return {name: value for name, value in settings.items() if name not in _OF_ROWS}

@@ -41,6 +41,7 @@ _OF_THE_INPUT = (
     "shuffle",
     "mixture",
     "appended",
+    "from",
     "revision",
     "slices",
 )
