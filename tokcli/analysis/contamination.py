@@ -8,7 +8,6 @@ bytes to be found. One that has `size + step - 1` bytes holds a window of `size`
 import string
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from tokcli.rows.table import Table
 Array = NDArray[Any]
 
 # Long windows are rare by chance, so most runs get those. The shortest runs get what fits them.
-_WINDOWS = ((32, 16), (24, 8), (16, 8), (8, 8), (8, 6), (8, 1), (4, 1), (1, 1))  # the size and the step
+_WINDOWS = ((24, 16), (16, 8), (8, 6), (8, 1), (4, 1), (1, 1))  # the size and the step
 _PAIRS_AT_A_TIME = 1 << 18
 _MARGIN = bytes(40)  # A window is read eight bytes at a time, also at the end.
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -69,22 +68,6 @@ def _hashes(eights: Array, places: Array | slice, size: int) -> Array:
     for offset in range(8, size, 8):
         hashes ^= eights[offset:][places]
         hashes *= _FACTOR
-    return hashes
-
-
-def _all_hashes(letters: bytes) -> Callable[[int, int], Array]:
-    """Return a function that hashes the windows of a size at each step. Longer ones go on from shorter ones."""
-    data, count = letters + _MARGIN, -(-len(letters) // 8)
-    aligned = np.frombuffer(data, "<u8", count + 3)
-
-    @cache
-    def hashes(size: int, step: int) -> Array:
-        if step % 8:
-            return _hashes(_eights(data), slice(0, len(letters), step), size)
-        last = aligned[size // 8 - 1 :][: count : step // 8]
-        found: Array = (last if size == 8 else hashes(size - 8, 8)[:: step // 8] ^ last) * _FACTOR
-        return found
-
     return hashes
 
 
@@ -165,9 +148,9 @@ class Benchmark:
 
     def found_in(self, letters: bytes, is_wanted: Array) -> tuple[Array, Array]:
         """Return the first place of each wanted record that the letters have, and the run that is there."""
-        eights, hashes, found = _eights(letters + _MARGIN), _all_hashes(letters), [np.zeros((2, 0), np.int64)]
+        eights, found = _eights(letters + _MARGIN), [np.zeros((2, 0), np.int64)]
         for windows in self._windows:
-            for here, there in windows.matches(hashes(windows.size, windows.step)):
+            for here, there in windows.matches(_hashes(eights, slice(0, len(letters), windows.step), windows.size)):
                 owners, at = _expanded(*(windows.runs_before[(there + 1 - back).clip(0)] for back in (windows.step, 0)))
                 places = (here - there)[owners] + self._starts[runs := windows.runs[at]]
                 fits = is_wanted[self.records[runs]] & (places >= 0) & (places + self._sizes[runs] <= len(letters))

@@ -6,7 +6,7 @@ wanted at some place.
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -316,6 +316,10 @@ class BinaryShard(ShardReader):
 
     def tables(self) -> Iterator[Table]:
         size = LIMITS.counted_block // 4
+        if self.is_flat and self._is_told_by_marks:  # This reads the ids once, where finding the edges first takes two.
+            blocks = (self.ids(at, min(at + size, self.tokens)) for at in range(0, self.tokens, size))
+            yield from _parted(blocks, self.marks)
+            return
         for page in range(len(self._paged.page_starts) - 1 if self._paged else 1):
             edges, at = self._find_edges(page) if self._paged else self.edges(0), 0
             while at < len(edges) - 1:
@@ -418,7 +422,11 @@ class ParsedShard(ShardReader):
         if has_records:
             tables = (self._records(block.data) for block in blocks)
         elif self.file.format.is_flat:
-            tables = self._parted(IdParser(self._pipeline).parse(block).ids for block in blocks)
+            sidecar, starts = self.sidecar, None
+            if sidecar and not sidecar.is_told:
+                starts = np.array([at for page in range(len(sidecar.page_starts) - 1) for at in sidecar.starts(page)])
+            arrays = (np.frombuffer(block.data, block.dtype) for block in blocks)
+            tables = _parted(arrays, self.marks if self.file.listing else Marks([], []), starts)
         else:
             parse = IdParser(self._pipeline).parse
             tables = (Table.of(parse(one))._replace(resumes=one.resumes, continues=one.continues) for one in blocks)
@@ -429,27 +437,6 @@ class ParsedShard(ShardReader):
             tokens += table.tokens
             yield table
 
-    def _parted(self, blocks: Iterator[bytes]) -> Iterator[Table]:
-        """Find the documents of a flat file. Its ids are held back until the next block shows where they end."""
-        sidecar, held, done, resumes = self.sidecar, np.zeros(0, np.uint32), 0, False
-        pages = range(len(sidecar.page_starts) - 1) if sidecar and not sidecar.is_told else ()
-        starts = np.array([start for page in pages if sidecar for start in sidecar.starts(page)])
-        marks = self.marks if self.file.listing else Marks([], [])
-        for ids in (np.append(held, np.frombuffer(block, np.uint32)) for block in blocks if block):
-            edges = np.flatnonzero(marks.opening(ids)) + 1
-            edges = starts[(starts > done) & (starts < done + len(ids))] - done if pages else edges
-            for first, last in pairwise(np.unique([0, *edges[:1] * resumes, *edges[-1:]]).tolist()):
-                own = edges[(edges > first) & (edges <= last)] - first
-                yield Table.of(Rows(ids[first:last].tobytes(), pack(own.tolist())))._replace(resumes=resumes)
-                resumes = False
-            cut = int(edges[-1]) if len(edges) else len(ids) - 1
-            if not len(edges):
-                yield Table.of(Rows.single(ids[:cut].tobytes()))._replace(resumes=resumes, continues=True)
-                resumes = True
-            held, done = ids[cut:], done + cut
-        if len(held):
-            yield Table.of(Rows.single(held.tobytes()))._replace(resumes=resumes)
-
     def _records(self, data: bytes) -> Table:
         found = [sequence for line in data.splitlines() for sequence in sequences(line, self.name, self._settings)]
         columns = {IDS: Column.of(Kind.INTEGERS, [ids for ids, _ in found])}
@@ -459,6 +446,27 @@ class ParsedShard(ShardReader):
         if "target" in self._settings:
             return table._replace(ends=ends_of(sum(lengths_of(one.ends) for one in columns.values())))  # type: ignore[arg-type]
         return table
+
+
+def _parted(blocks: Iterable[Array], marks: Marks, starts: Array | None = None) -> Iterator[Table]:
+    """Find the documents of a flat file, by its marks or their `starts`. Ids wait until their end shows."""
+    held, done, resumes = np.zeros(0, np.uint32), 0, False
+    for ids in (np.concatenate((held, block), dtype=np.uint32, casting="unsafe") for block in blocks if len(block)):
+        if starts is None:
+            edges = np.flatnonzero(marks.opening(ids)) + 1
+        else:
+            edges = starts[slice(*starts.searchsorted([done + 1, done + len(ids)]))] - done
+        for first, last in pairwise(np.unique([0, *edges[: int(resumes)], *edges[-1:]]).tolist()):
+            ends = (edges[(edges > first) & (edges <= last)] - first).astype(np.uint32)
+            yield Table.of(Rows(ids[first:last].tobytes(), ends.tobytes()))._replace(resumes=resumes)
+            resumes = False
+        cut = int(edges[-1]) if len(edges) else len(ids) - 1
+        if not len(edges):
+            yield Table.of(Rows.single(ids[:cut].tobytes()))._replace(resumes=resumes, continues=True)
+            resumes = True
+        held, done = ids[cut:], done + cut
+    if len(held):
+        yield Table.of(Rows.single(held.tobytes()))._replace(resumes=resumes)
 
 
 def sequences(line: bytes, name: str, settings: dict[str, Any]) -> list[tuple[bytes, bytes | None]]:
