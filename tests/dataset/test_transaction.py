@@ -13,13 +13,15 @@ import pytest
 from support import CODE, PROSE, TOKCLI, call, read_json, run
 
 import tokcli
+from tokcli.corpus.skipped import SIDECAR
 from tokcli.dataset.sidecar import sidecar_name
 
 CHANGES = ("pwrite", "fsync", "replace", "unlink")
 
 
 def visible(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir() if not path.name.startswith(".")}
+    """Of the hidden files, the sidecars belong to the dataset."""
+    return {name: data for name, data in everything(directory).items() if name[0] != "." or name.startswith(SIDECAR)}
 
 
 def everything(directory):
