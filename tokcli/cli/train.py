@@ -17,7 +17,7 @@ class Train(Command[TrainSettings]):
     examples = (
         "tokcli train corpus.txt --vocab-size 32000",
         "tokcli train en.txt fr.txt --preset llama --weight fr.txt=3 -o my-model/",
-        "tokcli train ru.txt --extend openai-community/gpt2 --add 4000 --with-weights -o gpt2-ru/",
+        "tokcli train ru.txt --extend my-model/ --add 4000 --with-weights -o ru/",
         "tokcli train web/ --vocab-size 200k --superwords 20k -o my-model/",
         "tokcli train --parity en/=udhr/en.txt --parity hi/=udhr/hi.txt",
         "tokcli train french.txt --dictionary-for xlm/ --lang fr -o fr.json",
