@@ -21,7 +21,8 @@ from tokcli.cli.main import COMMANDS, command_named
         (["encode", "missing.txt"], "no such file; check the path"),
         (
             ["encode", CORPORA / "chats.jsonl"],
-            "add --chat to encode or inspect conversations, or name one with --field",
+            "add --chat to encode or inspect conversations, or name one with --field, or read JSON as it stands with "
+            "--input-format text",
         ),
         (["count", "a.txt"], "use tokcli encode --count"),
         (["encode", "--truncate", "5"], "did you mean --max-length?"),

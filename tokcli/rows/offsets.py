@@ -50,11 +50,14 @@ class OffsetsTask(TextTask):
         """Strings cannot be fitted, so their ids are. A token that is spelled as its text gets an id for that."""
         aligned = encode_block(partial(self._align, aligner), block)
         encoded, own_spellings, (ids, ends) = aligned.encoded, list(aligned.spellings.values()), aligned.encoded.rows
-        places = np.frombuffer(ids, np.uint32).copy()
-        places[list(aligned.spellings)] = self.pipeline.vocab_size + np.arange(len(own_spellings))
+        places = ids
+        if own_spellings:
+            numbers = np.frombuffer(ids, np.uint32).copy()
+            numbers[list(aligned.spellings)] = self.pipeline.vocab_size + np.arange(len(own_spellings))
+            places = numbers.tobytes()
         table = Table.of(
             encoded.rows,
-            tokens=Column(Kind.INTEGERS, places.tobytes(), ends),
+            tokens=Column(Kind.INTEGERS, places, ends),
             offsets=Column(Kind.SPANS, aligned.row_offsets(), ends),
             word_ids=Column(Kind.OPTIONAL, aligned.word_ids, ends),
         )

@@ -91,7 +91,11 @@ def _value(record: Any, field: str, named: str = flag("--field")) -> Any:
     for key in keys:
         if isinstance(value, dict):
             if (name := find_name(value, key)) is None:
-                raise missing_field(field, value, f"name one with {named}")
+                # A source tree has JSON files that are no records.
+                as_text = f", or read JSON as it stands with {flag('--input-format', 'text')}" * (
+                    field == DEFAULT_FIELD
+                )
+                raise missing_field(field, value, f"name one with {named}{as_text}")
             value = value[name]
         elif isinstance(value, list) and (number := column_number(key)) and number <= len(value):
             value = value[number - 1]

@@ -15,7 +15,7 @@ from tokcli.storage.local import PendingFile
 from tokcli.storage.output import Writer
 
 # Offsets in JSON are twenty times their text. So a row of more tokens is spelled in pieces, as it is written.
-_LONG_ROW, _PIECE_SIZE = 1 << 19, 1 << 20
+_LONG_ROW, _PIECE_SIZE = 1 << 19, 1 << 17
 
 
 class JsonLines(LineFormat):
