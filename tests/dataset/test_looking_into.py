@@ -246,6 +246,65 @@ def test_append_gives_what_one_run_would(flags):
     assert "another around" in call("encode", PROSE, "--append", "--bos", "--eos", "-o", "out/", status=2).err
 
 
+@pytest.mark.parametrize("flags", ["--format bin --shard-tokens 777", "--format llmc --pad --shard-tokens 2000"])
+def test_packed_rows_in_a_flat_format_are_their_documents(flags, trained):
+    encode(f"{flags} --pack 1500")
+    encode("--format parquet --pack 1500", "rows/")
+    assert len(found := traced("out")) == len(A + B) and found == traced("rows")
+    call("convert", "out", "again.jsonl")
+    batches = (tokcli.padded_batches(trained, path, batch_size=200)[0] for path in ("rows", "out", "again.jsonl"))
+    assert len({batch["input_ids"].tobytes() for batch in batches}) == 1
+
+
+@pytest.mark.parametrize("name", ["megatron", "ids"])
+def test_a_packed_row_that_is_one_document_has_its_first_origin(name, trained):
+    encode(f"--format {name} --pack 1500 --shard-tokens 4000")
+    found = traced("out")
+    assert all(record["text"].startswith(text_at(record)) for record in found)
+    assert sum(len(record["text"]) for record in found) == sum(map(len, A + B))
+    call("convert", "out", "flat.bin")
+    assert traced("flat.bin") == found
+    assert "several texts" in call("encode", "out", "--from", trained, "-o", "new.bin", status=2).err
+
+
+def test_append_keeps_sources_apart_and_takes_no_text_twice():
+    for month in ("june", "july"):
+        Path(month).mkdir()
+        write_source(Path(month, "web.jsonl"), documents(month, 5))
+    encode("--format bin", inputs="june")
+    with Path("june/web.jsonl").open("a") as file:
+        file.write('{"text": "One more."}\n')
+    assert "add only the rest" in call("encode", "june", "--append", "-o", "out/", status=1).err
+    encode("--append", inputs="july")
+    encode("--append --eos --literal-special --text Hello", inputs="")
+    assert [record["source"] for record in traced("out")] == ["web.jsonl"] * 5 + ["july/web.jsonl"] * 5 + ["--text"]
+
+
+def test_append_refuses_other_columns_and_a_damaged_shard():
+    write_jsonl(Path("kept.jsonl"), [{"text": "One.", "id": 1}])
+    encode("--format parquet --keep id", inputs="kept.jsonl")
+    assert "--keep" in call("encode", "a.jsonl", "--append", "-o", "out/", status=2).err
+    encode("--format bin", "ids/", "a.jsonl")
+    Path("ids/train.bin").write_bytes(b"\7\0" + Path("ids/train.bin").read_bytes()[2:])
+    assert "checksum" in call("encode", "kept.jsonl", "--append", "--allow-lossy", "-o", "ids/", status=1).err
+
+
+def test_a_last_exclamation_mark_is_not_taken_for_the_separator():
+    np.array([50256, 464, 0, 1110, 13, 50256, 15496, 0], np.uint16).tofile("other.bin")
+    assert tokcli.convert("other.bin", "rows.jsonl").documents == 2
+    assert [row["input_ids"][1] for row in jsonl_records(Path("rows.jsonl").read_text())] == [464, 15496]
+
+
+def test_the_names_of_another_tools_splits():
+    encode("--format bin --val-fraction 0.2")
+    Path("other").mkdir()
+    for split in ("train", "val"):
+        shutil.copy(f"out/{split}.bin", f"other/test_run_{split}.bin")
+    assert call("decode", "other").out == call("decode", "out").out
+    call("convert", "other/test_run_val.bin", "alone.npy")
+    assert call("decode", "alone.npy").out == call("decode", "out/val.bin").out
+
+
 def test_shares_and_held_out_data_for_each_source(trained):
     write_source(Path("c.jsonl"), documents("c", 600))
     encode("--format bin --budget a.jsonl=70% --val-fraction 0.1", inputs="a.jsonl c.jsonl")

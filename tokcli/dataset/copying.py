@@ -16,8 +16,7 @@ from tokcli.dataset.target import Target
 from tokcli.engine.kernels.blocks import pack, unpack
 from tokcli.engine.kernels.rows import Column, Kind
 from tokcli.execution.task import LocalExecutor, Task
-from tokcli.rows.packing import LENGTHS
-from tokcli.rows.table import IDS, LABELS, PREFERENCE, PREFERENCE_IDS, Schema, Table
+from tokcli.rows.table import IDS, LABELS, LENGTHS, PREFERENCE, PREFERENCE_IDS, Schema, Table
 
 # Pairs that were stored before 0.3 have their prompt apart.
 _PAIR_IDS, _PAIR_COLUMNS = {"prompt_ids", *PREFERENCE_IDS}, {"prompt_ids": Kind.INTEGERS, **PREFERENCE}

@@ -29,7 +29,7 @@ from tokcli.storage.input import reporting
 
 _SLICES_SHOWN, _FOLDERS_TRIED = 20, 4
 
-_HELD_OUT_NAME = r"(?<![a-z])(?:val|valid|validation|test)(?![a-z])"
+_HELD_OUT_NAME = r"(?<![a-z])(?:val|valid|validation|test)(?![a-z])(?!.*[^a-z]train(?![a-z]))"
 _INDEX_MAGIC = b"MMIDIDX"
 _BINARY = (".bin", ".npy", ".ds")
 _WEIGHTS = (b"PK\3\4", b"\x80\2\x8a\n")  # PyTorch's files are a zip or a pickle.

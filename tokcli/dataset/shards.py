@@ -110,7 +110,7 @@ class ShardReader:
         known = [id_ for role in ("eos", "bos") if pipeline and (id_ := pipeline.role_id(role)) is not None]
         # llm.c's shards start anywhere in a document, and most tokenizers have their separator last.
         others = [int(ids.max())] if len(ids) and np.count_nonzero(ids == ids.max()) > max(len(ids) >> 13, 2) else []
-        for id_ in (id_ for id_ in (*known, *ends[::-1], *others) if id_ in ids and self._may_part(id_, ids)):
+        for id_ in (id_ for id_ in (*known, *sorted(ends)[::-1], *others) if id_ in ids and self._may_part(id_, ids)):
             is_last = self.file.format.separator == "eos" and (ends[1] == id_ or ends[0] != id_)
             is_last = id_ == known[0] if len(set(known)) == 2 and id_ in known else is_last
             return Marks([], [id_]) if is_last else Marks([id_], [])

@@ -22,7 +22,7 @@ from tokcli.dataset.sidecar import SidecarWriter, sidecar_name
 from tokcli.dataset.target import Target
 from tokcli.dataset.transaction import Transaction
 from tokcli.engine.kernels.blocks import pack, unpack
-from tokcli.rows.table import SPELLED_ROWS, Table
+from tokcli.rows.table import LENGTHS, SPELLED_ROWS, Table
 from tokcli.storage import files
 from tokcli.storage.checksums import Checksum, hash_of_file
 from tokcli.storage.compression import compression_of
@@ -125,6 +125,8 @@ class SplitWriter:
         if number < self.start.block or not table.size:
             return
         first = self.start.taken if number == self.start.block else 0
+        if not self._target.format.holds_columns:
+            table = _with_one_origin_each(table, is_flat=self._target.format.is_flat)
         if self._target.format.is_flat:
             self._put_tokens(number, table, first)
         elif not table.is_part:
@@ -187,6 +189,22 @@ class SplitWriter:
                 self._open().write(pickle.load(self._held))
             self._held.close()
             self._held = None
+
+
+def _with_one_origin_each(table: Table, *, is_flat: bool) -> Table:
+    """A flat file has no rows, so packed ones become their documents. In others, a row has its first one's origin."""
+    if sum(map(len, table.origin_runs())) <= table.size:
+        return table
+    import numpy as np
+
+    (origins,), stops = table.origin_runs(), np.frombuffer(table.origin_column().ends, np.uint32)
+    if not is_flat:
+        return table.with_origins(np.asarray(origins)[np.append(0, stops[:-1])])
+    lengths = np.frombuffer(table.columns[LENGTHS].data, np.uint32).astype(np.int64)
+    padding = np.frombuffer(table.ends, np.uint32) - lengths.cumsum()[stops - 1]
+    lengths[stops - 1] += np.diff(padding, prepend=0)  # It goes with each row's last document.
+    table = table._replace(ends=lengths.cumsum().astype(np.uint32).tobytes()).with_origins(np.asarray(origins))
+    return table.spelled_as(*table.columns[SPELLED_ROWS][:2])
 
 
 def _tokens_between(table: Table, start: int, stop: int) -> Table:

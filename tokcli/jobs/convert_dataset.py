@@ -20,7 +20,7 @@ from tokcli.engine.kernels.rows import Kind, RowTemplate
 from tokcli.execution.meter import Meter
 from tokcli.execution.threads import worker_count
 from tokcli.jobs.running import protect_inputs
-from tokcli.rows.table import IDS, LABELS, MASK, VAL, Schema
+from tokcli.rows.table import IDS, LABELS, MASK, TRAIN, VAL, Schema
 from tokcli.storage.files import is_directory
 from tokcli.storage.output import names_directory
 
@@ -58,7 +58,7 @@ def convert_dataset(source: str, dest: str, to: str | None, jobs: int | None, pr
         writer.begin(background, 0, resumes=False)
         with allowing_lossy(None):  # The new manifest would vouch for any damage.
             for table in copied(dataset, range(len(files)), target, jobs):
-                writer.put(table)
+                writer.put(table if target.val_fraction else table._replace(split=TRAIN))  # val.bin may come alone.
                 meter.advance(2 * table.tokens)
         written = writer.finish()._replace(
             inputs=dataset.inputs, sources=manifests[0].sources if len(manifests) == 1 else ()
@@ -124,6 +124,9 @@ def _settings(dataset: Dataset, old: Format, new: Format, source: str) -> dict[s
     if new.is_binary and not (head or tail or old.is_flat or "chat" in settings) and (new.is_flat or not old.is_binary):
         remedy = f"tokcli encode {source} {flag('--from')} TOKENIZER adds one"
         stop(f"the documents of {source} have no separator, and would run together in {new.name}; {remedy}")
+    if old.is_flat and not new.is_flat and (length := settings.pop("pack", None)) and "pack_padding" in settings:
+        # Packed rows become their documents, some of which have the padding.
+        settings["around"] = settings["around"] | {"pad": settings.pop("pack_padding"), "max_length": length}
     if keeps_rows(old, new) or not old.holds_columns:
         return settings
     if settings.get("reading", {}).get("keep") or any(map(settings.get, ("chat", "offsets", "chunk"))):
@@ -143,10 +146,13 @@ def _target(
         columns |= {name: kind for key, own in _COLUMNS.items() if settings.get(key) for name, kind in own.items()}
     if format_.names_tokenizer and not settings.get("tokenizer_name"):
         note("The .ds.metadata files name no tokenizer, which nanotron needs; write it before the | in them")
-    is_told = all(shard.sidecar and shard.sidecar.is_told for shard in shards)
+    old = shards[0].file.format
+    has_several = "pack" in settings and not (old.is_flat or old.holds_columns)  # separators in what is one document
+    is_told = all(shard.sidecar and shard.sidecar.is_told for shard in shards) and not has_several
     contents = Contents(width, columns, settings.get("tokenizer_name"), is_told)
     held_out = sum(shard.file.source.size or 1 for shard in shards if shard.file.split == VAL)
-    fraction = settings.get("val_fraction") or held_out / sum(shard.file.source.size or 1 for shard in shards) or None
+    share = held_out / sum(shard.file.source.size or 1 for shard in shards)
+    fraction = settings.get("val_fraction") or (share if 0 < share < 1 else None)
     shard_tokens = settings.get("shard_tokens") if keeps_shards else None
     shard_tokens = shard_tokens or (_LLMC_SHARD if format_.name == "llmc" and dataset.tokens >> 31 else None)
     layout = fraction, settings.get("seed", 0), settings.get("checksum", "sha256")

@@ -39,7 +39,7 @@ class Tracer:
     def __init__(self, sources: Sequence[Source], first_input: int) -> None:
         self._sources = {source.name: (number, source) for number, source in enumerate(sources, first_input)}
         self._name, self._offset, self._lines = "", 0, 0  # So far has the latest file been counted.
-        self._latest = 0
+        self._latest, self._unlisted = 0, (first_input,)  # `--text` has no source.
 
     def traced(self, table: Table) -> Table:
         runs, table = self.origins(table.trace), table._replace(trace=None)
@@ -56,7 +56,7 @@ class Tracer:
         if trace.resumes and self._latest:
             return [range(self._latest, self._latest + 1)]
         for name, lines in (file for file in trace.files if len(file[1])):
-            first = self._sources.get(name, self._sources.get(name.partition("!/")[0], (0,)))[0] << LINE_BITS
+            first = self._sources.get(name, self._sources.get(name.partition("!/")[0], self._unlisted))[0] << LINE_BITS
             if name not in self._sources:
                 first = self._latest if self._latest >> LINE_BITS == first >> LINE_BITS else first
                 lines = range(1, len(lines) + 1)

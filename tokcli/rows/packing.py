@@ -17,11 +17,9 @@ from tokcli.engine.kernels.blocks import unpack
 from tokcli.engine.kernels.rows import IGNORED, STRING_END, Column, Kind, Rows, RowTemplate, ends_of, lengths_of
 from tokcli.rows.fit import Rule, fit
 from tokcli.rows.stages import Deferred, Shape, Stage
-from tokcli.rows.table import TRAIN, VAL, Table
+from tokcli.rows.table import LENGTHS, TRAIN, VAL, Table
 
 NAMES = ("input_ids", "attention_mask", "labels", "position_ids", "document_ids")
-
-LENGTHS = "seq_lengths"
 
 # Stored rows depend on these, so they can never change.
 _WINDOW_ROWS, _LEAST_WINDOW_ROWS = 1024, 16

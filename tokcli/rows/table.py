@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 TRAIN, VAL = "train", "val"
-IDS, LABELS, MASK = "input_ids", "labels", "attention_mask"
+IDS, LABELS, MASK, LENGTHS = "input_ids", "labels", "attention_mask", "seq_lengths"
 SPELLED_ROWS = ""  # This is the only column of a table that a sink has turned into its bytes.
 
 LINE_BITS = 40  # An origin is the number of an input, above that of a line.

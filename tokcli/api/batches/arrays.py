@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from tokcli.engine.kernels.rows import IGNORED, Rows, RowTemplate, lengths_of
 from tokcli.engine.kernels.windows import Admission, Values, new_windows, patterns_of
 from tokcli.rows.fit import NO_LABEL
-from tokcli.rows.packing import LENGTHS, NAMES, pack_documents
-from tokcli.rows.table import IDS, LABELS, MASK, Table
+from tokcli.rows.packing import NAMES, pack_documents
+from tokcli.rows.table import IDS, LABELS, LENGTHS, MASK, Table
 
 Arrays = dict[str, NDArray[Any]]
 

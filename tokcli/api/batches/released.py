@@ -37,8 +37,8 @@ from tokcli.engine.kernels.blocks import Documents, pack, unpack
 from tokcli.engine.kernels.rows import Column, Kind, Rows, lengths_of, to_binary
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.jobs.settings import listed, paths_in
-from tokcli.rows.packing import LENGTHS, packed_rows
-from tokcli.rows.table import IDS, LABELS, Table
+from tokcli.rows.packing import packed_rows
+from tokcli.rows.table import IDS, LABELS, LENGTHS, Table
 from tokcli.rows.tasks import ColumnTask
 
 _TEXT_PER_ID = 5  # bytes, roughly; it only spreads the rows of one piece over its time

@@ -11,7 +11,7 @@ from tokcli.corpus.sources import Source
 from tokcli.engine.kernels.id_formatter import IdFormatter, UnknownIdError
 from tokcli.engine.kernels.rows import Column, Kind, Rows, json_rows, to_binary
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.rows.table import SPELLED_ROWS, Schema, Table
+from tokcli.rows.table import LENGTHS, SPELLED_ROWS, Schema, Table
 from tokcli.storage import files
 from tokcli.storage.checksums import Bytes
 from tokcli.storage.compression import compression_of, without_compression
@@ -206,7 +206,14 @@ class BinaryFormat(Format):
 
     def speller(self, pipeline: Pipeline | None, width: int) -> Speller:
         kind = Kind.UINT16 if width == 2 else Kind.UINT32
-        return lambda table: table.spelled_as(kind, to_binary(table.rows().ids, width))
+
+        def spell(table: Table) -> Table:
+            """The sidecar needs the lengths of a packed row's documents."""
+            spelled = table.spelled_as(kind, to_binary(table.rows().ids, width))
+            spelled.columns.update({LENGTHS: table.columns[LENGTHS]} if LENGTHS in table.columns else {})
+            return spelled
+
+        return spell
 
     def require_header(self, source: Source, head: bytes) -> None:
         if not self.recognises(head):

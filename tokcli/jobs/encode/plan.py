@@ -166,7 +166,7 @@ class Plan:
         token = encoder.pipeline.added.get(mark)
         is_told = token and token.content in encoder.text_only_tokens - encoder.marked and template.pad is None
         is_once = [*template.head, *template.tail, encoder.pipeline.model.unk_id].count(mark) == 1
-        is_text = "chat" not in encoder.described_kind()
+        is_text = not self.described().keys() & {"chat", "pack_padding"}
         return Contents(self.sink.width, self.shape.columns, is_told=bool(is_told and is_once and is_text))
 
     @cached_property

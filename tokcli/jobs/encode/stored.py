@@ -1,5 +1,6 @@
 """Encoding that starts from a stored dataset: `--from` decodes one as the input, and `--append` goes on with one."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokcli.core.background import Background
-from tokcli.core.errors import InputError, UsageError, flag, stop
+from tokcli.core.errors import InputError, UsageError, allowing_lossy, flag, stop
 from tokcli.core.progress import Progress
 from tokcli.corpus.blocks import Origin, ParsedBlock, Place, Stream
 from tokcli.corpus.checksums import digest_of
@@ -86,6 +87,9 @@ class From(Stage):
             stop(f"{problem}; name that one with {flag('--from')}")
         for file in (file for file in files if file.settings.keys() & {"chat", "target"}):
             raise UsageError(f"{file.source.name} has conversations or pairs, not texts; encode their own files again")
+        for file in (file for file in files if "pack" in file.settings):
+            if not (file.format.is_flat or file.format.holds_columns):
+                raise UsageError(f"{file.source.name} has several texts in each document; encode their own files again")
         stage = cls(Dataset(files, old), settings.errors)
         if stage._decoder.decode(EncoderPlan(old).new_encoder().encode(Documents.of([_PROBE])).rows, b"") != _PROBE:
             stop(f"the tokenizer of {flag('--from')} does not give a text back as it was; encode the text itself")
@@ -159,11 +163,18 @@ class Addition:
             name for name in {*old, *new} if name not in _OF_THE_INPUT and old.get(name) != new.get(name)
         ):
             raise UsageError(f"{path} has another {name} than this command; give the flags that made it")
+        if old["reading"].get("keep", []) != new["reading"].get("keep", []):
+            raise UsageError(f"{path} has other columns than this command; give the {flag('--keep')} that made it")
         known = {(entry.get("bytes"), entry.get("xxh3_128")) for entry in self.earlier.inputs}
         sizes = {size for size, _ in known}
-        for source in (source for source in sources if source.size and source.size in sizes and source.is_repeatable):
-            if (source.size, digest_of(source, sys.maxsize)) in known:
+        earlier_size = {os.path.basename(entry["name"]): entry.get("bytes") for entry in self.earlier.inputs}
+        for source in (source for source in sources if source.size and source.is_repeatable):
+            if source.size in sizes and (source.size, digest_of(source, sys.maxsize)) in known:
                 stop(f"{path} has the text of {source.name} already; leave that out", InputError)
+            size = earlier_size.get(os.path.basename(source.name)) or 0
+            if 0 < size < (source.size or 0) and (size, digest_of(source, size)) in known:
+                problem = f"{path} has the first {size:,} bytes of {source.name} already"
+                stop(f"{problem}; add only the rest, or leave out {flag('--append', True)}", InputError)
 
     def write(self, progress: Progress) -> Manifest:
         writer, earlier, dataset = self._writer, self.earlier, self._dataset
@@ -172,8 +183,9 @@ class Addition:
         plan = replace(self._plan.from_row(first), first_input=len(dataset.inputs))
         with Background(plan.workers) as background:
             writer.begin_after([shard for at, shard in enumerate(earlier.shards) if at not in lasts], background)
-            for table in copied(dataset, lasts, writer.target, plan.workers):
-                writer.put(table)
+            with allowing_lossy(None):  # The new manifest would vouch for any damage.
+                for table in copied(dataset, lasts, writer.target, plan.workers):
+                    writer.put(table)
             before = writer.documents
             plan.deliver(plan.tables(writer, progress, first), writer.put)
             manifest = writer.finish()
@@ -181,4 +193,19 @@ class Addition:
             split: earlier.documents[split] + count - before[split] for split, count in manifest.documents.items()
         }
         settings = manifest.settings | {"appended": earlier.settings.get("appended", 0) + 1}
-        return manifest._replace(settings=settings, inputs=dataset.inputs + manifest.inputs, documents=counts)
+        return manifest._replace(
+            settings=settings, inputs=dataset.inputs + self._named_apart(manifest), documents=counts
+        )
+
+    def _named_apart(self, added: Manifest) -> list[dict[str, Any]]:
+        """A run names its inputs from their own folder, so june/a.jsonl and july/a.jsonl would be one source."""
+        entries = added.inputs or [{"name": "--text"}]
+        if {entry["name"] for entry in self._dataset.inputs}.isdisjoint(entry["name"] for entry in added.inputs):
+            return entries
+        return [
+            entry
+            | {"name": os.sep.join(os.path.abspath(source.name).split(os.sep)[-2 - entry["name"].count(os.sep) :])}
+            if source.path
+            else entry
+            for entry, source in zip(entries, self._writer.inputs.originals, strict=True)
+        ]
