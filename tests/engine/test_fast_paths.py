@@ -2,6 +2,7 @@
 
 import json
 import random
+from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -18,14 +19,17 @@ from tokcli.core.errors import TokenizerError
 from tokcli.engine.counter import CounterPlan, WordCounter
 from tokcli.engine.kernels import lowering
 from tokcli.engine.kernels.backend import native
-from tokcli.engine.kernels.blocks import Documents
+from tokcli.engine.kernels.blocks import Documents, join_texts, utf8
 from tokcli.engine.kernels.lowering import scanner
 from tokcli.engine.kernels.model_tables import lift_tables
 from tokcli.engine.kernels.records import field_texts
+from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
+from tokcli.engine.pipeline.presets import GPT4O_PATTERN
 from tokcli.engine.pipeline.stages import Stages, VocabSplit, with_vocab_split
 from tokcli.engine.pipeline.steps import BEHAVIORS, Piece, Replace, Split, run_steps
-from tokcli.engine.text.byte_alphabet import to_bytes, to_text
+from tokcli.engine.text.byte_alphabet import ALPHABET, spell, to_bytes, to_text
 from tokcli.engine.text.pattern import Pattern
 from tokcli.formats.loading import load_pipeline
 from tokcli.formats.tokenizer_json import read_tokenizer_json, tokenizer_json
@@ -99,13 +103,44 @@ def test_the_vector_split_equals_the_pattern(source):
         "astrevmldLS' 1",
         list(map(chr, range(128))),
         "aB 1\n(" * 30 + "é\xa0٣\u0301",
+        "aB s'\n/!éÉяЯ猫猫。«ǅʰſ\u0301\u093f",
+        "яЯ猫。 '1" * 9 + "😀𐐀\u3000２\u0e31",
     ]
     for alphabet in alphabets:
         texts = [runs(rng, alphabet, rng.randint(1, 60)) for _ in range(150)]
         texts += ["".join(rng.choices(alphabet, k=size)) for size in (*range(1, 140), 3000)]
-        texts.append("plain text " * 9000)  # so the block counts as ASCII
         expected = Counter(word for text in texts for word in hf_words(source, text))
         assert kernel_words(Split(Pattern.parse(source)), texts) == expected
+
+
+@pytest.mark.parametrize("source", lowering._QUICK_SPLITS)
+@pytest.mark.quick_cases(3)
+def test_the_vector_split_with_a_vocabulary_s_cuts_and_bad_bytes(source):
+    rng, alphabet = random.Random(9), "猫犬山яЯю。、«'s \u0301\u093fA😀"
+    tokens = ["猫犬", "山山", "яю", "。、", "😀😀"]
+    vocab = [*ALPHABET, *map(spell, tokens), spell(to_text("犬山".encode()[2:4]))]
+    model = Bpe({token: id_ for id_, token in enumerate(vocab)}, array("I"))
+    step = VocabSplit(model, Split(Pattern.parse(source)), is_spelled=True)
+    bad = [b"\xe7", b"\xe7\x8c", b"\x80", b"\xd1", b"\xc0\x80", b"\xe0\x91\x8f", b"\xed\xa0\x80", b"\xff"]
+    parts = [*map(str.encode, alphabet * 9), *bad]
+    texts = [to_text(b"".join(rng.choices(parts, k=size))) for size in range(1, 150)]
+    texts += [runs(rng, alphabet, 12) for _ in range(40)] + ["猫犬犬" * 4000 + "Ab's"]
+    assert kernel_words(step, texts) == defined_words(step, texts)
+
+
+def test_the_vector_split_knows_every_character_of_two_and_three_bytes():
+    characters = [chr(point) for point in range(0x80, 0x10000) if point >> 11 != 0xD800 >> 11]
+    text = "".join(f"a{char}!{char}B{char}\n" for char in characters[:0x3100] + characters[0x3100::7])
+    for source in (GPT2_PATTERN, GPT4O_PATTERN):
+        assert kernel_words(Split(Pattern.parse(source)), [text]) == Counter(hf_words(source, text))
+
+
+def test_strings_become_utf8_as_in_python():
+    rng = random.Random(10)
+    for alphabet in ["a\x7f\x80ÿ", "a" * 40 + "é", "a\u07ff\u0800\ud7ff\ue000\uffff", "aé猫\U00010000\U0010ffff"]:
+        texts = ["".join(rng.choices(alphabet, k=size)) for size in (*range(110), 5000)]
+        assert list(map(utf8, texts)) == list(join_texts(texts).texts()) == list(map(str.encode, texts))
+    assert [native.utf8("я" * 50 + lone + end) for lone in "\udfff\ud800" for end in ("", "😀")] == [None] * 4
 
 
 @pytest.fixture(scope="module", params=[{}, {"preset": "llama"}], ids=["bytes", "characters"])

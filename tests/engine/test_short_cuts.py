@@ -1,7 +1,9 @@
-"""Short cuts that must change no id: apostrophes in a window, Unigram's word cache, and cuts under ignore_merges."""
+"""Short cuts that must change no id, such as symbols of several bytes, Unigram's word cache and cuts in words."""
 
 import base64
 import random
+from array import array
+from itertools import chain, pairwise
 
 import pytest
 from support import hf, read_json, using_backend, write_json
@@ -9,11 +11,13 @@ from support import hf, read_json, using_backend, write_json
 import tokcli
 from tokcli.engine.kernels.backend import native
 from tokcli.engine.kernels.blocks import Documents
-from tokcli.engine.kernels.lowering import lower_model, lower_steps
+from tokcli.engine.kernels.lowering import lower_for_bytes, lower_model, lower_steps
 from tokcli.engine.kernels.rows import Rows
+from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.pipeline.stages import with_vocab_split
 from tokcli.engine.pipeline.steps import Piece, run_steps
+from tokcli.engine.text.byte_alphabet import ALPHABET, spell, to_text
 from tokcli.formats.ranked import plain_rank_file
 from tokcli.formats.tiktoken import read_tiktoken
 
@@ -31,6 +35,38 @@ def test_apostrophes_anywhere_in_a_window(preset, tmp_path):
     texts = ["".join(rng.choices(parts, k=rng.choice([5, 60, 70, 300]))) for _ in range(1500)]
     (ours := trained(texts, preset=preset, vocab_size=1500)).save(tmp_path / "tokenizer.json")
     assert ours.encode_batch(texts) == [row.ids for row in hf(tmp_path / "tokenizer.json").encode_batch(texts)]
+
+
+def random_merges(rng, words, count):
+    """Each merge joins two neighbours of some word, as in training, but they come in no order of frequency."""
+    vocab, merges = {char: id_ for id_, char in enumerate(ALPHABET)}, []
+    for _ in range(count):
+        model = Bpe(vocab, array("I", chain(*merges)))
+        word = rng.choice(words)
+        ids = [
+            token[0] for token in model.tokenize(spell(to_text(word[rng.randrange(len(word)) * rng.randrange(2) :])))
+        ]
+        if len(ids) > 1:
+            left, right = rng.choice(list(pairwise(ids)))
+            merges.append((left, right, vocab.setdefault(model.tokens[left] + model.tokens[right], len(vocab))))
+    return vocab, merges
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_bytes_that_start_as_one_symbol(seed):
+    """Merges cross the edges of characters here, and some lists are out of order or name a pair twice."""
+    rng = random.Random(seed)
+    parts = [*map(str.encode, rng.choice(["aab ", "一丁乁上 a", "一丁яюѐa"]) * 4), b"\x80", b"\xe4", b"\xb8"]
+    words = [b"".join(rng.choices(parts, k=rng.choice([1, 2, 3, 5, 9]))) for _ in range(300)] + [parts[0] * 300]
+    vocab, merges = random_merges(rng, words[:-1], rng.choice([15, 60]))
+    for _ in range(seed % 3 * 2):
+        merges.insert(
+            rng.randrange(len(merges)), rng.choice([merges.pop, merges.__getitem__])(rng.randrange(len(merges)))
+        )
+    model = Bpe(vocab, array("I", chain(*merges)))
+    encoder = native.Encoder([], [], lower_for_bytes(model), native.SharedCache())
+    found = Rows(*encoder.encode(*Documents.of(words)[:4], 0)[:2]).lists()
+    assert found == [[token[0] for token in model.tokenize(spell(to_text(word)))] for word in words]
 
 
 def test_unigram_through_its_word_cache():

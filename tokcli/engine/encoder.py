@@ -10,11 +10,11 @@ from typing import NamedTuple
 from tokcli.core.errors import InputError, UsageError, flag, plural, require_range, warn
 from tokcli.engine.kernels.backend import is_native, native
 from tokcli.engine.kernels.blocks import Documents, unpack
-from tokcli.engine.kernels.lowering import lower_model, lower_phases, lower_steps
+from tokcli.engine.kernels.lowering import lower_for_bytes, lower_model, lower_phases, lower_steps
 from tokcli.engine.kernels.rows import MAX_LENGTH, Rows, RowTemplate
 from tokcli.engine.models.bpe import Bpe, Dropout
 from tokcli.engine.pipeline.pipeline import Pipeline
-from tokcli.engine.pipeline.stages import Stages, divide, with_vocab_split
+from tokcli.engine.pipeline.stages import Stages, VocabSplit, divide, with_vocab_split
 from tokcli.engine.text.byte_alphabet import to_bytes, to_text
 
 _MAX_CACHED_WORDS = 200_000
@@ -76,12 +76,16 @@ class EncoderPlan:
         may_split = is_native() and not for_dropout
         finer = with_vocab_split(pipeline.steps, pipeline.model) if may_split else None
         self._phases = lower_phases(pipeline.steps, pipeline.model) if may_split and not finer else None
+        self._cached_model: native.Model | None
         if self._phases:
-            self.before_cache, self.after_cache = self._phases.before_cache, self._phases.after_cache
+            self.before_cache, self.after_cache, self._cached_model = self._phases.before_cache, [], self._phases.early
+        elif finer and isinstance(split := finer.before_cache[-1], VocabSplit) and split.is_spelled:
+            self.before_cache, self.after_cache = lower_steps(finer.before_cache), []
+            self._cached_model = lower_for_bytes(split.model)
         else:
             compiled = finer or self.stages
             self.before_cache, self.after_cache = lower_steps(compiled.before_cache), lower_steps(compiled.after_cache)
-        self._cached_model = self._phases.early if self._phases else self.model
+            self._cached_model = self.model
         self.forget_words()
 
     @cached_property

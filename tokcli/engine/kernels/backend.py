@@ -8,7 +8,7 @@ from tokcli.core.errors import UsageError, require_choice
 
 __all__ = ["HOW_TO_GET_NATIVE", "backend_name", "is_native", "native"]
 
-INTERFACE_VERSION = 15
+INTERFACE_VERSION = 16
 HOW_TO_GET_NATIVE = "install a C++ compiler, then reinstall tokcli with pip's --no-cache-dir --force-reinstall"
 
 if TYPE_CHECKING:

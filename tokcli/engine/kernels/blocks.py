@@ -73,7 +73,7 @@ class Documents(NamedTuple):
 
 def utf8(text: str) -> bytes:
     try:
-        return text.encode()
+        return (not text.isascii() and is_native() and type(text) is str and native.utf8(text)) or text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
             f"character {error.start} is the lone surrogate {quote(text[error.start])}, which is not text; "

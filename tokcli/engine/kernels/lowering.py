@@ -21,7 +21,14 @@ from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.models.wordpiece import WordPiece
 from tokcli.engine.pipeline.added_tokens import FindTokens
 from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
-from tokcli.engine.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN
+from tokcli.engine.pipeline.presets import (
+    GPT4_PATTERN,
+    GPT4O_PATTERN,
+    LLAMA3_PATTERN,
+    QWEN2_PATTERN,
+    QWEN35_PATTERN,
+    TEKKEN_PATTERN,
+)
 from tokcli.engine.pipeline.rewrites import NormalForm, Rewrite
 from tokcli.engine.pipeline.stages import VocabSplit, phases_of
 from tokcli.engine.pipeline.steps import GAP, MATCH, ByteLevel, Piece, Prefix, Replace, Split, Step, Strip
@@ -133,6 +140,8 @@ _QUICK_SPLITS = {
     GPT4O_PATTERN: _SplitStyle(True, True, False, 3),
     LLAMA3_PATTERN: _SplitStyle(True, False, False, 3),
     QWEN2_PATTERN: _SplitStyle(True, False, False, 1),
+    QWEN35_PATTERN: _SplitStyle(True, False, False, 1),
+    TEKKEN_PATTERN: _SplitStyle(True, True, False, 1),
 }
 
 
@@ -199,17 +208,16 @@ def _lower_split(split: Split | None, vocab_split: VocabSplit | None) -> "native
     runs = None if split.joined else split.pattern.runs
     if not (finder := (runs and run_scanner(runs)) or scanner(split.pattern.any_automaton, split.joined)):
         return None
-    general = native.Split(
-        _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in split.kept for kind in (MATCH, GAP)]
-    )
+    finer = _vocab_scanner(finder, vocab_split) if vocab_split else None
+    general = native.Split(finer or finder, [kind in split.kept for kind in (MATCH, GAP)])
     style = _QUICK_SPLITS.get(split.pattern.source or "")
     # These patterns leave no gaps, so only what becomes of matches counts.
     if style and (automaton := split.pattern.automaton) and MATCH in split.kept and (MATCH, MATCH) not in split.joined:
-        return native.QuickSplit(general, plain_scanner(automaton), *style)
+        return native.QuickSplit(general, plain_scanner(automaton), finer, style)
     return general
 
 
-def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.Scanner":
+def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.VocabScanner":
     model, alphabet = step.model, list(map(ord, ALPHABET)) if step.is_spelled else []
 
     def make() -> bytes:
@@ -218,7 +226,7 @@ def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.
     return native.VocabScanner(first, model.derived(f"adjacent {step.is_spelled} {step.marker}".encode(), make))
 
 
-def _lower_bpe(model: Bpe, whole_words: dict[str, int]) -> "native.Model":
+def _lower_bpe(model: Bpe, whole_words: dict[str, int]) -> "native.Bpe":
     merges = model.merge_ids.tobytes()
     return native.Bpe(
         _symbols(model),
@@ -243,6 +251,17 @@ def _whole_words(model: Bpe) -> dict[str, int]:
     return dict(orjson.loads(model.derived(b"whole words", make))) if model.ignore_merges else {}
 
 
+def _whole_bytes(model: Bpe) -> dict[bytes, int]:
+    return {unspell(token): id_ for token, id_ in _whole_words(model).items() if _SPELLED.issuperset(token)}
+
+
+def lower_for_bytes(model: Bpe) -> "native.Model":
+    """Return what does the work of ByteLevel and then of a model that has a token for each byte, and no affixes."""
+    merging, byte_ids = _lower_bpe(model, {}), [model.id_of(char) or 0 for char in ALPHABET]
+    units = model.derived(b"units", lambda: native.byte_units(merging, model.merge_ids, byte_ids))
+    return native.ByteBpe(merging, byte_ids, units, _whole_bytes(model))
+
+
 def lower_model(model: Model) -> "native.Model | None":
     if not is_native():
         return None
@@ -263,23 +282,17 @@ class CompiledPhases(NamedTuple):
     """The stages and the two models that encode a superword tokenizer."""
 
     before_cache: "list[native.Stage]"
-    after_cache: "list[native.Stage]"
     early: "native.Model"
     late: "native.Model"
 
 
 def lower_phases(steps: list[Step], model: Model) -> CompiledPhases | None:
     """Return the tables that run a superword tokenizer in two phases, if this is one."""
-    if not (phases := phases_of(steps, model)) or not (
-        stages := lower_steps([*steps[:-1], phases.word_split, steps[-1]])
-    ):
+    if not (phases := phases_of(steps, model)) or not (stages := lower_steps([*steps[:-1], phases.word_split])):
         return None
     assert isinstance(model, Bpe)
-    whole = {token: id_ for token, id_ in _whole_words(model).items() if _SPELLED.issuperset(token)}
-    end_chunks = native.EndChunks(list(map(unspell, whole)), list(whole.values()))
-    early, late = lower_model(phases.early), lower_model(phases.late)
-    assert early and late
-    return CompiledPhases([*stages[:-2], end_chunks, stages[-2]], stages[-1:], early, late)
+    stages.insert(-1, native.EndChunks(_whole_bytes(model)))
+    return CompiledPhases(stages, lower_for_bytes(phases.early), _lower_bpe(phases.late, {}))
 
 
 def _byte_ids(model: Bpe | Unigram) -> list[int]:

@@ -134,9 +134,8 @@ class VocabSplit(Step):
             return False
         if _is_wide(left) and _is_wide(right):
             edges = (_wide_key(_EDGE, right), _wide_key(left, _EDGE)) if self._edges else ()
-            return all(
-                key not in self._adjacent_pairs and key not in self._edges for key in (_wide_key(left, right), *edges)
-            )
+            keys = _wide_key(left, right), *edges
+            return len(left) == len(right) and self._adjacent_pairs.isdisjoint(keys) and self._edges.isdisjoint(keys)
         return not self.after and (left.isascii() or right.isascii()) and not 0x80 <= right[0] < 0xC0
 
     @cached_property
@@ -172,7 +171,7 @@ def _is_wide(char: bytes) -> bool:
 
 def _wide_key(left: bytes, right: bytes) -> int:
     """Pairs that share a key are all kept together, which costs a little speed and changes no id."""
-    return (ord(left.decode()) << 32 | ord(right.decode())) * 0x9E3779B97F4A7C15 % (1 << 64) >> 45
+    return int.from_bytes(left + right, "little") * 0x9E3779B97F4A7C15 % (1 << 64) >> 45
 
 
 def with_vocab_split(steps: list[Step], model: Model) -> Stages | None:

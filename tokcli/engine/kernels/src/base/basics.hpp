@@ -52,13 +52,17 @@ inline void require(bool condition, const char* message) {
 inline void prefetch([[maybe_unused]] const void* address) {
 #ifdef __GNUC__
   __builtin_prefetch(address);
+  __asm__ volatile("");  // GCC drops the call of a function that does nothing but prefetch.
 #endif
 }
 
-inline u64 load64(const void* address) {
-  u64 value;
+template <class T>
+inline T load(const void* address) {
+  T value;
   std::memcpy(&value, address, sizeof value);
   return value;
 }
+
+inline u64 load64(const void* address) { return load<u64>(address); }
 
 }  // namespace tokcli

@@ -14,11 +14,18 @@
 
 namespace tokcli {
 
+// Eight numbers in one register, where the compiler has such a type.
+#ifdef __GNUC__
+using Lanes = u32 __attribute__((vector_size(32)));
+#else
+using Lanes = u32;
+#endif
+constexpr size_t kLanes = sizeof(Lanes) / sizeof(u32);
+
+inline u64 first_bits(size_t count) { return count < 64 ? (u64{1} << count) - 1 : ~u64{0}; }
+
 // The top bit of each byte from `at` on, but of none from `end` on. It reads 64 bytes.
-inline u64 top_bits(const u8* at, const u8* end) {
-  const u64 bits = bytes_over_ascii(at);
-  return end - at >= 64 ? bits : bits & ((u64{1} << (end - at)) - 1);
-}
+inline u64 top_bits(const u8* at, const u8* end) { return bytes_over_ascii(at) & first_bits(end - at); }
 
 // Calls `visit(address)` for each byte whose top bit is set.
 template <class Visit>

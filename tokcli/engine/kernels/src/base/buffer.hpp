@@ -44,11 +44,13 @@ class Buffer {
     if (count) std::memcpy(room(count), values, count * sizeof(T));
     size_ += count;
   }
-  // This is quicker where there are few. It may read 32 bytes past them, so no other thread may be writing there.
-  void append_few(const T* values, size_t count) {
-    constexpr size_t kStep = 32 / sizeof(T);
+  // This is quicker where there are few. It reads whole steps, so no other thread may be writing within the last.
+  template <size_t kBytes = 32>
+  TOKCLI_INLINE void append_few(const T* values, size_t count) {
     T* const out = room(count);
-    for (size_t at = 0; at < count; at += kStep) std::memcpy(out + at, values + at, 32);
+    size_t at = 0;
+    do std::memcpy(out + at, values + at, kBytes);
+    while ((at += kBytes / sizeof(T)) < count);
     size_ += count;
   }
   void swap(Buffer& other) {

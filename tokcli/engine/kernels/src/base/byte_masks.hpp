@@ -2,6 +2,8 @@
 // and gives a bit for each of them.
 #pragma once
 
+#include <array>
+
 #include "base/basics.hpp"
 
 #if defined(__SSE2__) || defined(_M_X64)
@@ -12,7 +14,7 @@
 #define TOKCLI_NEON
 #endif
 
-// TOKCLI_WIDE marks the functions that use `bytes_between`. They may be called only if `has_wide_vectors()`.
+// TOKCLI_WIDE marks the functions that use `bytes_between` or `bytes_among`. They need `has_wide_vectors()`.
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 #define TOKCLI_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
@@ -22,6 +24,13 @@
 #endif
 
 namespace tokcli {
+
+// A set of bytes above ASCII. A byte's low half chooses the row, and the rest of it the bit.
+struct HighBytes {
+  std::array<u8, 16> rows{};
+
+  void add(u8 byte) { rows[byte % 16] |= 1 << (byte / 16 % 8); }
+};
 
 #ifdef TOKCLI_NEON
 // NEON has no instruction that gathers a bit from each byte. So each byte keeps its own bit, and neighbours are added.
@@ -38,6 +47,13 @@ inline bool has_wide_vectors() { return true; }
 inline u64 bytes_between(const u8* at, char first, char last) {
   return bytes_where(
       at, [&](uint8x16_t bytes) { return vcleq_u8(vsubq_u8(bytes, vdupq_n_u8(first)), vdupq_n_u8(last - first)); });
+}
+
+inline u64 bytes_among(const u8* at, const HighBytes& set) {
+  const uint8x16_t rows = vld1q_u8(set.rows.data()), bits = vcombine_u8(vdup_n_u8(0), vcreate_u8(0x8040201008040201));
+  return bytes_where(at, [&](uint8x16_t bytes) {
+    return vtstq_u8(vqtbl1q_u8(rows, vandq_u8(bytes, vdupq_n_u8(15))), vqtbl1q_u8(bits, vshrq_n_u8(bytes, 4)));
+  });
 }
 
 inline u64 bytes_over_ascii(const u8* at) {
@@ -86,7 +102,7 @@ inline u64 bytes_over_ascii(const u8* at) {
 #ifdef TOKCLI_AVX2
 inline bool has_wide_vectors() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
 
-// Both ends are ASCII, and both count.
+// Both ends count, and the range holds at most 128 bytes.
 TOKCLI_AVX2 inline u64 bytes_between(const u8* at, char first, char last) {
   u64 bits = 0;
   for (int half = 0; half < 64; half += 32) {
@@ -96,6 +112,19 @@ TOKCLI_AVX2 inline u64 bytes_between(const u8* at, char first, char last) {
                               ? _mm256_cmpeq_epi8(bytes, _mm256_set1_epi8(first))
                               : _mm256_cmpgt_epi8(shifted, _mm256_set1_epi8(static_cast<char>(126 - last + first)));
     bits |= u64{static_cast<u32>(_mm256_movemask_epi8(found))} << half;
+  }
+  return bits;
+}
+
+TOKCLI_AVX2 inline u64 bytes_among(const u8* at, const HighBytes& set) {
+  const __m256i rows = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(&set.rows)));
+  const __m256i own_bits = _mm256_set1_epi64x(static_cast<long long>(0x8040201008040201));
+  u64 bits = 0;
+  for (int half = 0; half < 64; half += 32) {
+    const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at + half));
+    const __m256i row = _mm256_shuffle_epi8(rows, _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)));  // 0 for ASCII
+    const __m256i bit = _mm256_shuffle_epi8(own_bits, _mm256_srli_epi16(bytes, 4) & _mm256_set1_epi8(7));
+    bits |= u64{static_cast<u32>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(row & bit, bit)))} << half;
   }
   return bits;
 }

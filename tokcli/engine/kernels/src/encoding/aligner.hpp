@@ -83,7 +83,7 @@ class Aligner {
     u32 word_id = 0, pieces = 0;
     space_.dropout.begin_document(first_number);
     const std::span<const Piece> parts{block_.pieces.data(), block_.pieces.size()};
-    for_each_keyed(parts, block_.text.data(), table.slots(), [&](const Piece& part, WordKey, const WordCache::Slot&) {
+    for_each_keyed(parts, block_.text.data(), table.lines(), [&](const Piece& part, WordKey, const WordCache::Line&) {
       if ((++pieces & kPollMask) == 0) space_.poll();
       if (part.is_text()) {
         add_part(part, word->end, word_id, table);

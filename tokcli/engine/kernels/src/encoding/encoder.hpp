@@ -68,6 +68,9 @@ class Encoder {
   // A longer word is encoded where it lies, since NewWords would copy its text and its ids.
   static constexpr size_t kLongestGathered = 1 << 16;
 
+  // So many ids of a short word are taken from the store at once.
+  static constexpr size_t kMostUsual = 2 * WordCache::kStoredStep;
+
   struct Hole {
     Piece piece;
     const u32* place;  // among the usual ids
@@ -82,7 +85,7 @@ class Encoder {
     for (size_t first = 0; first < pieces.size(); first += kTile) {
       const auto tile = pieces.subspan(first, std::min(kTile, pieces.size() - first));
       poll_after(tile.size());
-      take_usual(tile, table.slots());
+      take_usual(tile, table);
       find_unusual(table);
       new_words_.encode(space_, table);
       fill_holes();
@@ -97,13 +100,21 @@ class Encoder {
     space_.poll();
   }
 
-  // A usual word is short, has few ids, and is at its first place in the table.
-  TOKCLI_WITH_AVX2 void take_usual(std::span<const Piece> tile, SlotView<WordCache::Slot> slots) {
+  // A usual word is short, and is in its first line of the table.
+  TOKCLI_WITH_AVX2 void take_usual(std::span<const Piece> tile, const WordCache& table) {
+    constexpr size_t kStep = WordCache::kStoredStep;
     u32* out = usual_.data();
     Hole* hole = holes_.data();
-    for_each_keyed(tile, block_.text.data(), slots, [&](const Piece& piece, WordKey key, const WordCache::Slot& home) {
-      if (const u64 count = home.count_for(key); count - 1 < WordCache::kInline) [[likely]] {
-        home.copy_usual(std::exchange(out, out + count));  // a fixed size needs no branch
+    for_each_keyed(tile, block_.text.data(), table.lines(), [&](const Piece& piece, WordKey key, const auto& line) {
+      const WordCache::Slot& slot = line.likeliest(key);
+      if (const u64 count = slot.count_for(key); count - 1 < WordCache::kInline) [[likely]] {
+        slot.copy_usual(std::exchange(out, out + count));  // a fixed size needs no branch
+      } else if (count == WordCache::kStored && table.stored_ids(slot).size() <= kMostUsual) {
+        const auto stored = table.stored_ids(slot);
+        for (const size_t at : {size_t{0}, (stored.size() - 1) / kStep * kStep}) {
+          std::memcpy(out + at, stored.data() + at, kStep * sizeof(u32));
+        }
+        out += stored.size();
       } else {
         *hole++ = {piece, out};
       }
@@ -115,44 +126,59 @@ class Encoder {
   // Marks look like very long pieces, so this leaves them out too.
   static bool is_gathered(Piece piece) { return piece.size() <= kLongestGathered; }
 
-  void find_unusual(const WordCache& table) {
-    auto for_each_word = [&](auto visit) {
-      for (size_t i = 0; i < fillings_.size(); ++i) {
-        if (const Piece piece = holes_[i].piece; is_gathered(piece)) visit(fillings_[i], block_.view(piece));
+  // Short words are nearly all new here, and long ones seldom are. Apart, each kind's branches can be predicted.
+  __attribute__((noinline)) void find_unusual(const WordCache& table) {
+    std::array<u16, kTile> short_holes, long_holes;
+    size_t shorts = 0, longs = 0;
+    for (u16 i = 0; i < fillings_.size(); ++i) {
+      const Piece piece = holes_[i].piece;
+      short_holes[shorts] = long_holes[longs] = i;
+      shorts += piece.size() <= WordKey::kMaxInline;
+      longs += (piece.size() > WordKey::kMaxInline) & is_gathered(piece);
+    }
+    auto for_each = [&](const auto& some, size_t count, auto visit) {
+      for (const u16 i : std::span(some.data(), count)) visit(fillings_[i], block_.view(holes_[i].piece));
+    };
+    auto take_key = [&](Filling& filling, std::string_view word) {
+      table.prefetch_lines(filling.key = WordKey::of(bytes_of(word), static_cast<u32>(word.size())));
+    };
+    auto find = [&](Filling& filling, std::string_view word) {
+      filling.ids = table.find(filling.key, word);
+      if (filling.ids.empty()) {
+        filling.new_word = new_words_.add(word, filling.key);
+      } else if (!table.is_in_store(filling.ids)) {
+        // Another thread may be writing the next slot, which `append_few` would read. The key's room is free now.
+        filling.ids = {static_cast<u32*>(std::memcpy(&filling.key, filling.ids.data(), sizeof filling.key)),
+                       filling.ids.size()};
       }
     };
-    for_each_word([&](Filling& filling, std::string_view word) {
-      table.prefetch_slots(filling.key = WordKey::of(bytes_of(word), static_cast<u32>(word.size())));
-    });
-    for_each_word([&](Filling& filling, std::string_view) { table.prefetch_record(filling.key); });
     new_words_.clear();
-    for_each_word([&](Filling& filling, std::string_view word) {
-      filling.ids = table.find(filling.key, word);
-      if (filling.ids.empty()) filling.new_word = new_words_.add(word, filling.key);
-    });
+    for_each(long_holes, longs, take_key);
+    for_each(short_holes, shorts, take_key);
+    for_each(long_holes, longs, [&](Filling& filling, std::string_view) { table.prefetch_record(filling.key); });
+    for_each(short_holes, shorts, find);
+    for_each(long_holes, longs, find);
   }
 
-  void fill_holes() {
+  __attribute__((noinline)) void fill_holes() {
     const u32* done = usual_.data();
     for (size_t i = 0; i < fillings_.size(); ++i) {
       const auto [piece, place] = holes_[i];
-      ids.append_few(done, place - done);
+      ids.append_few<64>(done, place - done);
       done = place;
-      const Filling& filling = fillings_[i];
+      Filling& filling = fillings_[i];
       if (!is_gathered(piece)) {
         encode_alone(piece);
         dropped += std::exchange(space_.dropped, 0);
         continue;
       }
-      if (!filling.ids.empty()) {
-        WordCache::append_found(filling.ids, ids);
-        continue;
+      if (filling.ids.empty()) {
+        filling.ids = new_words_.ids(filling.new_word);
+        dropped += new_words_.dropped(filling.new_word);
       }
-      const auto row = new_words_.ids(filling.new_word);
-      ids.append_few(row.data(), row.size());
-      dropped += new_words_.dropped(filling.new_word);
+      ids.append_few(filling.ids.data(), filling.ids.size());
     }
-    ids.append_few(done, usual_end_ - done);
+    ids.append_few<64>(done, usual_end_ - done);
   }
 
   void encode_alone(Piece piece) {
@@ -186,7 +212,7 @@ class Encoder {
   ModelSpace space_;
   NewWords new_words_;
   std::optional<LateMerges> late_;
-  std::array<u32, kTile * WordCache::kInline + Buffer<u32>::kSlack> usual_;
+  std::array<u32, kTile * kMostUsual + Buffer<u32>::kSlack> usual_;
   const u32* usual_end_;
   std::array<Hole, kTile> holes_;
   Buffer<Filling> fillings_;  // one for each hole

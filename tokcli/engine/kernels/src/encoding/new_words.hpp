@@ -28,27 +28,33 @@ class NewWords {
 
   void encode(ModelSpace& space, WordCache& table) {
     if (!words_.size()) return;
-    block_.begin_words();
-    for (const Word& word : words_) block_.add_word(word.text);
-    run(after_cache_, block_);
     ids_.clear();
-    Word* word = words_.begin();
-    for (const Piece& piece : block_.pieces) {
-      if (piece.is_text()) {
-        model_->begin(&block_.text[piece.begin], &block_.text[piece.end], ids_, space);
-      } else if (piece.end == Piece::kDocumentEnd) {
-        word->end = ids_.size();
-        word++->dropped = std::exchange(space.dropped, 0);
+    if (after_cache_.empty()) {
+      for (Word& word : words_) {
+        begin_word(word.text, space);
+        end_word(word, space);
+      }
+    } else {
+      block_.begin_words();
+      for (const Word& word : words_) block_.add_word(word.text);
+      run(after_cache_, block_);
+      Word* word = words_.begin();
+      for (const Piece& piece : block_.pieces) {
+        if (piece.is_text()) begin_word(block_.view(piece), space);
+        if (piece.end == Piece::kDocumentEnd) end_word(*word++, space);
       }
     }
     model_->finish(ids_, space);
     size_t first = 0;
+    entries_.clear();
     for (Word& word : words_) {
       word.first = std::exchange(first, word.end);
-      word.end = std::remove(&ids_[word.first], &ids_[word.end], kNone) - ids_.begin();
+      const size_t end = std::exchange(word.end, word.first);
+      for (size_t at = word.first; at < end; ++at) word.end += (ids_[word.end] = ids_[at]) != kNone;
       // A hit would not count what was dropped.
-      if (!word.dropped && word.text.size() <= kMaxCachedSize) table.add(word.key, word.text, ids_of(word));
+      if (!word.dropped && word.text.size() <= kMaxCachedSize) entries_.push_back({word.key, word.text, ids_of(word)});
     }
+    table.add(entries_);
   }
 
   std::span<const u32> ids(u32 number) const { return ids_of(words_[number]); }
@@ -65,12 +71,21 @@ class NewWords {
     u64 dropped;
   };
 
+  void begin_word(std::string_view text, ModelSpace& space) {
+    model_->begin(bytes_of(text), bytes_of(text) + text.size(), ids_, space);
+  }
+  void end_word(Word& word, ModelSpace& space) const {
+    word.end = ids_.size();
+    word.dropped = std::exchange(space.dropped, 0);
+  }
+
   std::span<const u32> ids_of(const Word& word) const { return {&ids_[word.first], &ids_[word.end]}; }
 
   Stages after_cache_;
   std::shared_ptr<const Model> model_;
   Buffer<Word> words_;
   std::array<u32, 1 << kLatestBits> latest_{};
+  Buffer<WordCache::Entry> entries_;
   Block block_;
   Buffer<u32> ids_;
 };

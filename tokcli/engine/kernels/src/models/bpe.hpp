@@ -37,11 +37,10 @@ class Bpe : public Model {
   }
 
   void encode(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
-    const size_t first = ids.size();
-    begin(word, end, ids, space);
-    finish(ids, space);
-    ids.set_end(std::remove(&ids[first], ids.end(), kNone));
+    encode_in_steps(word, end, ids, space);
   }
+
+  const MergeRanks& ranks() const { return ranks_; }
 
   void begin(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const override {
     if (const u32 id = whole_word(word, end, space); id != kNone) return ids.push_back(id);

@@ -53,16 +53,35 @@ class MergeRanks {
 
   bool is_empty() const { return results_.empty(); }
   u32 result(size_t rank) const { return results_[rank]; }
-  void prefetch_result(size_t rank) const { prefetch(results_.data() + std::min(rank, results_.size())); }
+  std::span<const u32> results() const { return results_; }
 
-  void prefetch_home(u32 left, u32 right) const {
-    for (size_t half = 0; half < 2; ++half) prefetch(&place(half, u64{left} << 32 | right));
-  }
+  // A pair's hashes for the two halves.
+  using Hashes = std::array<u64, 2>;
 
-  u32 find(u32 left, u32 right) const {
-    const u64 pair = u64{left} << 32 | right;
-    return static_cast<u32>(std::min({difference(0, pair), difference(1, pair), u64{none_}}));
-  }
+  // Inner loops take this copy, which stays in registers.
+  struct Finder {
+    const u64* entries;
+    Hashes factors;
+    int bits;
+    u64 none;
+
+    Hashes hashes(u32 left, u32 right) const {
+      const u64 pair = u64{left} << 32 | right;
+      return {pair * factors[0], pair * factors[1]};
+    }
+    const u64& entry(size_t half, Hashes pair) const { return entries[(pair[half] >> (64 - bits)) * 2 + half]; }
+    void send_for(Hashes pair) const {
+      for (size_t half = 0; half < 2; ++half) prefetch(&entry(half, pair));
+    }
+    // The difference is the rank if the entry is the pair's, and else more than any.
+    u32 find(Hashes pair) const {
+      auto difference = [&](size_t half) { return entry(half, pair) ^ pair[half] << bits; };
+      return static_cast<u32>(std::min({difference(0), difference(1), none}));
+    }
+  };
+
+  Finder finder() const { return {entries_->begin(), factors_, bits_, none_}; }
+  u32 find(u32 left, u32 right) const { return finder().find(finder().hashes(left, right)); }
 
  private:
   void start(int bits) {
@@ -77,8 +96,6 @@ class MergeRanks {
     return entries_->begin()[(pair * factors_[half] >> (64 - bits_)) * 2 + half];
   }
   u64 check(size_t half, u64 pair) const { return pair * factors_[half] << bits_; }
-  // The rank if the entry is the pair's, and else more than any.
-  u64 difference(size_t half, u64 pair) const { return place(half, pair) ^ check(half, pair); }
 
   template <class Wanted>
   bool fill(std::span<const u32> merges, Wanted is_wanted) {

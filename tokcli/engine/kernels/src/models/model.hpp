@@ -98,6 +98,13 @@ class Model {
   virtual void finish(Buffer<u32>&, ModelSpace&) const {}
 
  protected:
+  void encode_in_steps(const u8* word, const u8* end, Buffer<u32>& ids, ModelSpace& space) const {
+    const size_t first = ids.size();
+    begin(word, end, ids, space);
+    finish(ids, space);
+    ids.set_end(std::remove(&ids[first], ids.end(), kNone));
+  }
+
   u32 require_unk_id() const { return unk_id_ == kNone ? throw Unencodable() : unk_id_; }
 
   // All of the bytes, or none.

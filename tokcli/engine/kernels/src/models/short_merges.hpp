@@ -9,43 +9,50 @@ namespace tokcli {
 // Collects short words, and merges them all in `finish`.
 class ShortMerges {
  public:
-  static constexpr u32 kMaxSymbols = 128, kRankLimit = 1 << 23;
+  static constexpr u32 kMaxSymbols = 254, kRankLimit = 1 << 23;
 
-  // A word is `count` ids, from `first` on in the ids that `finish` gets.
-  void add(const u32* symbols, size_t first, u32 count, const MergeRanks& ranks) {
-    const Word word{first, cells_.size(), count, 0};
-    const size_t size = word.cell + (count + 2 + kStep - 1) / kStep * kStep;
-    cells_.resize(size);
-    keys_.resize(size);
-    Cell* const cells = &cells_[word.cell];
+  // A word is `count` ids, from `first` on in the ids that `finish` gets. They become kNone until then.
+  TOKCLI_INLINE void add(u32* symbols, size_t first, u32 count, const MergeRanks& ranks) {
+    const MergeRanks::Finder finder = ranks.finder();
+    const u32 cell = static_cast<u32>(cells_.size()), size = (count + 2 + kStep - 1) / kStep * kStep;
+    Cell* const cells = cells_.room(size);
+    Question* question = questions_.room(count);
     cells[0] = {kNone, 0, 1};
-    for (u32 at = 1; at <= count; ++at) cells[at] = {symbols[at - 1], static_cast<u8>(at - 1), static_cast<u8>(at + 1)};
+    cells[1] = {std::exchange(symbols[0], kNone), 0, 2};
+    for (u32 at = 2; at <= count; ++at) {
+      cells[at] = {std::exchange(symbols[at - 1], kNone), static_cast<u8>(at - 1), static_cast<u8>(at + 1)};
+      *question++ = ask(finder, cells[at - 1].id, cells[at].id, cell, at - 1);
+    }
     cells[count + 1].id = kNone;
-    for (u32 at = 1; at < count; ++at) ranks.prefetch_home(symbols[at - 1], symbols[at]);
-    words_.push_back(word);
+    cells_.set_end(cells + size);
+    questions_.set_end(question);
+    words_.push_back({first, cell, count});
   }
 
   void clear() {
     words_.clear();
     cells_.clear();
+    questions_.clear();
   }
 
   void release() {
     words_.release();
     merging_.release();
+    questions_.release();
     cells_.release();
     keys_.release();
   }
 
-  // It leaves kNone after each word's ids, in the room that its symbols had.
+  // Each word's ids take the first of the room that its symbols had.
   void finish(u32* ids, const MergeRanks& ranks) {
-    merging_.clear();
-    merging_.append(words_.data(), words_.size());
-    merge(merging_.begin(), merging_.end(), cells_.data(), keys_.data(), ranks);
+    if (!words_.size()) return;
+    merging_.resize(words_.size());
+    keys_.resize(cells_.size());
+    questions_.room(words_.size());  // A word has asked at least one, and a round asks two for each.
+    merge(ranks.finder(), ranks.results());
     for (const Word& word : words_) {
       const Cell* const cells = &cells_[word.cell];
       u32* out = ids + word.first;
-      std::fill_n(out, word.count, kNone);
       for (u32 at = 1; at <= word.count; at = cells[at].after) *out++ = cells[at].id;
     }
     clear();
@@ -60,55 +67,81 @@ class ShortMerges {
     u8 before, after;
   };
   struct Word {
-    size_t first, cell;
-    u32 count;
-    int least;  // key
+    size_t first;
+    u32 cell, count;
+  };
+  struct Merging {
+    u32 cell, count, least;  // key
+  };
+  // A rank that has been sent for: that of a word's cell `at` and the next.
+  struct Question {
+    MergeRanks::Hashes pair;
+    u32 key, at;
   };
 
+  TOKCLI_INLINE static Question ask(const MergeRanks::Finder& finder, u32 left, u32 right, u32 word, u32 at) {
+    const MergeRanks::Hashes pair = finder.hashes(left, right);
+    finder.send_for(pair);
+    return {pair, word + at, at};
+  }
+
+  TOKCLI_INLINE static u32 least_of(const u32* keys, u32 count) {
+    Lanes least = ~Lanes{}, next;
+    const u32* const end = keys + count;
+    do {
+      for (size_t at = 0; at < kStep; at += kLanes) {
+        std::memcpy(&next, keys + at, sizeof next);
+        least = next < least ? next : least;
+      }
+    } while ((keys += kStep) < end);
+    u32 lanes[kLanes], result = kNone;
+    std::memcpy(lanes, &least, sizeof least);
+#pragma GCC unroll 1
+    for (const u32 key : lanes) result = std::min(result, key);
+    return result;
+  }
+
   // A key is the rank of a cell and the next, above its position. So the least key is the next merge.
-  TOKCLI_WITH_AVX2 static void merge(Word* words, Word* end, Cell* all_cells, int* all_keys, const MergeRanks& ranks) {
-    const int no_merge = static_cast<int>(ranks.none() << 8);
-    auto look_up = [&](const Word& word, u32 at) {
-      const Cell* const cells = all_cells + word.cell;
-      all_keys[word.cell + at] = static_cast<int>(ranks.find(cells[at].id, cells[cells[at].after].id) << 8 | at);
-    };
-    for (Word* word = words; word < end; ++word) {
-      for (u32 at = 0; at <= word->count; at += kStep) std::fill_n(all_keys + word->cell + at, kStep, no_merge);
-      for (u32 at = 1; at < word->count; ++at) look_up(*word, at);
-    }
+  TOKCLI_WITH_AVX2 void merge(MergeRanks::Finder finder, std::span<const u32> results) const {
+    const u32 no_merge = static_cast<u32>(finder.none << 8);
+    Cell* const all_cells = cells_.data();
+    u32* const all_keys = keys_.data();
+    Question *const questions = questions_.begin(), *asked = questions_.end();
+    Merging *const words = merging_.begin(), *end = words;
+    std::ranges::fill(keys_, no_merge);
+    for (const Word& word : words_) *end++ = {word.cell, word.count, 0};
     while (words < end) {
-      Word* kept = words;
-      for (const Word* word = words; word < end; ++word) {
-        const int* keys = all_keys + word->cell;
-        int least = no_merge;
-        for (const int* const last = keys + word->count; keys < last; keys += kStep) {
-          for (u32 i = 0; i < kStep; ++i) least = std::min(least, keys[i]);
-        }
-        ranks.prefetch_result(least >> 8);
-        *kept = {word->first, word->cell, word->count, least};
+      for (const Question& question : std::span(questions, asked)) {
+        all_keys[question.key] = finder.find(question.pair) << 8 | question.at;
+      }
+      Merging* kept = words;
+      for (const Merging& word : std::span(words, end)) {
+        const u32 cell = word.cell, count = word.count;
+        const u32 least = least_of(all_keys + cell, count);
+        prefetch(results.data() + std::min<size_t>(least >> 8, results.size()));
+        *kept = {cell, count, least};
         kept += least != no_merge;
       }
       end = kept;
-      for (const Word* word = words; word < end; ++word) {
-        Cell* const cells = all_cells + word->cell;
-        const u8 at = word->least & 0xFF, gone = cells[at].after, next = cells[gone].after;
-        const u32 result = cells[at].id = ranks.result(word->least >> 8);
-        all_keys[word->cell + gone] = no_merge;
+      asked = questions;
+      for (const auto [cell, count, least] : std::span(words, end)) {
+        Cell* const cells = all_cells + cell;
+        const u8 at = least & 0xFF, before = cells[at].before, gone = cells[at].after, next = cells[gone].after;
+        const u32 result = cells[at].id = results[least >> 8];
+        all_keys[cell + gone] = no_merge;
         cells[at].after = next;
         cells[next].before = at;
-        ranks.prefetch_home(cells[cells[at].before].id, result);
-        ranks.prefetch_home(result, cells[next].id);
-      }
-      for (const Word* word = words; word < end; ++word) {
-        look_up(*word, all_cells[word->cell + (word->least & 0xFF)].before);
-        look_up(*word, word->least & 0xFF);
+        *asked++ = ask(finder, cells[before].id, result, cell, before);
+        *asked++ = ask(finder, result, cells[next].id, cell, at);
       }
     }
   }
 
-  Buffer<Word> words_, merging_;
+  Buffer<Word> words_;
+  Buffer<Merging> merging_;
+  Buffer<Question> questions_;
   Buffer<Cell> cells_;
-  Buffer<int> keys_;
+  Buffer<u32> keys_;
 };
 
 }  // namespace tokcli

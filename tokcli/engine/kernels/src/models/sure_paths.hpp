@@ -56,7 +56,7 @@ class SurePaths {
         const std::string_view word(text_.data() + begin_, end - begin_), bare = word.substr(kMarker.size());
         const bool has_slack = text_.size() - end >= 16;
         *last = {word, has_slack ? WordKey::of(bytes_of(bare), static_cast<u32>(bare.size())) : WordKey::of(bare)};
-        prefetch(table.slots().home(last++->key.hash()));
+        prefetch(table.lines().home(last++->key.hash()));
         begin_ = end;
       };
       for_each_top_bit(marks, marks + size, [&](const u8* at) { take_up_to(searched_ + (at - marks)); });

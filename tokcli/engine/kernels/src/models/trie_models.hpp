@@ -123,7 +123,7 @@ class Unigram : public Model {
     for (size_t rounds = 1; !words.is_over(); ++rounds) {
       if (rounds % (kPollMask / SurePaths::Words::kMost) == 0) space.poll();
       for (const auto& [word, key] : words.next(table)) {
-        if (!take_usual(*table.slots().home(key.hash()), key, total, ids)) {
+        if (!take_usual(table.lines().home(key.hash())->likeliest(key), key, total, ids)) {
           total = take_unusual(word, key, total, table, ids, space);
         }
       }

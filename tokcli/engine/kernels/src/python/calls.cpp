@@ -5,6 +5,7 @@
 #include "encoding/rows.hpp"
 #include "encoding/windows.hpp"
 #include "python/python_values.hpp"
+#include "python/strings.hpp"
 
 namespace tokcli {
 
@@ -14,71 +15,6 @@ inline constexpr auto kElementName<Part> = nb::detail::const_name("Part");
 namespace {
 
 using std::vector;
-
-// A string's characters, as Python stores them. They may be read without the interpreter lock.
-struct Characters {
-  const void* data;
-  size_t length;
-  int width;  // It is 0 for ASCII, and else the bytes that each takes.
-
-  template <class Visit>
-  auto visit(Visit with) const {
-    if (width == 4) return with(std::span(static_cast<const u32*>(data), length));
-    if (width == 2) return with(std::span(static_cast<const u16*>(data), length));
-    return with(std::span(static_cast<const u8*>(data), length));
-  }
-};
-
-// This is the size in UTF-8, or nothing if there is a surrogate.
-template <class Unit>
-std::optional<u64> utf8_size(std::span<const Unit> text) {
-  constexpr size_t kStep = 1 << 12;  // Sums of the units' own width let the compiler use whole vectors.
-  u64 size = text.size();
-  for (size_t first = 0; first < text.size(); first += kStep) {
-    std::conditional_t<sizeof(Unit) == 4, u32, u16> more = 0, surrogates = 0;
-    for (const u32 point : text.subspan(first, std::min(kStep, text.size() - first))) {
-      more += (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-      surrogates |= point >> 11 == 0xD800 >> 11;
-    }
-    if (surrogates) return std::nullopt;
-    size += more;
-  }
-  return size;
-}
-
-template <class Unit>
-u8* write_utf8(std::span<const Unit> text, u8* out) {
-  constexpr size_t kStep = 16;
-  auto write_each = [&](std::span<const Unit> some) {
-    for (const u32 point : some) {
-      if (point < 0x80) {
-        *out++ = static_cast<u8>(point);
-      } else if (point >= 0x800 && point < 0x10000) {
-        out[0] = static_cast<u8>(0xE0 | point >> 12);
-        out[1] = 0x80 | (point >> 6 & 0x3F);
-        out[2] = 0x80 | (point & 0x3F);
-        out += 3;
-      } else {
-        out = write_char(point, out);
-      }
-    }
-  };
-  for (; text.size() >= kStep; text = text.subspan(kStep)) {
-    Unit all = 0;
-    u8 narrowed[kStep];
-    for (size_t at = 0; at < kStep; ++at) {
-      all |= text[at];
-      narrowed[at] = static_cast<u8>(text[at]);
-    }
-    if (all < 0x80) {
-      out = std::copy_n(narrowed, kStep, out);
-    } else {
-      write_each(text.first(kStep));
-    }
-  }
-  write_each(text);
-  return out;
-}
 
 // Equal to engine.kernels.blocks.total_length.
 std::optional<u64> total_length(const nb::list& texts) {
@@ -98,16 +34,13 @@ nb::object join_texts(const nb::list& given) {
   size_t characters = 0;
   for (nb::handle text : texts) {
     if (!PyUnicode_Check(text.ptr())) return nb::none();
-    const size_t length = static_cast<size_t>(PyUnicode_GET_LENGTH(text.ptr()));
-    const int width = PyUnicode_IS_ASCII(text.ptr()) ? 0 : static_cast<int>(PyUnicode_KIND(text.ptr()));
-    strings.push_back({PyUnicode_DATA(text.ptr()), length, width});
-    characters += length;
+    characters += strings.emplace_back(text.ptr()).length();
   }
   Buffer<u32> ends;
   u64 total = 0;
   const bool is_text = unlocked_if_large(characters / 16, [&] {
     for (const Characters& string : strings) {
-      const auto size = string.width ? string.visit([](auto text) { return utf8_size(text); }) : string.length;
+      const auto size = string.utf8_size();
       if (!size || (total += *size) >= kMaxText) return false;
       ends.push_back(static_cast<u32>(total));
     }
@@ -115,10 +48,7 @@ nb::object join_texts(const nb::list& given) {
   });
   if (!is_text) return nb::none();
   auto write = [&](u8* out) {
-    for (const Characters& string : strings) {
-      out = string.width ? string.visit([&](auto text) { return write_utf8(text, out); })
-                         : std::copy_n(static_cast<const u8*>(string.data), string.length, out);
-    }
+    for (const Characters& string : strings) out = string.write_utf8(out);
   };
   return nb::make_tuple(filled_bytes<u8>(total, write), to_bytes(ends));
 }

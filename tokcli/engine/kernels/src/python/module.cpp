@@ -3,11 +3,12 @@
 #include "encoding/row_sort.hpp"
 #include "encoding/rows.hpp"
 #include "encoding/text_counts.hpp"
-#include "models/bpe.hpp"
+#include "models/byte_bpe.hpp"
 #include "models/merge_recovery.hpp"
 #include "models/trie_models.hpp"
 #include "parsing/rank_files.hpp"
 #include "python/python_values.hpp"
+#include "python/strings.hpp"
 #include "stages/quick_split.hpp"
 #include "stages/rewrite.hpp"
 #include "stages/vocab_split.hpp"
@@ -25,7 +26,7 @@ inline constexpr auto kElementName<RowEntry> = nb::detail::const_name("RowEntry"
 namespace {
 
 // Raise it whenever Python comes to call the module differently, and engine/kernels/backend.py's too.
-constexpr int kInterfaceVersion = 15;
+constexpr int kInterfaceVersion = 16;
 
 using std::string;
 using std::vector;
@@ -73,24 +74,22 @@ void bind_stages(nb::module_& m) {
   nb::class_<Stage>(m, "Stage");
   nb::class_<Split, Stage>(m, "Split").def(nb::init<ScannerPointer, std::array<bool, 2>>());
   nb::class_<QuickSplit, Stage>(m, "QuickSplit")
-      .def("__init__",
-           [](QuickSplit* self, std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain,
-              bool splits_on_lines, bool splits_on_case, bool has_end_rule, u32 most_digits) {
-             new (self) QuickSplit(std::move(general), std::move(plain),
-                                   {splits_on_lines, splits_on_case, has_end_rule, most_digits});
-           });
+      .def(
+          "__init__",
+          [](QuickSplit* self, std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain,
+             std::optional<std::shared_ptr<const VocabScanner>> vocab, const std::tuple<bool, bool, bool, u32>& style) {
+            new (self) QuickSplit(std::move(general), std::move(plain), vocab.value_or(nullptr),
+                                  {std::get<0>(style), std::get<1>(style), std::get<2>(style), std::get<3>(style)});
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   nb::class_<Replace, Stage>(m, "Replace").def(nb::init<ScannerPointer, string>());
   nb::class_<ReplaceStart, Stage>(m, "ReplaceStart").def(nb::init<std::shared_ptr<const PlainScanner>, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
   nb::class_<Strip, Stage>(m, "Strip").def(nb::init<vector<u32>, bool, bool>());
   nb::class_<ByteLevel, Stage>(m, "ByteLevel").def(nb::init<vector<string>>());
-  nb::class_<EndChunks, Stage>(m, "EndChunks")
-      .def("__init__", [](EndChunks* self, const nb::list& chunks, const vector<u32>& ids) {
-        require(chunks.size() == ids.size(), "an id for each chunk");
-        Entries entries;
-        for (std::string_view chunk : views_of(chunks)) entries.emplace_back(chunk, ids[entries.size()]);
-        new (self) EndChunks(entries);
-      });
+  nb::class_<EndChunks, Stage>(m, "EndChunks").def("__init__", [](EndChunks* self, const nb::dict& chunks) {
+    new (self) EndChunks(entries_of(chunks));
+  });
   nb::class_<Rewrite, Stage>(m, "Rewrite")
       .def("__init__",
            [](Rewrite* self, const vector<u32>& changes, const vector<u32>& joiners, const vector<u32>& leaders,
@@ -118,6 +117,22 @@ void bind_models(nb::module_& m) {
         new (self) Bpe(symbols, merges, view_of(merge_table), entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
                        {prefix, suffix, has_unk_token, fuse_unk});
       });
+  nb::class_<ByteBpe, Model>(m, "ByteBpe")
+      .def(
+          "__init__",
+          [](ByteBpe* self, std::shared_ptr<const Bpe> model, const std::array<u32, 256>& byte_ids,
+             const View<u32>& units, const nb::dict& whole_words) {
+            require(units.size_bytes() == sizeof(ByteUnits), "not a table of units");
+            new (self) ByteBpe(std::move(model), byte_ids, *reinterpret_cast<const ByteUnits*>(units.data()),
+                               entries_of(whole_words));
+          },
+          nb::keep_alive<1, 4>());
+  m.def("byte_units", [](const Bpe& model, const View<u32>& merges, const std::array<u32, 256>& byte_ids) {
+    ByteUnits* units = nullptr;
+    nb::bytes table = blank_bytes(1, units);
+    units->fill(merges, model.ranks(), byte_ids);
+    return table;
+  });
   m.def("merge_table", [](const View<u32>& merges, const std::unordered_set<u32>& hidden) {
     const MergeRanks ranks(merges, [&](u32 id) { return hidden.empty() || !hidden.contains(id); });
     return filled_bytes<u64>(ranks.table_size(), [&](u64* out) { ranks.write_table(out); });
@@ -222,6 +237,11 @@ void bind_encoder(nb::module_& m) {
 }
 
 void bind_blocks(nb::module_& m) {
+  m.def("utf8", [](const nb::str& text) -> nb::object {
+    const Characters characters(text.ptr());
+    const auto size = characters.utf8_size();
+    return size ? filled_bytes<u8>(*size, [&](u8* out) { characters.write_utf8(out); }) : nb::object(nb::none());
+  });
   m.def("is_utf8", [](const nb::bytes& data) {
     const std::span bytes(bytes_of(view_of(data)), data.size());
     return unlocked_if_large(bytes.size(), [&] { return is_utf8(bytes.data(), bytes.data() + bytes.size()); });

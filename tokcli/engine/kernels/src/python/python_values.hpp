@@ -65,7 +65,10 @@ void for_each_token(const nb::dict& vocab, const std::vector<u32>& alphabet, Vis
 inline Entries entries_of(const nb::dict& pieces) {
   Entries entries;
   entries.reserve(pieces.size());
-  for (auto [text, id] : pieces) entries.emplace_back(utf8_of(text), nb::cast<u32>(id));
+  for (auto [text, id] : pieces) {
+    entries.emplace_back(PyBytes_Check(text.ptr()) ? view_of(nb::borrow<nb::bytes>(text)) : utf8_of(text),
+                         nb::cast<u32>(id));
+  }
   return entries;
 }
 

@@ -1,6 +1,7 @@
 // Documents on their way through the stages: one text, and a list of what it has been cut into.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -24,6 +25,32 @@ struct Piece {
   bool is_text() const { return end < kMaxText; }
   u32 size() const { return end - begin; }
 };
+
+// This ends the piece at `out` at the first of these bits, and begins another at each. It returns the last, which has
+// no end yet. It writes past that, and has no branch, which would be mispredicted.
+TOKCLI_INLINE Piece* write_cuts(u64 cuts, u32 origin, Piece* out) {
+  // A byte's row has the place of each of its bits twice: as the end of one piece, and as the start of the next.
+  using Row = std::array<u32, 16>;
+  alignas(64) static constexpr auto kPlaces = [] {
+    std::array<Row, 256> places{};
+    for (u32 byte = 0; byte < 256; ++byte) {
+      for (u32 bits = byte, at = 0; bits; bits &= bits - 1, at += 2)
+        places[byte][at] = places[byte][at + 1] = std::countr_zero(bits);
+    }
+    return places;
+  }();
+  Lanes origins = Lanes{} + origin;
+  for (int i = 0; i < 8; ++i, cuts >>= 8, origins += 8) {
+    for (size_t at = 0; at < sizeof(Row); at += sizeof(Lanes)) {
+      Lanes places;
+      std::memcpy(&places, &kPlaces[cuts & 0xFF][at / sizeof(u32)], sizeof places);
+      places += origins;
+      std::memcpy(reinterpret_cast<u8*>(out) + sizeof(u32) + at, &places, sizeof places);
+    }
+    out += std::popcount(cuts & 0xFF);
+  }
+  return out;
+}
 
 // As engine.kernels.blocks.Documents.
 struct Documents {

@@ -139,12 +139,33 @@ class Rewrite : public Stage {
       require(edges[i + 1] <= kCodePoints, "not a code point");
       if (flags_.size() < edges[i + 1]) flags_.resize(edges[i + 1]);
       for (u32 point = edges[i]; point < edges[i + 1]; ++point) flags_[point] |= flag;
+      for (u32 point = std::max(edges[i], 0x80u); point < edges[i + 1]; point = (point | 63) + 1) {
+        u8 bytes[4];
+        write_char(point, bytes);
+        flagged_leads_.add(bytes[0]);
+      }
+      flags_bad_bytes_ |= edges[i] <= kEscape + 0xFF && edges[i + 1] > kEscape + 0x80;
     }
   }
 
   u8 flags_of(u32 point) const { return point < flags_.size() ? flags_[point] : 0; }
 
+#ifdef TOKCLI_WIDE
+  // Most scripts have no flagged character, which their first bytes show.
+  TOKCLI_WIDE const u8* find_flagged_by_lead(const u8* at, const u8* end) const {
+    for (; at < end; at += 64) {
+      for (u64 bits = bytes_among(at, flagged_leads_) & first_bits(end - at); bits; bits &= bits - 1) {
+        if (const u8* const lead = at + std::countr_zero(bits); flags_of(decode(lead, end).point)) return lead;
+      }
+    }
+    return end;
+  }
+#endif
+
   const u8* find_flagged(const u8* at, const u8* end) const {
+#ifdef TOKCLI_WIDE
+    if (has_wide_vectors() && !flags_bad_bytes_) return find_flagged_by_lead(at, end);
+#endif
     return find_wide_char(at, end, [&](const u8*, Char wide) { return flags_of(wide.point); });
   }
 
@@ -256,7 +277,8 @@ class Rewrite : public Stage {
   std::array<bool, 128> needs_cluster_;
   ByteMap one_for_one_;  // or kOther
   size_t ascii_growth_ = 1;
-  bool keeps_ascii_ = true;
+  HighBytes flagged_leads_;
+  bool keeps_ascii_ = true, flags_bad_bytes_ = false;
   Ask ask_, ask_tracked_;
 };
 

@@ -19,28 +19,33 @@ class Scanner {
   // Fills `block.marks` for each byte of each piece: kGap where no match covers it, plus kCut where a part begins.
   virtual void mark(Block& block) const = 0;
 
+  static bool is_gap(u8 mark) { return (mark & ~kCut) == kGap; }
+
   // Calls `visit(part, is_gap)` for the parts of a piece that has been marked.
   template <class Visit>
   static void for_each_part(const u8* marks, Piece piece, Visit visit) {
-    for_each_part_within(marks, piece, piece, visit);
-  }
-
-  // This visits only the parts of `rest` whose last byte is in the window, and returns where the next part begins.
-  template <class Visit>
-  static u32 for_each_part_within(const u8* marks, Piece rest, Piece window, Visit visit) {
-    u32 begin = rest.begin;
+    u32 begin = piece.begin;
     auto part_before = [&](const u8* mark) {
       const u32 end = static_cast<u32>(mark - marks);
-      visit(Piece{std::exchange(begin, end), end}, (mark[-1] & ~kCut) == kGap);
+      visit(Piece{std::exchange(begin, end), end}, is_gap(mark[-1]));
     };
-    for_each_top_bit(marks + window.begin + 1, marks + std::min(window.end + 1, rest.end), part_before);
-    if (window.end == rest.end) part_before(marks + rest.end);
-    return begin;
+    for_each_top_bit(marks + piece.begin + 1, marks + piece.end, part_before);
+    part_before(marks + piece.end);
   }
 };
 
 // The base of the scanners that sort each character into a class first.
 class PatternScanner : public Scanner {
+ public:
+  // Calls `visit(first, end, class)` for each run of these code points that are of one class.
+  template <class Visit>
+  void for_each_range(u32 first, u32 end, Visit visit) const {
+    for (u32 next = first; first < end; first = next) {
+      while (next < end && class_of_[next] == class_of_[first]) ++next;
+      visit(first, next, class_of_[first]);
+    }
+  }
+
  protected:
   PatternScanner(const std::vector<u32>& class_starts, const std::vector<u8>& classes) : class_of_(kCodePoints) {
     require(!classes.empty() && classes.size() == class_starts.size(), "one class for each range");

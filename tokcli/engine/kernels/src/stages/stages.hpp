@@ -29,13 +29,17 @@ class Split : public Stage {
   // The parts that end in the window are taken off `rest`.
   TOKCLI_WITH_AVX2 static Piece* write_parts(const u8* marks, Piece& rest, Piece window, std::array<bool, 2> kept,
                                              Piece* out) {
-    if (kept[0] && kept[1]) {
-      rest.begin = Scanner::for_each_part_within(marks, rest, window, [&](Piece part, bool) { *out++ = part; });
-    } else {
-      rest.begin = Scanner::for_each_part_within(marks, rest, window, [&](Piece part, bool is_gap) {
-        *out = part;
-        out += kept[is_gap];
-      });
+    Piece* const first = out;
+    out->begin = rest.begin;
+    const u32 stop = std::min(window.end + 1, rest.end);
+    for (u32 at = window.begin + 1; at < stop; at += 64) out = write_cuts(top_bits(marks + at, marks + stop), at, out);
+    rest.begin = out->begin;
+    if (window.end == rest.end) out++->end = rest.end;
+    if (kept[0] && kept[1]) return out;
+    Piece* const end = std::exchange(out, first);
+    for (const Piece part : std::span(first, end)) {
+      *out = part;
+      out += kept[Scanner::is_gap(marks[part.end - 1])];
     }
     return out;
   }

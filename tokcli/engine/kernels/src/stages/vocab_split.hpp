@@ -31,28 +31,39 @@ class AdjacentPairs {
     const u8 *const begin = bytes_of(token), *const end = begin + token.size();
     if (begin == end) return;
     const Char first = decode(begin, end), last = decode_last(begin, end);
-    if (first.size > 1) wide_[place_of(0, first.point)] = true;
-    if (last.size > 1) wide_[place_of(last.point, 0)] = true;
+    if (first.size > 1) wide_[place_of(number_of(token.substr(0, first.size)) << 8)] = true;
+    if (last.size > 1) wide_[place_of(number_of(token.substr(token.size() - last.size)))] = true;
     has_edges_ |= first.size > 1 || last.size > 1;
   }
 
-  bool binds_bytes(u8 last, u8 first) const { return bytes_[last << 8 | first]; }
-  bool binds_wide(u32 left, u32 right) const {
-    return wide_[place_of(left, right)] | (has_edges_ && (wide_[place_of(0, right)] | wide_[place_of(left, 0)]));
+  bool binds_bytes(u16 as_in_memory) const { return bytes_[as_in_memory]; }
+
+  // A character of `size` bytes ends at `at`, and another of that size starts there.
+  TOKCLI_INLINE bool binds_wide(const u8* at, u32 size) const {
+    const u64 both = load64(at - size) & first_bits(16 * size);
+    const bool binds = binds_bytes(load<u16>(at - 1)) | wide_[place_of(both)];
+    if (!has_edges_) return binds;
+    return binds | wide_[place_of(both >> 8 * size << 8)] | wide_[place_of(both & first_bits(8 * size))];
   }
 
  private:
   static constexpr int kWideBits = 19;
 
-  static size_t place_of(u32 left, u32 right) { return (u64{left} << 32 | right) * kGoldenRatio >> (64 - kWideBits); }
+  static size_t place_of(u64 bytes) { return bytes * kGoldenRatio >> (64 - kWideBits); }
+
+  static u64 number_of(std::string_view bytes) {
+    u64 number = 0;
+    std::memcpy(&number, bytes.data(), bytes.size());
+    return number;
+  }
 
   void add(std::string_view left, std::string_view right) {
     auto whole = [](std::string_view text) { return decode(bytes_of(text), bytes_of(text) + text.size()); };
     auto is_wide = [&](std::string_view text) { return text.size() > 1 && whole(text).size == text.size(); };
     if (is_wide(left) && is_wide(right)) {
-      wide_[place_of(whole(left).point, whole(right).point)] = true;
+      wide_[place_of(number_of(left) | number_of(right) << 8 * left.size())] = true;
     } else {
-      bytes_[static_cast<u8>(left.back()) << 8 | static_cast<u8>(right.front())] = true;
+      bytes_[static_cast<u8>(left.back()) | static_cast<u8>(right.front()) << 8] = true;
     }
   }
 
@@ -61,8 +72,8 @@ class AdjacentPairs {
   std::bitset<1 << kWideBits> wide_;
 };
 
-// It adds its cuts to another scanner's; only those between characters of several bytes, since only those pay.
-// With no other scanner, it makes all that it can.
+// It adds its cuts to another scanner's; only those between wide characters of one size, since only those pay.
+// With no other scanner, it cuts beside ASCII too.
 class VocabScanner : public Scanner {
  public:
   VocabScanner(std::shared_ptr<const Scanner> first, const AdjacentPairs& pairs)
@@ -70,7 +81,7 @@ class VocabScanner : public Scanner {
     for (u32 pair = 0; pair < cuts_.size(); ++pair) {
       const u8 last = pair & 0xFF, next = pair >> 8;
       const bool is_beside_ascii = (last < 0x80 || next < 0x80) && !is_continuation(next);
-      cuts_[pair] = is_beside_ascii && !pairs.binds_bytes(last, next) ? kCut : 0;
+      cuts_[pair] = is_beside_ascii && !pairs.binds_bytes(static_cast<u16>(pair)) ? kCut : 0;
     }
   }
 
@@ -80,19 +91,34 @@ class VocabScanner : public Scanner {
     } else {
       cut_beside_ascii(block);
     }
-    const u8* const text = block.text.data();
     u8* const marks = block.marks.data();
     block.for_each_text([&](Piece piece) {
-      const u8* left_end = nullptr;
-      u32 left = 0;
-      for_each_wide_char(text + piece.begin, text + piece.end, [&](const u8* at, Char right) {
-        if (at == left_end && right.size > 1) {
-          marks[at - text] |= kCut * !(pairs_.binds_bytes(at[-1], *at) | pairs_.binds_wide(left, right.point));
-        }
-        left = right.point;
-        left_end = right.size > 1 ? at + right.size : nullptr;
-      });
+      for_each_wide_pair(block.text.data(), piece, [&](u32 at, bool is_cut) { marks[at] |= kCut * is_cut; });
     });
+  }
+
+  // Calls `visit(place, is_cut)` between each two wide characters of one size.
+  template <class Visit>
+  void for_each_wide_pair(const u8* text, Piece piece, Visit visit) const {
+    const u8* left = nullptr;
+    u32 left_size = 0;
+    for_each_wide_char(text + piece.begin, text + piece.end, [&](const u8* at, Char right) {
+      if (right.size > 1 && right.size == left_size && at == left + left_size) {
+        visit(static_cast<u32>(at - text), !pairs_.binds_wide(at, right.size));
+      }
+      left = at;
+      left_size = right.size;
+    });
+  }
+
+  // The same as bits, for a window in which characters of this size start at `firsts`.
+  TOKCLI_INLINE u64 cuts(const u8* window, u64 firsts, u32 size) const {
+    u64 found = 0;
+    for (u64 bits = firsts & firsts << size; bits; bits &= bits - 1) {
+      const int at = std::countr_zero(bits);
+      found |= u64{!pairs_.binds_wide(window + at, size)} << at;
+    }
+    return found;
   }
 
  private:
