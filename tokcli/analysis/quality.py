@@ -7,14 +7,17 @@ token.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from tokcli.analysis.tally import Tally
-from tokcli.analysis.vocabulary import Vocabulary
 from tokcli.core.errors import TokcliError, logging_warnings, spelled, stop
 from tokcli.engine.kernels.blocks import is_utf8
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.pipeline.spec import Json
+
+if TYPE_CHECKING:
+    from tokcli.analysis.tally import Tally
+    from tokcli.analysis.vocabulary import Vocabulary
 
 RARE_USES = 10
 
@@ -24,7 +27,7 @@ _LEAST_POINTS = 6
 _MOST_RATIO = 10  # In UTF-8, one script can take five times the bytes of another.
 
 
-def waste(vocabulary: Vocabulary, tally: Tally | None) -> Json:
+def waste(vocabulary: "Vocabulary", tally: "Tally | None") -> Json:
     """List learned tokens, the longest first. Special tokens and single bytes have their place in any vocabulary."""
     texts, pipeline = vocabulary.texts, vocabulary.pipeline
     learned = [id_ for id_, text in texts.items() if len(text) > 1 and id_ not in pipeline.added]

@@ -5,7 +5,6 @@ A flag that was typed from memory of another tool gets an error that says what t
 
 import os
 import re
-import shlex
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields
@@ -72,6 +71,8 @@ def refuse_text_as_files(verb: str, inputs: Sequence[object]) -> None:
     text = " ".join(name if isinstance(name, str) else "/" for name in inputs)
     is_like_text = re.fullmatch(r"[][\d, ]+", text) if verb == "decode" else not re.search(r"/|\.\w|^-?$", text)
     if is_like_text and not any(os.path.lexists(str(name)) for name in inputs):
+        import shlex
+
         raise InputError(
             f"{inputs[0]}: no such file; check the path, or to {verb} this itself give --text {shlex.quote(text)}"
         )

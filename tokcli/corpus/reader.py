@@ -26,7 +26,7 @@ from tokcli.storage.checksums import InputChecksum
 from tokcli.storage.compression import decompressed, peek, tells_apart
 from tokcli.storage.input import read_files
 
-_FIRST_LINE = (1,)
+_FIRST_LINE = range(1, 2)
 _FILE_COST = 256  # bytes that each small file counts for beyond its own, so that a run of empty ones ends too
 _FOOTERS_AHEAD = 8
 _BYTES_AHEAD, _PLACES_AHEAD = 32 << 20, 48  # of downloads that begin before a worker takes their places

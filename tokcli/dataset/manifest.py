@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import orjson
@@ -140,22 +140,37 @@ def _listed(inputs: list[dict[str, Any]]) -> bytes:
 
 def maker(pipeline: Pipeline, marks: Sequence[int], is_free: Callable[[str], bool]) -> dict[str, Any]:
     """Describe a dataset's tokenizer. The hash of its tokens leaves out those that are free to be given other names."""
-    free = [id_ for id_, token in pipeline.tokens.items() if token[-1:] in ">]" and is_free(token)]
-    runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(sorted(free)), lambda pair: pair[1] - pair[0])]
-    described = fingerprint(pipeline) | ({"free": [[run[0], run[-1] + 1] for run in runs]} if runs else {})
-    spelled = {str(id_): pipeline.tokens.get(id_) for id_ in marks}
-    return described | {"tokens_xxh3": _tokens_hash(pipeline, described), "marks": spelled}
+    described = fingerprint(pipeline)
+
+    def make() -> bytes:
+        tokens = _tokens_by_id(pipeline, pipeline.vocab_size)
+        spelled = {str(id_): tokens[id_] for id_ in marks}
+        free = [id_ for id_, token in enumerate(tokens) if token and token[-1] in ">]" and is_free(token)]
+        runs = [[id_ for _, id_ in run] for _, run in groupby(enumerate(free), lambda pair: pair[1] - pair[0])]
+        bounds = [[run[0], run[-1] + 1] for run in runs]
+        own = {"tokens_xxh3": _tokens_hash(tokens, bounds), "marks": spelled}
+        return orjson.dumps({"free": bounds} | own if bounds else own)
+
+    return described | dict(orjson.loads(pipeline.definition.model.derived(orjson.dumps([described, marks]), make)))
 
 
 def keeps_ids(pipeline: Pipeline, made_by: dict[str, Any]) -> bool:
     """Tell whether a tokenizer is the one described, or one that has grown from it. Another tool's ids have no hash."""
-    is_same = made_by["sha256"] in ("", fingerprint(pipeline)["sha256"])
-    return bool(is_same or _tokens_hash(pipeline, made_by) == made_by.get("tokens_xxh3"))
+    if made_by["sha256"] in ("", fingerprint(pipeline)["sha256"]):
+        return True
+    tokens = _tokens_by_id(pipeline, min(made_by["vocab_size"], pipeline.vocab_size))
+    return _tokens_hash(tokens, made_by.get("free", ())) == made_by.get("tokens_xxh3")
 
 
-def _tokens_hash(pipeline: Pipeline, made_by: dict[str, Any]) -> str:
-    tokens = list(map(pipeline.tokens.get, range(min(made_by["vocab_size"], pipeline.vocab_size))))
-    for start, stop in made_by.get("free", ()):
+def _tokens_by_id(pipeline: Pipeline, count: int) -> list[str | None]:
+    tokens: list[str | None] = [None] * pipeline.vocab_size
+    for token, id_ in chain(pipeline.model.vocab.items(), ((one.content, at) for at, one in pipeline.added.items())):
+        tokens[id_] = token
+    return tokens[:count]
+
+
+def _tokens_hash(tokens: list[str | None], free: Iterable[Sequence[int]]) -> str:
+    for start, stop in free:
         tokens[start:stop] = [None] * len(tokens[start:stop])
     return xxh3_128_hexdigest(orjson.dumps(tokens))
 

@@ -27,7 +27,7 @@ class Target:
     shard_tokens: int | None = None
     val_fraction: float | None = None
     seed: int = 0
-    checksum: str = "sha256"
+    checksum: str = "xxh3"
     syncs: bool = True
     is_numbered: bool = False  # even with no limit on a shard
 
@@ -61,7 +61,7 @@ class Target:
         return lock_path(self.manifest_path)
 
     def described(self) -> dict[str, Any]:
-        """Return the layout as a manifest's settings have it. A choice that is newer appears only if it is made."""
+        """Return the layout as a manifest's settings have it. A key that is missing means None, or SHA-256."""
         layout = {
             "format": self.format.name,
             "dtype": self.format.dtype(self.contents.width),

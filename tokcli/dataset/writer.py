@@ -56,7 +56,8 @@ class ShardFile:
             is_flat=format_.is_flat,
             is_told=target.contents.is_told,
         )
-        self._bytes = FileWriter(self._file, background, self._checksum)
+        is_read_again = bool(self._header) or target.checksum == "sha256"  # That hash may fall behind.
+        self._bytes = FileWriter(self._file, background, self._checksum, is_read_again=is_read_again)
         self._bytes.write(self._header)
         out = compressed_by_suffix(self._names[0], self._bytes, background)
         self._rows = (format_.writer if self._header else partial(in_order, format_))(

@@ -11,7 +11,6 @@ Results that are far ahead of their turn wait in a temporary file, so that sever
 import atexit
 import contextlib
 import os
-import pickle
 import threading
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice
@@ -77,6 +76,8 @@ class _Spool:
 
     def put(self, results: list[Any]) -> Callable[[], list[Any]]:
         """Return the function that gives the results back."""
+        import pickle
+
         file, data = self._file, pickle.dumps(results, pickle.HIGHEST_PROTOCOL)
         assert file
         with self._lock:

@@ -1,6 +1,5 @@
 """A tokenizer's hash, which manifests store. It is the same however the tokenizer's files are spelled."""
 
-import hashlib
 import sys
 from array import array
 from typing import Any
@@ -13,6 +12,7 @@ from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.models.wordpiece import WordPiece
 from tokcli.engine.pipeline.definition import FILE_TEMPLATE
 from tokcli.engine.pipeline.pipeline import Pipeline
+from tokcli.storage.checksums import new_hash
 
 
 def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
@@ -34,13 +34,14 @@ def fingerprint(pipeline: Pipeline) -> dict[str, Any]:
 def _digest(model: Model, before: list[Any], after: list[Any]) -> bytes:
     ids = sorted(listed := list(model.vocab.values()))
     tokens = list(model.vocab) if ids == listed else sorted(model.vocab, key=model.vocab.__getitem__)
-    digest = hashlib.sha256(orjson.dumps([*before, tokens, *after], option=orjson.OPT_SORT_KEYS))
+    digest = new_hash("sha256")
+    digest.update(orjson.dumps([*before, tokens, *after], option=orjson.OPT_SORT_KEYS))
     for numbers in (array("I", ids), *_tables(model)):
         if sys.byteorder == "big":
             numbers = numbers[:]
             numbers.byteswap()
         digest.update(numbers)
-    return digest.digest()
+    return bytes(digest.digest())
 
 
 def _settings(model: Model) -> list[Any]:

@@ -4,17 +4,15 @@ A rank file comes from tiktoken's cache, from our own, or else by one download.
 """
 
 import contextlib
-import hashlib
 import os
 from typing import NamedTuple
-
-import platformdirs
 
 from tokcli.core.errors import OutputError, TokenizerError
 from tokcli.core.progress import announce
 from tokcli.engine.pipeline.pre_tokenizers import GPT2_PATTERN
 from tokcli.engine.pipeline.presets import GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, PRESETS, QWEN2_PATTERN
 from tokcli.storage import files
+from tokcli.storage.checksums import sha256_of
 from tokcli.storage.output import atomic_output, make_directories
 from tokcli.storage.urls import is_offline
 
@@ -136,11 +134,13 @@ def encoding_named(name: str) -> KnownRanks | None:
 def ranks_of(encoding: KnownRanks) -> bytes:
     """Return the file's content. Only content with the known hash is ever used or kept."""
     file = f"{encoding.name}.tiktoken"
+    import platformdirs  # It takes 7 ms.
+
     cache = os.environ.get("TOKCLI_CACHE_DIR") or platformdirs.user_cache_dir("tokcli", appauthor=False)
     own = os.path.join(cache, file)
     for path in (*_in_tiktokens_cache(file), own):
         with contextlib.suppress(OSError), files.open_binary(path) as stream:
-            if hashlib.sha256(data := stream.read(_LARGEST)).hexdigest() == encoding.sha256:
+            if sha256_of(data := stream.read(_LARGEST)) == encoding.sha256:
                 return data
     url = f"{(os.environ.get('TOKCLI_ENCODINGS_URL') or _ADDRESS).rstrip('/')}/{file}"
     state = f"{own} is not the published file" if files.exists(own) else f"{encoding.name} is not cached"
@@ -153,7 +153,7 @@ def ranks_of(encoding: KnownRanks) -> bytes:
         data = download(url, _LARGEST)
     except OSError as error:
         raise TokenizerError(f"{state}, and its download failed ({error}); {remedy}") from None
-    if hashlib.sha256(data).hexdigest() != encoding.sha256:
+    if sha256_of(data) != encoding.sha256:
         raise TokenizerError(f"{state}, and what {url} sent does not have the known SHA-256; {remedy}")
     try:
         make_directories(os.path.dirname(own))
@@ -166,6 +166,8 @@ def ranks_of(encoding: KnownRanks) -> bytes:
 
 def _in_tiktokens_cache(file: str) -> list[str]:
     """tiktoken names a file after the SHA-1 of its address. An empty variable turns its cache off."""
+    import hashlib
+
     directory = os.environ.get("TIKTOKEN_CACHE_DIR", os.environ.get("DATA_GYM_CACHE_DIR"))
     if directory is None:
         directory = os.path.join(files.temporary_place(), "data-gym-cache")

@@ -4,7 +4,6 @@ Mistral's tekken.json holds ranks too, with their pattern, after a block of spec
 """
 
 import binascii
-import hashlib
 import os
 from dataclasses import replace
 
@@ -51,6 +50,7 @@ from tokcli.formats.registry import (
     template_note,
 )
 from tokcli.formats.text_files import naming, parse_json
+from tokcli.storage.checksums import sha256_of
 
 # These patterns leave no gaps.
 _WHOLE_PATTERNS = (GPT2_PATTERN, GPT4_PATTERN, GPT4O_PATTERN, LLAMA3_PATTERN, QWEN2_PATTERN)
@@ -146,12 +146,8 @@ def _listed_tokens(config: Config, model: Bpe) -> dict[int, AddedToken]:
 
 def _known_hash(data: bytes, model: Bpe) -> str:
     """Return the hash that well-known ranks go by. A file in another spelling is written out again to find it."""
-    digest = _sha256(data)
-    return digest if digest in BY_HASH else _sha256(_lines(model.vocab))
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    digest = sha256_of(data)
+    return digest if digest in BY_HASH else sha256_of(_lines(model.vocab))
 
 
 def _write_tiktoken(pipeline: Pipeline, name: str) -> Export:

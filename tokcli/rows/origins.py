@@ -22,7 +22,10 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, block: ParsedBlock, documents_each: int) -> "Trace":
-        files = [(origin.name, _as_range(origin.lines[::documents_each])) for origin in block.origins]
+        files = [
+            (name, lines if type(lines) is range and documents_each == 1 else _as_range(lines[::documents_each]))
+            for name, lines, *_ in block.origins
+        ]
         return cls(files, block.extent, block.documents.resumes)
 
 
@@ -55,9 +58,13 @@ class Tracer:
         before, runs = self._lines_before(trace.extent) if trace.extent else 0, list[Any]()
         if trace.resumes and self._latest:
             return [range(self._latest, self._latest + 1)]
-        for name, lines in (file for file in trace.files if len(file[1])):
-            first = self._sources.get(name, self._sources.get(name.partition("!/")[0], self._unlisted))[0] << LINE_BITS
-            if name not in self._sources:
+        for name, lines in trace.files:
+            if not len(lines):
+                continue
+            if known := self._sources.get(name):
+                first = known[0] << LINE_BITS
+            else:
+                first = self._sources.get(name.partition("!/")[0], self._unlisted)[0] << LINE_BITS
                 first = self._latest if self._latest >> LINE_BITS == first >> LINE_BITS else first
                 lines = range(1, len(lines) + 1)
             if isinstance(lines, range) and lines.step == 1:

@@ -28,11 +28,19 @@ def new_hash(algorithm: str) -> Any:
     return hashlib.sha256()
 
 
-def hash_of_file(path: str, algorithm: str) -> str:
-    import hashlib
+def sha256_of(data: bytes) -> str:
+    """OpenSSL takes 3 ms to load, which a short run need not pay."""
+    state = new_hash("sha256")
+    state.update(data)
+    return str(state.hexdigest())
 
+
+def hash_of_file(path: str, algorithm: str) -> str:
+    state = new_hash(algorithm)
     with open_binary(path) as stream:
-        return str(hashlib.file_digest(stream, lambda: new_hash(algorithm)).hexdigest())
+        while chunk := stream.read(1 << 20):
+            state.update(chunk)
+    return str(state.hexdigest())
 
 
 class Checksum:

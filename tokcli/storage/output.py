@@ -27,7 +27,7 @@ Write = Callable[[Bytes], None]
 
 _STDOUT_NAMES = (STDOUT, "/dev/stdout")  # Windows has no such file, and a socket cannot be opened through it.
 _LONGEST_NAME = 240  # bytes
-_SYNC_STEP = 2 << 20
+_SYNC_STEP, _STEPS_CACHED = 2 << 20, 48
 _MEMBER_SIZE = 2 << 20
 
 
@@ -208,8 +208,16 @@ class StreamWriter:
 class FileWriter:
     """Gives each piece its position in a file. Background threads write it there, and add it to the checksum."""
 
-    def __init__(self, file: PendingFile, background: Background, checksum: Checksum | None = None) -> None:
+    def __init__(
+        self,
+        file: PendingFile,
+        background: Background,
+        checksum: Checksum | None = None,
+        *,
+        is_read_again: bool = False,
+    ) -> None:
         self._file, self._background, self._checksum = file, background, checksum
+        self._is_read_again = is_read_again
         self._unfinished: deque[Pending[None]] = deque()
         self.size = 0
 
@@ -231,7 +239,9 @@ class FileWriter:
         self._file.write_at(offset, data)
         first, last = offset // _SYNC_STEP, (offset + len(data)) // _SYNC_STEP
         if first < last:
-            self._file.begin_sync(first * _SYNC_STEP, last * _SYNC_STEP)
+            # Asked again, the system drops the pages that the disk has by now. They are quicker to reuse than others.
+            start = first if self._is_read_again else max(first - _STEPS_CACHED, 0)
+            self._file.begin_sync(start * _SYNC_STEP, last * _SYNC_STEP)
         if self._checksum:
             self._checksum.add(offset, data)
 

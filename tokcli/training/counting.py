@@ -10,8 +10,6 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from tokcli.core.errors import flag
 from tokcli.corpus.blocks import Block, ParsedBlock, Totals
 from tokcli.corpus.losses import Loss
@@ -120,6 +118,8 @@ class TokenCountTask(Task[CountedTokens]):
         self.columns, self.holds_gil = columns, columns.holds_gil
 
     def new_worker(self) -> Callable[[Block], CountedTokens]:
+        import numpy as np
+
         encode = self.columns.new_worker()
 
         def work(block: Block) -> CountedTokens:

@@ -49,9 +49,17 @@ class Stage: ...
 class Split(Stage):
     def __init__(self, scanner: Scanner, kept: Sequence[bool], /) -> None: ...
 
+# Only a processor with AVX2 or NEON has it.
 class QuickSplit(Stage):
     def __init__(
-        self, general: Split, plain: PlainScanner, vocab: VocabScanner | None, style: tuple[bool, bool, bool, int], /
+        self,
+        plain: PlainScanner,
+        vocab: VocabScanner | None,
+        splits_on_lines: bool,
+        splits_on_case: bool,
+        has_end_rule: bool,
+        most_digits: int,
+        /,
     ) -> None: ...
 
 class Replace(Stage):
@@ -103,7 +111,7 @@ class Bpe(Model):
         self,
         symbols: Sequence[tuple[int, int, int]],
         merges: View[uint32],
-        merge_table: View[uint8],
+        merge_table: View[uint64],
         whole_words: dict[str, int],
         unk_id: int | None,
         byte_ids: Sequence[int],

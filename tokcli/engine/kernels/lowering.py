@@ -205,16 +205,18 @@ def _lower_split(split: Split | None, vocab_split: VocabSplit | None) -> "native
         return native.Split(_vocab_scanner(None, vocab_split), [True, True])
     if split.pattern.between_matches and not split.joined and GAP in split.kept:
         split = Split(split.pattern.between_matches)  # The scanners know no empty matches.
+    style = _QUICK_SPLITS.get(split.pattern.source or "") if hasattr(native, "QuickSplit") else None
+    # These patterns leave no gaps, so only what becomes of matches counts.
+    if style and (automaton := split.pattern.automaton) and MATCH in split.kept and (MATCH, MATCH) not in split.joined:
+        return native.QuickSplit(
+            plain_scanner(automaton), _vocab_scanner(None, vocab_split) if vocab_split else None, *style
+        )
     runs = None if split.joined else split.pattern.runs
     if not (finder := (runs and run_scanner(runs)) or scanner(split.pattern.any_automaton, split.joined)):
         return None
-    finer = _vocab_scanner(finder, vocab_split) if vocab_split else None
-    general = native.Split(finer or finder, [kind in split.kept for kind in (MATCH, GAP)])
-    style = _QUICK_SPLITS.get(split.pattern.source or "")
-    # These patterns leave no gaps, so only what becomes of matches counts.
-    if style and (automaton := split.pattern.automaton) and MATCH in split.kept and (MATCH, MATCH) not in split.joined:
-        return native.QuickSplit(general, plain_scanner(automaton), finer, style)
-    return general
+    return native.Split(
+        _vocab_scanner(finder, vocab_split) if vocab_split else finder, [kind in split.kept for kind in (MATCH, GAP)]
+    )
 
 
 def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.VocabScanner":
@@ -227,7 +229,7 @@ def _vocab_scanner(first: "native.Scanner | None", step: VocabSplit) -> "native.
 
 
 def _lower_bpe(model: Bpe, whole_words: dict[str, int]) -> "native.Bpe":
-    merges = model.merge_ids.tobytes()
+    merges = model.merge_ids
     return native.Bpe(
         _symbols(model),
         merges,

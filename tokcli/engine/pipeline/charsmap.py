@@ -7,7 +7,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from typing import Any
 
@@ -163,6 +163,7 @@ class Charsmap(Rewrite):
             raise ValueError("no keys")
         self.root = self._offset(0)
         self._characters: dict[int, dict[str, tuple[int, str | None]]] = {}
+        self._tails: dict[tuple[int, int], list[tuple[bytes, int]]] = {}
         self.changes = CharSet.of(self._one_character_keys(self.root, b""))
         self._alone = CharMap(self.changes, lambda char: self._replacement(to_bytes(char)) or "")
 
@@ -195,17 +196,11 @@ class Charsmap(Rewrite):
     def next_characters(self, node: int) -> dict[str, tuple[int, str | None]]:
         """Return the characters that lead on from a node, each with its node and any replacement that ends there."""
         if node not in self._characters:
-            found = self._characters[node] = {}
-            waiting = [(node, b"")]
-            while waiting:
-                at, key = waiting.pop()
-                for edge in self._edges.get(at, ()):
-                    longer, child = key + bytes([edge ^ at]), edge ^ self._offset(edge)
-                    if len(longer) < _character_size(longer[0]):
-                        waiting.append((child, longer))
-                    else:
-                        ends = self._units[edge] & _HAS_LEAF
-                        found[to_text(longer)] = child, self._replacement_at(child) if ends else None
+            self._characters[node] = {
+                to_text(char): (child, self._replacement_at(child) if self._units[edge] & _HAS_LEAF else None)
+                for char, edge in self._last_edges(node)
+                for child in [edge ^ self._offset(edge)]
+            }
         return self._characters[node]
 
     def rules(self, node: int | None = None, key: str = "") -> Iterator[tuple[str, str]]:
@@ -214,6 +209,34 @@ class Charsmap(Rewrite):
                 yield key + char, replacement
             if len(key) < _LONGEST_KEY:
                 yield from self.rules(child, key + char)
+
+    @cached_property
+    def later_characters(self) -> set[str]:
+        """These stand in a key after its first."""
+        waiting = {node for _, node in self._steps_from(self.root)}
+        seen, later = set(waiting), set[bytes]()
+        while waiting:
+            for char, node in self._steps_from(waiting.pop()):
+                later.add(char)
+                if node not in seen:
+                    seen.add(node)
+                    waiting.add(node)
+        return set(map(to_text, later))
+
+    def _steps_from(self, node: int) -> list[tuple[bytes, int]]:
+        return [(char, edge ^ _offset_of(self._units[edge])) for char, edge in self._last_edges(node)]
+
+    def _last_edges(self, node: int, size: int = 0) -> list[tuple[bytes, int]]:
+        """Return each character that leads on from a node, or the last `size` bytes of one, with its last edge."""
+        if (found := self._tails.get((node, size))) is None:
+            found = self._tails[node, size] = []
+            for edge in self._edges.get(node, ()):
+                byte = bytes([edge ^ node])
+                if rest := (size or _character_size(byte[0])) - 1:
+                    found += [(byte + tail, last) for tail, last in self._last_edges(edge ^ self._offset(edge), rest)]
+                else:
+                    found.append((byte, edge))
+        return found
 
     @cached_property
     def _edges(self) -> dict[int, list[int]]:
@@ -263,13 +286,17 @@ class Charsmap(Rewrite):
                     yield from self._one_character_keys(edge ^ self._offset(edge), longer)
 
 
+# A job builds its pipeline more than once, and most of that time would go here.
+charsmap_of = lru_cache(maxsize=4)(Charsmap)
+
+
 class LongestKeys(Rewrite):
     """SentencePiece's way: at each place the longest key counts, unless one of `kept` starts there."""
 
     def __init__(self, rules: Charsmap, kept: Sequence[str]) -> None:
         self._rules = rules
         self.changes = rules.changes
-        later = self._later_characters()
+        later = rules.later_characters
         touched = {*later, *rules.changes}
         self._kept = sorted((text for text in kept if not touched.isdisjoint(text)), key=len, reverse=True)
         self.joiners = CharSet.of(char for char in later if not char.isascii())
@@ -290,18 +317,6 @@ class LongestKeys(Rewrite):
 
     def track(self, piece: Piece) -> Piece:
         return piece.edited(self._edits(piece.text))
-
-    def _later_characters(self) -> set[str]:
-        """Return the characters that stand in a key after its first."""
-        waiting = {node for node, _ in self._rules.next_characters(self._rules.root).values()}
-        seen, later = set(waiting), set[str]()
-        while waiting:
-            following = self._rules.next_characters(waiting.pop())
-            later.update(following)
-            nodes = {node for node, _ in following.values()} - seen
-            seen |= nodes
-            waiting |= nodes
-        return later
 
     def longest_key(self, text: str, start: int) -> Edit | None:
         node, longest = self._rules.root, None

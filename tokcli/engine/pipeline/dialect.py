@@ -13,7 +13,7 @@ from tokcli.engine.models.base import Model, byte_token
 from tokcli.engine.models.bpe import Bpe
 from tokcli.engine.models.unigram import Unigram
 from tokcli.engine.pipeline.added_tokens import AddedToken, FindTokens
-from tokcli.engine.pipeline.charsmap import Charsmap, LongestKeys, SpacesByChunk, UnknownRuns
+from tokcli.engine.pipeline.charsmap import Charsmap, LongestKeys, SpacesByChunk, UnknownRuns, charsmap_of
 from tokcli.engine.pipeline.decoder_steps import ByteFallback, DecoderStep, Fuse, Respell, Verbatim
 from tokcli.engine.pipeline.spec import Spec
 from tokcli.engine.pipeline.steps import Replace, Step
@@ -94,7 +94,7 @@ class Denormalize(DecoderStep):
 
     def __init__(self, encoded: str) -> None:
         try:
-            self._charsmap = Charsmap(binascii.a2b_base64(encoded))
+            self._charsmap = charsmap_of(binascii.a2b_base64(encoded))
         except (ValueError, struct.error):
             raise TokenizerError("the model's denormalization rules are damaged; download it again") from None
         self._keys = LongestKeys(self._charsmap, ())

@@ -52,10 +52,10 @@ def _replace(spec: Spec) -> list[Step]:
 
 
 def _precompiled(spec: Spec) -> list[Step]:
-    from tokcli.engine.pipeline.charsmap import Charsmap
+    from tokcli.engine.pipeline.charsmap import charsmap_of
 
     try:
-        return [Charsmap(binascii.a2b_base64(spec.get("precompiled_charsmap", str), strict_mode=True))]
+        return [charsmap_of(binascii.a2b_base64(spec.get("precompiled_charsmap", str), strict_mode=True))]
     except (ValueError, struct.error):
         refuse(spec.path_of("precompiled_charsmap"), "not a SentencePiece character map")
 

@@ -219,10 +219,11 @@ def _root(settings: EncodeSettings) -> str:
 
 def _own_options(sources: Sequence[Source]) -> list[dict[str, Any]]:
     """Describe the input flags that sources have of their own, with the first file that each holds for."""
+    if not any(map(attrgetter("options"), sources)):
+        return []
     runs = ((next(run)[0], own) for own, run in groupby(enumerate(sources), lambda pair: pair[1].options))
     described = [{"first_input": first} | (own.described() if own else {}) for first, own in runs]
-    described = [{name: value for name, value in one.items() if name != "block_size"} for one in described]
-    return described if any(source.options for source in sources) else []
+    return [{name: value for name, value in one.items() if name != "block_size"} for one in described]
 
 
 def _texts(settings: EncodeSettings) -> list[bytes]:
@@ -243,7 +244,7 @@ def _target(settings: EncodeSettings, plan: Plan) -> "Target":
         name = loadable_name(tokenizer_name(settings.tokenizer), plan.encoder.pipeline, path)
         contents = contents._replace(tokenizer_name=name)
     shard_tokens, val_fraction = settings.shard_tokens and int(settings.shard_tokens), float(settings.val_fraction or 0)
-    choices = int(settings.seed), settings.checksum or "sha256", not settings.no_sync
+    choices = int(settings.seed), settings.checksum or "xxh3", not settings.no_sync
     return Target(path, format_, contents, shard_tokens, val_fraction or None, *choices)
 
 

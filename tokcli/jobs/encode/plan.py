@@ -1,6 +1,5 @@
 """The plan of an encode job: the road from sources through its stages to a sink. Ray takes it once for each slice."""
 
-import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -31,6 +30,7 @@ from tokcli.rows.special_text import MARK, checked_stream
 from tokcli.rows.stages import Deferred, HoldOut, Shape, Stage
 from tokcli.rows.table import PREFERENCE, SPELLED_ROWS, Schema, Table
 from tokcli.rows.tasks import REVISION, ColumnTask, mixed_layouts
+from tokcli.storage.checksums import sha256_of
 
 if TYPE_CHECKING:
     from tokcli.dataset.manifest import Manifest
@@ -59,7 +59,7 @@ class Reading(NamedTuple):
         reading = {name: value for name, value in self.options.described().items() if name != "block_size"}
         if "template" in reading:
             reading["template"] = reading["template"].replace(MARK, "")
-        texts = hashlib.sha256(orjson.dumps(list(map(bytes.hex, self.texts)))).hexdigest() if self.texts else None
+        texts = sha256_of(orjson.dumps(list(map(bytes.hex, self.texts)))) if self.texts else None
         return {"reading": reading, "text": texts}
 
 

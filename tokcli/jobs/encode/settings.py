@@ -76,7 +76,7 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
             *_READS_FILES,
         ),
     )
-    checksum: str | None = option("Of shards, in the manifest. Default: sha256.", _SHARDS, choices=CHECKSUM_KEYS)
+    checksum: str | None = option("Of shards, in the manifest. Default: xxh3.", _SHARDS, choices=CHECKSUM_KEYS)
 
     shuffle: bool = switch("Shuffle all documents.", _MIXING)
     weight: ByPath = repeated("Take each of its documents W times on average.", _MIXING, "PATH=W", names="path=value")

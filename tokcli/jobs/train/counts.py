@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from itertools import chain, groupby, islice
+from typing import TYPE_CHECKING
 
 from tokcli.core.background import Background
 from tokcli.core.errors import UsageError, flag
@@ -33,7 +34,9 @@ from tokcli.rows.fit import Rule
 from tokcli.rows.tasks import SPELLED, TextTask
 from tokcli.training.counting import MARKERS, TokenCountTask, WordCountTask, WordRules
 from tokcli.training.counts_file import Amounts, damaged, read_header, read_words
-from tokcli.training.text_sample import TextSample
+
+if TYPE_CHECKING:
+    from tokcli.training.text_sample import TextSample
 
 _FREQUENT_MARKERS = 3  # Text such as <|endoftext|> gets a note only if it occurs so often.
 
@@ -43,7 +46,7 @@ class CountedText:
     """The words of a corpus, or of one language's part of it. Superwords also need a sample of the text itself."""
 
     counter: WordCounter
-    sample: TextSample | None
+    sample: "TextSample | None"
 
 
 class Counts:
@@ -215,7 +218,11 @@ class Counts:
         return [self.unassigned, *self.languages.values()]
 
     def _new_text(self) -> CountedText:
-        sample = TextSample(self._sample_size, self._seed) if self._sample_size else None
+        sample = None
+        if self._sample_size:
+            from tokcli.training.text_sample import TextSample  # It imports NumPy.
+
+            sample = TextSample(self._sample_size, self._seed)
         return CountedText(WordCounter(self.rules.plan), sample)
 
     def _note(self, text_bytes: int, whole_weight: int) -> None:

@@ -31,7 +31,8 @@ class Trie {
     nodes_.shrink_to_fit();
   }
 
-  // Calls `visit(value, end)` for each entry that the text starts with, shortest first.
+  // Calls `visit(value, end)` for each entry that the text starts with, shortest first. Walking from all of a word's
+  // characters side by side, with no branch, made Unigram slower.
   template <class Visit>
   void for_each_prefix(u32 node, const u8* at, const u8* end, Visit visit) const {
     while (at < end && (node = child(node, *at++)) != kNone) {

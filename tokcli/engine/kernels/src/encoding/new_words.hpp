@@ -1,4 +1,7 @@
 // Words that the cache lacks. They are gathered, and then go through the steps after the cache and the model together.
+//
+// Filling the cache from the vocabulary beforehand does not pay. With Qwen's first 20,000 tokens or all of them, fresh
+// English prompts gained nothing and Chinese ones 10 to 35%, or 3 to 8 ms in all, and the filling took 9 to 65 ms.
 #pragma once
 
 #include "models/model.hpp"

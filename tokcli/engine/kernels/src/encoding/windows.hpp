@@ -205,7 +205,12 @@ class Windows {
   template <class Number>
   TOKCLI_INLINE void write(const Values& values, Number* out) const {
     const size_t width = values.width;
-    auto repeat = [&](u32 value, u64 count) { out = std::fill_n(out, count * width, static_cast<int32_t>(value)); };
+    // One long loop pads all rows, since the end of each short one would be mispredicted.
+    if (padded_length_) std::fill_n(out, total() * width, static_cast<int32_t>(values.pad));
+    auto repeat = [&](u32 value, u64 count) {
+      if (!padded_length_ || value != values.pad) std::fill_n(out, count * width, static_cast<int32_t>(value));
+      out += count * width;
+    };
     for (const Row& row : rows_) {
       const u64 padding = padded_length_ ? padded_length_of(row) - length_of(row) : 0;
       if (pads_left_) repeat(values.pad, padding);

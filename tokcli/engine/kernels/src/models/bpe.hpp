@@ -21,7 +21,7 @@ class Bpe : public Model {
 
   // `symbols` holds a code point, its place in the word and an id; `merges` a left, a right and a result.
   // `merge_table` is that of `MergeRanks`. A word among `whole_words` skips the merges.
-  Bpe(const std::vector<std::array<u32, 3>>& symbols, std::span<const u32> merges, std::string_view merge_table,
+  Bpe(const std::vector<std::array<u32, 3>>& symbols, std::span<const u32> merges, std::span<const u64> merge_table,
       const Entries& whole_words, u32 unk_id, std::vector<u32> byte_ids, BpeOptions options)
       : Model(unk_id, std::move(byte_ids)),
         symbols_(symbols.size() * 2),
@@ -98,6 +98,12 @@ class Bpe : public Model {
   bool spell_common(const u8* at, const u8* end, Buffer<u32>& ids) const {
     u32 *out = ids.room(end - at), place = 0, faults = 0;
     while (at < end) {
+      if (*at >= 0xE0) {  // SentencePiece's marker is such a character.
+        const Char wide = decode(at, end);
+        at += wide.size;
+        faults |= (*out++ = symbol(wide.point, std::exchange(place, kContinues) | (at >= end) * kEnds)) == kNone;
+        continue;
+      }
       const u32 lead = at[0], is_wide = lead >> 7, second = at[at + 1 < end];
       faults |= is_wide & ((lead - 0xC2 >= kCommon / 64 - 2) | !is_continuation(second));
       const u32 point = (lead ^ ((lead ^ (lead << 6 | (second & 0x3F))) & -is_wide)) % kCommon;

@@ -26,26 +26,23 @@ class MergeRanks {
     }
   }
 
-  // `table` is what `write_table` gave for the same merges.
-  MergeRanks(std::span<const u32> merges, std::string_view table) {
-    std::array<u64, 3> header;
-    require(table.size() >= sizeof header, "not a table of merges");
-    std::memcpy(header.data(), table.data(), sizeof header);
-    require(header[0] < 32 && table.size() == sizeof header + (2 * sizeof(u64) << header[0]), "not a table of merges");
-    bits_ = static_cast<int>(header[0]);
+  // `table` is what `write_table` gave for the same merges. It is not copied, and has to outlive this.
+  MergeRanks(std::span<const u32> merges, std::span<const u64> table) : results_(merges.size() / 3) {
+    require(table.size() > 3 && table[0] < 32 && table.size() == 3 + (size_t{2} << table[0]), "not a table of merges");
+    bits_ = static_cast<int>(table[0]);
     none_ = static_cast<u32>((u64{1} << bits_) - 1);
-    factors_ = {header[1], header[2]};
-    entries_.emplace(size_t{2} << bits_);
-    std::memcpy(entries_->begin(), table.data() + sizeof header, table.size() - sizeof header);
-    for (size_t at = 2; at < merges.size(); at += 3) results_.push_back(merges[at]);
-    auto has_rank = [&](u64 entry) { return (entry & none_) == none_ || (entry & none_) < results_.size(); };
-    require(bits_ >= 4 && std::ranges::all_of(*entries_, has_rank), "a table for other merges");
+    factors_ = {table[1], table[2]};
+    entries_ = table.subspan(3);
+    for (size_t rank = 0; rank < results_.size(); ++rank) results_[rank] = merges[rank * 3 + 2];
+    u32 ranks = 0;  // One more than the highest. It wraps to 0 for a free entry.
+    for (const u64 entry : entries_) ranks = std::max(ranks, static_cast<u32>(entry + 1) & none_);
+    require(bits_ >= 4 && ranks <= results_.size(), "a table for other merges");
   }
 
-  size_t table_size() const { return 3 + entries_->size(); }
+  size_t table_size() const { return 3 + entries_.size(); }
   void write_table(u64* out) const {
     const std::array<u64, 3> header{static_cast<u64>(bits_), factors_[0], factors_[1]};
-    std::ranges::copy(*entries_, std::ranges::copy(header, out).out);
+    std::ranges::copy(entries_, std::ranges::copy(header, out).out);
   }
 
   // Greater than every rank.
@@ -80,7 +77,7 @@ class MergeRanks {
     }
   };
 
-  Finder finder() const { return {entries_->begin(), factors_, bits_, none_}; }
+  Finder finder() const { return {entries_.data(), factors_, bits_, none_}; }
   u32 find(u32 left, u32 right) const { return finder().find(finder().hashes(left, right)); }
 
  private:
@@ -88,12 +85,13 @@ class MergeRanks {
     bits_ = bits;
     none_ = static_cast<u32>((u64{1} << bits) - 1);
     for (u64& factor : factors_) factor = (seed_ = scramble(seed_ + kGoldenRatio)) | 1;
-    entries_.emplace(size_t{2} << bits);
-    std::ranges::fill(*entries_, none_);
+    own_entries_.emplace(size_t{2} << bits);
+    std::ranges::fill(*own_entries_, none_);
+    entries_ = {own_entries_->begin(), own_entries_->end()};
   }
 
   u64& place(size_t half, u64 pair) const {
-    return entries_->begin()[(pair * factors_[half] >> (64 - bits_)) * 2 + half];
+    return own_entries_->begin()[(pair * factors_[half] >> (64 - bits_)) * 2 + half];
   }
   u64 check(size_t half, u64 pair) const { return pair * factors_[half] << bits_; }
 
@@ -113,7 +111,8 @@ class MergeRanks {
     return true;
   }
 
-  std::optional<Slots<u64>> entries_;
+  std::optional<Slots<u64>> own_entries_;
+  std::span<const u64> entries_;
   std::vector<u32> results_;
   std::array<u64, 2> factors_;
   u64 seed_ = 0;

@@ -73,15 +73,20 @@ void bind_stages(nb::module_& m) {
         });
   nb::class_<Stage>(m, "Stage");
   nb::class_<Split, Stage>(m, "Split").def(nb::init<ScannerPointer, std::array<bool, 2>>());
-  nb::class_<QuickSplit, Stage>(m, "QuickSplit")
-      .def(
-          "__init__",
-          [](QuickSplit* self, std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain,
-             std::optional<std::shared_ptr<const VocabScanner>> vocab, const std::tuple<bool, bool, bool, u32>& style) {
-            new (self) QuickSplit(std::move(general), std::move(plain), vocab.value_or(nullptr),
-                                  {std::get<0>(style), std::get<1>(style), std::get<2>(style), std::get<3>(style)});
-          },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+#ifdef TOKCLI_WIDE
+  if (has_wide_vectors()) {
+    nb::class_<QuickSplit, Stage>(m, "QuickSplit")
+        .def(
+            "__init__",
+            [](QuickSplit* self, std::shared_ptr<const PlainScanner> plain,
+               std::optional<std::shared_ptr<const VocabScanner>> vocab, bool splits_on_lines, bool splits_on_case,
+               bool has_end_rule, u32 most_digits) {
+              new (self) QuickSplit(std::move(plain), vocab.value_or(nullptr),
+                                    {splits_on_lines, splits_on_case, has_end_rule, most_digits});
+            },
+            nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  }
+#endif
   nb::class_<Replace, Stage>(m, "Replace").def(nb::init<ScannerPointer, string>());
   nb::class_<ReplaceStart, Stage>(m, "ReplaceStart").def(nb::init<std::shared_ptr<const PlainScanner>, string>());
   nb::class_<Prefix, Stage>(m, "Prefix").def(nb::init<string, vector<string>, bool>());
@@ -111,12 +116,13 @@ void bind_models(nb::module_& m) {
   nb::class_<Model>(m, "Model");
   nb::class_<Bpe, Model>(m, "Bpe").def(
       "__init__",
-      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const View<u32>& merges, const View<u8>& merge_table,
+      [](Bpe* self, const vector<std::array<u32, 3>>& symbols, const View<u32>& merges, const View<u64>& merge_table,
          const nb::dict& whole_words, OptionalId unk_id, const vector<u32>& byte_ids, const string& prefix,
          const string& suffix, bool has_unk_token, bool fuse_unk) {
-        new (self) Bpe(symbols, merges, view_of(merge_table), entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
+        new (self) Bpe(symbols, merges, merge_table, entries_of(whole_words), unk_id.value_or(kNone), byte_ids,
                        {prefix, suffix, has_unk_token, fuse_unk});
-      });
+      },
+      nb::keep_alive<1, 4>());
   nb::class_<ByteBpe, Model>(m, "ByteBpe")
       .def(
           "__init__",

@@ -110,14 +110,16 @@ nb::bytes to_bytes(std::span<const T> values) {
 
 inline PyObject* checked(PyObject* object) { return object ? object : throw nb::python_error(); }
 
-// This gives a new reference. Each id's object is made once and kept, since making and freeing them would take longer
-// than encoding does. The interpreter lock guards the table.
+// Each id's object is made once and kept, since making and freeing them would take longer than encoding does. The
+// interpreter lock guards the table.
+constexpr u32 kKeptInts = 1 << 19;
+inline PyObject* kept_ints[kKeptInts];
+
+// This gives a new reference.
 inline PyObject* new_int(u32 value) {
-  constexpr u32 kKept = 1 << 19;
-  static PyObject* kept[kKept];
-  if (value >= kKept) return checked(PyLong_FromUnsignedLong(value));
-  if (!kept[value]) kept[value] = checked(PyLong_FromUnsignedLong(value));
-  return Py_NewRef(kept[value]);
+  if (value >= kKeptInts) return checked(PyLong_FromUnsignedLong(value));
+  if (!kept_ints[value]) kept_ints[value] = checked(PyLong_FromUnsignedLong(value));
+  return Py_NewRef(kept_ints[value]);
 }
 
 // `item(index)` gives a new reference.
@@ -129,7 +131,14 @@ nb::list list_of(size_t size, Item item) {
 }
 
 inline nb::list to_list(std::span<const u32> ids) {
-  return list_of(ids.size(), [&](size_t at) { return new_int(ids[at]); });
+  constexpr size_t kAhead = 24;
+  return list_of(ids.size(), [&](size_t at) {
+    if (at + 2 * kAhead < ids.size()) {
+      prefetch(&kept_ints[ids[at + 2 * kAhead] % kKeptInts]);
+      prefetch(kept_ints[ids[at + kAhead] % kKeptInts]);
+    }
+    return new_int(ids[at]);
+  });
 }
 
 inline void raise_if_interrupted() {

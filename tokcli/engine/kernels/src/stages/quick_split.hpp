@@ -110,33 +110,23 @@ class WideKinds {
   std::vector<Kind> kinds_;
 };
 
-// Splits by one of the usual patterns, on bit masks.
+#ifdef TOKCLI_WIDE
+// Splits by one of the usual patterns, on bit masks. It needs `has_wide_vectors()`.
 class QuickSplit : public Stage {
  public:
-  // `general` is for other processors. `vocab` may be null, and is the scanner of `general` if it is not.
-  QuickSplit(std::shared_ptr<const Split> general, std::shared_ptr<const PlainScanner> plain,
-             std::shared_ptr<const VocabScanner> vocab, SplitStyle style)
-      : general_(std::move(general)),
-        plain_(std::move(plain)),
-        vocab_(std::move(vocab)),
-        wide_(*plain_),
-        style_(style) {}
+  // `vocab` may be null.
+  QuickSplit(std::shared_ptr<const PlainScanner> plain, std::shared_ptr<const VocabScanner> vocab, SplitStyle style)
+      : plain_(std::move(plain)), vocab_(std::move(vocab)), wide_(*plain_), style_(style) {}
 
   void run(Block& block) const override {
-#ifdef TOKCLI_WIDE
-    if (has_wide_vectors()) {
-      return block.cut_each([&](Piece rest, Buffer<Piece>& words) {
-        for (u32 word = rest.begin; rest.begin < rest.end; block.offer_new_pieces()) {
-          cut(block.text.data(), rest, word, words);
-        }
-      });
-    }
-#endif
-    general_->run(block);
+    block.cut_each([&](Piece rest, Buffer<Piece>& words) {
+      for (u32 word = rest.begin; rest.begin < rest.end; block.offer_new_pieces()) {
+        cut(block.text.data(), rest, word, words);
+      }
+    });
   }
 
  private:
-#ifdef TOKCLI_WIDE
   // The characters of two and of three bytes in a window.
   struct Wide {
     u64 of_two = 0, of_three = 0, inside = 0;
@@ -260,13 +250,12 @@ class QuickSplit : public Stage {
     if (vocab_) vocab_->for_each_wide_pair(text, word, [&](u32 at, bool is_cut) { is_cut ? cut_at(at) : void(); });
     words.push_back(word);
   }
-#endif
 
-  std::shared_ptr<const Split> general_;
   std::shared_ptr<const PlainScanner> plain_;
   std::shared_ptr<const VocabScanner> vocab_;
   WideKinds wide_;
-  [[maybe_unused]] SplitStyle style_;
+  SplitStyle style_;
 };
+#endif
 
 }  // namespace tokcli

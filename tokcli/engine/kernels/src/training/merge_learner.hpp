@@ -54,19 +54,14 @@ class MergeLearner {
   // left. A pair that is taken and not merged does not come again.
   Pair take_best() {
     taken_ = {kNone, kNone};
-    while (!queue_.empty() || lower_floor()) {
+    while (fill_queue()) {
       const Pair top = queue_.top();
       queue_.pop();
-      const Record& record = *pairs_.find(top.left, top.right);
-      if (record.count == top.count) {
+      if (pairs_.find(top.left, top.right)->count == top.count) {
         passed_over_.insert(taken_ = {top.left, top.right});
         return top;
       }
-      if (record.count >= floor_) {
-        queue_.push({top.left, top.right, record.count});
-      } else {
-        free_list(record);
-      }
+      offer_again(top);
     }
     return {0, 0, 0};
   }
@@ -107,6 +102,7 @@ class MergeLearner {
  private:
   static constexpr u32 kInterior = 0x80000000, kWordEnd = 0x7FFFFFFF;
   static constexpr u32 kIndexShift = 8;
+  static constexpr size_t kBands = 512;
   // In real text the k-th merge joins a pair that occurs more often than the first symbols over k times this.
   static constexpr u64 kFloorDivisor = 150;
 
@@ -219,41 +215,89 @@ class MergeLearner {
     return run->count;
   }
 
-  bool lower_floor() {
-    while (queue_.empty() && floor_ > min_count_) {
+  // There are eight bands for each power of two.
+  static size_t band_of(u64 count) {
+    const int shift = std::max<int>(std::bit_width(count), 4) - 4;
+    return 8 * shift + (count >> shift);
+  }
+
+  // Most pairs go stale long before their turn. They wait unsorted, and a whole band is then looked up at once.
+  void enqueue(Pair pair) {
+    const size_t band = band_of(pair.count);
+    band >= band_ ? queue_.push(pair) : waiting_[band].push_back(pair);
+  }
+
+  void offer_again(Pair pair) {
+    const Record& record = *pairs_.find(pair.left, pair.right);
+    record.count >= floor_ ? enqueue({pair.left, pair.right, record.count}) : free_list(record);
+  }
+
+  // This is false if no pair is left.
+  bool fill_queue() {
+    while (queue_.empty()) {
+      if (band_) {
+        const std::vector<Pair> due = std::move(waiting_[--band_]);
+        for (size_t at = 0; at < due.size(); ++at) {
+          if (at + 16 < due.size()) pairs_.prefetch_pair(due[at + 16].left, due[at + 16].right);
+          offer_again(due[at]);
+        }
+        continue;
+      }
+      if (floor_ == min_count_) return false;
       floor_ = std::max(min_count_, floor_ / 16);
+      band_ = kBands;
       if (spellings_) {
         pairs_.for_each([&](u32 left, u32 right, const Record& record) { offer(left, right, record); });
       } else {
         index_pairs();
       }
     }
-    return !queue_.empty();
+    return true;
   }
 
   void index_pairs() {
+    // Pairs of small ids, which are all pairs in a new byte-level vocabulary, are counted without hashing.
+    constexpr u32 kSmall = 320;
+    std::vector<Record> small(cells_.size() > kSmall * kSmall ? kSmall * kSmall : 0);
+    const u32 bound = small.empty() ? 0 : kSmall;
     auto for_each_position = [&](auto visit) {
       size_t step = 0;
       for (u32 at = 1, next; at + 1 < cells_.size(); at = next) {
         if ((++step & kPollMask) == 0) poll_();
-        next = at + length_in(cells_[at + 1]);
-        if (cells_[at] != kWordEnd && cells_[next] != kWordEnd) visit(at, pairs_.at(cells_[at], cells_[next]));
+        next = at + 1;
+        if (cells_[next] & kInterior) next = at + length_in(cells_[next]);
+        const u32 left = cells_[at], right = cells_[next];
+        if (left < bound && right < bound) {
+          visit(at, small[left * kSmall + right]);
+        } else if (left != kWordEnd && right != kWordEnd) {
+          visit(at, pairs_.at(left, right));
+        }
       }
     };
     lists_.clear();
     pairs_.clear();
+    const Run* run = runs_.data();
     for_each_position([&](u32 at, Record& record) {
-      record.count += count_at(at);
+      while (at >= run->end) ++run;
+      record.count += run->count;
       ++record.size;
     });
-    pairs_.for_each([&](u32 left, u32 right, Record& record) {
+    auto keep = [&](u32 left, u32 right, Record& record) {
       const bool is_kept = is_eligible(left, right, record.count) && !passed_over_.contains({left, right});
       record.list = is_kept ? new_list(std::exchange(record.size, 0)) : kNone;
       offer(left, right, record);
-    });
+    };
+    auto for_each_small = [&](auto visit) {
+      for (u32 at = 0; at < small.size(); ++at) {
+        if (small[at].count) visit(at / kSmall, at % kSmall, small[at]);
+      }
+    };
+    pairs_.for_each(keep);
+    for_each_small(keep);
     for_each_position([&](u32 at, Record& record) {
       if (record.list != kNone) positions_of(record)[record.size++] = at;
     });
+    for_each_small([&](u32 left, u32 right, const Record& record) { pairs_.at(left, right) = record; });
   }
 
   // Where every pair is kept, most lists are tiny, and they lie end to end in a pool.
@@ -279,7 +323,7 @@ class MergeLearner {
 
   void offer(u32 left, u32 right, const Record& record) {
     if (record.list == kNone || record.count < floor_ || (spellings_ && passed_over_.contains({left, right}))) return;
-    queue_.push({left, right, record.count});
+    enqueue({left, right, record.count});
   }
 
   void lose(u32 left, u32 right, u64 count) {
@@ -327,7 +371,7 @@ class MergeLearner {
       if (side.totals[id].list == kNone) continue;
       auto [left, right] = pair_with(id);
       pairs_.at(left, right) = side.totals[id];
-      if (side.totals[id].count >= floor_) queue_.push({left, right, side.totals[id].count});
+      if (side.totals[id].count >= floor_) enqueue({left, right, side.totals[id].count});
     }
   }
 
@@ -346,6 +390,8 @@ class MergeLearner {
   std::vector<u32> run_index_;  // the run at every 256th position
   PairMap<Record> pairs_;
   std::priority_queue<Pair, std::vector<Pair>, RanksLower> queue_;  // counts may be stale, but never too low
+  std::array<std::vector<Pair>, kBands> waiting_;                   // those in the bands below `band_`
+  size_t band_ = kBands;
   Neighbours before_, after_;
 };
 

@@ -195,7 +195,7 @@ class SharedCache {
     const auto old = table_;
     const size_t slots = old->size();
     const size_t due = bytes_seen_ < kFewBytes ? kLeast : bytes < kManyBytes ? kMiddling : kLarge;
-    const bool is_outgrown = slots < kLargest ? old->is_crowded() : old->is_outgrown();
+    const bool is_outgrown = 2 * slots < kLargest ? old->is_crowded() : old->is_outgrown();
     if (is_growing_ || (due <= slots && !is_outgrown)) return old;
     is_growing_ = true;
     locked.unlock();
