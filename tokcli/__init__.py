@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tokcli.rows.chat.rollout import Rollout
     from tokcli.rows.chunks import Chunk
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Batches",
     "ChatEncoding",

@@ -221,3 +221,34 @@ def test_inspect_gives_lengths_and_the_labelled_share(model, encode, tmp_path):
     assert (found["conversations"], found["labelled_share"]) == (100, labelled / sum(lengths))
     assert "99% fit in" in call("inspect", *flags, "--check", f"lengths.p99<={lengths[98]}").out
     call("inspect", *flags, "--check", f"lengths.max<{lengths[-1]}", status=1)
+
+
+@pytest.mark.parametrize(
+    ("record", "answer"),
+    [
+        ({"question": "2+2?", "answer": "Add them.\n#### 4"}, "Add them.\n#### 4"),
+        ({"question": "2+2?", "answer": 4}, "4"),
+        ({"problem": "2+2?", "solution": "Add them, for 4.", "answer": "4"}, "Add them, for 4."),
+    ],
+)
+def test_a_question_with_its_answer(record, answer, model, encode):
+    assert encode([record], "--strict").rows == [row_of(model("smollm2")[0].encode_chat(chat("2+2?", answer)))]
+
+
+def test_a_question_is_not_taught_without_its_choices(encode):
+    record = {"question": "Which is even?", "choices": ["3", "4"], "answer": 1}
+    assert '"choices" would be lost' in encode([record], status=1).err
+
+
+def test_inspect_takes_the_flags_that_it_advises(model, tmp_path):
+    path, name = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("a<|im_end|>", "b")}]), model("smollm2")[2]
+    for given in (("--corpus", path), ("--text", path.read_text())):
+        before = call("inspect", name, "--chat", *given)
+        after = call("inspect", name, "--chat", *given, "--allow-special", "all")
+        assert "--allow-special all" in before.err and after.err == "" and before.out != after.out
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "ferry_times", "parameters": {}}]))
+    flags = "--chat", "--text", "Hi", "--json", "--tools", tmp_path / "tools.json"
+    assert (
+        "ferry_times"
+        in json.loads(call("inspect", model("qwen2.5")[2], *flags).out)["tokenizers"][0]["texts"][0]["text"]
+    )

@@ -203,7 +203,7 @@ def test_tokens_are_escaped(tmp_path):
     path = write_json(tmp_path / "t.json", {"model": {"vocab": vocab, "merges": []}, "decoder": {"type": "Fuse"}})
     tokens = run("encode", "-t", path, "--format", "tokens", "--text", "".join(vocab)).out
     assert tokens == "a \\x20 \\t \\\\ \\x1b \\u2028\n"
-    assert run("decode", "-t", path, "--format", "tokens", stdin=tokens).out == "".join(vocab) + "\n"
+    assert run("decode", "-t", path, "--input-format", "tokens", stdin=tokens).out == "".join(vocab) + "\n"
     assert "1 character dropped" in run("encode", "-t", path, "-q", "--text", "aXa").err
 
 
@@ -218,8 +218,8 @@ def test_decode_names_what_it_cannot_read(gpt2, backend):
     assert "line 2: the id 999999" in refusal("decode", "-t", gpt2, stdin=many + "15496 999999 995\n")
     assert "line 2: '-100' is not an id" in refusal("decode", "-t", gpt2, stdin="1\n2 -100\n")
     assert "line 1: '99999999999' is not an id" in refusal("decode", "-t", gpt2, stdin="99999999999")
-    assert "byte 2: the id 65535" in refusal("decode", "-t", gpt2, "--format", "bin", stdin=b"\0\0\xff\xff")
-    assert "3 bytes" in refusal("decode", "-t", gpt2, "--format", "bin", stdin=b"\0\0\0")
+    assert "byte 2: the id 65535" in refusal("decode", "-t", gpt2, "--input-format", "bin", stdin=b"\0\0\xff\xff")
+    assert "3 bytes" in refusal("decode", "-t", gpt2, "--input-format", "bin", stdin=b"\0\0\0")
 
 
 def test_files_that_cannot_be_read_or_written(trained, tmp_path):

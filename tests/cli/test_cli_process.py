@@ -96,7 +96,7 @@ def test_a_signal_leaves_the_old_output(number, jobs, trained, tmp_path):
 def test_a_kernel_notices_signals_as_it_runs(trained):
     """A signal that waited for the kernel to return would be handled once, however often it was sent."""
     tokenizer, handled = tokcli.load(trained), []
-    word = "".join(random.Random(0).choices("the", k=3_000_000))
+    word = "".join(random.Random(0).choices("the", k=9_000_000))
     tokenizer.encode("warm")
     previous = signal.signal(signal.SIGVTALRM, lambda number, frame: handled.append(frame.f_code.co_name))
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)

@@ -66,6 +66,15 @@ def test_help_opens_with_the_common_flags(name, capsys):
     flags = re.findall(r"^│ (--[\w-]+)", text.partition("╰")[0], re.MULTILINE)
     assert flags == [*command_named(name).common, "--help"]
     assert "<bool>" not in text
+    assert len(flags) <= 11 and len(re.findall(r"^ (?:echo .*)?tokcli ", text.partition("╭")[0], re.MULTILINE)) == 3
+
+
+def test_rare_families_of_flags_have_headings_of_their_own(capsys):
+    call("encode", "--help")
+    panels = re.findall(r"╭─ (.*?) ─(.*?)╰", capsys.readouterr().out, re.DOTALL)
+    headings = {flag: heading for heading, body in panels for flag in re.findall(r"^│ (--[\w-]+)", body, re.MULTILINE)}
+    rare = [headings[flag] for flag in ("--target-field", "--dictionary", "--delimiter", "--ray")]
+    assert len(set(rare)) == 4 and set(rare) == {heading for heading, _ in panels[-4:]}
 
 
 def test_inspect_says_why_it_counts_fewer_tokens_than_encode(trained):

@@ -56,6 +56,6 @@ def test_a_file_that_shrinks_is_reported(tmp_path):
 
 def test_the_checksum_is_the_same_beside_the_writer(trained, tmp_path):
     (tmp_path / "a.txt").write_bytes(PROSE.read_bytes() * 900)
-    call("encode", tmp_path / "a.txt", "-t", trained, "-j", 4, "-o", tmp_path / "a.bin")
+    call("encode", tmp_path / "a.txt", "-t", trained, "-j", 4, "--checksum", "sha256", "-o", tmp_path / "a.bin")
     (stored,) = read_json(tmp_path / "a.bin.manifest.json")["shards"][0]["files"]
     assert stored["sha256"] == hashlib.sha256((tmp_path / "a.bin").read_bytes()).hexdigest()

@@ -42,7 +42,7 @@ def test_slices_decode_and_join_as_the_whole(format_, trained, tmp_path):
     for place in (whole, joined):
         place.mkdir()
     name = f"all{SUFFIXES[format_]}"
-    encode(trained, whole / name, "--format", format_, "--checksum", "sha256")
+    encode(trained, whole / name, "--format", format_, "--checksum", "xxh3")
     text = call("decode", whole / name, "-t", trained).stdout
     assert call("decode", folder, "-t", trained, "--strict").stdout == text
     call("convert", folder, joined / name, "--strict")

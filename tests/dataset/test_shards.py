@@ -6,6 +6,7 @@ import struct
 
 import numpy as np
 import pytest
+import xxhash
 from support import (
     GPT2,
     PROSE,
@@ -193,10 +194,10 @@ def test_shards_and_the_held_out_split(trained, corpus, tmp_path, format_):
         assert manifest["splits"][split] == {"documents": len(numbers), "tokens": sum(sizes)}
         assert [shard["tokens"] for shard in manifest["shards"] if shard["split"] == split] == sizes
     listed = {
-        file["name"]: file["sha256"] for shard in manifest["shards"] for file in (*shard["files"], shard["sidecar"])
+        file["name"]: file["xxh3_128"] for shard in manifest["shards"] for file in (*shard["files"], shard["sidecar"])
     }
     files = [file for file in (tmp_path / "out").iterdir() if file.name != "manifest.json"]
-    assert listed == {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+    assert listed == {file.name: xxhash.xxh3_128_hexdigest(file.read_bytes()) for file in files}
     ending = "</s>" if format_ in ("bin", "npy", "llmc") else "</s>\n"
     held_out = [path for path in sorted(tmp_path.glob("out/val_*")) if path.suffix != ".idx"]
     for paths, split in (([tmp_path / "out"], "train"), ([tmp_path / "out/manifest.json"], "train"), (held_out, "val")):

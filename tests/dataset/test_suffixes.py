@@ -42,7 +42,7 @@ def test_shards_resume_and_threads(name, trained, tmp_path, monkeypatch):
     files, _ = written("one", "-j", 1)
     assert f"web_000002{name[3:]}" in files
     for shard in json.loads(files[f"{name}.manifest.json"])["shards"]:
-        assert shard["files"][0]["sha256"] == hashlib.sha256(files[shard["files"][0]["name"]]).hexdigest()
+        assert shard["files"][0]["xxh3_128"] == xxhash.xxh3_128_hexdigest(files[shard["files"][0]["name"]])
     monkeypatch.setenv("TOKCLI_BLOCK_SIZE", "100")
     assert written("many", "-j", 4)[0] == files
     assert "up to date" in written("many", "--resume")[1]

@@ -10,6 +10,8 @@ from support import ROOT
 
 from tokcli.engine.kernels.backend import native
 from tokcli.engine.kernels.blocks import pack
+from tokcli.engine.kernels.lowering import lower_model
+from tokcli.engine.models.bpe import Bpe
 
 MOVES, APART = [0, 0, 2, 0], [False] * 4
 
@@ -27,8 +29,9 @@ def encoder():
         lambda: native.TwoWayScanner([5, 0], [0, 0], [], []),
         lambda: native.TwoWayScanner([0], [200], [], []),
         lambda: native.Bpe([(97, 4, 0)], b"", native.merge_table(b"", set()), {}, None, [], "", "", False, False),
-        lambda: native.Bpe([], b"", b"not a table", {}, None, [], "", "", False, False),
+        lambda: native.Bpe([], b"", b"not a table here", {}, None, [], "", "", False, False),
         lambda: native.Bpe([], b"", native.merge_table(bytes(12), set()), {}, None, [], "", "", False, False),
+        lambda: native.ByteBpe(lower_model(Bpe({"a": 0}, array("I"))), [0] * 256, b"no units", {}),
         lambda: native.VocabScanner(None, b"not a table"),
         lambda: native.FindTokens({"a": 0}, [(1 << 31, False, False, False, False)], False, [], []),
         lambda: native.ByteLevel(["a"]),

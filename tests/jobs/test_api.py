@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import CORPORA, PROSE, call, read_json
+from support import CORPORA, PROSE, call, jsonl_records, located, optional_module, read_json
 
 import tokcli
 from tokcli.cli.main import COMMANDS, command_named
@@ -109,3 +109,37 @@ def test_a_flag_a_keyword_and_a_config_key_get_the_same_check(key, value, remedy
     for keywords in ({key: value}, {"config": config}):
         with pytest.raises(tokcli.UsageError, match=f"{key} cannot be {value!r}; {remedy}"):
             tokcli.encode_files(PROSE, trained, output=output, **keywords)
+
+
+def test_a_warning_points_at_the_callers_line(trained, tmp_path):
+    with pytest.warns(tokcli.TokcliWarning) as seen:
+        tokcli.encode_files(PROSE, trained, output=tmp_path / "a.jsonl", max_length=3)
+    assert {warning.filename for warning in seen} == {__file__}
+
+
+@pytest.mark.parametrize("view", ["as loaded", "selected", "transformed", "streamed"])
+def test_a_dataset_is_read_as_it_is_seen(view, trained, tmp_path):
+    datasets = optional_module("datasets")
+    dataset = datasets.Dataset.from_dict({"text": [f"Ferry {number}" for number in range(2500)]})
+    dataset = {
+        "selected": dataset.select(range(2400, 0, -2)),
+        "transformed": dataset.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]}),
+        "streamed": dataset.to_iterable_dataset().map(lambda row: {"text": row["text"] + "!"}),
+    }.get(view, dataset)
+    summary = tokcli.encode_files(dataset, trained, output=tmp_path / "a.jsonl", strict=True)
+    expected = tokcli.load(trained).encode_batch([row["text"] for row in dataset])
+    assert [row["input_ids"] for row in jsonl_records((tmp_path / "a.jsonl").read_text())] == expected
+    assert str(Path.home()) not in summary.sources[0]["name"] and "/" not in summary.sources[0]["name"]
+    with pytest.raises(tokcli.UsageError, match="splits train, test; choose one"):
+        tokcli.encode_files(datasets.DatasetDict(train=dataset, test=dataset), trained, count=True)
+
+
+def test_a_tokenizer_of_transformers_is_taken_with_its_edits(tmp_path):
+    theirs = optional_module("transformers").AutoTokenizer.from_pretrained(
+        located("HuggingFaceTB/SmolLM2-135M-Instruct")
+    )
+    theirs.add_tokens(["first ferry"])
+    tokcli.encode_files(CORPORA / "chats.jsonl", theirs, chat=True, output=tmp_path / "a.jsonl", strict=True)
+    messages = jsonl_records((CORPORA / "chats.jsonl").read_text(encoding="utf-8"))[0]["messages"]
+    ids = jsonl_records((tmp_path / "a.jsonl").read_text())[0]["input_ids"]
+    assert len(theirs) - 1 in ids and ids == theirs.apply_chat_template(messages, return_dict=False)[: len(ids)]

@@ -67,7 +67,7 @@ def test_a_rank_file_with_special_tokens_beyond_a_gap(gpt2, entries, tmp_path):
 def test_a_damaged_entry_is_made_again(damage, gpt2, entries):
     expected = tokcli.load(gpt2).encode_batch(TEXTS)
     sound = [path.read_bytes() for path in entries()]
-    assert len(sound) == 3
+    assert len(sound) == 4
     for at, (path, data) in enumerate(zip(entries(), sound, strict=True)):
         flipped = data[:-999] + bytes([data[-999] ^ 1]) + data[-998:]
         path.unlink()
@@ -85,7 +85,7 @@ def test_several_writers(gpt2, entries):
     command = [*TOKCLI, "encode", "-t", gpt2, "--text", "hello world"]
     writers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
     assert {writer.communicate()[0] for writer in writers} == {b"31373 995\n"}
-    assert len(entries()) == 3
+    assert len(entries()) == 4
 
 
 def test_the_entries_that_were_used_longest_ago_make_room(entries):

@@ -54,8 +54,9 @@ def as_findings() -> Iterator[None]:
 class Subject:
     """One tokenizer, and its part of the report."""
 
-    def __init__(self, name: str, pipeline: Pipeline, template: str | None = None) -> None:
-        """`template` takes the place of its own chat template."""
+    def __init__(self, name: str, pipeline: Pipeline, template: str | None = None, allowed: Sequence[str] = ()) -> None:
+        """`template` takes the place of its own chat template, and messages may spell the `allowed` tokens."""
+        self.allowed = allowed
         self.template, self.chat = template, ChatSetup(pipeline, template)
         self.name, self.pipeline, self.vocabulary = name, pipeline, Vocabulary(pipeline)
         self.data: Json = outline(name, pipeline) | {"corpora": []}
@@ -75,7 +76,7 @@ class Subject:
         self._add(shown, explain)
 
     def add_conversation(self, record: str, options: ChatOptions, *, explain: bool) -> None:
-        encoder = ChatEncoder(TextEncoder(self.pipeline), self.template)
+        encoder = ChatEncoder(TextEncoder(self.pipeline), self.template, self.allowed)
         content = parse_example(utf8(record), options.variables, encoder.templated).content
         for side in content if isinstance(content, Preference) else [content]:
             is_question = isinstance(side, Conversation) and not side.has_answer
@@ -192,7 +193,15 @@ class Inspection:
         subjects, skips, bare = self.subjects, options.errors == "skip", Rule(RowTemplate([], []))
         task = ChatLengthsTask(
             [
-                ChatTask(one.pipeline, bare, chat, chat_template=one.template, tools=None, skips=skips)
+                ChatTask(
+                    one.pipeline,
+                    bare,
+                    chat,
+                    chat_template=one.template,
+                    tools=None,
+                    skips=skips,
+                    allow_special=one.allowed,
+                )
                 for one in subjects
             ]
         )

@@ -57,7 +57,7 @@ def profile(name: str, data: Json) -> Iterator[Section]:
             ("Model", ", ".join((data["model"], *traits))),
             ("Normalizer", parts["normalizer"]),
             ("Pre-tokenizer", parts["pre_tokenizer"]),
-            ("Template", template),
+            ("Post-processor", template),
             ("Decoder", parts["decoder"]),
             ("Special", _specials(data)),
             *_chat(data["chat"]),

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from tokcli.api.integrations.datasets_input import as_file, is_dataset
 from tokcli.core.errors import InputError, plural, spelling_options
 from tokcli.jobs import convert as job
 from tokcli.jobs import inspect as inspecting
@@ -29,6 +30,10 @@ def _taking(
 
     def decorate(run: Callable[[Settings], Result]) -> Callable[Arguments, Result]:
         def function(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            if command == "encode" and is_dataset(inputs := arguments[0] if arguments else keywords.get("inputs")):
+                with as_file(inputs) as path:
+                    others = {name: value for name, value in keywords.items() if name != "inputs"}
+                    return function(path, *arguments[1:], **others)  # type: ignore[arg-type]
             if keywords.get("config") is None:
                 return run(settings(*arguments, **keywords))
             given = signature.bind_partial(*arguments, **keywords).arguments
@@ -50,8 +55,9 @@ def _taking(
 def encode_files(settings: EncodeSettings) -> EncodeSummary:
     """Encode files or directories, as `tokcli encode` does, and return the run's figures and warnings.
 
-    The keywords are the command's flags, with a list for one that is repeatable. `tokenizer` is a Tokenizer, or what
-    `load` takes. `output` is needed unless `count=True`; "-" is stdin among the inputs, and stdout as the output.
+    The keywords are the command's flags, with a list for one that is repeatable. `tokenizer` is a Tokenizer, one of
+    transformers', or what `load` takes. `inputs` may be one `datasets.Dataset` or `IterableDataset`.
+    `output` is needed unless `count=True`; "-" is stdin among the inputs, and stdout as the output.
     An input may be a dict, like a `[[source]]` of a config file; `weight` and `budget` may be dicts by path.
     """
     return encode(settings)

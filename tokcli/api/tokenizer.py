@@ -84,10 +84,10 @@ class Tokenizer:
     """Made by `load` or `Trainer.train`. It is immutable, so threads can share it, and it can be pickled.
 
     Options that several methods take:
-        add_special_tokens: put the tokenizer's own template, such as [CLS] and [SEP], around the text.
+        add_special_tokens: put the post-processor's tokens, such as [CLS] and [SEP], around the text.
         literal_special: encode text that spells a special token as ordinary text.
-        max_length: cut the result to this many tokens, the template's included.
-        bos, eos: give each result one BOS or EOS, whether or not the template has it.
+        max_length: cut the result to this many tokens, the post-processor's included.
+        bos, eos: give each result one BOS or EOS, whether or not the post-processor adds it.
         dropout, seed: skip each BPE merge with this probability; the same seed gives the same ids.
         jobs: the threads for a large batch. The default is one for each core, and one in a DataLoader's worker.
     """
@@ -236,7 +236,7 @@ class Tokenizer:
         add_special_tokens: bool = True,
         literal_special: bool = False,
     ) -> str:
-        """Return the text, cut on this side so that it encodes to at most `max_tokens`, the template's included."""
+        """Return the text, cut on this side so that it encodes to at most `max_tokens`, special ones included."""
         require_choice("side", side, SIDES)
         chunker = self._chunker(text, max_tokens, 0, add_special_tokens, literal_special)
         return chunker.head(text) if side == "right" else chunker.tail(text)
@@ -250,7 +250,7 @@ class Tokenizer:
         add_special_tokens: bool = True,
         literal_special: bool = False,
     ) -> list[Chunk]:
-        """Slices that together hold all of the text, and each encode to at most `max_tokens`, the template's included.
+        """Slices that together hold all of the text, and each encode to at most `max_tokens`, special ones included.
 
         A chunk ends at a paragraph, a sentence, a line or a word, where one is near. It starts with up to `overlap`
         tokens of the chunk before it.

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tokcli.core.errors import InputError, UsageError, quote
-from tokcli.core.options import SHARED_GROUPS, Option, declared, whole_number
+from tokcli.core.options import RARE_GROUPS, SHARED_GROUPS, Option, declared, whole_number
 from tokcli.jobs.settings import JobSettings
 
 HELP_FLAGS = ("-h", "--help")
@@ -120,7 +120,7 @@ class Command(Generic[Settings]):
     """A subclass's docstring is its help."""
 
     kind: type[Settings]
-    examples: ClassVar[Sequence[str]] = ()
+    examples: ClassVar[Sequence[str]] = ()  # The help opens with the first three, and ends with the rest.
     common: ClassVar[Sequence[str]] = ()  # The help opens with these flags, which are all that most people need.
     arguments: ClassVar[Option | None] = None  # the positional ones, where they are not one field of the settings
 
@@ -156,8 +156,8 @@ class Command(Generic[Settings]):
         """Return the options as the help lists them: the common ones, the command's own, and then the shared ones."""
         specs = cls.declared()
         places = {name: at for at, flag in enumerate(cls.common) for name, spec in specs.items() if flag in spec.flags}
-        groups = [spec.group for spec in specs.values() if spec.group not in (None, *SHARED_GROUPS)]
-        order = [None, *dict.fromkeys(groups), *SHARED_GROUPS]
+        groups = [spec.group for spec in specs.values() if spec.group not in (None, *SHARED_GROUPS, *RARE_GROUPS)]
+        order = [None, *dict.fromkeys(groups), *SHARED_GROUPS, *RARE_GROUPS]
         specs = {name: spec._replace(group=None) if name in places else spec for name, spec in specs.items()}
         return dict(sorted(specs.items(), key=lambda entry: (order.index(entry[1].group), places.get(entry[0], -1))))
 

@@ -16,6 +16,7 @@ class Decode(Command[DecodeSettings]):
     examples = (
         'echo "Hello world" | tokcli encode | tokcli decode',
         "tokcli decode train.bin -t openai-community/gpt2 -o train.txt",
+        "tokcli decode sft.parquet --field labels",
         "tokcli decode shards/ --tokens 4800000:4804096 --origin",
         'tokcli decode --text "[15496, 995]" -t openai-community/gpt2',
     )

@@ -19,17 +19,20 @@ class Encode(Command[EncodeSettings]):
     """Turn text into token ids."""
 
     examples = (
-        'echo "Hello world" | tokcli encode',
         "tokcli encode corpus.jsonl -t openai-community/gpt2 -o train.bin",
+        "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.parquet",
+        'echo "Hello world" | tokcli encode',
         "tokcli encode web/ --format npy --shard-tokens 100000000 -o shards/",
         "tokcli encode --config mix.toml --shuffle --max-tokens 10B -o s3://data/mix/",
-        "tokcli encode chats.jsonl --chat -t Qwen/Qwen2.5-7B-Instruct -o sft.jsonl",
         "tokcli encode web/ --format bin --ray auto --resume -o shards/",
         "tokcli encode docs/ --chunk 512 --overlap 64 -o chunks.parquet",
         "tokcli encode src/ --count --per-file --gitignore",
     )
 
-    common = ("--tokenizer", "--output", "--format", "--text", "--unit", "--count", "--chat")
+    common = (
+        *("--tokenizer", "--output", "--format", "--field", "--chat"),
+        *("--pack", "--val-fraction", "--shard-tokens", "--count", "--text"),
+    )
     kind = EncodeSettings
 
     def run(self) -> None:

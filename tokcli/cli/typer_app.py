@@ -48,8 +48,9 @@ def answer(commands: dict[str, type[Command[Any]]], arguments: list[str]) -> int
     app.callback()(_top_level)
     for name, command in commands.items():
         (inputs,) = (spec for spec in command.declared().values() if not spec.flags)
-        text = f"{command.__doc__}\n\n{inputs.metavar}: {description(inputs)}"
-        app.command(name, cls=_Command, help=text, epilog=_listed(command.examples))(_function_for(command))
+        text = f"{command.__doc__}\n\n{inputs.metavar}: {description(inputs)}\n\n{_listed(command.examples[:3])}"
+        epilog = _listed(command.examples[3:], "More examples:")
+        app.command(name, cls=_Command, help=text, epilog=epilog)(_function_for(command))
     try:
         app(arguments, prog_name="tokcli")
     except SystemExit as exit_:
@@ -57,8 +58,8 @@ def answer(commands: dict[str, type[Command[Any]]], arguments: list[str]) -> int
     return 0
 
 
-def _listed(examples: Sequence[str]) -> str:
-    return "\n".join(("Examples:", *examples))
+def _listed(examples: Sequence[str], heading: str = "Examples:") -> str:
+    return "\n".join((heading, *examples))
 
 
 def _show_version(wanted: bool) -> None:

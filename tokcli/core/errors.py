@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ _IN_LIBRARY = {
     "no_add_special": "add_special_tokens=False",
     "no_default_specials": "default_specials=False",
 }
+_BETWEEN = ("tokcli", "contextlib", "functools")
 _spelling: ContextVar[Spelling] = ContextVar("spelling", default="library")
 
 
@@ -114,7 +116,15 @@ def warn(message: str) -> None:
     if log:
         log.remarks.warnings.append(message)
     if not log or log.is_shown:
-        warnings.warn(message, TokcliWarning, stacklevel=3)
+        warnings.warn(message, TokcliWarning, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    """Count the frames up to the first that is not tokcli's, so that a warning points at the user's own line."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN:
+        frame, depth = frame.f_back, depth + 1
+    return depth
 
 
 def note(message: str) -> None:

@@ -22,9 +22,11 @@ _SIZES = {
     "bytes": 1,
 }
 
-# The help lists these groups last, since several commands have them.
-SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", "Many machines", "Every command")
-TOKENIZER, SPECIAL, INPUT, MACHINES, RUNNING = SHARED_GROUPS
+# The help lists these groups after a command's own, and the rare ones last of all.
+SHARED_GROUPS = ("Tokenizer", "Special tokens", "Input", "Every command")
+RARE_GROUPS = ("CSV and TSV tables", "Translation pairs", "Dictionaries", "Many machines")
+TOKENIZER, SPECIAL, INPUT, RUNNING = SHARED_GROUPS
+TABLES, PAIRS, DICTIONARIES, MACHINES = RARE_GROUPS
 SEEDS = (-(1 << 63), (1 << 64) - 1)
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "0": "\0", "\\": "\\"}

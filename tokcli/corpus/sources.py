@@ -17,6 +17,7 @@ from tokcli.storage.text import BOM, WIDE_BOMS
 from tokcli.storage.urls import is_url
 
 STDIN = "-"
+COPY_OF_DATASET = "datasets.Dataset.arrow"  # the temporary file of one that was given in Python
 COUNTS_MARK = b"\x89tokcli-counts\n"  # which no text starts with
 LFS_MARK = b"version https://git-lfs"
 LFS_SIZES = range(126, 140)  # of a pointer, which differ only in the digits of the size that it gives

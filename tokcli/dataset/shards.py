@@ -488,7 +488,7 @@ def sequences(line: bytes, name: str, settings: dict[str, Any]) -> list[tuple[by
         edges = accumulate((4 * length for length in record["seq_lengths"]), initial=0)
         return [(ids[start:end], labels and labels[start:end]) for start, end in pairwise(edges)]
     except (ValueError, LookupError, TypeError, OverflowError):
-        raise InputError(f"{name}: a row has no ids; encode it again, or check {flag('--format')}") from None
+        raise InputError(f"{name}: a row has no ids; encode it again, or check {flag('--input-format')}") from None
 
 
 def _unpadded(ids: bytes, labels: bytes | None, settings: dict[str, Any]) -> tuple[bytes, bytes | None]:

@@ -57,7 +57,9 @@ def _with_whisper_prefix(definition: Definition, lang: str | None, ids: dict[str
     names = ["startoftranscript", code, settings.get("task"), not settings.get("predict_timestamps") and "notimestamps"]
     tokens = {str(name): f"<|{name}|>" for name in names if name}
     if missing := [token for token in tokens.values() if token not in ids]:
-        raise TokenizerError(f"Whisper's template needs {missing[0]}, which no file adds; get its added_tokens.json")
+        raise TokenizerError(
+            f"Whisper's post-processor needs {missing[0]}, which no file adds; get its added_tokens.json"
+        )
     prefix = " ".join(tokens)
     post_processor = template((f"{prefix} A eos", f"{prefix} A B:1 eos:1"), definition.roles | tokens, ids.get)
     if not lang and not code and not settings.get("task") and _has_prefix(definition, list(tokens.values())):

@@ -112,7 +112,9 @@ def splittable_merges(merges: list[tuple[str, str]], format_: str) -> tuple[list
 def template_note(pipeline: Pipeline, library: str) -> list[str]:
     before, after = (" ".join(pipeline.tokens.get(id_, "?") for id_ in ids) for ids in pipeline.template.around(True))
     template = f"{before} TEXT {after}".strip()
-    return [f"{library} has no place for the template `{template}`; add those tokens yourself"] * bool(before or after)
+    return [f"{library} has no place for the post-processor `{template}`; add those tokens yourself"] * bool(
+        before or after
+    )
 
 
 class _Entry(NamedTuple):

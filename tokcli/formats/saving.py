@@ -394,7 +394,7 @@ def prove(
     if source.template.around(True) == result.template.around(True):
         notes += export.notes
     else:
-        lost += export.notes or [f"{destination.name} has no place for the BOS and EOS template"]
+        lost += export.notes or [f"{destination.name} has no place for the post-processor"]
     return Proof(export, comparison.texts - comparison.excused, comparison.excused, problems, notes, lost)
 
 

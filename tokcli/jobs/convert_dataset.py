@@ -155,5 +155,5 @@ def _target(
     fraction = settings.get("val_fraction") or (share if 0 < share < 1 else None)
     shard_tokens = settings.get("shard_tokens") if keeps_shards else None
     shard_tokens = shard_tokens or (_LLMC_SHARD if format_.name == "llmc" and dataset.tokens >> 31 else None)
-    layout = fraction, settings.get("seed", 0), settings.get("checksum", "sha256" if settings else "xxh3")
+    layout = fraction, settings.get("seed", 0), settings.get("checksum", "sha256" if shards[0].file.listing else "xxh3")
     return Target(dest, format_, contents, shard_tokens, *layout)

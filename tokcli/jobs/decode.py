@@ -1,22 +1,21 @@
 """The decode job: files of ids back to text."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from itertools import accumulate
 
 from tokcli.core.background import Background
-from tokcli.core.errors import UsageError, flag, quote, stop
+from tokcli.core.errors import UsageError, flag, quote, require_choice, stop
 from tokcli.core.options import INPUT, option, repeated, switch, whole_number
 from tokcli.core.progress import Progress, no_progress
 from tokcli.corpus.blocks import Totals
 from tokcli.corpus.sources import Source, total_size
 from tokcli.dataset.blocks import IdReader
-from tokcli.dataset.decoding import DecodedBlock, DecodeTask
+from tokcli.dataset.decoding import DecodedBlock, DecodeTask, Spelling, as_record
 from tokcli.dataset.files import IdFile, apparent_width, for_training, open_id_files, other_tokenizers
-from tokcli.dataset.formats import FORMATS, check_suffix, format_by_header, format_named
+from tokcli.dataset.formats import FORMATS, check_suffix, format_by_header, format_named, implied_format
 from tokcli.dataset.formats.base import WIDTHS
 from tokcli.engine.decoder import Cleaner, RowDecoder
 from tokcli.engine.kernels.rows import Rows, drop_ids
@@ -40,6 +39,7 @@ from tokcli.jobs.settings import (
     with_dictionary,
 )
 from tokcli.rows.parts import DecodedRow
+from tokcli.rows.table import LABELS
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream
 
@@ -53,11 +53,12 @@ class DecodeSettings(CodingSettings):
     inputs: Paths = inputs_option("Files of ids, a manifest or a folder")
     _: KW_ONLY
     text: Texts = repeated("Decode this, not files.", INPUT, "IDS")
-    format: str | None = option(
-        "Default: by manifest, header or suffix, else ids.",
+    input_format: str | None = option("Default: by manifest, header or suffix, else ids.", INPUT, choices=FORMATS)
+    field: str | None = option(
+        "The column of ids, such as labels. Default: input_ids, else both sides of a preference pair.",
         INPUT,
-        flags=("--format", "--input-format"),
-        choices=FORMATS,
+        "NAME",
+        excludes=("tokens", "documents", "origin"),
     )
     dtype: str | None = option("For bin. Default: the manifest's, else uint16 if it fits.", INPUT, choices=WIDTHS)
     tokens: str | None = option(
@@ -66,6 +67,7 @@ class DecodeSettings(CodingSettings):
     documents: str | None = option("Only these documents.", INPUT, "A:B", excludes=("text", "tokens"))
     origin: bool = switch("Write JSON lines with each document's text, source and line.", OUTPUT, excludes=("text",))
     output: StrPath | None = output_option("Default: stdout.")
+    format: str | None = option("text, or jsonl with a record for each document. Default: by suffix.", OUTPUT, "FORMAT")
     unit: str = option(
         "line ends each document with LF; file does not.", OUTPUT, choices=("line", "file"), default="line"
     )
@@ -87,16 +89,24 @@ def decode(settings: DecodeSettings, progress: Progress = no_progress) -> Decode
 
 
 def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
+    if settings.format in FORMATS and settings.format != "jsonl":  # Only ids can have such a format.
+        settings = replace(settings, format=None, input_format=settings.input_format or settings.format)
     output, files = _checked_output(settings), _files(settings)
-    if settings.unit == "line" and not is_stream(output):  # a whole file comes back as whatever it was
-        check_suffix(output, format_named("jsonl") if settings.origin else None)
+    writes_records = _writes_records(settings, output, files)
     pipeline = with_dictionary(settings.load(settings.tokenizer), settings.dictionary)
-    for problem in other_tokenizers(files, pipeline):
+    for problem in other_tokenizers(files, pipeline, of_targets=settings.field == LABELS):
         stop(f"{problem}; name that one with {flag('-t')}")
-    if settings.tokens or settings.documents or settings.origin:
-        return _decode_stretch(settings, files, pipeline, output)
+    is_binary = any(file.format.is_binary for file in files)  # Its documents have to be found first.
+    if settings.tokens or settings.documents or settings.origin or (writes_records and is_binary):
+        return _decode_stretch(settings, files, pipeline, output, writes_records)
     formats = frozenset(file.format for file in files)
-    task = DecodeTask(pipeline, formats, ends_lines=settings.unit == "line", skip_special=settings.skip_special)
+    if settings.field and not all(format_.holds_columns for format_ in formats):
+        raise UsageError(f"{flag('--field')} chooses a column, which only jsonl and parquet have; leave it out")
+    spelling = Spelling(settings.unit == "line", settings.skip_special, writes_records, settings.cleanup)
+    task, reads_records = (
+        DecodeTask(pipeline, formats, spelling, settings.field),
+        bool(writes_records or settings.field),
+    )
     total, totals = total_size([file.source for file in files]), Totals()
     executor, meter = LocalExecutor(settings.jobs, total), Meter(progress, "decoding", total)
 
@@ -112,9 +122,11 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
         file.check_ahead()
     files[checked:] = [file.checksummed(background) for file in files[checked:]]
     with background, plain_output(output, background, syncs=not settings.no_sync) as writer:
-        with closing(executor.map(task, IdReader(width, task.block_size).places(files))) as blocks:
+        with closing(
+            executor.map(task, IdReader(width, task.block_size, keeps_records=reads_records).places(files))
+        ) as blocks:
             joined = _joined(blocks, task, files)
-            for block, texts in _cleaned_up(joined) if settings.cleanup else joined:
+            for block, texts in _cleaned_up(joined) if settings.cleanup and not writes_records else joined:
                 while checked < block.file - 1:  # The hash of the file just before may still be under way.
                     files[checked].check_checksums()
                     checked += 1
@@ -128,6 +140,25 @@ def _decode(settings: DecodeSettings, progress: Progress) -> DecodeSummary:
     return _summary(settings, output, totals)
 
 
+def _writes_records(settings: DecodeSettings, output: str, files: list[IdFile]) -> bool:
+    require_choice("format", settings.format or "text", ("text", "jsonl"))
+    jsonl, is_named = format_named("jsonl"), settings.unit == "line" and not is_stream(output)
+    # A whole file comes back as whatever it was, under any name.
+    is_implied = is_named and implied_format(output) is jsonl
+    if settings.origin and settings.format == "text":
+        raise UsageError(f"{flag('--origin', True)} writes JSON lines; leave out {flag('--format', 'text')}")
+    if settings.format == "jsonl" and files[0].format is jsonl and not (settings.input_format or is_implied):
+        raise UsageError(
+            f"{flag('--format', 'jsonl')} is the output's, and the input is jsonl too; add "
+            f"{flag('--input-format', 'jsonl')} "
+            "for JSON lines, or leave it out for plain text"
+        )
+    writes_records = bool(settings.origin or settings.format == "jsonl" or (is_implied and not settings.format))
+    if is_named and not is_implied:
+        check_suffix(output, jsonl if writes_records else None)
+    return writes_records
+
+
 def _summary(settings: DecodeSettings, output: str, totals: Totals) -> DecodeSummary:
     return DecodeSummary(
         documents=totals.documents,
@@ -138,7 +169,9 @@ def _summary(settings: DecodeSettings, output: str, totals: Totals) -> DecodeSum
     )
 
 
-def _decode_stretch(settings: DecodeSettings, files: list[IdFile], pipeline: Pipeline, output: str) -> DecodeSummary:
+def _decode_stretch(
+    settings: DecodeSettings, files: list[IdFile], pipeline: Pipeline, output: str, writes_records: bool
+) -> DecodeSummary:
     from tokcli.dataset.reader import Dataset  # It brings NumPy.
 
     dataset = Dataset([file._replace(width=WIDTHS.get(settings.dtype or "", file.width)) for file in files], pipeline)
@@ -160,11 +193,8 @@ def _decode_stretch(settings: DecodeSettings, files: list[IdFile], pipeline: Pip
             text = decoder.decode(drop_ids(rows, pipeline.special_ids) if settings.skip_special else rows, b"")
             text = Cleaner().feed(text, is_last=True) if settings.cleanup else text
             totals.count(0, 1, len(text), rows.total)
-            if settings.origin:
-                record = {"text": text.decode(errors="replace"), **dataset.origin(document), "document": document}
-                writer.write(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-            else:
-                writer.write(text + closing)
+            origin = {**dataset.origin(document), "document": document} if settings.origin else {}
+            writer.write(as_record({"text": text}, origin) if writes_records else text + closing)
         writer.flush()
     return _summary(settings, output, totals)
 
@@ -208,15 +238,15 @@ def _files(settings: DecodeSettings) -> list[IdFile]:
     paths = paths_in(settings.inputs)
     if any(isinstance(one, Mapping) and one.keys() - {"path"} for one in listed(settings.inputs)):
         raise UsageError("a source of ids has only a path; leave out its other keys")
-    files = [IdFile(typed(text), format_named(settings.format or "ids")) for text in listed(settings.text)]
-    files = files or for_training(open_id_files(paths, settings.format), paths)
+    files = [IdFile(typed(text), format_named(settings.input_format or "ids")) for text in listed(settings.text)]
+    files = files or for_training(open_id_files(paths, settings.input_format), paths)
     others = [*tokenizer_files(tokenizer_name(settings.tokenizer)), settings.vocab, settings.config, *paths]
     others += [tokenizer_name(settings.dictionary)] if settings.dictionary else []
     others += [name for file in files for name in file.format.file_names(file.source.name)[1:]]
     others += {file.listing.path for file in files if file.listing}
     protect_inputs([optional_path(settings.output)], [file.source for file in files], others)
     if settings.dtype and not any(file.format.is_binary for file in files):
-        raise UsageError(f"{flag('--dtype')} is for binary input; add {flag('--format', 'bin')}")
+        raise UsageError(f"{flag('--dtype')} is for binary input; add {flag('--input-format', 'bin')}")
     return files
 
 

@@ -70,8 +70,9 @@ class InspectSettings(CorpusSettings, LoadSettings):
     chat_template: StrPath | None = option("In place of the model's own.", _TEXT, "FILE", names="path")
     tools: StrPath | None = option("JSON tools, for records that have none.", _TEXT, "FILE", names="path")
     turns: str | None = option("Which answers get labels, as in encode.", _TEXT, choices=TURNS)
-    chat_var: ByPath = repeated("A variable for the template: JSON, else a string.", _TEXT, "NAME=VALUE")
-    no_add_special: bool = switch("Leave out the tokenizer's template.", _TEXT)
+    chat_var: ByPath = repeated("A variable for the chat template: JSON, else a string.", _TEXT, "NAME=VALUE")
+    allow_special: Texts = repeated("A message may spell this token, or all.", _TEXT, "TOKEN")
+    no_add_special: bool = switch("Leave out the post-processor's tokens.", _TEXT)
     literal_special: bool = switch("Treat special tokens as plain text.", _TEXT)
 
     corpus: Inputs = repeated("A file, a directory or - to measure on.", _CORPUS, "PATH", names="path")
@@ -85,7 +86,7 @@ class InspectSettings(CorpusSettings, LoadSettings):
         "Find this benchmark's records in the dataset.", _DATASET, "FILE", names="path"
     )
     ngram: int = number(
-        "The words that they have to share. Default: 13.",
+        "The words that they have to share.",
         _DATASET,
         default=13,
         within=(1, 1000),
@@ -170,7 +171,8 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     )
     chat = ChatOptions(add_special=not settings.no_add_special, turns=settings.turns, variables=variables)
     with as_findings():
-        inspection = Inspection([Subject(*one, template) for one in zip(names, pipelines, strict=True)], extras)
+        named, allowed = zip(names, pipelines, strict=True), listed(settings.allow_special)
+        inspection = Inspection([Subject(*one, template, allowed) for one in named], extras)
         for subject in inspection.subjects:
             _look_at(settings, subject, chat)
         if is_whole or settings.is_overview or page or checks:

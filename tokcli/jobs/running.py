@@ -19,7 +19,7 @@ from tokcli.core.errors import (
     stop_if_strict,
 )
 from tokcli.corpus.blocks import Totals
-from tokcli.corpus.sources import STDIN, Source
+from tokcli.corpus.sources import COPY_OF_DATASET, STDIN, Source
 from tokcli.jobs.settings import JobSettings, optional_path, path_of
 from tokcli.storage import files
 from tokcli.storage.files import StrPath
@@ -102,10 +102,13 @@ def _write_summary(path: str, content: dict[str, Any]) -> None:
 def sources_summary(names: Sequence[str], totals: Totals, *, has_tokens: bool = True) -> list[dict[str, Any]]:
     rows = ((name, *totals.by_input.get(number, (0, 0, 0))) for number, name in enumerate(names))
     return [
-        {"name": "<stdin>" if name == STDIN else shown(name), "documents": documents, "bytes": size}
-        | {"tokens": tokens if has_tokens else None}
+        {"name": _source_name(name), "documents": documents, "bytes": size} | {"tokens": tokens if has_tokens else None}
         for name, documents, size, tokens in rows
     ]
+
+
+def _source_name(name: str) -> str:
+    return "<stdin>" if name == STDIN else COPY_OF_DATASET if name.endswith(COPY_OF_DATASET) else shown(name)
 
 
 def protect_inputs(

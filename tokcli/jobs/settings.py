@@ -6,7 +6,20 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from tokcli.core.errors import TokenizerError, UsageError, flag, quote
-from tokcli.core.options import INPUT, MACHINES, RUNNING, TOKENIZER, Options, declared, number, option, repeated, switch
+from tokcli.core.options import (
+    DICTIONARIES,
+    INPUT,
+    MACHINES,
+    RUNNING,
+    TABLES,
+    TOKENIZER,
+    Options,
+    declared,
+    number,
+    option,
+    repeated,
+    switch,
+)
 from tokcli.corpus.formats import INPUT_FORMATS
 from tokcli.corpus.options import ERROR_POLICIES, UNITS, ReadOptions
 from tokcli.corpus.sources import Source
@@ -32,12 +45,18 @@ class HoldsPipeline(Protocol):
     _pipeline: Pipeline
 
 
+class SavesPretrained(Protocol):
+    """A tokenizer of transformers, as far as a job knows it."""
+
+    def save_pretrained(self, save_directory: str, /) -> Any: ...
+
+
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 # An input is a path, or a table with a "path" and that source's own input flags, "weight" and "budget".
 Inputs: TypeAlias = StrPath | Mapping[str, Any] | Iterable[StrPath | Mapping[str, Any]]
 ByPath: TypeAlias = str | Sequence[str] | Mapping[Any, Any]  # PATH=VALUE, several of those, or a dict
 Texts: TypeAlias = str | Sequence[str]
-TokenizerName: TypeAlias = HoldsPipeline | StrPath
+TokenizerName: TypeAlias = HoldsPipeline | SavesPretrained | StrPath
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -126,7 +145,7 @@ class CodingSettings(LoadSettings):
     )
     _: KW_ONLY
     dictionary: "TokenizerName | None" = option(
-        "Use this dictionary's ids for the tokens.", TOKENIZER, "FILE", names="tokenizer"
+        "Use this dictionary's ids for the tokens.", DICTIONARIES, "FILE", names="tokenizer"
     )
     no_sync: bool = switch("Do not wait for the disk to have the output.", OUTPUT)
 
@@ -146,9 +165,14 @@ def load_tokenizer(
         )
     if name is not None:
         return load_pipeline(name, lang=lang, literal_special=literal_special, as_target=as_target, **hints)
+    if save := getattr(tokenizer, "save_pretrained", None):  # It is one of transformers'.
+        with files.temporary_directory() as directory:
+            save(directory)
+            return load_pipeline(directory, lang=lang, literal_special=literal_special, as_target=as_target, **hints)
     if not isinstance(tokenizer, HoldsPipeline):
         raise UsageError(
-            f"expected a tokcli.Tokenizer or its name, found {quote(tokenizer)}; give what tokcli.load takes"
+            f"expected a tokenizer of tokcli or transformers, or its name, found {quote(tokenizer)}; give what "
+            "tokcli.load takes"
         )
     if any(hints.values()):
         raise UsageError(
@@ -198,15 +222,15 @@ class CorpusSettings(JobSettings):
     unit: str | None = option("What a document is, in plain text.", INPUT, choices=UNITS)
     separator: str | None = option(r"What stands between documents; \n is a line end.", INPUT, "STR", has_escapes=True)
     field: str | int | None = option(
-        "A name, a dotted path or a column number. Default: text.", INPUT, "NAME", also=(int,)
+        "Where a record has its text: a name, a dotted path or a number. Default: text.", INPUT, "NAME", also=(int,)
     )
     template: str | None = option(
-        r"A document of several fields: '{question}\n{answer}'.", INPUT, "STR", has_escapes=True
+        r"Join several fields into a document: '{question}\n{answer}'.", INPUT, "STR", has_escapes=True
     )
     header: bool | str | None = option(
-        "Whether a table has one, with a column number.", INPUT, "ANSWER", choices=("yes", "no"), also=(bool,)
+        "Whether the first row is one, if --field is a number.", TABLES, "ANSWER", choices=("yes", "no"), also=(bool,)
     )
-    delimiter: str | None = option("Between a table's columns. Default: by content.", INPUT, "CHAR", has_escapes=True)
+    delimiter: str | None = option("Between a table's columns. Default: by content.", TABLES, "CHAR", has_escapes=True)
     encoding: str | None = option("Default: UTF-8, or what a BOM says.", INPUT, "CHARSET")
     errors: str = option("For bad bytes and bad records.", INPUT, "POLICY", choices=ERROR_POLICIES, default="strict")
 
@@ -234,7 +258,7 @@ class CorpusSettings(JobSettings):
                 raise UsageError(f"{spec.named} says how to read a corpus; add {needed}, or leave it out")
 
 
-INPUT_OPTIONS = {name: spec for name, spec in declared(CorpusSettings).items() if spec.group == INPUT}
+INPUT_OPTIONS = {name: spec for name, spec in declared(CorpusSettings).items() if spec.group in (INPUT, TABLES)}
 
 
 @dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)

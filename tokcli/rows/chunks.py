@@ -54,7 +54,9 @@ class Chunker:
         self._encoder, self._max_tokens, self._overlap = encoder, max_tokens, overlap
         self._room = min(max_tokens - inserted, MAX_LENGTH)
         if self._room < 1:
-            raise UsageError(f"{max_tokens} tokens leave no room beside the template's; give {inserted + 1} or more")
+            raise UsageError(
+                f"{max_tokens} tokens leave no room beside the post-processor's; give {inserted + 1} or more"
+            )
         require_range(flag("--overlap"), overlap, 0, self._room - 1)
 
     def chunks(self, text: str) -> Iterator[Chunk]:

@@ -48,7 +48,9 @@ class Edits:
             return base
         require_range(flag("--pad-to-multiple-of"), self.multiple, 1, _MAX_MULTIPLE)
         if base.base and (self.multiple or any(vars(replace(self, chat_template=None)).values())):
-            raise UsageError("Marian's files have no place for more tokens or another template; leave out the edits")
+            raise UsageError(
+                "Marian's files have no place for more tokens or another post-processor; leave out the edits"
+            )
         if self.tokens or self.special_tokens or self.claims:
             base = base.as_in_hf  # SentencePiece would not find them.
         for name in self.claims:

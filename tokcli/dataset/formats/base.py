@@ -218,7 +218,7 @@ class BinaryFormat(Format):
     def require_header(self, source: Source, head: bytes) -> None:
         if not self.recognises(head):
             raise InputError(
-                f"{source.name}: it does not start with the header of {self.name}; check {flag('--format')}"
+                f"{source.name}: it does not start with the header of {self.name}; check {flag('--input-format')}"
             )
 
     def index_path(self, source: Source) -> str:

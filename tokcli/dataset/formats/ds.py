@@ -47,7 +47,7 @@ class Datatrove(BinaryFormat):
             ends = np.frombuffer(files.mapped(path) if files.size(path) else b"", "<i8")
         except OSError as error:
             raise InputError(
-                f"cannot read {path}: {error.strerror}; give {flag('--format', 'bin')} to do without it"
+                f"cannot read {path}: {error.strerror}; give {flag('--input-format', 'bin')} to do without it"
             ) from None
         except ValueError:
             raise _damaged(path, "it is cut short") from None
@@ -66,7 +66,7 @@ def _in_order(all_ends: Any, path: str) -> Iterator[Any]:
 
 
 def _damaged(path: str, problem: str) -> InputError:
-    return InputError(f"{path}: {problem}; copy the files again, or give {flag('--format', 'bin')} to ignore it")
+    return InputError(f"{path}: {problem}; copy the files again, or give {flag('--input-format', 'bin')} to ignore it")
 
 
 class _Writer(RowWriter):

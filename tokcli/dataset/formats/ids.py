@@ -26,7 +26,7 @@ def _parse(data: bytes) -> Rows:
     words = (word for word in re.findall(rb"[^ ,\t\r]+", line) if not parse_ids(word + b"\n"))
     problem = f"{quote(to_text(next(words, line)))} is not an id"
     raise BadLineError(
-        index, f"{problem}; if these are not lines of ids, give {flag('--format', 'tokens')}, jsonl or bin"
+        index, f"{problem}; if these are not lines of ids, give {flag('--input-format', 'tokens')}, jsonl or bin"
     )
 
 

@@ -1,5 +1,6 @@
 """JSON Lines, with an object for each row and a key for each column."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import orjson
@@ -7,10 +8,10 @@ import orjson
 from tokcli.core.background import Background
 from tokcli.core.errors import flag, quote
 from tokcli.dataset.formats.base import BadLineError, Contents, LineFormat, LineWriter, Parse, RowWriter, Speller
-from tokcli.engine.kernels.rows import STRING_END, Column, Kind, Rows, json_rows
+from tokcli.engine.kernels.rows import IGNORED, STRING_END, Column, Kind, Rows, json_rows
 from tokcli.engine.pipeline.pipeline import Pipeline
 from tokcli.engine.text.byte_alphabet import to_text
-from tokcli.rows.table import IDS, SPELLED_ROWS, Table
+from tokcli.rows.table import IDS, LABELS, PREFERENCE_IDS, SPELLED_ROWS, Table
 from tokcli.storage.local import PendingFile
 from tokcli.storage.output import Writer
 
@@ -42,7 +43,7 @@ class JsonLines(LineFormat):
         return _Writer(out, self.between)
 
     def parser(self, pipeline: Pipeline | None) -> Parse:
-        return _parse
+        return parse
 
 
 def spelled(table: Table) -> bytes:
@@ -84,17 +85,31 @@ def _pieces(kind: Kind, cell: bytes) -> Iterator[bytes]:
         yield cell[start:]
 
 
-def _parse(data: bytes) -> Rows:
+def id_columns(data: bytes) -> Sequence[str]:
+    """Return the columns that hold the ids of these lines, by the first of them."""
+    with contextlib.suppress(ValueError, TypeError):  # `parse` names the line.
+        record = orjson.loads(data.partition(b"\n")[0])
+        if IDS not in record and PREFERENCE_IDS[0] in record:
+            return PREFERENCE_IDS
+    return [IDS]
+
+
+def parse(data: bytes, columns: Sequence[str] = (IDS,)) -> Rows:
+    """Return a row for each of these columns of each line. Labels come without those that the loss leaves out."""
     rows: list[list[int]] = []
     for index, line in enumerate(data.split(b"\n")[:-1]):
+        name = columns[0]
         try:
-            row = orjson.loads(line)[IDS]
-            if type(row) is not list or not all(type(id_) is int and 0 <= id_ < 1 << 32 for id_ in row):
-                raise TypeError
+            record = orjson.loads(line)
+            for name in columns:
+                if type(row := record[name]) is list and name.endswith(LABELS):
+                    row = [id_ for id_ in row if id_ != IGNORED]
+                if type(row) is not list or not all(type(id_) is int and 0 <= id_ < 1 << 32 for id_ in row):
+                    raise TypeError
+                rows.append(row)
         except (ValueError, KeyError, TypeError):
-            problem = f'{quote(to_text(line))} is not a record with a list of "{IDS}"'
-            raise BadLineError(index, f"{problem}; mend it, or choose another {flag('--format')}") from None
-        rows.append(row)
+            problem = f'{quote(to_text(line))} is not a record with a list of "{name}"'
+            raise BadLineError(index, f"{problem}; mend it, or choose another {flag('--input-format')}") from None
     return Rows.of(rows)
 
 

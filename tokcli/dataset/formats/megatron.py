@@ -170,7 +170,7 @@ class _Index:
 
     def _damaged(self, problem: str) -> InputError:
         return InputError(
-            f"{self._path}: {problem}; copy the file again, or give {flag('--format', 'bin')} to ignore it"
+            f"{self._path}: {problem}; copy the file again, or give {flag('--input-format', 'bin')} to ignore it"
         )
 
 

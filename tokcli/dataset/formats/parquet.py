@@ -16,7 +16,7 @@ from tokcli.corpus.sources import Source, refuse_lfs_pointer
 from tokcli.dataset.formats import jsonl
 from tokcli.dataset.formats.base import Contents, Format, IdBlock, RowWriter
 from tokcli.engine.kernels.rows import STRING_END, Column, Kind, json_rows, lengths_of
-from tokcli.rows.table import IDS, Table
+from tokcli.rows.table import IDS, PREFERENCE_IDS, Table
 from tokcli.storage.compression import decompressed, peek
 from tokcli.storage.local import PendingFile
 from tokcli.storage.output import Writer
@@ -43,9 +43,9 @@ class Parquet(Format):
     def blocks(self, source: Source, number: int, size: int, *, keeps_records: bool) -> Iterator[IdBlock]:
         row = 1
         for batch in _record_batches(source, None if keeps_records else [IDS], size):
-            if keeps_records:
+            if keeps_records or IDS not in batch.schema.names:
                 data = b"".join(orjson.dumps(one, option=orjson.OPT_APPEND_NEWLINE) for one in batch.to_pylist())
-                yield IdBlock(source.name, number, jsonl.FORMAT, data=data)
+                yield IdBlock(source.name, number, jsonl.FORMAT, data=data, line=row)
             else:
                 ids, ends = _ids_and_ends(batch.column(0), f"{source.name}: the rows from {row} on")
                 yield IdBlock(source.name, number, self, ids.dtype.str, ids.tobytes(), 0, ends, line=row)
@@ -196,7 +196,9 @@ def _record_batches(source: Source, columns: list[str] | None, size: int) -> Ite
     refuse_lfs_pointer(source.name, head)
     with seekable(source, head, chunks) as stream, reporting_damage(source.name, "Parquet", row := [0]):
         file = open_parquet(stream)
-        if IDS not in file.schema_arrow.names:
+        if {IDS, PREFERENCE_IDS[0]} & {*file.schema_arrow.names} == {PREFERENCE_IDS[0]}:
+            columns = columns and [*PREFERENCE_IDS]
+        elif IDS not in file.schema_arrow.names:
             raise InputError(f'{source.name} has no column "{IDS}"; give a file of ids')
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)

@@ -45,7 +45,7 @@ class Template:
         template = cls(tuple(_processors(spec)))
         for add_special in (True, False):
             if sum(isinstance(item, Slot) for item in template.items(1, add_special)) != 1:
-                refuse(spec.path, "the template for a single text does not hold it exactly once")
+                refuse(spec.path, "the layout for a single text does not hold it exactly once")
         return template
 
     @property
@@ -158,7 +158,7 @@ def _template(spec: Spec) -> list[_Processor]:
     def arrange(parts: _Parts, add_special: bool) -> _Parts:
         layout = layouts.get(len(parts))
         if not layout or any(isinstance(piece, Slot) and piece.sequence >= len(parts) for piece in layout):
-            refuse(spec.path, f"the template has no layout for {len(parts)} parts")
+            refuse(spec.path, f"the post-processor has no layout for {len(parts)} parts")
         return [
             _with_type(parts[piece.sequence], piece.type_id) if isinstance(piece, Slot) else piece
             for piece in layout

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokcli.core.errors import UsageError, flag, require_range
-from tokcli.core.options import INPUT, SEEDS, SPECIAL, Roles, number, option, repeated, switch
+from tokcli.core.options import DICTIONARIES, INPUT, PAIRS, SEEDS, SPECIAL, Roles, number, option, repeated, switch
 from tokcli.dataset.formats import FORMATS
 from tokcli.dataset.formats.base import WIDTHS
 from tokcli.engine.kernels.rows import MAX_LENGTH
@@ -26,7 +26,7 @@ from tokcli.storage.checksums import CHECKSUM_KEYS
 from tokcli.storage.files import StrPath
 from tokcli.storage.output import STDOUT, is_stream
 
-_SHARDS, _MIXING, _LENGTH, _CHAT, _PAIRS = "Shards", "Mixing", "Length and dropout", "Chat", "Translation pairs"
+_SHARDS, _MIXING, _LENGTH, _CHAT = "Shards", "Mixing", "Length and dropout", "Chat"
 _FOR_CHAT, _FOR_PAIRS, _NOT_FOR_CHAT = ("chat", "chat_template"), ("target", "target_field"), ("dropout", "template")
 _MIXES = ("shuffle", "weight", "budget", "max_tokens")
 _READS_FILES = ("glob", "input_format", "separator", "field", "template", "delimiter", "encoding", "keep", "per_file")
@@ -90,7 +90,7 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     eos: bool | None = switch(
         "End each document with one EOS. It is the default where they are joined.", SPECIAL, default=None
     )
-    no_add_special: bool = switch("Add neither the tokenizer's own tokens nor a separator.", SPECIAL)
+    no_add_special: bool = switch("Add neither the post-processor's tokens nor an EOS.", SPECIAL)
     allow_special: Texts = repeated("Text may spell this token, or all.", SPECIAL, "TOKEN")
     literal_special: bool = switch("Keep special tokens as text, as training data does.", SPECIAL)
 
@@ -115,9 +115,9 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     overlap: int = number("A chunk repeats up to K tokens of the last.", _LENGTH, "K", default=0, needs=("chunk",))
     dropout: float | None = option("Skip each BPE merge with probability P.", _LENGTH, "P", kind=float)
 
-    chat: bool = switch("Each record is a conversation; jsonl gets labels.", _CHAT, excludes=_NOT_FOR_CHAT)
+    chat: bool = switch("Each record is a conversation; jsonl and parquet get labels.", _CHAT, excludes=_NOT_FOR_CHAT)
     chat_template: StrPath | None = option(
-        "A Jinja template, in place of the model's own.", _CHAT, "FILE", names="path", excludes=_NOT_FOR_CHAT
+        "A Jinja chat template, in place of the model's own.", _CHAT, "FILE", names="path", excludes=_NOT_FOR_CHAT
     )
     tools: StrPath | None = option(
         "JSON tools, for records that have none.", _CHAT, "FILE", names="path", needs=_FOR_CHAT
@@ -129,21 +129,21 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
         needs=_FOR_CHAT,
     )
     chat_var: ByPath = repeated(
-        "A variable for the template: JSON, else a string.", _CHAT, "NAME=VALUE", needs=_FOR_CHAT
+        "A variable for the chat template: JSON, else a string.", _CHAT, "NAME=VALUE", needs=_FOR_CHAT
     )
     add_generation_prompt: bool = switch(
         "End with the start of the assistant's turn.", _CHAT, needs=_FOR_CHAT, excludes=("eos", "turns")
     )
 
-    target: Paths = repeated("The other side, line by line.", _PAIRS, "FILE", names="path")
-    target_field: str | int | None = option("The other side's field or column.", _PAIRS, "NAME", also=(int,))
+    target: Paths = repeated("The other side, line by line.", PAIRS, "FILE", names="path")
+    target_field: str | int | None = option("The other side's field or column.", PAIRS, "NAME", also=(int,))
     target_tokenizer: "TokenizerName | None" = option(
-        "Default: the same as -t.", _PAIRS, "NAME", names="tokenizer", needs=_FOR_PAIRS
+        "Default: the same as -t.", PAIRS, "NAME", names="tokenizer", needs=_FOR_PAIRS
     )
     target_dictionary: "TokenizerName | None" = option(
-        "Default: the same as --dictionary.", _PAIRS, "FILE", names="tokenizer", needs=_FOR_PAIRS
+        "Default: the same as --dictionary.", DICTIONARIES, "FILE", names="tokenizer", needs=_FOR_PAIRS
     )
-    target_lang: str | None = option("The targets' language.", _PAIRS, "CODE", needs=_FOR_PAIRS)
+    target_lang: str | None = option("The targets' language.", PAIRS, "CODE", needs=_FOR_PAIRS)
 
     @property
     def is_chat(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a record holds: messages, ShareGPT, Alpaca, a prompt with its completion, or a preference pair."""
+"""What a record holds: messages, ShareGPT, Alpaca, a question or a prompt with its answer, or a preference pair."""
 
 import contextlib
 import json
@@ -33,11 +33,12 @@ Templated = Literal["none", "pairs", "all"]
 
 _VERDICTS = ("label", "kto_tag")
 _ANSWERS = ("completion", "output", "response")
+_QUESTIONS, _SOLUTIONS = ("question", "problem"), ("solution", "answer")  # A worked solution comes before its result.
 _BESIDE_PROMPT = ("input", "context", "history")
 _NEED_TEMPLATE = ("system", "system_prompt", "tools", "functions", "documents", *_BESIDE_PROMPT, *REASONING_KEYS)
 _DEEPEST = 100
 _TOO_DEEP = f"the conversation is nested more than {_DEEPEST} levels deep"
-_LAYOUTS = '"messages", "conversations", "instruction", "prompt" or "chosen"'
+_LAYOUTS = '"messages", "conversations", "instruction", "prompt", "question" or "chosen"'
 
 
 class Example(NamedTuple):
@@ -133,12 +134,16 @@ def _example(record: Any, defaults: Mapping[str, Any], templated: Templated) -> 
     for verdict in _VERDICTS:
         if str(record.get(verdict)).strip().lower() in ("false", "0", "0.0"):
             raise BadConversationError(f'"{verdict}" is false, so its answer is one to avoid')
-    answer = next((name for name in _ANSWERS if name in record and not (key and record[name] == "")), None)
+    answers = _ANSWERS if key or _prompt_name(record) not in _QUESTIONS else (*_ANSWERS, *_SOLUTIONS)
+    answer = next((name for name in answers if name in record and not (key and record[name] == "")), None)
     if answer == "completion" and not is_whole:
         return Example(_answered(record, messages, record[answer], answer, defaults))
     messages = _turn(messages, "user", "prompt") if isinstance(messages, str) else messages
     if answer and not is_whole:
-        messages += _turn(_unwrapped(record[answer]) if key else record[answer], "assistant", answer)
+        reply = _unwrapped(record[answer]) if key else record[answer]
+        messages += _turn(
+            str(reply) if answer in _SOLUTIONS and type(reply) in (int, float) else reply, "assistant", answer
+        )
     elif answer and isinstance(text := record[answer], str) and not _is_said(text, messages, ("assistant",)):
         raise _unread(answer, "is another answer than the last message")
     for column in filter(record.get, ("context", "history") if key else ()):
@@ -158,10 +163,17 @@ def _unread(column: str, reason: str) -> BadConversationError:
     return BadConversationError(f'"{column}" {reason}, and would be lost; {remedy}', f'"{column}" {reason}')
 
 
+def _prompt_name(record: Record) -> str:
+    return next((name for name in ("instruction", "prompt", *_QUESTIONS) if name in record), "prompt")
+
+
 def _prompt(record: Record, is_templated: bool) -> list[Message] | str | None:
     """Return the prompt of a record with no list of messages. One that stays a string takes no template."""
-    is_asked = "question" in record and "chosen" in record and "prompt" not in record
-    name = "instruction" if "instruction" in record else "question" if is_asked else "prompt"
+    if (name := _prompt_name(record)) in _QUESTIONS:
+        for column in filter(record.get, ("choices", "options")):
+            raise BadConversationError(
+                f'"{column}" would be lost; write them into the {name}', f'"{column}" would be lost'
+            )
     prompt = record.get(name) if name != "prompt" else _unwrapped(record.get(name))
     if prompt is None or (name == "prompt" and isinstance(prompt, str) and not is_templated):
         return prompt
