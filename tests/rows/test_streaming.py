@@ -47,7 +47,7 @@ def tables_from_the_start():
 def test_any_text_survives(pipeline, text, format, way, backend):
     with using_backend(backend):
         ids = b"".join(in_memory.encode(pipeline, text.encode(), format=format, unit="file", **way))
-        assert in_memory.decode(pipeline, ids, format=format, **way) == text.encode()
+        assert in_memory.decode(pipeline, ids, input_format=format, **way) == text.encode()
 
 
 @given(mostly_text, formats, ways, backends)
@@ -56,7 +56,7 @@ def test_any_bytes_survive(pipeline, data, format, way, backend):
         ids = b"".join(
             in_memory.encode(pipeline, data, format=format, unit="file", input_format="raw", errors="bytes", **way)
         )
-        assert in_memory.decode(pipeline, ids, format=format, **way) == data
+        assert in_memory.decode(pipeline, ids, input_format=format, **way) == data
 
 
 @given(

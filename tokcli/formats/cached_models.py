@@ -59,7 +59,10 @@ class CachedBpe(Bpe):
     def with_tokens(self, tokens: dict[str, int]) -> Self:
         if any(self.id_of(token) is not None for token in tokens):
             return super().with_tokens(tokens)
-        return type(self)(table_cache.key_of(self._key, orjson.dumps(tokens)), self._entry, self._added | tokens)
+        grown = type(self)(table_cache.key_of(self._key, orjson.dumps(tokens)), self._entry, self._added | tokens)
+        if "vocab" in vars(self):  # A copy is far quicker than making the dict again.
+            grown.vocab = self.vocab | tokens
+        return grown
 
     def derived(self, name: bytes, make: Callable[[], bytes]) -> bytes | memoryview:
         return table_cache.cached(table_cache.key_of(self._key, name), make)
