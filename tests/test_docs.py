@@ -10,35 +10,21 @@ import sys
 import pytest
 from support import CORPORA, GPT2, ROOT, hub_file, optional_module, shared
 
-import tokcli
 from tokcli.cli.main import command_named
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = (GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased", "distilbert/distilgpt2")
+# A command goes on after a backslash, or to the end of its here-document. What it prints follows.
+STEP = r"(?ms)^\$ ([^\n]*<<'END'\n.*?^END\n|.*?[^\\]\n)(.*?)(?=^\$ |\Z)"
 
 
-def examples(page, language="python"):
+def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", [pytest.param(code, id=page.name) for page in PAGES for code in examples(page)])
-@pytest.mark.slow
-def test_examples(code, monkeypatch, tmp_path):
-    load = tokcli.load
-
-    def load_from_cache(name):
-        if (tmp_path / name).exists():
-            return load(name)
-        hub_file(name, "tokenizer_config.json")
-        return load(hub_file(name))
-
-    monkeypatch.setattr(tokcli, "load", load_from_cache, raising=False)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "corpora").symlink_to(ROOT / "corpora")
-    if "fra.txt" in code:
-        (tmp_path / "fra.txt").symlink_to(shared("en-fr/fra.txt"))
-    if "import torch" in code:
-        optional_module("torch")
-    exec(code, {})
+def runnable(page):
+    blocks = r"```(console|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+    return re.findall(blocks, page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def run_script(script, directory):
@@ -54,19 +40,29 @@ def comparable(output):
     return [re.sub(r"in \d+\.\d\d s", "in no time", line).rstrip() for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "console")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_commands_print_what_is_shown(page, tmp_path):
-    """A page's commands run in order, in one directory. The recipes run too, though they show no output."""
-    for model in (GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        hub_file(model)
+def test_examples_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    """A page's examples run in order, in one directory. A block of text right after Python is what that prints."""
+    text, names = page.read_text(encoding="utf-8"), {}
+    for model in MODELS:
+        if model in text:
+            hub_file(model)
+    if "import torch" in text or "import trl" in text:
+        optional_module("torch")
+    if "fra.txt" in text:
+        (tmp_path / "fra.txt").symlink_to(shared("en-fr/fra.txt"))
     shutil.copytree(CORPORA, tmp_path / "corpora")
-    for language, block in re.findall(r"```(sh|console)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-        if language == "sh" and page.name == "recipes.md":
-            status, output = run_script(block, tmp_path)
-            assert (status, "warning" in output) == (0, False), output
-        for step in re.split(r"(?m)^\$ ", block)[1:] if language == "console" else ():
-            command, _, shown = step.partition("\n")
+    monkeypatch.chdir(tmp_path)
+    for language, block, printed in runnable(page):
+        if language == "python":
+            capsys.readouterr()
+            exec(block, names)
+            assert "print(" not in block or capsys.readouterr().out == printed
+            continue
+        for command, shown in re.findall(STEP, block):
+            if command.startswith("export "):
+                monkeypatch.setenv(*command.split()[1].split("="))
             status, output = run_script(command, tmp_path)
             assert comparable(output) == comparable(shown)
             assert bool(status) == ("tokcli: error" in shown)
@@ -82,5 +78,9 @@ def test_every_command_has_only_real_flags(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path

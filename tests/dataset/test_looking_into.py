@@ -152,7 +152,7 @@ def test_damage_is_found_before_it_is_served(has_sidecar, trained):
         batches[35]
     assert (batches[20 if has_sidecar else 10]["input_ids"] == expected[40 if has_sidecar else 20]).all()
     assert "train_000001.npy" in tokcli.inspect("out")["datasets"][0]["problems"][0]
-    assert "failed: whole" in call("inspect", "out", "--check", "whole", status=1).err
+    assert re.search(r"failed: whole.*train_000001\.npy", call("inspect", "out", "--check", "whole", status=1).err)
     assert "checksum" in call("convert", "out", "joined.bin", "--allow-lossy", status=1).err
 
 

@@ -315,6 +315,14 @@ def test_checks(trained):
     assert [check["passed"] for check in json.loads(result.out)["checks"]] == [False, True, True, True]
 
 
+def test_a_failed_check_says_why(trained, tmp_path):
+    call("convert", trained, tmp_path / "more.json", "--add-token", "ferryman")
+    checks = ("--check=can_replace", "--check=same_behaviour", "--check=keeps_ids")
+    *failures, _ = call("inspect", trained, tmp_path / "more.json", "-q", *checks, status=1).err.splitlines()
+    why = "every id is kept, but for 1 new token the embedding needs 1 more row"
+    assert [failure.rpartition(": ")[2] for failure in failures] == [why, why]
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [

@@ -75,6 +75,11 @@ class Check(NamedTuple):
     def holds(self, value: Any) -> bool:
         return value is not None and bool(_OPERATORS[self.operator](value, self.limit))
 
+    def result(self, subject: str, value: Any, reasons: Json) -> Json:
+        """A failure has the `reason` for its figure, if there is one, since a log of CI shows nothing else."""
+        result = {"check": self.expression, "subject": subject, "value": value, "passed": self.holds(value)}
+        return result if result["passed"] or value is not False else result | {"reason": reasons.get(self.figure)}
+
 
 def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> None:
     """`sample` is a report with every figure that this one will have, or would have with a corpus."""
@@ -111,11 +116,15 @@ def run_checks(checks: list[Check], report: Json) -> list[Json]:
         found = dict(_figures(scope))
         for check in checks:
             if check.figure in found and check.is_for(corpus):
-                value = found[check.figure]
-                results.append(
-                    {"check": check.expression, "subject": subject, "value": value, "passed": check.holds(value)}
-                )
+                results.append(check.result(subject, found[check.figure], _reasons(scope)))
     return results
+
+
+def _reasons(scope: Json) -> Json:
+    verdict, difference = scope.get("verdict", ""), scope.get("difference")
+    reasons = dict.fromkeys(("can_replace", "keeps_ids"), verdict.partition(": ")[2])
+    reasons["same_behaviour"] = difference if scope.get("can_replace") else reasons["can_replace"]
+    return reasons | {f"chat.{name}": why for name, why in (scope.get("chat") or {}).get("findings", {}).items()}
 
 
 def _scopes(report: Json) -> Iterator[tuple[str | None, str, Json]]:

@@ -118,6 +118,7 @@ class InspectSummary(Summary):
         """Describe each check that failed, with the value that it found."""
         return [
             f"{check['check']}, which is {_shown_value(check['value'])} for {check['subject']}"
+            + (f": {check['reason']}" if check.get("reason") else "")
             for check in self.checks
             if not check["passed"]
         ]

@@ -127,6 +127,9 @@ def run_checks(checks: Sequence[Check], data: Json) -> Iterator[Json]:
     found = data.get("contamination", {"share": None, "found": ()})
     figures = data | {"contamination": found["share"], "contaminated_records": len(found["found"])}
     figures["fits"] = all(one["fits"] for one in data["tokenizers"])
+    reasons = {
+        "whole": next(iter(data["problems"]), None),
+        "fits": next((f"{one['name']}: {one['reason']}" for one in data["tokenizers"] if not one["fits"]), None),
+    }
     for check in checks:
-        value = figures[check.figure]
-        yield {"check": check.expression, "subject": data["name"], "value": value, "passed": check.holds(value)}
+        yield check.result(data["name"], figures[check.figure], reasons)

@@ -92,11 +92,11 @@ class Replacement:
         return getattr(super(self._owner, self._owner), name) if member is _INHERITED else member
 
 
-def report(message: str) -> None:
-    """Say what is left to its library. The switch gives no warning, since a program may treat those as errors."""
+def report(message: str, *, is_routine: bool = False) -> None:
+    """Say where a tokenizer runs. The switch gives no warning, since a program may treat those as errors."""
     import logging
 
-    logging.getLogger("tokcli").info(message)
+    logging.getLogger("tokcli").log(logging.DEBUG if is_routine else logging.INFO, message)
 
 
 class _Finder:

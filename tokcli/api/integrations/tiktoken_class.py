@@ -123,11 +123,13 @@ class _Source:
         with logging_warnings(is_shown=False) as remarks:
             self.warnings = remarks.warnings
             try:
-                return _Core(self.original, *self._tables)
+                core = _Core(self.original, *self._tables)
             except TokcliError as error:
                 warn(message := f"{quote(self._name)} stays on tiktoken's own engine: {error}")
                 switch.report(message)
                 return self.original
+        switch.report(f"{quote(self._name)} runs on tokcli's engine", is_routine=True)
+        return core
 
 
 def _source_of(encoding: Any) -> Any:

@@ -241,11 +241,14 @@ def _running_link(tokenizer: Any) -> Link | None:
         count = sum(vars(owner).get("_tokenizer") is members["_tokenizer"] for owner in owners)
         # One reference is the argument. Any that is not an owner's belongs to somebody who has kept the backend.
         is_kept, was_refused = sys.getrefcount(members["_tokenizer"]) > count + 1, link.refusal
+        had_engine = link.current is not None
         link.refresh(members["_tokenizer"])
         link.checked = None if is_kept else now
         if link.refusal and not was_refused:
             tell = warn if isinstance(tokenizer, StandIn) else switch.report
             tell(f"{type(tokenizer).__name__} stays on its original backend: {link.refusal}")
+        elif link.current and not had_engine:
+            switch.report(f"{type(tokenizer).__name__} runs on tokcli's engine", is_routine=True)
     return link if link and link.current else None
 
 
