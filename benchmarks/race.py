@@ -23,7 +23,7 @@ from processes import GPT2, TOKCLI, Cost, cost_of
 _HERE = Path(__file__).resolve().parent
 TEST_DATA = Path(os.environ.get("TOKCLI_TEST_DATA", _HERE.parent.parent / "shared" / "data"))
 _TRAINING = {
-    "bpe": ["--preset", "gpt2", "--no-default-specials", "--min-frequency", "0"],
+    "bpe": ["--preset", "gpt2", "--no-default-specials", "--min-frequency", "0", "--unit", "line"],
     "wordpiece": ["--model", "wordpiece"],
     "unigram": ["--model", "unigram"],
 }

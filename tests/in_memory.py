@@ -48,8 +48,12 @@ def texts_in(blocks):
     return texts
 
 
-def decode(pipeline, data, *, format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):
-    options = {"format": format, "dtype": "uint32" if format == "bin" else None, "skip_special": skip_special}
+def decode(pipeline, data, *, input_format="ids", jobs=1, ends_lines=False, skip_special=False, block_size=1 << 20):
+    options = {
+        "input_format": input_format,
+        "dtype": "uint32" if input_format == "bin" else None,
+        "skip_special": skip_special,
+    }
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TOKCLI_BLOCK_SIZE=str(block_size)):
         (ids := Path(folder, "ids")).write_bytes(data)
         unit, text = "line" if ends_lines else "file", Path(folder, "text")

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import CORPORA, PROSE, call, lines_of
+from support import CORPORA, PROSE, call, lines_of, optional_module
 
 import tokcli
 
@@ -50,8 +50,15 @@ def test_a_folder_of_slices_and_a_missing_one(trained, tmp_path):
 def test_held_out_documents_are_read_only_by_name(trained, tmp_path):
     encode(trained, f"{tmp_path}/", "--format", "bin", "--eos", "--val-fraction", 0.25)
     splits = json.loads((tmp_path / "manifest.json").read_text())["splits"]
-    for source, split in ((tmp_path, "train"), (tmp_path / "val.bin", "val")):
+    for source, split in ((tmp_path, "train"), (tmp_path / "val.bin", "val"), (tmp_path / "v*.bin", "val")):
         assert len(list(tokcli.padded_batches(trained, source, batch_size=1))) == splits[split]["documents"]
+
+
+def test_a_tokenizer_of_transformers_is_taken(trained, tmp_path):
+    encode(trained, f"{tmp_path}/")
+    theirs = optional_module("transformers").PreTrainedTokenizerFast(tokenizer_file=str(trained), pad_token="<pad>")
+    first, second = (next(iter(tokcli.padded_batches(one, tmp_path, batch_size=4))) for one in (trained, theirs))
+    assert first["input_ids"].tolist() == second["input_ids"].tolist()
 
 
 def test_a_position_in_a_dataset(trained, tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 from conversations import chat
 from published import with_markers
-from support import call, read_json, write_json
+from support import call, optional_module, read_json, write_json
 
 import tokcli
 
@@ -95,3 +95,15 @@ def test_inspect_shows_the_rows_that_encode_gives(model):
         assert [text["labels"] for text in report["tokenizers"][0]["texts"]] == [
             row.labels for row in ours.encode_chat_rows(chat(*"abcd"), **options)
         ]
+
+
+def test_pad_may_be_the_eos_where_answers_end_in_another_token(revision):
+    call("inspect", revision("a", eos_token="<|eos|>"), "--check", "chat.pad_is_not_eos")
+
+
+def test_chatml_is_saved_with_its_markers(trained, tmp_path):
+    call("convert", trained, f"{tmp_path}/", "--special", "<|im_start|>", "--eos-token", "<|im_end|>")
+    theirs = optional_module("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    messages = [{"role": "user", "content": "Hi"}]
+    ours = tokcli.load(tmp_path).encode_chat(messages, add_generation_prompt=True)
+    assert theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"] == ours.ids

@@ -228,6 +228,9 @@ def test_inspect_gives_lengths_and_the_labelled_share(model, encode, tmp_path):
     [
         ({"question": "2+2?", "answer": "Add them.\n#### 4"}, "Add them.\n#### 4"),
         ({"question": "2+2?", "answer": 4}, "4"),
+        ({"query": "2+2?", "response": "Four.", "type": "sums"}, "Four."),
+        ({"input": "2+2?", "output": "Four."}, "Four."),
+        ({"question": "2+2?", "passage": "2+2", "answer": "Four."}, "Four."),
         ({"problem": "2+2?", "solution": "Add them, for 4.", "answer": "4"}, "Add them, for 4."),
     ],
 )
@@ -235,9 +238,17 @@ def test_a_question_with_its_answer(record, answer, model, encode):
     assert encode([record], "--strict").rows == [row_of(model("smollm2")[0].encode_chat(chat("2+2?", answer)))]
 
 
-def test_a_question_is_not_taught_without_its_choices(encode):
-    record = {"question": "Which is even?", "choices": ["3", "4"], "answer": 1}
-    assert '"choices" would be lost' in encode([record], status=1).err
+@pytest.mark.parametrize("beside", [{"choices": ["3", "4"]}, {"passage": "Ann has 3, and Bo has 4."}])
+def test_a_question_is_not_taught_without_what_it_asks_about(beside, encode):
+    record = {"question": "Which is even?", "answer": 1} | beside
+    assert f'"{next(iter(beside))}" would be lost' in encode([record], status=1).err
+
+
+def test_a_pair_keeps_a_prompt_that_is_called_input(model, encode, tmp_path):
+    sides = {"chosen": "Four.", "rejected": "Five."}
+    assert encode([{"prompt": "2+2?"} | sides]).rows == encode([{"input": "2+2?"} | sides]).rows
+    found = call("inspect", model("smollm2")[2], "--corpus", tmp_path / "a.jsonl", "--chat", "--json").out
+    assert [json.loads(found)["tokenizers"][0]["chats"][0][name] for name in ("conversations", "rows")] == [1, 2]
 
 
 def test_inspect_takes_the_flags_that_it_advises(model, tmp_path):

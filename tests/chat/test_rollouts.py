@@ -1,5 +1,6 @@
 """Rollouts only append, and what a model wrote is read back as the message that it is."""
 
+import copy
 import random
 from collections import Counter
 
@@ -338,3 +339,32 @@ def test_a_real_model_generates_through_a_rollout():
                 rollout.messages, add_generation_prompt=True, return_dict=False
             )
     assert [city in text for city, text in zip(("Paris", "Rome", "Tokyo"), said, strict=True)] == [True] * 3, said
+
+
+def test_padding_after_the_stop_token_is_not_learned(trained):
+    ours = named("Qwen2.5", trained).ours
+    exact, padded = (ours.rollout(chat("Hi")) for _ in range(2))
+    answer = [*ours.encode("Hello"), exact.stop_ids[0]]
+    exact.add_sampled(answer)
+    padded.add_sampled([*answer, *[exact.stop_ids[-1]] * 3])
+    assert padded.add_messages(chat("More")) == exact.add_messages(chat("More"))
+    assert (padded.ids, padded.mask, sum(padded.mask)) == (exact.ids, exact.mask, len(answer))
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_on_by_itself(fork, trained):
+    ours = named("Qwen2.5", trained).ours
+    first, alone = (ours.rollout(chat("Hi")) for _ in range(2))
+    for rollout in (first, alone):
+        rollout.add_sampled(ours.encode("Well"))
+    second = fork(first)
+    for rollout, words in ((first, ", yes."), (second, ", no."), (alone, ", no.")):
+        rollout.add_sampled([*ours.encode(words), rollout.stop_ids[0]])
+        rollout.add_messages(chat("Why?"))
+    assert (second.ids, second.mask, second.messages) == (alone.ids, alone.mask, alone.messages)
+    assert first.messages[1]["content"] == "Well, yes."
+
+
+def test_a_path_is_not_taken_for_a_template(trained):
+    with pytest.raises(tokcli.UsageError, match="give the text of a template"):
+        tokcli.load(trained).rollout(chat("Hi"), chat_template="templates/qwen.jinja")

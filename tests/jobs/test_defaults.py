@@ -49,7 +49,9 @@ def test_the_first_two_commands():
     assert call("decode", "train.bin", "--strict").out.split("</s>") == [*texts, ""]
 
 
-@pytest.mark.parametrize("flags", ["--format bin", "--format megatron", "--format ds", "--pack 4096 --format jsonl"])
+@pytest.mark.parametrize(
+    "flags", ["", "--format bin", "--format megatron", "--format ds", "--pack 4096 --format jsonl"]
+)
 def test_a_text_file_is_whole_where_documents_are_joined(flags, trained):
     summary = call("encode", CODE, "-t", trained, *flags.split(), "--strict", "--summary", "-", "-o", "out/").out
     assert (json.loads(summary)["documents"], json.loads(summary)["separator"]) == (1, "</s>")

@@ -287,6 +287,33 @@ def test_replacing_one_tokenizer_with_another(trained, gpt2, tmp_path):
     assert [other[key] for key in ("shared_tokens", "moved_ids", "only_in_first", "only_in_second")] == counts
 
 
+def test_a_lost_merge_is_found(trained, tmp_path):
+    document = read_json(trained)
+    document["model"]["merges"].pop()
+    fewer = write_json(tmp_path / "fewer.json", document)
+    checks = ("--check=keeps_ids", "--check=splits_alike", "--check=can_replace", "--check=same_behaviour")
+    splits, *others, _ = call("inspect", trained, fewer, "-q", *checks, status=1).err.splitlines()
+    assert "splits_alike" in splits and "ids differ for" in splits
+    assert [line.endswith("no text gives 1 token any more") for line in others] == [True, True]
+
+
+def test_a_claimed_placeholder_keeps_the_ids(tmp_path):
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    call("train", PROSE, "--vocab-size", 300, "--reserve", 2, "-o", old)
+    call("convert", old, new, "--claim", "<tool>")
+    [found] = report(old, new)["comparisons"]
+    assert (found["keeps_ids"], found["can_replace"]) == (True, False) and "untrained" in found["verdict"]
+
+
+def test_a_check_names_what_it_lacks(trained):
+    assert "name a second one" in call("inspect", trained, "--check=keeps_ids", status=2).err
+    assert "add --corpus" in call("inspect", trained, "--check=all_corpora.tokens>0", status=2).err
+    assert (
+        "which is 29" in call("inspect", trained, "--corpus", PROSE, "--check=all_corpora.documents>29", status=1).err
+    )
+    assert "no chat template" in call("inspect", trained, "--check=chat.writes_eos", status=1).err
+
+
 def test_a_template_changes_the_ids(trained, tmp_path):
     call("convert", trained, tmp_path / "bos.json", "--bos")
     assert not report(trained, tmp_path / "bos.json")["comparisons"][0]["splits_alike"]

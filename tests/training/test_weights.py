@@ -312,7 +312,7 @@ def test_the_output_is_a_directory_of_its_own(model, tmp_path):
 
 
 _DYING = """
-import os, sys
+import os, signal, sys
 from tokcli.cli.main import main
 from tokcli.storage.local import LocalStore, PendingFile
 
@@ -324,6 +324,7 @@ def dying(*arguments):
     if len(calls) == 2:
         os.kill(os.getpid(), number)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 setattr(owner, name, dying)
 main()
 """

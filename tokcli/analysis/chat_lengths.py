@@ -14,7 +14,7 @@ PERCENTILES = (50, 75, 90, 95, 99)
 
 
 class ChatLengths:
-    """The lengths of conversations' rows under one tokenizer. Each side of a preference pair counts as one."""
+    """The lengths of conversations' rows under one tokenizer. A preference pair is two rows."""
 
     def __init__(self) -> None:
         self.lengths = Counter[int]()
@@ -27,7 +27,7 @@ class ChatLengths:
         found.totals = table.totals
         for name in PREFERENCE_IDS if table.is_preference else (IDS,):
             found.lengths.update(table.rows(name).lengths())
-            found.conversations += len(set(table.documents or ()))
+        found.conversations = len(set(table.documents or ()))
         return found
 
     def add(self, later: "ChatLengths") -> None:

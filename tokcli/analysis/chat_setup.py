@@ -38,15 +38,17 @@ class ChatSetup:
         """Each figure is true where all is well, and null where there is nothing to judge. `findings` say why not."""
         pipeline, found = self._pipeline, dict[str, str | None]()
         eos, stops = pipeline.role_id("eos"), list[str]()
-        found["pad_is_not_eos"] = None
-        if eos is not None and eos == pipeline.role_id("pad"):
-            found["pad_is_not_eos"] = "PAD is EOS, so a trainer that masks the padding never teaches the model to stop"
         try:
             if template_sources(pipeline, self._template):
                 found |= {"parses": None, **self._findings(self._habits)}
                 stops = list(self._habits.stops())
         except TokcliError as error:
             found["parses"] = str(error)
+        # A template may end answers in another token than the EOS, and then that is the one to learn.
+        end = pipeline.token_to_id(stops[0]) if stops else eos
+        found["pad_is_not_eos"] = None
+        if end is not None and end == pipeline.role_id("pad"):
+            found["pad_is_not_eos"] = "PAD is EOS, so a trainer that masks the padding never teaches the model to stop"
         figures = {name: found[name] is None if name in found else None for name in FIGURES}
         return figures | {"stops": stops, "findings": {name: readable(why) for name, why in found.items() if why}}
 

@@ -32,7 +32,9 @@ _FLAGS = {
     "bigram_bits_per_byte": "bigram",
 }
 _GROUPS = ("chat", "faults", "lengths", "scripts", "token_lengths", "all_corpora", "waste", "converts_to")
-_NEED_TEXT = ("waste.unused_tokens", "waste.rare_tokens")
+_NEED_TEXT = ("waste.unused_tokens", "waste.rare_tokens", "all_corpora.")
+_EXAMPLES = ("loss_example", "round_trip_failure", "difference", "split_example")  # Each is text or null.
+_OF_TWO = ("keeps_ids", "splits_alike", "can_replace", "same_behaviour", "moved_ids", "shared_tokens", "only_in_")
 
 
 class Check(NamedTuple):
@@ -78,7 +80,7 @@ class Check(NamedTuple):
     def result(self, subject: str, value: Any, reasons: Json) -> Json:
         """A failure has the `reason` for its figure, if there is one, since a log of CI shows nothing else."""
         result = {"check": self.expression, "subject": subject, "value": value, "passed": self.holds(value)}
-        return result if result["passed"] or value is not False else result | {"reason": reasons.get(self.figure)}
+        return result if result["passed"] or self.figure not in reasons else result | {"reason": reasons[self.figure]}
 
 
 def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> None:
@@ -87,16 +89,18 @@ def require_figures(checks: list[Check], sample: Json, has_corpora: bool) -> Non
         name: (corpus is not None, value) for corpus, _, scope in _scopes(sample) for name, value in _figures(scope)
     }
     for check in checks:
+        if check.figure.startswith(_OF_TWO) and not sample["comparisons"]:
+            raise UsageError(f"{flag('--check')}: {check.figure} compares two tokenizers; name a second one")
         if check.figure not in known:
             close = difflib.get_close_matches(check.figure, known, n=1)
-            remedy = f"did you mean {close[0]}?" if close else "--json shows them all; comparing takes two tokenizers"
+            remedy = f"did you mean {close[0]}?" if close else "--json shows them all"
             raise UsageError(f"{flag('--check')}: there is no figure {quote(check.figure)}; {remedy}")
         is_of_corpus, value = known[check.figure]
         if check.corpus is not None and not is_of_corpus:
             raise UsageError(
                 f"{flag('--check')}: {check.figure} is not a figure of one corpus; leave out {quote(check.corpus)}"
             )
-        if (is_of_corpus or check.figure in _NEED_TEXT) and not has_corpora:
+        if (is_of_corpus or check.figure.startswith(_NEED_TEXT)) and not has_corpora:
             raise UsageError(f"{flag('--check')}: {check.figure} is measured on text; add {flag('--corpus')}")
         if isinstance(value, str) != isinstance(check.limit, str):
             wanted = "text" if isinstance(value, str) else "a number, true or false"
@@ -124,7 +128,11 @@ def _reasons(scope: Json) -> Json:
     verdict, difference = scope.get("verdict", ""), scope.get("difference")
     reasons = dict.fromkeys(("can_replace", "keeps_ids"), verdict.partition(": ")[2])
     reasons["same_behaviour"] = difference if scope.get("can_replace") else reasons["can_replace"]
-    return reasons | {f"chat.{name}": why for name, why in (scope.get("chat") or {}).get("findings", {}).items()}
+    example, chat = scope.get("split_example"), scope.get("chat") or {}
+    reasons["splits_alike"] = f"ids differ for {example}" if example else reasons["keeps_ids"]
+    if chat.get("parses") is None:
+        reasons |= {f"chat.{name}": "it has no chat template" for name, value in chat.items() if value is None}
+    return reasons | {f"chat.{name}": why for name, why in chat.get("findings", {}).items()}
 
 
 def _scopes(report: Json) -> Iterator[tuple[str | None, str, Json]]:
@@ -132,10 +140,11 @@ def _scopes(report: Json) -> Iterator[tuple[str | None, str, Json]]:
     for tokenizer in report["tokenizers"]:
         scripts = dict.fromkeys(SCRIPT_NAMES, 0) | tokenizer.get("scripts", {})
         ids = {role: token["id"] for token in tokenizer.get("special_tokens", ()) for role in token["roles"]}
+        pool: Json = {"all_corpora": next(iter(tokenizer["corpora"]), {})}  # A single corpus is its own pool.
         yield (
             None,
             tokenizer["name"],
-            tokenizer | {"scripts": scripts} | {f"{role}_id": ids.get(role) for role in ROLES},
+            pool | tokenizer | {"scripts": scripts} | {f"{role}_id": ids.get(role) for role in ROLES},
         )
         for corpus in (*tokenizer["corpora"], *tokenizer.get("chats", ())):
             yield corpus["name"], f"{tokenizer['name']} on {corpus['name']}", corpus
@@ -147,9 +156,7 @@ def _figures(scope: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in scope.items():
         if isinstance(value, dict) and name in _GROUPS:
             yield from _figures(value, f"{prefix}{name}.")
-        elif name == "model" or (
-            isinstance(value, int | float | None) and name not in ("loss_example", "round_trip_failure", "difference")
-        ):
+        elif name == "model" or (isinstance(value, int | float | None) and name not in _EXAMPLES):
             yield f"{prefix}{name}", value
 
 

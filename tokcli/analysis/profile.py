@@ -27,6 +27,7 @@ from tokcli.engine.text.sample_strings import SENTENCES, sample_strings
 from tokcli.formats.class_pipelines import forced_class_problem
 from tokcli.formats.equivalence import Comparison, encode_or_none, shrunk
 from tokcli.formats.registry import kind_of
+from tokcli.training.edits import is_placeholder
 from tokcli.training.superwords import count_superwords
 
 KINDS = {
@@ -46,8 +47,6 @@ UNCACHED_PATH = "compiled, but with no word cache, since nothing splits the text
 
 _PATTERNS = {GPT4_PATTERN: "cl100k", GPT4O_PATTERN: "o200k", LLAMA3_PATTERN: "Llama 3", QWEN2_PATTERN: "Qwen2"}
 _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
-
-_TEXTS = 3000
 
 
 def find_faults(vocabulary: Vocabulary) -> Json:
@@ -256,12 +255,14 @@ def compare(first: Vocabulary, second: Vocabulary, chat: tuple[str | None, str |
         for one in (first, second)
     )
     moved = sorted((id_, new[key]) for key, id_ in old.items() if new.get(key, id_) != id_)
-    lost = len(old.keys() - new.keys())
+    gone = [old[key] for key in old.keys() - new.keys()]
+    # A placeholder is there to be renamed, and no text that a model has learned holds it.
+    lost = sum(not (is_placeholder(first.pipeline.tokens[id_]) and id_ in second.pipeline.tokens) for id_ in gone)
     more_rows = max(second.pipeline.vocab_size - first.pipeline.vocab_size, 0)
     untrained = len(new.keys() - old.keys())
     keeps_ids = not moved and not lost
     difference = _difference(first, second) if keeps_ids else None
-    harm = keeps_ids and (_harm(first.pipeline, second.pipeline) or chat[0])
+    harm = keeps_ids and (_harm(first.pipeline, second.pipeline) or chat[0] or (difference and _disuse(first, second)))
     if not keeps_ids:
         verdict = (
             f"No: {plural(len(moved), 'id')} moved and {plural(lost, 'token')} gone, so embeddings must be rebuilt"
@@ -277,8 +278,8 @@ def compare(first: Vocabulary, second: Vocabulary, chat: tuple[str | None, str |
     other = _role_difference(first.pipeline, second.pipeline, ROLES) or chat[1]
     other = (f"ids differ for {difference}" if difference else other) if can_replace else verdict
     return {
-        "shared_tokens": len(old) - lost,
-        "only_in_first": lost,
+        "shared_tokens": len(old) - len(gone),
+        "only_in_first": len(gone),
         "only_in_second": untrained,
         "moved_ids": len(moved),
         "moved_examples": [
@@ -289,6 +290,7 @@ def compare(first: Vocabulary, second: Vocabulary, chat: tuple[str | None, str |
         "same_behaviour": not other,
         "difference": other,
         "splits_alike": keeps_ids and not difference,
+        "split_example": difference,
         "verdict": verdict,
     }
 
@@ -307,6 +309,11 @@ def _harm(old: Pipeline, new: Pipeline) -> str | None:
             before, after = contrasted(*next(pair for pair in zip_longest(*words, fillvalue="") if pair[0] != pair[1]))
             return f"it reads '{before}' as '{after}'"
     return None
+
+
+def _disuse(first: Vocabulary, second: Vocabulary) -> str | None:
+    count = len(set(unreachable_ids(second)) - set(unreachable_ids(first)))
+    return f"no text gives {plural(count, 'token')} any more" if count else None
 
 
 def _role_difference(old: Pipeline, new: Pipeline, roles: Sequence[str]) -> str | None:
@@ -328,10 +335,9 @@ def _difference(first: Vocabulary, second: Vocabulary) -> str | None:
     if first.pipeline.template.around(True) != second.pipeline.template.around(True):
         return "any text, by the BOS and EOS around it"
     comparison = Comparison(first.pipeline, second.pipeline)
-    texts = sample_strings()[:_TEXTS] + [
-        token.content for one in (first, second) for token in one.pipeline.added.values()
-    ]
-    comparison.check(Documents.of([text.encode() for text in texts]))
+    comparison.check_built_in()
+    new = (data for id_, data in second.texts.items() if first.texts.get(id_) != data)
+    comparison.check(Documents.of([data.decode(errors="ignore").encode() for data in new]))
     found = comparison.smallest_difference()
     text = found.text if found else next((text for _, text in comparison.library_differences()), None)
     return None if text is None else quoted(text, 30)

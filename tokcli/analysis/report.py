@@ -131,8 +131,8 @@ class Inspection:
         others = [subject for subject in self.subjects if not isinstance(subject.pipeline.model, Bpe)]
         if len(others) == len(self.subjects):
             raise UsageError(
-                f"{flag('--sweep', True)} needs the merges of a tokenizer.json's BPE, not "
-                f"{kind_of(others[0].pipeline.model)}"
+                f"{flag('--sizes') if sizes else flag('--sweep', True)} needs the merges of a tokenizer.json's BPE, "
+                f"not {kind_of(others[0].pipeline.model)}; train each size, and compare those"
             )
         for subject in self.subjects:
             if subject in others:
@@ -148,7 +148,7 @@ class Inspection:
             subject.sizes = subject.sizes or sweep.usual_sizes()
             subject.data["sweep_is_exact"] = sweep.is_exact
 
-    def sample(self, corpora: int, *, has_chats: bool) -> Json:
+    def sample(self, *, has_chats: bool) -> Json:
         """Return the report with a corpus of no text, which has the name of every figure."""
         if has_chats:
             chats = [{"name": "", **ChatLengths().figures()}]
@@ -156,8 +156,7 @@ class Inspection:
         tokenizers = []
         for subject in self.subjects:
             blank = figures("", TextCounts(), Tally(), subject.vocabulary)
-            more = {"all_corpora": blank} if corpora > 1 else {}
-            more |= {"waste": {"partial_tokens": 0, "unused_tokens": 0, "rare_tokens": 0}}
+            more = {"all_corpora": blank, "waste": {"partial_tokens": 0, "unused_tokens": 0, "rare_tokens": 0}}
             corpus = blank | {"bigram_bits_per_byte": None}
             tokenizers.append(subject.data | {"corpora": [corpus], "gini": None, "worst_ratio": None} | more)
         return self.report | {"tokenizers": tokenizers}

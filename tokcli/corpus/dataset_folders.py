@@ -299,5 +299,5 @@ def _packed_copy(sources: Sequence[Source]) -> tuple[Source, Source] | None:
 
 
 def _stop_for(first: str, second: str, harm: str) -> None:
-    problem = f"{first} is read twice" if first == second else f"{second} seems to hold {first} again"
+    problem = f"{first} is read twice" if first == second else f"by its name, {second} seems to hold {first} again"
     stop(f"{problem}, so {harm}; name only one, or choose with {flag('--glob')} ({flag('--weight')} repeats a source)")

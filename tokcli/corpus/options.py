@@ -19,11 +19,12 @@ MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 SIDES = ("chosen", "rejected")
 BOTH_SIDES = ",".join(SIDES)  # As a field, it takes the preference pair of a record that has messages too.
 # A record that is a conversation has one of these, and may have any of the others.
-LEADING_FIELDS = (*MESSAGE_FIELDS, "instruction", "prompt", "chosen", "question", "problem")
+LEADING_FIELDS = (*MESSAGE_FIELDS, "instruction", "prompt", "chosen", "question", "problem", "query", "input")
+BESIDE_QUESTION = ("choices", "options", "passage", "article", "story", "paragraph", "body", "table")
 CONVERSATION_FIELDS = (
     *LEADING_FIELDS,
-    *("input", "context", "output", "response", "history", "completion", "rejected", "label"),
-    *("solution", "answer", "choices", "options"),
+    *("context", "output", "response", "history", "completion", "rejected", "label"),
+    *("solution", "answer", *BESIDE_QUESTION),
     *("kto_tag", "reasoning", "reasoning_content", "thinking", "system_prompt"),
     *("system", "tools", "functions", "documents", "chat_template_kwargs"),
 )

@@ -26,6 +26,7 @@ from tokcli.storage import files
 from tokcli.storage import files as storage
 from tokcli.storage.checksums import Checksum
 from tokcli.storage.input import reporting
+from tokcli.storage.urls import is_pattern
 
 _SLICES_SHOWN, _FOLDERS_TRIED = 20, 4
 
@@ -64,8 +65,13 @@ def holding_datasets(paths: Iterable[str]) -> list[bool]:
 
     return [
         _is_encoded(path) if files.is_directory(path) else is_manifest(path) or is_listed(path) or _is_of_ids(path)
-        for path in paths
+        for path in map(_first_match, paths)
     ]
+
+
+def _first_match(path: str) -> str:
+    found = files.store_of(path).named_by(path)[0] if is_pattern(path) and "*" in path else path
+    return found if isinstance(found, str) else found.path or path
 
 
 def holds_dataset(path: str) -> bool:

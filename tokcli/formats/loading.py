@@ -132,7 +132,7 @@ def fetch_directory(name: str) -> str:
     directory, base = os.path.split(name.rstrip("/"))
     neighbours = files.list_directory(directory or ".") if files.is_directory(directory or ".") else []
     close = difflib.get_close_matches(base, neighbours, n=1, cutoff=0.8)
-    remedy = f"did you mean {os.path.join(directory, close[0])}?" if close else "check the path of the tokenizer"
+    remedy = f"did you mean {os.path.join(directory, close[0])}?" if close else "check the path"
     raise TokenizerError(f"{name}: no such file or directory; {remedy}")
 
 

@@ -17,7 +17,7 @@ from tokcli.dataset.files import holds_dataset
 from tokcli.dataset.formats import FORMATS
 from tokcli.engine.kernels.blocks import Documents
 from tokcli.execution.meter import Meter
-from tokcli.formats.hf_config import CONFIG_FILES
+from tokcli.formats.hf_config import CHATML_MARKERS, CONFIG_FILES
 from tokcli.formats.registry import WRITABLE, Destination, tokenizer_format
 from tokcli.formats.saving import (
     check_leftovers,
@@ -26,6 +26,7 @@ from tokcli.formats.saving import (
     note_old_records,
     prove,
     stop_config,
+    with_chatml,
     write_files,
     write_model,
 )
@@ -109,6 +110,10 @@ def _convert(settings: ConvertSettings, progress: Progress) -> ConvertSummary:
     edits = _edits(settings, destination)
     weights = _weights(settings, name, dest) if settings.with_weights else None
     source = edits.apply(weights.base if weights else settings.load(settings.source))
+    if destination.format == "dir" and {*edits.special_tokens, *edits.claims, *edits.roles.values()} & {
+        *CHATML_MARKERS
+    }:
+        source = with_chatml(source)
     if edits.chat_template and not source.base:
         from tokcli.training.chat_markers import require_stop_token
 

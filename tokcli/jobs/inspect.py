@@ -186,7 +186,7 @@ def _inspect(settings: InspectSettings, progress: Progress, is_whole: bool) -> I
     if settings.sweep or settings.sizes:
         inspection.plan_sweep(_sizes(settings.sizes))
     if checks:
-        require_figures(checks, inspection.sample(len(corpora), has_chats=settings.has_chats), bool(corpora))
+        require_figures(checks, inspection.sample(has_chats=settings.has_chats), bool(corpora))
     if settings.has_chats:
         inspection.add_chats(corpora, options, chat, settings.jobs, progress)
     elif corpora:
@@ -281,8 +281,8 @@ def _require_corpora(extras: set[str], count: int) -> None:
         raise UsageError(f"{flag('--bigram', True)} is measured on plain text; add {flag('--corpus')}")
     if "parallel" in extras and count < 2:
         raise UsageError(
-            f"{flag('--parallel', True)} compares translations of one text; give a {flag('--corpus')} for each, or "
-            f"add {flag('--per-file', True)}"
+            f"{flag('--parallel', True)}, gini and worst_ratio compare translations of one text; give a "
+            f"{flag('--corpus')} for each, or add {flag('--per-file', True)}"
         )
 
 

@@ -11,7 +11,7 @@ from tokcli.api.batches.feed import WHOLE, RankShare, part_sizes
 from tokcli.api.batches.kinds import BatchKind, CausalKind, PaddedKind, PairKind
 from tokcli.api.batches.road import Road
 from tokcli.api.batches.stream import Batches
-from tokcli.api.tokenizer import Tokenizer, load
+from tokcli.api.tokenizer import Tokenizer
 from tokcli.core.errors import UsageError, allowing_lossy, plural, require_choice, require_range, stop
 from tokcli.core.options import SEEDS
 from tokcli.corpus.options import ReadingOptions
@@ -22,7 +22,7 @@ from tokcli.engine.pipeline.spec import MAX_ID
 from tokcli.jobs.config import read_config
 from tokcli.jobs.encode.settings import EncodeSettings
 from tokcli.jobs.inputs import INPUT_FLAGS, tables_in
-from tokcli.jobs.settings import TURNS, Inputs, listed, paths_in
+from tokcli.jobs.settings import TURNS, Inputs, listed, load_tokenizer, paths_in
 from tokcli.rows.chat.layouts import template_variables
 from tokcli.rows.fit import OVERFLOWS, LengthRule
 from tokcli.rows.pairs import PairTask
@@ -305,7 +305,7 @@ def _stored(corpus: Corpus) -> list[IdFile]:
 
 
 def _batches(kind: BatchKind, names: list[Tokenizer | StrPath], corpus: Corpus, options: BatchOptions) -> Batches:
-    tokenizers = [name if isinstance(name, Tokenizer) else load(name) for name in names]
+    tokenizers = [name if isinstance(name, Tokenizer) else Tokenizer(load_tokenizer(name)) for name in names]
     if corpus.options.errors == "bytes" and not all(tokenizer._pipeline.carries_bytes for tokenizer in tokenizers):
         raise UsageError('errors="bytes" needs a tokenizer with a token for every byte; use "replace" or "skip"')
     if (options.get("rank") is None) != (options.get("world_size") is None):

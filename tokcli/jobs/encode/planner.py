@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokcli.core.errors import UsageError, flag, quote
 from tokcli.corpus.options import ReadOptions
-from tokcli.dataset.formats import check_suffix, format_for, format_named, implied_format
+from tokcli.dataset.formats import check_suffix, format_for, implied_format
 from tokcli.engine.encoder import dropout_for, row_template
 from tokcli.engine.kernels.rows import RowTemplate
 from tokcli.engine.pipeline.pipeline import Pipeline
@@ -37,7 +37,10 @@ class Planner:
         has_columns = settings.keep or settings.pack or settings.chunk or settings.has_pairs
         is_implied = (has_columns or (settings.offsets and settings.writes_to_stream)) and not settings.count
         is_open = not (settings.format or implied_format(path))
-        self.format = format_ = format_named("jsonl") if is_implied and is_open else format_for(path, settings.format)
+        usual = "jsonl" if is_implied else None
+        if names_directory(path) and not (usual or settings.count):  # A folder is made to train on.
+            usual = "jsonl" if settings.is_chat or settings.offsets else "bin"
+        self.format = format_ = format_for(path, usual if is_open else settings.format)
         self.is_text = not (settings.is_chat or settings.has_pairs)
         asks_for_ids = not format_.is_for_training or settings.text or settings.count or settings.offsets
         # Training data gets safe defaults. All else asks for a text's ids, and gets the model's library's.

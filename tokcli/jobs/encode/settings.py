@@ -39,7 +39,7 @@ class EncodeSettings(Roles, DividedSettings, CodingSettings):
     text: Texts = repeated("Encode this, not files.", INPUT, "STR", excludes=(*_READS_FILES, *_FOR_PAIRS, *_MIXES))
 
     output: StrPath | None = output_option("A file, or a DIR/ for a dataset. Default: stdout.")
-    format: str | None = option("Default: by suffix, else ids.", OUTPUT, choices=FORMATS)
+    format: str | None = option("Default: by suffix; bin for a DIR/; else ids.", OUTPUT, choices=FORMATS)
     dtype: str | None = option("For binary formats. Default: uint16 if every id fits.", OUTPUT, choices=WIDTHS)
     count: bool = switch(
         "Print only the number of tokens.",

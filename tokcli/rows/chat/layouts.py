@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 from tokcli.core.errors import UsageError, flag, quote
-from tokcli.corpus.options import MESSAGE_FIELDS, SIDES
+from tokcli.corpus.options import BESIDE_QUESTION, MESSAGE_FIELDS, SIDES
 from tokcli.corpus.readers.json_values import load_record
 from tokcli.corpus.readers.records import BadRecordError
 from tokcli.rows.chat.conversation import (
@@ -33,7 +33,8 @@ Templated = Literal["none", "pairs", "all"]
 
 _VERDICTS = ("label", "kto_tag")
 _ANSWERS = ("completion", "output", "response")
-_QUESTIONS, _SOLUTIONS = ("question", "problem"), ("solution", "answer")  # A worked solution comes before its result.
+_QUESTIONS = ("question", "problem", "query")
+_SOLUTIONS = ("solution", "answer")  # A worked solution comes before its result.
 _BESIDE_PROMPT = ("input", "context", "history")
 _NEED_TEMPLATE = ("system", "system_prompt", "tools", "functions", "documents", *_BESIDE_PROMPT, *REASONING_KEYS)
 _DEEPEST = 100
@@ -129,12 +130,12 @@ def _example(record: Any, defaults: Mapping[str, Any], templated: Templated) -> 
     if has_pair and not is_whole:
         return Example(_preference(record, messages, defaults))
     if messages is None:
-        problem = f"there is no {_LAYOUTS}, only {quote(list(names), 200)}"
+        problem = f"there is no {_LAYOUTS}, only {quote(list(names), 200)}; rename the fields"
         raise BadConversationError(problem, f"there is no {_LAYOUTS}")
     for verdict in _VERDICTS:
         if str(record.get(verdict)).strip().lower() in ("false", "0", "0.0"):
             raise BadConversationError(f'"{verdict}" is false, so its answer is one to avoid')
-    answers = _ANSWERS if key or _prompt_name(record) not in _QUESTIONS else (*_ANSWERS, *_SOLUTIONS)
+    answers = _ANSWERS if key or _prompt_name(record) in ("instruction", "prompt") else (*_ANSWERS, *_SOLUTIONS)
     answer = next((name for name in answers if name in record and not (key and record[name] == "")), None)
     if answer == "completion" and not is_whole:
         return Example(_answered(record, messages, record[answer], answer, defaults))
@@ -164,16 +165,17 @@ def _unread(column: str, reason: str) -> BadConversationError:
 
 
 def _prompt_name(record: Record) -> str:
-    return next((name for name in ("instruction", "prompt", *_QUESTIONS) if name in record), "prompt")
+    alone = "input" if record.get("input") else "prompt"
+    return next((name for name in ("instruction", "prompt", *_QUESTIONS) if name in record), alone)
 
 
 def _prompt(record: Record, is_templated: bool) -> list[Message] | str | None:
     """Return the prompt of a record with no list of messages. One that stays a string takes no template."""
     if (name := _prompt_name(record)) in _QUESTIONS:
-        for column in filter(record.get, ("choices", "options")):
-            raise BadConversationError(
-                f'"{column}" would be lost; write them into the {name}', f'"{column}" would be lost'
-            )
+        for column in filter(record.get, BESIDE_QUESTION):
+            if not (isinstance(text := record[column], str) and text.strip() in str(record[name])):
+                problem = f'"{column}" would be lost'
+                raise BadConversationError(f'{problem}; write it into the {name}, or as text into "context"', problem)
     prompt = record.get(name) if name != "prompt" else _unwrapped(record.get(name))
     if prompt is None or (name == "prompt" and isinstance(prompt, str) and not is_templated):
         return prompt
@@ -181,7 +183,7 @@ def _prompt(record: Record, is_templated: bool) -> list[Message] | str | None:
         for column in filter(record.get, _BESIDE_PROMPT):
             raise _unread(column, "has no place beside a prompt of messages")
         return _turn(prompt, "user", name)
-    pieces = prompt, record.get("input", ""), record.get("context", "")
+    pieces = prompt, "" if name == "input" else record.get("input", ""), record.get("context", "")
     history = parsed(record.get("history") or [], "history")
     if not all(isinstance(piece, str) for piece in pieces):
         raise BadConversationError(f"{name} and input are not both text")
@@ -225,7 +227,7 @@ def _answered(
     if isinstance(answer := _unwrapped(answer), str) and isinstance(prompt, str):
         return Completion(prompt, answer)
     answers = _turn(answer, "assistant", name)
-    is_one_question = isinstance(prompt, str) or isinstance(record.get("prompt"), str)
+    is_one_question = isinstance(prompt, str) or isinstance(record.get(_prompt_name(record)), str)
     if prompt is None or (is_one_question and answers[0]["role"] != "assistant"):
         return _conversation(record, answers, defaults)  # The answer's messages begin with the prompt.
     before = _turn(prompt, "user", "prompt") if isinstance(prompt, str) else prompt

@@ -5,6 +5,7 @@ answers. So only what follows the latest answer is rendered, after a short made-
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import lru_cache
 from itertools import groupby
 from operator import index
@@ -42,11 +43,14 @@ class Responses:
         ids = (chat.pipeline.token_to_id(token) for token in habits.stops() if token in habits.vocabulary.added)
         self.stop_ids = [id_ for id_ in ids if id_ is not None]
 
+    def unpadded(self, ids: list[int]) -> list[int]:
+        """`generate` pads the shorter rows of a batch after their stop token."""
+        end = next((at + 1 for at, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
+        return ids[:end] if {*self.stop_ids, self._chat.pipeline.role_id("pad")}.issuperset(ids[end:]) else ids
+
     def parse(self, ids: list[int], prompt: str | None, *seed: int) -> Message:
         """`prompt` is the text that the ids follow, or its end, if that is known."""
-        padding = {*self.stop_ids, self._chat.pipeline.role_id("pad")}  # `generate` pads the shorter rows of a batch.
-        end = next((at + 1 for at, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
-        ids = ids[:end] if padding.issuperset(ids[end:]) else ids
+        ids = self.unpadded(ids)
         has_stop = bool(ids) and ids[-1] in self.stop_ids
         text, sign = self._text(ids := ids[: len(ids) - has_stop])
         try:
@@ -124,8 +128,9 @@ class Rollout:
         self._calls = sum(len(message.get("tool_calls", ())) for message in self.messages)  # before the latest answer
 
     def add_sampled(self, ids: Iterable[int]) -> Message:
-        """Append ids as they are, and return the message that they spell. More may follow ids that were cut off."""
-        ids, responses = as_ids(ids), self._responses
+        """Append ids, less their padding, and return their message. More may follow ids that were cut off."""
+        responses = self._responses
+        ids = responses.unpadded(as_ids(ids))
         if not ids or self._has_stopped:
             raise UsageError("the answer has ended; call add_messages first" if ids else "there are no ids; give some")
         if self._sampled:
@@ -156,6 +161,17 @@ class Rollout:
         self.messages += added
         self._prompt, self._sampled = rendered.text, []
         return ids
+
+    def __copy__(self) -> "Rollout":
+        """A copy goes on by itself, so that several answers can be sampled after one prompt."""
+        return deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Rollout":
+        other = object.__new__(Rollout)
+        vars(other).update(vars(self))
+        other.ids, other.mask, other._sampled = self.ids[:], self.mask[:], self._sampled[:]
+        other.messages, other._printed_kinds = deepcopy(self.messages, memo), set(self._printed_kinds)
+        return other
 
     @property
     def _has_stopped(self) -> bool:

@@ -227,6 +227,8 @@ def template_sources(pipeline: Pipeline, chosen: str | None = None) -> dict[str,
     """Return the text of each chat template, by its name. "default" is the usual one, and "tool_use" is for
     conversations with tools.
     """
+    if chosen and "{" not in str(chosen):
+        raise UsageError(f"the chat template {quote(str(chosen))} has no Jinja in it; give the text of a template")
     saved = chosen or pipeline.definition.settings.get("chat_template")
     if isinstance(saved, list):
         saved = {entry.get("name"): entry.get("template") for entry in saved if isinstance(entry, dict)}
