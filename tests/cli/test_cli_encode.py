@@ -50,14 +50,14 @@ def test_a_file_in_another_spelling(clean, encoding, newline, trained, tmp_path)
 @pytest.mark.quick_cases(1)
 def test_any_file_survives(format, trained):
     text = ("\ufeff" + PROSE.read_text(encoding="utf-8").replace("\n", "\r\n") + "<s> \0\r").encode()
-    shared_options = ["-t", trained, "--unit", "file", "--format", format]
+    shared_options = ["-t", trained, "--unit", "file"]
     for data, options in [
         (text, []),
         (b"", []),
         (b"\xff\xfe" + random.Random(0).randbytes(1_200_000), ["--input-format", "raw", "--errors", "bytes"]),
     ]:
-        ids = run("encode", *shared_options, *options, "--no-add-special", stdin=data).stdout
-        assert run("decode", *shared_options, stdin=ids).stdout == data
+        ids = run("encode", *shared_options, "--format", format, *options, "--no-add-special", stdin=data).stdout
+        assert run("decode", *shared_options, "--input-format", format, stdin=ids).stdout == data
 
 
 def test_raw_bytes_through_byte_fallback():

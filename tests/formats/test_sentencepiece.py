@@ -142,7 +142,7 @@ def test_to_hf_and_back(name, tmp_path):
 @pytest.mark.slow
 def test_published_json_to_model(name, tmp_path):
     source = shared("mistral/tokenizer.json") if name == "mistral" else hub_file("google-t5/t5-small")
-    assert "no place for the template" in call("convert", source, tmp_path / "a.model").err
+    assert "no place for the post-processor" in call("convert", source, tmp_path / "a.model").err
     assert judge(tmp_path / "a.model").encode(PLAIN) == judge(published(name)).encode(PLAIN)
 
 
