@@ -194,13 +194,15 @@ class SharedCache {
     bytes_seen_ += bytes;
     const auto old = table_;
     const size_t slots = old->size();
-    const size_t due = bytes_seen_ < kFewBytes ? kLeast : bytes < kManyBytes ? kMiddling : kLarge;
+    // Only a large job has blocks of a MiB, and it would soon outgrow a smaller table.
+    const size_t for_block = bytes < kManyBytes ? kMiddling : bytes < kManyBytes * 3 / 2 ? kLarge : 4 * kLarge;
+    const size_t due = bytes_seen_ < kFewBytes ? kLeast : for_block;
     const bool is_outgrown = 2 * slots < kLargest ? old->is_crowded() : old->is_outgrown();
     if (is_growing_ || (due <= slots && !is_outgrown)) return old;
     is_growing_ = true;
     locked.unlock();
     const size_t size = std::max(due, std::min(slots * 4, kLargest));
-    if (size > kLarge) return_freed_memory();
+    if (size > kLarge && slots >= kLarge) return_freed_memory();
     const auto table = std::make_shared<WordCache>(size);
     if (slots < kLargest) {
       table->add_all(*old);
