@@ -230,7 +230,7 @@ def grow(goal: TrainingGoal, start: Model, frozen: set[str], count: int) -> "tup
         token = tokens[left] + tokens[right][len(prefix) :]
         # Text may spell a reserved token or an affix, and one id must not have two meanings.
         is_new = token not in vocab and token.endswith(suffix) == tokens[right].endswith(suffix)
-        if is_new and goal.allows(bare(token, prefix, suffix)):
+        if is_new and (not goal.rules or goal.allows(bare(token, prefix, suffix))):
             if goal.parity:
                 learners.spellings.append(token)
             learner.merge(left, right)

@@ -74,7 +74,8 @@ class Bpe(Model):
 
     @property
     def merges(self) -> list[tuple[str, str]]:
-        return [(self.tokens[left], self.tokens[right]) for left, right, _ in self.triples()]
+        lefts, rights = (map(self.tokens.__getitem__, self.merge_ids[side::3]) for side in (0, 1))
+        return list(zip(lefts, rights, strict=True))
 
     @property
     def hidden_ids(self) -> list[int]:
