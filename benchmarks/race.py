@@ -99,9 +99,8 @@ def run_tokcli(job: Job, model: Path, source: Path, output: Path) -> Cost:
     if job.kind == "pipe":
         cache = {"TOKCLI_CACHE_DIR": str(output.parent)} if job.is_cold else {}
         return cost_of([TOKCLI, "encode", "-t", model], source, output, **cache)
-    return cost_of(
-        [TOKCLI, job.kind, source, "-t", model, "-o", output, *["--no-add-special"] * (job.kind == "encode")]
-    )
+    as_the_peers = ["--no-add-special", "--allow-special", "all"] if job.kind == "encode" else []
+    return cost_of([TOKCLI, job.kind, source, "-t", model, "-o", output, *as_the_peers])
 
 
 def digest(job: Job, output: Path) -> str | None:

@@ -82,19 +82,30 @@ def threads(scratch: Path) -> None:
         "Text to shards": ["encode", text, *shards],
         "JSON Lines to shards": ["encode", records, *shards],
         "Parquet to shards": ["encode", packed("code.parquet"), *shards],
-        "Text to one `.bin`, `--checksum xxh3`": ["encode", text, *encoding, "--checksum", "xxh3", *one_file],
-        "Text to one `.bin`, SHA-256": ["encode", text, *encoding, *one_file],
+        "Text to one `.bin`": ["encode", text, *encoding, *one_file],
+        "The same, `--checksum sha256`": ["encode", text, *encoding, "--checksum", "sha256", *one_file],
         "One zstd stream to shards": ["encode", packed("code.jsonl.zst"), *shards],
         "Count words": ["train", text, *counting],
         "Decode a `.bin`": ["decode", ids_of(text, gpt2), "-t", gpt2, "--no-sync", "-o", scratch / "out.txt"],
     }
-    print("| 1 GB of code | One thread | Two | Gain | Serial share | Longest checksum |\n|---|---|---|---|---|---|")
+    print("\n| 1 GB of code | One thread | Two | Gain | Serial share | Longest checksum |\n|---|---|---|---|---|---|")
     for name, arguments in jobs.items():
         serial, checksum = json.loads(subprocess.check_output([sys.executable, __file__, *map(str, arguments)]))
         remove_outputs(scratch)
         times = [[best_seconds([TOKCLI, *arguments, "-j", count], scratch, 1) for count in (1, 2)] for _ in range(2)]
         one, two = map(min, zip(*times, strict=True))
         print(f"| {name} | {one:.2f} s | {two:.2f} s | {one / two:.2f} | {serial:.1%} | {checksum:.1%} |", flush=True)
+
+
+def many_threads() -> None:
+    """Threads share the word cache, so more of them should take no more CPU time."""
+    print("| CPU time and memory | -j 2 | -j 32 |\n|---|---|---|")
+    for name, text in (("gpt2", "code.txt"), ("qwen", "multilingual.txt")):
+        if (model := tokenizer_path(name)).exists():
+            command = [TOKCLI, "encode", corpus(text), "-t", model, "--count", "-j"]
+            runs = zip(*([cost_of([*command, count]) for count in (2, 32)] for _ in range(3)), strict=True)
+            costs = (min(some, key=lambda cost: cost.cpu_seconds) for some in runs)
+            print(f"| {name}, {text} |", *(f"{cost.cpu_seconds:.2f} s, {cost.megabytes:.0f} MB |" for cost in costs))
 
 
 def cores(scratch: Path) -> None:
@@ -130,5 +141,6 @@ if __name__ == "__main__" and len(sys.argv) > 1:
     print_shares(sys.argv[1:])
 elif __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
+        many_threads()
         threads(Path(directory))
         cores(Path(directory))
