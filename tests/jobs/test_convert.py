@@ -199,10 +199,10 @@ def test_a_directory_gives_a_model_what_the_source_did(trained, tmp_path):
     from transformers import AutoTokenizer
 
     (tmp_path / "chat_template.jinja").write_text("old")
-    (tmp_path / "new").write_text("new")
+    (tmp_path / "new").write_text("{{ 'new' }}")
     call("convert", hub_file(BERT), tmp_path, "--special", "<x>", "--chat-template", tmp_path / "new")
     loaded = AutoTokenizer.from_pretrained(tmp_path)
-    assert (loaded("a", "b").token_type_ids, loaded.chat_template) == ([0, 0, 0, 1, 1], "new")
+    assert (loaded("a", "b").token_type_ids, loaded.chat_template) == ([0, 0, 0, 1, 1], "{{ 'new' }}")
     assert "<x>" in loaded.all_special_tokens
     call("convert", trained, tmp_path / "other.json")
     for source, target in ((tmp_path, tmp_path / "tokenizer_config.json"), (tmp_path / "other.json", tmp_path)):

@@ -93,6 +93,7 @@ def test_commands_write_the_same_bytes(command, directory):
     if command.startswith("inspect"):  # Its report has gained keys.
         stdout = re.sub(rb',\s*"chat": ?\{[^{}]*\{[^{}]*\}\s*\}', b"", stdout)
         stdout = re.sub(rb'\s*"same_behaviour": ?\w+,\s*"difference": ?(?:null|"[^"]*"),', b"", stdout)
+        stdout = re.sub(rb'\s*"split_example": ?(?:null|"(?:[^"\\]|\\.)*"),', b"", stdout)
         stdout, count = re.subn(rb',\s*"notes": ?\[\s*(?:"(?:[^"\\]|\\.)*",?\s*)*]', b"", stdout)
         assert count == 1
     assert released.digests(stdout, directory) == PINNED["commands"][command]
