@@ -48,6 +48,8 @@ def test_examples_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     for model in MODELS:
         if model in text:
             hub_file(model)
+        if re.search(rf"{model} .*--with-weights", text):  # The command would say that it downloads them.
+            hub_file(model, "model.safetensors")
     if "import torch" in text or "import trl" in text:
         optional_module("torch")
     if "fra.txt" in text:
