@@ -10,12 +10,14 @@ import struct
 import sys
 import zlib
 from array import array
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from tokcli.core.background import Background, Pending
 from tokcli.core.errors import InputError
 from tokcli.core.limits import LIMITS
 from tokcli.corpus.skipped import SIDECAR
@@ -40,8 +42,9 @@ def sidecar_name(shard_name: str) -> str:
     return SIDECAR + xxh3_64_hexdigest(shard_name.encode(errors="surrogateescape"))
 
 
-def _checksum(chunk: Bytes) -> int:
-    return xxh3_64_intdigest(chunk) & 0xFFFFFFFF
+def _checksums(size: int, *pieces: Bytes) -> list[int]:
+    """Return one for each chunk of this size. Each piece starts a chunk."""
+    return [xxh3_64_intdigest(one[at : at + size]) & 0xFFFFFFFF for one in pieces for at in range(0, len(one), size)]
 
 
 def _stored(numbers: "array[int]") -> bytes:
@@ -53,11 +56,14 @@ def _stored(numbers: "array[int]") -> bytes:
 class SidecarWriter:
     """Takes the tables of one shard. Its bytes do not depend on how the rows were divided among them."""
 
-    def __init__(self, file: PendingFile, *, checks_chunks: bool, is_flat: bool, is_told: bool) -> None:
-        self._file, self._size = file, 0
+    def __init__(
+        self, file: PendingFile, background: Background, *, checks_chunks: bool, is_flat: bool, is_told: bool
+    ) -> None:
+        self._file, self._background, self._size = file, background, 0
         self._checks_chunks, self._is_flat, self._is_told = checks_chunks, is_flat, is_told
         self._keeps_starts = is_flat and not is_told
         self._directory, self._checksums, self._rest = array("Q"), array("I"), b""
+        self._unfinished: deque[Pending[list[int]]] = deque()
         self._page: list[Any] = []
         self._starts = array("Q")
         self._documents = self._tokens = 0
@@ -74,7 +80,9 @@ class SidecarWriter:
     def complete(self, shard_checksum: str) -> None:
         self._flush()
         self._directory.extend((self._size, self._tokens))
-        self._checksums.extend([_checksum(self._rest)] if self._rest else [])
+        while self._unfinished:
+            self._checksums.extend(self._unfinished.popleft().result())
+        self._checksums.extend(_checksums(LIMITS.checked_chunk, self._rest))
         sizes = self._documents, LIMITS.sidecar_page, len(self._checksums), LIMITS.checked_chunk
         tables = _stored(self._directory) + _stored(self._checksums)
         tables += _FIGURES.pack(*sizes, self._resumes, self._is_told)
@@ -89,8 +97,9 @@ class SidecarWriter:
         if len(self._rest) % size:
             return
         stop = len(data) - (len(data) - first) % size
-        chunks = [self._rest] * bool(self._rest) + [view[at : at + size] for at in range(first, stop, size)]
-        self._checksums.extend(map(_checksum, chunks))
+        self._unfinished.append(self._background.submit(_checksums, size, self._rest, view[first:stop]))
+        while self._unfinished and self._unfinished[0].is_done:
+            self._checksums.extend(self._unfinished.popleft().result())
         self._rest = data[stop:]
 
     def _add(self, table: Table) -> None:
@@ -169,11 +178,11 @@ class Sidecar:
 
     def damaged_at(self, offset: int, data: bytes) -> Iterator[int]:
         """Yield the offset of each of these whole chunks that is not as it was written."""
-        size, view = self.chunk_size, memoryview(data)
+        size = self.chunk_size
         stored = self._checksums[offset // size : -(-(offset + len(data)) // size)].tolist()
-        for at, checksum in zip(range(0, len(data), size), stored, strict=True):
-            if _checksum(view[at : at + size]) != checksum:
-                yield offset + at
+        for at, (checksum, found) in enumerate(zip(stored, _checksums(size, memoryview(data)), strict=True)):
+            if found != checksum:
+                yield offset + at * size
 
     def origins(self, page: int) -> "NDArray[Any]":
         import numpy as np

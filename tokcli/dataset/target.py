@@ -105,13 +105,16 @@ class Target:
 
     def may_name(self, name: str) -> bool:
         """Tell whether a run with this -o could write such a file, in any format and however it is divided."""
+        return bool(self._any_name.fullmatch(name.removeprefix(HELD_OUT_FOLDER)))
+
+    @cached_property
+    def _any_name(self) -> re.Pattern[str]:
         stem, suffix = self._stem_and_suffix
         stems = f"{TRAIN}|{VAL}" if stem == TRAIN else f"{re.escape(stem)}(?:_{TRAIN}|_{VAL})?"
-        base = name.removeprefix(HELD_OUT_FOLDER)
         own = [format_named(name).suffix for name in FORMATS] if self.is_directory else []
         names = (format_named(name).file_names(one) for name in FORMATS for one in (suffix, *own))
         suffixes = "|".join({re.escape(one) for some in names for one in some} | {r"\.idx"})
-        return bool(re.fullmatch(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})", base))
+        return re.compile(f"(?:{stems})(?:_[0-9]{{6,}})?(?:{suffixes})")
 
     @cached_property
     def _stem_and_suffix(self) -> tuple[str, str]:

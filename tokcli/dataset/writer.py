@@ -52,6 +52,7 @@ class ShardFile:
         self._sidecar_file, is_plain = new_file(self._sidecar_name), not compression_of(self._names[0])
         self._sidecar = SidecarWriter(
             self._sidecar_file,
+            background,
             checks_chunks=format_.is_binary and is_plain,
             is_flat=format_.is_flat,
             is_told=target.contents.is_told,
