@@ -51,19 +51,8 @@ def compression(scratch: Path) -> None:
             f"| {'No' if found['loses_text'] else 'Yes'} |",
             flush=True,
         )
-    cost = cost_of(
-        [
-            TOKCLI,
-            "train",
-            corpus("code.jsonl"),
-            "--vocab-size",
-            _SIZE,
-            "--superwords",
-            12_800,
-            "-o",
-            scratch / "out.json",
-        ]
-    )
+    superwords = _WAYS["tokcli, `--superwords 12800`"]
+    cost = cost_of([*superwords, corpus("code.jsonl"), "--vocab-size", _SIZE, "-o", scratch / "out.json"])
     print(f"\nSuperwords on 1 GB of code take {cost.seconds:.1f} s and {cost.megabytes:,.0f} MB.\n")
 
 
@@ -76,8 +65,8 @@ def parity(scratch: Path) -> None:
         (scratch / "held-out" / code).write_bytes(b"".join(lines[len(lines) // 2 :]))
     flags = [f"--parity={text}={scratch / text.stem}" for text in texts]
     ways = {
-        "tokcli, BPE": [TOKCLI, "train", *texts],
-        "tokcli, `--parity`": [TOKCLI, "train", *flags],
+        "tokcli, BPE": [TOKCLI, "train", *texts, "--unit", "line"],
+        "tokcli, `--parity`": [TOKCLI, "train", *flags, "--unit", "line"],  # The peer is given lines.
         "tokenizers' ParityBpeTrainer": [sys.executable, _PEERS, "parity", *flags],
     }
     merges = []
