@@ -118,7 +118,7 @@ def compare_scan(given: argparse.Namespace, scratch: Path, corpus: Path, tokeniz
     records = ({"question": phrases(15, 4) if number % 100 else phrases(1, 60)} for number in range(given.records))
     (scratch / "bench.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    command = [sys.executable, "-m", "tokcli"]
+    command = [sys.executable, "-P", "-m", "tokcli"]
 
     def run(*arguments: Any) -> bytes:
         return subprocess.run([*command, *arguments, "-t", tokenizer, "-q"], check=True, stdout=subprocess.PIPE).stdout
