@@ -77,10 +77,10 @@ struct Vocabulary {
     }
     const auto used = std::span(merges).subspan(3 * first_merge);
     const MergeRanks ranks(used, [](u32) { return true; });
-    vector<u64> table(ranks.table_size());
-    ranks.write_table(table.data());
-    const std::string_view bytes(reinterpret_cast<const char*>(table.data()), table.size() * sizeof(u64));
-    return std::make_shared<Bpe>(symbols, used, bytes, Entries(), kNone, vector<u32>(), BpeOptions{});
+    const auto table = std::make_shared<vector<u64>>(ranks.table_size());
+    ranks.write_table(table->data());
+    // The model reads the table where it lies, so its deleter keeps that alive.
+    return {new Bpe(symbols, used, *table, Entries(), kNone, {}, {}), [table](const Bpe* model) { delete model; }};
   }
 };
 
@@ -193,11 +193,16 @@ void windows(Input& input) {
     for (u8 text = 0; text < size; ++text) ends.push_back((ends.empty() ? 0 : ends.back()) + below(input, 30));
   }
   const Truncation cut{below(input, 40), below(input, 9), static_cast<u32>(below(input, 3)), input.ConsumeBool()};
+  const vector<u32> ids(ends.empty() ? 0 : ends.back(), 1);
+  const vector<int32_t> own(ids.size(), 1);
+  const Admission admission{static_cast<u32>(below(input, 4)), below(input, 5), input.ConsumeBool()};
   try {
-    Windows laid_out(ends, sizes, {one, two}, cut, input.ConsumeBool());
+    Windows laid_out({ids, ends}, sizes, {one, two}, cut, admission);
     laid_out.pad(below(input, 50), input.ConsumeBool());
     vector<int64_t> out(laid_out.total(), -5);
-    laid_out.gather({one, two}, vector<u32>(ends.empty() ? 0 : ends.back(), 1), {}, 1, 0, out.data());
+    const Windows::Values values{{one, two}, own, {}, 1, 0};
+    laid_out.check(values);
+    laid_out.gather(values, out.data());
     expect(std::ranges::count(out, -5) == 0);
   } catch (const Uncuttable&) {
   }
