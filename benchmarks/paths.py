@@ -21,7 +21,7 @@ from processes import GPT2, TOKCLI, cost_of, remove_outputs
 _DOCUMENTS = {"all": 10_000, "few": 1000, "start": 10}
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
 _FLAGS = (
-    *("--bos", "--literal-special", "--errors replace", "--checksum xxh3", "--shard-tokens 1M", "--val-fraction 0.1"),
+    *("--bos", "--literal-special", "--errors replace", "--checksum sha256", "--shard-tokens 1M", "--val-fraction 0.1"),
     *("--resume", "--slice 0/1", "--shuffle", "--weight a.jsonl=0.999", "--max-tokens 10G", "--template '{id} {text}'"),
     *("--max-length 2000", "--min-length 5", "--max-length 512 --overflow split", "--dropout 0.1"),
 )

@@ -89,7 +89,7 @@ def compare_batches(given: argparse.Namespace, scratch: Path, corpus: Path, toke
     import tokcli
 
     copies = int(given.tokens / tokcli.encode_files(corpus, tokenizer, count=True).tokens) + 1
-    layout = {"shard_tokens": 10**8, "checksum": "xxh3", "no_sync": True, "allow_lossy": True}
+    layout = {"shard_tokens": 10**8, "no_sync": True, "allow_lossy": True}
     summary = tokcli.encode_files([corpus] * copies, tokenizer, format="bin", output=f"{scratch}/ours/", **layout)
     print(f"{summary.tokens:,} tokens in {summary.shards} shards", flush=True)
     ways = {"ours": sys.executable} | ({"litdata": given.peer} if given.peer else {})
@@ -103,6 +103,8 @@ def compare_batches(given: argparse.Namespace, scratch: Path, corpus: Path, toke
 
 def compare_scan(given: argparse.Namespace, scratch: Path, corpus: Path, tokenizer: str) -> None:
     """One record in a hundred is taken from the corpus. The others have its phrases, in another order."""
+    from processes import TOKCLI
+
     import tokcli
 
     rng, copies = random.Random(0), max(round(given.bytes / corpus.stat().st_size), 1)
@@ -118,10 +120,9 @@ def compare_scan(given: argparse.Namespace, scratch: Path, corpus: Path, tokeniz
     records = ({"question": phrases(15, 4) if number % 100 else phrases(1, 60)} for number in range(given.records))
     (scratch / "bench.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    command = [sys.executable, "-P", "-m", "tokcli"]
 
     def run(*arguments: Any) -> bytes:
-        return subprocess.run([*command, *arguments, "-t", tokenizer, "-q"], check=True, stdout=subprocess.PIPE).stdout
+        return subprocess.run([TOKCLI, *arguments, "-t", tokenizer, "-q"], check=True, stdout=subprocess.PIPE).stdout
 
     decoding = timed(run, "decode", scratch / "a.bin", "--no-sync", "-o", scratch / "a.txt")[1]
     report, scanning = timed(run, "inspect", scratch / "a.bin", "--contamination", scratch / "bench.jsonl", "--json")
